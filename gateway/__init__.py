@@ -1,0 +1,1 @@
+"""The server that agents call in place of a model provider."""

@@ -1,0 +1,52 @@
+"""Who is calling, and for which episode."""
+
+import hashlib
+import hmac
+
+from aiohttp import web
+
+from rolltap.gateway.types import Refusal
+
+_PREFIX = "rolltap-"
+
+
+class Access:
+    """An episode's key is its id, signed with the admin key, so no key is stored and all survive a restart."""
+
+    def __init__(self, admin_key: str | None) -> None:
+        self._admin_key = admin_key
+
+    def key_for(self, episode_id: str) -> str:
+        signature = hmac.new(_bytes(self._admin_key or ""), _bytes(episode_id), hashlib.sha256).hexdigest()[:32]
+        return f"{_PREFIX}{episode_id}.{signature}"
+
+    def require_admin(self, request: web.Request) -> None:
+        key = _bearer(request)
+        if self._episode_of(key):
+            raise Refusal("forbidden", "an episode's key opens only its model routes")
+        if self._admin_key and not hmac.compare_digest(_bytes(key), _bytes(self._admin_key)):
+            raise Refusal("unauthorized", "this gateway needs a key: send `Authorization: Bearer KEY`")
+
+    def episode(self, request: web.Request) -> str | None:
+        """The episode that a model call belongs to, if it names one."""
+        headers = request.headers
+        named = request.match_info.get("episode") or headers.get("X-Episode-Id")
+        if not (own := self._episode_of(_bearer(request))):
+            self.require_admin(request)
+            return named or headers.get("X-Session-Id") or None
+        if named not in (None, own):  # a session header is not checked: some agents send one of their own accord
+            raise Refusal("forbidden", "this key belongs to another episode")
+        return own
+
+    def _episode_of(self, key: str) -> str | None:
+        episode_id = key.removeprefix(_PREFIX).rpartition(".")[0]
+        return episode_id if episode_id and hmac.compare_digest(_bytes(key), _bytes(self.key_for(episode_id))) else None
+
+
+def _bearer(request: web.Request) -> str:
+    scheme, _, key = request.headers.get("Authorization", "").partition(" ")
+    return key.strip() if scheme.lower() == "bearer" else ""
+
+
+def _bytes(text: str) -> bytes:
+    return text.encode(errors="replace")

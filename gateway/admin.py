@@ -1,0 +1,111 @@
+"""The routes of whoever runs the episodes: open, end and score them, and publish weights."""
+
+import json
+import secrets
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+from aiohttp import web
+from msgspec import Meta, Struct, field
+from msgspec.structs import asdict
+
+from rolltap.gateway.access import Access
+from rolltap.gateway.calls import Gateway
+from rolltap.gateway.dialects.base import read_json, typed
+from rolltap.gateway.types import Refusal
+from rolltap.traces.types import Episode, Sampling, Score, Tier
+
+T = TypeVar("T")
+
+_Whole = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+
+
+class _Sampling(Struct, forbid_unknown_fields=True):
+    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
+    top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    max_tokens: Annotated[int, Meta(ge=1, le=2**63 - 1)] | None = None
+    seed: _Whole | None = None
+
+
+class _Open(Struct, forbid_unknown_fields=True):
+    task_id: str | int | None = None
+    group_id: str | int | None = None
+    metadata: dict[str, Any] | None = field(default_factory=dict)
+    sampling: _Sampling | None = None
+
+
+class _End(Struct, forbid_unknown_fields=True):
+    status: Literal["done", "timeout", "crashed", "error"] = "done"
+    detail: str | None = None
+
+
+class _Score(Struct, forbid_unknown_fields=True):
+    value: float | None
+    name: str = "reward"
+    tier: Tier = "tests"
+    evidence: str = ""
+    isolation: str | None = None
+
+
+class _Weights(Struct, forbid_unknown_fields=True):
+    adapter: str
+    version: _Whole
+
+
+class AdminRoutes:
+    def __init__(self, gateway: Gateway, access: Access) -> None:
+        self._gateway = gateway
+        self._episodes = gateway.episodes
+        self._access = access
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            web.post("/episodes", self._open),
+            web.post("/episodes/{episode}/end", self._end),
+            web.post("/episodes/{episode}/scores", self._score),
+            web.post("/weights", self._weights),
+        ]
+
+    async def _body(self, request: web.Request, kind: type[T]) -> T:
+        self._access.require_admin(request)
+        return typed(read_json(await request.read() or b"{}"), kind)
+
+    async def _open(self, request: web.Request) -> web.Response:
+        body = await self._body(request, _Open)
+        episode_id = secrets.token_hex(8)
+        await self._episodes.create(
+            Episode(
+                episode_id=episode_id,
+                task_id=None if body.task_id is None else str(body.task_id),
+                group_id=None if body.group_id is None else str(body.group_id),
+                metadata=json.dumps(body.metadata or {}, ensure_ascii=False),
+                sampling=Sampling(**asdict(body.sampling)) if body.sampling else None,
+            )
+        )
+        base_url = f"{request.url.origin()}/e/{episode_id}/v1"
+        return web.json_response(
+            {"episode_id": episode_id, "base_url": base_url, "api_key": self._access.key_for(episode_id)}
+        )
+
+    async def _end(self, request: web.Request) -> web.Response:
+        body = await self._body(request, _End)
+        async with self._episodes.use(request.match_info["episode"]) as episode:
+            if episode.row.status == "open":
+                await self._episodes.end(episode, body.status, body.detail)
+            row, calls = episode.row, len(episode.history.calls)
+        return web.json_response(
+            {"episode_id": row.episode_id, "status": row.status, "detail": row.detail, "calls": calls}
+        )
+
+    async def _score(self, request: web.Request) -> web.Response:
+        body = await self._body(request, _Score)
+        async with self._episodes.use(request.match_info["episode"]) as episode:
+            await self._episodes.score(Score(episode_id=episode.row.episode_id, **asdict(body)))
+        return web.json_response({"episode_id": episode.row.episode_id, "name": body.name, "value": body.value})
+
+    async def _weights(self, request: web.Request) -> web.Response:
+        body = await self._body(request, _Weights)
+        if not (Path(body.adapter) / "adapter_config.json").is_file():
+            raise Refusal("invalid", f"{body.adapter} holds no adapter_config.json", "adapter")
+        await self._gateway.engine.load_adapter(Path(body.adapter).absolute(), body.version)
+        return web.json_response({"version": body.version})

@@ -1,0 +1,1 @@
+"""Wire formats, to and from one typed request and event stream."""

@@ -1,0 +1,1 @@
+"""Samplers that take and return token ids."""

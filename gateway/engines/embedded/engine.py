@@ -1,0 +1,134 @@
+"""Continuous batching: calls join and leave between forward passes, which run on one worker thread."""
+
+import asyncio
+import random
+from collections.abc import AsyncGenerator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import peft
+import torch
+
+from rolltap.gateway.engines.base import EngineError, Generation, Tokens
+from rolltap.gateway.engines.embedded.models import supports_tree_mask
+from rolltap.gateway.engines.embedded.runners import Decoding, PlainRunner, Runner, TreeRunner
+from rolltap.gateway.engines.embedded.sampler import sample
+from rolltap.traces.errors import describe
+
+MAX_BATCH = 128
+
+
+@dataclass(eq=False)
+class _Job:
+    generation: Generation
+    sequence: Decoding
+    random: random.Random
+    output: asyncio.Queue[Tokens | EngineError] = field(default_factory=asyncio.Queue)
+
+
+class EmbeddedEngine:
+    def __init__(self, model: Any, context_window: int, runner: Runner | None = None) -> None:
+        self.context_window = context_window
+        self._model = model
+        self._runner = runner or (
+            TreeRunner(model, context_window) if supports_tree_mask(model.config) else PlainRunner()
+        )
+        self._worker = ThreadPoolExecutor(1, "engine")
+        self._jobs: list[_Job] = []
+        self._driver: asyncio.Task[None] | None = None
+        self._version = 0
+        self._gate = asyncio.Lock()  # held while weights change; new calls wait at it
+
+    async def generate(self, generation: Generation) -> AsyncGenerator[Tokens, None]:
+        async with self._gate:
+            job = _Job(generation, Decoding(list(generation.prompt_ids)), random.Random(generation.seed))
+            self._jobs.append(job)
+            if self._driver is None or self._driver.done():
+                self._driver = asyncio.create_task(self._drive())
+        try:
+            while True:
+                tokens = await job.output.get()
+                if isinstance(tokens, EngineError):
+                    raise tokens
+                yield tokens
+                if tokens.finish:
+                    return
+        finally:
+            self._remove(job)
+
+    async def load_adapter(self, path: Path, version: int) -> None:
+        async with self._gate:
+            if self._driver:
+                await asyncio.shield(self._driver)  # calls in flight finish on the old weights
+            await asyncio.get_running_loop().run_in_executor(self._worker, self._load, path, version)
+
+    async def close(self) -> None:
+        self._fail(EngineError("the engine is shutting down"))
+        if self._driver:
+            await self._driver
+        self._worker.shutdown()
+
+    async def _drive(self) -> None:
+        while self._jobs:
+            try:
+                results = await asyncio.get_running_loop().run_in_executor(
+                    self._worker, self._step, self._jobs[:MAX_BATCH]
+                )
+            except Exception as error:
+                self._fail(EngineError(f"the embedded engine failed: {describe(error)}"))
+                self._runner.reset()
+                continue
+            for job, tokens in results:
+                job.output.put_nowait(tokens)
+                if tokens.finish:
+                    self._remove(job)
+
+    def _remove(self, job: _Job) -> None:
+        if job in self._jobs:
+            self._jobs.remove(job)
+
+    def _fail(self, error: EngineError) -> None:
+        for job in self._jobs:
+            job.output.put_nowait(error)
+        self._jobs.clear()
+
+    @torch.inference_mode()
+    def _step(self, jobs: list[_Job]) -> list[tuple[_Job, Tokens]]:
+        job_of = {job.sequence: job for job in jobs}
+        sequences, logits = self._runner.step(self._model, list(job_of))
+        ready = [job_of[sequence] for sequence in sequences]
+        ids, logprobs = sample(
+            logits,
+            [job.generation.temperature for job in ready],
+            [job.generation.top_p for job in ready],
+            [job.random.random() for job in ready],
+        )
+        results = []
+        for job, token, logprob in zip(ready, ids, logprobs, strict=True):
+            job.sequence.ids.append(token)
+            finish: Literal["stop", "length"] | None = None
+            if token in job.generation.stop_ids:
+                finish = "stop"
+            elif len(job.sequence.ids) - len(job.generation.prompt_ids) >= job.generation.max_tokens:
+                finish = "length"
+            results.append((job, Tokens([token], [logprob], self._version, finish)))
+        return results
+
+    def _load(self, path: Path, version: int) -> None:
+        # The new adapter loads beside the old one, which goes on serving if that fails.
+        name = f"adapter_{random.getrandbits(48):x}"
+        try:
+            if isinstance(self._model, peft.PeftModel):
+                previous = self._model.active_adapter
+                self._model.load_adapter(str(path), name)
+                self._model.set_adapter(name, inference_mode=True)
+                self._model.delete_adapter(previous)
+            else:
+                self._model = peft.PeftModel.from_pretrained(self._model, str(path), name)
+        except Exception as error:
+            raise EngineError(f"cannot load the adapter in {path}: {describe(error)[:400]}") from error
+        self._model.eval()
+        self._runner.reset()
+        self._version = version

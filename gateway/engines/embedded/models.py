@@ -1,0 +1,33 @@
+"""Load a model the same way for sampling and for training."""
+
+from typing import Any
+
+import torch
+import transformers
+
+from rolltap.gateway.engines.embedded.onednn import use_onednn
+
+# Plain causal attention and a plain linear head, so that sequences can share a prefix under a tree mask.
+# Each is tested against the unshared computation.
+TREE_MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "smollm3")
+
+
+def supports_tree_mask(config: Any) -> bool:
+    rope = getattr(config, "rope_parameters", None) or {}
+    return (
+        config.model_type in TREE_MODEL_TYPES
+        and not getattr(config, "sliding_window", None)
+        and rope.get("rope_type") not in ("dynamic", "longrope")  # these depend on the longest sequence present
+    )
+
+
+def load_model(name: str, device: str, dtype: str) -> Any:
+    """`auto` is CUDA in bfloat16 where there is a GPU, and the CPU in float32 elsewhere."""
+    if device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    if dtype == "auto":
+        dtype = "bfloat16" if device != "cpu" and torch.cuda.is_bf16_supported() else "float32"
+    transformers.logging.disable_progress_bar()
+    model: Any = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=getattr(torch, dtype))
+    use_onednn(model.to(device))
+    return model.requires_grad_(False).eval()

@@ -1,0 +1,170 @@
+"""Run the model one step for many sequences, and return the logits of their next tokens."""
+
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from transformers import AttentionInterface
+
+from rolltap.gateway.engines.embedded.prefix_tree import ROOT, PrefixTree
+
+PREFILL_TOKENS = 512  # new tokens in one forward pass
+CACHE_BYTES = 1 << 30  # or one context window, if that is more
+
+
+@dataclass(eq=False)
+class Decoding:
+    """A sequence being sampled. Its runner keeps its place in `slots` or `cache`."""
+
+    ids: list[int]
+    slots: list[int] = field(default_factory=list)
+    cache: Any = None
+
+    @property
+    def pending(self) -> int:
+        return len(self.ids) - len(self.slots)
+
+
+class Runner(Protocol):
+    def step(self, model: Any, sequences: list[Decoding]) -> tuple[list[Decoding], torch.Tensor]:
+        """Advance some of the sequences. Returns those now ready, and logits for each."""
+
+    def reset(self) -> None:
+        """Forget all that is cached. No sequence may be under way."""
+
+
+@dataclass
+class _Layout:
+    """Where one forward pass writes and reads the cache."""
+
+    keys_values: torch.Tensor  # [layer, 2, slot, head, dim]
+    write: torch.Tensor  # [query]
+    read: torch.Tensor  # [key]
+    mask: torch.Tensor  # [query, key], additive
+
+
+def _tree_attention(
+    module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, _mask: None, **options: Any
+) -> tuple[torch.Tensor, None]:
+    layout: _Layout = options["tree_layout"]
+    seen = []
+    for pool, new in zip(layout.keys_values[module.layer_idx], (key, value), strict=True):
+        pool[layout.write] = new[0].transpose(0, 1)
+        seen.append(pool.index_select(0, layout.read).transpose(0, 1)[None])
+    output = torch.nn.functional.scaled_dot_product_attention(
+        query, seen[0], seen[1], attn_mask=layout.mask, scale=options["scaling"], enable_gqa=True
+    )
+    return output.transpose(1, 2), None
+
+
+class TreeRunner:
+    """All sequences form one row under a tree mask: no padding, and each distinct prefix is computed once."""
+
+    def __init__(self, model: Any, context_window: int, cache_bytes: int = CACHE_BYTES) -> None:
+        AttentionInterface.register("rolltap_tree", _tree_attention)
+        model.set_attn_implementation("rolltap_tree")
+        config = model.config
+        dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        layers, heads = config.num_hidden_layers, config.num_key_value_heads
+        capacity = max(context_window, cache_bytes // (layers * 2 * heads * dim * model.dtype.itemsize))
+        capacity = min(capacity, 16 * context_window)
+        self._keys_values = torch.empty(layers, 2, capacity, heads, dim, dtype=model.dtype, device=model.device)
+        self._tree = PrefixTree(capacity)
+        self.computed_tokens = 0
+
+    def reset(self) -> None:
+        self._tree.clear()
+
+    def step(self, model: Any, sequences: list[Decoding]) -> tuple[list[Decoding], torch.Tensor]:
+        sequences = self._fit(sequences)
+        # Prompts go first and apart, or each of their tokens would be scored against every other sequence's keys.
+        batch = [s for s in sequences if s.pending > 1] or sequences
+        self._tree.make_room(min(sum(s.pending for s in batch), PREFILL_TOKENS))
+
+        queries: dict[int, tuple[int, int, int]] = {}  # slot -> token, position, index of a sequence that holds it
+        advanced: list[Decoding] = []
+        for sequence in batch:
+            if len(queries) == PREFILL_TOKENS:
+                break
+            self._extend(sequence, len(advanced), queries)
+            advanced.append(sequence)
+        self.computed_tokens += len(queries)
+
+        ready = [s for s in advanced if not s.pending]
+        row_of = {slot: row for row, slot in enumerate(queries)}
+        device = self._keys_values.device
+        rows = torch.tensor([row_of[s.slots[-1]] for s in ready], dtype=torch.long, device=device)
+        rows, of_sequence = rows.unique(return_inverse=True)
+        tokens, positions, owners = torch.tensor(list(queries.values())).T
+        logits = model(
+            input_ids=tokens[None].to(device),
+            position_ids=positions[None].to(device),
+            use_cache=False,
+            logits_to_keep=rows,
+            tree_layout=self._layout(advanced, list(queries), positions, owners),
+        ).logits
+        return ready, logits[0, of_sequence]
+
+    def _fit(self, sequences: list[Decoding]) -> list[Decoding]:
+        """The oldest sequences that the cache can hold together. The others wait, and look their prefix up again."""
+        started = [s for s in sequences if s.slots]
+        while (needed := self._tree.hold([s.slots for s in started]) + sum(s.pending for s in started)) > (
+            self._tree.capacity
+        ):
+            started.pop().slots = []
+        for sequence in sequences:
+            if not sequence.slots:
+                needed += sequence.pending
+                if needed > self._tree.capacity:
+                    break
+                started.append(sequence)
+        return started
+
+    def _extend(self, sequence: Decoding, index: int, queries: dict[int, tuple[int, int, int]]) -> None:
+        parent = sequence.slots[-1] if sequence.slots else ROOT
+        for position in range(len(sequence.slots), len(sequence.ids)):
+            if len(queries) == PREFILL_TOKENS:
+                return
+            token = sequence.ids[position]
+            slot = self._tree.child(parent, token)
+            if slot is None or position == len(sequence.ids) - 1:  # the last token runs even if cached, for logits
+                slot = self._tree.add(parent, token) if slot is None else slot
+                queries.setdefault(slot, (token, position, index))
+            sequence.slots.append(slot)
+            parent = slot
+
+    def _layout(
+        self, sequences: list[Decoding], write: list[int], positions: torch.Tensor, owners: torch.Tensor
+    ) -> _Layout:
+        paths = [np.array(s.slots) for s in sequences]
+        self._tree.touch(np.concatenate(paths))
+        read = np.unique(np.concatenate(paths))
+        position_in = np.full((len(paths), len(read)), np.iinfo(np.int32).max, dtype=np.int32)  # [sequence, key]
+        for index, path in enumerate(paths):
+            position_in[index, np.searchsorted(read, path)] = np.arange(len(path))
+        pool = self._keys_values
+        hidden = (torch.from_numpy(position_in)[owners] > positions[:, None]).to(pool.device)
+        mask = torch.zeros(hidden.shape, dtype=pool.dtype, device=pool.device).masked_fill_(hidden, -torch.inf)
+        return _Layout(pool, torch.tensor(write, device=pool.device), torch.from_numpy(read).to(pool.device), mask)
+
+
+class PlainRunner:
+    """One sequence at a time on the model's own cache, for models on which a tree mask would be wrong."""
+
+    def reset(self) -> None:
+        """Each cache belongs to its sequence."""
+
+    def step(self, model: Any, sequences: list[Decoding]) -> tuple[list[Decoding], torch.Tensor]:
+        logits = []
+        for sequence in sequences:
+            new = sequence.ids if sequence.cache is None else sequence.ids[-1:]
+            output = model(
+                input_ids=torch.tensor([new], device=model.device),
+                past_key_values=sequence.cache,
+                use_cache=True,
+                logits_to_keep=1,
+            )
+            sequence.cache = output.get("past_key_values")
+            logits.append(output.logits[0, -1])
+        return sequences, torch.stack(logits)

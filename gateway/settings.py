@@ -1,0 +1,46 @@
+"""What a gateway serves, and where."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field, ValidationInfo, field_validator
+
+from rolltap.traces.plugins import Reference
+from rolltap.traces.settings import ExistingPath, Settings, beside_config
+
+Family = Literal["hermes", "qwen_xml", "llama3", "fallback"]
+
+
+class ModelSettings(Settings):
+    name: str = Field(min_length=1)
+    adapter: ExistingPath | None = None
+    device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    context_window: int | None = Field(None, gt=1)
+    family: Family | None = None
+
+    @field_validator("name")
+    @classmethod
+    def _local_folder(cls, name: str, info: ValidationInfo) -> str:
+        return str(folder) if (folder := beside_config(name, info)).is_dir() else name
+
+    @field_validator("adapter")
+    @classmethod
+    def _holds_adapter(cls, folder: Path | None) -> Path | None:
+        if folder and not (folder / "adapter_config.json").is_file():
+            raise ValueError(f"{folder} holds no adapter_config.json")
+        return folder
+
+
+class EngineSettings(Settings):
+    kind: Reference = "embedded"
+    url: str | None = Field(None, pattern=r"^https?://")
+
+
+class GatewaySettings(Settings):
+    model: ModelSettings
+    engine: EngineSettings = EngineSettings()
+    traces: Path = Path("runs/live/traces")
+    host: str = "127.0.0.1"
+    port: int = Field(8000, ge=0, le=65535)
+    admin_key: str | None = Field(None, min_length=1)

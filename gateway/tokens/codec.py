@@ -1,0 +1,147 @@
+"""Messages to token ids: a whole prompt, or only what follows a sampled reply."""
+
+import hashlib
+import json
+import re
+import secrets
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from rolltap.gateway.settings import Family
+from rolltap.gateway.tokens.families import SYNTAX, detect_family, tools_prompt, without_tool_roles
+from rolltap.gateway.tokens.model_files import ModelFiles
+from rolltap.gateway.tokens.template import compile_template
+from rolltap.gateway.types import Refusal, Request
+from rolltap.traces.errors import RolltapError, describe
+from rolltap.traces.types import Message, Tool
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def _any_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, tokens)) or "(?!)")
+
+
+class Codec:
+    def __init__(self, files: ModelFiles, family: Family | None = None) -> None:
+        try:
+            self.tokenizer = Tokenizer.from_str(files.tokenizer)
+        except Exception as error:
+            raise RolltapError(f"the model's tokenizer.json does not load: {describe(error)}") from error
+        self.tokenizer.no_truncation()
+        self.tokenizer.no_padding()
+        self.family = family or detect_family(files.template)
+        self.syntax = SYNTAX[self.family]
+        self.reasons = "</think>" in files.template
+        self.tokenizer_hash = _digest(files.tokenizer)
+        self.template_hash = _digest(f"{self.family}\n{files.template}")
+        self._template = compile_template(files.template)
+        self._named_tokens = files.named_tokens
+
+        added = self.tokenizer.get_added_tokens_decoder()
+        special = {token.content: key for key, token in added.items() if token.special}
+        markup = [t.content for t in added.values() if t.content in files.template and len(t.content.strip()) > 1]
+        self._special, self._control = _any_of(special), _any_of([*special, *markup])
+        self._anchor = next(iter(special), "")
+        # Unguessable, and unchanged by whatever quoting a template applies.
+        self._cut, self._reply = secrets.token_hex(12), secrets.token_hex(12)
+
+        end_of_turn = self._special.match(self._after_reply([Message("user", "x")], (), "{}"))
+        ends = [files.named_tokens.get("eos_token", ""), end_of_turn[0] if end_of_turn else ""]
+        self.stop_ids = files.eos_ids | {special[token] for token in ends if token in special}
+
+    def added(self, request: Request) -> tuple[Message, ...]:
+        """What `render` puts into the prompt beside the client's messages."""
+        return (Message("system", tools_prompt(request.tools)),) if request.tools and self.family == "fallback" else ()
+
+    def render(self, request: Request) -> list[int]:
+        messages = list(request.messages)
+        for added in self.added(request):
+            own = f"{messages.pop(0).content}\n\n" if messages and messages[0].role == "system" else ""
+            messages.insert(0, Message("system", own + added.content))
+        return self._encode(self._text(messages, request.tools, request.template_options))
+
+    def extend(self, request: Request, seen: int, last_sampled: int) -> list[int]:
+        """The ids that follow a sampled reply, which is the last of the request's first `seen` messages.
+
+        If the model did not end its turn (a length limit, a stop string), they begin with the template's end token.
+        """
+        text = self._after_reply(request.messages[seen:], request.tools, request.template_options)
+        ids = self._encode(text, midway=True)
+        return ids[1:] if ids and last_sampled in self.stop_ids and ids[0] in self.stop_ids else ids
+
+    def opens_reasoning(self, prompt_ids: Sequence[int]) -> bool:
+        tail = self.tokenizer.decode(list(prompt_ids[-8:]), skip_special_tokens=False)
+        return self.reasons and tail.rstrip().endswith("<think>")
+
+    def _after_reply(self, messages: Sequence[Message], tools: Sequence[Tool], options: str) -> str:
+        """A short stand-in takes the history's place, so the work does not grow with it."""
+        text = self._text([Message("user", "x"), Message("assistant", self._reply), *messages], tools, options)
+        if self._reply not in text:
+            raise Refusal("invalid", "the model's chat template leaves out the assistant's messages", "messages")
+        return text.rpartition(self._reply)[2]
+
+    def _text(self, messages: Sequence[Message], tools: Sequence[Tool], options: str) -> str:
+        if self.family == "fallback":
+            messages, tools = without_tool_roles(messages), ()
+        variables = self._named_tokens | self._defused(json.loads(options), self._control)
+        variables["messages"] = [
+            # An assistant may write its family's markup, such as <think>, but cannot end a turn.
+            self._defused(_message(m), self._special if m.role == "assistant" else self._control)
+            for m in messages
+        ]
+        variables["tools"] = [self._defused(_tool(tool), self._control) for tool in tools] or None
+        try:
+            return self._template(variables, add_generation_prompt=True)
+        except Exception as error:
+            reason = f"the model's chat template refuses these messages: {describe(error)}"
+            raise Refusal("invalid", reason, "messages") from error
+
+    def _defused(self, value: Any, tokens: re.Pattern[str]) -> Any:
+        """Put a cut inside the text of each control token. `_encode` encodes the two sides apart, as text."""
+        if isinstance(value, str):
+            return tokens.sub(lambda match: match[0][0] + self._cut + match[0][1:], value)
+        if isinstance(value, list):
+            return [self._defused(item, tokens) for item in value]
+        if isinstance(value, dict):
+            return {self._defused(key, tokens): self._defused(item, tokens) for key, item in value.items()}
+        return value
+
+    def _encode(self, text: str, midway: bool = False) -> list[int]:
+        ids: list[int] = []
+        for index, piece in enumerate(text.split(self._cut)):
+            # SentencePiece puts a space before the start of a text, so later pieces are encoded behind a token.
+            anchor = self._anchor if index or midway else ""
+            ids += self.tokenizer.encode(anchor + piece, add_special_tokens=False).ids[bool(anchor) :]
+        return ids
+
+
+def _message(message: Message) -> dict[str, Any]:
+    calls = [
+        {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": parse_arguments(c.arguments)}}
+        for c in message.tool_calls
+    ]
+    optional = {
+        "reasoning_content": message.reasoning,
+        "tool_calls": calls,
+        "tool_call_id": message.tool_call_id,
+        "name": message.name,
+    }
+    return {"role": message.role, "content": message.content} | {key: value for key, value in optional.items() if value}
+
+
+def _tool(tool: Tool) -> dict[str, Any]:
+    function = {"name": tool.name, "description": tool.description, "parameters": json.loads(tool.parameters or "null")}
+    return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
+
+
+def parse_arguments(arguments: str) -> Any:
+    """A tool call's arguments as data, or as they are if they are not JSON."""
+    try:
+        return json.loads(arguments or "{}")
+    except (ValueError, RecursionError):
+        return arguments

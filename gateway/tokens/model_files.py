@@ -1,0 +1,77 @@
+"""Read a model's tokenizer, chat template and limits from its files.
+
+Not through transformers: importing that takes seconds, and a gateway in front of an outside engine needs none of it.
+"""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.utils.tqdm import disable_progress_bars
+
+from rolltap.traces.errors import RolltapError, describe
+
+_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+]
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    tokenizer: str  # the text of tokenizer.json
+    template: str
+    named_tokens: dict[str, str]  # bos_token and the like, which templates refer to
+    eos_ids: frozenset[int]
+    context_window: int | None
+
+
+def read_model_files(name: str) -> ModelFiles:
+    folder = Path(name)
+    if not folder.is_dir():
+        try:
+            with disable_progress_bars():
+                folder = Path(snapshot_download(name, allow_patterns=_FILES))
+        except Exception as error:
+            cause = describe(error)[:160]
+            raise RolltapError(
+                f"model {name!r} is not a folder, and the model hub did not give it ({cause})"
+            ) from error
+
+    def text(file: str) -> str:
+        return (folder / file).read_text(encoding="utf-8-sig") if (folder / file).is_file() else ""
+
+    def data(file: str) -> Any:
+        try:
+            return json.loads(text(file) or "{}")
+        except ValueError as error:
+            raise RolltapError(f"{folder / file}: not valid JSON: {error}") from error
+
+    if not (tokenizer := text("tokenizer.json")):
+        raise RolltapError(f"model {name!r} has no tokenizer.json. Saving its tokenizer with transformers writes one.")
+    options = data("special_tokens_map.json") | data("tokenizer_config.json")
+    template = text("chat_template.jinja") or options.get("chat_template")
+    if isinstance(template, list):
+        template = next((entry["template"] for entry in template if entry["name"] == "default"), None)
+    if not template:
+        raise RolltapError(f"model {name!r} has no chat template. Use its instruction-tuned form.")
+    config = data("config.json")
+    config |= config.get("text_config") or {}
+    eos = data("generation_config.json").get("eos_token_id") or config.get("eos_token_id") or []
+    return ModelFiles(
+        tokenizer=tokenizer,
+        template=template,
+        named_tokens={
+            key: value["content"] if isinstance(value, dict) else value
+            for key, value in options.items()
+            if key.endswith("_token") and isinstance(value, str | dict)
+        },
+        eos_ids=frozenset([eos] if isinstance(eos, int) else eos),
+        context_window=config.get("max_position_embeddings"),
+    )

@@ -1,0 +1,123 @@
+"""Split a reply's text into reasoning, content and tool calls as it arrives.
+
+The result does not depend on how the text was cut into pieces, so a stream adds up to the whole reply.
+"""
+
+import json
+import re
+import secrets
+from collections.abc import Iterable, Sequence
+from typing import Literal
+
+from rolltap.gateway.tokens.families import ToolSyntax
+from rolltap.gateway.types import Part, Reasoning, Text
+from rolltap.traces.types import Tool, ToolCall
+
+_OPEN, _CLOSE = "<think>", "</think>"
+
+
+def undecided(text: str, marks: Iterable[str]) -> int:
+    """Where the tail of `text` begins that may yet grow into one of the marks."""
+    start = len(text)
+    for mark in marks:
+        at = text.find(mark[0], max(0, len(text) - len(mark) + 1))
+        while at >= 0 and not mark.startswith(text[at:]):
+            at = text.find(mark[0], at + 1)
+        start = start if at < 0 else min(start, at)
+    return start
+
+
+class ReplyParser:
+    """White space beside reasoning and tool calls belongs to their markup. All other text is kept as it is."""
+
+    def __init__(self, syntax: ToolSyntax, tools: Sequence[Tool], reasons: bool, in_reasoning: bool = False) -> None:
+        self._syntax = syntax
+        self._tools = tools
+        self._openers = syntax.openers if tools else ()
+        self._state: Literal["start", "reasoning", "text", "call"] = (
+            "reasoning" if in_reasoning else "start" if reasons else "text"
+        )
+        self._buffer = ""
+        self._after_markup = in_reasoning
+        self.malformed = False
+
+    def feed(self, text: str, last: bool = False) -> list[Part]:
+        self._buffer += text
+        parts: list[Part] = []
+        steps = {"start": self._start, "reasoning": self._reasoning, "text": self._text, "call": self._call}
+        while steps[self._state](parts, last):
+            pass
+        return parts
+
+    def _take(self, length: int) -> str:
+        taken, self._buffer = self._buffer[:length], self._buffer[length:]
+        return taken
+
+    def _skip_space_after_markup(self) -> None:
+        if self._after_markup:
+            self._buffer = self._buffer.lstrip()
+            self._after_markup = not self._buffer
+
+    def _start(self, parts: list[Part], last: bool) -> bool:
+        text = self._buffer.lstrip()
+        if text.startswith(_OPEN):
+            self._buffer, self._state, self._after_markup = text[len(_OPEN) :], "reasoning", True
+        elif last or not _OPEN.startswith(text):
+            self._state = "text"
+        return self._state != "start"
+
+    def _reasoning(self, parts: list[Part], last: bool) -> bool:
+        self._skip_space_after_markup()
+        end = self._buffer.find(_CLOSE)
+        sure = end if end >= 0 else len(self._buffer) if last else undecided(self._buffer, [_CLOSE])
+        if text := self._take(len(self._buffer[:sure].rstrip())):
+            parts.append(Reasoning(text))
+        if end >= 0:
+            self._buffer, self._state, self._after_markup = self._buffer.partition(_CLOSE)[2], "text", True
+        return end >= 0
+
+    def _text(self, parts: list[Part], last: bool) -> bool:
+        self._skip_space_after_markup()
+        if self._openers and self._syntax.closer is None:  # a call can only open the reply
+            text = self._buffer.lstrip()
+            if text.startswith(self._openers):
+                self._state = "call"
+                return True
+            if not last and any(opener.startswith(text) for opener in self._openers):
+                return False
+            self._openers = ()
+        starts = [at for opener in self._openers if (at := self._buffer.find(opener)) >= 0]
+        sure = len(self._buffer)
+        if starts or (self._openers and not last):
+            sure = len(self._buffer[: min(starts, default=undecided(self._buffer, self._openers))].rstrip())
+        if text := self._take(sure):
+            parts.append(Text(text))
+        if starts:
+            self._state = "call"
+        return bool(starts)
+
+    def _call(self, parts: list[Part], last: bool) -> bool:
+        closer = self._syntax.closer or ""
+        ends = [match.start() for match in re.finditer(re.escape(closer), self._buffer)] if closer else []
+        # An argument may hold the closer's own text, so a call is malformed only once the reply has ended.
+        for end in ends if closer else [len(self._buffer)] * last:
+            if call := self._parsed(self._buffer[:end].lstrip()):
+                parts.append(call)
+                self._take(end + len(closer))
+                self._state, self._after_markup = "text", True
+                return True
+        if not last:
+            return False
+        parts.append(Text(self._take(ends[0] + len(closer) if ends else len(self._buffer))))
+        self._state, self.malformed = "text", True
+        return True
+
+    def _parsed(self, text: str) -> ToolCall | None:
+        if not (parsed := self._syntax.parse(text, self._tools)):
+            return None
+        try:
+            arguments = json.dumps(parsed[1], ensure_ascii=False, allow_nan=False)
+            (parsed[0] + arguments).encode()  # a JSON escape can spell half a surrogate pair
+        except ValueError:
+            return None
+        return ToolCall(f"call_{secrets.token_hex(12)}", parsed[0], arguments)

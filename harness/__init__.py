@@ -1,0 +1,1 @@
+"""Tasks, agents and rollouts."""

@@ -1,0 +1,68 @@
+"""What an agent is given, and how it ends."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from pydantic import Field, ValidationInfo, field_validator
+
+from rolltap.harness.client import Endpoint
+from rolltap.sandbox.base import Sandbox
+from rolltap.traces.settings import ExistingPath, Settings, beside_config
+from rolltap.traces.types import EpisodeStatus
+
+
+class AgentSettings(Settings):
+    """With a `command`, an outside agent. Without, the built-in shell agent."""
+
+    seconds: float = Field(600, gt=0)
+
+    command: tuple[str, ...] = ()
+    env: dict[str, str] = Field(default_factory=dict)
+    readable: tuple[ExistingPath, ...] = ()
+
+    max_turns: int = Field(8, ge=1)
+    command_seconds: float = Field(10, gt=0)
+    one_line: bool = False
+
+    @field_validator("command")
+    @classmethod
+    def _anchored(cls, command: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
+        """The agent starts in its workspace, so an argument that names a file is made absolute."""
+
+        def anchored(index: int, part: str) -> str:
+            try:
+                path = beside_config(part, info)
+                return str(path) if (index or "/" in part) and path.is_file() else part
+            except (OSError, ValueError, RuntimeError):
+                return part  # no path at all
+
+        return tuple(anchored(index, part) for index, part in enumerate(command))
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """All that an agent gets. The task's verifiers and data are not in it."""
+
+    instruction: str
+    max_turns: int | None
+    workspace: Path
+    endpoint: Endpoint
+    sandbox: Sandbox
+
+
+@dataclass(frozen=True)
+class Ending:
+    answer: str
+    status: EpisodeStatus = "done"
+    detail: str | None = None
+
+
+class Agent(Protocol):
+    @property
+    def readable(self) -> Sequence[Path]:
+        """What of the host it needs to read in the sandbox."""
+
+    async def run(self, assignment: Assignment) -> Ending:
+        """Keeps to `AgentSettings.seconds`. Raises only for a fault that the policy cannot have caused."""

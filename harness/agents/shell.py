@@ -1,0 +1,76 @@
+"""The built-in agent: the model writes a shell command, sees its output, and goes on until it says done."""
+
+import asyncio
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from rolltap.harness.agents.base import AgentSettings, Assignment, Ending
+from rolltap.harness.client import Endpoint, GatewayError
+from rolltap.sandbox.base import Command
+
+OPENING = (
+    ("system", "You work in a Linux shell. Reply with one shell command and nothing else."),
+    ("user", "Write the word hello to notes.txt."),
+    ("assistant", "echo hello > notes.txt"),
+    ("user", "Rename old.txt to new.txt."),
+    ("assistant", "mv old.txt new.txt"),
+)
+OBSERVATION = "Output: {}\nGive the next command, or say done."
+OUTPUT_CHARACTERS = 1000
+
+_FENCED = re.compile(r"^```\w*\n(.*?)(?:^```|\Z)", re.DOTALL | re.MULTILINE)
+
+
+def command_in(reply: str) -> str:
+    """The first fenced block if there is one, and otherwise the whole reply."""
+    fenced = _FENCED.search(reply)
+    return (fenced[1] if fenced else reply).strip().removeprefix("$ ").replace("\0", "")
+
+
+class ShellAgent:
+    readable: Sequence[Path] = ()
+
+    def __init__(self, settings: AgentSettings) -> None:
+        self._settings = settings
+
+    async def run(self, assignment: Assignment) -> Ending:
+        messages = [{"role": role, "content": text} for role, text in (*OPENING, ("user", assignment.instruction))]
+        reply = ""
+        try:
+            async with asyncio.timeout(self._settings.seconds):
+                for _ in range(assignment.max_turns or self._settings.max_turns):
+                    if (answer := await self._ask(assignment.endpoint, messages)) is None:
+                        return Ending(reply, detail="the context window is full")
+                    reply = answer
+                    if (command := command_in(reply)).lower().rstrip(".") == "done":
+                        break
+                    output = await self._execute(command, assignment)
+                    messages.append({"role": "assistant", "content": reply})
+                    messages.append({"role": "user", "content": OBSERVATION.format(output or "(none)")})
+        except TimeoutError:
+            return Ending(reply, "timeout")
+        return Ending(reply)
+
+    async def _ask(self, endpoint: Endpoint, messages: list[dict[str, str]]) -> str | None:
+        body = {"model": "policy", "messages": messages, "stop": ["\n"] if self._settings.one_line else None}
+        async with endpoint.http.post(
+            f"{endpoint.base_url}/chat/completions", json=body, headers=endpoint.headers
+        ) as r:
+            answer = await r.json()
+        if "error" not in answer:
+            return str(answer["choices"][0]["message"]["content"])
+        if answer["error"]["code"] == "context_length_exceeded":
+            return None
+        raise GatewayError(answer["error"]["message"])
+
+    async def _execute(self, command: str, assignment: Assignment) -> str:
+        if len(command.encode()) > 120_000:
+            return "the command is too long"
+        outcome = await assignment.sandbox.run(
+            Command(["bash", "-c", "--", command], assignment.workspace, self._settings.command_seconds)
+        )
+        output = (outcome.stdout + outcome.stderr).strip()
+        if len(output) > OUTPUT_CHARACTERS:
+            output = f"{output[: OUTPUT_CHARACTERS // 2]}\n[...]\n{output[-OUTPUT_CHARACTERS // 2 :]}"
+        return f"{output}\n(stopped: over the limit on {outcome.exceeded})".strip() if outcome.exceeded else output

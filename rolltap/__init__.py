@@ -1,0 +1,17 @@
+"""Train any LLM agent without changing it. These names are the public Python API; each loads when first used."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rolltap.verifiers.base import Attempt
+
+__all__ = ["Attempt"]
+
+_HOMES = {"Attempt": "rolltap.verifiers.base"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'rolltap' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

@@ -1,0 +1,3 @@
+from rolltap.cli import main
+
+main()

@@ -1,0 +1,59 @@
+"""What a sandbox is asked to run, and what comes of it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, Protocol
+
+from pydantic import Field
+
+from rolltap.traces.errors import RolltapError
+from rolltap.traces.settings import Settings
+
+BRIDGE_PORT = "{bridge_port}"
+"""In a command's arguments and environment, stands for the loopback port that leads to its bridge."""
+
+Limit = Literal["time", "memory", "processes", "output"]
+
+
+class SandboxError(RolltapError):
+    """The sandbox failed. The command is not to blame."""
+
+
+class SandboxSettings(Settings):
+    kind: Literal["auto", "bubblewrap", "landlock", "unconfined"] = "auto"
+    memory_mb: int = Field(2048, ge=32)
+    processes: int = Field(128, ge=4)
+    output_kb: int = Field(1024, ge=1)
+    file_mb: int = Field(256, ge=1)
+
+
+@dataclass(frozen=True)
+class Command:
+    argv: Sequence[str]
+    workspace: Path
+    """Its working folder, and the only one that outlasts it."""
+    seconds: float
+    stdin: bytes = b""
+    env: Mapping[str, str] = field(default_factory=dict)
+    readable: Sequence[Path] = ()
+    """Beside the system's programs and this Python."""
+    bridge: Path | None = None
+    """A Unix socket: all that it can reach."""
+    pass_fds: Sequence[int] = ()
+
+
+@dataclass(frozen=True)
+class Outcome:
+    exit_code: int
+    stdout: str
+    stderr: str
+    exceeded: Limit | None = None
+
+
+class Sandbox(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    async def run(self, command: Command) -> Outcome:
+        """When this returns or is cancelled, nothing that the command started is still running."""

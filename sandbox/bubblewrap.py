@@ -1,0 +1,72 @@
+"""The default sandbox: its own files, processes and network, through bubblewrap."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import nullcontext
+from pathlib import Path
+
+from rolltap.sandbox.base import Command, Outcome, SandboxError, SandboxSettings
+from rolltap.sandbox.launching import limited, script, with_port
+from rolltap.sandbox.paths import HERE, always_readable, search_path
+from rolltap.sandbox.supervise import Launch, announced, supervise, tree
+from rolltap.sandbox.users import leased_user
+
+PORT = 8000  # each sandbox has a loopback of its own
+WORKSPACE = "/workspace"
+SOCKET = "/run/bridge.sock"
+
+
+class Bubblewrap:
+    """With `as_root`, root sets the sandbox up and then becomes another user. Otherwise a user namespace does."""
+
+    name = "bubblewrap"
+
+    def __init__(self, limits: SandboxSettings, as_root: bool) -> None:
+        if not (program := shutil.which("bwrap")):
+            raise SandboxError("bwrap is not installed (apt install bubblewrap)")
+        self._program = program
+        self._limits = limits
+        self._as_root = as_root
+        self._readable = always_readable()
+
+    async def run(self, command: Command) -> Outcome:
+        argv, env = with_port(command, PORT if command.bridge else None, "/tmp")
+        # The command's own variables, such as LD_PRELOAD, are set only once it is confined.
+        argv = ["env", *(f"{key}={value}" for key, value in env.items()), *announced(argv)]
+        if command.bridge:
+            argv = [*script("relay.py"), str(PORT), SOCKET, *argv]
+        with leased_user(command.workspace) if self._as_root else nullcontext() as uid:
+            outer = [self._program, *self._isolation(), *self._files(command), "--", *_becoming(uid)]
+            launch = Launch([*outer, *limited(self._limits), *argv], {"PATH": search_path()}, tree)
+            return await supervise(launch, command, self._limits)
+
+    def _isolation(self) -> list[str]:
+        options = ["--unshare-ipc", "--unshare-pid", "--unshare-net", "--unshare-uts", "--unshare-cgroup-try"]
+        options += ["--hostname", "sandbox", "--die-with-parent", "--cap-drop", "ALL"]
+        if not self._as_root:
+            return [*options, "--unshare-user"]
+        # Enough to enter the workspace and change user. setpriv gives them up before the command starts.
+        return options + [f for c in ("SETUID", "SETGID", "DAC_READ_SEARCH") for f in ("--cap-add", f"CAP_{c}")]
+
+    def _files(self, command: Command) -> Iterator[str]:
+        yield from ("--proc", "/proc", "--dev", "/dev")
+        for folder in ("/tmp", "/dev/shm"):
+            yield from ("--perms", "1777", "--size", str(self._limits.file_mb << 20), "--tmpfs", folder)
+        bound: list[Path] = []
+        made = {Path("/"), Path("/tmp")}
+        for path in sorted({*self._readable, *command.readable, *([HERE / "relay.py"] if command.bridge else [])}):
+            if not any(path.is_relative_to(other) for other in bound):
+                for parent in reversed(path.parents):  # else bubblewrap makes them closed to other users
+                    if parent not in made:
+                        made.add(parent)
+                        yield from ("--dir", str(parent))
+                yield from ("--ro-bind", str(path), str(path))
+                bound.append(path)
+        if command.bridge:
+            yield from ("--dir", "/run", "--ro-bind", str(command.bridge), SOCKET)
+        yield from ("--bind", str(command.workspace), WORKSPACE, "--chdir", WORKSPACE)
+        yield from ("--remount-ro", "/dev", "--remount-ro", "/")
+
+
+def _becoming(uid: int | None) -> list[str]:
+    return ["setpriv", f"--reuid={uid}", f"--regid={uid}", "--clear-groups", "--inh-caps=-all", "--"] if uid else []

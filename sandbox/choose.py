@@ -1,0 +1,44 @@
+"""Pick the strongest sandbox that works on this machine, by trying it."""
+
+import os
+import sys
+from collections.abc import Callable
+
+from rolltap.sandbox.base import Command, Sandbox, SandboxError, SandboxSettings
+from rolltap.sandbox.bubblewrap import Bubblewrap
+from rolltap.sandbox.landlock import Landlock
+from rolltap.sandbox.paths import scratch_folder
+from rolltap.sandbox.unconfined import Unconfined
+from rolltap.traces.errors import describe
+
+
+async def choose_sandbox(settings: SandboxSettings, say: Callable[[str], None]) -> Sandbox:
+    """Says which it is, and why not a stronger one."""
+    if settings.kind == "unconfined":
+        say("sandbox: unconfined. Model-written code runs with all your rights.")
+        return Unconfined(settings)
+    candidates: list[tuple[str, Callable[[], Sandbox]]] = [
+        ("bubblewrap", lambda: Bubblewrap(settings, as_root=False)),
+        ("landlock", lambda: Landlock(settings)),
+    ]
+    if os.geteuid() == 0:
+        candidates.insert(0, ("bubblewrap", lambda: Bubblewrap(settings, as_root=True)))
+    faults: dict[str, str] = {}
+    for name, build in candidates:
+        if settings.kind in ("auto", name):
+            try:
+                await _try_out(sandbox := build())
+            except (SandboxError, OSError) as error:
+                faults[name] = describe(error)
+            else:
+                say(f"sandbox: {name}" + "".join(f" ({k}: {why})" for k, why in faults.items() if k != name))
+                return sandbox
+    causes = "; ".join(f"{name}: {why}" for name, why in faults.items())
+    raise SandboxError(f"no sandbox works here ({causes}). To run model-written code without one, choose unconfined.")
+
+
+async def _try_out(sandbox: Sandbox) -> None:
+    with scratch_folder() as workspace:
+        outcome = await sandbox.run(Command([sys.executable, "-I", "-c", "import json; open('x', 'w')"], workspace, 60))
+    if outcome.exit_code != 0:
+        raise SandboxError(f"Python does not run inside it: {outcome.exceeded or outcome.stderr[-300:]}")

@@ -1,0 +1,57 @@
+"""The fallback for containers that forbid namespaces: a user of its own, Landlock, seccomp and resource limits."""
+
+import json
+import os
+import subprocess
+from typing import Any
+
+import psutil
+
+from rolltap.sandbox.base import Command, Outcome, SandboxError, SandboxSettings
+from rolltap.sandbox.launching import host_port, limited, script, with_port
+from rolltap.sandbox.paths import always_readable, scratch_folder, search_path
+from rolltap.sandbox.supervise import Launch, announced, supervise
+from rolltap.sandbox.users import UIDS, leased_user
+
+_READABLE = ("/dev/urandom", "/dev/random", "/proc/self", "/proc/cpuinfo", "/proc/meminfo", "/proc/stat")
+_WRITABLE = ("/dev/null", "/dev/zero")
+
+
+class Landlock:
+    name = "landlock"
+
+    def __init__(self, limits: SandboxSettings) -> None:
+        if os.geteuid() != 0:
+            raise SandboxError("it needs root, to give each command a user of its own")
+        self._limits = limits
+        self._readable = always_readable()
+
+    async def run(self, command: Command) -> Outcome:
+        async with host_port(command.bridge) as port:
+            with scratch_folder() as home, leased_user(command.workspace) as uid:
+                os.chown(home, uid, uid)
+                argv, env = with_port(command, port, home)
+                settings = {
+                    "uid": uid,
+                    "port": port,
+                    "readable": [*map(str, [*self._readable, *command.readable]), *_READABLE],
+                    "writable": [str(command.workspace), str(home), *_WRITABLE],
+                }
+                confined = [*script("confine.py"), json.dumps(settings), *limited(self._limits)]
+                launch = Launch(
+                    [*confined, "env", *(f"{key}={value}" for key, value in env.items()), *announced(argv)],
+                    {"PATH": search_path()},
+                    members=lambda _: _processes_of(uid),
+                    sweep=lambda _: _end_all_of(uid),
+                )
+                return await supervise(launch, command, self._limits, cwd=command.workspace)
+
+
+def _processes_of(uid: int) -> list[Any]:
+    return [p for p in psutil.process_iter(["uids"]) if p.info["uids"] and p.info["uids"].real == uid]
+
+
+def _end_all_of(uid: int) -> None:
+    """Sent by the leased user, one signal reaches all its processes at once and no others, however fast they fork."""
+    assert uid in UIDS
+    subprocess.run(["/bin/sh", "-c", "kill -9 -1"], user=uid, group=uid, cwd="/", capture_output=True, check=False)

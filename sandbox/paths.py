@@ -1,0 +1,51 @@
+"""What of the host a sandboxed command can read."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+_SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64")
+_ETC = ("alternatives", "ld.so.cache", "localtime", "mime.types", "os-release", "ssl/certs", "ssl/openssl.cnf")
+HERE = Path(__file__).parent
+
+
+def always_readable() -> list[Path]:
+    """The system's programs, and the Python environment that rolltap runs in."""
+    paths = [*map(Path, _SYSTEM), *(Path("/etc", name) for name in _ETC), Path(sys.prefix), Path(sys.base_prefix)]
+    return [path for path in dict.fromkeys([*paths, *program_paths(Path(sys.executable))]) if path.exists()]
+
+
+def program_paths(program: Path) -> list[Path]:
+    """What a program needs in order to start. For one in a virtual environment, that and the Python behind it."""
+    paths = [program]
+    for place in (program, program.resolve()):
+        root = place.parent.parent
+        if (root / "pyvenv.cfg").is_file():
+            python = root / "bin" / "python"
+            paths += [root, python.resolve().parent.parent]
+            while python.is_symlink():  # each link on the way must be there too
+                paths.append(python := Path(os.path.normpath(python.parent / python.readlink())))
+    return [path for path in dict.fromkeys(paths) if path != Path("/")]
+
+
+def search_path() -> str:
+    return f"{Path(sys.executable).parent}:/usr/local/bin:/usr/bin:/bin"
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """An empty folder, removed afterwards whatever a command did to its permissions or depth."""
+    folder = Path(tempfile.mkdtemp(prefix="rolltap-")).resolve()
+    try:
+        yield folder
+    finally:
+        with suppress(RecursionError):
+            shutil.rmtree(folder, ignore_errors=True)
+        if folder.exists():
+            subprocess.run(["chmod", "-R", "u+rwX", folder], capture_output=True, check=False)
+            subprocess.run(["rm", "-rf", folder], capture_output=True, check=False)

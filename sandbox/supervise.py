@@ -1,0 +1,132 @@
+"""Run a process to its end, holding it and its descendants to limits on time, memory, processes and output."""
+
+import asyncio
+import os
+import signal
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from rolltap.sandbox.base import Command, Limit, Outcome, SandboxError, SandboxSettings
+
+POLL_SECONDS = 0.2
+STARTED = b"\x01"
+
+
+@dataclass(frozen=True)
+class Launch:
+    argv: Sequence[str]
+    env: Mapping[str, str]
+    members: Callable[[int], list[Any]]
+    """Given the first process's id, all the command's processes."""
+    sweep: Callable[[int], None] | None = None
+    """Ends those that outlive the first process."""
+
+
+def announced(argv: Sequence[str]) -> list[str]:
+    """Writes a byte just before the command starts, which tells a failed sandbox from a failed command."""
+    return ["/bin/sh", "-c", 'printf "\\001" >&2; exec "$@"', "sh", *argv]
+
+
+def tree(pid: int) -> list[Any]:
+    try:
+        return [first := psutil.Process(pid), *first.children(recursive=True)]
+    except psutil.Error:
+        return []
+
+
+def kill_group(pid: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, signal.SIGKILL)
+
+
+class _Watch(asyncio.SubprocessProtocol):
+    def __init__(self, output_bytes: int) -> None:
+        self.output = {1: bytearray(), 2: bytearray()}
+        self.room = output_bytes + len(STARTED)
+        self.over = asyncio.Event()  # it has exited, or written too much
+        self.exited = asyncio.Event()
+        self.closed = asyncio.Event()
+
+    def pipe_data_received(self, fd: int, data: bytes) -> None:
+        self.output[fd] += data[: max(self.room, 0)] if self.output[2] or fd == 1 else data
+        self.room -= len(data)
+        if self.room < 0:
+            self.over.set()
+
+    def process_exited(self) -> None:
+        self.over.set()
+        self.exited.set()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.closed.set()
+
+
+async def supervise(launch: Launch, command: Command, limits: SandboxSettings, cwd: Path | None = None) -> Outcome:
+    loop = asyncio.get_running_loop()
+    deadline = loop.time() + command.seconds
+    try:
+        transport, watch = await loop.subprocess_exec(
+            lambda: _Watch(limits.output_kb << 10),
+            *launch.argv,
+            env=launch.env,
+            cwd=cwd,
+            pass_fds=command.pass_fds,
+            start_new_session=True,
+        )
+    except (OSError, ValueError) as error:
+        raise SandboxError(f"cannot start {launch.argv[0]}: {error}") from error
+    pid = transport.get_pid()
+    exceeded: Limit | None = None
+    try:
+        stdin: Any = transport.get_pipe_transport(0)
+        stdin.write(command.stdin)
+        stdin.close()
+        while not exceeded and not await _happens(watch.over, min(POLL_SECONDS, deadline - loop.time())):
+            exceeded = "time" if loop.time() >= deadline else _excess(launch.members(pid), limits)
+    finally:
+        left = [] if watch.exited.is_set() else launch.members(pid)
+        if not watch.exited.is_set():
+            kill_group(pid)
+        for process in left:
+            with suppress(psutil.Error):
+                process.kill()
+        if launch.sweep:
+            launch.sweep(pid)
+        try:
+            await _happens(watch.closed, 5)
+        finally:
+            transport.close()
+    before, started, stderr = bytes(watch.output[2]).partition(STARTED)
+    exceeded = exceeded or ("output" if watch.room < 0 else None)
+    if not started and not exceeded:
+        raise SandboxError(f"the sandbox did not start: {before.decode(errors='replace').strip()[-300:]}")
+    code = transport.get_returncode()
+    return Outcome(
+        -1 if code is None else code,
+        watch.output[1].decode(errors="replace"),
+        stderr.decode(errors="replace"),
+        exceeded,
+    )
+
+
+async def _happens(event: asyncio.Event, seconds: float) -> bool:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
+    return event.is_set()
+
+
+def _excess(processes: list[Any], limits: SandboxSettings) -> Limit | None:
+    """Resource limits bind one process each. This binds their sum."""
+    if len(processes) >= limits.processes:
+        return "processes"
+    resident = 0
+    for process in processes:
+        with suppress(psutil.Error):
+            resident += process.memory_info().rss
+    return "memory" if resident > limits.memory_mb << 20 else None

@@ -1,0 +1,46 @@
+"""As root, each command runs as a user of its own: root is exempt from the limit on processes."""
+
+import os
+import random
+import socket
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+
+from rolltap.sandbox.base import SandboxError
+
+# The range that systemd sets aside for short-lived users. It lies within the 65,536 ids that containers map.
+UIDS = range(61184, 65520)
+
+
+@contextmanager
+def leased_user(workspace: Path) -> Iterator[int]:
+    """A user that no other rolltap holds and no process has. The workspace is the user's meanwhile."""
+    taken = {process.info["uids"].real for process in psutil.process_iter(["uids"]) if process.info["uids"]}
+    for uid in random.SystemRandom().sample(UIDS, 200):
+        with socket.socket(socket.AF_UNIX) as lease:  # an abstract name: the kernel frees it if we die
+            try:
+                lease.bind(f"\0rolltap-user-{uid}")
+            except OSError:
+                continue
+            if uid not in taken:
+                _give(workspace, uid)
+                try:
+                    yield uid
+                finally:
+                    _give(workspace, 0)
+                return
+    raise SandboxError("no user id is free for the sandbox")
+
+
+def _give(folder: Path, uid: int) -> None:
+    """Links are never followed."""
+    entries = list(os.scandir(folder))
+    if any(entry.is_dir(follow_symlinks=False) and os.listdir(entry) for entry in entries):
+        subprocess.run(["chown", "-hRP", f"{uid}:{uid}", folder], capture_output=True, check=False)  # at any depth
+    else:
+        for path in (folder, *entries):
+            os.chown(path, uid, uid, follow_symlinks=False)

@@ -1,0 +1,1 @@
+"""The shared types, and how they are stored and read back."""

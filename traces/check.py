@@ -1,0 +1,47 @@
+"""Find what is wrong in a trace folder."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from rolltap.traces.reader import TraceReader
+from rolltap.traces.types import Call, Trace
+
+
+@dataclass
+class Checked:
+    episodes: int = 0
+    calls: int = 0
+    problems: list[str] = field(default_factory=list)
+
+
+def check(reader: TraceReader) -> Checked:
+    result = Checked()
+    for trace in reader:
+        result.episodes += 1
+        result.calls += len(trace.calls)
+        result.problems += _faults(trace)
+    result.problems += [f"{path}: {problem}" for path, problem in reader.problems.items()]
+    result.problems += [
+        f"{path}: a damaged journal. Its whole lines are in the tables; delete it to accept the loss of the others"
+        for path in sorted(reader.folder.glob("journal/*.damaged"))
+    ]
+    return result
+
+
+def _faults(trace: Trace) -> Iterator[str]:
+    earlier: dict[str | None, Call] = {}
+    for call in trace.calls:
+        place = f"episode {call.episode_id}, call {call.call_id}"
+        parent = earlier.get(call.parent_id)
+        if call.parent_id and not parent:
+            yield f"{place}: its parent {call.parent_id} is missing"
+        elif call.shared_tokens > (parent.length if parent else 0):
+            yield f"{place}: it shares {call.shared_tokens} tokens, more than its parent has"
+        elif call.new_chain is None and not (parent and call.shared_tokens == parent.length):
+            yield f"{place}: it starts a chain, and does not say why"
+        if len(call.logprobs) != len(call.sampled_ids):
+            yield f"{place}: {len(call.sampled_ids)} sampled ids, but {len(call.logprobs)} log-probabilities"
+        if not all(-math.inf < logprob <= 1e-4 for logprob in call.logprobs):
+            yield f"{place}: a log-probability is positive or not finite"
+        earlier[call.call_id] = call

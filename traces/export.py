@@ -1,0 +1,55 @@
+"""Write traces in the forms that other tools take."""
+
+from collections.abc import Callable, Iterable
+from itertools import islice
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from msgspec.structs import asdict
+
+from rolltap.traces.errors import RolltapError
+from rolltap.traces.parquet import VERSION_METADATA, appearing_whole
+from rolltap.traces.reader import TraceReader
+from rolltap.traces.samples import reward, samples
+from rolltap.traces.types import Trace
+
+SAMPLES = pa.schema(
+    {
+        "episode_id": pa.string(),
+        "task_id": pa.string(),
+        "group_id": pa.string(),
+        "reward": pa.float64(),
+        "input_ids": pa.list_(pa.int32()),
+        "loss_mask": pa.list_(pa.int8()),
+        "logprobs": pa.list_(pa.float32()),
+    },
+    metadata=VERSION_METADATA,
+)
+
+
+def export_samples(traces: Iterable[Trace], out: Path) -> int:
+    """One row for each chain. Returns how many."""
+    rows = (
+        {"task_id": trace.episode.task_id, "group_id": trace.episode.group_id, "reward": reward(trace)} | asdict(sample)
+        for trace in traces
+        for sample in samples(trace)
+    )
+    count = 0
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with appearing_whole(out) as partial, pq.ParquetWriter(partial, SAMPLES, compression="zstd") as writer:
+        while batch := list(islice(rows, 256)):
+            writer.write_table(pa.Table.from_pylist(batch, SAMPLES))
+            count += len(batch)
+    return count
+
+
+FORMATS: dict[str, Callable[[Iterable[Trace], Path], int]] = {"samples": export_samples}
+
+
+def export(reader: TraceReader, form: str, out: Path) -> int:
+    if form not in FORMATS:
+        raise RolltapError(f"--format: {form!r} is not one of {', '.join(FORMATS)}")
+    if out.is_dir() or out.resolve().parent.parent == reader.folder.resolve():
+        raise RolltapError(f"--out: {out} is a folder, or lies among the tables. Name a file elsewhere.")
+    return FORMATS[form](reader, out)

@@ -1,0 +1,68 @@
+"""From a trace to what training needs: chains, samples and a reward. Pure functions."""
+
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+from typing import get_args
+
+from rolltap.traces.errors import RolltapError
+from rolltap.traces.types import Call, Sample, Score, Tier, Trace
+
+
+def reward_of(scores: Sequence[Score]) -> float | None:
+    """The mean of the highest tier present. If any score in that tier erred, there is no reward."""
+    for tier in get_args(Tier):
+        if values := [score.value for score in scores if score.tier == tier]:
+            return None if None in values else fmean(value for value in values if value is not None)
+    return None
+
+
+def reward(trace: Trace) -> float | None:
+    return None if trace.episode.status == "error" else reward_of(trace.scores)
+
+
+def shared_length(a: Sequence[int], b: Sequence[int]) -> int:
+    return next((at for at, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+
+
+def token_ids(call: Call, calls: Mapping[str, Call]) -> list[int]:
+    """The call's whole prompt, then its sampled ids."""
+    lineage = [call]
+    while (parent_id := lineage[-1].parent_id) is not None:
+        if parent_id not in calls:
+            raise RolltapError(f"episode {call.episode_id}: call {parent_id} is missing, and later calls build on it")
+        lineage.append(calls[parent_id])
+    ids: list[int] = []
+    for link in reversed(lineage):
+        ids[link.shared_tokens :] = link.prompt_ids + link.sampled_ids
+    return ids
+
+
+def chains(trace: Trace) -> list[list[Call]]:
+    """The delivered task calls, each in exactly one chain. Of two calls that continue one reply, the first joins it."""
+    found: list[list[Call]] = []
+    ending_in: dict[str | None, list[Call]] = {}
+    for call in trace.calls:
+        if call.status != "delivered" or call.purpose != "task" or not call.sampled_ids:
+            continue
+        chain = ending_in.get(call.parent_id)
+        if chain and call.shared_tokens == chain[-1].length:
+            del ending_in[call.parent_id]
+        else:
+            found.append(chain := [])
+        chain.append(call)
+        ending_in[call.call_id] = chain
+    return found
+
+
+def samples(trace: Trace) -> list[Sample]:
+    """One for each chain. Only the tokens that the chain's own calls sampled carry loss."""
+    calls = {call.call_id: call for call in trace.calls}
+    found = []
+    for chain in chains(trace):
+        ids = token_ids(chain[-1], calls)
+        mask, logprobs = [0] * len(ids), [0.0] * len(ids)
+        for call in chain:
+            mask[call.prompt_length : call.length] = [1] * len(call.sampled_ids)
+            logprobs[call.prompt_length : call.length] = call.logprobs
+        found.append(Sample(trace.episode.episode_id, tuple(ids), tuple(mask), tuple(logprobs)))
+    return found

@@ -1,0 +1,164 @@
+"""What rolltap records. `Call`, `Episode` and `Score` are the rows of the three tables, field for column.
+
+Rows are never edited. A later fact is a later row with the same id, and the latest `recorded_at` wins.
+"""
+
+from datetime import UTC, datetime
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct, field
+
+FORMAT_VERSION = 1
+
+TokenId = Annotated[int, Meta(extra={"arrow": "int32"})]
+LogProb = Annotated[float, Meta(extra={"arrow": "float32"})]
+
+Role = Literal["system", "user", "assistant", "tool"]
+Purpose = Literal["task", "side", "judge", "self", "confession"]
+Tier = Literal["formal", "tests", "judge", "self"]  # highest first
+FinishReason = Literal["stop", "length", "tool_calls"]
+CallStatus = Literal["delivered", "undelivered", "failed"]
+EpisodeStatus = Literal["open", "done", "timeout", "crashed", "error"]
+NewChain = Literal[
+    "first",  # the episode's first call
+    "choice",  # a further choice of a request with n > 1
+    "retry",  # the same messages as an earlier call
+    "branch",  # continues a reply that another call had continued
+    "reply_changed",  # an earlier call's messages, with its reply dropped or rewritten
+    "history_changed",  # other messages: a compaction, an edit or a sub-agent
+    "tools_changed",
+    "template_changed",  # another tokenizer, chat template or template options
+]
+
+
+def now() -> datetime:
+    return datetime.now(UTC)
+
+
+class ToolCall(Struct, frozen=True):
+    id: str
+    name: str
+    arguments: str  # JSON
+
+
+class Message(Struct, frozen=True):
+    role: Role
+    content: str = ""
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str | None = None
+    name: str | None = None
+
+
+class Tool(Struct, frozen=True):
+    name: str
+    description: str | None = None
+    parameters: str | None = None  # JSON Schema
+
+
+class Sampling(Struct, frozen=True, kw_only=True):
+    """None means "not stated"."""
+
+    temperature: float | None = None
+    top_p: float | None = None
+    max_tokens: int | None = None
+    seed: int | None = None
+    stop: tuple[str, ...] = ()
+
+
+class Call(Struct, frozen=True, kw_only=True, tag="calls", tag_field="table"):
+    """One model request and its reply. It holds only what its parent does not.
+
+    Its whole prompt is the first `shared_tokens` of the parent's prompt and sampled ids, then `prompt_ids`.
+    Likewise its history is the first `shared_messages` of the parent's history and reply, then `messages`.
+    """
+
+    call_id: str
+    episode_id: str
+    parent_id: str | None = None
+    new_chain: NewChain | None = None  # why it does not continue its parent's chain
+    status: CallStatus = "delivered"
+    error: str | None = None
+    purpose: Purpose = "task"
+
+    shared_tokens: int = 0
+    prompt_ids: tuple[TokenId, ...] = ()
+    sampled_ids: tuple[TokenId, ...] = ()
+    logprobs: tuple[LogProb, ...] = ()
+
+    shared_messages: int = 0
+    messages: tuple[Message, ...] = ()  # the client's own
+    added: tuple[Message, ...] = ()  # what the gateway put into the prompt besides
+    tools: tuple[Tool, ...] | None = None  # None: the parent's
+    reply: Message = Message("assistant")
+    finish_reason: FinishReason | None = None
+    malformed: bool = False  # the reply holds a tool call that does not parse
+    ignored: tuple[str, ...] = ()  # request fields that had no effect
+    history_hash: str = ""  # of the history with the reply; finds the call that a request continues
+
+    dialect: str = ""
+    model: str = ""
+    requested_model: str = ""
+    weight_version: int = 0
+    tokenizer_hash: str = ""
+    template_hash: str = ""
+    template_options: str = "{}"  # JSON
+    sampling: Sampling = Sampling()
+    requested_sampling: Sampling = Sampling()
+
+    started_at: datetime = field(default_factory=now)
+    recorded_at: datetime = field(default_factory=now)
+
+    @property
+    def prompt_length(self) -> int:
+        return self.shared_tokens + len(self.prompt_ids)
+
+    @property
+    def length(self) -> int:
+        return self.prompt_length + len(self.sampled_ids)
+
+
+class Episode(Struct, frozen=True, kw_only=True, tag="episodes", tag_field="table"):
+    """One run of one agent. "timeout" and "crashed" are the policy's doing; "error" is the infrastructure's."""
+
+    episode_id: str
+    task_id: str | None = None
+    group_id: str | None = None
+    status: EpisodeStatus = "open"
+    detail: str | None = None
+    sampling: Sampling | None = None  # the run's settings, which win over the agent's
+    metadata: str = "{}"  # JSON
+    started_at: datetime = field(default_factory=now)
+    recorded_at: datetime = field(default_factory=now)
+
+
+class Score(Struct, frozen=True, kw_only=True, tag="scores", tag_field="table"):
+    """One verifier's result. A verifier that broke has no value, and says why in `evidence`."""
+
+    episode_id: str = ""
+    name: str = "reward"
+    tier: Tier = "tests"
+    value: float | None = None
+    evidence: str = ""
+    isolation: str | None = None  # the sandbox that ran the policy's code for this score
+    recorded_at: datetime = field(default_factory=now)
+
+
+Row = Call | Episode | Score
+
+
+class Trace(Struct, frozen=True):
+    """All that is known about one episode: the latest row of each kind, parents before their children."""
+
+    episode: Episode
+    calls: tuple[Call, ...] = ()
+    scores: tuple[Score, ...] = ()
+
+
+class Sample(Struct, frozen=True):
+    """A chain flattened for training. The three sequences are equally long."""
+
+    episode_id: str
+    input_ids: tuple[int, ...]
+    loss_mask: tuple[int, ...]
+    logprobs: tuple[float, ...]  # 0 where there is no loss

@@ -1,0 +1,1 @@
+"""Improve the model from scored episodes."""

@@ -1,0 +1,51 @@
+"""From scored episodes to weighted samples. An episode is one member of its group, however many chains it has."""
+
+import random
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean, stdev
+
+from rolltap.traces.samples import reward, samples
+from rolltap.traces.types import Sample, Trace
+
+
+@dataclass(frozen=True)
+class Weighted:
+    sample: Sample
+    advantage: float
+
+
+@dataclass(frozen=True)
+class Batch:
+    trained: list[Weighted]
+    tied: list[Weighted]  # from groups with nothing to compare: measured, never trained
+    groups: int
+    tied_groups: int
+
+
+def advantages(rewards: Sequence[float]) -> list[float]:
+    """As TRL scales them. A group that ties gives exact zeros."""
+    if len(set(rewards)) < 2:
+        return [0.0] * len(rewards)
+    mean, spread = fmean(rewards), stdev(rewards)
+    return [(value - mean) / (spread + 1e-4) for value in rewards]
+
+
+def build_batch(traces: Sequence[Trace], shuffle: random.Random | None = None) -> Batch:
+    """Unscored episodes stay out of their group's baseline. `shuffle` deals out each group's rewards at random."""
+    groups: defaultdict[str, list[tuple[Trace, float]]] = defaultdict(list)
+    for trace in traces:
+        if (value := reward(trace)) is not None:
+            groups[trace.episode.group_id or trace.episode.episode_id].append((trace, value))
+    trained: list[Weighted] = []
+    tied: list[Weighted] = []
+    tied_groups = 0
+    for members in groups.values():
+        weights = advantages([value for _, value in members])
+        if shuffle:
+            shuffle.shuffle(weights)
+        tied_groups += not any(weights)
+        for (trace, _), weight in zip(members, weights, strict=True):
+            (trained if any(weights) else tied).extend(Weighted(sample, weight) for sample in samples(trace))
+    return Batch(trained, tied, len(groups), tied_groups)

@@ -1,0 +1,29 @@
+"""A run's learning curve, as a picture."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+
+def draw_curve(
+    path: Path, title: str, training: Sequence[float], validation: Mapping[int, float], heldout: Mapping[int, float]
+) -> None:
+    """`training[i]` was sampled from the weights of step i. The others are keyed by step."""
+    figure = Figure(figsize=(7, 4), dpi=130, layout="constrained")
+    axes = figure.subplots()
+    axes.plot(training, color="#9aa5b1", linewidth=1, marker=".", label="training (sampled)")
+    if validation:
+        axes.plot(list(validation), list(validation.values()), color="#1f6feb", marker="o", label="validation")
+    axes.scatter(list(heldout), list(heldout.values()), color="#d1242f", marker="D", zorder=3, label="held-out")
+    for step, value in heldout.items():
+        axes.annotate(f"{value:.2f}", (step, value), (0, 8), textcoords="offset points", ha="center", color="#d1242f")
+    values = [0, 1, *training, *validation.values(), *heldout.values()]
+    axes.set(xlabel="step", ylabel="mean reward", ylim=(min(values) - 0.02, max(values) + 0.08))
+    axes.set_title(title, parse_math=False)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(axis="y", alpha=0.3)
+    axes.legend(frameon=False)
+    figure.savefig(path)

@@ -1,0 +1,161 @@
+"""TRL's GRPOTrainer, fed with recorded samples. Every use of TRL's private methods is in this file.
+
+TRL keeps the loss, the optimiser and the loop. Its own rollouts are bypassed, since they allow one row for each
+prompt, and an episode can have many chains.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import datasets
+import peft
+import torch
+import transformers
+from torch.nn.utils.rnn import pad_sequence
+from trl.trainer.grpo_config import GRPOConfig
+from trl.trainer.grpo_trainer import GRPOTrainer
+
+from rolltap.gateway.engines.embedded.models import load_model, supports_tree_mask
+from rolltap.trainer.advantages import Batch, Weighted
+from rolltap.trainer.config import Config
+from rolltap.trainer.packing import micro_batches, packed_logprobs
+
+
+@dataclass(frozen=True)
+class Update:
+    """Means over the step's sampled tokens, before the weights move. None if there were none."""
+
+    entropy: float | None
+    logprob_gap: float | None  # |sampler - trainer|
+    trained_tokens: int
+    gradient_norm: float
+
+
+class _AfterStep(transformers.TrainerCallback):
+    def __init__(self, action: Callable[[int], None]) -> None:
+        self._action = action
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._action(state.global_step)
+
+
+def _never_called(**_: Any) -> list[float | None]:
+    raise AssertionError("rewards come from the trace store")
+
+
+def load_policy(config: Config) -> Any:
+    transformers.set_seed(config.seed)
+    model = load_model(config.model.name, config.model.device, config.model.dtype)
+    if config.model.adapter:
+        return peft.PeftModel.from_pretrained(model, str(config.model.adapter), is_trainable=True)
+    rank = config.train.lora_rank
+    lora = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
+    return peft.get_peft_model(model, lora)
+
+
+class EpisodeTrainer(GRPOTrainer):
+    def __init__(self, config: Config, policy: Any, folder: Path) -> None:
+        arguments = GRPOConfig(
+            output_dir=str(folder),
+            seed=config.seed,
+            max_steps=config.train.steps,
+            learning_rate=config.train.learning_rate,
+            lr_scheduler_type="constant",
+            loss_type="dapo",
+            beta=0.0,
+            temperature=config.rollout.temperature,
+            disable_dropout=True,
+            bf16=False,  # no autocast: the trainer computes in the sampler's precision
+            use_cpu=policy.device.type == "cpu",
+            activation_checkpointing=config.train.gradient_checkpointing,
+            per_device_train_batch_size=2,  # of placeholder rows, which only pace the loop
+            num_generations=2,
+            logging_strategy="no",
+            save_strategy="no",
+            report_to="none",
+            disable_tqdm=True,
+        )
+        arguments._n_gpu = min(arguments.n_gpu, 1)  # else a second card would switch DataParallel on
+        super().__init__(
+            policy,
+            reward_funcs=_never_called,
+            args=arguments,
+            train_dataset=datasets.Dataset.from_dict({"prompt": [""] * config.train.steps}),
+            processing_class=transformers.AutoTokenizer.from_pretrained(config.model.name),
+        )
+        self.remove_callback(transformers.PrinterCallback)
+        self.packed = supports_tree_mask(policy.config)
+        self.current_gradient_accumulation_steps = 1
+        self._policy = policy
+        self._budget = config.train.micro_batch_tokens
+        self._inputs: dict[str, Any] = {}
+        self._sums = torch.zeros(3)  # tokens, entropy, gap
+
+    def fit(self, collect: Callable[[int], Batch], finish: Callable[[int, Update], None]) -> None:
+        """For each step from 1: `collect` its batch, update the weights, then `finish`."""
+        self._collect = collect
+        self.add_callback(_AfterStep(lambda step: finish(step, self._update)))
+        self.train()
+
+    def accumulate(self, batch: Batch) -> Update:
+        """Add the batch's gradient to the model's, and leave the weights as they are."""
+        self._sums.zero_()
+        tokens = sum(sum(row.sample.loss_mask) for row in batch.trained)
+        for inputs in self._micro_batches(batch.trained, tokens):
+            transformers.Trainer.training_step(self, self.model_wrapped, inputs)
+        with torch.no_grad():
+            for inputs in self._micro_batches(batch.tied, tokens):
+                self._compute_loss(self.model_wrapped, inputs)
+        self._metrics["train"].clear()
+        count, entropy, gap = self._sums.tolist()
+        norm = torch.nn.utils.get_total_norm([p.grad for p in self._policy.parameters() if p.grad is not None])
+        return Update(entropy / count if count else None, gap / count if count else None, tokens, float(norm))
+
+    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
+        self._update = self.accumulate(self._collect(self.state.global_step + 1))
+        return torch.zeros((), device=self.args.device)
+
+    def _prepare_inputs(self, generation_batch: Any) -> Any:
+        return generation_batch
+
+    def _micro_batches(self, rows: Sequence[Weighted], tokens_in_step: int) -> Iterator[dict[str, Any]]:
+        for indices in micro_batches([row.sample.input_ids for row in rows], self._budget, self.packed):
+            yield self._tensors([rows[index] for index in indices], tokens_in_step)
+
+    def _tensors(self, rows: list[Weighted], tokens_in_step: int) -> dict[str, Any]:
+        def padded(sequences: list[Sequence[float]]) -> torch.Tensor:
+            return pad_sequence([torch.tensor(s) for s in sequences], batch_first=True).to(self.args.device)
+
+        ids_BT = padded([row.sample.input_ids for row in rows])
+        real_BT = padded([[1] * len(row.sample.input_ids) for row in rows])
+        start = min(row.sample.loss_mask.index(1) for row in rows)
+        return {
+            "prompt_ids": ids_BT[:, :start],
+            "prompt_mask": real_BT[:, :start],
+            "completion_ids": ids_BT[:, start:],
+            "completion_mask": real_BT[:, start:],
+            "tool_mask": padded([row.sample.loss_mask[start:] for row in rows]),
+            "old_per_token_logps": padded([row.sample.logprobs[start:] for row in rows]),
+            "advantages": torch.tensor([row.advantage for row in rows], device=self.args.device),
+            "num_items_in_batch": torch.tensor(float(tokens_in_step), device=self.args.device),
+        }
+
+    def _compute_loss(self, model: Any, inputs: dict[str, Any]) -> Any:
+        self._inputs = inputs
+        return super()._compute_loss(model, inputs)
+
+    def _get_per_token_logps_and_entropies(  # type: ignore[override]
+        self, model: Any, ids_BT: torch.Tensor, real_BT: torch.Tensor, keep: int, **options: Any
+    ) -> tuple[torch.Tensor, Any, Any]:
+        loss_BK = self._inputs["tool_mask"].bool()
+        if self.packed:
+            loss_BT = torch.nn.functional.pad(loss_BK, (ids_BT.shape[1] - keep, 0))
+            logprobs_BT, entropy_BT = packed_logprobs(self._policy, ids_BT, real_BT.bool(), loss_BT, self.temperature)
+            result: Any = logprobs_BT[:, -keep:], entropy_BT[:, -keep:], None
+        else:
+            result = super()._get_per_token_logps_and_entropies(model, ids_BT, real_BT, keep, **options)
+        gap_BK = (result[0].detach() - self._inputs["old_per_token_logps"]).abs()
+        self._sums += torch.stack([loss_BK.sum(), result[1].detach()[loss_BK].sum(), gap_BK[loss_BK].sum()]).cpu()
+        return result[0], result[1], result[2]

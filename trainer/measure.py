@@ -1,0 +1,62 @@
+"""`rolltap rollout` and `rolltap eval`: run and score episodes, with no training."""
+
+import asyncio
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from rolltap.harness.tasks.base import Split
+from rolltap.traces.display import say
+from rolltap.traces.parquet import appearing_whole
+from rolltap.traces.samples import reward
+from rolltap.traces.types import Trace
+from rolltap.trainer.config import Config
+from rolltap.trainer.run import RUN_FORMAT, Run, collector, open_run
+
+
+@dataclass(frozen=True)
+class Measure:
+    n: int  # scored episodes
+    unscored: int
+    reward: float  # their mean: the rate of success, where rewards are 0 or 1
+    binary: bool
+
+    @classmethod
+    def of(cls, traces: Sequence[Trace]) -> "Measure":
+        rewards = [value for trace in traces if (value := reward(trace)) is not None]
+        return cls(len(rewards), len(traces) - len(rewards), fmean(rewards), set(rewards) <= {0, 1})
+
+    def __str__(self) -> str:
+        value = f"{self.reward:.1%} success" if self.binary else f"mean reward {self.reward:.3f}"
+        return f"{value} in {self.n} episodes" + (f", with {self.unscored} more unscored" if self.unscored else "")
+
+
+def write_report(folder: Path, report: dict[str, Any]) -> None:
+    with appearing_whole(folder / "report.json") as partial:
+        partial.write_text(json.dumps({"format": RUN_FORMAT} | report, indent=2) + "\n")
+
+
+def rollout(config: Config) -> Measure:
+    """One step's worth of training tasks, a group each."""
+    return _measure(config, "rollout", "train")
+
+
+def evaluate(config: Config) -> Measure:
+    return _measure(config, "eval", "heldout")
+
+
+def _measure(config: Config, command: str, split: Split) -> Measure:
+    async def collect(run: Run) -> list[Trace]:
+        async with collector(run, config.engine) as episodes:
+            if command == "eval":
+                return await episodes.evaluate(run.tasks[split], split, 0)
+            return await episodes.sample(run.tasks[split][: config.rollout.tasks_per_step], command, 0)
+
+    with open_run(config, f"-{command}", needs=[split]) as run:
+        measure = Measure.of(asyncio.run(collect(run)))
+        write_report(run.folder, {command: asdict(measure), "sandbox": run.sandbox.name})
+        say(f"{split} tasks: {measure}\nto see the episodes: rolltap traces ls {run.folder / 'traces'}")
+    return measure

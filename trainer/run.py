@@ -1,0 +1,143 @@
+"""A run: its folder, and the sandbox, engine and gateway that its episodes need. No torch is imported here."""
+
+import asyncio
+import fcntl
+import secrets
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from rolltap.gateway.engines.registry import engine_opener
+from rolltap.gateway.process import gateway_process
+from rolltap.gateway.settings import EngineSettings, GatewaySettings
+from rolltap.gateway.tokens.model_files import read_model_files
+from rolltap.harness.agents.base import Agent
+from rolltap.harness.agents.command import CommandAgent
+from rolltap.harness.agents.shell import ShellAgent
+from rolltap.harness.client import GatewayClient, http_session
+from rolltap.harness.rollout import Rollouts, require_hidden
+from rolltap.harness.tasks.base import Split, Task
+from rolltap.harness.tasks.load import SHELL, load_tasks
+from rolltap.sandbox.base import Sandbox
+from rolltap.sandbox.choose import choose_sandbox
+from rolltap.traces.display import say
+from rolltap.traces.errors import RolltapError
+from rolltap.traces.reader import TraceReader
+from rolltap.traces.samples import reward
+from rolltap.traces.types import Sampling, Trace
+from rolltap.trainer.config import Config
+from rolltap.trainer.progress import counting
+from rolltap.trainer.vllm_server import vllm_server
+
+RUN_FORMAT = 1
+_CONFIG_HEADER = "# rolltap run, format "
+
+
+@dataclass(frozen=True)
+class Run:
+    config: Config
+    folder: Path
+    tasks: dict[Split, list[Task]]
+    agent: Agent
+    sandbox: Sandbox
+
+
+@contextmanager
+def open_run(config: Config, suffix: str, needs: Sequence[Split]) -> Iterator[Run]:
+    """Finds all that is wrong with the config before any model loads or any folder changes."""
+    folder = config.runs / f"{config.name}{suffix}"
+    tasks = load_tasks(config.tasks)
+    if empty := next((split for split in needs if not tasks[split]), None):
+        raise RolltapError(
+            f"{config.tasks.source}: no task falls in the {empty} split. Add tasks, or give some a split."
+        )
+    engine_opener(config.engine.kind)
+    agent: Agent = CommandAgent(config.agent) if config.agent.command else ShellAgent(config.agent)
+    private = [folder, *([] if config.tasks.source == SHELL else [Path(config.tasks.source)])]
+    if (reward_file := (config.tasks.reward or "").rpartition(":")[0]).endswith(".py"):
+        private.append(Path(reward_file))
+    if config.sandbox.kind != "unconfined":
+        require_hidden(private, agent)
+    if config.model.adapter and config.model.adapter.resolve().is_relative_to(folder.resolve()):
+        raise RolltapError(f"model.adapter lies in {folder}, which this run would replace. Give it another name=.")
+    read_model_files(config.model.name)
+    sandbox = asyncio.run(choose_sandbox(config.sandbox, say))
+
+    _set_aside(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "config.toml").open("w", encoding="utf-8") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)  # held while the run lasts
+        file.write(f"{_CONFIG_HEADER}{RUN_FORMAT}\n{tomli_w.dumps(config.model_dump(mode='json', exclude_none=True))}")
+        file.flush()
+        yield Run(config, folder, tasks, agent, sandbox)
+
+
+def _set_aside(folder: Path) -> None:
+    """An earlier run of this name is kept under a number. Anything else in the way is left alone."""
+    if not folder.exists() or not any(folder.iterdir()):
+        return
+    marker = folder / "config.toml"
+    if not marker.is_file() or not marker.read_bytes().startswith(_CONFIG_HEADER.encode()):
+        raise RolltapError(f"{folder} exists, and is not a run's folder. Give this run another name=.")
+    with marker.open() as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise RolltapError(f"another run is using {folder}. Give this one another name=.") from None
+        aside = next(path for n in count(1) if not (path := folder.with_name(f"{folder.name}.{n}")).exists())
+        folder.rename(aside)
+    say(f"the earlier {folder} is now {aside}")
+
+
+@dataclass(frozen=True)
+class Collector:
+    """Runs episodes through the gateway, and reads them back from the trace store."""
+
+    config: Config
+    rollouts: Rollouts
+    reader: TraceReader
+
+    async def sample(self, tasks: Sequence[Task], phase: str, step: int) -> list[Trace]:
+        """A group for each task, from the distribution that the trainer scores: no top-p cut."""
+        return await self._run(tasks, self.config.rollout.group_size, self.config.rollout.temperature, phase, step)
+
+    async def evaluate(self, tasks: Sequence[Task], phase: str, step: int) -> list[Trace]:
+        return await self._run(tasks, 1, self.config.rollout.eval_temperature, phase, step)
+
+    async def _run(self, tasks: Sequence[Task], size: int, temperature: float, phase: str, step: int) -> list[Trace]:
+        seed = self.config.seed << 24 | step
+        sampling = Sampling(temperature=temperature, top_p=1.0, max_tokens=self.config.rollout.max_tokens, seed=seed)
+        metadata: dict[str, Any] = {"phase": phase, "step": step}
+        with counting(f"{phase} episodes", len(tasks) * size) as advance:
+            traces = self.reader.read(await self.rollouts.run(tasks, size, sampling, metadata, advance))
+        if unscored := [trace for trace in traces if reward(trace) is None]:
+            first = unscored[0]
+            cause = next((score.evidence for score in first.scores if score.value is None), first.episode.detail)
+            message = (
+                f"{len(unscored)} of {len(traces)} episodes are unscored. Episode {first.episode.episode_id}: {cause}"
+            )
+            if len(unscored) == len(traces):
+                raise RolltapError(message)
+            say(message)
+        return traces
+
+
+@asynccontextmanager
+async def collector(run: Run, engine: EngineSettings) -> AsyncIterator[Collector]:
+    """Starts vLLM if it is wanted and has no URL, then the gateway."""
+    config = run.config
+    async with AsyncExitStack() as stack:
+        if engine.kind == "vllm" and not engine.url:
+            server = vllm_server(config.vllm, config.model, config.train.lora_rank, run.folder / "vllm.log", say)
+            engine = EngineSettings(kind="vllm", url=await stack.enter_async_context(server))
+        key, traces = secrets.token_urlsafe(24), run.folder / "traces"
+        settings = GatewaySettings(model=config.model, engine=engine, traces=traces, port=0, admin_key=key)
+        url = await stack.enter_async_context(gateway_process(settings, run.folder / "gateway.log"))
+        client = GatewayClient(await stack.enter_async_context(http_session()), url, key)
+        say(f"engine: {engine.kind}, with {config.model.name}")
+        yield Collector(config, Rollouts(client, run.agent, run.sandbox, config.concurrency), TraceReader(traces))

@@ -1,0 +1,1 @@
+"""Score what an agent left."""

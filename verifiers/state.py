@@ -1,0 +1,43 @@
+"""Check the files that an agent left against those expected."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from rolltap.sandbox.base import Sandbox
+from rolltap.traces.types import Score, Tier
+from rolltap.verifiers.base import Attempt
+
+Tree = Mapping[str, str | None]
+"""Relative paths and their text. None is a folder."""
+
+
+@dataclass(frozen=True)
+class FinalState:
+    """Passes if the workspace holds exactly these paths. White space around a file's text does not count."""
+
+    expected: Tree
+    name: str = "state"
+    tier: Tier = "tests"
+
+    async def verify(self, attempt: Attempt, sandbox: Sandbox) -> Score:
+        fault = self._fault(attempt)
+        return Score(value=float(fault is None), evidence=fault or "the workspace is as expected")
+
+    def _fault(self, attempt: Attempt) -> str | None:
+        for name, text in self.expected.items():
+            path = attempt.workspace / name
+            if os.path.islink(path) or not os.path.exists(path):
+                return f"{name!r} is missing"
+            if text is None and not path.is_dir():
+                return f"{name!r} is not a folder"
+            if text is not None and ((found := attempt.read(name)) is None or found.strip() != text.strip()):
+                return f"{name!r} does not hold {text!r}"
+        for folder in ["", *(name for name, text in self.expected.items() if text is None)]:
+            try:
+                names = sorted(os.path.join(folder, entry) for entry in os.listdir(attempt.workspace / folder))
+            except PermissionError:
+                return f"{folder or '.'!r} was made unreadable"
+            if extra := [name for name in names if name not in self.expected]:
+                return f"{extra[0]!r} should not exist"
+        return None
