@@ -14,12 +14,14 @@ from rolltap.traces.types import Sample, Trace
 class Weighted:
     sample: Sample
     advantage: float
+    stands_for: int = 1  # episodes, in the step's entropy and gap
 
 
 @dataclass(frozen=True)
 class Batch:
     trained: list[Weighted]
-    tied: list[Weighted]  # from groups with nothing to compare: measured, never trained
+    probes: list[Weighted]  # one episode of each group that tied: measured for the whole group, never trained
+    tokens: int  # sampled in all scored episodes: the loss's denominator
     groups: int
     tied_groups: int
 
@@ -39,13 +41,17 @@ def build_batch(traces: Sequence[Trace], shuffle: random.Random | None = None) -
         if (value := reward(trace)) is not None:
             groups[trace.episode.group_id or trace.episode.episode_id].append((trace, value))
     trained: list[Weighted] = []
-    tied: list[Weighted] = []
-    tied_groups = 0
+    probes: list[Weighted] = []
+    tokens = tied_groups = 0
     for members in groups.values():
         weights = advantages([value for _, value in members])
         if shuffle:
             shuffle.shuffle(weights)
-        tied_groups += not any(weights)
-        for (trace, _), weight in zip(members, weights, strict=True):
-            (trained if any(weights) else tied).extend(Weighted(sample, weight) for sample in samples(trace))
-    return Batch(trained, tied, len(groups), tied_groups)
+        episodes = [samples(trace) for trace, _ in members]
+        tokens += sum(sum(sample.loss_mask) for episode in episodes for sample in episode)
+        if any(weights):
+            trained += [Weighted(s, weight) for episode, weight in zip(episodes, weights, strict=True) for s in episode]
+        else:
+            tied_groups += 1
+            probes += [Weighted(sample, 0.0, stands_for=len(members)) for sample in episodes[0]]
+    return Batch(trained, probes, tokens, len(groups), tied_groups)

@@ -54,7 +54,7 @@ class Config(Settings):
     @property
     def concurrency(self) -> int:
         """An outside agent is a process for the length of its episode. The built-in one is only a coroutine."""
-        return self.rollout.concurrency or (4 * (os.cpu_count() or 1) if self.agent.command else 128)
+        return self.rollout.concurrency or (4 * (os.cpu_count() or 1) if self.agent.command else 256)
 
     def require_trainable(self) -> None:
         if self.rollout.group_size < 2:

@@ -62,7 +62,7 @@ class EpisodeTrainer(GRPOTrainer):
             seed=config.seed,
             max_steps=config.train.steps,
             learning_rate=config.train.learning_rate,
-            lr_scheduler_type="constant",
+            lr_scheduler_type="linear",
             loss_type="dapo",
             beta=0.0,
             temperature=config.rollout.temperature,
@@ -102,15 +102,15 @@ class EpisodeTrainer(GRPOTrainer):
     def accumulate(self, batch: Batch) -> Update:
         """Add the batch's gradient to the model's, and leave the weights as they are."""
         self._sums.zero_()
-        tokens = sum(sum(row.sample.loss_mask) for row in batch.trained)
-        for inputs in self._micro_batches(batch.trained, tokens):
+        for inputs in self._micro_batches(batch.trained, batch.tokens):
             transformers.Trainer.training_step(self, self.model_wrapped, inputs)
         with torch.no_grad():
-            for inputs in self._micro_batches(batch.tied, tokens):
+            for inputs in self._micro_batches(batch.probes, batch.tokens):
                 self._compute_loss(self.model_wrapped, inputs)
         self._metrics["train"].clear()
         count, entropy, gap = self._sums.tolist()
         norm = torch.nn.utils.get_total_norm([p.grad for p in self._policy.parameters() if p.grad is not None])
+        tokens = sum(sum(row.sample.loss_mask) for row in batch.trained)
         return Update(entropy / count if count else None, gap / count if count else None, tokens, float(norm))
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
@@ -139,6 +139,7 @@ class EpisodeTrainer(GRPOTrainer):
             "tool_mask": padded([row.sample.loss_mask[start:] for row in rows]),
             "old_per_token_logps": padded([row.sample.logprobs[start:] for row in rows]),
             "advantages": torch.tensor([row.advantage for row in rows], device=self.args.device),
+            "stands_for": torch.tensor([row.stands_for for row in rows], device=self.args.device),
             "num_items_in_batch": torch.tensor(float(tokens_in_step), device=self.args.device),
         }
 
@@ -157,5 +158,6 @@ class EpisodeTrainer(GRPOTrainer):
         else:
             result = super()._get_per_token_logps_and_entropies(model, ids_BT, real_BT, keep, **options)
         gap_BK = (result[0].detach() - self._inputs["old_per_token_logps"]).abs()
-        self._sums += torch.stack([loss_BK.sum(), result[1].detach()[loss_BK].sum(), gap_BK[loss_BK].sum()]).cpu()
+        measures_3BK = torch.stack([loss_BK, result[1].detach(), gap_BK]).where(loss_BK, 0)
+        self._sums += (measures_3BK.sum(2) * self._inputs["stands_for"]).sum(1).cpu()
         return result[0], result[1], result[2]

@@ -2,7 +2,7 @@
 
 Each step samples a group of episodes for each of a few tasks, reads them back from the trace store, takes one GRPO
 update, and publishes the adapter. It departs from textbook GRPO in three ways: there is no KL term; the loss is a mean
-over the step's tokens (DAPO), less those of groups that tie; and the ratio's denominator is the sampler's own record.
+over the step's tokens (DAPO); and the ratio's denominator is the sampler's own record.
 """
 
 import asyncio
@@ -15,7 +15,7 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import AsyncExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -142,7 +142,7 @@ class Training:
         self._publish(0)
         traces = self._wait(self._episodes.sample(self._run.tasks["train"][:2], "trial", 0))
         batch = build_batch(traces)
-        gap = self._trainer.accumulate(Batch(batch.trained + batch.tied, [], batch.groups, 0)).logprob_gap
+        gap = self._trainer.accumulate(replace(batch, trained=batch.trained + batch.probes, probes=[])).logprob_gap
         self._policy.zero_grad()
         if gap is None or not gap < MAX_TRIAL_GAP:
             raise RolltapError(

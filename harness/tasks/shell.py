@@ -60,7 +60,7 @@ def shell_tasks(split: Split, count: int) -> list[Task]:
                 instruction=wording.format(**vars(names)),
                 files={path: text and f"{text}\n" for path, text in {**plan.before, **untouched}.items()},
                 verifiers=(FinalState({**plan.after, **untouched}),),
-                max_turns=1 if len(plan.solution) == 1 else len(plan.solution) + 1,
+                max_turns=len(plan.solution),
                 answer_is_script=True,
                 data={"kind": kind, "wording": wording, "solution": list(plan.solution)},
             )

@@ -17,7 +17,7 @@ from rolltap.gateway.engines.embedded.runners import Decoding, PlainRunner, Runn
 from rolltap.gateway.engines.embedded.sampler import sample
 from rolltap.traces.errors import describe
 
-MAX_BATCH = 128
+MAX_BATCH = 256
 
 
 @dataclass(eq=False)
@@ -32,6 +32,7 @@ class EmbeddedEngine:
     def __init__(self, model: Any, context_window: int, runner: Runner | None = None) -> None:
         self.context_window = context_window
         self._model = model
+        self._merges = model.dtype == torch.float32  # faster, but fewer bits would round a small adapter away
         self._runner = runner or (
             TreeRunner(model, context_window) if supports_tree_mask(model.config) else PlainRunner()
         )
@@ -122,6 +123,8 @@ class EmbeddedEngine:
         try:
             if isinstance(self._model, peft.PeftModel):
                 previous = self._model.active_adapter
+                if self._merges:
+                    self._model.unmerge_adapter()
                 self._model.load_adapter(str(path), name)
                 self._model.set_adapter(name, inference_mode=True)
                 self._model.delete_adapter(previous)
@@ -129,6 +132,9 @@ class EmbeddedEngine:
                 self._model = peft.PeftModel.from_pretrained(self._model, str(path), name)
         except Exception as error:
             raise EngineError(f"cannot load the adapter in {path}: {describe(error)[:400]}") from error
+        finally:
+            if self._merges and isinstance(self._model, peft.PeftModel):
+                self._model.merge_adapter()
         self._model.eval()
         self._runner.reset()
         self._version = version

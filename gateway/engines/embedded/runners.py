@@ -10,6 +10,7 @@ from transformers import AttentionInterface
 from rolltap.gateway.engines.embedded.prefix_tree import ROOT, PrefixTree
 
 PREFILL_TOKENS = 512  # new tokens in one forward pass
+BLOCK_SEQUENCES = 24  # each query is scored against the keys of this many sequences, and masked down to its own
 CACHE_BYTES = 1 << 30  # or one context window, if that is more
 
 
@@ -35,27 +36,41 @@ class Runner(Protocol):
 
 
 @dataclass
+class _Block:
+    """The queries of a few sequences, and the slots that they attend to."""
+
+    queries: slice
+    read: torch.Tensor  # [key]
+    mask: torch.Tensor  # [query, key], additive
+
+
+@dataclass
 class _Layout:
     """Where one forward pass writes and reads the cache."""
 
     keys_values: torch.Tensor  # [layer, 2, slot, head, dim]
     write: torch.Tensor  # [query]
-    read: torch.Tensor  # [key]
-    mask: torch.Tensor  # [query, key], additive
+    blocks: list[_Block]
 
 
 def _tree_attention(
     module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, _mask: None, **options: Any
 ) -> tuple[torch.Tensor, None]:
     layout: _Layout = options["tree_layout"]
-    seen = []
-    for pool, new in zip(layout.keys_values[module.layer_idx], (key, value), strict=True):
-        pool[layout.write] = new[0].transpose(0, 1)
-        seen.append(pool.index_select(0, layout.read).transpose(0, 1)[None])
-    output = torch.nn.functional.scaled_dot_product_attention(
-        query, seen[0], seen[1], attn_mask=layout.mask, scale=options["scaling"], enable_gqa=True
-    )
-    return output.transpose(1, 2), None
+    keys, values = layout.keys_values[module.layer_idx]
+    keys[layout.write], values[layout.write] = key[0].transpose(0, 1), value[0].transpose(0, 1)
+    outputs = [
+        torch.nn.functional.scaled_dot_product_attention(
+            query[:, :, block.queries],
+            keys.index_select(0, block.read).transpose(0, 1)[None],
+            values.index_select(0, block.read).transpose(0, 1)[None],
+            attn_mask=block.mask,
+            scale=options["scaling"],
+            enable_gqa=True,
+        ).transpose(1, 2)
+        for block in layout.blocks
+    ]
+    return torch.cat(outputs, dim=1), None
 
 
 class TreeRunner:
@@ -79,7 +94,7 @@ class TreeRunner:
     def step(self, model: Any, sequences: list[Decoding]) -> tuple[list[Decoding], torch.Tensor]:
         sequences = self._fit(sequences)
         # Prompts go first and apart, or each of their tokens would be scored against every other sequence's keys.
-        batch = [s for s in sequences if s.pending > 1] or sequences
+        batch = sorted([s for s in sequences if s.pending > 1] or sequences, key=lambda s: s.ids)
         self._tree.make_room(min(sum(s.pending for s in batch), PREFILL_TOKENS))
 
         queries: dict[int, tuple[int, int, int]] = {}  # slot -> token, position, index of a sequence that holds it
@@ -137,16 +152,19 @@ class TreeRunner:
     def _layout(
         self, sequences: list[Decoding], write: list[int], positions: torch.Tensor, owners: torch.Tensor
     ) -> _Layout:
-        paths = [np.array(s.slots) for s in sequences]
-        self._tree.touch(np.concatenate(paths))
-        read = np.unique(np.concatenate(paths))
-        position_in = np.full((len(paths), len(read)), np.iinfo(np.int32).max, dtype=np.int32)  # [sequence, key]
-        for index, path in enumerate(paths):
-            position_in[index, np.searchsorted(read, path)] = np.arange(len(path))
-        pool = self._keys_values
-        hidden = (torch.from_numpy(position_in)[owners] > positions[:, None]).to(pool.device)
-        mask = torch.zeros(hidden.shape, dtype=pool.dtype, device=pool.device).masked_fill_(hidden, -torch.inf)
-        return _Layout(pool, torch.tensor(write, device=pool.device), torch.from_numpy(read).to(pool.device), mask)
+        pool, blocks = self._keys_values, []
+        for first in range(0, len(sequences), BLOCK_SEQUENCES):
+            paths = [np.array(s.slots) for s in sequences[first : first + BLOCK_SEQUENCES]]
+            self._tree.touch(read := np.unique(np.concatenate(paths)))
+            rows = slice(*torch.searchsorted(owners.contiguous(), torch.tensor([first, first + len(paths)])).tolist())
+            position_in = np.full((len(paths), len(read)), np.iinfo(np.int32).max, dtype=np.int32)  # [sequence, key]
+            for index, path in enumerate(paths):
+                position_in[index, np.searchsorted(read, path)] = np.arange(len(path))
+            hidden = (torch.from_numpy(position_in)[owners[rows] - first] > positions[rows, None]).to(pool.device)
+            mask = torch.zeros(hidden.shape, dtype=pool.dtype, device=pool.device).masked_fill_(hidden, -torch.inf)
+            if len(mask):
+                blocks.append(_Block(rows, torch.from_numpy(read).to(pool.device), mask))
+        return _Layout(pool, torch.tensor(write, device=pool.device), blocks)
 
 
 class PlainRunner:

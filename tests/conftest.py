@@ -1,0 +1,75 @@
+import functools
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from rolltap.gateway.tokens.codec import Codec
+from rolltap.sandbox.base import SandboxSettings
+from rolltap.sandbox.choose import choose_sandbox
+from scripted import files_with_template, running
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=150, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def codec_for():
+    return functools.cache(lambda template: Codec(files_with_template(template)))
+
+
+@pytest.fixture
+def template():
+    return "smollm2"
+
+
+@pytest.fixture
+async def rig(codec_for, template, tmp_path):
+    async with running(codec_for(template), tmp_path / "traces") as rig:
+        yield rig
+
+
+@pytest.fixture
+async def sandbox():
+    return await choose_sandbox(SandboxSettings(memory_mb=512), lambda _: None)
+
+
+@pytest.fixture
+def cli(tmp_path):
+    def run(*arguments, ok=True):
+        command = [sys.executable, "-m", "rolltap", *map(str, arguments)]
+        result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=900)
+        assert (result.returncode == 0) == ok, result.stdout + result.stderr
+        return result
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    """A folder with HumanEval.jsonl.gz and mbpp.jsonl, which are not part of the project."""
+    folder = Path(os.environ.get("ROLLTAP_TEST_DATA") or Path(__file__).parents[2] / "shared" / "data")
+    if not (folder / "HumanEval.jsonl.gz").exists():
+        pytest.skip("set ROLLTAP_TEST_DATA to a folder with HumanEval.jsonl.gz and mbpp.jsonl")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_model():
+    """Builds a randomly initialised model of any architecture."""
+    import torch
+    import transformers
+
+    def build(model_type="llama", **options):
+        torch.manual_seed(0)
+        sizes = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "head_dim": 8}
+        sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.3}
+        sizes |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+        sizes |= {"sliding_window": None} if model_type == "mistral" else {}
+        config = transformers.AutoConfig.for_model(model_type, **sizes | options)
+        return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+    return build

@@ -1,0 +1,163 @@
+"""Chat Completions, as the openai SDK sees it."""
+
+import asyncio
+import json
+
+import openai
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rolltap.gateway.dialects.chat import ChatDialect
+from rolltap.gateway.engines.base import EngineError, Tokens
+from rolltap.gateway.types import Refusal
+from rolltap.traces.samples import samples
+from scripted import MODEL, tool, user
+
+HI = [user("hi")]
+
+
+async def test_a_token_reaches_the_client_before_the_next_is_sampled(rig):
+    go_on = asyncio.Event()
+    rig.engine.script = [[*rig.ids("one"), go_on, *rig.ids(" two"), 2]]
+    options = {"stream": True, "stream_options": {"include_usage": True}}
+    stream = await rig.client().chat.completions.create(model="m", messages=HI, **options)
+    assert (await anext(stream)).choices[0].delta.content == "one"
+    go_on.set()
+    second, end, usage = [chunk async for chunk in stream]
+    assert (second.choices[0].delta.content, end.choices[0].finish_reason) == (" two", "stop")
+    assert (usage.usage.prompt_tokens, usage.usage.completion_tokens) == (len(rig.engine.seen[0][0].prompt_ids), 3)
+
+
+async def test_a_character_split_between_tokens_arrives_whole(rig):
+    text = "naïve 🦩 終わり"
+    assert len(rig.ids("🦩")) > 1
+    rig.engine.script = [text]
+    assert (await rig.ask(HI, stream=True)).message.content == text
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(("stop", "text"), [("o thr", "one tw"), (["zz", "two", "ne"], "o"), ("threes", "one two three")])
+async def test_stop_strings(rig, stream, stop, text):
+    rig.engine.script = ["one two three"]
+    assert (await rig.ask(HI, stop=stop, stream=stream)).message.content == text
+
+
+async def test_n_choices_share_one_stored_prompt(rig):
+    rig.engine.script = ["a", "b", "c"]
+    answer = await rig.client().chat.completions.create(model="gpt-5", messages=HI, n=3, seed=7)
+    assert [choice.message.content for choice in answer.choices] == ["a", "b", "c"]
+    assert (answer.model, answer.usage.completion_tokens) == ("gpt-5", 6)
+    calls = rig.trace().calls
+    assert [len(call.prompt_ids) for call in calls] == [answer.usage.prompt_tokens, 0, 0]
+    assert len({call.sampling.seed for call in calls}) == len(samples(rig.trace())) == 3
+    assert (calls[0].model, calls[0].requested_model) == (MODEL, "gpt-5")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_parallel_tool_calls(rig, stream):
+    call = '<tool_call>{"name": "%s", "arguments": {"x": "%s"}}</tool_call>'
+    rig.engine.script = ["Both.\n" + call % ("a", "é") + "\n" + call % ("b", "</tool_call>")]
+    message = (await rig.ask(HI, tools=[tool("a"), tool("b")], stream=stream)).message
+    found = [(c.function.name, json.loads(c.function.arguments)["x"]) for c in message.tool_calls]
+    assert (message.content, found) == ("Both.", [("a", "é"), ("b", "</tool_call>")])
+    assert [c.id for c in message.tool_calls] == [c.id for c in rig.trace().calls[0].reply.tool_calls]
+
+
+@pytest.mark.parametrize("text", ['So <tool_call>{"name": "a", oops}</tool_call> then', '<tool_call>{"name": "a"'])
+async def test_a_malformed_tool_call_is_text_and_is_recorded(rig, text):
+    rig.engine.script = [text]
+    choice = await rig.ask(HI, tools=[tool("a")], stream=True)
+    assert (choice.message.content, choice.message.tool_calls, choice.finish_reason) == (text, None, "stop")
+    assert rig.trace().calls[0].malformed
+
+
+async def test_what_the_gateway_added_is_recorded_apart(rig):
+    await rig.ask([{"role": "developer", "content": "Be brief."}, *HI], tools=[tool("a")])
+    call = rig.trace().calls[0]
+    assert [m.content for m in call.messages] == ["Be brief.", "hi"]
+    assert f"Be brief.\n\n{call.added[0].content}<|im_end|>" in rig.prompt_text()
+
+
+async def test_fields_with_no_effect_are_recorded(rig):
+    messages = [user([{"type": "text", "text": "hi", "cache_control": {"type": "ephemeral"}}])]
+    await rig.ask(messages, presence_penalty=1, tool_choice="required", tools=[tool("a")], extra_body={"new": 0})
+    assert rig.trace().calls[0].ignored == ("messages.content.cache_control", "new", "presence_penalty", "tool_choice")
+
+
+async def test_the_context_window(rig):
+    await rig.ask(HI, max_tokens=rig.engine.context_window)
+    generation = rig.engine.seen[0][0]
+    assert generation.max_tokens == rig.engine.context_window - len(generation.prompt_ids)
+    with pytest.raises(openai.BadRequestError, match="maximum context length is 4096 tokens") as error:
+        await rig.ask([user("word " * 5000)], stream=True)
+    assert error.value.code == "context_length_exceeded"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("reply", [[500, EngineError("it died")], [500], [Tokens([500, 501], [-1.0], 0, "length")]])
+async def test_an_engine_fault_is_an_error_and_no_sample(rig, reply, stream):
+    rig.engine.script = [reply]
+    with pytest.raises(openai.APIError):
+        await rig.ask(HI, stream=stream)
+    assert [call.status for call in rig.trace().calls] == ["failed"]
+    assert samples(rig.trace()) == []
+    assert (await rig.post("/episodes/e1/end"))[1]["status"] == "error"
+
+
+@pytest.mark.parametrize(
+    ("body", "names"),
+    [
+        (b"{", "not valid JSON"),
+        (b"\xff\x00", "not valid JSON"),
+        (b"[" * 5000 + b"]" * 5000, ""),
+        (b'{"x":' + b"[" * 150 + b"]" * 150 + b"}", "nested"),
+        ([], "object"),
+        ({}, "messages"),
+        ({"messages": []}, "messages"),
+        ({"messages": [{"role": "wizard", "content": "x"}]}, "messages[0].role"),
+        ({"messages": [{"role": "user"}]}, "messages[0].content"),
+        ({"messages": [user([{"type": "image_url", "image_url": {}}])]}, "image_url"),
+        ({"messages": HI, "temperature": -1}, "temperature"),
+        ({"messages": HI, "max_tokens": 0}, "max_tokens"),
+        ({"messages": HI, "n": "2"}, "n"),
+        ({"messages": HI, "tools": [{"type": "custom"}]}, "tools[0]"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+async def test_a_malformed_request_gets_openai_s_error(rig, body, names):
+    data = body if isinstance(body, bytes) else json.dumps(body)
+    async with rig.http.post(f"{rig.url}/v1/chat/completions", data=data) as response:
+        error = (await response.json())["error"]
+    assert (response.status, error["type"]) == (400, "invalid_request_error")
+    assert set(error) == {"message", "type", "param", "code"} and names in error["message"]
+
+
+async def test_half_a_surrogate_pair_is_replaced(rig):
+    assert (await rig.post("/e/e1/v1/chat/completions", {"messages": [user("cut \ud83e")]}))[0] == 200
+    assert rig.trace().calls[0].messages[0].content == "cut \ufffd"
+
+
+async def test_models_and_unknown_routes(rig):
+    assert [model.id for model in (await rig.client().models.list()).data] == [MODEL]
+    with pytest.raises(openai.NotFoundError, match="/v1/embeddings"):
+        await rig.client().embeddings.create(model="m", input="x")
+
+
+_KEYS = ["role", "content", "type", "text", "tool_calls", "function", "name", "arguments", "tools", "stop", "n", "seed"]
+_VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_from(["user", "assistant", "text", "function"]),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(_KEYS), inner, max_size=3),
+    max_leaves=8,
+)
+_FIELDS = st.dictionaries(st.sampled_from(_KEYS), _VALUES, max_size=2)
+
+
+@given(_FIELDS, _FIELDS)
+def test_any_body_parses_or_is_refused(top, message):
+    try:
+        request = ChatDialect().parse(json.dumps({"messages": [user("x") | message]} | top).encode())
+    except Refusal as refusal:
+        assert refusal.status == 400
+    else:
+        assert isinstance(request.messages[0].content, str)

@@ -1,0 +1,115 @@
+"""The embedded engine against a plain forward pass."""
+
+import asyncio
+import copy
+import random
+from collections import Counter
+
+import peft
+import pytest
+import torch
+
+from rolltap.gateway.engines.base import EngineError, Generation
+from rolltap.gateway.engines.embedded.engine import EmbeddedEngine
+from rolltap.gateway.engines.embedded.models import TREE_MODEL_TYPES
+from rolltap.gateway.engines.embedded.onednn import use_onednn
+from rolltap.gateway.engines.embedded.runners import TreeRunner
+from rolltap.gateway.engines.embedded.sampler import sample
+
+
+async def generate(engine, prompt, tokens=8, **options):
+    pieces = [piece async for piece in engine.generate(Generation(prompt, tokens, frozenset(), **options))]
+    return [p.ids[0] for p in pieces], [p.logprobs[0] for p in pieces], {p.weight_version for p in pieces}
+
+
+def assert_exact(model, prompt, ids, logprobs, temperature=1.0):
+    with torch.no_grad():
+        logits = model(torch.tensor([prompt + ids])).logits[0, len(prompt) - 1 : -1]
+    expected = (logits / temperature).log_softmax(-1)[range(len(ids)), ids]
+    assert logprobs == pytest.approx(expected.tolist(), abs=2e-4)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "options"),
+    [*((name, {}) for name in TREE_MODEL_TYPES), ("mistral", {"sliding_window": 4}), ("lfm2", {"full_attn_idxs": [1]})],
+)
+async def test_concurrent_calls_sample_from_the_model_s_own_distribution(tiny_model, model_type, options):
+    model = tiny_model(model_type, **options)
+    engine = EmbeddedEngine(copy.deepcopy(model), 1024)
+    prompts = [[1, 2, 3, 4, 5, 6], [1, 2, 3, 4, 5, 6], [1, 2, 3], [9], [1, 2, 7] * 200]
+    results = await asyncio.gather(*(generate(engine, p, temperature=0.6, seed=i) for i, p in enumerate(prompts)))
+    for prompt, (ids, logprobs, _) in zip(prompts, results, strict=True):
+        assert_exact(model, prompt, ids, logprobs, 0.6)
+    assert (await generate(engine, prompts[2], temperature=0.6, seed=2))[0] == results[2][0]
+
+
+async def test_a_shared_prefix_is_computed_once_and_calls_are_batched(tiny_model):
+    model, passes = tiny_model(), []
+    model.register_forward_hook(lambda *_: passes.append(1))
+    runner = TreeRunner(model, 1024)
+    engine = EmbeddedEngine(model, 1024, runner)
+    prompt = [random.Random(0).randrange(64) for _ in range(300)]
+    results = await asyncio.gather(*(generate(engine, prompt, 5, seed=seed) for seed in range(16)))
+    assert runner.computed_tokens <= 300 + 16 * 4 and len(passes) <= 7
+
+    before = runner.computed_tokens
+    await generate(engine, prompt + results[0][0] + [3, 4], 1)
+    assert runner.computed_tokens - before == 3
+
+
+async def test_a_cache_too_small_for_all_calls_stays_exact(tiny_model):
+    model, rng = tiny_model(), random.Random(1)
+    served = copy.deepcopy(model)
+    engine = EmbeddedEngine(served, 48, TreeRunner(served, 48, cache_bytes=0))
+    prompts = [[rng.randrange(3) for _ in range(rng.randint(1, 20))] for _ in range(30)]
+    results = await asyncio.gather(*(generate(engine, p, 48 - len(p), seed=i) for i, p in enumerate(prompts)))
+    for prompt, (ids, logprobs, _) in zip(prompts, results, strict=True):
+        assert_exact(model, prompt, ids, logprobs)
+
+
+async def test_a_call_in_flight_keeps_its_weights_and_no_stale_cache_is_left(tiny_model, tmp_path):
+    model, prompt = tiny_model(), [1, 2, 3, 4]
+    engine = EmbeddedEngine(copy.deepcopy(model), 256)
+    current = model
+    for version in (1, 2):
+        lora = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+        tuned = peft.get_peft_model(copy.deepcopy(model), lora).eval()
+        tuned.save_pretrained(tmp_path / str(version))
+        in_flight = asyncio.create_task(generate(engine, prompt, 60))
+        await asyncio.sleep(0)
+        await engine.load_adapter(tmp_path / str(version), version)
+        for weights, number, result in ((current, version - 1, await in_flight), (tuned, version, await generate(engine, prompt))):
+            assert result[2] == {number}
+            assert_exact(weights, prompt, *result[:2])
+        current = tuned
+
+    (tmp_path / "1" / "adapter_model.safetensors").write_bytes(b"torn")
+    with pytest.raises(EngineError, match="cannot load the adapter"):
+        await engine.load_adapter(tmp_path / "1", 3)
+    assert_exact(current, prompt, *(await generate(engine, prompt))[:2])
+
+
+async def test_the_engine_outlives_a_failed_step(tiny_model):
+    engine = EmbeddedEngine(tiny_model(), 64)
+    with pytest.raises(EngineError, match="embedded engine failed"):
+        await generate(engine, [9999])
+    assert len((await generate(engine, [1]))[0]) == 8
+
+
+def test_top_p_reports_the_distribution_that_it_sampled():
+    logits = torch.tensor([0.1, 0.6, 0.3]).log().repeat(1000, 1)
+    ids, logprobs = sample(logits, [1.0] * 1000, [0.8] * 1000, [(i + 0.5) / 1000 for i in range(1000)])
+    assert Counter(ids) == {1: 667, 2: 333}
+    assert torch.tensor(logprobs).exp().unique().tolist() == pytest.approx([1 / 3, 2 / 3])
+
+
+def test_onednn_changes_neither_outputs_nor_gradients(tiny_model):
+    results = []
+    for patch in (use_onednn, lambda _: None):
+        model = tiny_model("qwen2").requires_grad_(False)
+        patch(model)
+        inputs = torch.randn(2, 5, 32, requires_grad=True)
+        logits = model(inputs_embeds=inputs).logits
+        logits.square().mean().backward()
+        results.append((logits, inputs.grad))
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)

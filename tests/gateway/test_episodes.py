@@ -1,0 +1,91 @@
+"""Naming episodes, their keys, and the admin routes."""
+
+import asyncio
+
+import openai
+import pytest
+
+from rolltap.traces.reader import TraceReader
+from rolltap.traces.samples import reward
+from scripted import running, until, user
+
+HI = [user("hi")]
+
+
+async def test_a_user_s_own_loop(rig):
+    run = {"temperature": 0.6, "top_p": 1.0, "max_tokens": 50}
+    _, opened = await rig.post("/episodes", {"task_id": 7, "group_id": "g", "metadata": {"k": "é"}, "sampling": run})
+    key = opened["episode_id"]
+    client = rig.sdk.with_options(base_url=opened["base_url"], api_key=opened["api_key"])
+    await client.chat.completions.create(model="m", messages=HI, temperature=0, top_p=0.5, max_tokens=999, seed=1)
+    assert (await rig.post(f"/episodes/{key}/end"))[1]["calls"] == 1
+    for value in (0.25, 0.75):
+        await rig.post(f"/episodes/{key}/scores", {"value": value})
+
+    trace = rig.trace(key)
+    assert (trace.episode.task_id, trace.episode.group_id, trace.episode.status) == ("7", "g", "done")
+    assert (trace.episode.metadata, reward(trace)) == ('{"k": "é"}', 0.75)
+    used, asked = rig.engine.seen[0][0], trace.calls[0].requested_sampling
+    assert (used.temperature, used.top_p, used.max_tokens, used.seed) == (0.6, 1.0, 50, None)
+    assert (trace.calls[0].sampling.temperature, asked.temperature, asked.top_p) == (0.6, 0, 0.5)
+    with pytest.raises(openai.ConflictError, match="has ended"):
+        await rig.ask(HI, key)
+
+
+async def test_headers_and_keys_name_an_episode(rig):
+    _, opened = await rig.post("/episodes")
+    await rig.ask(HI, None, extra_headers={"X-Episode-Id": "a"})
+    await rig.ask(HI, None, extra_headers={"X-Session-Id": "b"})
+    await rig.client(None, opened["api_key"]).chat.completions.create(model="m", messages=HI)
+    assert {t.episode.episode_id: len(t.calls) for t in TraceReader(rig.folder)} == {"a": 1, "b": 1, opened["episode_id"]: 1}
+
+
+async def test_an_episode_s_key_opens_its_own_model_routes_and_no_more(codec_for, tmp_path):
+    async with running(codec_for("smollm2"), tmp_path, admin_key="secret") as rig:
+        (_, own), (_, other) = [await rig.post("/episodes", key="secret") for _ in range(2)]
+
+        async def status(path, key):
+            return (await rig.post(path, {"messages": HI} if "/v1/" in path else {"value": 1}, key))[0]
+
+        chat = "/e/{episode_id}/v1/chat/completions".format
+        assert await status(chat(**own), own["api_key"]) == 200
+        assert await status(chat(**other), own["api_key"]) == 403
+        assert await status(chat(**other), own["api_key"].replace(own["episode_id"], other["episode_id"])) == 401
+        assert await status("/v1/chat/completions", None) == 401
+        for path in ("/episodes", "/weights", *(f"/episodes/{own['episode_id']}/{end}" for end in ("end", "scores"))):
+            assert [await status(path, key) for key in (own["api_key"], "guess", None)] == [403, 401, 401]
+        assert not any(b"secret" in path.read_bytes() for path in tmp_path.glob("journal/*"))
+
+
+async def test_a_web_page_elsewhere_cannot_call_a_keyless_gateway(rig):
+    async with rig.http.post(f"{rig.url}/episodes", headers={"Origin": "https://example.com"}) as response:
+        assert response.status == 403
+
+
+async def test_ending_an_episode_cancels_its_calls(rig):
+    rig.engine.script = [[500, asyncio.Event()]]
+    call = asyncio.create_task(rig.ask(HI))
+    await until(lambda: rig.engine.running)
+    assert (await rig.post("/episodes/e1/end", {"status": "timeout"}))[1]["status"] == "timeout"
+    with pytest.raises(openai.APIError):
+        await call
+    assert [c.status for c in rig.trace().calls] == ["undelivered"]
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "status"),
+    [
+        ("/episodes/nobody/end", {}, 404),
+        ("/episodes/nobody/scores", {"value": 1}, 404),
+        ("/episodes/e1/scores", {}, 400),
+        ("/episodes/e1/scores", {"value": float("nan")}, 400),
+        ("/episodes/e1/scores", {"value": 1, "tier": "vibes"}, 400),
+        ("/episodes", {"taskid": "typo"}, 400),
+        ("/weights", {"adapter": "/no/such/folder", "version": 1}, 400),
+        ("/e/a%20b/v1/chat/completions", {"messages": HI}, 400),
+    ],
+)
+async def test_bad_admin_requests(rig, path, body, status):
+    await rig.ask(HI)
+    found, answer = await rig.post(path, body)
+    assert (found, answer["error"]["type"]) == (status, "invalid_request_error")

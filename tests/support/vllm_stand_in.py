@@ -1,0 +1,91 @@
+"""Stands in for `vllm serve`, with a real model on the embedded engine behind vLLM's wire format.
+
+It follows vLLM 0.35.0's entrypoints/openai/completion/{protocol,serving}.py and entrypoints/serve/lora/.
+"""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+from aiohttp import web
+
+from rolltap.gateway.engines.base import Generation
+
+SAMPLING = {"temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"}
+
+
+def build(engine, name, tamper=lambda chunk: chunk):
+    """Its engine holds one adapter at a time: the latest loaded."""
+    adapters = []
+
+    def error(status, message):
+        return web.json_response({"error": {"message": message, "code": status}}, status=status)
+
+    async def health(_):
+        return web.Response()
+
+    async def models(_):
+        cards = [{"id": name, "root": name, "parent": None, "max_model_len": engine.context_window}]
+        return web.json_response({"data": cards + [{"id": a, "parent": name, "max_model_len": None} for a in adapters]})
+
+    async def load(request):
+        body = await request.json()
+        if body["lora_name"] in adapters:
+            return error(400, "already loaded")
+        await engine.load_adapter(Path(body["lora_path"]), 0)
+        adapters.append(body["lora_name"])
+        return web.Response(text="Success")
+
+    async def unload(request):
+        adapters.remove((await request.json())["lora_name"])
+        return web.Response(text="Success")
+
+    async def complete(request):
+        body = await request.json()
+        if body["model"] != (adapters[-1] if adapters else name):
+            return error(404, f"The model `{body['model']}` does not exist.")
+        if missing := SAMPLING - body.keys():
+            return error(400, f"vLLM would take {missing} from the generation config")
+        prompt, count = body["prompt"], 0
+        stops = frozenset(body["stop_token_ids"])
+        generation = Generation(prompt, body["max_tokens"], stops, body["temperature"], body["top_p"], body["seed"])
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        await response.prepare(request)
+        async for tokens in engine.generate(generation):
+            finish = "stop" if tokens.ids[-1] in stops else tokens.finish
+            choice = {"index": 0, "text": "", "finish_reason": finish, "stop_reason": None}
+            choice["prompt_token_ids"] = prompt if not count else None
+            choice["token_ids"] = list(tokens.ids) if body["return_token_ids"] else None
+            choice["logprobs"] = {"token_logprobs": list(tokens.logprobs)} if body["logprobs"] is not None else None
+            count += len(tokens.ids)
+            usage = {"prompt_tokens": len(prompt), "completion_tokens": count, "total_tokens": len(prompt) + count}
+            chunk = {"choices": [choice]} | ({"usage": usage} if body["stream_options"]["continuous_usage_stats"] else {})
+            await response.write(f"data: {json.dumps(tamper(chunk))}\n\n".encode())
+        await response.write_eof(f"data: {json.dumps({'choices': [], 'usage': usage})}\n\ndata: [DONE]\n\n".encode())
+        return response
+
+    app = web.Application()
+    app.add_routes([web.get("/health", health), web.get("/v1/models", models), web.post("/v1/completions", complete)])
+    app.add_routes([web.post("/v1/load_lora_adapter", load), web.post("/v1/unload_lora_adapter", unload)])
+    return app, adapters
+
+
+def _off_by_one(chunk):
+    logprobs = chunk["choices"][0]["logprobs"]
+    logprobs["token_logprobs"] = [value - 1 for value in logprobs["token_logprobs"]]
+    return chunk
+
+
+if __name__ == "__main__":
+    from rolltap.gateway.engines.embedded.engine import EmbeddedEngine
+    from rolltap.gateway.engines.embedded.models import load_model
+
+    _, command, model, *flags = sys.argv
+    options = dict(zip(flags, flags[1:], strict=False))
+    assert command == "serve" and "--enable-lora" in flags and os.environ["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] == "1"
+    assert options["--logprobs-mode"] == "processed_logprobs"
+    print(f"pid {os.getpid()}", flush=True)
+    engine = EmbeddedEngine(load_model(model, "cpu", "float32"), 2048)
+    app, _ = build(engine, model, _off_by_one if "--wrong-logprobs" in flags else lambda chunk: chunk)
+    web.run_app(app, host=options["--host"], port=int(options["--port"]), handler_cancellation=True)
