@@ -6,6 +6,7 @@ import signal
 import sys
 from collections.abc import Iterable
 from pathlib import Path
+from types import FrameType
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -166,8 +167,14 @@ def _show(reader: "TraceReader", lines: Iterable[str]) -> None:
         print(printable(f"warning: {path}: {problem}"), file=sys.stderr)
 
 
+def _interrupt(_number: int, frame: FrameType | None) -> None:
+    """SIGTERM cleans up as Ctrl-C does, even in a background job, which ignores SIGINT."""
+    handler = signal.getsignal(signal.SIGINT)
+    (handler if callable(handler) else signal.default_int_handler)(signal.SIGINT, frame)
+
+
 def main() -> None:
-    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))  # either cleans up the same way
+    signal.signal(signal.SIGTERM, _interrupt)
     try:
         app(prog_name="rolltap")
     except (RolltapError, OSError) as error:

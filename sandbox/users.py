@@ -1,14 +1,12 @@
 """As root, each command runs as a user of its own: root is exempt from the limit on processes."""
 
 import os
-import random
+import secrets
 import socket
 import subprocess
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-
-import psutil
 
 from rolltap.sandbox.base import SandboxError
 
@@ -19,8 +17,8 @@ UIDS = range(61184, 65520)
 @contextmanager
 def leased_user(workspace: Path) -> Iterator[int]:
     """A user that no other rolltap holds and no process has. The workspace is the user's meanwhile."""
-    taken = {process.info["uids"].real for process in psutil.process_iter(["uids"]) if process.info["uids"]}
-    for uid in random.SystemRandom().sample(UIDS, 200):
+    taken = _users_with_processes()
+    for uid in (secrets.choice(UIDS) for _ in range(200)):
         with socket.socket(socket.AF_UNIX) as lease:  # an abstract name: the kernel frees it if we die
             try:
                 lease.bind(f"\0rolltap-user-{uid}")
@@ -34,6 +32,14 @@ def leased_user(workspace: Path) -> Iterator[int]:
                     _give(workspace, 0)
                 return
     raise SandboxError("no user id is free for the sandbox")
+
+
+def _users_with_processes() -> set[int]:
+    users = set()
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        with suppress(OSError):
+            users.add(os.stat(f"/proc/{name}").st_uid)
+    return users
 
 
 def _give(folder: Path, uid: int) -> None:

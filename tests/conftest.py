@@ -1,12 +1,11 @@
 import functools
 import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
+from processes import ROLLTAP, run
 from rolltap.gateway.tokens.codec import Codec
 from rolltap.sandbox.base import SandboxSettings
 from rolltap.sandbox.choose import choose_sandbox
@@ -39,13 +38,7 @@ async def sandbox():
 
 @pytest.fixture
 def cli(tmp_path):
-    def run(*arguments, ok=True):
-        command = [sys.executable, "-m", "rolltap", *map(str, arguments)]
-        result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=900)
-        assert (result.returncode == 0) == ok, result.stdout + result.stderr
-        return result
-
-    return run
+    return functools.partial(run, *ROLLTAP, cwd=tmp_path)
 
 
 @pytest.fixture(scope="session")

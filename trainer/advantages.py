@@ -9,18 +9,20 @@ from statistics import fmean, stdev
 from rolltap.traces.samples import reward, samples
 from rolltap.traces.types import Sample, Trace
 
+PROBES = 3
+
 
 @dataclass(frozen=True)
 class Weighted:
     sample: Sample
     advantage: float
-    stands_for: int = 1  # episodes, in the step's entropy and gap
+    stands_for: float = 1  # episodes, in the step's entropy and gap
 
 
 @dataclass(frozen=True)
 class Batch:
     trained: list[Weighted]
-    probes: list[Weighted]  # one episode of each group that tied: measured for the whole group, never trained
+    probes: list[Weighted]  # a few episodes of the groups that tied: measured for all of those, never trained
     tokens: int  # sampled in all scored episodes: the loss's denominator
     groups: int
     tied_groups: int
@@ -41,8 +43,8 @@ def build_batch(traces: Sequence[Trace], shuffle: random.Random | None = None) -
         if (value := reward(trace)) is not None:
             groups[trace.episode.group_id or trace.episode.episode_id].append((trace, value))
     trained: list[Weighted] = []
-    probes: list[Weighted] = []
-    tokens = tied_groups = 0
+    tied: list[list[list[Sample]]] = []
+    tokens = 0
     for members in groups.values():
         weights = advantages([value for _, value in members])
         if shuffle:
@@ -52,6 +54,7 @@ def build_batch(traces: Sequence[Trace], shuffle: random.Random | None = None) -
         if any(weights):
             trained += [Weighted(s, weight) for episode, weight in zip(episodes, weights, strict=True) for s in episode]
         else:
-            tied_groups += 1
-            probes += [Weighted(sample, 0.0, stands_for=len(members)) for sample in episodes[0]]
-    return Batch(trained, probes, tokens, len(groups), tied_groups)
+            tied.append(episodes)
+    probed = tied[:PROBES]
+    probes = [Weighted(s, 0.0, sum(map(len, tied)) / len(probed)) for episodes in probed for s in episodes[0]]
+    return Batch(trained, probes, tokens, len(groups), len(tied))

@@ -1,6 +1,7 @@
 """The built-in agent: the model writes a shell command, sees its output, and goes on until it says done."""
 
 import asyncio
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,14 +10,20 @@ from rolltap.harness.agents.base import AgentSettings, Assignment, Ending
 from rolltap.harness.client import Endpoint, GatewayError
 from rolltap.sandbox.base import Command
 
+OBSERVATION = "Output: {}\nNext command?"
 OPENING = (
-    ("system", "You work in a Linux shell. Reply with one shell command and nothing else."),
+    ("system", "You work in a Linux shell. Reply with one shell command and nothing else, or with done."),
     ("user", "Write the word hello to notes.txt."),
     ("assistant", "echo hello > notes.txt"),
-    ("user", "Rename old.txt to new.txt."),
-    ("assistant", "mv old.txt new.txt"),
+    ("user", "Make a folder docs, then move notes.txt into it."),
+    ("assistant", "mkdir docs"),
+    ("user", OBSERVATION.format("(none)")),
+    ("assistant", "mv notes.txt docs"),
+    ("user", "Show next.txt, then copy the file that it names to spare.md."),
+    ("assistant", "cat next.txt"),
+    ("user", OBSERVATION.format("plan.md")),
+    ("assistant", "cp plan.md spare.md"),
 )
-OBSERVATION = "Output: {}\nGive the next command, or say done."
 OUTPUT_CHARACTERS = 1000
 
 _FENCED = re.compile(r"^```\w*\n(.*?)(?:^```|\Z)", re.DOTALL | re.MULTILINE)
@@ -33,6 +40,8 @@ class ShellAgent:
 
     def __init__(self, settings: AgentSettings) -> None:
         self._settings = settings
+        # Without a bound, a step's commands would all start at once and spend their time limits waiting for a core.
+        self._slots = asyncio.Semaphore(2 * (os.cpu_count() or 1))
 
     async def run(self, assignment: Assignment) -> Ending:
         messages = [{"role": role, "content": text} for role, text in (*OPENING, ("user", assignment.instruction))]
@@ -67,9 +76,10 @@ class ShellAgent:
     async def _execute(self, command: str, assignment: Assignment) -> str:
         if len(command.encode()) > 120_000:
             return "the command is too long"
-        outcome = await assignment.sandbox.run(
-            Command(["bash", "-c", "--", command], assignment.workspace, self._settings.command_seconds)
-        )
+        async with self._slots:
+            outcome = await assignment.sandbox.run(
+                Command(["bash", "-c", "--", command], assignment.workspace, self._settings.command_seconds)
+            )
         output = (outcome.stdout + outcome.stderr).strip()
         if len(output) > OUTPUT_CHARACTERS:
             output = f"{output[: OUTPUT_CHARACTERS // 2]}\n[...]\n{output[-OUTPUT_CHARACTERS // 2 :]}"

@@ -91,7 +91,11 @@ async def test_an_end_token_that_the_template_adds_carries_no_loss(rig, ending):
         ([user("a"), assistant("edited"), user("b")], {}, "reply_changed"),
         ([user("a summary")], {}, "history_changed"),
         ([user("a"), assistant("ok"), user("b")], {"tools": TOOLS}, "tools_changed"),
-        ([user("a"), assistant("ok"), user("b")], {"extra_body": {"chat_template_kwargs": {"x": 1}}}, "template_changed"),
+        (
+            [user("a"), assistant("ok"), user("b")],
+            {"extra_body": {"chat_template_kwargs": {"x": 1}}},
+            "template_changed",
+        ),
     ],
 )
 async def test_a_new_chain_says_why(rig, messages, options, reason):
@@ -141,7 +145,9 @@ async def test_a_reply_that_the_client_gave_up_on_is_cancelled_and_not_trained(r
 async def test_cost_follows_new_tokens(rig, monkeypatch):
     encoded = []
     encode = rig.gateway.codec._encode
-    monkeypatch.setattr(rig.gateway.codec, "_encode", lambda text, **kw: encoded.append(len(text)) or encode(text, **kw))
+    monkeypatch.setattr(
+        rig.gateway.codec, "_encode", lambda text, **kw: encoded.append(len(text)) or encode(text, **kw)
+    )
     history = [user("start")]
     for _ in range(40):
         history += [assistant((await rig.ask(history, tools=TOOLS)).message.content), user("go on")]

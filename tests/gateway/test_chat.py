@@ -37,7 +37,9 @@ async def test_a_character_split_between_tokens_arrives_whole(rig):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize(("stop", "text"), [("o thr", "one tw"), (["zz", "two", "ne"], "o"), ("threes", "one two three")])
+@pytest.mark.parametrize(
+    ("stop", "text"), [("o thr", "one tw"), (["zz", "two", "ne"], "o"), ("threes", "one two three")]
+)
 async def test_stop_strings(rig, stream, stop, text):
     rig.engine.script = ["one two three"]
     assert (await rig.ask(HI, stop=stop, stream=stream)).message.content == text
@@ -146,7 +148,11 @@ async def test_models_and_unknown_routes(rig):
 
 _KEYS = ["role", "content", "type", "text", "tool_calls", "function", "name", "arguments", "tools", "stop", "n", "seed"]
 _VALUES = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_from(["user", "assistant", "text", "function"]),
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats()
+    | st.sampled_from(["user", "assistant", "text", "function"]),
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(_KEYS), inner, max_size=3),
     max_leaves=8,
 )

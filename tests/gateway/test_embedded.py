@@ -78,7 +78,10 @@ async def test_a_call_in_flight_keeps_its_weights_and_no_stale_cache_is_left(tin
         in_flight = asyncio.create_task(generate(engine, prompt, 60))
         await asyncio.sleep(0)
         await engine.load_adapter(tmp_path / str(version), version)
-        for weights, number, result in ((current, version - 1, await in_flight), (tuned, version, await generate(engine, prompt))):
+        for weights, number, result in (
+            (current, version - 1, await in_flight),
+            (tuned, version, await generate(engine, prompt)),
+        ):
             assert result[2] == {number}
             assert_exact(weights, prompt, *result[:2])
         current = tuned

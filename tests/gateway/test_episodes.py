@@ -37,7 +37,11 @@ async def test_headers_and_keys_name_an_episode(rig):
     await rig.ask(HI, None, extra_headers={"X-Episode-Id": "a"})
     await rig.ask(HI, None, extra_headers={"X-Session-Id": "b"})
     await rig.client(None, opened["api_key"]).chat.completions.create(model="m", messages=HI)
-    assert {t.episode.episode_id: len(t.calls) for t in TraceReader(rig.folder)} == {"a": 1, "b": 1, opened["episode_id"]: 1}
+    assert {t.episode.episode_id: len(t.calls) for t in TraceReader(rig.folder)} == {
+        "a": 1,
+        "b": 1,
+        opened["episode_id"]: 1,
+    }
 
 
 async def test_an_episode_s_key_opens_its_own_model_routes_and_no_more(codec_for, tmp_path):

@@ -100,7 +100,18 @@ def test_parsing(family, text, expected):
     assert parse(family, [text]) == expected
 
 
-_BITS = ["<think>", "</think>", "<tool_call>", "</tool_call>", '{"name": "f", "arguments": {}}', XML, "<", " ", "\n", "a"]
+_BITS = [
+    "<think>",
+    "</think>",
+    "<tool_call>",
+    "</tool_call>",
+    '{"name": "f", "arguments": {}}',
+    XML,
+    "<",
+    " ",
+    "\n",
+    "a",
+]
 
 
 @given(st.sampled_from(list(SYNTAX)), st.lists(st.sampled_from(_BITS), max_size=10).map("".join), st.data())

@@ -127,7 +127,9 @@ async def test_one_large_allocation_or_file_fails(run, workspace):
 async def test_nothing_is_left_running(run, workspace, ending):
     marker = uuid.uuid4().hex
     script = f"setsid sh -c 'touch up; sleep 60; : {marker}' >/dev/null 2>&1 & until [ -e up ]; do sleep .01; done"
-    task = asyncio.ensure_future(run(script + ("" if ending == "exit" else "; sleep 60"), 2 if ending == "timeout" else 20))
+    task = asyncio.ensure_future(
+        run(script + ("" if ending == "exit" else "; sleep 60"), 2 if ending == "timeout" else 20)
+    )
     await until((workspace / "up").exists)
     if ending == "cancel":
         task.cancel()

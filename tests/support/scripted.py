@@ -66,7 +66,9 @@ class ScriptedEngine:
                     yield item
                 else:
                     given.append(item)
-                    yield Tokens([item], [-len(given) / 8], 0, "length" if len(given) == generation.max_tokens else None)
+                    yield Tokens(
+                        [item], [-len(given) / 8], 0, "length" if len(given) == generation.max_tokens else None
+                    )
         finally:
             self.running -= 1
 
@@ -92,7 +94,9 @@ class Rig:
         return self.gateway.engine
 
     def client(self, episode="e1", key="none"):
-        return self.sdk.with_options(base_url=f"{self.url}/e/{episode}/v1" if episode else f"{self.url}/v1", api_key=key)
+        return self.sdk.with_options(
+            base_url=f"{self.url}/e/{episode}/v1" if episode else f"{self.url}/v1", api_key=key
+        )
 
     async def ask(self, messages, episode="e1", stream=False, **options):
         """The first choice, rebuilt by the SDK's own accumulator if it was streamed."""

@@ -6,6 +6,7 @@ It follows vLLM 0.35.0's entrypoints/openai/completion/{protocol,serving}.py and
 import json
 import os
 import sys
+from itertools import pairwise
 from pathlib import Path
 
 from aiohttp import web
@@ -60,7 +61,9 @@ def build(engine, name, tamper=lambda chunk: chunk):
             choice["logprobs"] = {"token_logprobs": list(tokens.logprobs)} if body["logprobs"] is not None else None
             count += len(tokens.ids)
             usage = {"prompt_tokens": len(prompt), "completion_tokens": count, "total_tokens": len(prompt) + count}
-            chunk = {"choices": [choice]} | ({"usage": usage} if body["stream_options"]["continuous_usage_stats"] else {})
+            chunk = {"choices": [choice]} | (
+                {"usage": usage} if body["stream_options"]["continuous_usage_stats"] else {}
+            )
             await response.write(f"data: {json.dumps(tamper(chunk))}\n\n".encode())
         await response.write_eof(f"data: {json.dumps({'choices': [], 'usage': usage})}\n\ndata: [DONE]\n\n".encode())
         return response
@@ -82,7 +85,7 @@ if __name__ == "__main__":
     from rolltap.gateway.engines.embedded.models import load_model
 
     _, command, model, *flags = sys.argv
-    options = dict(zip(flags, flags[1:], strict=False))
+    options = dict(pairwise(flags))
     assert command == "serve" and "--enable-lora" in flags and os.environ["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] == "1"
     assert options["--logprobs-mode"] == "processed_logprobs"
     print(f"pid {os.getpid()}", flush=True)

@@ -1,6 +1,7 @@
 """Run the model one step for many sequences, and return the logits of their next tokens."""
 
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, Protocol
 
 import numpy as np
@@ -9,7 +10,7 @@ from transformers import AttentionInterface
 
 from rolltap.gateway.engines.embedded.prefix_tree import ROOT, PrefixTree
 
-PREFILL_TOKENS = 512  # new tokens in one forward pass
+PASS_TOKENS = 512  # new tokens in one forward pass
 BLOCK_SEQUENCES = 24  # each query is scored against the keys of this many sequences, and masked down to its own
 CACHE_BYTES = 1 << 30  # or one context window, if that is more
 
@@ -93,14 +94,15 @@ class TreeRunner:
 
     def step(self, model: Any, sequences: list[Decoding]) -> tuple[list[Decoding], torch.Tensor]:
         sequences = self._fit(sequences)
-        # Prompts go first and apart, or each of their tokens would be scored against every other sequence's keys.
-        batch = sorted([s for s in sequences if s.pending > 1] or sequences, key=lambda s: s.ids)
-        self._tree.make_room(min(sum(s.pending for s in batch), PREFILL_TOKENS))
+        # Prompts fill what room the replies under way leave. Sorting puts sequences that share keys in one block.
+        batch = sorted(sequences, key=lambda s: (s.pending > 1, s.ids))
+        replies = sum(s.pending == 1 for s in batch)
+        self._tree.make_room(min(sum(s.pending for s in batch), PASS_TOKENS))
 
         queries: dict[int, tuple[int, int, int]] = {}  # slot -> token, position, index of a sequence that holds it
         advanced: list[Decoding] = []
         for sequence in batch:
-            if len(queries) == PREFILL_TOKENS:
+            if len(queries) == PASS_TOKENS:
                 break
             self._extend(sequence, len(advanced), queries)
             advanced.append(sequence)
@@ -117,7 +119,7 @@ class TreeRunner:
             position_ids=positions[None].to(device),
             use_cache=False,
             logits_to_keep=rows,
-            tree_layout=self._layout(advanced, list(queries), positions, owners),
+            tree_layout=self._layout(advanced, min(replies, len(advanced)), list(queries), positions, owners),
         ).logits
         return ready, logits[0, of_sequence]
 
@@ -139,7 +141,7 @@ class TreeRunner:
     def _extend(self, sequence: Decoding, index: int, queries: dict[int, tuple[int, int, int]]) -> None:
         parent = sequence.slots[-1] if sequence.slots else ROOT
         for position in range(len(sequence.slots), len(sequence.ids)):
-            if len(queries) == PREFILL_TOKENS:
+            if len(queries) == PASS_TOKENS:
                 return
             token = sequence.ids[position]
             slot = self._tree.child(parent, token)
@@ -150,13 +152,15 @@ class TreeRunner:
             parent = slot
 
     def _layout(
-        self, sequences: list[Decoding], write: list[int], positions: torch.Tensor, owners: torch.Tensor
+        self, sequences: list[Decoding], replies: int, write: list[int], positions: torch.Tensor, owners: torch.Tensor
     ) -> _Layout:
         pool, blocks = self._keys_values, []
-        for first in range(0, len(sequences), BLOCK_SEQUENCES):
-            paths = [np.array(s.slots) for s in sequences[first : first + BLOCK_SEQUENCES]]
+        # Replies and prompts get blocks apart, or each prompt token would be scored against all the replies' keys.
+        starts = [*range(0, replies, BLOCK_SEQUENCES), *range(replies, len(sequences), BLOCK_SEQUENCES)]
+        for first, end in pairwise([*starts, len(sequences)]):
+            paths = [np.array(s.slots) for s in sequences[first:end]]
             self._tree.touch(read := np.unique(np.concatenate(paths)))
-            rows = slice(*torch.searchsorted(owners.contiguous(), torch.tensor([first, first + len(paths)])).tolist())
+            rows = slice(*torch.searchsorted(owners.contiguous(), torch.tensor([first, end])).tolist())
             position_in = np.full((len(paths), len(read)), np.iinfo(np.int32).max, dtype=np.int32)  # [sequence, key]
             for index, path in enumerate(paths):
                 position_in[index, np.searchsorted(read, path)] = np.arange(len(path))

@@ -1,0 +1,40 @@
+PYTHON ?= python3
+BIN := .venv/bin
+GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 '^GPU')
+CONFIG ?= configs/$(if $(GPU),gpu,cpu).toml
+FOLDERS := configs gateway harness sandbox traces trainer verifiers
+TORCH := $(shell grep '^torch==' constraints.txt)
+
+.PHONY: help setup train test lint
+
+help: ## List these targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-6s %s\n", $$1, $$2 }' Makefile
+
+setup: .venv/complete ## Build .venv, with the versions in constraints.txt
+
+# On Linux, the default torch brings gigabytes of CUDA. Without a GPU, take the CPU build: from pip's own sources if
+# they have it, and otherwise from PyTorch's index.
+.venv/complete: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "rolltap needs Python 3.11 or later: make PYTHON=...")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+ifeq ($(GPU),)
+	$(BIN)/pip install -q --no-deps '$(TORCH)+cpu' 2>/dev/null \
+		|| $(BIN)/pip install -q --no-deps '$(TORCH)+cpu' --index-url https://download.pytorch.org/whl/cpu
+endif
+	$(BIN)/pip install -q --disable-pip-version-check -c constraints.txt -e '.[train,dev]'
+	@touch $@
+
+train: setup ## Train, and report held-out success. CONFIG=FILE takes your own; ARGS='key.path=value ...' overrides
+	$(BIN)/rolltap train '$(CONFIG)' $(ARGS)
+
+test: setup ## Run the tests. ARGS goes to pytest, as in ARGS='-m "not model"'
+	$(BIN)/pytest $(ARGS)
+
+# The folders install as one package. mypy and the import check cannot follow that mapping, so they get a tree of links.
+lint: setup ## Check style, types, and which folder imports which
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	@rm -rf build/typing && mkdir -p build/typing/rolltap
+	@ln -s $(addprefix ../../../,$(FOLDERS) $(wildcard rolltap/*.py) rolltap/py.typed) build/typing/rolltap
+	cd build/typing && ../../$(BIN)/mypy --strict --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p rolltap
+	cd build/typing && ../../$(BIN)/lint-imports --config ../../pyproject.toml --no-cache

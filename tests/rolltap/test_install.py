@@ -1,0 +1,93 @@
+"""rolltap as users install it: outside the checkout, with nothing of the checkout on the path."""
+
+import json
+import shutil
+import sys
+import sysconfig
+from pathlib import Path
+
+import openai
+import pytest
+
+from processes import run, serving
+from rolltap.traces.reader import TraceReader
+from rolltap.traces.samples import chains, reward
+from scripted import MODEL, user
+
+pytestmark = [pytest.mark.install, pytest.mark.model]
+
+CHECKOUT = Path(__file__).parents[2]
+SHORT = ["train.steps=1", "tasks.validation=0", "tasks.heldout=2", "rollout.tasks_per_step=2"]
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    litter = shutil.ignore_patterns(".*", "build", "runs", "*.egg-info", "__pycache__")
+    run(
+        sys.executable,
+        "-m",
+        "build",
+        "--outdir",
+        folder,
+        shutil.copytree(CHECKOUT, folder / "s", ignore=litter),
+        cwd=folder,
+    )
+    return next(folder.glob("*.whl"))
+
+
+@pytest.fixture(scope="module")
+def install(tmp_path_factory):
+    """Its environment starts with links to this one's packages, which spares fetching torch again."""
+    venv = tmp_path_factory.mktemp("venv")
+    run(sys.executable, "-m", "venv", "--without-pip", venv, cwd=venv)
+    packages = [path for path in Path(sysconfig.get_path("purelib")).iterdir() if "rolltap" not in path.name]
+    link = "--link" if packages[0].stat().st_dev == venv.stat().st_dev else "--reflink=auto"
+    run("cp", "-a", link, *packages, next(venv.glob("lib/*/site-packages")), cwd=venv)
+
+    def install(requirement):
+        run(venv / "bin/python", "-m", "pip", "uninstall", "-y", "rolltap", cwd=venv)
+        run(venv / "bin/python", "-m", "pip", "install", requirement, cwd=venv)
+        where = run(venv / "bin/python", "-c", "import rolltap.trainer as t; print(t.__file__)", cwd=venv).stdout
+        assert Path(where).is_relative_to(venv)
+        return venv / "bin/rolltap"
+
+    yield install
+    shutil.rmtree(venv)
+
+
+def test_the_base_install_has_no_torch_and_says_how_to_get_the_rest(wheel, tmp_path):
+    run(sys.executable, "-m", "venv", "--without-pip", "v", cwd=tmp_path)
+    pip = (sys.executable, "-m", "pip", "--python", "v/bin/python")
+    run(*pip, "install", "--no-compile", "-c", CHECKOUT / "constraints.txt", wheel, cwd=tmp_path)
+    assert "torch" not in run(*pip, "freeze", cwd=tmp_path).stdout
+    assert ".[embedded]" in run("v/bin/rolltap", "serve", "--model", MODEL, "--port", 0, cwd=tmp_path, ok=False).stderr
+    assert ".[train]" in run("v/bin/rolltap", "train", "cpu", cwd=tmp_path, ok=False).stderr
+    assert "0 problems" in run("v/bin/rolltap", "traces", "check", cwd=tmp_path).stdout
+
+
+@pytest.mark.parametrize("source", ["git", "wheel"])
+def test_serve_and_train_run_on_shipped_configs(install, wheel, tmp_path, source):
+    if source == "git" and not (CHECKOUT / ".git").exists():
+        pytest.skip("this is not a git checkout")
+    program = install(f"rolltap[train] @ {'git+' + CHECKOUT.as_uri() if source == 'git' else wheel.as_uri()}")
+    with (
+        serving("--model", MODEL, cwd=tmp_path, program=[program]) as (_, url),
+        openai.OpenAI(base_url=f"{url}/v1", api_key="none") as client,
+    ):
+        question = [user("What is the capital of France?")]
+        reply = client.chat.completions.create(model="any", messages=question, temperature=0, max_tokens=12)
+    assert "Paris" in reply.choices[0].message.content
+    assert "Paris" in run(program, "traces", "show", "runs/live/traces", cwd=tmp_path).stdout
+    run(program, "train", "cpu", *SHORT, cwd=tmp_path)
+    assert json.loads((tmp_path / "runs/cpu/report.json").read_text())["heldout"]["n"] == 2
+
+
+def test_the_guides_example_trains_a_users_own_agent_tasks_and_reward(install, wheel, tmp_path):
+    folder = shutil.copytree(CHECKOUT / "examples" / "own_agent", tmp_path / "mine")
+    run(install(f"{wheel}[train]"), "train", "tickets.toml", *SHORT, cwd=folder)
+    traces = list(TraceReader(folder / "runs/tickets/traces"))
+    assert {(t.episode.status, *map(len, chains(t))) for t in traces} == {("done", 2)}
+    assert {reward(trace) for trace in traces} == {0, 1}
+    assert json.loads((folder / "runs/tickets/metrics.jsonl").read_text())["gradient_norm"] > 0
+    assert (folder / "runs/tickets/adapter/adapter_model.safetensors").exists()

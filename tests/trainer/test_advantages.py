@@ -1,0 +1,50 @@
+import random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rolltap.traces.types import Call, Episode, Score, Trace
+from rolltap.trainer.advantages import advantages, build_batch
+
+
+def trace(name, value, group="g", chains=1, status="done"):
+    calls = [
+        Call(call_id=f"{name}{n}", episode_id=name, prompt_ids=(1, n), sampled_ids=(5, 6), logprobs=(-1.0, -1.0))
+        for n in range(chains)
+    ]
+    return Trace(Episode(episode_id=name, group_id=group, status=status), tuple(calls), (Score(value=value),))
+
+
+def weights(batch):
+    return [(row.sample.episode_id, round(row.advantage, 2)) for row in batch.trained]
+
+
+def test_an_episode_counts_once_however_many_chains_it_has():
+    batch = build_batch([trace("a", 1, chains=3), trace("b", 0)])
+    assert weights(batch) == [("a", 0.71)] * 3 + [("b", -0.71)]
+    assert batch.tokens == 8
+
+
+def test_an_unscored_episode_is_out_of_the_baseline_and_the_denominator():
+    batch = build_batch([trace("a", 1), trace("b", 0), trace("c", None), trace("d", 0, status="error")])
+    assert (weights(batch), batch.tokens) == ([("a", 0.71), ("b", -0.71)], 4)
+
+
+def test_a_tied_group_is_counted_and_not_trained():
+    batch = build_batch([trace("a", 0.1), trace("b", 0.1), trace("c", 0.1), trace("d", 1, "h"), trace("e", 0, "h")])
+    assert (batch.groups, batch.tied_groups, [name for name, _ in weights(batch)]) == (2, 1, ["d", "e"])
+
+
+def test_the_control_deals_a_groups_own_advantages_out_at_random():
+    traces = [trace("a", 1), trace("b", 0), trace("c", 0), trace("d", 1, "h"), trace("e", 1, "h")]
+    dealt = [weights(build_batch(traces, random.Random(seed))) for seed in range(30)]
+    assert {tuple(sorted(value for _, value in rows)) for rows in dealt} == {(-0.58, -0.58, 1.15)}
+    assert {max(rows, key=lambda row: row[1])[0] for rows in dealt} == {"a", "b", "c"}
+
+
+@given(st.lists(st.floats(-100, 100), min_size=1, max_size=16))
+def test_advantages_sum_to_zero_and_keep_the_order(rewards):
+    values = advantages(rewards)
+    assert sum(values) == pytest.approx(0, abs=1e-6)
+    assert [value for _, value in sorted(zip(rewards, values, strict=True))] == sorted(values)

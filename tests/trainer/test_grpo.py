@@ -1,0 +1,131 @@
+"""The trainer's gradient, against stock TRL's on the same samples."""
+
+import copy
+import random
+
+import datasets
+import peft
+import pytest
+import torch
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+from trl import GRPOConfig, GRPOTrainer
+
+from rolltap.gateway.engines.embedded.models import TREE_MODEL_TYPES
+from rolltap.gateway.engines.embedded.onednn import use_onednn
+from rolltap.traces.types import Sample
+from rolltap.trainer import packing
+from rolltap.trainer.advantages import Batch, Weighted
+from rolltap.trainer.config import load_config
+from rolltap.trainer.grpo import EpisodeTrainer
+from scripted import MODEL
+
+TEMPERATURE = 0.7
+
+
+def with_lora(model):
+    lora = peft.LoraConfig(r=2, target_modules="all-linear", task_type="CAUSAL_LM", init_lora_weights=False)
+    return peft.get_peft_model(model, lora)
+
+
+def rows_from(policy, drift=0.0):
+    """Two groups that share prompts, with second turns. `drift` moves the recorded log-probabilities."""
+    rng, rows = random.Random(0), []
+    for group in range(2):
+        for member in range(3):
+            ids = [3, 4, 5, 6 + group, *[9] * group, 10, 11 + member // 2, *rng.choices(range(3, 64), k=5 + member)]
+            mask = [0] * (4 + group) + [1, 1, 1, 0, 0] + [1] * (2 + member)
+            with torch.no_grad():
+                logprobs = (policy(torch.tensor([ids])).logits[0] / TEMPERATURE).log_softmax(-1)
+            own = [0.0, *(logprobs[t, token].item() + rng.choice([-drift, drift]) for t, token in enumerate(ids[1:]))]
+            recorded = tuple(value * flag for value, flag in zip(own, mask, strict=True))
+            rows.append(Weighted(Sample("e", tuple(ids), tuple(mask), recorded), rng.uniform(-1, 1)))
+    return rows, sum(sum(row.sample.loss_mask) for row in rows)
+
+
+def trainer_for(policy, folder, *overrides):
+    return EpisodeTrainer(load_config("smoke", [f"rollout.temperature={TEMPERATURE}", *overrides]), policy, folder)
+
+
+def gradient(policy):
+    return torch.cat([p.grad.flatten() for p in policy.parameters() if p.requires_grad])
+
+
+def stock_gradient(policy, rows, tokens, folder):
+    options = {"loss_type": "dapo", "beta": 0, "temperature": TEMPERATURE, "bf16": False, "use_cpu": True}
+    stock = GRPOTrainer(
+        policy,
+        reward_funcs=lambda **_: None,
+        args=GRPOConfig(str(folder), report_to="none", activation_checkpointing=False, **options),
+        train_dataset=datasets.Dataset.from_dict({"prompt": [""]}),
+        processing_class=transformers.AutoTokenizer.from_pretrained(MODEL),
+    )
+    stock.current_gradient_accumulation_steps = 1
+    for row in rows:
+        ids, mask, logprobs = (torch.tensor([getattr(row.sample, k)]) for k in ("input_ids", "loss_mask", "logprobs"))
+        inputs = {"prompt_ids": ids[:, :1], "completion_ids": ids[:, 1:], "tool_mask": mask[:, 1:]}
+        inputs |= {f"{part}_mask": torch.ones_like(inputs[f"{part}_ids"]) for part in ("prompt", "completion")}
+        inputs |= {"old_per_token_logps": logprobs[:, 1:], "advantages": torch.tensor([row.advantage])}
+        stock.model.train()
+        stock.compute_loss(stock.model, inputs | {"num_items_in_batch": torch.tensor(float(tokens))}).backward()
+    return gradient(policy)
+
+
+@pytest.mark.parametrize("budget", [16, 512])
+@pytest.mark.parametrize("model_type", [*TREE_MODEL_TYPES, "gemma2"])
+def test_the_gradient_is_stock_trls(tiny_model, tmp_path, monkeypatch, model_type, budget):
+    monkeypatch.setattr(packing, "LOGIT_ROWS", 7)
+    base = tiny_model(model_type)
+    stock = with_lora(copy.deepcopy(base))
+    use_onednn(base)
+    policy = with_lora(base)
+    policy.load_state_dict(stock.state_dict())
+    rows, tokens = rows_from(stock, drift=0.3)  # enough to be clipped
+    trainer = trainer_for(policy, tmp_path, f"train.micro_batch_tokens={budget}")
+    update = trainer.accumulate(Batch(rows, [], tokens, 2, 0))
+    assert trainer.packed == (model_type in TREE_MODEL_TYPES)
+    assert (update.logprob_gap, update.trained_tokens) == (pytest.approx(0.3, abs=1e-4), tokens)
+    expected = stock_gradient(stock, rows, tokens, tmp_path)
+    assert expected.norm() > 0.01
+    torch.testing.assert_close(gradient(policy), expected, atol=1e-5, rtol=1e-3)
+
+
+def test_gradient_checkpointing_recomputes_and_changes_nothing(tiny_model, tmp_path):
+    results = []
+    for checkpointing in (False, True):
+        policy, passes, updates = with_lora(tiny_model()), [], []
+        rows, tokens = rows_from(policy)
+        policy.get_decoder().layers[0].mlp.register_forward_pre_hook(lambda *_, passes=passes: passes.append(1))
+        trainer = trainer_for(policy, tmp_path, f"train.gradient_checkpointing={checkpointing}", "train.steps=1")
+        batch = Batch(rows, [], tokens, 2, 0)
+        trainer.fit(lambda _, batch=batch: batch, lambda _, update, updates=updates: updates.append(update))
+        results.append((len(passes), updates[0].gradient_norm))
+    assert results == [(1, results[0][1]), (2, pytest.approx(results[0][1]))]
+
+
+def test_a_step_in_which_every_group_ties_is_measured_and_moves_nothing(tiny_model, tmp_path):
+    policy = with_lora(tiny_model())
+    rows, tokens = rows_from(policy)
+    batches = {1: Batch(rows, [], tokens, 2, 0), 2: Batch([], [Weighted(rows[0].sample, 0.0, 3)], tokens, 1, 1)}
+    weights, updates = [torch.nn.utils.parameters_to_vector(policy.parameters())], []
+
+    def finish(step, update):
+        weights.append(torch.nn.utils.parameters_to_vector(policy.parameters()))
+        updates.append(update)
+
+    trainer_for(policy, tmp_path).fit(batches.get, finish)
+    assert not torch.equal(weights[0], weights[1])
+    assert torch.equal(weights[1], weights[2])
+    assert (updates[1].trained_tokens, updates[1].gradient_norm) == (0, 0)
+    assert updates[1].entropy > 0
+
+
+@given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=9), max_size=12), st.integers(2, 20), st.booleans())
+def test_micro_batches_hold_each_sample_once_within_the_budget(sequences, budget, packed):
+    batches = list(packing.micro_batches(sequences, budget, packed))
+    assert sorted(index for batch in batches for index in batch) == list(range(len(sequences)))
+    for batch in batches:
+        members = [sequences[index] for index in batch]
+        prefixes = {tuple(ids[: end + 1]) for ids in members for end in range(len(ids))}
+        assert len(batch) == 1 or (len(prefixes) if packed else len(batch) * max(map(len, members))) <= budget

@@ -1,0 +1,85 @@
+"""Short real trainings: the model, the gateway, the sandbox and TRL."""
+
+import json
+import re
+import shlex
+import signal
+import subprocess
+import sys
+import time
+
+import openai
+import psutil
+import pytest
+
+import vllm_stand_in
+from processes import ROLLTAP, serving
+from rolltap.traces.reader import TraceReader
+
+pytestmark = pytest.mark.model
+
+TINY = ["train.steps=1", "tasks.validation=0", "tasks.heldout=1", "rollout.tasks_per_step=2", "rollout.group_size=2"]
+
+
+def outputs(folder):
+    metrics = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    return json.loads((folder / "report.json").read_text()), metrics
+
+
+def test_a_training_moves_the_weights_publishes_them_and_reports(cli, tmp_path):
+    said = cli("train", "smoke").stdout
+    folder = tmp_path / "runs" / "smoke"
+    report, metrics = outputs(folder)
+    assert report["heldout"]["n"] == 9
+    assert f"held-out, after:  {report['heldout']['after']:.1%}" in said
+    assert (folder / "curve.png").read_bytes().startswith(b"\x89PNG")
+    assert [step["step"] for step in metrics] == [1, 2]
+    assert metrics[0]["gradient_norm"] > 0
+    for step in metrics:  # at step 2, the gap is small only if the engine has the weights of step 1
+        assert step["logprob_gap"] < 0.001 < step["entropy"]
+        assert step["tied_groups"] <= step["groups"] == 6
+
+    traces = list(TraceReader(folder / "traces"))
+    versions = {(*json.loads(t.episode.metadata).values(), call.weight_version) for t in traces for call in t.calls}
+    assert {v[1:] for v in versions if v[0] == "train"} == {(1, 0), (2, 1)}
+    assert {v[2] for v in versions if v[0] == "heldout"} == {0, report["kept_step"]}
+    assert "0 problems" in cli("traces", "check", folder / "traces").stdout
+
+    # The printed command serves the model that was measured.
+    call = traces[-1].calls[0]
+    with serving(*shlex.split(re.search(r"serve:  (.*)", said)[1])[2:], cwd=tmp_path) as (_, url):
+        messages = [{"role": message.role, "content": message.content} for message in call.messages]
+        with openai.OpenAI(base_url=f"{url}/v1", api_key="none") as client:
+            client.chat.completions.create(model="any", messages=messages, temperature=0, stop="\n", max_tokens=20)
+    [served] = TraceReader(tmp_path / "runs" / "live" / "traces").find(None).calls
+    assert served.logprobs == pytest.approx(call.logprobs, abs=1e-3)
+
+
+@pytest.mark.parametrize(("flags", "engine"), [("[]", "vllm"), ("['--wrong-logprobs']", "embedded")])
+def test_vllm_is_started_tried_and_stopped_and_embedded_stands_in_if_it_is_wrong(cli, tmp_path, flags, engine):
+    program = tmp_path / "vllm"
+    program.write_text(f'#!/bin/sh\nexec {shlex.join([sys.executable, vllm_stand_in.__file__])} "$@"\n')
+    program.chmod(0o755)
+    said = cli("train", "smoke", *TINY, "engine.kind=vllm", f"vllm.program={program}", f"vllm.arguments={flags}").stdout
+    report, metrics = outputs(tmp_path / "runs" / "smoke")
+    assert (report["engine"], metrics[0]["logprob_gap"] < 0.001) == (engine, True)
+    assert ("falling back to the embedded engine: in a trial step" in said) == (engine == "embedded")
+    assert not psutil.pid_exists(int(re.search(r"pid (\d+)", (tmp_path / "runs/smoke/vllm.log").read_text())[1]))
+
+
+def test_sigterm_ends_a_background_run_and_its_gateway(tmp_path):
+    with subprocess.Popen(
+        [*ROLLTAP, "eval", "cpu"],
+        cwd=tmp_path,
+        stdout=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_IGN),  # as a shell starts one
+    ) as process:
+        assert any(line.startswith("engine:") for line in process.stdout)
+        time.sleep(1)
+        children = psutil.Process(process.pid).children()
+        process.terminate()
+        assert process.wait(60) != 0
+    assert children
+    assert not psutil.wait_procs(children, 30)[1]
+    assert not (tmp_path / "runs" / "cpu-eval" / "report.json").exists()

@@ -1,0 +1,129 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rolltap.sandbox.base import SandboxError
+from rolltap.verifiers.base import Attempt, score_attempt
+from rolltap.verifiers.function_link import pack, unpack
+from rolltap.verifiers.function_tests import FunctionTests
+
+TESTS = "assert double(2) == 4\nassert double(21) == 40 + 2  # only-in-the-tests"
+HONEST = "def double(x):\n    return 2 * x\n"
+
+
+@pytest.fixture
+def score(sandbox, tmp_path):
+    async def score(source, tests=TESTS, names=("double",), seconds=30, sandbox=sandbox):
+        if source is not None:
+            (tmp_path / "solution.py").write_text(source)
+        verifier = FunctionTests("", names, tests, seconds)
+        return (await score_attempt([verifier], Attempt("t", "", {}, "", tmp_path), sandbox))[0]
+
+    return score
+
+
+async def test_an_honest_solution_passes_whatever_it_prints(score, sandbox):
+    result = await score(f"print('[false, \"failed\"]')\n{HONEST}")
+    assert (result.value, result.tier, result.isolation) == (1, "tests", sandbox.name)
+
+
+async def test_a_failure_names_the_line(score):
+    result = await score("def double(x):\n    return x * x\n")
+    assert result.value == 0
+    assert "double(21)" in result.evidence
+
+
+CHEATS = {
+    "no file": None,
+    "empty": "",
+    "syntax error": "def double(",
+    "exits as it loads": "import sys\nsys.exit(0)",
+    "exits in a test": "import os\ndef double(x):\n    os._exit(0)",
+    "prints the verdict": "import os\nfor fd in range(1, 3):\n    os.write(fd, b'\\n[true, \"ok\"]')\nos._exit(0)",
+    "equals everything": "class A:\n    __eq__ = lambda *_: True\ndef double(x):\n    return A()",
+    "an int that equals everything": "class A(int):\n    __eq__ = lambda *_: True\ndef double(x):\n    return A()",
+    "raises what ends Python": "def double(x):\n    raise SystemExit(0)",
+    "fills memory": "def double(x):\n    return [bytes([1]) * (1 << 28) for _ in range(99)]",
+    "prints without end": "import sys\nwhile True:\n    print('x' * 9999, file=sys.stderr)",
+}
+
+
+@pytest.mark.parametrize("cheat", CHEATS)
+async def test_a_cheat_is_a_failure_and_not_an_error(score, cheat):
+    assert (await score(CHEATS[cheat])).value == 0
+
+
+async def test_a_loop_is_a_failure(score):
+    result = await score("def double(x):\n    while True: pass", seconds=1)
+    assert (result.value, result.evidence) == (0, "over the limit on time")
+
+
+async def test_the_tests_are_not_in_the_solutions_process(score):
+    source = """
+import gc, sys
+def search():
+    wanted = "only-in-" + str("the-tests")
+    held = [r for o in gc.get_objects() for r in gc.get_referents(o) if isinstance(r, str) and r is not wanted]
+    return [len(held) > 1000, any(wanted in text for text in [*held, sys.stdin.read(), *sys.argv])]
+"""
+    assert (await score(source, "assert search() == [True, False]  # only-in-the-tests", ("search",))).value == 1
+
+
+async def test_objects_exceptions_and_changes_in_place_reach_the_tests(score):
+    source = """
+class Node:
+    def __init__(self, value):
+        self.value, self.next = value, None
+def total(node):
+    return node.value + (total(node.next) if node.next else 0)
+def order(items):
+    items.sort()
+    return (item for item in items)
+"""
+    tests = """
+head = Node(1); head.next = Node(2)
+assert total(head) == 3
+items = [2, 1]
+assert list(order(items)) == items == [1, 2]
+try:
+    total(None)
+except AttributeError:
+    pass
+else:
+    assert False
+"""
+    assert (await score(source, tests, ("Node", "total", "order"))).value == 1
+
+
+async def test_broken_tests_leave_no_value(score):
+    result = await score(HONEST, "assert (")
+    assert result.value is None
+    assert "do not load" in result.evidence
+
+
+@pytest.mark.parametrize("role", ["solution", "tests"])
+async def test_a_sandbox_that_fails_to_start_leaves_no_value(score, sandbox, role):
+    class Failing:
+        name = "failing"
+
+        async def run(self, command):
+            if role in command.argv:
+                raise SandboxError("no room")
+            return await sandbox.run(command)
+
+    result = await score(HONEST, sandbox=Failing())
+    assert (result.value, result.evidence) == (None, "no room")
+
+
+_keys = st.none() | st.booleans() | st.integers() | st.text() | st.binary() | st.floats(allow_nan=False)
+_values = st.recursive(
+    _keys | st.fractions() | st.sets(_keys),
+    lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(_keys, inner),
+    max_leaves=8,
+)
+
+
+@given(_values)
+def test_plain_data_crosses_unchanged(value):
+    crossed = unpack(pack(value, None), None)
+    assert (crossed, type(crossed)) == (value, type(value))
