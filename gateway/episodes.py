@@ -70,7 +70,7 @@ class Episodes:
         episode = self._live[episode_id]
         episode.users += 1
         try:
-            if not (episode.on_disk or create):
+            if not (episode.on_disk or episode.calling or create):
                 raise Refusal("not_found", f"there is no episode {episode_id}")
             yield episode
         finally:
@@ -133,6 +133,7 @@ class Episodes:
                 detail = " ".join(filter(None, ["the agent made no model call.", cause, detail]))
                 episode.row = replace(episode.row, status="error", detail=detail)
             await self._writer.append([episode.row])
+            episode.on_disk = True
         except BaseException:
             episode.row = before
             raise

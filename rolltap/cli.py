@@ -175,6 +175,8 @@ def _interrupt(_number: int, frame: FrameType | None) -> None:
 
 def main() -> None:
     signal.signal(signal.SIGTERM, _interrupt)
+    # By default torch's idle threads spin 30 times as long, on cores that sandboxes and other programs need.
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     try:
         app(prog_name="rolltap")
     except (RolltapError, OSError) as error:

@@ -1,5 +1,6 @@
 """What a sandbox is asked to run, and what comes of it."""
 
+import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,8 +11,8 @@ from pydantic import Field
 from rolltap.traces.errors import RolltapError
 from rolltap.traces.settings import Settings
 
-BRIDGE_PORT = "{bridge_port}"
-"""In a command's arguments and environment, stands for the loopback port that leads to its bridge."""
+BRIDGE_PORT = f"port-{secrets.token_hex(8)}"
+"""Stands for the port to a command's bridge, in its arguments and environment. Random, so that no task holds it."""
 
 Limit = Literal["time", "memory", "processes", "output"]
 

@@ -183,10 +183,10 @@ class PlainRunner:
             new = sequence.ids if sequence.cache is None else sequence.ids[-1:]
             output = model(
                 input_ids=torch.tensor([new], device=model.device),
-                past_key_values=sequence.cache,
+                cache=sequence.cache,
                 use_cache=True,
                 logits_to_keep=1,
             )
-            sequence.cache = output.get("past_key_values")
+            sequence.cache = output.get("cache")
             logits.append(output.logits[0, -1])
         return sequences, torch.stack(logits)
