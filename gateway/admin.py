@@ -1,6 +1,7 @@
 """The routes of whoever runs the episodes: open, end and score them, and publish weights."""
 
 import json
+import os
 import secrets
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
@@ -10,10 +11,10 @@ from msgspec import Meta, Struct, field
 from msgspec.structs import asdict
 
 from rolltap.gateway.access import Access
+from rolltap.gateway.bodies import read_json, typed
 from rolltap.gateway.calls import Gateway
-from rolltap.gateway.dialects.base import read_json, typed
 from rolltap.gateway.types import Refusal
-from rolltap.traces.types import Episode, Sampling, Score, Tier
+from rolltap.traces.types import MAX_SCORE, Episode, Sampling, Score, Tier
 
 T = TypeVar("T")
 
@@ -40,7 +41,7 @@ class _End(Struct, forbid_unknown_fields=True):
 
 
 class _Score(Struct, forbid_unknown_fields=True):
-    value: float | None
+    value: Annotated[float, Meta(ge=-MAX_SCORE, le=MAX_SCORE)] | None
     name: str = "reward"
     tier: Tier = "tests"
     evidence: str = ""
@@ -82,7 +83,7 @@ class AdminRoutes:
                 sampling=Sampling(**asdict(body.sampling)) if body.sampling else None,
             )
         )
-        base_url = f"{request.url.origin()}/e/{episode_id}/v1"
+        base_url = f"{request.scheme}://{request.host}/e/{episode_id}/v1"
         return web.json_response(
             {"episode_id": episode_id, "base_url": base_url, "api_key": self._access.key_for(episode_id)}
         )
@@ -105,7 +106,7 @@ class AdminRoutes:
 
     async def _weights(self, request: web.Request) -> web.Response:
         body = await self._body(request, _Weights)
-        if not (Path(body.adapter) / "adapter_config.json").is_file():
+        if not os.path.isfile(Path(body.adapter, "adapter_config.json")):
             raise Refusal("invalid", f"{body.adapter} holds no adapter_config.json", "adapter")
         await self._gateway.engine.load_adapter(Path(body.adapter).absolute(), body.version)
         return web.json_response({"version": body.version})

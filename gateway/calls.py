@@ -33,7 +33,7 @@ class Gateway:
     async def call(self, request: Request, episode_id: str | None, send: Send) -> None:
         hashes = trail(request.messages)
         if episode_id is None:
-            replies = [key for key, m in zip(hashes, request.messages, strict=True) if m.role == "assistant"]
+            replies = [(key, m) for key, m in zip(hashes, request.messages, strict=True) if m.role == "assistant"]
             episode_id = await self.episodes.unnamed(replies)
         async with self.episodes.use(episode_id, create=True) as episode:
             if episode.row.status != "open":
@@ -42,12 +42,18 @@ class Gateway:
             assert task
             episode.calling.add(task)
             try:
+                self.codec.refuse_oversized(request, self.engine.context_window)
                 await self._answer(
                     request, hashes[-1], episode.history.prompt(request, hashes, self.codec), episode, send
                 )
             except Refusal as refusal:
                 episode.refusal = str(refusal)
                 raise
+            except asyncio.CancelledError:
+                if episode.row.status == "open":
+                    raise
+                task.uncancel()
+                raise Refusal("ended", f"episode {episode_id} has ended") from None
             finally:
                 episode.calling.discard(task)
 
@@ -105,7 +111,7 @@ class Gateway:
             messages=request.messages[prompt.shared_messages :],
             added=self.codec.added(request) if prompt.rendered_whole else (),
             tools=None if parent and episode.history.tools_of(parent) == request.tools else request.tools,
-            ignored=request.ignored,
+            ignored=self.codec.ignored(request),
             dialect=request.dialect,
             model=self.model,
             requested_model=request.model,

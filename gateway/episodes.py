@@ -11,15 +11,16 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from rolltap.gateway.history import History
+from rolltap.gateway.history import History, marks
 from rolltap.gateway.types import Refusal
 from rolltap.traces.reader import TraceReader
-from rolltap.traces.types import Call, Episode, EpisodeStatus, Row, Score, Trace
+from rolltap.traces.types import Call, Episode, EpisodeStatus, Message, Row, Score, Trace
 from rolltap.traces.writer import TraceWriter
 
 UNNAMED = "auto-"  # the start of the id of an episode whose calls named none
 EPISODE_COST = 200  # an episode's fixed share of memory, in tokens
 OPEN_ENDS = 20_000
+ALIKE = 256  # unnamed episodes with one history that are told apart
 
 _ID = re.compile(r"[\w.:@+=-]{1,200}", re.ASCII)
 
@@ -36,6 +37,15 @@ class LiveEpisode:
     failure: str | None = None  # the engine's or the disk's
 
 
+@dataclass
+class _End:
+    """A reply that an unnamed episode gave."""
+
+    episode_id: str
+    marks: frozenset[int]
+    continued: bool = False
+
+
 class Episodes:
     def __init__(self, folder: Path, max_tokens: int = 2_000_000) -> None:
         self._writer = TraceWriter(folder)
@@ -44,7 +54,7 @@ class Episodes:
         self._cost = 0
         self._live: OrderedDict[str, LiveEpisode] = OrderedDict()  # least recently used first
         self._loading = asyncio.Lock()
-        self._open_ends: OrderedDict[str, list[str]] = OrderedDict()  # history hash -> unnamed episodes ending on it
+        self._open_ends: OrderedDict[str, list[_End]] = OrderedDict()  # by history hash
 
     def __len__(self) -> int:
         return len(self._live)
@@ -77,21 +87,31 @@ class Episodes:
             episode.users -= 1
             self._settle(episode)
 
-    async def unnamed(self, reply_hashes: Sequence[str]) -> str:
-        """The unnamed episode that gave the last known of these replies, or a new one."""
-        if reply_hashes and (ending_here := self._open_ends.get(reply_hashes[-1])):
-            return ending_here.pop()
-        if reply_hashes:
-            async with self._loading:
-                stored = await asyncio.to_thread(self._reader.episodes_with_history, set(reply_hashes))
-            if found := next((key for key in stored if key.startswith(UNNAMED)), None):
-                return found
+    async def unnamed(self, replies: Sequence[tuple[str, Message]]) -> str:
+        """The unnamed episode that gave the last known of these replies, each with its history's hash, or a new one."""
+        if replies:
+            last_hash, last = replies[-1]
+            if not (ends := self._open_ends.get(last_hash)):
+                async with self._loading:
+                    ends = await asyncio.to_thread(self._stored_ends, [key for key, _ in replies])
+            if ends:
+                end = max(reversed(ends), key=lambda end: (len(end.marks & marks(last)), not end.continued))
+                end.continued = True
+                return end.episode_id
         episode_id = UNNAMED + secrets.token_hex(8)
         self._live[episode_id] = _blank(episode_id)
         return episode_id
 
+    def _stored_ends(self, hashes: list[str]) -> list[_End]:
+        ids = [key for key in self._reader.episodes_with_history(set(hashes)) if key.startswith(UNNAMED)][:ALIKE]
+        calls = [call for trace in self._reader.read(ids[::-1]) for call in trace.calls]
+        known = {call.history_hash for call in calls}
+        last = next((key for key in reversed(hashes) if key in known), None)
+        return [_End(call.episode_id, marks(call.reply)) for call in calls if call.history_hash == last]
+
     async def record(self, episode: LiveEpisode, calls: Sequence[Call]) -> None:
         """Once begun, this runs to its end even if the caller is cancelled, so that memory and disk agree."""
+        calls = [episode.history.placed(call) for call in calls]
         rows: list[Row] = [*calls] if episode.on_disk else [episode.row, *calls]
         written = self._writer.append(rows)
         episode.users += 1
@@ -104,8 +124,8 @@ class Episodes:
             for call in calls:
                 episode.history.add(call)
                 if call.episode_id.startswith(UNNAMED) and call.status == "delivered":
-                    self._open_ends.setdefault(call.history_hash, []).append(call.episode_id)
-                    del self._open_ends[call.history_hash][:-256]
+                    self._open_ends.setdefault(call.history_hash, []).append(_End(call.episode_id, marks(call.reply)))
+                    del self._open_ends[call.history_hash][:-ALIKE]
             while len(self._open_ends) > OPEN_ENDS:
                 self._open_ends.popitem(last=False)
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import msgspec
+from msgspec.structs import replace
 
 from rolltap.gateway.tokens.codec import Codec, parse_arguments
 from rolltap.gateway.types import Request
@@ -31,6 +32,11 @@ def trail(messages: Iterable[Message], start: str = "") -> list[str]:
     return hashes
 
 
+def marks(reply: Message) -> frozenset[int]:
+    """What `trail` is blind to. Where a client keeps any of it, it tells apart two replies with one hash."""
+    return frozenset(hash(text) for text in (reply.reasoning.strip(), *(call.id for call in reply.tool_calls)) if text)
+
+
 @dataclass(frozen=True)
 class Prompt:
     ids: list[int]
@@ -46,12 +52,13 @@ class History:
 
     def __init__(self, calls: Iterable[Call] = ()) -> None:
         self.calls: dict[str, Call] = {}
-        self.tokens = 0
+        self.tokens = 0  # its memory, with text counted as the tokens that would take as much
         self._trails: dict[str, list[str]] = {}
         self._tools: dict[str, tuple[Tool, ...]] = {}
         self._ending_on: defaultdict[str, list[str]] = defaultdict(list)
         self._passing: dict[str, str] = {}  # a hash -> the latest call that added it to its trail
         self._continued_by: defaultdict[str, list[str]] = defaultdict(list)
+        self._joined_by: dict[str, str] = {}
         for call in calls:
             if call.parent_id is None or call.parent_id in self.calls:  # else its parent was lost to a damaged file
                 self.add(call)
@@ -71,22 +78,38 @@ class History:
         self._ending_on[call.history_hash].append(call.call_id)
         if call.parent_id and call.shared_tokens == self.calls[parent_id].length:
             self._continued_by[parent_id].append(call.call_id)
-        self.tokens += len(call.prompt_ids) + len(call.sampled_ids)
+        text = msgspec.msgpack.encode((call.messages, call.tools, call.template_options, call.ignored, call.sampling))
+        self.tokens += len(call.prompt_ids) + len(call.sampled_ids) + len(text) // 32
+
+    def placed(self, call: Call) -> Call:
+        """Of calls in flight that continue one reply, the first to be recorded joins its chain. The others branch."""
+        if call.parent_id and call.new_chain is None:
+            if self._joined_by.setdefault(call.parent_id, call.call_id) != call.call_id:
+                return replace(call, new_chain="branch") if call.status == "delivered" else call
+            if call.status != "delivered":
+                del self._joined_by[call.parent_id]
+        return call
 
     def tools_of(self, call: Call) -> tuple[Tool, ...]:
         return self._tools[call.call_id]
 
     def prompt(self, request: Request, hashes: Sequence[str], codec: Codec) -> Prompt:
         for seen in range(len(hashes), 0, -1):
-            # Two calls can have given the same reply. One that is not yet continued comes first.
-            latest_first = self._ending_on.get(hashes[seen - 1], [])[::-1]
-            for call_id in sorted(latest_first, key=self._is_continued):
+            for call_id in self._likeliest_first(hashes[seen - 1], request.messages[seen - 1]):
                 parent = self.calls[call_id]
                 if parent.status == "delivered" and parent.sampled_ids and not self._mismatch(parent, request, codec):
                     ids = token_ids(parent, self.calls) + codec.extend(request, seen, parent.sampled_ids[-1])
                     new_chain: NewChain | None = "branch" if self._is_continued(call_id) else None
                     return Prompt(ids, new_chain, parent, parent.length, seen, rendered_whole=False)
         return self._start_chain(request, hashes, codec)
+
+    def _likeliest_first(self, history_hash: str, reply: Message) -> list[str]:
+        """Of the calls that gave this reply: one with its marks, then one not yet continued, then the latest."""
+        latest_first = self._ending_on.get(history_hash, [])[::-1]
+        return sorted(
+            latest_first,
+            key=lambda key: (-len(marks(self.calls[key].reply) & marks(reply)), self._is_continued(key)),
+        )
 
     def _start_chain(self, request: Request, hashes: Sequence[str], codec: Codec) -> Prompt:
         """The nearest call is still its parent, so that what they share is stored once."""

@@ -3,6 +3,7 @@
 import ipaddress
 import logging
 from functools import partial
+from urllib.parse import urlsplit
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -24,6 +25,13 @@ log = logging.getLogger(__name__)
 def is_loopback(host: str) -> bool:
     try:
         return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+def _is_local_page(origin: str) -> bool:
+    try:
+        return is_loopback(urlsplit(origin).hostname or "")
     except ValueError:
         return False
 
@@ -82,13 +90,15 @@ async def _call(gateway: Gateway, access: Access, dialect: Dialect, http: web.Re
 async def _errors(request: web.Request, handler: Handler) -> web.StreamResponse:
     status = None
     try:
-        if "Origin" in request.headers and not is_loopback(request.headers["Origin"].split("/")[-1].rsplit(":", 1)[0]):
+        if "Origin" in request.headers and not _is_local_page(request.headers["Origin"]):
             raise Refusal("forbidden", "a web page on another host may not call the gateway")
         return await handler(request)
     except Refusal as error:
         refusal = error
     except web.HTTPRequestEntityTooLarge:
         refusal = Refusal("too_large", f"the body is larger than {MAX_BODY_BYTES >> 20} MiB")
+    except web.RequestPayloadError as error:
+        refusal = Refusal("invalid", f"the body cannot be read: {describe(error)}")
     except web.HTTPClientError as error:
         refusal, status = (
             Refusal("invalid", f"{error.reason}: {request.method} {request.rel_url.raw_path}"),

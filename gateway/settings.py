@@ -14,9 +14,9 @@ Family = Literal["hermes", "qwen_xml", "llama3", "fallback"]
 class ModelSettings(Settings):
     name: str = Field(min_length=1)
     adapter: ExistingPath | None = None
-    device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
+    device: str = Field(default="auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    context_window: int | None = Field(None, gt=1)
+    context_window: int | None = Field(default=None, gt=1)
     family: Family | None = None
 
     @field_validator("name")
@@ -34,7 +34,7 @@ class ModelSettings(Settings):
 
 class EngineSettings(Settings):
     kind: Reference = "embedded"
-    url: str | None = Field(None, pattern=r"^https?://")
+    url: str | None = Field(default=None, pattern=r"^https?://")
 
 
 class GatewaySettings(Settings):
@@ -42,5 +42,5 @@ class GatewaySettings(Settings):
     engine: EngineSettings = EngineSettings()
     traces: Path = Path("runs/live/traces")
     host: str = "127.0.0.1"
-    port: int = Field(8000, ge=0, le=65535)
-    admin_key: str | None = Field(None, min_length=1)
+    port: int = Field(default=8000, ge=0, le=65535)
+    admin_key: str | None = Field(default=None, min_length=1)

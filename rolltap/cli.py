@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
-from rolltap.traces.display import listing, printable, say, transcript
+from rolltap.traces.display import listing, printable, say, transcript, warn
 from rolltap.traces.errors import RolltapError
 
 if TYPE_CHECKING:
@@ -151,7 +151,7 @@ def export(
     from rolltap.traces.export import export
 
     reader = _reader(folder)
-    _show(reader, [f"wrote {export(reader, format, out)} rows to {out}"])
+    _show(reader, [f"wrote {export(reader, format, out, warn)} rows to {out}"])
 
 
 def _reader(folder: Path) -> "TraceReader":
@@ -164,7 +164,7 @@ def _show(reader: "TraceReader", lines: Iterable[str]) -> None:
     for line in lines:
         say(line)
     for path, problem in reader.problems.items():
-        print(printable(f"warning: {path}: {problem}"), file=sys.stderr)
+        warn(f"{path}: {problem}")
 
 
 def _interrupt(_number: int, frame: FrameType | None) -> None:

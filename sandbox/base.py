@@ -23,10 +23,10 @@ class SandboxError(RolltapError):
 
 class SandboxSettings(Settings):
     kind: Literal["auto", "bubblewrap", "landlock", "unconfined"] = "auto"
-    memory_mb: int = Field(2048, ge=32)
-    processes: int = Field(128, ge=4)
-    output_kb: int = Field(1024, ge=1)
-    file_mb: int = Field(256, ge=1)
+    memory_mb: int = Field(default=2048, ge=32)
+    processes: int = Field(default=128, ge=4)
+    output_kb: int = Field(default=1024, ge=1)
+    file_mb: int = Field(default=256, ge=1)
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,8 @@ def announced(argv: Sequence[str]) -> list[str]:
 
 def tree(pid: int) -> list[Any]:
     try:
-        return [first := psutil.Process(pid), *first.children(recursive=True)]
+        first = psutil.Process(pid)
+        return [first, *first.children(recursive=True)]
     except psutil.Error:
         return []
 

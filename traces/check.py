@@ -22,10 +22,6 @@ def check(reader: TraceReader) -> Checked:
         result.calls += len(trace.calls)
         result.problems += _faults(trace)
     result.problems += [f"{path}: {problem}" for path, problem in reader.problems.items()]
-    result.problems += [
-        f"{path}: a damaged journal. Its whole lines are in the tables; delete it to accept the loss of the others"
-        for path in sorted(reader.folder.glob("journal/*.damaged"))
-    ]
     return result
 
 

@@ -1,6 +1,7 @@
 """Traces as plain text for a terminal."""
 
 import re
+import sys
 from collections.abc import Iterable, Iterator
 from textwrap import indent
 
@@ -15,6 +16,10 @@ def printable(text: str) -> str:
 
 def say(text: str) -> None:
     print(printable(text), flush=True)
+
+
+def warn(text: str) -> None:
+    print(printable(f"warning: {text}"), file=sys.stderr)
 
 
 def _number(value: float | None) -> str:

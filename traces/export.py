@@ -1,6 +1,6 @@
 """Write traces in the forms that other tools take."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 
@@ -47,9 +47,17 @@ def export_samples(traces: Iterable[Trace], out: Path) -> int:
 FORMATS: dict[str, Callable[[Iterable[Trace], Path], int]] = {"samples": export_samples}
 
 
-def export(reader: TraceReader, form: str, out: Path) -> int:
+def export(reader: TraceReader, form: str, out: Path, warn: Callable[[str], None]) -> int:
     if form not in FORMATS:
         raise RolltapError(f"--format: {form!r} is not one of {', '.join(FORMATS)}")
     if out.is_dir() or out.resolve().parent.parent == reader.folder.resolve():
         raise RolltapError(f"--out: {out} is a folder, or lies among the tables. Name a file elsewhere.")
-    return FORMATS[form](reader, out)
+    return FORMATS[form](_whole(reader, warn), out)
+
+
+def _whole(traces: Iterable[Trace], warn: Callable[[str], None]) -> Iterator[Trace]:
+    for trace in traces:
+        if missing := {call.parent_id for call in trace.calls} - {None, *(call.call_id for call in trace.calls)}:
+            warn(f"episode {trace.episode.episode_id} is left out: it builds on call {missing.pop()}, which is missing")
+        else:
+            yield trace

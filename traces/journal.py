@@ -24,6 +24,8 @@ _decode = msgspec.json.Decoder(list[Row]).decode
 class Contents:
     rows: list[Row] = field(default_factory=list)
     damaged_lines: list[int] = field(default_factory=list)
+    decoded: bytes = b""
+    lines: int = 0
 
 
 def encode_commit(rows: Sequence[Row]) -> bytes:
@@ -31,10 +33,17 @@ def encode_commit(rows: Sequence[Row]) -> bytes:
     return b"%08x %s\n" % (zlib.crc32(payload), payload)
 
 
-def decode_journal(data: bytes, name: str) -> Contents:
-    """A last line with no newline is a write that never finished. No client was told of it, so it is not damage."""
-    contents = Contents()
-    for number, line in enumerate(data.split(b"\n")[:-1], 1):
+def decode_journal(data: bytes, name: str, earlier: Contents | None = None) -> Contents:
+    """Goes on from an `earlier` reading, if the journal has only grown since.
+
+    A last line with no newline is a write that never finished. No client was told of it, so it is not damage.
+    """
+    if not (earlier and data.startswith(earlier.decoded)):
+        earlier = Contents()
+    *lines, unfinished = data[len(earlier.decoded) :].split(b"\n")
+    decoded = data[: len(data) - len(unfinished)]
+    contents = Contents([*earlier.rows], [*earlier.damaged_lines], decoded, earlier.lines + len(lines))
+    for number, line in enumerate(lines, earlier.lines + 1):
         if number == 1 and line.startswith(_MAGIC) and line[len(_MAGIC) :].isdigit():
             check_version(int(line[len(_MAGIC) :]), name)
         elif line[:9] == b"%08x " % zlib.crc32(line[9:]):

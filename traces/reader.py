@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from rolltap.traces.errors import RolltapError, describe
-from rolltap.traces.journal import decode_journal
+from rolltap.traces.journal import Contents, decode_journal
 from rolltap.traces.parquet import TABLES, read_rows, read_table
 from rolltap.traces.types import Call, Episode, Row, Score, Trace
 
@@ -23,6 +23,7 @@ class TraceReader:
             raise RolltapError(f"{folder} is not a trace folder: it has no calls/ or episodes/.{hint}")
         self.folder = folder
         self.problems: dict[Path, str] = {}  # files that were passed over, in whole or part, and why
+        self._journals: dict[Path, Contents] = {}  # as last read, so that only new lines are decoded
         self._hashes: dict[tuple[Path, str], Any] = {}  # for each file and column, 8 bytes a distinct value
 
     def episode_ids(self) -> list[str]:
@@ -79,14 +80,16 @@ class TraceReader:
         Journals are read first: one that vanishes meanwhile has become Parquet by the time the tables are listed.
         """
         rows: list[Row] = []
-        segments = set()
+        earlier, self._journals = self._journals, {}
         for path in sorted(self.folder.glob("journal/*.journal")):
             with suppress(FileNotFoundError):
-                contents = decode_journal(path.read_bytes(), str(path))
+                contents = self._journals[path] = decode_journal(path.read_bytes(), str(path), earlier.get(path))
                 rows += contents.rows
-                segments.add(path.stem)
                 if contents.damaged_lines:
                     self.problems[path] = f"damaged at line {contents.damaged_lines[0]}; its other lines were read"
+        for path in self.folder.glob("journal/*.damaged"):
+            self.problems[path] = "a damaged journal. Its whole lines are in the tables; delete it to accept the loss"
+        segments = {path.stem for path in self._journals}
         files = [path for table in TABLES for path in sorted(self.folder.glob(f"{table}/*.parquet"))]
         return rows, [path for path in files if path.stem not in segments]
 
@@ -112,7 +115,7 @@ def _assemble(rows: list[Row]) -> Trace:
     """A call keeps the place of its first row and the contents of its last."""
     episode = None
     calls: dict[str, Call] = {}
-    scores: dict[str, Score] = {}
+    scores: dict[tuple[str, str], Score] = {}
     rows.sort(key=lambda row: row.recorded_at)
     for row in rows:
         if isinstance(row, Episode):
@@ -120,6 +123,6 @@ def _assemble(rows: list[Row]) -> Trace:
         elif isinstance(row, Call):
             calls[row.call_id] = row
         else:
-            scores[row.name] = row
+            scores[row.tier, row.name] = row
     episode = episode or Episode(episode_id=rows[0].episode_id, started_at=rows[0].recorded_at)
     return Trace(episode, tuple(calls.values()), tuple(scores.values()))

@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct, field
 
 FORMAT_VERSION = 1
+MAX_SCORE = 1e15  # either way from 0, so that sums and squares of scores stay finite
 
 TokenId = Annotated[int, Meta(extra={"arrow": "int32"})]
 LogProb = Annotated[float, Meta(extra={"arrow": "float32"})]

@@ -20,20 +20,20 @@ from rolltap.trainer.vllm_server import VllmSettings
 
 
 class RolloutSettings(Settings):
-    group_size: int = Field(8, ge=1)
-    tasks_per_step: int = Field(8, ge=1)
-    concurrency: int | None = Field(None, ge=1)
-    temperature: float = Field(1.0, ge=0.01, le=2)
-    eval_temperature: float = Field(0.0, ge=0, le=2)
-    max_tokens: int = Field(512, ge=1)
+    group_size: int = Field(default=8, ge=1)
+    tasks_per_step: int = Field(default=8, ge=1)
+    concurrency: int | None = Field(default=None, ge=1)
+    temperature: float = Field(default=1.0, ge=0.01, le=2)
+    eval_temperature: float = Field(default=0.0, ge=0, le=2)
+    max_tokens: int = Field(default=512, ge=1)
 
 
 class TrainSettings(Settings):
-    steps: int = Field(30, ge=1)
-    learning_rate: float = Field(1e-4, gt=0)
-    lora_rank: int = Field(16, ge=1, le=512)
-    validate_every: int = Field(10, ge=1)
-    micro_batch_tokens: int = Field(768, ge=2)
+    steps: int = Field(default=30, ge=1)
+    learning_rate: float = Field(default=1e-4, gt=0)
+    lora_rank: int = Field(default=16, ge=1, le=512)
+    validate_every: int = Field(default=10, ge=1)
+    micro_batch_tokens: int = Field(default=768, ge=2)
     gradient_checkpointing: bool = False
     shuffle_rewards: bool = False
 
@@ -41,7 +41,7 @@ class TrainSettings(Settings):
 class Config(Settings):
     name: str = Field(pattern=r"^\w[\w .+=-]*$")
     runs: Path = Path("runs")
-    seed: int = Field(0, ge=0, lt=2**32)
+    seed: int = Field(default=0, ge=0, lt=2**32)
     model: ModelSettings
     engine: EngineSettings = EngineSettings()
     vllm: VllmSettings = VllmSettings()

@@ -145,9 +145,9 @@ class EpisodeTrainer(GRPOTrainer):
 
     def _compute_loss(self, model: Any, inputs: dict[str, Any]) -> Any:
         self._inputs = inputs
-        return super()._compute_loss(model, inputs)
+        return super()._compute_loss(model, inputs)  # type: ignore[no-untyped-call]
 
-    def _get_per_token_logps_and_entropies(  # type: ignore[override]
+    def _get_per_token_logps_and_entropies(
         self, model: Any, ids_BT: torch.Tensor, real_BT: torch.Tensor, keep: int, **options: Any
     ) -> tuple[torch.Tensor, Any, Any]:
         loss_BK = self._inputs["tool_mask"].bool()

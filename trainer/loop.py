@@ -125,7 +125,7 @@ class Training:
             reason = describe(error)[:600]
         say(f"falling back to the embedded engine: {reason}")
         self._wait(self._services.aclose())
-        self._policy = self._trainer = None  # type: ignore[assignment]
+        vars(self).update(_policy=None, _trainer=None)  # their memory goes to the embedded engine
         gc.collect()
         torch.cuda.empty_cache()
         self._connect(EngineSettings())

@@ -15,7 +15,7 @@ def micro_batches(sequences: Sequence[Sequence[int]], budget: int, packed: bool)
     """Indices of sequences that together cost at most `budget` tokens. A longer sequence goes alone."""
     batch: list[int] = []
     cost = 0
-    for index in sorted(range(len(sequences)), key=lambda i: sequences[i] if packed else [len(sequences[i])]):
+    for index in sorted(range(len(sequences)), key=lambda i: tuple(sequences[i]) if packed else (len(sequences[i]),)):
         ids = sequences[index]
         if batch:
             cost = cost + len(ids) - shared_length(sequences[batch[-1]], ids) if packed else len(ids) * (len(batch) + 1)

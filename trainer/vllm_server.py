@@ -25,8 +25,8 @@ _TETHER = 'exec 3<&0; (read -r _ <&3; kill -TERM 0) & exec "$@" </dev/null'
 
 class VllmSettings(Settings):
     program: ExistingPath | None = None
-    memory_share: float = Field(0.45, gt=0, lt=1)
-    start_seconds: float = Field(1800, gt=0)
+    memory_share: float = Field(default=0.45, gt=0, lt=1)
+    start_seconds: float = Field(default=1800, gt=0)
     arguments: tuple[str, ...] = ()
 
 
@@ -58,7 +58,7 @@ async def vllm_server(
     env = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1", "PATH": f"{program.parent}:{os.environ.get('PATH', '')}"}
     with log.open("ab") as output:
         process = await asyncio.create_subprocess_exec(
-            *("/bin/sh", "-c", _TETHER, "sh", program, *arguments(settings, model, lora_rank, port)),
+            *("/bin/sh", "-c", _TETHER, "sh", str(program), *arguments(settings, model, lora_rank, port)),
             env=os.environ | env,
             stdin=asyncio.subprocess.PIPE,
             stdout=output,

@@ -2,14 +2,13 @@
 
 import asyncio
 import inspect
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from rolltap.sandbox.base import Sandbox
 from rolltap.traces.errors import RolltapError
-from rolltap.traces.types import Score, Tier
+from rolltap.traces.types import MAX_SCORE, Score, Tier
 from rolltap.verifiers.base import Attempt
 
 
@@ -25,6 +24,6 @@ class RewardFunction:
         value = await asyncio.to_thread(self.function, attempt)
         if inspect.isawaitable(value):
             value = await value
-        if not hasattr(value, "__float__") or not math.isfinite(value):
-            raise RolltapError(f"the reward function returned {value!r:.80}, not a finite number")
+        if not hasattr(value, "__float__") or not abs(float(value)) <= MAX_SCORE:
+            raise RolltapError(f"the reward function returned {value!r:.80}, not a number within ±{MAX_SCORE:g}")
         return Score(value=float(value), evidence=f"for the answer {attempt.answer[:500]!r}")

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from rolltap.gateway.dialects.base import read_json, typed
+from rolltap.gateway.bodies import read_json, typed
 from rolltap.gateway.types import ContextOverflow, Event, Finished, Reasoning, Refusal, Request, Text
 from rolltap.traces.types import Call, Message, Sampling, Tool, ToolCall
 

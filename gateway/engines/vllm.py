@@ -38,6 +38,17 @@ class _Chunk(Struct):
     error: Any = None
 
 
+class _Card(Struct):
+    id: str
+    root: str | None = None
+    parent: str | None = None
+    max_model_len: int | None = None
+
+
+class _Models(Struct):
+    data: list[_Card]
+
+
 @dataclass(frozen=True)
 class _Weights:
     name: str  # what vLLM calls them
@@ -65,16 +76,19 @@ class VllmEngine:
 
     async def connect(self, model: str, context_window: int | None) -> None:
         async with self._request("GET", "/v1/models") as response:
-            served = [card for card in (await response.json())["data"] if not card.get("parent")]
-        card = next((card for card in served if model in (card["id"], card.get("root"))), None)
+            cards = msgspec.json.decode(await response.read(), type=_Models).data
+        served = [card for card in cards if not card.parent]
+        card = next((card for card in served if model in (card.id, card.root)), None)
         if card is None:  # ids from one model's tokenizer would be nonsense to another
-            names = ", ".join(card["id"] for card in served)
+            names = ", ".join(card.id for card in served)
             raise EngineError(
                 f"vLLM at {self._url} serves {names}, not {model}. "
                 f"If they are the same model, start it with --served-model-name {model}"
             )
-        self._weights = _Weights(card["id"])
-        self.context_window = min(card["max_model_len"], context_window or card["max_model_len"])
+        if not card.max_model_len:
+            raise EngineError(f"the server at {self._url} is not vLLM: its /v1/models gives no max_model_len")
+        self._weights = _Weights(card.id)
+        self.context_window = min(card.max_model_len, context_window or card.max_model_len)
 
     async def generate(self, generation: Generation) -> AsyncGenerator[Tokens, None]:
         weights, count = self._weights, 0
@@ -117,8 +131,9 @@ class VllmEngine:
 
     @asynccontextmanager
     async def _request(self, method: str, path: str, body: Any = None) -> AsyncIterator[aiohttp.ClientResponse]:
+        timeout = aiohttp.ClientTimeout(30) if method == "GET" else self._http.timeout
         try:
-            async with self._http.request(method, self._url + path, json=body) as response:
+            async with self._http.request(method, self._url + path, json=body, timeout=timeout) as response:
                 if response.status != 200:
                     lacks_lora = response.status == 404 and path == "/v1/load_lora_adapter"
                     hint = " (it needs --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1)" if lacks_lora else ""

@@ -9,11 +9,12 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from rolltap.gateway.bodies import read_json
 from rolltap.gateway.settings import Family
 from rolltap.gateway.tokens.families import SYNTAX, detect_family, tools_prompt, without_tool_roles
 from rolltap.gateway.tokens.model_files import ModelFiles
 from rolltap.gateway.tokens.template import compile_template
-from rolltap.gateway.types import Refusal, Request
+from rolltap.gateway.types import ContextOverflow, Refusal, Request
 from rolltap.traces.errors import RolltapError, describe
 from rolltap.traces.types import Message, Tool
 
@@ -35,10 +36,8 @@ class Codec:
         self.tokenizer.no_truncation()
         self.tokenizer.no_padding()
         self.family = family or detect_family(files.template)
-        self.syntax = SYNTAX[self.family]
         self.reasons = "</think>" in files.template
         self.tokenizer_hash = _digest(files.tokenizer)
-        self.template_hash = _digest(f"{self.family}\n{files.template}")
         self._template = compile_template(files.template)
         self._named_tokens = files.named_tokens
 
@@ -50,6 +49,14 @@ class Codec:
         # Unguessable, and unchanged by whatever quoting a template applies.
         self._cut, self._reply = secrets.token_hex(12), secrets.token_hex(12)
 
+        if self.family != "fallback" and not self._shows(Message("user", "x"), [Tool(self._reply, "x", "{}")]):
+            if family:
+                raise RolltapError(f"family: the model's chat template has no tools, so it cannot be {family}")
+            self.family = "fallback"
+        self.syntax = SYNTAX[self.family]
+        self.template_hash = _digest(f"{self.family}\n{files.template}")
+        self._shows_names = self._shows(Message("user", "x", name=self._reply), [])
+
         end_of_turn = self._special.match(self._after_reply([Message("user", "x")], (), "{}"))
         ends = [files.named_tokens.get("eos_token", ""), end_of_turn[0] if end_of_turn else ""]
         self.stop_ids = files.eos_ids | {special[token] for token in ends if token in special}
@@ -57,6 +64,23 @@ class Codec:
     def added(self, request: Request) -> tuple[Message, ...]:
         """What `render` puts into the prompt beside the client's messages."""
         return (Message("system", tools_prompt(request.tools)),) if request.tools and self.family == "fallback" else ()
+
+    def ignored(self, request: Request) -> tuple[str, ...]:
+        """What of the request has no effect, the dialect's findings included."""
+        named = not self._shows_names and any(m.name and m.role != "tool" for m in request.messages)
+        return (*request.ignored, "messages.name") if named else request.ignored
+
+    def refuse_oversized(self, request: Request, window: int) -> None:
+        """Encoding megabytes would stall every other call, so this reads only until the window is clearly exceeded."""
+        texts = [message.content.rpartition("</think>")[2] for message in request.messages]
+        texts += [call.arguments for message in request.messages for call in message.tool_calls]
+        texts += [f"{tool.description}{tool.parameters}" for tool in request.tools]
+        if (length := sum(map(len, texts))) > 16 * window:
+            text, tokens = "".join(texts), 0
+            for start in range(0, length, window):
+                tokens += len(self.tokenizer.encode(text[start : start + window], add_special_tokens=False))
+                if tokens > 2 * window:
+                    raise ContextOverflow(tokens * length // min(length, start + window), window)
 
     def render(self, request: Request) -> list[int]:
         messages = list(request.messages)
@@ -77,6 +101,12 @@ class Codec:
     def opens_reasoning(self, prompt_ids: Sequence[int]) -> bool:
         tail = self.tokenizer.decode(list(prompt_ids[-8:]), skip_special_tokens=False)
         return self.reasons and tail.rstrip().endswith("<think>")
+
+    def _shows(self, message: Message, tools: Sequence[Tool]) -> bool:
+        try:
+            return self._reply in self._text([message], tools, "{}")
+        except Refusal:
+            return False
 
     def _after_reply(self, messages: Sequence[Message], tools: Sequence[Tool], options: str) -> str:
         """A short stand-in takes the history's place, so the work does not grow with it."""
@@ -142,6 +172,6 @@ def _tool(tool: Tool) -> dict[str, Any]:
 def parse_arguments(arguments: str) -> Any:
     """A tool call's arguments as data, or as they are if they are not JSON."""
     try:
-        return json.loads(arguments or "{}")
-    except (ValueError, RecursionError):
+        return read_json(arguments.encode() or b"{}")
+    except Refusal:
         return arguments

@@ -36,7 +36,7 @@ _PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.DOTA
 def _xml_call(text: str, tools: Sequence[Tool]) -> Parsed | None:
     if not (function := _FUNCTION.fullmatch(text)) or _PARAMETER.sub("", function[2]).strip():
         return None
-    schema = next((json.loads(tool.parameters or "{}") for tool in tools if tool.name == function[1]), {})
+    schema: Any = next((json.loads(tool.parameters or "{}") for tool in tools if tool.name == function[1]), {})
     return function[1], {key: _typed(value, key, schema) for key, value in _PARAMETER.findall(function[2])}
 
 

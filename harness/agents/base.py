@@ -16,14 +16,14 @@ from rolltap.traces.types import EpisodeStatus
 class AgentSettings(Settings):
     """With a `command`, an outside agent. Without, the built-in shell agent."""
 
-    seconds: float = Field(600, gt=0)
+    seconds: float = Field(default=600, gt=0)
 
     command: tuple[str, ...] = ()
     env: dict[str, str] = Field(default_factory=dict)
     readable: tuple[ExistingPath, ...] = ()
 
-    max_turns: int = Field(8, ge=1)
-    command_seconds: float = Field(10, gt=0)
+    max_turns: int = Field(default=8, ge=1)
+    command_seconds: float = Field(default=10, gt=0)
     one_line: bool = False
 
     @field_validator("command")

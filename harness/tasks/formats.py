@@ -42,7 +42,7 @@ class _Mbpp(BaseModel):
 
 class _Own(BaseModel):
     instruction: _Text
-    task_id: StrictInt | _Text | None = Field(None, validation_alias=AliasChoices("task_id", "id"))
+    task_id: StrictInt | _Text | None = Field(default=None, validation_alias=AliasChoices("task_id", "id"))
     files: dict[str, str | None] = {}
     split: Split | None = None
 

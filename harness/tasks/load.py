@@ -23,9 +23,9 @@ SHELL_COUNTS: dict[Split, int] = {"train": 1800, "validation": 108, "heldout": 2
 class TaskSettings(Settings):
     source: str = SHELL
     reward: Reference | None = None
-    train: int | None = Field(None, ge=1)
-    validation: int | None = Field(None, ge=0)
-    heldout: int | None = Field(None, ge=1)
+    train: int | None = Field(default=None, ge=1)
+    validation: int | None = Field(default=None, ge=0)
+    heldout: int | None = Field(default=None, ge=1)
 
     @field_validator("source")
     @classmethod

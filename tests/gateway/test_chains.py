@@ -193,3 +193,43 @@ async def test_a_call_that_cannot_be_recorded_fails(rig, monkeypatch):
                 await rig.ask([user("b")], stream=stream)
     await rig.ask([user("c")])
     assert [call.messages[0].content for call in rig.trace().calls] == ["a", "c"]
+
+
+@pytest.mark.parametrize("template", ["qwen3"])
+@pytest.mark.parametrize("episode", ["e1", None])
+@pytest.mark.parametrize("restart", [False, True])
+async def test_of_two_replies_that_differ_only_in_reasoning_each_client_continues_its_own(
+    codec_for, template, tmp_path, episode, restart
+):
+    call, tools = '<tool_call>{"name": "ls", "arguments": {}}</tool_call>', [tool("ls")]
+
+    async def go_on(rig):
+        for plan, reply in replies.items():
+            sent = {"role": "assistant", "tool_calls": [reply.tool_calls[0].model_dump()]}
+            await rig.ask([user("hi"), sent, {"role": "tool", "content": "a"}], episode, tools=tools)
+            assert f"plan {plan}" in rig.prompt_text()
+
+    async with running(codec_for(template), tmp_path) as rig:
+        rig.engine.script = [f"<think>plan {plan}</think>{call}" for plan in "AB"]
+        replies = {plan: (await rig.ask([user("hi")], episode, tools=tools)).message for plan in "AB"}
+        if not restart:
+            return await go_on(rig)
+    async with running(codec_for(template), tmp_path) as rig:
+        await go_on(rig)
+
+
+async def test_of_two_calls_that_continue_one_reply_at_once_one_is_a_branch(rig):
+    history = [user("hi"), assistant((await rig.ask([user("hi")])).message.content)]
+    rig.engine.default = [gate := asyncio.Event(), *rig.ids("ok"), min(rig.gateway.codec.stop_ids)]
+    both = asyncio.gather(*(rig.ask([*history, user(text)]) for text in "ab"))
+    await until(lambda: rig.engine.running == 2)
+    gate.set()
+    await both
+    assert [[call.new_chain for call in chain] for chain in chains(rig.trace())] == [["first", None], ["branch"]]
+
+
+async def test_text_that_the_template_drops_counts_towards_memory(codec_for, tmp_path):
+    async with running(codec_for("smollm2"), tmp_path, max_tokens=20_000) as rig:
+        for episode in "abc":
+            await rig.ask([user("hi"), assistant("a") | {"reasoning_content": "x" * 400_000}, user("more")], episode)
+        assert len(rig.gateway.episodes) == 1

@@ -167,3 +167,24 @@ def test_any_body_parses_or_is_refused(top, message):
         assert refusal.status == 400
     else:
         assert isinstance(request.messages[0].content, str)
+
+
+@pytest.mark.parametrize("template", ["qwen3", "llama3_1"])
+@pytest.mark.parametrize(
+    "arguments", ['{"a": "\\ud83d"}', "[" * 600 + "]" * 600, "{"], ids=["surrogate", "deep", "cut"]
+)
+async def test_odd_arguments_in_the_history_still_get_a_reply(rig, arguments):
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": arguments}}
+    history = [user("hi"), {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "a"}]
+    assert (await rig.ask(history)).message.content == "ok"
+
+
+async def test_a_name_that_the_template_drops_is_recorded_as_ignored(rig):
+    await rig.ask([user("hi") | {"name": "tester"}])
+    assert rig.trace().calls[0].ignored == ("messages.name",)
+
+
+async def test_a_huge_prompt_is_refused_without_being_rendered(rig, monkeypatch):
+    monkeypatch.setattr(rig.gateway.codec, "render", None)
+    with pytest.raises(openai.BadRequestError, match=r"maximum context length.* 60\d{4} tokens"):
+        await rig.ask([user("word " * 600_000)])

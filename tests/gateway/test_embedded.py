@@ -10,9 +10,10 @@ import pytest
 import torch
 
 from rolltap.gateway.engines.base import EngineError, Generation
+from rolltap.gateway.engines.embedded import linear
 from rolltap.gateway.engines.embedded.engine import EmbeddedEngine
+from rolltap.gateway.engines.embedded.linear import replace_linears
 from rolltap.gateway.engines.embedded.models import TREE_MODEL_TYPES
-from rolltap.gateway.engines.embedded.onednn import use_onednn
 from rolltap.gateway.engines.embedded.runners import TreeRunner
 from rolltap.gateway.engines.embedded.sampler import sample
 
@@ -55,6 +56,13 @@ async def test_a_shared_prefix_is_computed_once_and_calls_are_batched(tiny_model
     before = runner.computed_tokens
     await generate(engine, prompt + results[0][0] + [3, 4], 1)
     assert runner.computed_tokens - before == 3
+
+
+async def test_a_model_that_cannot_share_prefixes_still_keeps_its_own_cache(tiny_model):
+    model, lengths = tiny_model("mistral", sliding_window=4), []
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: lengths.append(inputs[0].numel()))
+    await generate(EmbeddedEngine(model, 64), [1, 2, 3, 4, 5], 3)
+    assert lengths == [5, 1, 1]
 
 
 async def test_a_cache_too_small_for_all_calls_stays_exact(tiny_model):
@@ -106,9 +114,9 @@ def test_top_p_reports_the_distribution_that_it_sampled():
     assert torch.tensor(logprobs).exp().unique().tolist() == pytest.approx([1 / 3, 2 / 3])
 
 
-def test_onednn_changes_neither_outputs_nor_gradients(tiny_model):
+def test_replacing_the_linear_layers_changes_neither_outputs_nor_gradients(tiny_model):
     results = []
-    for patch in (use_onednn, lambda _: None):
+    for patch in (replace_linears, lambda _: None):
         model = tiny_model("qwen2").requires_grad_(False)
         patch(model)
         inputs = torch.randn(2, 5, 32, requires_grad=True)
@@ -116,3 +124,13 @@ def test_onednn_changes_neither_outputs_nor_gradients(tiny_model):
         logits.square().mean().backward()
         results.append((logits, inputs.grad))
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+
+
+def test_a_bfloat16_head_gives_float32_logits_and_their_gradient(tiny_model, monkeypatch):
+    monkeypatch.setattr(linear, "ROWS_AT_ONCE", 24)
+    replace_linears(model := tiny_model().requires_grad_(False).bfloat16())
+    hidden, weight = torch.randn(5, 32).bfloat16().requires_grad_(), model.lm_head.weight.float()
+    logits, upstream = model.lm_head(hidden), torch.randn(5, 64)
+    logits.backward(upstream)
+    torch.testing.assert_close(logits, hidden.float() @ weight.T)
+    torch.testing.assert_close(hidden.grad, (upstream @ weight).bfloat16())

@@ -61,9 +61,25 @@ async def test_an_episode_s_key_opens_its_own_model_routes_and_no_more(codec_for
         assert not any(b"secret" in path.read_bytes() for path in tmp_path.glob("journal/*"))
 
 
-async def test_a_web_page_elsewhere_cannot_call_a_keyless_gateway(rig):
-    async with rig.http.post(f"{rig.url}/episodes", headers={"Origin": "https://example.com"}) as response:
-        assert response.status == 403
+async def test_a_lower_tier_does_not_replace_a_score_of_the_same_name(rig):
+    await rig.ask(HI)
+    for score in ({"value": 0}, {"value": 1, "tier": "self"}):
+        await rig.post("/episodes/e1/scores", score)
+    assert reward(rig.trace()) == 0
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"Origin": "https://example.com"}, 403),
+        ({"Origin": "http://["}, 403),
+        ({"Origin": "http://[::1]:3000"}, 200),
+        ({"Content-Encoding": "gzip"}, 400),
+    ],
+)
+async def test_a_foreign_page_and_an_unreadable_body_are_refused(rig, headers, status):
+    async with rig.http.post(f"{rig.url}/episodes", data=b"{    }", headers=headers) as response:
+        assert response.status == status
 
 
 async def test_ending_an_episode_cancels_its_calls(rig):
@@ -71,7 +87,7 @@ async def test_ending_an_episode_cancels_its_calls(rig):
     call = asyncio.create_task(rig.ask(HI))
     await until(lambda: rig.engine.running)
     assert (await rig.post("/episodes/e1/end", {"status": "timeout"}))[1]["status"] == "timeout"
-    with pytest.raises(openai.APIError):
+    with pytest.raises(openai.ConflictError):
         await call
     assert [c.status for c in rig.trace().calls] == ["undelivered"]
 
@@ -82,6 +98,8 @@ async def test_ending_an_episode_cancels_its_calls(rig):
         ("/episodes/nobody/end", {}, 404),
         ("/episodes/nobody/scores", {"value": 1}, 404),
         ("/episodes/e1/scores", {}, 400),
+        ("/episodes/e1/scores", {"value": 1e308}, 400),
+        ("/weights", {"adapter": "x" * 300, "version": 1}, 400),
         ("/episodes/e1/scores", {"value": float("nan")}, 400),
         ("/episodes/e1/scores", {"value": 1, "tier": "vibes"}, 400),
         ("/episodes", {"taskid": "typo"}, 400),

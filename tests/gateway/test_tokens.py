@@ -9,9 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rolltap.gateway.dialects.chat import ChatDialect
+from rolltap.gateway.tokens.codec import Codec
 from rolltap.gateway.tokens.families import SYNTAX
 from rolltap.gateway.tokens.parser import ReplyParser
 from rolltap.gateway.types import Reasoning, Text
+from rolltap.traces.errors import RolltapError
 from rolltap.traces.types import Tool, ToolCall
 from scripted import assistant, files_with_template, tool, user
 
@@ -119,3 +121,8 @@ def test_a_stream_adds_up_to_the_whole_reply(family, text, data):
     cuts = sorted(data.draw(st.lists(st.integers(0, len(text)), max_size=8)))
     assert parse(family, [text[a:b] for a, b in pairwise([0, *cuts, len(text)])]) == parse(family, [text])
     assert parse(family, list(text)) == parse(family, [text])
+
+
+def test_a_family_that_the_template_cannot_carry_is_refused():
+    with pytest.raises(RolltapError, match="has no tools"):
+        Codec(files_with_template("smollm2"), "hermes")

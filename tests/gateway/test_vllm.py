@@ -4,6 +4,7 @@ from contextlib import asynccontextmanager
 
 import openai
 import pytest
+from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 import vllm_stand_in
@@ -68,3 +69,17 @@ async def test_a_server_with_another_model_is_refused(codec_for, tmp_path):
     with pytest.raises(EngineError, match="not other/model"):
         async with behind_vllm(codec_for("smollm2"), tmp_path, model="other/model"):
             pass
+
+
+@pytest.mark.parametrize("models", [{"data": [{"id": MODEL}]}, {"models": []}])
+async def test_a_server_that_is_not_vllm_is_a_plain_error(models):
+    async def answer(_):
+        return web.json_response(models)
+
+    app = web.Application()
+    app.router.add_get("/v1/models", answer)
+    async with TestServer(app) as server:
+        engine = VllmEngine(str(server.make_url("")))
+        with pytest.raises(EngineError, match="/v1/models"):
+            await engine.connect(MODEL, None)
+        await engine.close()

@@ -63,7 +63,7 @@ async def test_other_tools_read_the_tables_and_the_export(tmp_path):
     assert duckdb.sql(f"select reply.tool_calls[1].name from '{files}' limit 1").fetchall() == [("f",)]
     assert datasets.Dataset.from_parquet(files, cache_dir=tmp_path / "cache")["call_id"] == ["a", "b"]
 
-    assert export(TraceReader(tmp_path / "t"), "samples", tmp_path / "out.parquet") == 1
+    assert export(TraceReader(tmp_path / "t"), "samples", tmp_path / "out.parquet", pytest.fail) == 1
     [row] = pq.read_table(tmp_path / "out.parquet").to_pylist()
     assert (row["episode_id"], row["reward"], row["input_ids"]) == ("e", 1.0, [1, 2, 3, 4, 5])
     assert (row["loss_mask"], row["logprobs"]) == ([0, 0, 1, 0, 1], [0, 0, -0.5, 0, -0.25])
@@ -116,6 +116,24 @@ async def test_damage_is_named_and_the_rest_still_opens(tmp_path):
         assert (result.episodes, result.calls, len(result.problems)) == (2, 2, 3)
         assert all(name in " ".join(result.problems) for name in (journal, "torn.parquet", "foreign.parquet"))
         roll_journals(tmp_path)
+
+
+async def test_an_export_leaves_out_an_episode_that_lost_a_call_and_names_the_damage(tmp_path, cli):
+    orphan = replace(SECOND, episode_id="orphan", parent_id="gone")
+    await (await written(tmp_path / "t", [*ROWS, orphan])).close()
+    (tmp_path / "t/journal/old.damaged").touch()
+    warnings = cli("traces", "export", "t", "--out", "out.parquet").stderr
+    assert "episode orphan is left out" in warnings and "old.damaged" in warnings
+    assert pd.read_parquet(tmp_path / "out.parquet").episode_id.tolist() == ["e"]
+
+
+@given(st.data())
+def test_going_on_from_an_earlier_reading_equals_reading_afresh(data):
+    lines = st.lists(st.sampled_from([*(encode_commit([row]) for row in ROWS), b"damage\n"]), max_size=4)
+    before = HEADER + b"".join(data.draw(lines))
+    after = before[: data.draw(st.integers(0, len(before)))] + b"".join(data.draw(lines))
+    earlier = decode_journal(before[: data.draw(st.integers(0, len(before)))], "j")
+    assert decode_journal(after, "j", earlier) == decode_journal(after, "j")
 
 
 @pytest.mark.parametrize(

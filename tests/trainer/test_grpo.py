@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from trl import GRPOConfig, GRPOTrainer
 
+from rolltap.gateway.engines.embedded.linear import replace_linears
 from rolltap.gateway.engines.embedded.models import TREE_MODEL_TYPES
-from rolltap.gateway.engines.embedded.onednn import use_onednn
 from rolltap.traces.types import Sample
 from rolltap.trainer import packing
 from rolltap.trainer.advantages import Batch, Weighted
@@ -78,7 +78,7 @@ def test_the_gradient_is_stock_trls(tiny_model, tmp_path, monkeypatch, model_typ
     monkeypatch.setattr(packing, "LOGIT_ROWS", 7)
     base = tiny_model(model_type)
     stock = with_lora(copy.deepcopy(base))
-    use_onednn(base)
+    replace_linears(base)
     policy = with_lora(base)
     policy.load_state_dict(stock.state_dict())
     rows, tokens = rows_from(stock, drift=0.3)  # enough to be clipped

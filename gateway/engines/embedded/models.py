@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import transformers
 
-from rolltap.gateway.engines.embedded.onednn import use_onednn
+from rolltap.gateway.engines.embedded.linear import replace_linears
 
 # Plain causal attention and a plain linear head, so that sequences can share a prefix under a tree mask.
 # Each is tested against the unshared computation.
@@ -29,5 +29,5 @@ def load_model(name: str, device: str, dtype: str) -> Any:
         dtype = "bfloat16" if device != "cpu" and torch.cuda.is_bf16_supported() else "float32"
     transformers.logging.disable_progress_bar()
     model: Any = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=getattr(torch, dtype))
-    use_onednn(model.to(device))
+    replace_linears(model.to(device))
     return model.requires_grad_(False).eval()
