@@ -70,7 +70,8 @@ def test_the_base_install_has_no_torch_and_says_how_to_get_the_rest(wheel, tmp_p
 def test_serve_and_train_run_on_shipped_configs(install, wheel, tmp_path, source):
     if source == "git" and not (CHECKOUT / ".git").exists():
         pytest.skip("this is not a git checkout")
-    program = install(f"rolltap[train] @ {'git+' + CHECKOUT.as_uri() if source == 'git' else wheel.as_uri()}")
+    url = CHECKOUT.as_uri().replace("file://", "git+file://localhost") if source == "git" else wheel.as_uri()
+    program = install(f"rolltap[train] @ {url}")
     with (
         serving("--model", MODEL, cwd=tmp_path, program=[program]) as (_, url),
         openai.OpenAI(base_url=f"{url}/v1", api_key="none") as client,
