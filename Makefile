@@ -37,4 +37,4 @@ lint: setup ## Check style, types, and which folder imports which
 	@rm -rf build/typing && mkdir -p build/typing/rolltap
 	@ln -s $(addprefix ../../../,$(FOLDERS) $(wildcard rolltap/*.py) rolltap/py.typed) build/typing/rolltap
 	cd build/typing && ../../$(BIN)/mypy --strict --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p rolltap
-	cd build/typing && ../../$(BIN)/lint-imports --config ../../pyproject.toml --no-cache
+	cd build/typing && ../../$(BIN)/lint-imports ../../pyproject.toml --no-cache --no-logo

@@ -147,9 +147,8 @@ class Episodes:
             if failure := episode.failure or next(failed, None):
                 episode.row = replace(episode.row, status="error", detail=failure)
             elif not episode.history.calls and status != "error":
-                cause = (
-                    f"The gateway refused it: {episode.refusal}." if episode.refusal else "Does it use the base URL?"
-                )
+                cause = "Does it use the base URL?" if status == "done" else None
+                cause = f"The gateway refused it: {episode.refusal}." if episode.refusal else cause
                 detail = " ".join(filter(None, ["the agent made no model call.", cause, detail]))
                 episode.row = replace(episode.row, status="error", detail=detail)
             await self._writer.append([episode.row])

@@ -24,7 +24,8 @@ from rolltap.traces.settings import validated
 from rolltap.traces.types import Score
 from rolltap.verifiers.base import score_attempt
 
-_FENCED = re.compile(r"^```(?:python3?|py)?[ \t]*\r?\n(.*?)^```", re.DOTALL | re.MULTILINE)
+_FENCED = re.compile(r"^```(\w*)[ \t]*\r?\n(.*?)^```", re.DOTALL | re.MULTILINE)
+_FUTURE = re.compile(r"^from __future__ import [\w, ]+\r?\n", re.MULTILINE)
 
 
 class _Answer(BaseModel):
@@ -32,13 +33,18 @@ class _Answer(BaseModel):
     completion: str
 
 
+def _source(start: str, completion: str) -> str:
+    blocks = (code for tag, code in _FENCED.findall(completion) if tag.lower() in ("", "py", "python", "python3"))
+    code = next(blocks, completion)
+    return "".join(_FUTURE.findall(code)) + start + _FUTURE.sub("", code)  # such imports must come first
+
+
 async def score_answer(task: Task, completion: str, sandbox: Sandbox) -> list[Score]:
     """Code goes into the task's answer file, and a shell task's answer is run as a script."""
     with scratch_folder() as workspace:
         task.lay_out(workspace)
         if task.answer_file:
-            fenced = _FENCED.search(completion)
-            source = (task.files.get(task.answer_file) or "") + (fenced[1] if fenced else completion)
+            source = _source(task.files.get(task.answer_file) or "", completion)
             (workspace / task.answer_file).write_bytes(source.encode(errors="replace"))
         elif task.answer_is_script:
             try:

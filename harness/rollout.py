@@ -1,6 +1,7 @@
 """Run episodes: lay out a workspace, let the agent work, score what it left."""
 
 import asyncio
+import os
 import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -36,13 +37,14 @@ class Rollouts:
     ) -> list[str]:
         """A group of episodes for each task. Returns their ids, by which the trace store has the rest."""
         slots = asyncio.Semaphore(self.concurrency)
+        scoring = asyncio.Semaphore(2 * (os.cpu_count() or 1))  # or correct code would time out waiting for a core
         seeds = random.Random(sampling.seed)
         label = "-".join(map(str, metadata.values()))
 
         async def one(index: int, seed: int) -> str:
             async with slots:
                 episode_id = await self._episode(
-                    tasks[index], f"{label}-{index}", replace(sampling, seed=seed), metadata
+                    tasks[index], f"{label}-{index}", replace(sampling, seed=seed), metadata, scoring
                 )
             progress()
             return episode_id
@@ -55,7 +57,9 @@ class Rollouts:
             raise errors.exceptions[0] from None
         return [task.result() for task in running]
 
-    async def _episode(self, task: Task, group_id: str, sampling: Sampling, metadata: Mapping[str, Any]) -> str:
+    async def _episode(
+        self, task: Task, group_id: str, sampling: Sampling, metadata: Mapping[str, Any], scoring: asyncio.Semaphore
+    ) -> str:
         endpoint = await self.gateway.open(task.task_id, group_id, dict(metadata), sampling)
         with scratch_folder() as workspace:
             try:
@@ -65,7 +69,9 @@ class Rollouts:
             except Exception as error:
                 ending = Ending("", "error", describe(error))
             if await self.gateway.end(endpoint.episode_id, ending.status, ending.detail) != "error":
-                for score in await score_attempt(task.verifiers, task.attempt(ending.answer, workspace), self.sandbox):
+                async with scoring:
+                    scores = await score_attempt(task.verifiers, task.attempt(ending.answer, workspace), self.sandbox)
+                for score in scores:
                     await self.gateway.score(endpoint.episode_id, score)
         return endpoint.episode_id
 

@@ -1,8 +1,10 @@
 """The default sandbox: its own files, processes and network, through bubblewrap."""
 
+import os
 import shutil
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 from rolltap.sandbox.base import Command, Outcome, SandboxError, SandboxSettings
@@ -35,10 +37,10 @@ class Bubblewrap:
         argv = ["env", *(f"{key}={value}" for key, value in env.items()), *announced(argv)]
         if command.bridge:
             argv = [*script("relay.py"), str(PORT), SOCKET, *argv]
-        with leased_user(command.workspace) if self._as_root else nullcontext() as uid:
-            outer = [self._program, *self._isolation(), *self._files(command), "--", *_becoming(uid)]
+        with leased_user(command.workspace) if self._as_root else nullcontext() as uid, _etc(uid) as made_up:
+            outer = [self._program, *self._isolation(), *self._files(command, made_up), "--", *_becoming(uid)]
             launch = Launch([*outer, *limited(self._limits), *argv], {"PATH": search_path()}, tree)
-            return await supervise(launch, command, self._limits)
+            return await supervise(launch, replace(command, pass_fds=[*command.pass_fds, *made_up]), self._limits)
 
     def _isolation(self) -> list[str]:
         options = ["--unshare-ipc", "--unshare-pid", "--unshare-net", "--unshare-uts", "--unshare-cgroup-try"]
@@ -48,7 +50,7 @@ class Bubblewrap:
         # Enough to enter the workspace and change user. setpriv gives them up before the command starts.
         return options + [f for c in ("SETUID", "SETGID", "DAC_READ_SEARCH") for f in ("--cap-add", f"CAP_{c}")]
 
-    def _files(self, command: Command) -> Iterator[str]:
+    def _files(self, command: Command, made_up: dict[int, str]) -> Iterator[str]:
         yield from ("--proc", "/proc", "--dev", "/dev")
         for folder in ("/tmp", "/dev/shm"):
             yield from ("--perms", "1777", "--size", str(self._limits.file_mb << 20), "--tmpfs", folder)
@@ -62,10 +64,30 @@ class Bubblewrap:
                         yield from ("--dir", str(parent))
                 yield from ("--ro-bind", str(path), str(path))
                 bound.append(path)
+        for descriptor, name in made_up.items():
+            yield from ("--perms", "0644", "--file", str(descriptor), name)
         if command.bridge:
             yield from ("--dir", "/run", "--ro-bind", str(command.bridge), SOCKET)
         yield from ("--bind", str(command.workspace), WORKSPACE, "--chdir", WORKSPACE)
         yield from ("--remount-ro", "/dev", "--remount-ro", "/")
+
+
+@contextmanager
+def _etc(uid: int | None) -> Iterator[dict[int, str]]:
+    """Files that programs expect, with nothing of the host's in them: their descriptors, and where each belongs."""
+    user, group = (uid, uid) if uid else (os.getuid(), os.getgid())
+    texts = {
+        "/etc/passwd": f"agent:x:{user}:{group}::/tmp:/bin/sh\n",
+        "/etc/group": f"agent:x:{group}:\n",
+        "/etc/hosts": "127.0.0.1 localhost sandbox\n",
+    }
+    with ExitStack() as stack:
+        files = {}
+        for name, text in texts.items():
+            stack.callback(os.close, descriptor := os.memfd_create("etc"))
+            os.pwrite(descriptor, text.encode(), 0)
+            files[descriptor] = name
+        yield files
 
 
 def _becoming(uid: int | None) -> list[str]:

@@ -19,7 +19,7 @@ def with_port(command: Command, port: int | None, home: Path | str) -> tuple[lis
     def filled(text: str) -> str:
         return text.replace(BRIDGE_PORT, str(port)) if port else text
 
-    env = {"PATH": search_path(), "HOME": str(home), "TMPDIR": str(home), "LANG": "C.UTF-8"}
+    env = {"PATH": search_path(), "HOME": str(home), "TMPDIR": str(home), "LANG": "C.UTF-8", "USER": "agent"}
     env |= {"PYTHONDONTWRITEBYTECODE": "1", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
     return [filled(part) for part in command.argv], env | {key: filled(value) for key, value in command.env.items()}
 

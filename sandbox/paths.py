@@ -30,6 +30,8 @@ def program_paths(program: Path) -> list[Path]:
             paths += [root, python.resolve().parent.parent]
             while python.is_symlink():  # each link on the way must be there too
                 paths.append(python := Path(os.path.normpath(python.parent / python.readlink())))
+        elif any(root.glob("lib/python3*/os.py")):  # a whole installation, as pyenv and conda make
+            paths.append(root)
     return [path for path in dict.fromkeys(paths) if path != Path("/")]
 
 

@@ -28,8 +28,8 @@ class Launch:
 
 
 def announced(argv: Sequence[str]) -> list[str]:
-    """Writes a byte just before the command starts, which tells a failed sandbox from a failed command."""
-    return ["/bin/sh", "-c", 'printf "\\001" >&2; exec "$@"', "sh", *argv]
+    """Waits for a line from `supervise`, then writes a byte, which tells a failed sandbox from a failed command."""
+    return ["/bin/sh", "-c", 'read -r _; printf "\\001" >&2; exec "$@"', "sh", *argv]
 
 
 def tree(pid: int) -> list[Any]:
@@ -71,6 +71,7 @@ async def supervise(launch: Launch, command: Command, limits: SandboxSettings, c
     loop = asyncio.get_running_loop()
     deadline = loop.time() + command.seconds
     try:
+        command.workspace.chmod(0o700)  # an earlier command may have closed it, and that must not read as our fault
         transport, watch = await loop.subprocess_exec(
             lambda: _Watch(limits.output_kb << 10),
             *launch.argv,
@@ -84,9 +85,12 @@ async def supervise(launch: Launch, command: Command, limits: SandboxSettings, c
     pid = transport.get_pid()
     exceeded: Limit | None = None
     try:
-        stdin: Any = transport.get_pipe_transport(0)
-        stdin.write(command.stdin)
-        stdin.close()
+        pipes: list[Any] = [transport.get_pipe_transport(number) for number in range(3)]
+        for pipe in pipes:
+            with suppress(ValueError):  # it has already closed
+                os.fchmod(pipe.get_extra_info("pipe").fileno(), 0o666)  # so that another user can open /dev/stdout
+        pipes[0].write(b"\n" + command.stdin)
+        pipes[0].close()
         while not exceeded and not await _happens(watch.over, min(POLL_SECONDS, deadline - loop.time())):
             exceeded = "time" if loop.time() >= deadline else _excess(launch.members(pid), limits)
     finally:

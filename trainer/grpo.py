@@ -86,6 +86,8 @@ class EpisodeTrainer(GRPOTrainer):
             processing_class=transformers.AutoTokenizer.from_pretrained(config.model.name),
         )
         self.remove_callback(transformers.PrinterCallback)
+        if config.train.gradient_checkpointing:
+            policy.activation_checkpointing_enable()  # `train` does too, but a trial step comes before it
         self.packed = supports_tree_mask(policy.config)
         self.current_gradient_accumulation_steps = 1
         self._policy = policy

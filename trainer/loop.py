@@ -8,6 +8,7 @@ over the step's tokens (DAPO); and the ratio's denominator is the sampler's own 
 import asyncio
 import gc
 import json
+import math
 import random
 import shlex
 import shutil
@@ -30,9 +31,9 @@ from rolltap.trainer.advantages import Batch, build_batch
 from rolltap.trainer.curve import draw_curve
 from rolltap.trainer.grpo import EpisodeTrainer, Update, load_policy
 from rolltap.trainer.measure import Measure, write_report
-from rolltap.trainer.run import Run, collector
+from rolltap.trainer.run import NothingScored, Run, collector
 
-MAX_TRIAL_GAP = 0.1  # bfloat16 kernels differ by a few hundredths; beyond this, the engine has another distribution
+MAX_GAP = 0.1  # bfloat16 kernels differ by a few hundredths; beyond this, the engine has another distribution
 
 
 class Training:
@@ -53,6 +54,7 @@ class Training:
         self._validate(0)
         self._trainer.fit(self._collect, self._finish)
 
+        shutil.copytree(self._checkpoint(self._best), self._run.folder / "adapter")
         self._wait(self._episodes.rollouts.gateway.publish(self._checkpoint(self._best), self._best))
         after = self._evaluate("heldout", self._config.train.steps)
         report = {
@@ -86,6 +88,8 @@ class Training:
         with (self._run.folder / "metrics.jsonl").open("a") as file:
             file.write(json.dumps(metrics) + "\n")
         say(_progress_line(metrics, self._config.train.steps))
+        if (update.logprob_gap or 0) > MAX_GAP:
+            say("warning: the engine's log-probabilities are far from the trainer's. Does it apply the adapter?")
         if step % self._config.train.validate_every == 0 or step == self._config.train.steps:
             self._validate(step)
         for old in self._checkpoint(0).parent.iterdir():
@@ -95,10 +99,13 @@ class Training:
     def _validate(self, step: int) -> None:
         """Keep the trained adapter that does best on validation tasks. Held-out tasks decide nothing."""
         if self._run.tasks["validation"]:
-            measure = self._evaluate("validation", step)
-            self._validation[step] = measure.reward
-            say(f"validation, step {step}: {measure}")
-        if not self._best or self._validation.get(step, 0) >= self._validation.get(self._best, 0):
+            try:
+                measure = self._evaluate("validation", step)
+                self._validation[step] = measure.at_worst
+                say(f"validation, step {step}: {measure}")
+            except NothingScored as error:
+                say(f"validation, step {step}: {error}")
+        if not self._best or self._validation.get(step, -math.inf) >= self._validation.get(self._best, -math.inf):
             self._best = step
 
     def _evaluate(self, split: Any, step: int) -> Measure:
@@ -144,7 +151,7 @@ class Training:
         batch = build_batch(traces)
         gap = self._trainer.accumulate(replace(batch, trained=batch.trained + batch.probes, probes=[])).logprob_gap
         self._policy.zero_grad()
-        if gap is None or not gap < MAX_TRIAL_GAP:
+        if gap is None or not gap < MAX_GAP:
             raise RolltapError(
                 f"in a trial step, the engine's log-probabilities were {gap} from the trainer's. "
                 "It needs the same model, and vLLM needs --logprobs-mode processed_logprobs."
@@ -153,7 +160,6 @@ class Training:
 
     def _conclude(self, report: dict[str, Any], before: Measure, after: Measure) -> None:
         folder, model = self._run.folder, self._config.model
-        shutil.copytree(self._checkpoint(self._best), folder / "adapter")
         write_report(folder, report)
         heldout = {0: before.reward, self._best: after.reward}
         draw_curve(folder / "curve.png", self._config.name, self._rewards, self._validation, heldout)

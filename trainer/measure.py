@@ -29,9 +29,15 @@ class Measure:
         rewards = [value for trace in traces if (value := reward(trace)) is not None]
         return cls(len(rewards), len(traces) - len(rewards), fmean(rewards), set(rewards) <= {0, 1})
 
+    @property
+    def at_worst(self) -> float:
+        """With unscored episodes as failures, since a reward function may be raising on bad answers."""
+        return min(self.reward, self.reward * self.n / (self.n + self.unscored))
+
     def __str__(self) -> str:
         value = f"{self.reward:.1%} success" if self.binary else f"mean reward {self.reward:.3f}"
-        return f"{value} in {self.n} episodes" + (f", with {self.unscored} more unscored" if self.unscored else "")
+        unscored = f", with {self.unscored} more unscored (the mean is {self.at_worst:.3f} if those failed)"
+        return f"{value} in {self.n} episodes" + (unscored if self.unscored else "")
 
 
 def write_report(folder: Path, report: dict[str, Any]) -> None:

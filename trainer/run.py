@@ -3,6 +3,8 @@
 import asyncio
 import fcntl
 import secrets
+import shutil
+import sys
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass
@@ -38,6 +40,10 @@ RUN_FORMAT = 1
 _CONFIG_HEADER = "# rolltap run, format "
 
 
+class NothingScored(RolltapError):
+    """Every episode of a batch was lost to a fault."""
+
+
 @dataclass(frozen=True)
 class Run:
     config: Config
@@ -59,12 +65,14 @@ def open_run(config: Config, suffix: str, needs: Sequence[Split]) -> Iterator[Ru
     engine_opener(config.engine.kind)
     agent: Agent = CommandAgent(config.agent) if config.agent.command else ShellAgent(config.agent)
     private = [folder, *([] if config.tasks.source == SHELL else [Path(config.tasks.source)])]
-    if (reward_file := (config.tasks.reward or "").rpartition(":")[0]).endswith(".py"):
-        private.append(Path(reward_file))
+    if source := (config.tasks.reward or "").rpartition(":")[0]:
+        private.append(Path(source if source.endswith(".py") else sys.modules[source].__file__ or source))
     if config.sandbox.kind != "unconfined":
         require_hidden(private, agent)
     if config.model.adapter and config.model.adapter.resolve().is_relative_to(folder.resolve()):
         raise RolltapError(f"model.adapter lies in {folder}, which this run would replace. Give it another name=.")
+    if config.model.device.startswith("cuda") and not (shutil.which("nvidia-smi") or Path("/dev/nvidiactl").exists()):
+        raise RolltapError(f"model.device: {config.model.device} needs an NVIDIA GPU, and this machine shows none")
     read_model_files(config.model.name)
     sandbox = asyncio.run(choose_sandbox(config.sandbox, say))
 
@@ -122,8 +130,11 @@ class Collector:
                 f"{len(unscored)} of {len(traces)} episodes are unscored. Episode {first.episode.episode_id}: {cause}"
             )
             if len(unscored) == len(traces):
-                raise RolltapError(message)
+                raise NothingScored(message)
             say(message)
+        if cut_short := [trace.episode for trace in traces if trace.episode.status in ("crashed", "timeout")]:
+            example = f"Episode {cut_short[0].episode_id}: {cut_short[0].detail or cut_short[0].status}"
+            say(f"{len(cut_short)} of {len(traces)} episodes crashed or timed out, and are scored as left. {example}")
         return traces
 
 

@@ -1,6 +1,7 @@
 """Install, start and stop a vLLM server beside the trainer."""
 
 import asyncio
+import json
 import os
 import signal
 import socket
@@ -31,6 +32,8 @@ class VllmSettings(Settings):
 
 
 def arguments(settings: VllmSettings, model: ModelSettings, lora_rank: int, port: int) -> list[str]:
+    if model.adapter:
+        lora_rank = json.loads((model.adapter / "adapter_config.json").read_bytes())["r"]
     options = {
         "--host": "127.0.0.1",
         "--port": port,
@@ -39,7 +42,7 @@ def arguments(settings: VllmSettings, model: ModelSettings, lora_rank: int, port
         "--max-model-len": model.context_window,
         "--logprobs-mode": "processed_logprobs",
         "--generation-config": "vllm",
-        "--max-lora-rank": next(rank for rank in LORA_RANKS if rank >= lora_rank),
+        "--max-lora-rank": next(rank for rank in LORA_RANKS if rank >= min(lora_rank, LORA_RANKS[-1])),
         "--max-loras": 2,  # calls in flight finish on the old adapter
     }
     flags = [str(part) for option in options.items() if option[1] is not None for part in option]

@@ -59,7 +59,7 @@ async def score_attempt(verifiers: Sequence[Verifier], attempt: Attempt, sandbox
     for verifier in verifiers:
         try:
             score = await verifier.verify(attempt, sandbox)
-        except (Exception, SystemExit) as error:
+        except Exception as error:
             score = Score(evidence=describe(error))
         scores.append(replace(score, name=verifier.name, tier=verifier.tier))
     return scores

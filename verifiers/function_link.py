@@ -8,6 +8,7 @@ Usage: function_link.py solution|tests SOCKET_FD, with a JSON job on standard in
 
 import builtins
 import collections
+import contextlib
 import json
 import operator
 import os
@@ -177,7 +178,10 @@ def run_tests(link: int, setup: str, names: list[str], tests: str) -> None:
             if frame.tb_frame.f_code.co_filename == "tests":
                 place = " at: " + tests.split("\n")[frame.tb_lineno - 1].strip()[:300]
             frame = frame.tb_next
-        _conclude(False, f"{type(error).__name__}: {error}".removesuffix(": ") + place)
+        said = ""
+        with contextlib.suppress(BaseException):  # the message may be the solution's own object
+            said = str(error)
+        _conclude(False, f"{type(error).__name__}: {said}".removesuffix(": ") + place)
     _conclude(True, "all tests passed")
 
 

@@ -1,7 +1,9 @@
 """Any outside agent, unchanged: a command that runs in the sandbox with its base URL set."""
 
 import os
+import re
 import shutil
+import sys
 from pathlib import Path
 
 from rolltap.harness.agents.base import AgentSettings, Assignment, Ending
@@ -12,11 +14,16 @@ from rolltap.traces.errors import RolltapError
 
 BASE_URL = f"http://127.0.0.1:{BRIDGE_PORT}/v1"
 
+_MISSES_A_FILE = re.compile("No such file|No module named|Cannot find module|Permission denied")
+_HIDDEN_HINT = " (The sandbox hides files that agent.readable does not list. Under root, all must be world-readable.)"
+
 
 class CommandAgent:
     def __init__(self, settings: AgentSettings) -> None:
         name, *arguments = settings.command
-        if not (program := shutil.which(name, path=f"{search_path()}:{os.environ.get('PATH', '')}")):
+        active = [f"{venv}/bin"] if (venv := os.environ.get("VIRTUAL_ENV")) else []
+        folders = [*active, str(Path(sys.executable).parent), os.environ.get("PATH", ""), search_path()]
+        if not (program := shutil.which(name, path=":".join(folders))):
             raise RolltapError(f"agent.command: there is no program {name!r}, or it is not executable")
         self._settings = settings
         self._argv = [os.path.abspath(program), *arguments]
@@ -46,5 +53,6 @@ class CommandAgent:
             detail = f"It went over the limit on {outcome.exceeded}."
             return Ending(answer, "timeout" if outcome.exceeded == "time" else "crashed", detail)
         if outcome.exit_code:
-            return Ending(answer, "crashed", f"It exited with status {outcome.exit_code}: {said}")
+            hint = _HIDDEN_HINT if _MISSES_A_FILE.search(said) else ""
+            return Ending(answer, "crashed", f"{self._argv[0]} exited with status {outcome.exit_code}: {said}{hint}")
         return Ending(answer)

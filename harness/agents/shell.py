@@ -3,7 +3,8 @@
 import asyncio
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from pathlib import Path
 
 from rolltap.harness.agents.base import AgentSettings, Assignment, Ending
@@ -47,19 +48,30 @@ class ShellAgent:
         messages = [{"role": role, "content": text} for role, text in (*OPENING, ("user", assignment.instruction))]
         reply = ""
         try:
-            async with asyncio.timeout(self._settings.seconds):
+            async with asyncio.timeout(self._settings.seconds) as limit:
                 for _ in range(assignment.max_turns or self._settings.max_turns):
                     if (answer := await self._ask(assignment.endpoint, messages)) is None:
                         return Ending(reply, detail="the context window is full")
                     reply = answer
                     if (command := command_in(reply)).lower().rstrip(".") == "done":
                         break
-                    output = await self._execute(command, assignment)
+                    async with self._slot(limit):
+                        output = await self._execute(command, assignment)
                     messages.append({"role": "assistant", "content": reply})
                     messages.append({"role": "user", "content": OBSERVATION.format(output or "(none)")})
         except TimeoutError:
             return Ending(reply, "timeout")
         return Ending(reply)
+
+    @asynccontextmanager
+    async def _slot(self, limit: asyncio.Timeout) -> AsyncIterator[None]:
+        """The episode's clock stands still while it waits its turn."""
+        now = asyncio.get_running_loop().time
+        left = (limit.when() or 0) - now()
+        limit.reschedule(None)
+        async with self._slots:
+            limit.reschedule(now() + left)
+            yield
 
     async def _ask(self, endpoint: Endpoint, messages: list[dict[str, str]]) -> str | None:
         body = {"model": "policy", "messages": messages, "stop": ["\n"] if self._settings.one_line else None}
@@ -76,10 +88,9 @@ class ShellAgent:
     async def _execute(self, command: str, assignment: Assignment) -> str:
         if len(command.encode()) > 120_000:
             return "the command is too long"
-        async with self._slots:
-            outcome = await assignment.sandbox.run(
-                Command(["bash", "-c", "--", command], assignment.workspace, self._settings.command_seconds)
-            )
+        outcome = await assignment.sandbox.run(
+            Command(["bash", "-c", "--", command], assignment.workspace, self._settings.command_seconds)
+        )
         output = (outcome.stdout + outcome.stderr).strip()
         if len(output) > OUTPUT_CHARACTERS:
             output = f"{output[: OUTPUT_CHARACTERS // 2]}\n[...]\n{output[-OUTPUT_CHARACTERS // 2 :]}"

@@ -49,7 +49,8 @@ class _Own(BaseModel):
     @field_validator("files")
     @classmethod
     def _inside_workspace(cls, files: dict[str, str | None]) -> dict[str, str | None]:
-        for name in files:
+        for name, text in files.items():
+            (name + (text or "")).encode()  # a JSON escape can spell half a surrogate pair
             path = PurePosixPath(name)
             if path.is_absolute() or ".." in path.parts or not path.parts or "\0" in name:
                 raise ValueError(f"{name!r} is not a path inside the workspace")

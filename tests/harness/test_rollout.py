@@ -83,6 +83,13 @@ async def test_running_out_of_turns_time_or_context_is_scored_on_what_was_left(r
     assert (context.episode.detail, reward(context)) == ("the context window is full", 0)
 
 
+async def test_waiting_for_a_core_does_not_use_up_an_episodes_time(rig, episodes, monkeypatch):
+    monkeypatch.setattr("os.cpu_count", lambda: 0.5)  # one command at a time
+    rig.engine.default = "sleep 1"
+    traces = await episodes(ShellAgent(AgentSettings(max_turns=1, seconds=3)), count=4)
+    assert {trace.episode.status for trace in traces} == {"done"}
+
+
 async def test_a_fault_of_the_engine_or_the_sandbox_leaves_the_episode_unscored(rig, episodes):
     class Broken:
         async def run(self, command):

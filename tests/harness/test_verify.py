@@ -33,8 +33,9 @@ def test_one_line_for_each_sample_in_order(verify):
         ("add", "    return a + b"),
         ("add", "Here it is:\n```python\ndef add(a, b):\n    return a + b\n```\nDone."),
         ("7", ""),
+        ("add", "```bash\nls\n```\nThen:\n```py\nfrom __future__ import annotations\nadd = int.__add__\n```"),
     ]
-    assert verify(answers) == [(7, 1), ("add", 0), ("add", 1), ("add", 1), ("7", 0)]
+    assert verify(answers) == [(7, 1), ("add", 0), ("add", 1), ("add", 1), ("7", 0), ("add", 1)]
 
 
 def test_an_unknown_task_is_named_before_anything_runs(verify, tmp_path):

@@ -164,3 +164,16 @@ async def test_unconfined_takes_an_explicit_setting(namespaces_forbidden, monkey
         await choose_sandbox(SandboxSettings(), print)
     sandbox = await choose_sandbox(SandboxSettings(kind="unconfined"), print)
     assert (await sandbox.run(Command(["pwd"], workspace, 20))).stdout.strip() == str(workspace)
+
+
+async def test_a_command_cannot_lock_the_next_one_out_of_the_workspace(run):
+    await run("chmod 000 .")
+    assert (await run("touch a && ls")).stdout == "a\n"
+
+
+async def test_what_ordinary_programs_expect_is_there(run, request):
+    outcome = await run("cat /dev/stdin >/dev/stdout; echo b >/dev/stderr", stdin=b"a")
+    assert (outcome.stdout, outcome.stderr) == ("a", "b\n")
+    assert (await run("import getpass; print(getpass.getuser())", python=True)).stdout == "agent\n"
+    if "bubblewrap" in request.node.name:
+        assert (await run("whoami; getent hosts 127.0.0.1")).stdout.split()[:3] == ["agent", "127.0.0.1", "localhost"]

@@ -98,10 +98,11 @@ def test_gradient_checkpointing_recomputes_and_changes_nothing(tiny_model, tmp_p
         rows, tokens = rows_from(policy)
         policy.get_decoder().layers[0].mlp.register_forward_pre_hook(lambda *_, passes=passes: passes.append(1))
         trainer = trainer_for(policy, tmp_path, f"train.gradient_checkpointing={checkpointing}", "train.steps=1")
-        batch = Batch(rows, [], tokens, 2, 0)
+        trainer.accumulate(batch := Batch(rows, [], tokens, 2, 0))  # as the trial step does
+        policy.zero_grad()
         trainer.fit(lambda _, batch=batch: batch, lambda _, update, updates=updates: updates.append(update))
         results.append((len(passes), updates[0].gradient_norm))
-    assert results == [(1, results[0][1]), (2, pytest.approx(results[0][1]))]
+    assert results == [(2, results[0][1]), (4, pytest.approx(results[0][1]))]
 
 
 def test_a_step_in_which_every_group_ties_is_measured_and_moves_nothing(tiny_model, tmp_path):

@@ -53,6 +53,10 @@ async def test_a_cheat_is_a_failure_and_not_an_error(score, cheat):
     assert (await score(CHEATS[cheat])).value == 0
 
 
+async def test_a_result_that_cannot_be_printed_is_still_a_failure(score):
+    assert (await score("def double(x):\n    return 10**5000", "r = double(1)\nassert r == 2, r")).value == 0
+
+
 async def test_a_loop_is_a_failure(score):
     result = await score("def double(x):\n    while True: pass", seconds=1)
     assert (result.value, result.evidence) == (0, "over the limit on time")

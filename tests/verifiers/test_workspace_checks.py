@@ -1,4 +1,6 @@
 import os
+import sys
+import threading
 
 import pytest
 
@@ -54,9 +56,21 @@ async def test_a_reward_function_may_be_plain_or_async(attempt):
 
 @pytest.mark.parametrize(
     "function",
-    [lambda _: None, lambda _: "1", lambda _: float("nan"), lambda _: 1 / 0, lambda _: __import__("sys").exit(0)],
+    [
+        lambda _: None,
+        lambda _: "1",
+        lambda _: float("nan"),
+        lambda _: 1 / 0,
+        lambda _: sys.exit(0),
+        lambda _: next(iter([])),
+    ],
 )
 async def test_a_broken_reward_function_is_not_a_zero(attempt, function):
     result = await score(RewardFunction(function), attempt)
     assert result.value is None
     assert result.evidence
+
+
+async def test_a_reward_function_that_hangs_leaves_no_value(attempt):
+    result = await score(RewardFunction(lambda _: threading.Event().wait(5), seconds=0.05), attempt)
+    assert (result.value, "did not return" in result.evidence) == (None, True)
