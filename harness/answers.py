@@ -66,6 +66,8 @@ async def verify(
         answers.append(answer := validated(_Answer, row, place))
         if str(answer.task_id) not in tasks:
             raise RolltapError(f"{place}: there is no task {answer.task_id!r} in {source.source}")
+    if not answers:
+        raise RolltapError(f"{samples}: there are no samples in it")
     out.parent.mkdir(parents=True, exist_ok=True)
     sandbox = await choose_sandbox(limits, say)
     slots = asyncio.Semaphore(os.cpu_count() or 1)

@@ -1,6 +1,7 @@
 """The command line: parsing and wiring. Each command imports what it needs, so that the others start fast."""
 
 import asyncio
+import io
 import os
 import signal
 import sys
@@ -175,6 +176,8 @@ def _interrupt(_number: int, frame: FrameType | None) -> None:
 
 def main() -> None:
     signal.signal(signal.SIGTERM, _interrupt)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model's text may not fit the terminal's encoding
     # By default torch's idle threads spin 30 times as long, on cores that sandboxes and other programs need.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     try:

@@ -43,6 +43,10 @@ def test_an_unknown_task_is_named_before_anything_runs(verify, tmp_path):
     assert not (tmp_path / "out.jsonl").exists()
 
 
+def test_an_empty_samples_file_is_an_error(verify):
+    assert "no samples" in verify([], ok=False)
+
+
 def test_the_output_cannot_replace_an_input(verify):
     assert "--out" in verify([("add", "")], out="samples.jsonl", ok=False)
 

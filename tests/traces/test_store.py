@@ -169,3 +169,9 @@ def test_the_highest_tier_decides_and_a_broken_verifier_is_not_a_zero():
     assert reward_of([replace(judge, value=None), Score(tier="formal", value=1.0)]) == 1.0
     assert reward_of([]) is None
     assert reward(Trace(Episode(episode_id="e", status="error"), (), (judge,))) is None
+
+
+async def test_show_spells_out_what_the_terminal_cannot_take(tmp_path, cli, monkeypatch):
+    await (await written(tmp_path / "t")).close()
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    assert r"break \x00 \U0001f9a9" in cli("traces", "show", "t").stdout
