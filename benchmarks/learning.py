@@ -32,7 +32,7 @@ def resident(process: psutil.Process) -> int:
     total = 0
     for member in process.children(recursive=True):
         with suppress(psutil.Error):
-            if member.ppid() == process.pid or member.cmdline() != member.parent().cmdline():  # not a fork before exec
+            if member.cmdline() != psutil.Process(member.ppid()).cmdline():  # else a fork, which shares its memory
                 total += member.memory_info().rss
     return total
 

@@ -12,7 +12,7 @@ from rolltap.gateway.engines.embedded.prefix_tree import ROOT, PrefixTree
 
 PASS_TOKENS = 512  # new tokens in one forward pass
 BLOCK_SEQUENCES = 24  # each query is scored against the keys of this many sequences, and masked down to its own
-CACHE_BYTES = 1 << 30  # or one context window, if that is more
+CACHE_BYTES = 1 << 29  # or one context window, if that is more
 
 
 @dataclass(eq=False)
