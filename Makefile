@@ -21,7 +21,7 @@ ifeq ($(GPU),)
 	$(BIN)/pip install -q --no-deps '$(TORCH)+cpu' 2>/dev/null \
 		|| $(BIN)/pip install -q --no-deps '$(TORCH)+cpu' --index-url https://download.pytorch.org/whl/cpu
 endif
-	$(BIN)/pip install -q --disable-pip-version-check -c constraints.txt -e '.[train,dev]'
+	$(BIN)/pip install -q --disable-pip-version-check -c constraints.txt -e '.[train,hosted,dev]'
 	@touch $@
 
 train: setup ## Train, and report held-out success. CONFIG=FILE takes your own; ARGS='key.path=value ...' overrides
@@ -35,6 +35,6 @@ lint: setup ## Check style, types, and which folder imports which
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	@rm -rf build/typing && mkdir -p build/typing/rolltap
-	@ln -s $(addprefix ../../../,$(FOLDERS) $(wildcard rolltap/*.py) rolltap/py.typed) build/typing/rolltap
+	@ln -s $(addprefix ../../../,$(FOLDERS) $(wildcard rolltap/*.py) rolltap/commands rolltap/py.typed) build/typing/rolltap
 	cd build/typing && ../../$(BIN)/mypy --strict --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p rolltap
 	cd build/typing && ../../$(BIN)/lint-imports ../../pyproject.toml --no-cache --no-logo

@@ -2,9 +2,11 @@
 
 import json
 import re
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import msgspec
+from msgspec import Struct
 
 from rolltap.gateway.types import Refusal
 
@@ -37,3 +39,23 @@ def typed(data: Any, kind: type[T]) -> T:
     except msgspec.ValidationError as error:
         place = re.search(r"at `\$\.?(.*)`$", str(error)) or re.search(r"field `(.*)`$", str(error))
         raise Refusal("invalid", str(error).replace("`$.", "`"), place[1] if place else None) from error
+
+
+def unread(raw: Any, value: Any, path: str = "") -> Iterator[str]:
+    """The fields of the raw body that have a value and no place in the typed one."""
+    if isinstance(value, list):
+        for raw_item, item in zip(raw, value, strict=True):
+            yield from unread(raw_item, item, path)
+    elif isinstance(value, Struct):
+        names = value.__struct_encode_fields__
+        for key, item in raw.items():
+            if key in names:
+                if isinstance(item, (dict, list)):
+                    yield from unread(item, getattr(value, value.__struct_fields__[names.index(key)]), f"{path}{key}.")
+            elif item not in (None, [], {}) and key != value.__struct_config__.tag_field:
+                yield path + key
+
+
+def as_json(value: Any) -> str | None:
+    """Text is taken to be JSON already."""
+    return value if value is None or isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -11,7 +11,7 @@ from aiohttp.typedefs import Handler
 from rolltap.gateway.access import Access
 from rolltap.gateway.admin import AdminRoutes
 from rolltap.gateway.calls import Gateway
-from rolltap.gateway.dialects.base import Dialect
+from rolltap.gateway.dialects.base import Dialect, Route
 from rolltap.gateway.dialects.chat import ChatDialect
 from rolltap.gateway.types import Event, Finished, Refusal
 from rolltap.traces.errors import RolltapError, describe
@@ -53,14 +53,14 @@ def build_app(gateway: Gateway, admin_key: str | None = None) -> web.Application
     app.add_routes([web.get("/health", health), *AdminRoutes(gateway, access).routes()])
     for prefix in ("", "/e/{episode}"):
         app.add_routes([web.get(f"{prefix}/v1/models", models), web.get(f"{prefix}/v1/models/{{model:.+}}", models)])
-        app.add_routes([web.post(prefix + d.path, partial(_call, gateway, access, d)) for d in DIALECTS])
+        app.add_routes([web.post(prefix + p, partial(_call, gateway, access, d)) for d in DIALECTS for p in d.paths])
     return app
 
 
 async def _call(gateway: Gateway, access: Access, dialect: Dialect, http: web.Request) -> web.StreamResponse:
     episode_id = access.episode(http)
-    request = dialect.parse(await http.read())
-    encoder = dialect.encoder(request, gateway.model)
+    encoder = dialect.parse(await http.read(), Route(http.path, http.match_info, http.query, gateway.model))
+    request = encoder.request
     response = web.StreamResponse(headers={"Cache-Control": "no-cache"})
     response.content_type = "text/event-stream" if request.stream else "application/json"
 
@@ -108,5 +108,5 @@ async def _errors(request: web.Request, handler: Handler) -> web.StreamResponse:
         if not isinstance(error, RolltapError):
             log.exception("%s failed", request.rel_url.raw_path)
         refusal = Refusal("failed", describe(error))
-    dialect = next((d for d in DIALECTS if request.path.endswith(d.path)), DIALECTS[0])
+    dialect = next((d for d in DIALECTS if request.path.endswith(d.paths)), DIALECTS[0])
     return web.Response(body=dialect.error(refusal), status=status or refusal.status, content_type="application/json")

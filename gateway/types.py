@@ -7,7 +7,9 @@ from msgspec import Struct
 from rolltap.traces.errors import RolltapError
 from rolltap.traces.types import Call, Message, Sampling, Tool, ToolCall
 
-RefusalKind = Literal["invalid", "context", "unauthorized", "forbidden", "not_found", "ended", "too_large", "failed"]
+RefusalKind = Literal[
+    "invalid", "context", "unauthorized", "forbidden", "not_found", "ended", "too_large", "busy", "failed"
+]
 STATUS: dict[RefusalKind, int] = {
     "invalid": 400,
     "context": 400,
@@ -16,6 +18,7 @@ STATUS: dict[RefusalKind, int] = {
     "not_found": 404,
     "ended": 409,
     "too_large": 413,
+    "busy": 429,
     "failed": 503,
 }
 
@@ -37,18 +40,31 @@ class ContextOverflow(Refusal):
         self.window = window
 
 
+class Previous(Struct, frozen=True):
+    """An earlier call, whose history and reply the client does not send again."""
+
+    episode_id: str
+    call_id: str
+    skip: int = 0  # how many of its first messages to leave out
+    at: int = 0  # how many of the request's own messages go before it
+
+
 class Request(Struct, frozen=True, kw_only=True):
     messages: tuple[Message, ...]
+    previous: Previous | None = None
+    prompt: str | tuple[int, ...] | None = None  # in place of messages: sent to the model with no chat template
     tools: tuple[Tool, ...] = ()
-    may_call_tools: bool = True
+    tool_choice: Literal["auto", "none", "required"] = "auto"
+    required_tool: str | None = None
+    response_schema: str | None = None  # JSON Schema
     sampling: Sampling = Sampling()
     n: int = 1
     stream: bool = False
-    stream_usage: bool = False
     model: str = ""
     dialect: str = ""
     template_options: str = "{}"  # JSON
     ignored: tuple[str, ...] = ()
+    repeated: bool = False  # the client says that it sent this before, and got no reply
 
 
 class Text(Struct, frozen=True):
@@ -62,6 +78,14 @@ class Reasoning(Struct, frozen=True):
 Part = Text | Reasoning | ToolCall
 
 
+class Started(Struct, frozen=True):
+    """The first event. It waits for the engine's first answer, so that an early failure gets its own HTTP status."""
+
+    episode_id: str
+    call_id: str  # the first choice's
+    prompt_tokens: int  # 0 if the model is hosted, and has not said yet
+
+
 class Delta(Struct, frozen=True):
     choice: int
     part: Part
@@ -73,4 +97,4 @@ class Finished(Struct, frozen=True):
     calls: tuple[Call, ...]
 
 
-Event = Delta | Finished
+Event = Started | Delta | Finished

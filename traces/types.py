@@ -42,6 +42,14 @@ class ToolCall(Struct, frozen=True):
     arguments: str  # JSON
 
 
+class Image(Struct, frozen=True):
+    """Only a hosted model can be shown one."""
+
+    url: str  # or a data: URL
+    at: int = 0  # how many characters of the message's content come before it
+    detail: str | None = None
+
+
 class Message(Struct, frozen=True):
     role: Role
     content: str = ""
@@ -49,6 +57,7 @@ class Message(Struct, frozen=True):
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str | None = None
     name: str | None = None
+    images: tuple[Image, ...] = ()
 
 
 class Tool(Struct, frozen=True):
@@ -67,6 +76,13 @@ class Sampling(Struct, frozen=True, kw_only=True):
     stop: tuple[str, ...] = ()
 
 
+class SideRule(Struct, frozen=True, forbid_unknown_fields=True):
+    """Marks an agent's calls that are not its work on the task. Each condition that is given must hold."""
+
+    model: str | None = None  # the model name that the call asks for
+    phrase: str | None = None  # in a system message, or in the last message if that is the user's
+
+
 class Call(Struct, frozen=True, kw_only=True, tag="calls", tag_field="table"):
     """One model request and its reply. It holds only what its parent does not.
 
@@ -81,11 +97,14 @@ class Call(Struct, frozen=True, kw_only=True, tag="calls", tag_field="table"):
     status: CallStatus = "delivered"
     error: str | None = None
     purpose: Purpose = "task"
+    trainable: bool = True  # a hosted model gives no ids
 
     shared_tokens: int = 0
     prompt_ids: tuple[TokenId, ...] = ()
     sampled_ids: tuple[TokenId, ...] = ()
     logprobs: tuple[LogProb, ...] = ()
+    prompt_tokens: int = 0  # the whole prompt's count. With no ids, the provider's
+    completion_tokens: int = 0
 
     shared_messages: int = 0
     messages: tuple[Message, ...] = ()  # the client's own
@@ -93,6 +112,7 @@ class Call(Struct, frozen=True, kw_only=True, tag="calls", tag_field="table"):
     tools: tuple[Tool, ...] | None = None  # None: the parent's
     reply: Message = Message("assistant")
     finish_reason: FinishReason | None = None
+    stop_string: str | None = None  # the one that ended the reply
     malformed: bool = False  # the reply holds a tool call that does not parse
     ignored: tuple[str, ...] = ()  # request fields that had no effect
     history_hash: str = ""  # of the history with the reply; finds the call that a request continues
@@ -104,6 +124,7 @@ class Call(Struct, frozen=True, kw_only=True, tag="calls", tag_field="table"):
     tokenizer_hash: str = ""
     template_hash: str = ""
     template_options: str = "{}"  # JSON
+    response_schema: str | None = None  # the JSON Schema that the engine held the reply to
     sampling: Sampling = Sampling()
     requested_sampling: Sampling = Sampling()
 
@@ -128,6 +149,7 @@ class Episode(Struct, frozen=True, kw_only=True, tag="episodes", tag_field="tabl
     status: EpisodeStatus = "open"
     detail: str | None = None
     sampling: Sampling | None = None  # the run's settings, which win over the agent's
+    side_calls: tuple[SideRule, ...] = ()
     metadata: str = "{}"  # JSON
     started_at: datetime = field(default_factory=now)
     recorded_at: datetime = field(default_factory=now)

@@ -1,26 +1,51 @@
 """What the server needs from a dialect."""
 
-from typing import Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from rolltap.gateway.types import Event, Finished, Refusal, Request
 
 
-class Encoder(Protocol):
-    """Writes the reply to one request."""
+class Route(NamedTuple):
+    """What a request says outside its body."""
 
+    path: str
+    parts: Mapping[str, str]  # the {names} in the dialect's path
+    query: Mapping[str, str]
+    model: str  # the served one, for a request that names none
+
+
+class Exchange(ABC):
+    """One request, and the writer of its reply."""
+
+    request: Request
+    stream_type = "text/event-stream"
+
+    @abstractmethod
     def whole(self, finished: Finished) -> bytes: ...
 
+    @abstractmethod
     def event(self, event: Event) -> bytes:
-        """Server-sent events."""
+        """The next bytes of a stream, if any. Nothing before `Finished` may let a client take the reply as whole."""
 
-    def error_event(self, refusal: Refusal) -> bytes: ...
+    @abstractmethod
+    def error_event(self, refusal: Refusal) -> bytes:
+        """Ends a stream that has begun."""
+
+    def counted(self, tokens: int) -> bytes:
+        """The reply on one of the dialect's `count_paths`."""
+        raise NotImplementedError
 
 
-class Dialect(Protocol):
-    path: str
+class Dialect(ABC):
+    paths: tuple[str, ...]  # as aiohttp writes routes
+    count_paths: tuple[str, ...] = ()
 
-    def parse(self, body: bytes) -> Request: ...
+    @abstractmethod
+    def parse(self, body: bytes, route: Route) -> Exchange:
+        """Raises nothing but `Refusal`, whatever the body holds."""
 
-    def encoder(self, request: Request, model: str) -> Encoder: ...
-
-    def error(self, refusal: Refusal) -> bytes: ...
+    @abstractmethod
+    def error(self, refusal: Refusal) -> bytes:
+        """The body that goes with `refusal.status`."""

@@ -4,14 +4,14 @@ import json
 import secrets
 import time
 from collections import Counter
-from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
-from rolltap.gateway.bodies import read_json, typed
-from rolltap.gateway.types import ContextOverflow, Event, Finished, Reasoning, Refusal, Request, Text
+from rolltap.gateway.bodies import as_json, read_json, typed, unread
+from rolltap.gateway.dialects.base import Dialect, Exchange, Route
+from rolltap.gateway.types import ContextOverflow, Event, Finished, Reasoning, Refusal, Request, Started, Text
 from rolltap.traces.types import Call, Message, Sampling, Tool, ToolCall
 
 _Count = Annotated[int, Meta(ge=1, le=2**63 - 1)]
@@ -75,20 +75,6 @@ class _Body(Struct):
     chat_template_kwargs: dict[str, Any] | None = None
 
 
-def _unread(raw: Any, value: Any, path: str = "") -> Iterator[str]:
-    """The fields of the raw body that have a value and no place in the typed one."""
-    if isinstance(value, list):
-        for raw_item, item in zip(raw, value, strict=True):
-            yield from _unread(raw_item, item, path)
-    elif isinstance(value, Struct):
-        for key, item in raw.items():
-            if key in value.__struct_fields__:
-                if isinstance(item, dict | list):
-                    yield from _unread(item, getattr(value, key), f"{path}{key}.")
-            elif item not in (None, [], {}) and (path, key) != ("messages.tool_calls.", "type"):
-                yield path + key
-
-
 def _message(message: _Message, place: str) -> Message:
     content = message.content
     if content is None and message.role != "assistant":
@@ -104,33 +90,29 @@ def _message(message: _Message, place: str) -> Message:
         content or "",
         message.reasoning_content or message.reasoning or "",
         tuple(
-            ToolCall(c.id or "", c.function.name, _json(c.function.arguments) or "") for c in message.tool_calls or ()
+            ToolCall(c.id or "", c.function.name, as_json(c.function.arguments) or "") for c in message.tool_calls or ()
         ),
         message.tool_call_id,
         message.name,
     )
 
 
-def _json(value: str | dict[str, Any] | None) -> str | None:
-    return json.dumps(value, ensure_ascii=False) if isinstance(value, dict) else value
+class ChatDialect(Dialect):
+    paths = ("/v1/chat/completions",)
 
-
-class ChatDialect:
-    path = "/v1/chat/completions"
-
-    def parse(self, body: bytes) -> Request:
+    def parse(self, body: bytes, route: Route) -> Exchange:
         raw = read_json(body)
         wire = typed(raw, _Body)
-        ignored = set(_unread(raw, wire))
+        ignored = set(unread(raw, wire)) - {"messages.tool_calls.type"}
         if wire.tool_choice not in (None, "auto", "none"):
             ignored.add("tool_choice")
         stops = [wire.stop] if isinstance(wire.stop, str) else wire.stop or []
-        return Request(
+        request = Request(
             messages=tuple(_message(message, f"messages[{index}]") for index, message in enumerate(wire.messages)),
             tools=tuple(
-                Tool(t.function.name, t.function.description, _json(t.function.parameters)) for t in wire.tools or ()
+                Tool(t.function.name, t.function.description, as_json(t.function.parameters)) for t in wire.tools or ()
             ),
-            may_call_tools=wire.tool_choice != "none",
+            tool_choice="none" if wire.tool_choice == "none" else "auto",
             sampling=Sampling(
                 temperature=wire.temperature,
                 top_p=wire.top_p,
@@ -140,25 +122,23 @@ class ChatDialect:
             ),
             n=wire.n or 1,
             stream=bool(wire.stream),
-            stream_usage=bool(wire.stream_options and wire.stream_options.include_usage),
             model=wire.model or "",
             dialect="chat",
             template_options=json.dumps(wire.chat_template_kwargs or {}, sort_keys=True),
             ignored=tuple(sorted(ignored)),
         )
-
-    def encoder(self, request: Request, model: str) -> "ChatEncoder":
-        return ChatEncoder(request, model)
+        return ChatExchange(request, route.model, bool(wire.stream_options and wire.stream_options.include_usage))
 
     def error(self, refusal: Refusal) -> bytes:
         return _error(refusal)
 
 
-class ChatEncoder:
-    def __init__(self, request: Request, model: str) -> None:
+class ChatExchange(Exchange):
+    def __init__(self, request: Request, model: str, stream_usage: bool) -> None:
+        self.request = request
         self._head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time())}
         self._head["model"] = request.model or model
-        self._stream_usage = request.stream_usage
+        self._stream_usage = stream_usage
         self._begun: set[int] = set()
         self._tool_calls: Counter[int] = Counter()
 
@@ -171,6 +151,8 @@ class ChatEncoder:
         return msgspec.json.encode(self._head | {"object": "chat.completion", "choices": choices, "usage": usage})
 
     def event(self, event: Event) -> bytes:
+        if isinstance(event, Started):
+            return b""
         if isinstance(event, Finished):
             chunks = [self._delta(index, {}, call.finish_reason) for index, call in enumerate(event.calls)]
             if self._stream_usage:

@@ -2,11 +2,13 @@
 
 from collections.abc import AsyncGenerator, Sequence
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Literal, Protocol, runtime_checkable
 
 from msgspec import Struct
 
+from rolltap.gateway.types import Part, Request
 from rolltap.traces.errors import RolltapError
+from rolltap.traces.types import FinishReason, Sampling
 
 
 class EngineError(RolltapError):
@@ -20,6 +22,9 @@ class Generation(Struct, frozen=True):
     temperature: float = 1.0
     top_p: float = 1.0
     seed: int | None = None
+    schema: str | None = None  # JSON Schema for the reply. Set only if the engine `follows_schemas`
+    episode_id: str = ""  # an episode's calls share a prefix, so they do best on one server
+    stream: bool = True  # False: nothing waits on single tokens, so the reply may come in one piece
 
 
 class Tokens(Struct, frozen=True):
@@ -37,11 +42,37 @@ class Tokens(Struct, frozen=True):
 
 class Engine(Protocol):
     context_window: int
+    follows_schemas: bool
 
     def generate(self, generation: Generation) -> AsyncGenerator[Tokens, None]:
         """Sample one reply, all of it from one weight version. Closing the generator cancels the work."""
 
     async def load_adapter(self, path: Path, version: int) -> None:
         """Sample later calls from this LoRA adapter. Calls in flight finish on the weights they began with."""
+
+    async def healthy(self) -> bool:
+        """Whether it can take a call now. Answers within seconds, and never raises."""
+
+    async def close(self) -> None: ...
+
+
+class Outcome(Struct, frozen=True):
+    """How a hosted model's reply ended."""
+
+    finish: FinishReason
+    prompt_tokens: int
+    completion_tokens: int
+    malformed: bool = False
+    ignored: tuple[str, ...] = ()  # what of the request the provider could not take
+
+
+@runtime_checkable
+class HostedEngine(Protocol):
+    """A model behind a provider's API. It takes messages and gives no ids, so its calls cannot be trained on."""
+
+    def answer(self, request: Request, sampling: Sampling) -> AsyncGenerator[Part | Outcome, None]:
+        """One reply, then its outcome. Raises `Refusal` for what the request caused, and `EngineError` otherwise."""
+
+    async def count(self, request: Request) -> int: ...
 
     async def close(self) -> None: ...

@@ -60,6 +60,8 @@ _decode = msgspec.json.Decoder(_Chunk).decode
 
 
 class VllmEngine:
+    follows_schemas = False
+
     def __init__(self, url: str) -> None:
         self.context_window = 0
         self._url = url.rstrip("/").removesuffix("/v1")
@@ -125,6 +127,13 @@ class VllmEngine:
             async with self._request("POST", "/v1/unload_lora_adapter", {"lora_name": old.name}):
                 pass
         self._adapters.append(weights)
+
+    async def healthy(self) -> bool:
+        try:
+            async with self._request("GET", "/health"):
+                return True
+        except EngineError:
+            return False
 
     async def close(self) -> None:
         await self._http.close()

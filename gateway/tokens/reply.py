@@ -17,7 +17,7 @@ class Reply:
         self.logprobs: list[float] = []
         self.weight_version = 0
         self.finish: FinishReason | None = None
-        tools = request.tools if request.may_call_tools else ()
+        tools = () if request.tool_choice == "none" else request.tools
         self.parser = ReplyParser(codec.syntax, tools, codec.reasons, in_reasoning)
         self._codec = codec
         self._stops = request.sampling.stop

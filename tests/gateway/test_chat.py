@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rolltap.gateway.dialects.base import Route
 from rolltap.gateway.dialects.chat import ChatDialect
 from rolltap.gateway.engines.base import EngineError, Tokens
 from rolltap.gateway.types import Refusal
@@ -162,7 +163,11 @@ _FIELDS = st.dictionaries(st.sampled_from(_KEYS), _VALUES, max_size=2)
 @given(_FIELDS, _FIELDS)
 def test_any_body_parses_or_is_refused(top, message):
     try:
-        request = ChatDialect().parse(json.dumps({"messages": [user("x") | message]} | top).encode())
+        request = (
+            ChatDialect()
+            .parse(json.dumps({"messages": [user("x") | message]} | top).encode(), Route("", {}, {}, "m"))
+            .request
+        )
     except Refusal as refusal:
         assert refusal.status == 400
     else:

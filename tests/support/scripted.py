@@ -41,6 +41,7 @@ class ScriptedEngine:
     """Each entry of `script` is one reply: text, or a list of ids, exceptions to raise and events to wait for."""
 
     context_window = 4096
+    follows_schemas = False
 
     def __init__(self, tokenizer, default="ok"):
         self.tokenizer = tokenizer
@@ -71,6 +72,9 @@ class ScriptedEngine:
                     )
         finally:
             self.running -= 1
+
+    async def healthy(self):
+        return True
 
     async def close(self):
         pass

@@ -29,6 +29,8 @@ class _Job:
 
 
 class EmbeddedEngine:
+    follows_schemas = False
+
     def __init__(self, model: Any, context_window: int, runner: Runner | None = None) -> None:
         self.context_window = context_window
         self._model = model
@@ -64,6 +66,9 @@ class EmbeddedEngine:
             if self._driver:
                 await asyncio.shield(self._driver)  # calls in flight finish on the old weights
             await asyncio.get_running_loop().run_in_executor(self._worker, self._load, path, version)
+
+    async def healthy(self) -> bool:
+        return True
 
     async def close(self) -> None:
         self._fail(EngineError("the engine is shutting down"))

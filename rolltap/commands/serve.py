@@ -1,0 +1,44 @@
+"""`rolltap serve`."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from rolltap.commands.traces import LIVE
+from rolltap.traces.display import say
+
+
+def serve(
+    model: Annotated[str, Option(help="A model's name on the hub, or its folder.")],
+    adapter: Annotated[Path | None, Option(help="A trained LoRA adapter's folder.")] = None,
+    engine: Annotated[str | None, Option(help="An outside engine's URL. Without it, the embedded engine.")] = None,
+    engine_kind: Annotated[str | None, Option(help="What runs at --engine.", show_default="vllm")] = None,
+    host: Annotated[str, Option(help="Any but loopback needs ROLLTAP_ADMIN_KEY set.")] = "127.0.0.1",
+    port: Annotated[int, Option(help="0 picks a free one.")] = 8000,
+    traces: Annotated[Path, Option(help="Where calls are recorded.")] = LIVE,
+    device: Annotated[str, Option(help="auto, cpu or cuda.")] = "auto",
+    dtype: Annotated[str, Option(help="auto, float32 or bfloat16.")] = "auto",
+    context_window: Annotated[int | None, Option(help="In tokens.", show_default="the model's")] = None,
+    family: Annotated[str | None, Option(help="Tool calls as hermes, qwen_xml, llama3 or fallback.")] = None,
+) -> None:
+    """Run the gateway, and record every call."""
+    import uvloop
+
+    from rolltap.gateway.serve import serve
+    from rolltap.gateway.settings import GatewaySettings
+    from rolltap.traces.settings import validated
+
+    loading = {"device": device, "dtype": dtype, "context_window": context_window, "family": family}
+    options = {
+        "model": {"name": model, "adapter": adapter} | loading,
+        "engine": {"kind": engine_kind or ("vllm" if engine else "embedded"), "url": engine},
+        "host": host,
+        "port": port,
+        "traces": traces,
+        "admin_key": os.environ.get("ROLLTAP_ADMIN_KEY") or None,
+    }
+    line = "serving {} at {}/v1, with {} tool calls; recording to {}"
+    settings = validated(GatewaySettings, options, "")
+    uvloop.run(serve(settings, lambda url, gateway: say(line.format(model, url, gateway.codec.family, traces))))
