@@ -108,6 +108,15 @@ class TraceWriter:
             self._committer = loop.create_task(self._commit())
         return future
 
+    def mark(self) -> int:
+        return 0
+
+    def changed_elsewhere(self, episode_id: str, mark: int) -> bool:
+        return False
+
+    def alone(self, mark: int) -> bool:
+        return True
+
     async def close(self) -> None:
         if self._committer:
             await self._committer
