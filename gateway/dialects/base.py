@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from rolltap.gateway.types import Event, Finished, Refusal, Request
+from rolltap.gateway.types import Event, Finished, Refusal, RefusalKind, Request
 
 
 class Route(NamedTuple):
@@ -21,6 +21,7 @@ class Exchange(ABC):
 
     request: Request
     stream_type = "text/event-stream"
+    refusals_in_stream: tuple[RefusalKind, ...] = ()  # the API reports these in a stream even before it has begun
 
     @abstractmethod
     def whole(self, finished: Finished) -> bytes: ...

@@ -1,21 +1,44 @@
 """The dialects, and the list of models in each one's shape."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
+from rolltap.gateway.dialects.anthropic import AnthropicDialect
 from rolltap.gateway.dialects.base import Dialect
 from rolltap.gateway.dialects.chat import ChatDialect
+from rolltap.gateway.dialects.completions import CompletionsDialect
+from rolltap.gateway.dialects.gemini import GeminiDialect
+from rolltap.gateway.dialects.responses import ResponsesDialect
 
-DIALECTS: tuple[Dialect, ...] = (ChatDialect(),)
-MODEL_PATHS = ("/v1/models", "/v1/models/{model:.+}")
+_ANTHROPIC, _GEMINI = AnthropicDialect(), GeminiDialect()
+DIALECTS: tuple[Dialect, ...] = (ChatDialect(), ResponsesDialect(), CompletionsDialect(), _ANTHROPIC, _GEMINI)
+MODEL_PATHS = ("/v1/models", "/v1/models/{model:.+}", "/v1beta/models", "/v1beta/models/{model:.+}")
+
+_ANTHROPIC_PATH = re.compile(r"(/e/[^/]+)?/v1/messages(/|$)")
+_GEMINI_PATH = re.compile(r"(/e/[^/]+)?/(v1beta/|v1alpha/|v1/models/.+:\w+(Content|Contents|Tokens)$)")
 
 
 def likeliest_dialect(path: str, headers: Mapping[str, str]) -> Dialect:
-    """For an error on a route that no dialect owns."""
+    """For a route that no dialect owns. Where the path is common to several APIs, each SDK's own header decides."""
+    if _GEMINI_PATH.match(path) or "x-goog-api-key" in headers or "x-goog-api-client" in headers:
+        return _GEMINI
+    if _ANTHROPIC_PATH.match(path) or "anthropic-version" in headers:
+        return _ANTHROPIC
     return DIALECTS[0]
 
 
 def describe_models(path: str, headers: Mapping[str, str], asked: str | None, served: str, window: int | None) -> Any:
     """The list, or the one model that was asked for. Any name is an alias of the served model."""
-    entry = {"id": asked or served, "object": "model", "created": 0, "owned_by": "rolltap", "max_model_len": window}
+    name, dialect = asked or served, likeliest_dialect(path, headers)
+    entry: dict[str, Any]
+    if dialect is _GEMINI:
+        entry = {"name": f"models/{name}", "displayName": served, "inputTokenLimit": window, "outputTokenLimit": window}
+        entry["supportedGenerationMethods"] = ["generateContent", "countTokens"]
+        return entry if asked else {"models": [entry]}
+    if dialect is _ANTHROPIC:
+        entry = {"id": name, "type": "model", "display_name": served, "created_at": "1970-01-01T00:00:00Z"}
+        entry |= {"lifecycle": "active", "max_input_tokens": window, "max_tokens": window}
+        return entry if asked else {"data": [entry], "has_more": False, "first_id": name, "last_id": name}
+    entry = {"id": name, "object": "model", "created": 0, "owned_by": "rolltap", "max_model_len": window}
     return entry if asked else {"object": "list", "data": [entry]}

@@ -1,0 +1,269 @@
+"""The request of Gemini's generateContent and countTokens."""
+
+import json
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct, field
+
+from rolltap.gateway.bodies import as_json, read_json, typed, unread
+from rolltap.gateway.dialects.gemini_schema import canonical, json_schema
+from rolltap.gateway.dialects.turns import Piece, answered, joined, thinking_options
+from rolltap.gateway.types import Refusal, Request
+from rolltap.traces.types import Image, Message, Sampling, Tool, ToolCall
+
+_ANY_JSON = {"anyOf": [{"type": "object"}, {"type": "array"}]}
+_URL_SAFE = str.maketrans("-_", "+/")
+
+_Name = Annotated[str, Meta(min_length=1)]
+
+
+class _Wire(Struct, rename="camel"):
+    pass
+
+
+class _Blob(_Wire):
+    mime_type: str
+    data: str
+
+
+class _File(_Wire):
+    file_uri: str
+    mime_type: str = ""
+
+
+class _FunctionCall(_Wire):
+    name: _Name
+    args: dict[str, Any] = {}
+    id: str = ""
+
+
+class _FunctionResponse(_Wire):
+    name: _Name
+    response: dict[str, Any] = {}
+    id: str = ""
+    parts: "list[_Part]" = []
+
+
+class _Part(_Wire):
+    text: str = ""
+    thought: bool = False
+    inline_data: _Blob | None = None
+    file_data: _File | None = None
+    function_call: _FunctionCall | None = None
+    function_response: _FunctionResponse | None = None
+
+
+class _Content(_Wire):
+    role: Literal["", "user", "model", "system", "function", "tool"] = ""
+    parts: list[_Part] = []
+
+
+class _Function(_Wire):
+    name: _Name
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    parameters_json_schema: dict[str, Any] | None = None
+
+
+class _Tool(_Wire):
+    function_declarations: list[_Function] = []
+
+
+class _Calling(_Wire):
+    mode: str = "AUTO"
+    allowed_function_names: list[str] = []
+
+
+class _ToolConfig(_Wire):
+    function_calling_config: _Calling = field(default_factory=_Calling)
+
+
+class _Thinking(_Wire):
+    include_thoughts: bool = False
+    thinking_budget: Annotated[int, Meta(ge=-1)] | None = None
+    thinking_level: str | None = None
+
+
+class _Generation(_Wire):
+    candidate_count: Annotated[int, Meta(ge=1, le=128)] = 1
+    max_output_tokens: Annotated[int, Meta(ge=1, le=2**63 - 1)] | None = None
+    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
+    top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
+    stop_sequences: Annotated[list[str], Meta(max_length=32)] = []
+    response_mime_type: str | None = None
+    response_schema: dict[str, Any] | None = None
+    response_json_schema: dict[str, Any] | None = None
+    thinking_config: _Thinking = field(default_factory=_Thinking)
+
+
+class _Body(_Wire):
+    contents: Annotated[list[_Content], Meta(min_length=1)]
+    system_instruction: _Content | None = None
+    tools: list[_Tool] = []
+    tool_config: _ToolConfig = field(default_factory=_ToolConfig)
+    generation_config: _Generation = field(default_factory=_Generation)
+    cached_content: str = ""
+
+
+def read_request(body: bytes, model: str, method: str) -> tuple[Request, bool]:
+    """The request, and whether the client wants to see the model's thoughts."""
+    raw = canonical(read_json(body))
+    if method == "countTokens" and isinstance(raw, dict):
+        raw = raw.get("generateContentRequest", raw)
+    wire = typed(raw, _Body)
+    if wire.cached_content:
+        raise Refusal("invalid", "cachedContent is not supported: send the whole history", "cachedContent")
+    ignored = set(unread(raw, wire))
+    # `unread` passes over an empty object, which is how a client asks for one of Google's own tools.
+    ignored |= {f"tools.{name}" for tool in raw.get("tools", ()) for name in tool if name != "functionDeclarations"}
+    config = wire.generation_config
+    tools = tuple(
+        Tool(function.name, function.description, _schema(function.parameters, function.parameters_json_schema))
+        for tool in wire.tools
+        for function in tool.function_declarations
+    )
+    choice, required_tool = _tool_choice(wire.tool_config.function_calling_config, tools, ignored)
+    request = Request(
+        messages=_messages(wire, ignored),
+        tools=tools,
+        tool_choice=choice,
+        required_tool=required_tool,
+        response_schema=_response_schema(config, ignored),
+        sampling=Sampling(
+            temperature=config.temperature,
+            top_p=config.top_p,
+            max_tokens=config.max_output_tokens,
+            seed=config.seed,
+            stop=tuple(filter(None, config.stop_sequences)),
+        ),
+        n=config.candidate_count,
+        stream=method == "streamGenerateContent",
+        model=model,
+        dialect="gemini",
+        template_options=thinking_options(_thinks(config.thinking_config, ignored)),
+        ignored=tuple(sorted(ignored)),
+    )
+    return request, config.thinking_config.include_thoughts
+
+
+def _messages(wire: _Body, ignored: set[str]) -> tuple[Message, ...]:
+    """Contents of one role in a row are one turn: after a stream, clients send each chunk back as a content."""
+    messages = []
+    if wire.system_instruction and wire.system_instruction.parts:
+        messages.append(joined("system", _pieces(wire.system_instruction.parts)))
+    for role, contents in groupby(wire.contents, lambda c: c.role if c.role in ("model", "system") else "user"):
+        parts = [part for content in contents for part in content.parts]
+        if role == "model":
+            messages.append(_reply(parts, len(messages)))
+        elif role == "system":
+            messages.append(joined("system", _pieces(parts)))
+        else:
+            responses = [part.function_response for part in parts if part.function_response]
+            messages += answered(messages, _results(responses, messages[-1].tool_calls if messages else ()))
+            said = joined("user", _pieces(parts, beside_results=True))
+            if said.content or said.images or not responses:
+                messages.append(said)
+    if messages[-1].role == "assistant":  # the model sees it as a finished turn, and does not go on from it
+        ignored.add("contents.prefill")
+    return tuple(messages)
+
+
+def _reply(parts: Sequence[_Part], place: int) -> Message:
+    if any(part.inline_data or part.file_data or part.function_response for part in parts):
+        raise Refusal("invalid", "a model turn cannot hold inlineData, fileData or a functionResponse", "contents")
+    calls = [part.function_call for part in parts if part.function_call]
+    return Message(
+        "assistant",
+        "".join(part.text for part in parts if not part.thought),
+        "".join(part.text for part in parts if part.thought),
+        tuple(
+            # Ids are optional here, but hosted models pair results with calls by them.
+            ToolCall(call.id or f"call_{place}_{index}", call.name, json.dumps(call.args, ensure_ascii=False))
+            for index, call in enumerate(calls)
+        ),
+    )
+
+
+def _results(responses: Sequence[_FunctionResponse], calls: Sequence[ToolCall]) -> list[Message]:
+    """A response without a call's id answers the first call of its name that no other response does."""
+    known, named = {call.id for call in calls}, {response.id for response in responses}
+    waiting: dict[str, list[str]] = {}
+    for call in reversed(calls):
+        if call.id not in named:
+            waiting.setdefault(call.name, []).append(call.id)
+    results = []
+    for response in responses:
+        ids = None if response.id in known else waiting.get(response.name)
+        output = response.response.get("output")  # the API's key for plain results, which JSON would only escape
+        if not isinstance(output, str) or len(response.response) > 1:
+            output = json.dumps(response.response, ensure_ascii=False)
+        call_id = ids.pop() if ids else response.id or None
+        results.append(joined("tool", [output, *_pieces(response.parts)], call_id, response.name))
+    return results
+
+
+def _pieces(parts: Sequence[_Part], beside_results: bool = False) -> Iterator[Piece]:
+    for part in parts:
+        if part.function_call:
+            raise Refusal("invalid", "a functionCall belongs in a model turn", "contents")
+        if part.function_response and not beside_results:
+            raise Refusal("invalid", "a functionResponse belongs in a user turn", "contents")
+        yield part.text
+        if blob := part.inline_data:
+            if not blob.mime_type.startswith("image/"):
+                raise Refusal("invalid", f"inlineData must be an image, not {blob.mime_type!r}", "contents")
+            yield Image(f"data:{blob.mime_type};base64,{blob.data.translate(_URL_SAFE)}")  # the SDK's alphabet
+        if file := part.file_data:
+            if not file.mime_type.startswith("image/"):
+                raise Refusal("invalid", f"fileData must be an image, not {file.mime_type!r}", "contents")
+            yield Image(file.file_uri)
+
+
+def _schema(own: dict[str, Any] | None, standard: dict[str, Any] | None) -> str | None:
+    if own is not None and standard is not None:
+        raise Refusal("invalid", "give `parameters` or `responseSchema`, or its JsonSchema form, but not both")
+    return as_json(json_schema(own) if standard is None else standard)
+
+
+def _response_schema(config: _Generation, ignored: set[str]) -> str | None:
+    schema = _schema(config.response_schema, config.response_json_schema)
+    if config.response_mime_type == "application/json":
+        return schema or as_json(_ANY_JSON)
+    if config.response_mime_type is None:
+        return schema
+    if config.response_mime_type != "text/plain":
+        ignored.add("generationConfig.responseMimeType")
+    if schema:  # an engine would hold the reply to JSON, which is not what was asked for
+        ignored.add("generationConfig.responseSchema")
+    return None
+
+
+def _thinks(config: _Thinking, ignored: set[str]) -> bool | None:
+    """A template can turn thinking on or off, but cannot say how much."""
+    if config.thinking_level:
+        ignored.add("generationConfig.thinkingConfig.thinkingLevel")
+    if config.thinking_budget is None:
+        return True if config.thinking_level else None
+    if config.thinking_budget > 0:
+        ignored.add("generationConfig.thinkingConfig.thinkingBudget")
+    return config.thinking_budget != 0
+
+
+def _tool_choice(
+    config: _Calling, tools: Sequence[Tool], ignored: set[str]
+) -> tuple[Literal["auto", "none", "required"], str | None]:
+    mode, allowed, offered = config.mode.upper(), set(config.allowed_function_names), {tool.name for tool in tools}
+    if mode == "NONE":
+        return "none", None
+    if mode == "ANY" and len(allowed) == 1 and allowed <= offered:
+        return "required", allowed.pop()
+    if allowed and allowed != offered:
+        ignored.add("toolConfig.functionCallingConfig.allowedFunctionNames")
+    if mode == "ANY" and tools:
+        return "required", None
+    if mode not in ("AUTO", "MODE_UNSPECIFIED"):
+        ignored.add("toolConfig.functionCallingConfig.mode")
+    return "auto", None
