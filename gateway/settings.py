@@ -2,6 +2,7 @@
 
 from pathlib import Path
 from typing import Literal
+from urllib.parse import urlsplit
 
 from pydantic import Field, ValidationInfo, field_validator
 
@@ -9,6 +10,8 @@ from rolltap.traces.plugins import Reference
 from rolltap.traces.settings import ExistingPath, Settings, beside_config
 
 Family = Literal["hermes", "qwen_xml", "llama3", "fallback"]
+
+MAX_CALLS = 4096
 
 
 class ModelSettings(Settings):
@@ -34,7 +37,24 @@ class ModelSettings(Settings):
 
 class EngineSettings(Settings):
     kind: Reference = "embedded"
-    url: str | None = Field(default=None, pattern=r"^https?://")
+    url: tuple[str, ...] = ()  # one server's address, or a list of them
+
+    @field_validator("url", mode="before")
+    @classmethod
+    def _one_or_several(cls, url: object) -> object:
+        return () if url is None else (url,) if isinstance(url, str) else url
+
+    @field_validator("url")
+    @classmethod
+    def _addresses(cls, urls: tuple[str, ...]) -> tuple[str, ...]:
+        for parts in map(urlsplit, urls):
+            if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+                raise ValueError("expected an address such as http://127.0.0.1:8001")
+            if parts.username or parts.query or parts.fragment:
+                raise ValueError("an address is shown and saved, so it takes no user, query or fragment")
+        if len({url.rstrip("/").removesuffix("/v1") for url in urls}) < len(urls):
+            raise ValueError("a server is listed twice")
+        return urls
 
 
 class GatewaySettings(Settings):
@@ -43,4 +63,5 @@ class GatewaySettings(Settings):
     traces: Path = Path("runs/live/traces")
     host: str = "127.0.0.1"
     port: int = Field(default=8000, ge=0, le=65535)
+    max_calls: int = Field(default=MAX_CALLS, ge=1)
     admin_key: str | None = Field(default=None, min_length=1)

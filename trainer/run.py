@@ -145,7 +145,7 @@ async def collector(run: Run, engine: EngineSettings) -> AsyncIterator[Collector
     async with AsyncExitStack() as stack:
         if engine.kind == "vllm" and not engine.url:
             server = vllm_server(config.vllm, config.model, config.train.lora_rank, run.folder / "vllm.log", say)
-            engine = EngineSettings(kind="vllm", url=await stack.enter_async_context(server))
+            engine = EngineSettings(kind="vllm", url=(await stack.enter_async_context(server),))
         key, traces = secrets.token_urlsafe(24), run.folder / "traces"
         settings = GatewaySettings(model=config.model, engine=engine, traces=traces, port=0, admin_key=key)
         url = await stack.enter_async_context(gateway_process(settings, run.folder / "gateway.log"))

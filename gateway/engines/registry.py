@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from rolltap.gateway.engines.base import Engine
+from rolltap.gateway.engines.base import Engine, HostedEngine
 from rolltap.gateway.engines.vllm import VllmEngine
 from rolltap.gateway.settings import EngineSettings, ModelSettings
 from rolltap.gateway.tokens.model_files import ModelFiles
@@ -11,6 +11,7 @@ from rolltap.traces.errors import RolltapError, describe, require_extra
 from rolltap.traces.plugins import load_plugin
 
 EMBEDDED_WINDOW = 32_768  # unless the settings ask for more: its cache holds at least one whole window
+HOSTED = "litellm"
 
 Opener = Callable[[EngineSettings, ModelSettings, ModelFiles], Awaitable[Engine]]
 
@@ -34,7 +35,7 @@ async def _embedded(engine: EngineSettings, model: ModelSettings, files: ModelFi
 async def _vllm(engine: EngineSettings, model: ModelSettings, _: ModelFiles) -> Engine:
     if not engine.url:
         raise RolltapError("the vllm engine needs its server's address: --engine URL")
-    client = VllmEngine(engine.url)
+    client = VllmEngine(engine.url[0])
     try:
         await client.connect(model.name, model.context_window)
     except BaseException:
@@ -46,10 +47,27 @@ async def _vllm(engine: EngineSettings, model: ModelSettings, _: ModelFiles) -> 
 ENGINES: dict[str, Opener] = {"embedded": _embedded, "vllm": _vllm}
 
 
+def is_hosted(kind: str) -> bool:
+    return kind == HOSTED
+
+
+async def open_hosted(engine: EngineSettings, model: ModelSettings) -> HostedEngine:
+    if len(engine.url) > 1:
+        raise RolltapError(f"the {HOSTED} engine takes one address at most")
+    if model.adapter:
+        raise RolltapError("a hosted model cannot load an adapter")
+    require_extra("hosted", "litellm")
+    from rolltap.gateway.engines.litellm import LiteLlmEngine  # it takes seconds, and 200 MB
+
+    return LiteLlmEngine(model.name, next(iter(engine.url), None), model.context_window)
+
+
 def engine_opener(kind: str) -> Opener:
     if ":" in kind:
         opener: Opener = load_plugin(kind, "engine.kind")
         return opener
+    if is_hosted(kind):
+        raise RolltapError(f"engine.kind: {kind} gives no token ids, so it can serve and record, but not train")
     if kind not in ENGINES:
-        raise RolltapError(f"engine.kind: {kind!r} is not one of {', '.join(ENGINES)}, or file.py:name")
+        raise RolltapError(f"engine.kind: {kind!r} is not one of {', '.join(ENGINES)}, {HOSTED}, or file.py:name")
     return ENGINES[kind]

@@ -6,6 +6,7 @@ It follows vLLM 0.35.0's entrypoints/openai/completion/{protocol,serving}.py and
 import json
 import os
 import sys
+from contextlib import aclosing
 from itertools import pairwise
 from pathlib import Path
 
@@ -48,24 +49,46 @@ def build(engine, name, tamper=lambda chunk: chunk):
             return error(404, f"The model `{body['model']}` does not exist.")
         if missing := SAMPLING - body.keys():
             return error(400, f"vLLM would take {missing} from the generation config")
-        prompt, count = body["prompt"], 0
-        stops = frozenset(body["stop_token_ids"])
-        generation = Generation(prompt, body["max_tokens"], stops, body["temperature"], body["top_p"], body["seed"])
-        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
-        await response.prepare(request)
-        async for tokens in engine.generate(generation):
-            finish = "stop" if tokens.ids[-1] in stops else tokens.finish
+        if body.get("stream_options") and not body["stream"]:
+            return error(400, "Stream options can only be defined when `stream=True`.")
+        if not 0 < body["top_p"] <= 1:
+            return error(400, f"top_p must be in (0, 1], got {body['top_p']}.")
+        schema = (body.get("structured_outputs") or {}).get("json")
+        if schema and "patternProperties" in schema:
+            refused = error(400, "The provided JSON schema contains features not supported by xgrammar.")
+            # It checks a schema as the work starts, which is after a stream's status has gone out.
+            return web.Response(text=f"data: {refused.text}\n\ndata: [DONE]\n\n") if body["stream"] else refused
+        prompt, stops = body["prompt"], frozenset(body["stop_token_ids"])
+        sampling = body["temperature"], body["top_p"], body["seed"]
+        generation = Generation(prompt, body["max_tokens"], stops, *sampling, schema, stream=body["stream"])
+        ids, logprobs = [], []
+
+        def chunk(start, finish):
             choice = {"index": 0, "text": "", "finish_reason": finish, "stop_reason": None}
-            choice["prompt_token_ids"] = prompt if not count else None
-            choice["token_ids"] = list(tokens.ids) if body["return_token_ids"] else None
-            choice["logprobs"] = {"token_logprobs": list(tokens.logprobs)} if body["logprobs"] is not None else None
-            count += len(tokens.ids)
-            usage = {"prompt_tokens": len(prompt), "completion_tokens": count, "total_tokens": len(prompt) + count}
-            chunk = {"choices": [choice]} | (
-                {"usage": usage} if body["stream_options"]["continuous_usage_stats"] else {}
-            )
-            await response.write(f"data: {json.dumps(tamper(chunk))}\n\n".encode())
-        await response.write_eof(f"data: {json.dumps({'choices': [], 'usage': usage})}\n\ndata: [DONE]\n\n".encode())
+            choice["prompt_token_ids"] = None if start else prompt
+            choice["token_ids"] = ids[start:] if body["return_token_ids"] else None
+            choice["logprobs"] = {"token_logprobs": logprobs[start:]} if body["logprobs"] is not None else None
+            counted = not body["stream"] or body["stream_options"]["continuous_usage_stats"]
+            return tamper({"choices": [choice]} | ({"usage": usage()} if counted else {}))
+
+        def usage():
+            return {"prompt_tokens": len(prompt), "completion_tokens": len(ids), "total_tokens": len(prompt) + len(ids)}
+
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        if body["stream"]:
+            await response.prepare(request)
+        async with aclosing(engine.generate(generation)) as stream:
+            async for tokens in stream:
+                start, finish = len(ids), "stop" if tokens.ids[-1] in stops else tokens.finish
+                ids += tokens.ids
+                logprobs += tokens.logprobs
+                if body["stream"]:
+                    await response.write(f"data: {json.dumps(chunk(start, finish))}\n\n".encode())
+                if finish:
+                    break
+        if not body["stream"]:
+            return web.json_response(chunk(0, finish))
+        await response.write_eof(f"data: {json.dumps({'choices': [], 'usage': usage()})}\n\ndata: [DONE]\n\n".encode())
         return response
 
     app = web.Application()
