@@ -1,9 +1,7 @@
 """OpenAI Chat Completions."""
 
-import json
 import secrets
 import time
-from collections import Counter
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -11,16 +9,37 @@ from msgspec import Meta, Struct
 
 from rolltap.gateway.bodies import as_json, read_json, typed, unread
 from rolltap.gateway.dialects.base import Dialect, Exchange, Route
-from rolltap.gateway.types import ContextOverflow, Event, Finished, Reasoning, Refusal, Request, Started, Text
-from rolltap.traces.types import Call, Message, Sampling, Tool, ToolCall
+from rolltap.gateway.dialects.openai_shared import (
+    DONE,
+    CompletionBody,
+    Count,
+    Name,
+    error_body,
+    invalid,
+    joined,
+    response_schema,
+    results_first,
+    template_options,
+    usage,
+)
+from rolltap.gateway.types import Delta, Event, Finished, Reasoning, Refusal, Request, Text
+from rolltap.traces.types import Image, Message, Tool, ToolCall
 
-_Count = Annotated[int, Meta(ge=1, le=2**63 - 1)]
+_encode = msgspec.json.encode
+_ENDING = b',"logprobs":null,"finish_reason":%s}]}\n\n'
+_TEXT_ENDING = b"}" + _ENDING % b"null"
+
+
+class _ImageUrl(Struct):
+    url: Name
+    detail: str | None = None
 
 
 class _Part(Struct):
     type: str
     text: str | None = None
     refusal: str | None = None
+    image_url: Name | _ImageUrl | None = None
 
 
 class _Invocation(Struct):
@@ -31,6 +50,7 @@ class _Invocation(Struct):
 class _ToolCall(Struct):
     function: _Invocation
     id: str | None = None
+    type: str | None = None
 
 
 class _Message(Struct):
@@ -44,7 +64,7 @@ class _Message(Struct):
 
 
 class _Function(Struct):
-    name: Annotated[str, Meta(min_length=1)]
+    name: Name
     description: str | None = None
     parameters: dict[str, Any] | None = None
 
@@ -54,47 +74,74 @@ class _Tool(Struct):
     function: _Function
 
 
-class _StreamOptions(Struct):
-    include_usage: bool | None = None
+class _Named(Struct):
+    name: str
 
 
-class _Body(Struct):
+class _Choice(Struct):
+    type: str
+    function: _Named | None = None
+
+
+class _Schema(Struct):
+    name: str | None = None
+    schema: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class _Format(Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _Schema | None = None
+
+
+class _Body(CompletionBody):
     messages: Annotated[list[_Message], Meta(min_length=1)]
-    model: str | None = None
     tools: list[_Tool] | None = None
-    tool_choice: Literal["none", "auto", "required"] | dict[str, Any] | None = None
-    n: Annotated[int, Meta(ge=1, le=128)] | None = None
-    stop: str | Annotated[list[str], Meta(max_length=32)] | None = None
-    stream: bool | None = None
-    stream_options: _StreamOptions | None = None
-    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
-    top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
-    max_tokens: _Count | None = None
-    max_completion_tokens: _Count | None = None
-    seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
+    tool_choice: Literal["none", "auto", "required"] | _Choice | None = None
+    response_format: _Format | None = None
+    max_completion_tokens: Count | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 
 
-def _message(message: _Message, place: str) -> Message:
-    content = message.content
-    if content is None and message.role != "assistant":
-        raise Refusal("invalid", f"{place}.content is required in a {message.role} message", f"{place}.content")
+def _message(message: _Message, index: int) -> Message:
+    role, content, calls = message.role, message.content, message.tool_calls
+    images: tuple[Image, ...] = ()
     if isinstance(content, list):
-        for index, part in enumerate(content):
-            if part.type not in ("text", "refusal") or (part.text is None and part.refusal is None):
-                param = f"{place}.content[{index}]"
-                raise Refusal("invalid", f"{param}: only parts with text are supported, not {part.type!r}", param)
-        content = ("" if message.role == "assistant" else "\n").join(p.text or p.refusal or "" for p in content)
+        content, images = joined([_part(part, index, at) for at, part in enumerate(content)], role)
+    elif content is None and role != "assistant":
+        raise invalid(f"messages[{index}].content", f"a {role} message needs content")
     return Message(
-        "system" if message.role == "developer" else message.role,
+        "system" if role == "developer" else role,
         content or "",
         message.reasoning_content or message.reasoning or "",
-        tuple(
-            ToolCall(c.id or "", c.function.name, as_json(c.function.arguments) or "") for c in message.tool_calls or ()
-        ),
+        tuple([ToolCall(c.id or "", c.function.name, as_json(c.function.arguments) or "") for c in calls])
+        if calls
+        else (),
         message.tool_call_id,
         message.name,
+        images,
     )
+
+
+def _part(part: _Part, message: int, index: int) -> str | Image:
+    if part.type in ("text", "refusal") and (part.text is not None or part.refusal is not None):
+        return part.text or part.refusal or ""
+    if part.type == "image_url" and (image := part.image_url):
+        return Image(image) if isinstance(image, str) else Image(image.url, detail=image.detail)
+    place = f"messages[{message}].content[{index}]"
+    raise invalid(place, f"only parts with text or an image_url are supported, not this {part.type!r}")
+
+
+def _tool_choice(wire: _Body, ignored: set[str]) -> tuple[Literal["none", "auto", "required"], str | None]:
+    choice = wire.tool_choice
+    if not isinstance(choice, _Choice):
+        return choice or "auto", None
+    if choice.function is None:
+        ignored.add("tool_choice")
+        return "auto", None
+    if all(tool.function.name != choice.function.name for tool in wire.tools or ()):
+        raise invalid("tool_choice", f"no tool is named {choice.function.name!r}")
+    return "required", choice.function.name
 
 
 class ChatDialect(Dialect):
@@ -103,34 +150,31 @@ class ChatDialect(Dialect):
     def parse(self, body: bytes, route: Route) -> Exchange:
         raw = read_json(body)
         wire = typed(raw, _Body)
-        ignored = set(unread(raw, wire)) - {"messages.tool_calls.type"}
-        if wire.tool_choice not in (None, "auto", "none"):
-            ignored.add("tool_choice")
-        stops = [wire.stop] if isinstance(wire.stop, str) else wire.stop or []
+        ignored = set(unread(raw, wire))
+        choice, required = _tool_choice(wire, ignored)
+        form = wire.response_format
         request = Request(
-            messages=tuple(_message(message, f"messages[{index}]") for index, message in enumerate(wire.messages)),
+            messages=results_first([_message(message, index) for index, message in enumerate(wire.messages)]),
             tools=tuple(
                 Tool(t.function.name, t.function.description, as_json(t.function.parameters)) for t in wire.tools or ()
             ),
-            tool_choice="none" if wire.tool_choice == "none" else "auto",
-            sampling=Sampling(
-                temperature=wire.temperature,
-                top_p=wire.top_p,
-                max_tokens=wire.max_completion_tokens or wire.max_tokens,
-                seed=wire.seed,
-                stop=tuple(filter(None, stops)),
-            ),
+            tool_choice=choice,
+            required_tool=required,
+            response_schema=response_schema(form.type, form.json_schema.schema if form.json_schema else None)
+            if form
+            else None,
+            sampling=wire.sampling(wire.max_completion_tokens or wire.max_tokens),
             n=wire.n or 1,
             stream=bool(wire.stream),
             model=wire.model or "",
             dialect="chat",
-            template_options=json.dumps(wire.chat_template_kwargs or {}, sort_keys=True),
+            template_options=template_options(wire.chat_template_kwargs),
             ignored=tuple(sorted(ignored)),
         )
-        return ChatExchange(request, route.model, bool(wire.stream_options and wire.stream_options.include_usage))
+        return ChatExchange(request, route.model, wire.streams_usage())
 
     def error(self, refusal: Refusal) -> bytes:
-        return _error(refusal)
+        return error_body(refusal, "messages")
 
 
 class ChatExchange(Exchange):
@@ -139,44 +183,48 @@ class ChatExchange(Exchange):
         self._head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time())}
         self._head["model"] = request.model or model
         self._stream_usage = stream_usage
-        self._begun: set[int] = set()
-        self._tool_calls: Counter[int] = Counter()
+        self._openings: dict[int, bytes] = {}  # for each choice that has begun, its chunks' bytes up to the delta
+        self._tool_calls: dict[int, int] = {}
 
     def whole(self, finished: Finished) -> bytes:
         choices = [
             {"index": index, "message": _reply(call.reply), "logprobs": None, "finish_reason": call.finish_reason}
             for index, call in enumerate(finished.calls)
         ]
-        usage = _usage(finished.calls)
-        return msgspec.json.encode(self._head | {"object": "chat.completion", "choices": choices, "usage": usage})
+        return _encode(self._head | {"object": "chat.completion", "choices": choices, "usage": usage(finished.calls)})
 
     def event(self, event: Event) -> bytes:
-        if isinstance(event, Started):
+        if type(event) is Delta:
+            part = event.part
+            if type(part) is Text and (opening := self._openings.get(event.choice)):  # once a token, so no dicts
+                return b"".join((opening, b'{"content":', _encode(part.text), _TEXT_ENDING))
+            return self._delta(event.choice, self._fields(event))
+        if not isinstance(event, Finished):
             return b""
-        if isinstance(event, Finished):
-            chunks = [self._delta(index, {}, call.finish_reason) for index, call in enumerate(event.calls)]
-            if self._stream_usage:
-                chunks.append(self._chunk(choices=[], usage=_usage(event.calls)))
-            return b"".join(chunks) + b"data: [DONE]\n\n"
-        if isinstance(event.part, Text):
-            return self._delta(event.choice, {"content": event.part.text})
-        if isinstance(event.part, Reasoning):
-            return self._delta(event.choice, {"reasoning_content": event.part.text})
-        call = {"index": self._tool_calls[event.choice]} | _tool_call(event.part)
-        self._tool_calls[event.choice] += 1
-        return self._delta(event.choice, {"tool_calls": [call]})
+        chunks = [self._delta(index, {}, call.finish_reason) for index, call in enumerate(event.calls)]
+        if self._stream_usage:
+            chunks.append(self._chunk(choices=[], usage=usage(event.calls)))
+        return b"".join(chunks) + DONE
 
     def error_event(self, refusal: Refusal) -> bytes:
-        return b"data: %s\n\n" % _error(refusal)
+        return b"data: %s\n\n" % error_body(refusal, "messages")
+
+    def _fields(self, event: Delta) -> dict[str, Any]:
+        if isinstance(event.part, Text):
+            return {"content": event.part.text}
+        if isinstance(event.part, Reasoning):
+            return {"reasoning_content": event.part.text}
+        index = self._tool_calls[event.choice] = self._tool_calls.get(event.choice, -1) + 1
+        return {"tool_calls": [{"index": index} | _tool_call(event.part)]}
 
     def _delta(self, choice: int, delta: dict[str, Any], finish: str | None = None) -> bytes:
-        if choice not in self._begun:
-            self._begun.add(choice)
+        if choice not in self._openings:
+            self._openings[choice] = self._chunk(choices=[{"index": choice, "delta": 0}]).removesuffix(b"0}]}\n\n")
             delta = {"role": "assistant"} | (delta or {"content": ""})
-        return self._chunk(choices=[{"index": choice, "delta": delta, "logprobs": None, "finish_reason": finish}])
+        return self._openings[choice] + _encode(delta) + _ENDING % _encode(finish)
 
     def _chunk(self, **fields: Any) -> bytes:
-        return b"data: %s\n\n" % msgspec.json.encode(self._head | {"object": "chat.completion.chunk"} | fields)
+        return b"data: %s\n\n" % _encode(self._head | {"object": "chat.completion.chunk"} | fields)
 
 
 def _tool_call(call: ToolCall) -> dict[str, Any]:
@@ -190,24 +238,3 @@ def _reply(reply: Message) -> dict[str, Any]:
     if reply.tool_calls:
         message |= {"content": reply.content or None, "tool_calls": [_tool_call(call) for call in reply.tool_calls]}
     return message
-
-
-def _usage(calls: tuple[Call, ...]) -> dict[str, int]:
-    prompt, sampled = calls[0].prompt_length, sum(len(call.sampled_ids) for call in calls)
-    return {"prompt_tokens": prompt, "completion_tokens": sampled, "total_tokens": prompt + sampled}
-
-
-def _error(refusal: Refusal) -> bytes:
-    error = {
-        "message": str(refusal),
-        "type": "server_error" if refusal.status >= 500 else "invalid_request_error",
-        "param": refusal.param,
-        "code": "invalid_api_key" if refusal.kind == "unauthorized" else None,
-    }
-    if isinstance(refusal, ContextOverflow):  # agents match on this wording, and compact
-        error |= {"param": "messages", "code": "context_length_exceeded"}
-        error["message"] = (
-            f"This model's maximum context length is {refusal.window} tokens. "
-            f"However, your messages resulted in {refusal.tokens} tokens. Please reduce the length of the messages."
-        )
-    return msgspec.json.encode({"error": error})

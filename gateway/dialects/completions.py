@@ -1,0 +1,93 @@
+"""OpenAI Completions: a prompt of text or token ids, with no chat template."""
+
+import secrets
+import time
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
+
+from rolltap.gateway.bodies import read_json, typed, unread
+from rolltap.gateway.dialects.base import Dialect, Exchange, Route
+from rolltap.gateway.dialects.openai_shared import DONE, CompletionBody, error_body, invalid, usage
+from rolltap.gateway.types import Delta, Event, Finished, Refusal, Request, Text
+
+_TokenId = Annotated[int, Meta(ge=0, le=2**31 - 1)]
+
+_DEFAULT_MAX_TOKENS = 16  # the API's own. A base model would otherwise fill the window
+
+
+class _Body(CompletionBody):
+    prompt: str | list[_TokenId | str | list[_TokenId]]
+    echo: bool | None = None
+    suffix: str | None = None
+
+
+class CompletionsDialect(Dialect):
+    paths = ("/v1/completions",)
+
+    def parse(self, body: bytes, route: Route) -> Exchange:
+        raw = read_json(body)
+        wire = typed(raw, _Body)
+        if wire.echo:
+            raise invalid("echo", "echoing the prompt is not supported")
+        if wire.suffix:
+            raise invalid("suffix", "a suffix is not supported. Write the model's own infill markup into the prompt")
+        request = Request(
+            messages=(),
+            prompt=_prompt(wire.prompt),
+            sampling=wire.sampling(wire.max_tokens if "max_tokens" in raw else _DEFAULT_MAX_TOKENS),
+            n=wire.n or 1,
+            stream=bool(wire.stream),
+            model=wire.model or "",
+            dialect="completions",
+            ignored=tuple(sorted(set(unread(raw, wire)))),
+        )
+        return CompletionsExchange(request, route.model, wire.streams_usage())
+
+    def error(self, refusal: Refusal) -> bytes:
+        return error_body(refusal, "prompt")
+
+
+def _prompt(prompt: str | list[int | str | list[int]]) -> str | tuple[int, ...]:
+    only = prompt[0] if isinstance(prompt, list) and len(prompt) == 1 and not isinstance(prompt[0], int) else prompt
+    if not only:
+        raise invalid("prompt", "it is empty")
+    if isinstance(only, str):
+        return only
+    ids = tuple(token for token in only if isinstance(token, int))
+    if len(ids) < len(only):
+        raise invalid("prompt", "a batch of prompts is not supported. Send each in its own request")
+    return ids
+
+
+class CompletionsExchange(Exchange):
+    def __init__(self, request: Request, model: str, stream_usage: bool) -> None:
+        self.request = request
+        self._head = {"id": f"cmpl-{secrets.token_hex(12)}", "object": "text_completion", "created": int(time.time())}
+        self._head["model"] = request.model or model
+        self._stream_usage = stream_usage
+
+    def whole(self, finished: Finished) -> bytes:
+        choices = [_choice(index, call.reply.content, call.finish_reason) for index, call in enumerate(finished.calls)]
+        return msgspec.json.encode(self._head | {"choices": choices, "usage": usage(finished.calls)})
+
+    def event(self, event: Event) -> bytes:
+        if isinstance(event, Delta) and isinstance(event.part, Text):  # a reply to a bare prompt has no other parts
+            return self._chunk(choices=[_choice(event.choice, event.part.text, None)])
+        if not isinstance(event, Finished):
+            return b""
+        chunks = [self._chunk(choices=[_choice(i, "", call.finish_reason)]) for i, call in enumerate(event.calls)]
+        if self._stream_usage:
+            chunks.append(self._chunk(choices=[], usage=usage(event.calls)))
+        return b"".join(chunks) + DONE
+
+    def error_event(self, refusal: Refusal) -> bytes:
+        return b"data: %s\n\n" % error_body(refusal, "prompt")
+
+    def _chunk(self, **fields: Any) -> bytes:
+        return b"data: %s\n\n" % msgspec.json.encode(self._head | fields)
+
+
+def _choice(index: int, text: str, finish: str | None) -> dict[str, Any]:
+    return {"index": index, "text": text, "logprobs": None, "finish_reason": finish}

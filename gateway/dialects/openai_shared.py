@@ -1,0 +1,123 @@
+"""What OpenAI's three APIs have in common."""
+
+import json
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+
+from rolltap.gateway.bodies import as_json
+from rolltap.gateway.types import ContextOverflow, Refusal
+from rolltap.traces.types import Call, Image, Message, Sampling
+
+Count = Annotated[int, Meta(ge=1, le=2**63 - 1)]
+Name = Annotated[str, Meta(min_length=1)]
+Temperature = Annotated[float, Meta(ge=0, le=2)]
+TopP = Annotated[float, Meta(ge=0, le=1)]
+
+DONE = b"data: [DONE]\n\n"
+
+_CODES = {"unauthorized": "invalid_api_key", "busy": "rate_limit_exceeded", "context": "context_length_exceeded"}
+
+
+class _StreamOptions(Struct):
+    include_usage: bool | None = None
+
+
+class CompletionBody(Struct, kw_only=True):
+    """The fields that Chat Completions kept from Completions."""
+
+    model: str | None = None
+    n: Annotated[int, Meta(ge=1, le=128)] | None = None
+    stop: str | Annotated[list[str], Meta(max_length=32)] | None = None
+    stream: bool | None = None
+    stream_options: _StreamOptions | None = None
+    temperature: Temperature | None = None
+    top_p: TopP | None = None
+    max_tokens: Count | None = None
+    seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
+
+    def sampling(self, max_tokens: int | None) -> Sampling:
+        stops = tuple(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop or ()))
+        return Sampling(
+            temperature=self.temperature, top_p=self.top_p, max_tokens=max_tokens, seed=self.seed, stop=stops
+        )
+
+    def streams_usage(self) -> bool:
+        return bool(self.stream_options and self.stream_options.include_usage)
+
+
+def invalid(param: str, problem: str) -> Refusal:
+    return Refusal("invalid", f"{param}: {problem}", param)
+
+
+def joined(parts: Iterable[str | Image], role: str) -> tuple[str, tuple[Image, ...]]:
+    """A message's text, and its images with their places. A reply's parts are pieces of one text; others are lines."""
+    gap = "" if role == "assistant" else "\n"
+    texts: list[str] = []
+    images: list[Image] = []
+    length = 0
+    for part in parts:
+        if isinstance(part, Image):
+            images.append(Image(part.url, length, part.detail))
+        else:
+            texts.append(gap + part if texts else part)
+            length += len(texts[-1])
+    return "".join(texts), tuple(images)
+
+
+def results_first(messages: list[Message]) -> tuple[Message, ...]:
+    """Moves a tool's result ahead of user messages that came between it and its call."""
+    ordered: list[Message] = []
+    held: list[Message] = []
+    for message in messages:
+        if message.role == "user":
+            held.append(message)
+            continue
+        if held and not (message.role == "tool" and ordered and (ordered[-1].tool_calls or ordered[-1].role == "tool")):
+            ordered += held
+            held = []
+        ordered.append(message)
+    return (*ordered, *held)
+
+
+def response_schema(kind: str, schema: dict[str, Any] | None) -> str | None:
+    """The JSON Schema for a format of "text", "json_object" or "json_schema"."""
+    if kind == "text":
+        return None
+    return as_json({"type": "object"} if schema is None else schema)
+
+
+def template_options(options: dict[str, Any] | None) -> str:
+    """From `chat_template_kwargs`, which vLLM and SGLang add to the API."""
+    return json.dumps(options, sort_keys=True) if options else "{}"
+
+
+def usage(calls: Sequence[Call]) -> dict[str, int]:
+    prompt, sampled = calls[0].prompt_tokens, sum(call.completion_tokens for call in calls)
+    return {"prompt_tokens": prompt, "completion_tokens": sampled, "total_tokens": prompt + sampled}
+
+
+def error_fields(refusal: Refusal, prompt_field: str) -> dict[str, str | None]:
+    message, param = str(refusal), refusal.param
+    if isinstance(refusal, ContextOverflow):  # agents match on these wordings, and compact
+        message = (
+            f"This model's maximum context length is {refusal.window} tokens. However, your {prompt_field} "
+            f"resulted in {refusal.tokens} tokens. Please reduce the length of the {prompt_field}."
+        )
+    if refusal.kind == "context":
+        param = prompt_field
+        if prompt_field == "input":
+            message = f"Your input exceeds the context window of this model. {message}"
+    kind = "rate_limit_error" if refusal.kind == "busy" else "invalid_request_error"
+    return {
+        "message": message,
+        "type": "server_error" if refusal.status >= 500 else kind,
+        "param": param,
+        "code": _CODES.get(refusal.kind),
+    }
+
+
+def error_body(refusal: Refusal, prompt_field: str) -> bytes:
+    return msgspec.json.encode({"error": error_fields(refusal, prompt_field)})

@@ -1,0 +1,136 @@
+"""OpenAI Responses."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from rolltap.gateway.bodies import read_json, typed, unread
+from rolltap.gateway.dialects.base import Dialect, Exchange, Route
+from rolltap.gateway.dialects.openai_shared import (
+    Count,
+    Temperature,
+    TopP,
+    error_body,
+    invalid,
+    response_schema,
+    results_first,
+    template_options,
+)
+from rolltap.gateway.dialects.responses_input import Item, read_items
+from rolltap.gateway.dialects.responses_output import ResponsesExchange, previous_response
+from rolltap.gateway.dialects.responses_tools import Toolbox, WireTool, flat_name
+from rolltap.gateway.types import Refusal, Request
+from rolltap.traces.types import Message, Sampling
+
+# Without what these name, the reply would answer another question than the client's.
+_REFUSED = {
+    "conversation": "stored conversations are not supported. Use previous_response_id, or send the whole input",
+    "prompt": "stored prompts are not supported. Send instructions",
+    "background": "background responses are not supported",
+}
+
+
+class _Format(Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    name: str | None = None
+    schema: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class _Text(Struct):
+    format: _Format | None = None
+
+
+class _Choice(Struct):
+    type: str
+    name: str | None = None
+    namespace: str | None = None
+
+
+class _Body(Struct):
+    input: str | list[Item] | None = None
+    instructions: str | None = None
+    previous_response_id: str | None = None
+    model: str | None = None
+    tools: list[WireTool] | None = None
+    tool_choice: Literal["none", "auto", "required"] | _Choice | None = None
+    parallel_tool_calls: bool | None = None
+    text: _Text | None = None
+    stream: bool | None = None
+    temperature: Temperature | None = None
+    top_p: TopP | None = None
+    max_output_tokens: Count | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+
+
+class ResponsesDialect(Dialect):
+    paths = ("/v1/responses",)
+    count_paths = ("/v1/responses/input_tokens",)
+
+    def parse(self, body: bytes, route: Route) -> Exchange:
+        raw = read_json(body)
+        wire = typed(raw, _Body)
+        for name, problem in _REFUSED.items():
+            if raw.get(name):
+                raise invalid(name, problem)
+        ignored = set(unread(raw, wire))
+        if wire.parallel_tool_calls is False:
+            ignored.add("parallel_tool_calls")
+        items = [Item(role="user", content=wire.input)] if isinstance(wire.input, str) else wire.input or []
+        messages = [Message("system", wire.instructions)] if wire.instructions else []
+        messages += read_items(items, ignored)
+        earlier = wire.previous_response_id
+        if not messages and not earlier:
+            raise invalid("input", "one of input, instructions and previous_response_id must hold a message")
+        toolbox = _toolbox(wire, items, ignored)
+        choice, required = _tool_choice(wire.tool_choice, toolbox, ignored)
+        form = wire.text and wire.text.format
+        request = Request(
+            messages=results_first(messages),
+            previous=previous_response(earlier, bool(wire.instructions)) if earlier else None,
+            tools=tuple(toolbox.tools),
+            tool_choice=choice,
+            required_tool=required,
+            response_schema=response_schema(form.type, form.schema) if form else None,
+            sampling=Sampling(temperature=wire.temperature, top_p=wire.top_p, max_tokens=wire.max_output_tokens),
+            stream=bool(wire.stream),
+            model=wire.model or "",
+            dialect="responses",
+            template_options=template_options(wire.chat_template_kwargs),
+            ignored=tuple(sorted(ignored)),
+        )
+        return ResponsesExchange(request, toolbox, _echo(raw, route.model))
+
+    def error(self, refusal: Refusal) -> bytes:
+        return error_body(refusal, "input")
+
+
+def _toolbox(wire: _Body, items: list[Item], ignored: set[str]) -> Toolbox:
+    toolbox = Toolbox(ignored)
+    toolbox.add(wire.tools or (), "tools")
+    for index, item in enumerate(items):
+        if item.type == "additional_tools":
+            toolbox.add(item.tools or (), f"input[{index}].tools")
+    return toolbox
+
+
+def _tool_choice(
+    choice: Literal["none", "auto", "required"] | _Choice | None, toolbox: Toolbox, ignored: set[str]
+) -> tuple[Literal["none", "auto", "required"], str | None]:
+    if not isinstance(choice, _Choice):
+        return choice or "auto", None
+    if choice.type not in ("function", "custom"):
+        ignored.add("tool_choice")
+        return "auto", None
+    name = flat_name(choice.name or "", choice.namespace)
+    if all(tool.name != name for tool in toolbox.tools):
+        raise invalid("tool_choice", f"no tool is named {name!r}")
+    return "required", name
+
+
+def _echo(raw: dict[str, Any], model: str) -> dict[str, Any]:
+    """A response repeats its request's settings."""
+    defaults = {"model": model, "tools": [], "tool_choice": "auto", "parallel_tool_calls": True, "metadata": {}}
+    defaults |= {"text": {"format": {"type": "text"}}}
+    defaults |= dict.fromkeys(("instructions", "previous_response_id", "temperature", "top_p", "max_output_tokens"))
+    return {name: default if raw.get(name) is None else raw[name] for name, default in defaults.items()}
