@@ -21,7 +21,7 @@ class Access:
         return f"{_PREFIX}{episode_id}.{signature}"
 
     def require_admin(self, request: web.Request) -> None:
-        key = _bearer(request)
+        key = _key(request)
         if self._episode_of(key):
             raise Refusal("forbidden", "an episode's key opens only its model routes")
         if self._admin_key and not hmac.compare_digest(_bytes(key), _bytes(self._admin_key)):
@@ -31,7 +31,7 @@ class Access:
         """The episode that a model call belongs to, if it names one."""
         headers = request.headers
         named = request.match_info.get("episode") or headers.get("X-Episode-Id")
-        if not (own := self._episode_of(_bearer(request))):
+        if not (own := self._episode_of(_key(request))):
             self.require_admin(request)
             return named or headers.get("X-Session-Id") or None
         if named not in (None, own):  # a session header is not checked: some agents send one of their own accord
@@ -43,9 +43,13 @@ class Access:
         return episode_id if episode_id and hmac.compare_digest(_bytes(key), _bytes(self.key_for(episode_id))) else None
 
 
-def _bearer(request: web.Request) -> str:
-    scheme, _, key = request.headers.get("Authorization", "").partition(" ")
-    return key.strip() if scheme.lower() == "bearer" else ""
+def _key(request: web.Request) -> str:
+    """Wherever any of the dialects puts it."""
+    headers = request.headers
+    scheme, _, key = headers.get("Authorization", "").partition(" ")
+    if scheme.lower() == "bearer" and key.strip():
+        return key.strip()
+    return headers.get("X-Api-Key") or headers.get("X-Goog-Api-Key") or request.query.get("key", "")
 
 
 def _bytes(text: str) -> bytes:

@@ -13,8 +13,9 @@ from msgspec.structs import asdict
 from rolltap.gateway.access import Access
 from rolltap.gateway.bodies import read_json, typed
 from rolltap.gateway.calls import Gateway
+from rolltap.gateway.engines.base import HostedEngine
 from rolltap.gateway.types import Refusal
-from rolltap.traces.types import MAX_SCORE, Episode, Sampling, Score, Tier
+from rolltap.traces.types import MAX_SCORE, Episode, Sampling, Score, SideRule, Tier
 
 T = TypeVar("T")
 
@@ -33,6 +34,7 @@ class _Open(Struct, forbid_unknown_fields=True):
     group_id: str | int | None = None
     metadata: dict[str, Any] | None = field(default_factory=dict)
     sampling: _Sampling | None = None
+    side_calls: Annotated[tuple[SideRule, ...], Meta(max_length=64)] = ()
 
 
 class _End(Struct, forbid_unknown_fields=True):
@@ -73,6 +75,8 @@ class AdminRoutes:
 
     async def _open(self, request: web.Request) -> web.Response:
         body = await self._body(request, _Open)
+        if not all(rule.model or rule.phrase for rule in body.side_calls):
+            raise Refusal("invalid", "each rule in side_calls needs a model or a phrase", "side_calls")
         episode_id = secrets.token_hex(8)
         await self._episodes.create(
             Episode(
@@ -81,6 +85,7 @@ class AdminRoutes:
                 group_id=None if body.group_id is None else str(body.group_id),
                 metadata=json.dumps(body.metadata or {}, ensure_ascii=False),
                 sampling=Sampling(**asdict(body.sampling)) if body.sampling else None,
+                side_calls=body.side_calls,
             )
         )
         base_url = f"{request.scheme}://{request.host}/e/{episode_id}/v1"
@@ -94,9 +99,8 @@ class AdminRoutes:
             if episode.row.status == "open":
                 await self._episodes.end(episode, body.status, body.detail)
             row, calls = episode.row, len(episode.history.calls)
-        return web.json_response(
-            {"episode_id": row.episode_id, "status": row.status, "detail": row.detail, "calls": calls}
-        )
+        ended = {"episode_id": row.episode_id, "status": row.status, "detail": row.detail, "calls": calls}
+        return web.json_response(ended | {"traces": str(self._episodes.folder.absolute())})
 
     async def _score(self, request: web.Request) -> web.Response:
         body = await self._body(request, _Score)
@@ -106,7 +110,9 @@ class AdminRoutes:
 
     async def _weights(self, request: web.Request) -> web.Response:
         body = await self._body(request, _Weights)
+        if isinstance(engine := self._gateway.engine, HostedEngine):
+            raise Refusal("invalid", "a hosted model takes no adapter", "adapter")
         if not os.path.isfile(Path(body.adapter, "adapter_config.json")):
             raise Refusal("invalid", f"{body.adapter} holds no adapter_config.json", "adapter")
-        await self._gateway.engine.load_adapter(Path(body.adapter).absolute(), body.version)
+        await engine.load_adapter(Path(body.adapter).absolute(), body.version)
         return web.json_response({"version": body.version})

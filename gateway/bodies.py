@@ -14,6 +14,8 @@ T = TypeVar("T")
 
 MAX_DEPTH = 100
 
+_NESTING = (dict, list)
+
 
 def read_json(body: bytes) -> Any:
     try:
@@ -25,12 +27,20 @@ def read_json(body: bytes) -> Any:
             data = msgspec.json.decode(re.sub("[\ud800-\udfff]", "\ufffd", text))
     except (ValueError, RecursionError) as error:
         raise Refusal("invalid", f"the body is not valid JSON: {error}") from error
-    level = [data]
+    level = [data] if isinstance(data, _NESTING) else []
     for _ in range(MAX_DEPTH):
-        level = [x for v in level if isinstance(v, dict | list) for x in (v.values() if isinstance(v, dict) else v)]
         if not level:
             return data
+        level = [x for v in level for x in (v.values() if type(v) is dict else v) if type(x) in _NESTING]
     raise Refusal("invalid", f"the body is nested more than {MAX_DEPTH} deep")
+
+
+def parse_arguments(arguments: str) -> Any:
+    """A tool call's arguments as data, or as they are if they are not JSON."""
+    try:
+        return read_json(arguments.encode() or b"{}")
+    except Refusal:
+        return arguments
 
 
 def typed(data: Any, kind: type[T]) -> T:

@@ -11,16 +11,14 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from rolltap.gateway.history import History, marks
+from rolltap.gateway.history import History
 from rolltap.gateway.types import Refusal
+from rolltap.gateway.unnamed import UNNAMED, Unnamed
 from rolltap.traces.reader import TraceReader
-from rolltap.traces.types import Call, Episode, EpisodeStatus, Message, Row, Score, Trace
+from rolltap.traces.types import Call, Episode, EpisodeStatus, Row, Score, now
 from rolltap.traces.writer import TraceWriter
 
-UNNAMED = "auto-"  # the start of the id of an episode whose calls named none
 EPISODE_COST = 200  # an episode's fixed share of memory, in tokens
-OPEN_ENDS = 20_000
-ALIKE = 256  # unnamed episodes with one history that are told apart
 
 _ID = re.compile(r"[\w.:@+=-]{1,200}", re.ASCII)
 
@@ -28,33 +26,26 @@ _ID = re.compile(r"[\w.:@+=-]{1,200}", re.ASCII)
 @dataclass
 class LiveEpisode:
     row: Episode
+    mark: int | None  # the writer's, when the episode was last in step with the disk
     history: History = field(default_factory=History)
     on_disk: bool = False
     users: int = 0
     cost: int = 0  # as last counted
+    loading: asyncio.Lock = field(default_factory=asyncio.Lock)
     calling: set[asyncio.Task[object]] = field(default_factory=set)
     refusal: str | None = None  # the latest, for an agent that ends without a call
-    failure: str | None = None  # the engine's or the disk's
-
-
-@dataclass
-class _End:
-    """A reply that an unnamed episode gave."""
-
-    episode_id: str
-    marks: frozenset[int]
-    continued: bool = False
 
 
 class Episodes:
     def __init__(self, folder: Path, max_tokens: int = 2_000_000) -> None:
+        self.folder = folder
         self._writer = TraceWriter(folder)
         self._reader = TraceReader(folder)
         self._max_tokens = max_tokens
         self._cost = 0
         self._live: OrderedDict[str, LiveEpisode] = OrderedDict()  # least recently used first
-        self._loading = asyncio.Lock()
-        self._open_ends: OrderedDict[str, list[_End]] = OrderedDict()  # by history hash
+        self._started = now()
+        self.unnamed = Unnamed(self._reader)
 
     def __len__(self) -> int:
         return len(self._live)
@@ -64,7 +55,7 @@ class Episodes:
 
     async def create(self, row: Episode) -> None:
         await self._writer.append([row])
-        self._live[row.episode_id] = LiveEpisode(row, on_disk=True)
+        self._live[row.episode_id] = LiveEpisode(row, self._writer.mark(), on_disk=True)
         self._settle(self._live[row.episode_id])
 
     @asynccontextmanager
@@ -73,13 +64,12 @@ class Episodes:
         if not _ID.fullmatch(episode_id):
             raise Refusal("invalid", f"an episode id is 1 to 200 letters, digits or _.:@+=-, not {episode_id[:60]!r}")
         if episode_id not in self._live:
-            async with self._loading:
-                if episode_id not in self._live:
-                    stored = await asyncio.to_thread(self._reader.read, [episode_id])
-                    self._live[episode_id] = _restored(stored[0]) if stored else _blank(episode_id)
+            self._live[episode_id] = LiveEpisode(Episode(episode_id=episode_id), mark=None)
         episode = self._live[episode_id]
         episode.users += 1
         try:
+            if self._is_behind(episode):
+                await self._catch_up(episode)
             if not (episode.on_disk or episode.calling or create):
                 raise Refusal("not_found", f"there is no episode {episode_id}")
             yield episode
@@ -87,27 +77,38 @@ class Episodes:
             episode.users -= 1
             self._settle(episode)
 
-    async def unnamed(self, replies: Sequence[tuple[str, Message]]) -> str:
-        """The unnamed episode that gave the last known of these replies, each with its history's hash, or a new one."""
-        if replies:
-            last_hash, last = replies[-1]
-            if not (ends := self._open_ends.get(last_hash)):
-                async with self._loading:
-                    ends = await asyncio.to_thread(self._stored_ends, [key for key, _ in replies])
-            if ends:
-                end = max(reversed(ends), key=lambda end: (len(end.marks & marks(last)), not end.continued))
-                end.continued = True
-                return end.episode_id
+    def _is_behind(self, episode: LiveEpisode) -> bool:
+        return episode.mark is None or self._writer.changed_elsewhere(episode.row.episode_id, episode.mark)
+
+    async def _catch_up(self, episode: LiveEpisode) -> None:
+        """With the disk: after a time out of memory, or when another gateway on this folder has served the episode."""
+        async with episode.loading:
+            if not self._is_behind(episode):
+                return
+            mark = self._writer.mark()
+            for trace in await asyncio.to_thread(self._reader.read, [episode.row.episode_id]):
+                episode.on_disk = True
+                if episode.row.status == "open":
+                    episode.row = trace.episode
+                for call in trace.calls:
+                    if call.call_id not in episode.history.calls or call.status != "delivered":
+                        episode.history.add(call)
+            episode.mark = mark
+
+    def start_unnamed(self) -> str:
         episode_id = UNNAMED + secrets.token_hex(8)
-        self._live[episode_id] = _blank(episode_id)
+        self._live[episode_id] = LiveEpisode(Episode(episode_id=episode_id), self._writer.mark())
         return episode_id
 
-    def _stored_ends(self, hashes: list[str]) -> list[_End]:
-        ids = [key for key in self._reader.episodes_with_history(set(hashes)) if key.startswith(UNNAMED)][:ALIKE]
-        calls = [call for trace in self._reader.read(ids[::-1]) for call in trace.calls]
-        known = {call.history_hash for call in calls}
-        last = next((key for key in reversed(hashes) if key in known), None)
-        return [_End(call.episode_id, marks(call.reply)) for call in calls if call.history_hash == last]
+    def never_arrived(self, episode: LiveEpisode, asked: str, repeated: bool) -> list[Call]:
+        """An earlier answer to this request that was recorded, but that its client never got.
+
+        Either the client says that it is trying again, or that answer was the episode's last before a restart.
+        """
+        if (calls := episode.history.unused_answer(asked)) and not repeated:
+            last = next(reversed(episode.history.calls.values()))
+            return calls if last is calls[-1] and last.started_at < self._started else []
+        return calls
 
     async def record(self, episode: LiveEpisode, calls: Sequence[Call]) -> None:
         """Once begun, this runs to its end even if the caller is cancelled, so that memory and disk agree."""
@@ -123,11 +124,7 @@ class Episodes:
             episode.on_disk = True
             for call in calls:
                 episode.history.add(call)
-                if call.episode_id.startswith(UNNAMED) and call.status == "delivered":
-                    self._open_ends.setdefault(call.history_hash, []).append(_End(call.episode_id, marks(call.reply)))
-                    del self._open_ends[call.history_hash][:-ALIKE]
-            while len(self._open_ends) > OPEN_ENDS:
-                self._open_ends.popitem(last=False)
+                self.unnamed.note(call)
 
         written.add_done_callback(remember)
         await asyncio.shield(written)
@@ -135,7 +132,8 @@ class Episodes:
     async def end(self, episode: LiveEpisode, status: EpisodeStatus, detail: str | None) -> None:
         """Calls in flight are cancelled, and recorded as undelivered.
 
-        An episode with a failed call, or with none, ends as an error: the policy did not get its chance.
+        An episode with no call, or with a failed one that no retry made good, ends as an error: the policy did not
+        get its chance.
         """
         before, episode.row = episode.row, replace(episode.row, status=status, detail=detail)
         try:
@@ -143,8 +141,7 @@ class Episodes:
                 task.cancel()
             if episode.calling:
                 await asyncio.wait(episode.calling)
-            failed = (call.error for call in episode.history.calls.values() if call.status == "failed")
-            if failure := episode.failure or next(failed, None):
+            if failure := next(iter(episode.history.unanswered.values()), None):
                 episode.row = replace(episode.row, status="error", detail=failure)
             elif not episode.history.calls and status != "error":
                 cause = "Does it use the base URL?" if status == "done" else None
@@ -166,11 +163,3 @@ class Episodes:
         self._live.move_to_end(episode.row.episode_id)
         while self._cost > self._max_tokens and (idle := next((e for e in self._live.values() if not e.users), None)):
             self._cost -= self._live.pop(idle.row.episode_id).cost
-
-
-def _blank(episode_id: str) -> LiveEpisode:
-    return LiveEpisode(Episode(episode_id=episode_id))
-
-
-def _restored(trace: Trace) -> LiveEpisode:
-    return LiveEpisode(trace.episode, History(trace.calls), on_disk=True)

@@ -1,35 +1,44 @@
-"""Decide which earlier call a request continues, and build its prompt from that call's own ids."""
+"""Decide which earlier call a request continues. It looks at messages alone, so it serves hosted models too."""
 
 import hashlib
-import json
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 
 import msgspec
 from msgspec.structs import replace
 
-from rolltap.gateway.tokens.codec import Codec, parse_arguments
+from rolltap.gateway.bodies import parse_arguments
 from rolltap.gateway.types import Request
-from rolltap.traces.samples import shared_length, token_ids
 from rolltap.traces.types import Call, Message, NewChain, Tool
+
+_pack = msgspec.msgpack.Encoder().encode
+_sorted_json = msgspec.json.Encoder(order="sorted").encode
 
 
 def trail(messages: Iterable[Message], start: str = "") -> list[str]:
     """For each message, a hash of the history up to and with it.
 
-    It is blind to what clients change when they send a reply back: white space around the content, the spacing
+    It is blind to what clients change when they send a reply back: white space around the content, the spelling
     and key order of arguments, call ids, and reasoning. The prompt keeps the reply as it was sampled.
     """
     hashes = []
     for message in messages:
-        calls = [
-            (call.name, json.dumps(parse_arguments(call.arguments), sort_keys=True)) for call in message.tool_calls
-        ]
-        said = message.content.strip() if message.role == "assistant" else (message.content, message.name)
-        start = hashlib.sha256(msgspec.msgpack.encode((start, message.role, said, calls))).hexdigest()[:32]
+        said: object = (message.content, message.name, message.images)
+        if message.role == "assistant":
+            calls = [(call.name, _sorted_json(_plain(parse_arguments(call.arguments)))) for call in message.tool_calls]
+            said = (message.content.strip(), calls)
+        start = hashlib.sha256(_pack((start, message.role, said))).hexdigest()[:32]
         hashes.append(start)
     return hashes
+
+
+def _plain(value: object) -> object:
+    """JavaScript writes 1.0 back as 1."""
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def marks(reply: Message) -> frozenset[int]:
@@ -37,14 +46,14 @@ def marks(reply: Message) -> frozenset[int]:
     return frozenset(hash(text) for text in (reply.reasoning.strip(), *(call.id for call in reply.tool_calls)) if text)
 
 
-@dataclass(frozen=True)
-class Prompt:
-    ids: list[int]
-    new_chain: NewChain | None
-    parent: Call | None = None
-    shared_tokens: int = 0
-    shared_messages: int = 0
-    rendered_whole: bool = True
+def continues(call: Call) -> bool:
+    """Whether its prompt holds all of its parent's prompt and reply."""
+    return call.new_chain in (None, "branch")
+
+
+def message_count(call: Call) -> int:
+    """Of its whole history, without the reply."""
+    return call.shared_messages + len(call.messages)
 
 
 class History:
@@ -53,33 +62,66 @@ class History:
     def __init__(self, calls: Iterable[Call] = ()) -> None:
         self.calls: dict[str, Call] = {}
         self.tokens = 0  # its memory, with text counted as the tokens that would take as much
-        self._trails: dict[str, list[str]] = {}
+        self.unanswered: dict[str, str] = {}  # requests that failed and were never answered, by hash: the error
+        self._trails: dict[str, list[str]] = {}  # of a call's own messages and reply
         self._tools: dict[str, tuple[Tool, ...]] = {}
         self._ending_on: defaultdict[str, list[str]] = defaultdict(list)
+        self._answering: dict[str, list[str]] = {}  # a request's hash -> the choices of its latest answer
         self._passing: dict[str, str] = {}  # a hash -> the latest call that added it to its trail
         self._continued_by: defaultdict[str, list[str]] = defaultdict(list)
         self._joined_by: dict[str, str] = {}
         for call in calls:
-            if call.parent_id is None or call.parent_id in self.calls:  # else its parent was lost to a damaged file
-                self.add(call)
+            self.add(call)
 
     def add(self, call: Call) -> None:
         """A call that is already known is replaced."""
+        if call.parent_id is not None and call.parent_id not in self.calls:  # its parent was lost to a damaged file
+            return
         known = call.call_id in self.calls
         self.calls[call.call_id] = call
         if known:
             return
-        parent_id = call.parent_id or ""
-        shared = self._trails.get(parent_id, [])[: call.shared_messages]
-        own = trail([*call.messages, call.reply], shared[-1] if shared else "")
-        self._trails[call.call_id] = shared + own
-        self._tools[call.call_id] = self._tools[parent_id] if call.tools is None else call.tools
+        shared = self._shared_hash(call)
+        own = self._trails[call.call_id] = trail([*call.messages, call.reply], shared)
+        asked = own[-2] if call.messages else shared
+        self._tools[call.call_id] = self._tools[call.parent_id or ""] if call.tools is None else call.tools
         self._passing |= dict.fromkeys(own, call.call_id)
         self._ending_on[call.history_hash].append(call.call_id)
-        if call.parent_id and call.shared_tokens == self.calls[parent_id].length:
-            self._continued_by[parent_id].append(call.call_id)
-        text = msgspec.msgpack.encode((call.messages, call.tools, call.template_options, call.ignored, call.sampling))
-        self.tokens += len(call.prompt_ids) + len(call.sampled_ids) + len(text) // 32
+        self._answering[asked] = [*(self._answering.get(asked, ()) if call.new_chain == "choice" else ()), call.call_id]
+        if call.status == "failed":
+            self.unanswered[asked] = call.error or "a call failed"
+        elif call.status == "delivered":
+            self.unanswered.pop(asked, None)
+        if call.parent_id and continues(call):
+            self._continued_by[call.parent_id].append(call.call_id)
+        text = _pack((call.messages, call.reply, call.tools, call.template_options, call.ignored, call.sampling))
+        self.tokens += len(call.prompt_ids) + 2 * len(call.sampled_ids) + len(text) // 32 + 60
+
+    def place(self, draft: Call, request: Request, hashes: Sequence[str]) -> Call:
+        """Give the draft its parent, and the messages and tools that the parent lacks."""
+        for seen in range(len(hashes), 0, -1):
+            for parent in self._likeliest_first(hashes[seen - 1], request, seen):
+                if self.can_continue(parent) and not self._mismatch(parent, draft, request):
+                    return self._under(parent, self.joining(parent, draft), seen, draft, request)
+        if not any(call.purpose == draft.purpose for call in self.calls.values()):
+            return replace(draft, new_chain="first", messages=request.messages, tools=request.tools)
+        # The nearest call is still its parent, so that what they share is stored once.
+        seen = next((count for count in range(len(hashes), 0, -1) if hashes[count - 1] in self._passing), 0)
+        parent = self.calls[self._passing[hashes[seen - 1]] if seen else next(reversed(self.calls))]
+        reason = self._mismatch(parent, draft, request) if seen else None
+        if not reason and seen != message_count(parent):
+            reason = "history_changed"
+        return self._under(
+            parent, reason or ("retry" if seen == len(hashes) else "reply_changed"), seen, draft, request
+        )
+
+    @staticmethod
+    def can_continue(call: Call) -> bool:
+        return call.status == "delivered" and bool(call.sampled_ids or not call.trainable)
+
+    def joining(self, parent: Call, draft: Call) -> NewChain | None:
+        """A side call never takes a task call's place in its chain."""
+        return "branch" if draft.purpose != parent.purpose or self._is_continued(parent) else None
 
     def placed(self, call: Call) -> Call:
         """Of calls in flight that continue one reply, the first to be recorded joins its chain. The others branch."""
@@ -90,48 +132,57 @@ class History:
                 del self._joined_by[call.parent_id]
         return call
 
-    def tools_of(self, call: Call) -> tuple[Tool, ...]:
-        return self._tools[call.call_id]
+    def asked(self, draft: Call) -> str:
+        """The hash of a placed draft's history."""
+        shared = self._shared_hash(draft)
+        return trail(draft.messages, shared)[-1] if draft.messages else shared
 
-    def prompt(self, request: Request, hashes: Sequence[str], codec: Codec) -> Prompt:
-        for seen in range(len(hashes), 0, -1):
-            for call_id in self._likeliest_first(hashes[seen - 1], request.messages[seen - 1]):
-                parent = self.calls[call_id]
-                if parent.status == "delivered" and parent.sampled_ids and not self._mismatch(parent, request, codec):
-                    ids = token_ids(parent, self.calls) + codec.extend(request, seen, parent.sampled_ids[-1])
-                    new_chain: NewChain | None = "branch" if self._is_continued(call_id) else None
-                    return Prompt(ids, new_chain, parent, parent.length, seen, rendered_whole=False)
-        return self._start_chain(request, hashes, codec)
+    def unused_answer(self, asked: str) -> list[Call]:
+        """The choices last given to this request, if nothing shows that the client has them."""
+        calls = [self.calls[key] for key in self._answering.get(asked, ())]
+        return calls if all(c.status == "delivered" and c.call_id not in self._continued_by for c in calls) else []
 
-    def _likeliest_first(self, history_hash: str, reply: Message) -> list[str]:
-        """Of the calls that gave this reply: one with its marks, then one not yet continued, then the latest."""
-        latest_first = self._ending_on.get(history_hash, [])[::-1]
-        return sorted(
-            latest_first,
-            key=lambda key: (-len(marks(self.calls[key].reply) & marks(reply)), self._is_continued(key)),
+    def messages_of(self, call: Call) -> list[Message]:
+        """Its whole history, then its reply."""
+        lineage = [call]
+        while lineage[-1].shared_messages:
+            lineage.append(self.calls[lineage[-1].parent_id or ""])
+        messages: list[Message] = []
+        for link in reversed(lineage):
+            messages[link.shared_messages :] = [*link.messages, link.reply]
+        return messages
+
+    def _shared_hash(self, call: Call) -> str:
+        if not (count := call.shared_messages):
+            return ""
+        while call.shared_messages >= count:
+            call = self.calls[call.parent_id or ""]
+        return self._trails[call.call_id][count - call.shared_messages - 1]
+
+    def _under(self, parent: Call, new_chain: NewChain | None, seen: int, draft: Call, request: Request) -> Call:
+        return replace(
+            draft,
+            parent_id=parent.call_id,
+            new_chain=new_chain,
+            shared_messages=seen,
+            messages=request.messages[seen:],
+            tools=None if self._tools[parent.call_id] == request.tools else request.tools,
         )
 
-    def _start_chain(self, request: Request, hashes: Sequence[str], codec: Codec) -> Prompt:
-        """The nearest call is still its parent, so that what they share is stored once."""
-        ids = codec.render(request)
-        if not self.calls:
-            return Prompt(ids, "first")
-        seen = next((count for count in range(len(hashes), 0, -1) if hashes[count - 1] in self._passing), 0)
-        parent = self.calls[self._passing[hashes[seen - 1]] if seen else next(reversed(self.calls))]
-        shared = shared_length(ids, token_ids(parent, self.calls))
-        reason = self._mismatch(parent, request, codec) if seen else None
-        if not reason:
-            only_reply_differs = seen == len(self._trails[parent.call_id]) - 1
-            reason = (
-                "history_changed" if not only_reply_differs else "retry" if seen == len(hashes) else "reply_changed"
-            )
-        return Prompt(ids, reason, parent, min(shared, parent.prompt_length), seen)
+    def _likeliest_first(self, history_hash: str, request: Request, seen: int) -> list[Call]:
+        """Of the calls that gave this reply: one named, one with its marks, one not yet continued, the latest."""
+        calls = [self.calls[key] for key in reversed(self._ending_on.get(history_hash, ()))]
+        if len(calls) > 1:
+            named, kept = request.previous and request.previous.call_id, marks(request.messages[seen - 1])
+            calls.sort(key=lambda c: (c.call_id != named, -len(marks(c.reply) & kept), self._is_continued(c)))
+        return calls
 
-    def _is_continued(self, call_id: str) -> bool:
-        return any(self.calls[child].status == "delivered" for child in self._continued_by.get(call_id, ()))
+    def _is_continued(self, call: Call) -> bool:
+        children = (self.calls[key] for key in self._continued_by.get(call.call_id, ()))
+        return any(child.status == "delivered" and child.purpose == call.purpose for child in children)
 
-    def _mismatch(self, call: Call, request: Request, codec: Codec) -> NewChain | None:
+    def _mismatch(self, call: Call, draft: Call, request: Request) -> NewChain | None:
         recorded = (call.tokenizer_hash, call.template_hash, call.template_options)
-        if recorded != (codec.tokenizer_hash, codec.template_hash, request.template_options):
+        if recorded != (draft.tokenizer_hash, draft.template_hash, draft.template_options):
             return "template_changed"
-        return "tools_changed" if self.tools_of(call) != request.tools else None
+        return "tools_changed" if self._tools[call.call_id] != request.tools else None

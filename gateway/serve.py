@@ -1,18 +1,21 @@
 """Put a gateway together, and run it until told to stop."""
 
 import asyncio
+import logging
+import resource
 import signal
 import socket
 from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 from aiohttp import web
+from aiohttp.http_exceptions import HttpProcessingError
 
 from rolltap.gateway.calls import Gateway
-from rolltap.gateway.engines.registry import engine_opener
+from rolltap.gateway.engines.registry import engine_opener, is_hosted, open_hosted
 from rolltap.gateway.episodes import Episodes
 from rolltap.gateway.server import build_app, is_loopback
-from rolltap.gateway.settings import GatewaySettings
+from rolltap.gateway.settings import MAX_CALLS, GatewaySettings
 from rolltap.gateway.tokens.codec import Codec
 from rolltap.gateway.tokens.model_files import read_model_files
 from rolltap.traces.errors import RolltapError
@@ -20,11 +23,23 @@ from rolltap.traces.errors import RolltapError
 SHUTDOWN_SECONDS = 10  # for calls in flight to finish
 
 
+def _quotes_no_request(record: logging.LogRecord) -> bool:
+    """aiohttp's parser quotes the line that it cannot read, which may hold a key. The client gets that error."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
+
+
 @asynccontextmanager
-async def listening(gateway: Gateway, listener: socket.socket, admin_key: str | None) -> AsyncIterator[str]:
+async def listening(
+    gateway: Gateway, listener: socket.socket, admin_key: str | None, max_calls: int = MAX_CALLS
+) -> AsyncIterator[str]:
     """Serve on a bound socket. Gives the URL."""
+    (log := logging.getLogger(__name__)).addFilter(_quotes_no_request)
     runner = web.AppRunner(
-        build_app(gateway, admin_key), handler_cancellation=True, access_log=None, shutdown_timeout=SHUTDOWN_SECONDS
+        build_app(gateway, admin_key, max_calls),
+        handler_cancellation=True,
+        access_log=None,
+        logger=log,
+        shutdown_timeout=SHUTDOWN_SECONDS,
     )
     await runner.setup()
     try:
@@ -39,24 +54,35 @@ async def serve(settings: GatewaySettings, ready: Callable[[str, Gateway], None]
     """Runs until SIGINT or SIGTERM. All that can be wrong in the settings is found before the model loads."""
     if not settings.admin_key and not is_loopback(settings.host):
         raise RolltapError(f"{settings.host} is open to other machines, so set ROLLTAP_ADMIN_KEY first")
-    open_engine = engine_opener(settings.engine.kind)
+    with suppress(ValueError, OSError):  # a call holds two sockets, and the usual soft limit is 1,024
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     async with AsyncExitStack() as stack:
         listener = stack.enter_context(_bound(settings.host, settings.port))
-        files = read_model_files(settings.model.name)
-        codec = Codec(files, settings.model.family)
-        episodes = Episodes(settings.traces)
-        stack.push_async_callback(episodes.close)
-        engine = await open_engine(settings.engine, settings.model, files)
-        stack.push_async_callback(engine.close)
-        if settings.model.adapter:
-            await engine.load_adapter(settings.model.adapter, 0)
-        gateway = Gateway(settings.model.name, codec, engine, episodes)
-        url = await stack.enter_async_context(listening(gateway, listener, settings.admin_key))
+        gateway = await _opened(settings, stack)
+        url = await stack.enter_async_context(listening(gateway, listener, settings.admin_key, settings.max_calls))
         stop = asyncio.Event()
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
         ready(url, gateway)
         await stop.wait()
+
+
+async def _opened(settings: GatewaySettings, stack: AsyncExitStack) -> Gateway:
+    model = settings.model
+
+    def episodes() -> Episodes:
+        stack.push_async_callback((opened := Episodes(settings.traces)).close)
+        return opened
+
+    if is_hosted(settings.engine.kind):
+        stack.push_async_callback((hosted := await open_hosted(settings.engine, model)).close)
+        return Gateway(model.name, None, hosted, episodes())
+    open_engine, files = engine_opener(settings.engine.kind), read_model_files(model.name)
+    codec, store = Codec(files, model.family), episodes()
+    stack.push_async_callback((engine := await open_engine(settings.engine, model, files)).close)
+    if model.adapter:
+        await engine.load_adapter(model.adapter, 0)
+    return Gateway(model.name, codec, engine, store)
 
 
 def _bound(host: str, port: int) -> socket.socket:

@@ -1,5 +1,6 @@
 """The one request and the one event stream that every dialect translates."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct
@@ -76,6 +77,15 @@ class Reasoning(Struct, frozen=True):
 
 
 Part = Text | Reasoning | ToolCall
+
+
+def reply_of(parts: Sequence[Part]) -> Message:
+    return Message(
+        "assistant",
+        content="".join(part.text for part in parts if isinstance(part, Text)),
+        reasoning="".join(part.text for part in parts if isinstance(part, Reasoning)),
+        tool_calls=tuple(part for part in parts if isinstance(part, ToolCall)),
+    )
 
 
 class Started(Struct, frozen=True):

@@ -9,7 +9,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from rolltap.gateway.bodies import read_json
+from rolltap.gateway.bodies import parse_arguments
 from rolltap.gateway.settings import Family
 from rolltap.gateway.tokens.families import SYNTAX, detect_family, tools_prompt, without_tool_roles
 from rolltap.gateway.tokens.model_files import ModelFiles
@@ -17,6 +17,8 @@ from rolltap.gateway.tokens.template import compile_template
 from rolltap.gateway.types import ContextOverflow, Refusal, Request
 from rolltap.traces.errors import RolltapError, describe
 from rolltap.traces.types import Message, Tool
+
+_NO_PARAMETERS = '{"type": "object", "properties": {}}'
 
 
 def _digest(text: str) -> str:
@@ -35,10 +37,12 @@ class Codec:
             raise RolltapError(f"the model's tokenizer.json does not load: {describe(error)}") from error
         self.tokenizer.no_truncation()
         self.tokenizer.no_padding()
+        self.vocabulary: int = self.tokenizer.get_vocab_size()
         self.family = family or detect_family(files.template)
         self.reasons = "</think>" in files.template
         self.tokenizer_hash = _digest(files.tokenizer)
         self._template = compile_template(files.template)
+        self._source = files.template
         self._named_tokens = files.named_tokens
 
         added = self.tokenizer.get_added_tokens_decoder()
@@ -47,7 +51,7 @@ class Codec:
         self._special, self._control = _any_of(special), _any_of([*special, *markup])
         self._anchor = next(iter(special), "")
         # Unguessable, and unchanged by whatever quoting a template applies.
-        self._cut, self._reply = secrets.token_hex(12), secrets.token_hex(12)
+        self._cut, self._reply, self._tool = (secrets.token_hex(12) for _ in range(3))
 
         if self.family != "fallback" and not self._shows(Message("user", "x"), [Tool(self._reply, "x", "{}")]):
             if family:
@@ -70,17 +74,27 @@ class Codec:
         named = not self._shows_names and any(m.name and m.role != "tool" for m in request.messages)
         return (*request.ignored, "messages.name") if named else request.ignored
 
-    def refuse_oversized(self, request: Request, window: int) -> None:
+    def options(self, request: Request) -> tuple[str, list[str]]:
+        """The template options that this template reads, as JSON, and the names of the others."""
+        if request.template_options == "{}":
+            return "{}", []
+        given = json.loads(request.template_options)
+        read = {key: value for key, value in given.items() if key in self._source}
+        return json.dumps(read, sort_keys=True), [f"chat_template_kwargs.{key}" for key in given if key not in read]
+
+    def refuse_oversized(
+        self, messages: Sequence[Message], tools: Sequence[Tool], window: int, earlier: int = 0
+    ) -> None:
         """Encoding megabytes would stall every other call, so this reads only until the window is clearly exceeded."""
-        texts = [message.content.rpartition("</think>")[2] for message in request.messages]
-        texts += [call.arguments for message in request.messages for call in message.tool_calls]
-        texts += [f"{tool.description}{tool.parameters}" for tool in request.tools]
+        texts = [message.content.rpartition("</think>")[2] for message in messages]
+        texts += [call.arguments for message in messages for call in message.tool_calls]
+        texts += [f"{tool.description}{tool.parameters}" for tool in tools]
         if (length := sum(map(len, texts))) > 16 * window:
             text, tokens = "".join(texts), 0
             for start in range(0, length, window):
                 tokens += len(self.tokenizer.encode(text[start : start + window], add_special_tokens=False))
                 if tokens > 2 * window:
-                    raise ContextOverflow(tokens * length // min(length, start + window), window)
+                    raise ContextOverflow(earlier + tokens * length // min(length, start + window), window)
 
     def render(self, request: Request) -> list[int]:
         messages = list(request.messages)
@@ -98,9 +112,17 @@ class Codec:
         ids = self._encode(text, midway=True)
         return ids[1:] if ids and last_sampled in self.stop_ids and ids[0] in self.stop_ids else ids
 
+    def encode_raw(self, text: str, midway: bool = False) -> list[int]:
+        """With no template. A whole text gets what the tokenizer adds, such as a start token, unless it has that."""
+        if midway or text.startswith(self._named_tokens.get("bos_token") or self._cut):
+            return self._encode(text, midway)
+        return list(self.tokenizer.encode(text).ids)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self.tokenizer.decode(ids, skip_special_tokens=False))
+
     def opens_reasoning(self, prompt_ids: Sequence[int]) -> bool:
-        tail = self.tokenizer.decode(list(prompt_ids[-8:]), skip_special_tokens=False)
-        return self.reasons and tail.rstrip().endswith("<think>")
+        return self.reasons and self.decode(prompt_ids[-8:]).rstrip().endswith("<think>")
 
     def _shows(self, message: Message, tools: Sequence[Tool]) -> bool:
         try:
@@ -109,11 +131,15 @@ class Codec:
             return False
 
     def _after_reply(self, messages: Sequence[Message], tools: Sequence[Tool], options: str) -> str:
-        """A short stand-in takes the history's place, so the work does not grow with it."""
-        text = self._text([Message("user", "x"), Message("assistant", self._reply), *messages], tools, options)
-        if self._reply not in text:
-            raise Refusal("invalid", "the model's chat template leaves out the assistant's messages", "messages")
-        return text.rpartition(self._reply)[2]
+        """Short stand-ins take the place of the history and the tools, so the work does not grow with them."""
+        messages = [Message("user", "x"), Message("assistant", self._reply), *messages]
+        for shown in ([Tool(self._tool, "x", _NO_PARAMETERS)] if tools else [], tools):
+            _, found, text = self._text(messages, shown, options).rpartition(self._reply)
+            if not found:
+                raise Refusal("invalid", "the model's chat template leaves out the assistant's messages", "messages")
+            if self._tool not in text:  # some templates list the tools again in each turn
+                break
+        return text
 
     def _text(self, messages: Sequence[Message], tools: Sequence[Tool], options: str) -> str:
         if self.family == "fallback":
@@ -146,7 +172,7 @@ class Codec:
         for index, piece in enumerate(text.split(self._cut)):
             # SentencePiece puts a space before the start of a text, so later pieces are encoded behind a token.
             anchor = self._anchor if index or midway else ""
-            ids += self.tokenizer.encode(anchor + piece, add_special_tokens=False).ids[bool(anchor) :]
+            ids += self.tokenizer.encode_batch_fast([anchor + piece], add_special_tokens=False)[0].ids[bool(anchor) :]
         return ids
 
 
@@ -167,11 +193,3 @@ def _message(message: Message) -> dict[str, Any]:
 def _tool(tool: Tool) -> dict[str, Any]:
     function = {"name": tool.name, "description": tool.description, "parameters": json.loads(tool.parameters or "null")}
     return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
-
-
-def parse_arguments(arguments: str) -> Any:
-    """A tool call's arguments as data, or as they are if they are not JSON."""
-    try:
-        return read_json(arguments.encode() or b"{}")
-    except Refusal:
-        return arguments

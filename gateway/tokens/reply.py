@@ -1,13 +1,14 @@
 """Build one reply from sampled ids: decode them, watch for stop strings, and parse the text."""
 
 import math
+from collections.abc import Sequence
 
 from tokenizers.decoders import DecodeStream
 
 from rolltap.gateway.engines.base import EngineError, Tokens
 from rolltap.gateway.tokens.codec import Codec
 from rolltap.gateway.tokens.parser import ReplyParser, undecided
-from rolltap.gateway.types import Part, Reasoning, Request, Text
+from rolltap.gateway.types import Part, Request, reply_of
 from rolltap.traces.types import FinishReason, Message, ToolCall
 
 
@@ -17,8 +18,9 @@ class Reply:
         self.logprobs: list[float] = []
         self.weight_version = 0
         self.finish: FinishReason | None = None
+        self.stop_string: str | None = None
         tools = () if request.tool_choice == "none" else request.tools
-        self.parser = ReplyParser(codec.syntax, tools, codec.reasons, in_reasoning)
+        self.parser = ReplyParser(codec.syntax, tools, codec.reasons and request.prompt is None, in_reasoning)
         self._codec = codec
         self._stops = request.sampling.stop
         self._decoder = DecodeStream(skip_special_tokens=False)  # it waits for the rest of a split character
@@ -28,19 +30,24 @@ class Reply:
 
     def feed(self, tokens: Tokens) -> list[Part]:
         """The reply ends on the token that completes a stop string. That token is kept; the string is not shown."""
-        if len(tokens.ids) != len(tokens.logprobs) or not all(map(math.isfinite, tokens.logprobs)):
-            raise EngineError(f"the engine gave {len(tokens.ids)} ids without a finite log-probability for each")
+        ids, logprobs, stop_ids = list(tokens.ids), tokens.logprobs, self._codec.stop_ids
+        if len(ids) != len(logprobs) or not math.isfinite(sum(logprobs)):
+            raise EngineError(f"the engine gave {len(ids)} ids without a finite log-probability for each")
         self.weight_version = tokens.weight_version
-        for token, logprob in zip(tokens.ids, tokens.logprobs, strict=True):
-            self.ids.append(token)
-            self.logprobs.append(logprob)
-            if token in self._codec.stop_ids:
-                return self._end(self._held + self._undecoded(self.ids[:-1]), "stop")
-            text = self._decoder.step(self._codec.tokenizer, token) or ""
-            self._decoded += len(text)
-            self._held += text
-            if starts := [at for stop in self._stops if (at := self._held.find(stop)) >= 0]:
-                return self._end(self._held[: min(starts)], "stop")
+        shown = min(map(ids.index, stop_ids.intersection(ids)), default=len(ids))
+        ends = shown < len(ids) or tokens.finish
+        if self._stops:
+            for count, token in enumerate(ids[:shown], 1):
+                self._decode([token])
+                if found := [(at, stop) for stop in self._stops if (at := self._held.find(stop)) >= 0]:
+                    self._keep(ids, logprobs, count)
+                    start, self.stop_string = min(found)
+                    return self._end(self._held[:start], "stop")
+        elif ids and not ends:
+            self._decode(ids)
+        self._keep(ids, logprobs, shown + 1)
+        if shown < len(ids):
+            return self._end(self._held + self._undecoded(self.ids[:-1]), "stop")
         if tokens.finish:
             return self._end(self._held + self._undecoded(self.ids), tokens.finish)
         sure = undecided(self._held, self._stops)
@@ -49,15 +56,19 @@ class Reply:
         return parts
 
     def message(self) -> Message:
-        return Message(
-            "assistant",
-            content="".join(part.text for part in self._parts if isinstance(part, Text)),
-            reasoning="".join(part.text for part in self._parts if isinstance(part, Reasoning)),
-            tool_calls=tuple(part for part in self._parts if isinstance(part, ToolCall)),
-        )
+        return reply_of(self._parts)
+
+    def _keep(self, ids: list[int], logprobs: Sequence[float], count: int) -> None:
+        self.ids += ids[:count]
+        self.logprobs += logprobs[:count]
+
+    def _decode(self, ids: list[int]) -> None:
+        text = self._decoder.step(self._codec.tokenizer, ids) or ""
+        self._decoded += len(text)
+        self._held += text
 
     def _undecoded(self, ids: list[int]) -> str:
-        return str(self._codec.tokenizer.decode(ids, skip_special_tokens=False))[self._decoded :]
+        return self._codec.decode(ids)[self._decoded :]
 
     def _end(self, text: str, finish: FinishReason) -> list[Part]:
         parts = self.parser.feed(text, last=True)

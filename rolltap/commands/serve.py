@@ -11,10 +11,12 @@ from rolltap.traces.display import say
 
 
 def serve(
-    model: Annotated[str, Option(help="A model's name on the hub, or its folder.")],
+    model: Annotated[str, Option(help="A model's name on the hub, its folder, or LiteLLM's name for it.")],
     adapter: Annotated[Path | None, Option(help="A trained LoRA adapter's folder.")] = None,
-    engine: Annotated[str | None, Option(help="An outside engine's URL. Without it, the embedded engine.")] = None,
-    engine_kind: Annotated[str | None, Option(help="What runs at --engine.", show_default="vllm")] = None,
+    engine: Annotated[
+        list[str] | None, Option(help="An outside engine's URL; repeat it for several. Without it, the embedded one.")
+    ] = None,
+    engine_kind: Annotated[str | None, Option(help="vllm, sglang, llamacpp or litellm.", show_default="vllm")] = None,
     host: Annotated[str, Option(help="Any but loopback needs ROLLTAP_ADMIN_KEY set.")] = "127.0.0.1",
     port: Annotated[int, Option(help="0 picks a free one.")] = 8000,
     traces: Annotated[Path, Option(help="Where calls are recorded.")] = LIVE,
@@ -22,10 +24,12 @@ def serve(
     dtype: Annotated[str, Option(help="auto, float32 or bfloat16.")] = "auto",
     context_window: Annotated[int | None, Option(help="In tokens.", show_default="the model's")] = None,
     family: Annotated[str | None, Option(help="Tool calls as hermes, qwen_xml, llama3 or fallback.")] = None,
+    max_calls: Annotated[int | None, Option(help="In flight; more get 429.", show_default="4096")] = None,
 ) -> None:
     """Run the gateway, and record every call."""
     import uvloop
 
+    from rolltap.gateway.calls import Gateway
     from rolltap.gateway.serve import serve
     from rolltap.gateway.settings import GatewaySettings
     from rolltap.traces.settings import validated
@@ -39,6 +43,11 @@ def serve(
         "traces": traces,
         "admin_key": os.environ.get("ROLLTAP_ADMIN_KEY") or None,
     }
-    line = "serving {} at {}/v1, with {} tool calls; recording to {}"
-    settings = validated(GatewaySettings, options, "")
-    uvloop.run(serve(settings, lambda url, gateway: say(line.format(model, url, gateway.codec.family, traces))))
+    if max_calls is not None:
+        options["max_calls"] = max_calls
+
+    def ready(url: str, gateway: Gateway) -> None:
+        how = f"with {gateway.codec.family} tool calls" if gateway.codec else "with no token ids"
+        say(f"serving {model} at {url}/v1, {how}; recording to {traces}")
+
+    uvloop.run(serve(validated(GatewaySettings, options, ""), ready))

@@ -93,11 +93,12 @@ async def test_an_end_token_that_the_template_adds_carries_no_loss(rig, ending):
         ([user("a"), assistant("ok"), user("b")], {"tools": TOOLS}, "tools_changed"),
         (
             [user("a"), assistant("ok"), user("b")],
-            {"extra_body": {"chat_template_kwargs": {"x": 1}}},
+            {"extra_body": {"chat_template_kwargs": {"enable_thinking": True}}},
             "template_changed",
         ),
     ],
 )
+@pytest.mark.parametrize("template", ["qwen3"])
 async def test_a_new_chain_says_why(rig, messages, options, reason):
     await rig.ask([user("a")])
     await rig.ask(messages, **options)

@@ -8,6 +8,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rolltap.gateway.dialects.base import Route
 from rolltap.gateway.dialects.chat import ChatDialect
 from rolltap.gateway.tokens.codec import Codec
 from rolltap.gateway.tokens.families import SYNTAX
@@ -31,7 +32,9 @@ FAMILIES = {
 
 
 def request(messages, tools=None):
-    return ChatDialect().parse(json.dumps({"messages": messages, "tools": tools}).encode())
+    return (
+        ChatDialect().parse(json.dumps({"messages": messages, "tools": tools}).encode(), Route("", {}, {}, "")).request
+    )
 
 
 @pytest.mark.parametrize("template", FAMILIES)

@@ -128,12 +128,12 @@ class Rig:
 
 
 @asynccontextmanager
-async def running(codec, folder, engine=None, admin_key=None, **episode_options):
+async def running(codec, folder, engine=None, admin_key=None, max_calls=4096, **episode_options):
     episodes = Episodes(folder, **episode_options)
     gateway = Gateway(MODEL, codec, engine or ScriptedEngine(codec.tokenizer), episodes)
     try:
         async with (
-            listening(gateway, socket.create_server(("127.0.0.1", 0)), admin_key) as url,
+            listening(gateway, socket.create_server(("127.0.0.1", 0)), admin_key, max_calls) as url,
             aiohttp.ClientSession() as http,
             openai.AsyncOpenAI(base_url=url, api_key="none", max_retries=0) as sdk,
         ):

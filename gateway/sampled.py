@@ -1,0 +1,128 @@
+"""Replies from an engine that takes and returns token ids."""
+
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+
+from msgspec.structs import replace
+
+from rolltap.gateway.engines.base import Engine, EngineError, Generation
+from rolltap.gateway.history import History, continues
+from rolltap.gateway.raw_prompts import raw_prompt
+from rolltap.gateway.source import Answer, Prompt
+from rolltap.gateway.tokens.codec import Codec
+from rolltap.gateway.tokens.reply import Reply
+from rolltap.gateway.types import ContextOverflow, Part, Refusal, Request
+from rolltap.traces.samples import shared_length, token_ids
+from rolltap.traces.types import Call, Sampling
+
+
+class SampledSource:
+    def __init__(self, codec: Codec, engine: Engine) -> None:
+        self._codec = codec
+        self._engine = engine
+
+    @property
+    def context_window(self) -> int:
+        return self._engine.context_window
+
+    def prompt(self, draft: Call, request: Request, hashes: Sequence[str], history: History) -> Prompt:
+        """A request that continues a call gets that call's own ids, and only what follows them is encoded."""
+        codec, draft = self._codec, self._admitted(draft, request)
+        if request.prompt is not None:
+            return raw_prompt(draft, request.prompt, history, codec, self.context_window)
+        draft = history.place(replace(draft, template_hash=codec.template_hash), request, hashes)
+        earlier = token_ids(parent, history.calls) if (parent := history.calls.get(draft.parent_id or "")) else []
+        if parent and continues(draft):
+            codec.refuse_oversized(draft.messages, (), self.context_window, len(earlier))
+            ids, shared = earlier + codec.extend(request, draft.shared_messages, earlier[-1]), len(earlier)
+        else:
+            codec.refuse_oversized(request.messages, request.tools, self.context_window)
+            ids, draft = codec.render(request), replace(draft, added=codec.added(request))
+            shared = min(shared_length(ids, earlier), parent.prompt_length) if parent else 0
+        return Prompt(replace(draft, shared_tokens=shared, prompt_ids=tuple(ids[shared:]), prompt_tokens=len(ids)), ids)
+
+    def completed(self, sampling: Sampling, prompt: Prompt) -> Sampling:
+        if (room := self.context_window - len(prompt.ids)) < 1:
+            raise ContextOverflow(len(prompt.ids), self.context_window)
+        return replace(
+            sampling,
+            temperature=1.0 if sampling.temperature is None else sampling.temperature,
+            top_p=1.0 if sampling.top_p is None else sampling.top_p,
+            max_tokens=min(room, sampling.max_tokens or room),
+        )
+
+    def answer(self, request: Request, prompt: Prompt) -> Answer:
+        draft, sampling = prompt.draft, prompt.draft.sampling
+        assert sampling.max_tokens and sampling.temperature is not None and sampling.top_p is not None
+        generation = Generation(
+            prompt.ids,
+            sampling.max_tokens,
+            self._codec.stop_ids,
+            sampling.temperature,
+            sampling.top_p,
+            sampling.seed,
+            draft.response_schema,
+            draft.episode_id,
+            stream=request.stream or bool(sampling.stop),  # stop strings are found here, not by the engine
+        )
+        reasoning = request.prompt is None and not draft.response_schema and self._codec.opens_reasoning(prompt.ids)
+        return _Sampled(draft, self._engine, generation, Reply(self._codec, request, reasoning))
+
+    async def count(self, draft: Call, request: Request, hashes: Sequence[str], history: History) -> int:
+        try:
+            return len(self.prompt(draft, request, hashes, history).ids)
+        except ContextOverflow as far_beyond:
+            return far_beyond.tokens
+
+    def _admitted(self, draft: Call, request: Request) -> Call:
+        if any(message.images for message in request.messages):
+            reason = "this request holds an image, and only a hosted model (--engine-kind litellm) can be shown one"
+            raise Refusal("invalid", reason, "messages")
+        options, unread = self._codec.options(request)
+        ignored = [*self._codec.ignored(request), *unread]
+        if request.tool_choice == "required" or request.required_tool:
+            ignored.append("tool_choice")
+        # A reply that is held to a schema could not call a tool.
+        can_hold = self._engine.follows_schemas and not (request.tools and request.tool_choice != "none")
+        if request.response_schema and not can_hold:
+            ignored.append("response_schema")
+        return replace(
+            draft,
+            ignored=tuple(dict.fromkeys(ignored)),
+            response_schema=request.response_schema if can_hold else None,
+            template_options=options,
+            tokenizer_hash=self._codec.tokenizer_hash,
+        )
+
+
+class _Sampled:
+    def __init__(self, draft: Call, engine: Engine, generation: Generation, reply: Reply) -> None:
+        self._draft = draft
+        self._engine = engine
+        self._generation = generation
+        self._reply = reply
+
+    async def parts(self) -> AsyncGenerator[Sequence[Part], None]:
+        async with aclosing(self._engine.generate(self._generation)) as stream:
+            async for tokens in stream:
+                parts = self._reply.feed(tokens)
+                if self._reply.finish:
+                    break
+                yield parts
+            else:
+                raise EngineError(f"the engine's reply broke off after {len(self._reply.ids)} tokens")
+        yield parts
+
+    def row(self) -> Call:
+        reply = self._reply
+        return replace(
+            self._draft,
+            sampled_ids=tuple(reply.ids),
+            logprobs=tuple(reply.logprobs),
+            completion_tokens=len(reply.ids),
+            weight_version=reply.weight_version,
+            reply=reply.message(),
+            finish_reason=reply.finish,
+            stop_string=reply.stop_string,
+            malformed=reply.parser.malformed,
+        )

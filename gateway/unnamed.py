@@ -1,0 +1,72 @@
+"""Find the episode of a call that names none, by the reply that it continues."""
+
+import asyncio
+from collections import OrderedDict, deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rolltap.gateway.history import marks
+from rolltap.traces.reader import TraceReader
+from rolltap.traces.types import Call, Message
+
+UNNAMED = "auto-"  # the start of such an episode's id
+OPEN_ENDS = 20_000
+ALIKE = 256  # episodes with one history that are told apart
+OPEN_TEXTS = 1024
+
+_TAIL = 32
+
+
+@dataclass(slots=True)
+class _End:
+    """A reply that an unnamed episode gave."""
+
+    episode_id: str
+    marks: frozenset[int]
+    continued: bool = False
+
+
+class Unnamed:
+    def __init__(self, reader: TraceReader) -> None:
+        self._reader = reader
+        self._ends: OrderedDict[str, list[_End]] = OrderedDict()  # by history hash
+        self._texts: deque[tuple[int, str, int, str]] = deque(maxlen=OPEN_TEXTS)  # length, tail, hash, episode
+
+    def note(self, call: Call) -> None:
+        if call.episode_id.startswith(UNNAMED) and call.status == "delivered":
+            self._ends.setdefault(call.history_hash, []).append(_End(call.episode_id, marks(call.reply)))
+            del self._ends[call.history_hash][:-ALIKE]
+            if len(self._ends) > OPEN_ENDS:
+                self._ends.popitem(last=False)
+
+    async def of_replies(self, replies: Sequence[tuple[str, Message]], claim: bool) -> str | None:
+        """The episode that gave the last known of these replies, each with its history's hash."""
+        if not replies:
+            return None
+        last_hash, last = replies[-1]
+        if not (ends := self._ends.get(last_hash)):
+            ends = await asyncio.to_thread(self._stored_ends, [key for key, _ in replies])
+        if not ends:
+            return None
+        end = max(reversed(ends), key=lambda end: (len(end.marks & marks(last)), not end.continued))
+        end.continued |= claim
+        return end.episode_id
+
+    def note_text(self, episode_id: str, prompt: str, calls: Sequence[Call]) -> None:
+        """A plain prompt has no messages to hash, so only the latest are found, and none after a restart."""
+        if episode_id.startswith(UNNAMED):
+            for text in (prompt + call.reply.content for call in calls if call.reply.content):
+                self._texts.append((len(text), text[-_TAIL:], hash(text), episode_id))
+
+    def of_text(self, prompt: str) -> str | None:
+        for length, tail, digest, episode_id in reversed(self._texts):
+            if prompt.endswith(tail, 0, length) and hash(prompt[:length]) == digest:
+                return episode_id
+        return None
+
+    def _stored_ends(self, hashes: list[str]) -> list[_End]:
+        ids = [key for key in self._reader.episodes_with_history(set(hashes)) if key.startswith(UNNAMED)][:ALIKE]
+        calls = [call for trace in self._reader.read(ids[::-1]) for call in trace.calls]
+        known = {call.history_hash for call in calls}
+        last = next((key for key in reversed(hashes) if key in known), None)
+        return [_End(call.episode_id, marks(call.reply)) for call in calls if call.history_hash == last]
