@@ -8,8 +8,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from msgspec.structs import asdict
 
+from rolltap.traces.disk import appearing_whole
 from rolltap.traces.errors import RolltapError
-from rolltap.traces.parquet import VERSION_METADATA, appearing_whole
+from rolltap.traces.parquet import VERSION_METADATA
 from rolltap.traces.reader import TraceReader
 from rolltap.traces.samples import reward, samples
 from rolltap.traces.types import Trace

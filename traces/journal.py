@@ -1,56 +1,121 @@
 """The journal's file format.
 
-A header line names the format version. Each later line is one commit: a CRC-32 in eight hex digits, a space,
-and a JSON list of rows. A line counts whole or not at all, and damage to one line spares the next.
+A header line names the format version. Each later line is one commit: a CRC-32 in eight hex digits, a space, and then,
+between tabs, the keys of its rows and each row. A line counts whole or not at all, and damage to one spares the next.
+
+A row is JSON. A call's ids and log-probabilities follow it in base64: as JSON numbers, they would be most of the cost
+of writing it. The keys come first so that a journal can be indexed without decoding any row.
 """
 
+import struct
 import zlib
-from collections.abc import Sequence
+from binascii import a2b_base64, b2a_base64
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import BinaryIO, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from rolltap.traces.errors import RolltapError
-from rolltap.traces.types import FORMAT_VERSION, Row
+from rolltap.traces.types import FORMAT_VERSION, Call, Row
 
 _MAGIC = b"rolltap-journal "
 HEADER = b"%s%d\n" % (_MAGIC, FORMAT_VERSION)
+PACKED = {"prompt_ids": "i", "sampled_ids": "i", "logprobs": "d"}  # each with its `struct` code; little-endian
 
+_EMPTIED = dict.fromkeys(PACKED, ())
 _encode = msgspec.json.Encoder().encode
-_decode = msgspec.json.Decoder(list[Row]).decode
+_decode_row = msgspec.json.Decoder(Row).decode
+_decode_keys = msgspec.json.Decoder(list[tuple[str, str, str]]).decode
 
 
-@dataclass
-class Contents:
-    rows: list[Row] = field(default_factory=list)
-    damaged_lines: list[int] = field(default_factory=list)
-    decoded: bytes = b""
-    lines: int = 0
+class Entry(NamedTuple):
+    """A row's keys, and its place in its journal."""
+
+    table: str
+    episode_id: str
+    history_hash: str
+    offset: int
+    size: int
 
 
 def encode_commit(rows: Sequence[Row]) -> bytes:
-    payload = _encode(rows)
+    """Raises ValueError if a row holds what cannot be stored."""
+    keys = [(row.__struct_config__.tag, row.episode_id, getattr(row, "history_hash", "")) for row in rows]
+    payload = b"\t".join([_encode(keys), *map(_encode_row, rows)])
     return b"%08x %s\n" % (zlib.crc32(payload), payload)
 
 
-def decode_journal(data: bytes, name: str, earlier: Contents | None = None) -> Contents:
-    """Goes on from an `earlier` reading, if the journal has only grown since.
+def _encode_row(row: Row) -> bytes:
+    if not isinstance(row, Call):
+        return _encode(row)
+    parts = [_encode(replace(row, **_EMPTIED))]
+    for name, code in PACKED.items():
+        numbers = getattr(row, name)
+        try:
+            parts.append(b2a_base64(struct.Struct(f"<{len(numbers)}{code}").pack(*numbers), newline=False))
+        except struct.error as error:
+            raise ValueError(f"{name}: {error}") from error
+    return b" ".join(parts)
 
-    A last line with no newline is a write that never finished. No client was told of it, so it is not damage.
-    """
-    if not (earlier and data.startswith(earlier.decoded)):
-        earlier = Contents()
-    *lines, unfinished = data[len(earlier.decoded) :].split(b"\n")
-    decoded = data[: len(data) - len(unfinished)]
-    contents = Contents([*earlier.rows], [*earlier.damaged_lines], decoded, earlier.lines + len(lines))
-    for number, line in enumerate(lines, earlier.lines + 1):
-        if number == 1 and line.startswith(_MAGIC) and line[len(_MAGIC) :].isdigit():
-            check_version(int(line[len(_MAGIC) :]), name)
-        elif line[:9] == b"%08x " % zlib.crc32(line[9:]):
-            contents.rows += _decode(line[9:])
-        else:
-            contents.damaged_lines.append(number)
-    return contents
+
+def read_parts(file: BinaryIO, entry: Entry) -> tuple[bytes, list[bytes]]:
+    """A row's JSON, and the bytes of its PACKED fields. Raises EOFError if its commit failed and was taken back."""
+    file.seek(entry.offset)
+    if len(data := file.read(entry.size)) < entry.size:
+        raise EOFError
+    text, *packed = data.rsplit(b" ", len(PACKED)) if entry.table == "calls" else [data]
+    return text, [a2b_base64(part) for part in packed]
+
+
+def read_row(file: BinaryIO, entry: Entry) -> Row:
+    text, packed = read_parts(file, entry)
+    numbers = {
+        name: struct.unpack(f"<{len(data) // struct.calcsize(code)}{code}", data)
+        for (name, code), data in zip(PACKED.items(), packed, strict=False)
+    }
+    row: Row = _decode_row(text)
+    return replace(row, **numbers)
+
+
+@dataclass
+class Scan:
+    """How far a journal has been read. A journal only grows, but for a failed last commit, which ends it."""
+
+    offset: int = 0
+    lines: int = 0
+    damaged_lines: list[int] = field(default_factory=list)
+
+    def advance(self, file: BinaryIO) -> Iterator[Entry]:
+        """A last line with no newline is a write that has not finished. No client knows of it, so it is not damage."""
+        file.seek(self.offset)
+        for line in file:
+            if not line.endswith(b"\n"):
+                return
+            if self.offset == 0 and line.startswith(_MAGIC) and line[len(_MAGIC) : -1].isdigit():
+                check_version(int(line[len(_MAGIC) :]), file.name)
+            elif (entries := _entries(line, self.offset)) is None:
+                self.damaged_lines.append(self.lines + 1)
+            else:
+                yield from entries
+            self.offset += len(line)
+            self.lines += 1
+
+
+def _entries(line: bytes, offset: int) -> list[Entry] | None:
+    if line[:9] != b"%08x " % zlib.crc32(memoryview(line)[9:-1]):
+        return None
+    end = line.find(b"\t")
+    try:
+        keys = _decode_keys(line[9:end])
+    except msgspec.DecodeError:
+        return None
+    entries = []
+    for key in keys:
+        start, end = end + 1, line.find(b"\t", end + 1) % len(line)  # with no further tab, the newline's place
+        entries.append(Entry(*key, offset + start, end - start))
+    return entries
 
 
 def check_version(version: int, name: str) -> None:

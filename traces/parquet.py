@@ -1,8 +1,15 @@
-"""Rows to and from Parquet. The columns are derived from the row types, so the two cannot drift apart."""
+"""Rows to and from Parquet. The columns are derived from the row types, so the two cannot drift apart.
 
-import os
-from collections.abc import Iterable, Iterator
+Nothing here builds an Arrow array from Python values or turns an Arrow timestamp into one: either makes pyarrow import
+pandas where it is installed, which costs a gateway 50 MB.
+"""
+
+import errno
+import functools
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from datetime import UTC, datetime, timedelta
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +18,20 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from msgspec import inspect
 
+from rolltap.traces.disk import appearing_whole
+from rolltap.traces.errors import describe
 from rolltap.traces.journal import check_version
 from rolltap.traces.types import FORMAT_VERSION, Call, Episode, Row, Score
+
+__all__ = ["appearing_whole"]
 
 TABLES: dict[str, type[Row]] = {"calls": Call, "episodes": Episode, "scores": Score}
 VERSION_KEY = b"rolltap.format"
 VERSION_METADATA = {VERSION_KEY: str(FORMAT_VERSION).encode()}
+GROUP_BYTES = 1 << 20  # of a row group before compression: the least that reading an episode decodes
 
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_PASSING = {errno.EMFILE, errno.ENFILE, errno.ENOMEM}  # these say nothing of the file
 _SCALARS = {
     inspect.StrType: pa.string(),
     inspect.LiteralType: pa.string(),
@@ -26,6 +40,14 @@ _SCALARS = {
     inspect.BoolType: pa.bool_(),
     inspect.DateTimeType: pa.timestamp("us", "UTC"),
 }
+
+
+class Damaged(Exception):
+    """A file cannot be read, or is not ours."""
+
+    def __init__(self, path: Path, why: str) -> None:
+        super().__init__(f"cannot be read: {why}")
+        self.path = path
 
 
 def _arrow_type(kind: inspect.Type) -> Any:
@@ -41,57 +63,79 @@ def _arrow_type(kind: inspect.Type) -> Any:
     return _SCALARS[type(kind)]
 
 
+@functools.cache
 def schema(table: str) -> Any:
-    return pa.schema(_arrow_type(inspect.type_info(TABLES[table])), metadata=VERSION_METADATA)
-
-
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    return pa.schema(_arrow_type(inspect.type_info(TABLES[table])))
 
 
 @contextmanager
-def appearing_whole(path: Path, scratch: Path | None = None) -> Iterator[Path]:
-    """Write to the path given, and `path` appears complete and on disk, or not at all."""
-    partial = (scratch or path.parent) / f".{path.name}.partial"
+def writing(path: Path) -> Iterator[Any]:
+    """A ParquetWriter for a new file of a table. The file grows in journal/, where no reader of the tables looks."""
+    options = {
+        "compression": "zstd",
+        "use_dictionary": False,  # zstd alone makes smaller files of token ids, and sooner
+        "write_statistics": ["episode_id", "started_at", "recorded_at"],
+        "write_page_checksum": True,
+        "store_schema": False,  # Parquet's own types say it all
+    }
     try:
-        yield partial
-        sync(partial)
-        partial.replace(path)
-        sync(path.parent)
+        with (
+            appearing_whole(path, path.parent.parent / "journal") as partial,
+            pq.ParquetWriter(partial, schema(path.parent.name), **options) as writer,
+        ):
+            writer.add_key_value_metadata(VERSION_METADATA)
+            yield writer
     finally:
-        partial.unlink(missing_ok=True)
+        pa.default_memory_pool().release_unused()
 
 
-def write_segment(folder: Path, segment: str, rows: list[Row]) -> None:
-    """One file for each table that has rows. Writing a segment again gives the same files, so recovery can repeat."""
-    for table, row_type in TABLES.items():
-        records = [_record(row) for row in rows if isinstance(row, row_type)]
-        if records:
-            with appearing_whole(folder / table / f"{segment}.parquet", folder / "journal") as partial:
-                data = pa.Table.from_pylist(records, schema(table))
-                pq.write_table(data, partial, compression="zstd", write_page_checksum=True)
+@contextmanager
+def blaming(path: Path) -> Iterator[None]:
+    """Turns a failure to read the file into Damaged. A file that has gone is not damaged: its rows have moved."""
+    try:
+        yield
+    except (OSError, ValueError, KeyError, OverflowError, msgspec.DecodeError, pa.ArrowException) as error:
+        gone = isinstance(error, FileNotFoundError) and not path.is_symlink()
+        if gone or isinstance(error, MemoryError) or getattr(error, "errno", None) in _PASSING:
+            raise
+        raise Damaged(path, describe(error)) from error
 
 
-def _record(row: Row) -> Any:
-    return msgspec.to_builtins(row, builtin_types=(type(row.recorded_at),))
-
-
-def read_table(path: Path, columns: list[str] | None = None) -> Any:
-    """Raises OSError or ValueError if the file is damaged or not ours."""
-    with pq.ParquetFile(path, page_checksum_verification=True) as file:
-        version = (file.schema_arrow.metadata or {}).get(VERSION_KEY, b"")
+@contextmanager
+def reading(path: Path) -> Iterator[Any]:
+    """A table's file, as a ParquetFile."""
+    with blaming(path), pq.ParquetFile(path, page_checksum_verification=True, pre_buffer=False) as file:
+        version = (file.metadata.metadata or {}).get(VERSION_KEY, b"")
         if not version.isdigit():
-            raise ValueError("it was not written by rolltap")
+            raise Damaged(path, "it was not written by rolltap")
         check_version(int(version), str(path))
-        return file.read(columns, use_threads=False)
+        yield file
 
 
-def read_rows(path: Path, episode_ids: Iterable[str]) -> list[Row]:
-    data, wanted = read_table(path), set(episode_ids)
-    rows = [index for index, key in enumerate(data["episode_id"].to_pylist()) if key in wanted]
-    row_type = TABLES[path.parent.name]
-    return [msgspec.convert(record, row_type) for index in rows for record in data.slice(index, 1).to_pylist()]
+def read_columns(file: Any, group: int, names: list[str]) -> list[list[Any]]:
+    data = file.read_row_group(group, names, use_threads=False)
+    return [_values(data[name]) for name in names]
+
+
+def read_rows(file: Any, group: int, table: str, episode_ids: Collection[str]) -> list[Row]:
+    [keys] = read_columns(file, group, ["episode_id"])
+    if not any(key in episode_ids for key in keys):
+        return []
+    data, start = file.read_row_group(group, use_threads=False), 0
+    rows: list[Row] = []
+    for wanted, run in groupby(keys, episode_ids.__contains__):
+        count = len(list(run))
+        if wanted:
+            columns = [_values(column) for column in data.slice(start, count).columns]
+            records = [dict(zip(data.column_names, values, strict=True)) for values in zip(*columns, strict=True)]
+            rows += [msgspec.convert(record, TABLES[table]) for record in records]
+        start += count
+    return rows
+
+
+def _values(column: Any) -> list[Any]:
+    if pa.types.is_timestamp(column.type) and not column.null_count:
+        counts = (count for chunk in column.chunks for count in chunk.view(pa.int64()).to_pylist())
+        return [_EPOCH + timedelta(microseconds=count) for count in counts]
+    values: list[Any] = column.to_pylist()
+    return values

@@ -1,41 +1,51 @@
-"""Read a trace folder: Parquet and journals as one, beside a live gateway or after a crash."""
+"""Read a trace folder: Parquet and journals as one, beside live gateways or after a crash."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import suppress
+from datetime import datetime
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
-from typing import Any
+from threading import Lock
+from typing import Any, TypeVar
 
-import numpy as np
-
-from rolltap.traces.errors import RolltapError, describe
-from rolltap.traces.journal import Contents, decode_journal
-from rolltap.traces.parquet import TABLES, read_rows, read_table
+from rolltap.traces.errors import RolltapError
+from rolltap.traces.index import Index, Place
+from rolltap.traces.journal import read_row
+from rolltap.traces.parquet import TABLES, Damaged, blaming, read_columns, read_rows, reading
 from rolltap.traces.types import Call, Episode, Row, Score, Trace
 
 EPISODES_AT_ONCE = 500
 
+T = TypeVar("T")
+
 
 class TraceReader:
+    """Each method sees every row that was acknowledged before it was called. Threads may share one."""
+
     def __init__(self, folder: Path) -> None:
         if not any((folder / table).is_dir() for table in TABLES):
             hint = f" Did you mean {folder / 'traces'}?" if (folder / "traces").is_dir() else ""
             raise RolltapError(f"{folder} is not a trace folder: it has no calls/ or episodes/.{hint}")
         self.folder = folder
         self.problems: dict[Path, str] = {}  # files that were passed over, in whole or part, and why
-        self._journals: dict[Path, Contents] = {}  # as last read, so that only new lines are decoded
-        self._hashes: dict[tuple[Path, str], Any] = {}  # for each file and column, 8 bytes a distinct value
+        self._index = Index(folder, self.problems)
+        self._indexing = Lock()
 
     def episode_ids(self) -> list[str]:
         """Oldest first."""
-        rows, files = self._snapshot()
-        started = {row.episode_id: row.started_at for row in rows if not isinstance(row, Score)}
-        for path in files:
-            if path.parent.name != "scores":
-                with self._noting_damage(path):
-                    data = read_table(path, ["episode_id", "started_at"])
-                    for key, time in zip(*data.to_pydict().values(), strict=True):
-                        started[key] = min(time, started.get(key, time))
+
+        def of_row(row: Row) -> list[tuple[str, datetime]]:
+            return [] if isinstance(row, Score) else [(row.episode_id, row.started_at)]
+
+        def of_group(file: Any, group: int, table: str) -> Iterable[tuple[str, datetime]]:
+            columns = [] if table == "scores" else read_columns(file, group, ["episode_id", "started_at"])
+            return zip(*columns, strict=True)
+
+        started: dict[str, datetime] = {}
+        for key, time in self._gather("episode_id", None, of_row, of_group):
+            started[key] = min(time, started.get(key, time))
         return sorted(started, key=started.__getitem__)
 
     def __iter__(self) -> Iterator[Trace]:
@@ -45,12 +55,13 @@ class TraceReader:
 
     def read(self, episode_ids: Collection[str]) -> list[Trace]:
         """In the order asked for. An unknown id gives nothing."""
-        rows, files = self._snapshot()
-        for path in self._holding(files, "episode_id", episode_ids):
-            with self._noting_damage(path):
-                rows += read_rows(path, episode_ids)
+        wanted = set(episode_ids)
+
+        def of_group(file: Any, group: int, table: str) -> list[Row]:
+            return read_rows(file, group, table, wanted)
+
         by_episode = defaultdict(list)
-        for row in rows:
+        for row in self._gather("episode_id", wanted, lambda row: [row], of_group):
             by_episode[row.episode_id].append(row)
         return [_assemble(by_episode[key]) for key in episode_ids if key in by_episode]
 
@@ -65,54 +76,60 @@ class TraceReader:
 
     def episodes_with_history(self, history_hashes: Collection[str]) -> list[str]:
         """The episodes in which a call ended on one of these histories, latest first."""
-        rows, files = self._snapshot()
-        found = []
-        for path in self._holding([p for p in files if p.parent.name == "calls"], "history_hash", history_hashes):
-            with self._noting_damage(path):
-                data = read_table(path, ["episode_id", "history_hash"]).to_pylist()
-                found += [row["episode_id"] for row in data if row["history_hash"] in history_hashes]
-        found += [row.episode_id for row in rows if isinstance(row, Call) and row.history_hash in history_hashes]
-        return list(dict.fromkeys(reversed(found)))
+        wanted = set(history_hashes)
 
-    def _snapshot(self) -> tuple[list[Row], list[Path]]:
-        """The journals' rows, and the Parquet files of every other segment.
+        def of_group(file: Any, group: int, _: str) -> list[tuple[datetime, str]]:
+            columns = read_columns(file, group, ["recorded_at", "episode_id", "history_hash"])
+            return [(time, key) for time, key, history in zip(*columns, strict=True) if history in wanted]
 
-        Journals are read first: one that vanishes meanwhile has become Parquet by the time the tables are listed.
+        found = self._gather("history_hash", wanted, lambda row: [(row.recorded_at, row.episode_id)], of_group)
+        return list(dict.fromkeys(key for _, key in sorted(found, reverse=True)))
+
+    def _gather(
+        self,
+        column: str,
+        values: Collection[str] | None,
+        of_row: Callable[[Row], Iterable[T]],
+        of_group: Callable[[Any, int, str], Iterable[T]],
+    ) -> Iterator[T]:
+        """Reads until the index names no new place.
+
+        So rows that were rolled or merged meanwhile are found in their new file, and a call comes with its parent even
+        if two gateways wrote them. Such rows may come twice.
         """
-        rows: list[Row] = []
-        earlier, self._journals = self._journals, {}
-        for path in sorted(self.folder.glob("journal/*.journal")):
-            with suppress(FileNotFoundError):
-                contents = self._journals[path] = decode_journal(path.read_bytes(), str(path), earlier.get(path))
-                rows += contents.rows
-                if contents.damaged_lines:
-                    self.problems[path] = f"damaged at line {contents.damaged_lines[0]}; its other lines were read"
-        for path in self.folder.glob("journal/*.damaged"):
-            self.problems[path] = "a damaged journal. Its whole lines are in the tables; delete it to accept the loss"
-        segments = {path.stem for path in self._journals}
-        files = [path for table in TABLES for path in sorted(self.folder.glob(f"{table}/*.parquet"))]
-        return rows, [path for path in files if path.stem not in segments]
+        seen: set[Place] = set()
+        while True:
+            with self._indexing:
+                places = [place for place in self._index.find(column, values) if place not in seen]
+            if not places:
+                return
+            seen.update(places)
+            for path, own in groupby(places, itemgetter(0)):
+                try:
+                    yield from _read(path, [part for _, part in own], of_row, of_group)
+                except Damaged as damage:
+                    self.problems[path] = str(damage)
 
-    def _holding(self, files: list[Path], column: str, values: Iterable[str]) -> Iterator[Path]:
-        wanted = np.array([hash(value) for value in values], dtype=np.int64)
-        for path in files:
-            if (path, column) not in self._hashes:
-                with self._noting_damage(path):
-                    distinct = set(read_table(path, [column])[column].to_pylist())
-                    self._hashes[path, column] = np.array([hash(value) for value in distinct], dtype=np.int64)
-            if np.isin(wanted, self._hashes.get((path, column), ())).any():
-                yield path
 
-    @contextmanager
-    def _noting_damage(self, path: Path) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, ValueError) as error:
-            self.problems[path] = f"cannot be read: {describe(error)}"
+def _read(
+    path: Path, parts: list[Any], of_row: Callable[[Row], Iterable[T]], of_group: Callable[[Any, int, str], Iterable[T]]
+) -> Iterator[T]:
+    """Damage to one part of a file spares the others, and is raised at the end."""
+    damage = None
+    is_journal = path.suffix == ".journal"
+    with suppress(FileNotFoundError), blaming(path), path.open("rb") if is_journal else reading(path) as file:
+        for part in parts:
+            try:
+                with suppress(EOFError), blaming(path):
+                    yield from of_row(read_row(file, part)) if is_journal else of_group(file, part, path.parent.name)
+            except Damaged as error:
+                damage = error
+    if damage:
+        raise damage
 
 
 def _assemble(rows: list[Row]) -> Trace:
-    """A call keeps the place of its first row and the contents of its last."""
+    """A call keeps the place of its first row and the contents of its last. A row that was read twice counts once."""
     episode = None
     calls: dict[str, Call] = {}
     scores: dict[tuple[str, str], Score] = {}

@@ -1,5 +1,8 @@
 import asyncio
+import io
+import os
 import shutil
+import sys
 
 import duckdb
 import pandas as pd
@@ -10,15 +13,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from processes import run
 from rolltap.traces.check import check
 from rolltap.traces.errors import RolltapError
 from rolltap.traces.export import export
-from rolltap.traces.journal import HEADER, decode_journal, encode_commit
-from rolltap.traces.parquet import write_segment
+from rolltap.traces.journal import HEADER, Scan, encode_commit, read_row
 from rolltap.traces.reader import TraceReader
+from rolltap.traces.roll import roll_journals
 from rolltap.traces.samples import reward, reward_of, samples
 from rolltap.traces.types import Call, Episode, Message, Sampling, Score, Tool, ToolCall, Trace
-from rolltap.traces.writer import TraceWriter, roll_journals
+from rolltap.traces.writer import RecordError, TraceWriter
+from scripted import until
 
 FIRST = Call(
     call_id="a",
@@ -43,6 +48,12 @@ async def written(folder, rows=ROWS):
     for row in rows:
         await writer.append([row])
     return writer
+
+
+def scanned(journal, scan):
+    file = io.BytesIO(journal)
+    file.name = "j"
+    return [read_row(file, entry) for entry in list(scan.advance(file))]
 
 
 async def test_rows_read_the_same_from_the_journal_and_from_parquet(tmp_path):
@@ -91,18 +102,33 @@ async def test_concurrent_rows_share_an_fsync_and_none_is_missed_while_rolling(t
 @given(st.data())
 def test_a_journal_cut_anywhere_gives_its_whole_commits(data):
     journal = HEADER + b"".join(encode_commit([row]) for row in ROWS)
-    cut = journal[: data.draw(st.integers(0, len(journal)))]
-    contents = decode_journal(cut, "j")
-    assert (contents.rows, contents.damaged_lines) == (ROWS[: max(0, cut.count(b"\n") - 1)], [])
+    cut, scan = journal[: data.draw(st.integers(0, len(journal)))], Scan()
+    whole = max(0, cut.count(b"\n") - 1)
+    assert scanned(cut, scan) == ROWS[:whole]
+    assert (scanned(journal, scan), scan.damaged_lines) == (ROWS[whole:], [])
+
+
+@given(st.data())
+def test_a_changed_byte_costs_only_its_own_commit(data):
+    lines = [bytearray(encode_commit([row, row])) for row in ROWS]
+    hit = data.draw(st.integers(0, len(ROWS) - 1))
+    lines[hit][data.draw(st.integers(0, len(lines[hit]) - 2))] ^= data.draw(st.integers(1, 255))
+    rows = scanned(HEADER + b"".join(lines), scan := Scan())
+    assert rows == [row for row in ROWS[:hit] + ROWS[hit + 1 :] for _ in range(2)]
+    assert scan.damaged_lines[0] == hit + 2
 
 
 async def test_a_crash_while_rolling_doubles_nothing(tmp_path):
     await TraceWriter(tmp_path).close()
-    (tmp_path / "journal/s.journal").write_bytes(HEADER + encode_commit(ROWS) + b"0000 torn")
-    write_segment(tmp_path, "s", ROWS[:2])
+    journal = tmp_path / "journal/s.journal"
+    journal.write_bytes(data := HEADER + encode_commit(ROWS) + b"0000 torn")
+    roll_journals(tmp_path)
+    journal.write_bytes(data)
+    (tmp_path / "scores/s.parquet").rename(tmp_path / "journal/.s.parquet.partial")
     assert check(TraceReader(tmp_path)).calls == 2
     await TraceWriter(tmp_path).close()
     assert len(pd.read_parquet(tmp_path / "calls")) == 2 and check(TraceReader(tmp_path)).problems == []
+    assert reward(TraceReader(tmp_path).find("e")) == 1 and not list(tmp_path.glob("journal/*"))
 
 
 async def test_damage_is_named_and_the_rest_still_opens(tmp_path):
@@ -127,13 +153,61 @@ async def test_an_export_leaves_out_an_episode_that_lost_a_call_and_names_the_da
     assert pd.read_parquet(tmp_path / "out.parquet").episode_id.tolist() == ["e"]
 
 
-@given(st.data())
-def test_going_on_from_an_earlier_reading_equals_reading_afresh(data):
-    lines = st.lists(st.sampled_from([*(encode_commit([row]) for row in ROWS), b"damage\n"]), max_size=4)
-    before = HEADER + b"".join(data.draw(lines))
-    after = before[: data.draw(st.integers(0, len(before)))] + b"".join(data.draw(lines))
-    earlier = decode_journal(before[: data.draw(st.integers(0, len(before)))], "j")
-    assert decode_journal(after, "j", earlier) == decode_journal(after, "j")
+@pytest.mark.parametrize("facts", [{"prompt_ids": (1 << 40,)}, {"error": "\ud800"}])
+async def test_a_row_that_cannot_be_stored_fails_with_its_commit_and_no_other(tmp_path, facts):
+    writer = TraceWriter(tmp_path)
+    bad, good = writer.append([ROWS[0], replace(SECOND, **facts)]), writer.append([FIRST])
+    await writer.close()
+    assert isinstance(bad.exception(), RecordError) and good.exception() is None
+    [trace] = TraceReader(tmp_path)
+    assert (trace.episode.task_id, [call.call_id for call in trace.calls]) == (None, ["a"])
+    with pytest.raises(RecordError, match="closed"):
+        await writer.append([FIRST])
+
+
+async def test_a_commit_that_a_reader_saw_before_it_failed_is_gone_afterwards(tmp_path, monkeypatch):
+    writer, reader = await written(tmp_path, [FIRST]), TraceReader(tmp_path)
+
+    def fail(_):
+        assert len(reader.read(["e"])[0].calls) == 2
+        raise OSError(5, "Input/output error")
+
+    with monkeypatch.context() as patch, pytest.raises(RecordError, match="Input/output"):
+        patch.setattr(os, "fsync", fail)
+        await writer.append([SECOND])
+    await writer.append([replace(SECOND, call_id="c")])
+    assert [call.call_id for call in reader.read(["e"])[0].calls] == ["a", "c"]
+    await writer.close()
+    assert pd.read_parquet(tmp_path / "calls").call_id.tolist() == ["a", "c"]
+
+
+async def test_an_idle_writer_rolls_its_journal(tmp_path):
+    writer = TraceWriter(tmp_path, roll_seconds=0.01)
+    await writer.append([FIRST])
+    await until(lambda: list(tmp_path.glob("calls/*.parquet")))
+    await writer.close()
+
+
+def test_writing_merging_and_reading_do_not_import_pandas(tmp_path):
+    program = """
+import asyncio, sys
+from pathlib import Path
+from rolltap.traces.compact import Compactor
+from rolltap.traces.reader import TraceReader
+from rolltap.traces.types import Call
+from rolltap.traces.writer import TraceWriter
+
+async def write(call_id):
+    writer = TraceWriter(Path())
+    await writer.append([Call(call_id=call_id, episode_id="e", sampled_ids=(1,))])
+    await writer.close()
+
+for call_id in "ab":
+    asyncio.run(write(call_id))
+Compactor(Path()).compact()
+print(len(TraceReader(Path()).find(None).calls), "pandas" in sys.modules)
+"""
+    assert run(sys.executable, "-c", program, cwd=tmp_path).stdout == "2 False\n"
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,149 @@
+"""Merge a table's small Parquet files into larger ones.
+
+A merge first writes its plan to journal/, then makes the merged file appear, and only then deletes its inputs. So every
+row is in some file at every moment, and whoever next takes the table's lock can finish a merge that a crash cut short.
+"""
+
+import os
+import secrets
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+
+from rolltap.traces.disk import appearing_whole, claim, names_in, partial_path, sync
+from rolltap.traces.errors import RolltapError
+from rolltap.traces.parquet import GROUP_BYTES, TABLES, Damaged, reading, schema, writing
+
+TIERS = (64 << 10, 512 << 10, 4 << 20)  # the sizes that files stay under. Larger ones are never written again
+FAN_IN = 8  # the ratio of the tiers, so that a merge lifts its rows into the next
+MERGE_BYTES = 32 << 20
+MERGE_FILES = 256
+SORT_BYTES = 4 * GROUP_BYTES  # all that a merge holds in memory, twice over
+
+
+class _Plan(msgspec.Struct):
+    merged: str
+    inputs: list[str]
+
+
+@dataclass
+class Compactor:
+    folder: Path
+    problems: dict[Path, str] = field(default_factory=dict)  # files that are left alone, and why
+    files_read: int = 0
+    files_written: int = 0
+
+    def tidy(self) -> None:
+        """Merge each tier that is full, once. A table that another process is merging is passed over."""
+        for table in TABLES:
+            with self._holding(table, wait=False) as held:
+                for tier in TIERS if held else ():
+                    if len(files := self._tiers(table)[tier]) >= FAN_IN:
+                        self._merge(table, files)
+
+    def compact(self) -> None:
+        """Merge all small files, of whatever tier."""
+        for table in TABLES:
+            with self._holding(table, wait=True) as held:
+                while held and len(files := sorted(f for tier in self._tiers(table).values() for f in tier)) > 1:
+                    self._merge(table, files)
+
+    @contextmanager
+    def _holding(self, table: str, wait: bool) -> Iterator[bool]:
+        for name in (table, "journal"):
+            (self.folder / name).mkdir(exist_ok=True)
+        descriptor = os.open(self.folder / table, os.O_RDONLY)
+        try:
+            if held := claim(descriptor, wait):
+                self._finish(table)
+            yield held
+        finally:
+            os.close(descriptor)
+
+    def _tiers(self, table: str) -> dict[int, list[tuple[Path, int]]]:
+        """The files that may be merged, with their sizes. One whose journal still exists may yet be written again."""
+        names = names_in(self.folder / table)
+        rolling = {name.removesuffix(".journal") + ".parquet" for name in names_in(self.folder / "journal")}
+        tiers = defaultdict(list)
+        for name in sorted(names - rolling):
+            if name.endswith(".parquet") and (path := self.folder / table / name) not in self.problems:
+                with suppress(FileNotFoundError):
+                    if (size := path.stat().st_size) < TIERS[-1]:
+                        tiers[next(tier for tier in TIERS if size < tier)].append((path, size))
+        return tiers
+
+    def _merge(self, table: str, files: list[tuple[Path, int]]) -> None:
+        inputs, total = [], 0
+        for path, size in files:
+            if total < MERGE_BYTES and len(inputs) < MERGE_FILES and self._is_ours(path):
+                inputs.append(path)
+                total += size
+        if len(inputs) < 2:
+            return
+        merged = self.folder / table / f"{inputs[0].stem.partition('-')[0]}-m{secrets.token_hex(8)}.parquet"
+        with appearing_whole(self._plan_path(table)) as partial:
+            partial.write_bytes(msgspec.json.encode(_Plan(merged.name, [path.name for path in inputs])))
+        try:
+            with writing(merged) as writer:
+                for data in _sorted_runs(inputs):
+                    groups = max(1, round(data.nbytes / GROUP_BYTES))
+                    writer.write_table(data, row_group_size=-(-data.num_rows // groups))
+            self.files_read += len(inputs)
+            self.files_written += 1
+        except Damaged as damage:
+            self.problems[damage.path] = str(damage)
+        finally:
+            self._finish(table)
+
+    def _is_ours(self, path: Path) -> bool:
+        try:
+            with reading(path) as file:
+                if not file.schema_arrow.equals(schema(path.parent.name)):
+                    self.problems[path] = "its columns are not those that this rolltap writes"
+        except (Damaged, RolltapError) as error:
+            self.problems[path] = str(error)
+        return path not in self.problems
+
+    def _finish(self, table: str) -> None:
+        """Delete the inputs of a merge whose file has appeared, or the remains of one whose file has not."""
+        path = self._plan_path(table)
+        partial_path(path).unlink(missing_ok=True)
+        try:
+            plan = msgspec.json.decode(path.read_bytes(), type=_Plan)
+        except FileNotFoundError:
+            return
+        except msgspec.DecodeError as error:
+            raise RolltapError(f"{path} is damaged, so {table}/ is not merged. Delete it to go on.") from error
+        present = names_in(self.folder / table)  # a plan is only a file: it is not trusted to name any other path
+        if plan.merged in present:
+            sync(self.folder / table)
+            for name in present.intersection(plan.inputs) - {plan.merged}:
+                (self.folder / table / name).unlink()
+            sync(self.folder / table)
+        partial_path(Path(plan.merged), path.parent).unlink(missing_ok=True)
+        path.unlink()
+
+    def _plan_path(self, table: str) -> Path:
+        return self.folder / "journal" / f"{table}.merge"
+
+
+def _sorted_runs(paths: list[Path]) -> Iterator[Any]:
+    """All their rows, a few megabytes at a time, each episode's together."""
+    held: list[Any] = []
+    size = 0
+    for path in paths:
+        with reading(path) as file:
+            for group in range(file.num_row_groups):
+                held.append(file.read_row_group(group, use_threads=False))
+                size += held[-1].nbytes
+                if size >= SORT_BYTES:
+                    yield pa.concat_tables(held).sort_by("episode_id")
+                    held, size = [], 0
+    if size:
+        yield pa.concat_tables(held).sort_by("episode_id")

@@ -1,0 +1,66 @@
+"""Files that survive a crash, and the locks by which processes share them. A lock dies with its process."""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def appearing_whole(path: Path, scratch: Path | None = None) -> Iterator[Path]:
+    """Write to the path given, and `path` appears complete and on disk, or not at all."""
+    partial = partial_path(path, scratch)
+    try:
+        yield partial
+        sync(partial)
+        partial.replace(path)
+        sync(path.parent)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def partial_path(path: Path, scratch: Path | None = None) -> Path:
+    return (scratch or path.parent) / f".{path.name}.partial"
+
+
+def open_locked(path: Path, flags: int, shared: bool = False) -> int:
+    """Creates the file if need be. One that is deleted before the lock is won is created again."""
+    while True:
+        descriptor = os.open(path, flags | os.O_CREAT, 0o666)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
+            if os.fstat(descriptor).st_nlink:
+                return descriptor
+        except OSError:
+            os.close(descriptor)
+            raise
+        os.close(descriptor)
+
+
+def claim(descriptor: int, wait: bool = False) -> bool:
+    """Takes the exclusive lock. False if another holds it, or if its last holder deleted the file."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return os.fstat(descriptor).st_nlink > 0
+
+
+def names_in(folder: Path) -> set[str]:
+    """One listing can miss both a file that is being deleted and its replacement, so this waits for two that agree."""
+    earlier = None
+    try:
+        while (names := set(os.listdir(folder))) != earlier:
+            earlier = names
+    except (FileNotFoundError, NotADirectoryError):
+        return set()
+    return names
