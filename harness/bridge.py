@@ -1,7 +1,7 @@
 """One episode's Unix socket. It leads to that episode's model routes, and to nothing else."""
 
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
@@ -11,26 +11,35 @@ from aiohttp import web
 from rolltap.harness.client import Endpoint
 from rolltap.sandbox.paths import scratch_folder
 
-_MODEL_ROUTE = re.compile(r"/v1((?:/[\w:-][\w.:-]*)+)", re.ASCII)  # no segment starts with a dot
+_MODEL_ROUTE = re.compile(r"/v1(?:beta)?(?:/[\w:-][\w.:@-]*)+", re.ASCII)  # no segment starts with a dot
+# Lists of what may pass, since any other header could hold a key or name another episode.
+_HEADERS_IN = ("anthropic-version", "anthropic-beta", "x-stainless-retry-count", "Content-Encoding")
+_HEADERS_OUT = ("Content-Type", "Retry-After", "x-should-retry")
+
+
+def _only(names: Sequence[str], headers: Mapping[str, str]) -> dict[str, str]:
+    return {name: headers[name] for name in names if name in headers}
 
 
 @asynccontextmanager
 async def bridge(endpoint: Endpoint) -> AsyncIterator[Path]:
-    """It adds the episode's key itself and passes on no header of the agent's, so no key enters the sandbox."""
+    """It adds the episode's key itself, so no key enters the sandbox."""
 
     async def forward(request: web.BaseRequest) -> web.StreamResponse:
-        if not (route := _MODEL_ROUTE.fullmatch(request.path)):
-            error = {
-                "message": "only the model routes under /v1/ are open to an agent",
-                "type": "invalid_request_error",
-            }
-            return web.json_response({"error": error}, status=404)
+        if not _MODEL_ROUTE.fullmatch(request.path):
+            message = "only the model routes under /v1/ and /v1beta/ are open to an agent"
+            return web.json_response({"error": {"message": message, "type": "invalid_request_error"}}, status=404)
         if request.headers.get("Expect", "").lower() == "100-continue":
             await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-        body = request.content if request.can_read_body else None
-        url = endpoint.base_url + route[1]
-        async with endpoint.http.request(request.method, url, data=body, headers=endpoint.headers) as upstream:
-            response = web.StreamResponse(status=upstream.status, headers={"Content-Type": upstream.content_type})
+        async with endpoint.http.request(
+            request.method,
+            endpoint.root_url + request.path,
+            params=[(name, value) for name, value in request.query.items() if name != "key"],
+            data=request.content if request.can_read_body else None,
+            headers=_only(_HEADERS_IN, request.headers) | endpoint.headers,
+            allow_redirects=False,
+        ) as upstream:
+            response = web.StreamResponse(status=upstream.status, headers=_only(_HEADERS_OUT, upstream.headers))
             with suppress(ConnectionError, aiohttp.ClientPayloadError):
                 await response.prepare(request)
                 async for chunk in upstream.content.iter_any():
@@ -38,7 +47,9 @@ async def bridge(endpoint: Endpoint) -> AsyncIterator[Path]:
                 await response.write_eof()
             return response
 
-    runner = web.ServerRunner(web.Server(forward, handler_cancellation=True, access_log=None), shutdown_timeout=0.1)
+    # A compressed body passes as it is: the gateway unpacks it, within its own limits.
+    server = web.Server(forward, handler_cancellation=True, access_log=None, auto_decompress=False)
+    runner = web.ServerRunner(server, shutdown_timeout=0.1)
     await runner.setup()
     with scratch_folder() as folder:  # closed to other users; the sandbox is handed the socket alone
         try:

@@ -1,5 +1,6 @@
 """The gateway's admin routes, over HTTP."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,11 +9,15 @@ import aiohttp
 import msgspec
 
 from rolltap.traces.errors import RolltapError, describe
-from rolltap.traces.types import EpisodeStatus, Sampling, Score
+from rolltap.traces.types import EpisodeStatus, Sampling, Score, SideRule
 
 
 class GatewayError(RolltapError):
     """The gateway is gone, or refused the harness itself."""
+
+
+class NoGateway(GatewayError):
+    """Nothing answers at its address."""
 
 
 @dataclass(frozen=True)
@@ -25,8 +30,23 @@ class Endpoint:
     api_key: str
 
     @property
+    def root_url(self) -> str:
+        """Every API's routes lie under it."""
+        return self.base_url.removesuffix("/v1")
+
+    @property
     def headers(self) -> dict[str, str]:
         return {"Authorization": f"Bearer {self.api_key}", "Content-Type": "application/json"}
+
+
+@dataclass(frozen=True)
+class Ended:
+    """What the gateway recorded. The status is "error" if the policy never got its chance."""
+
+    status: EpisodeStatus
+    detail: str | None
+    calls: int
+    traces: str | None  # the folder, on the gateway's machine
 
 
 def http_session() -> aiohttp.ClientSession:
@@ -40,15 +60,26 @@ class GatewayClient:
     url: str
     admin_key: str
 
-    async def open(self, task_id: str, group_id: str, metadata: dict[str, Any], sampling: Sampling) -> Endpoint:
-        settings = {key: value for key, value in msgspec.structs.asdict(sampling).items() if key != "stop"}
-        opened = await self._post("/episodes", task_id=task_id, group_id=group_id, metadata=metadata, sampling=settings)
+    async def open(
+        self,
+        task_id: str | None,
+        group_id: str | None,
+        metadata: dict[str, Any],
+        sampling: Sampling | None = None,
+        side_calls: Sequence[SideRule] = (),
+    ) -> Endpoint:
+        """Without `sampling`, the agent's own settings hold."""
+        body: dict[str, Any] = {"task_id": task_id, "group_id": group_id, "metadata": metadata}
+        if sampling:
+            body["sampling"] = {key: value for key, value in msgspec.structs.asdict(sampling).items() if key != "stop"}
+        if side_calls:
+            body["side_calls"] = msgspec.to_builtins(side_calls)
+        opened = await self._post("/episodes", **body)
         return Endpoint(self.http, opened["episode_id"], opened["base_url"], opened["api_key"])
 
-    async def end(self, episode_id: str, status: EpisodeStatus, detail: str | None) -> EpisodeStatus:
-        """Returns the status that the gateway recorded, which is "error" if the policy never got its chance."""
-        ended: EpisodeStatus = (await self._post(f"/episodes/{episode_id}/end", status=status, detail=detail))["status"]
-        return ended
+    async def end(self, episode_id: str, status: EpisodeStatus, detail: str | None) -> Ended:
+        ended = await self._post(f"/episodes/{episode_id}/end", status=status, detail=detail)
+        return Ended(ended["status"], ended["detail"], ended["calls"], ended.get("traces"))
 
     async def score(self, episode_id: str, score: Score) -> None:
         fields = {key: getattr(score, key) for key in ("name", "tier", "value", "evidence", "isolation")}
@@ -61,9 +92,17 @@ class GatewayClient:
         try:
             headers = {"Authorization": f"Bearer {self.admin_key}"}
             async with self.http.post(self.url + path, json=body, headers=headers) as response:
-                answer = await response.json()
+                data = await response.read()
         except aiohttp.ClientError as error:
-            raise GatewayError(f"the gateway at {self.url} did not answer: {describe(error)}") from error
-        if response.status != 200:
-            raise GatewayError(f"the gateway refused {path}: {answer['error']['message']}")
-        return answer
+            raise NoGateway(f"the gateway at {self.url} did not answer: {describe(error)}") from error
+        try:
+            answer = msgspec.json.decode(data)
+            if response.status == 200:
+                return answer
+            message = answer["error"]["message"]
+        except (ValueError, KeyError, TypeError):
+            raise GatewayError(
+                f"{self.url} is not a gateway: it answered {path} with status {response.status}"
+            ) from None
+        hint = ". Set ROLLTAP_ADMIN_KEY to its admin key." if response.status == 401 else ""
+        raise GatewayError(f"the gateway refused {path}: {message}{hint}")

@@ -60,7 +60,7 @@ class Rollouts:
     async def _episode(
         self, task: Task, group_id: str, sampling: Sampling, metadata: Mapping[str, Any], scoring: asyncio.Semaphore
     ) -> str:
-        endpoint = await self.gateway.open(task.task_id, group_id, dict(metadata), sampling)
+        endpoint = await self.gateway.open(task.task_id, group_id, dict(metadata), sampling, self.agent.side_calls)
         with scratch_folder() as workspace:
             try:
                 task.lay_out(workspace)
@@ -68,7 +68,7 @@ class Rollouts:
                 ending = await self.agent.run(assignment)
             except Exception as error:
                 ending = Ending("", "error", describe(error))
-            if await self.gateway.end(endpoint.episode_id, ending.status, ending.detail) != "error":
+            if (await self.gateway.end(endpoint.episode_id, ending.status, ending.detail)).status != "error":
                 async with scoring:
                     scores = await score_attempt(task.verifiers, task.attempt(ending.answer, workspace), self.sandbox)
                 for score in scores:

@@ -8,13 +8,14 @@ from types import FrameType
 
 import typer
 
-from rolltap.commands import serve, tasks, traces
+from rolltap.commands import run, serve, tasks, traces
 from rolltap.traces.display import printable
 from rolltap.traces.errors import RolltapError
 
 app = typer.Typer(help="Train any LLM agent without changing it.", add_completion=False, no_args_is_help=True)
 app.pretty_exceptions_enable = False
 app.command()(serve.serve)
+app.command(context_settings=run.CONTEXT)(run.run)
 app.command()(tasks.rollout)
 app.command("eval")(tasks.evaluate)
 app.command()(tasks.train)

@@ -3,35 +3,51 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
-from pydantic import Field, ValidationInfo, field_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
+from rolltap.harness.agents.presets import HomeFiles, PresetName, SideCall, Variables, presets
 from rolltap.harness.client import Endpoint
 from rolltap.sandbox.base import Sandbox
 from rolltap.traces.settings import ExistingPath, Settings, beside_config
-from rolltap.traces.types import EpisodeStatus
+from rolltap.traces.types import EpisodeStatus, SideRule
 
 
 class AgentSettings(Settings):
-    """With a `command`, an outside agent. Without, the built-in shell agent."""
+    """With a `preset` or a `command`, an outside agent. Without, the built-in shell agent."""
 
     seconds: float = Field(default=600, gt=0)
 
+    preset: PresetName | None = None
     command: tuple[str, ...] = ()
-    env: dict[str, str] = Field(default_factory=dict)
+    env: Variables = Field(default_factory=dict)
+    files: HomeFiles = Field(default_factory=dict)
+    side_calls: tuple[SideCall, ...] = ()
     readable: tuple[ExistingPath, ...] = ()
 
     max_turns: int = Field(default=8, ge=1)
     command_seconds: float = Field(default=10, gt=0)
     one_line: bool = False
 
+    @model_validator(mode="before")
+    @classmethod
+    def _over_preset(cls, own: Any) -> Any:
+        """The user's keys win: in `env` and `files` entry by entry, and elsewhere whole."""
+        if not (isinstance(own, dict) and (preset := presets().get(str(own.get("preset"))))):
+            return own
+        base = preset.model_dump(exclude={"install"})
+        return base | own | {key: base[key] | own[key] for key in ("env", "files") if isinstance(own.get(key), dict)}
+
     @field_validator("command")
     @classmethod
     def _anchored(cls, command: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
         """The agent starts in its workspace, so an argument that names a file is made absolute."""
+        preset = presets().get(info.data.get("preset") or "")
 
         def anchored(index: int, part: str) -> str:
+            if preset and part in preset.command:  # such as `run`, whatever files lie here
+                return part
             try:
                 path = beside_config(part, info)
                 return str(path) if (index or "/" in part) and path.is_file() else part
@@ -63,6 +79,10 @@ class Agent(Protocol):
     @property
     def readable(self) -> Sequence[Path]:
         """What of the host it needs to read in the sandbox."""
+
+    @property
+    def side_calls(self) -> Sequence[SideRule]:
+        """Which of its calls are not its work on the task."""
 
     async def run(self, assignment: Assignment) -> Ending:
         """Keeps to `AgentSettings.seconds`. Raises only for a fault that the policy cannot have caused."""

@@ -10,6 +10,7 @@ from pathlib import Path
 from rolltap.harness.agents.base import AgentSettings, Assignment, Ending
 from rolltap.harness.client import Endpoint, GatewayError
 from rolltap.sandbox.base import Command
+from rolltap.traces.types import SideRule
 
 OBSERVATION = "Output: {}\nNext command?"
 OPENING = (
@@ -38,6 +39,7 @@ def command_in(reply: str) -> str:
 
 class ShellAgent:
     readable: Sequence[Path] = ()
+    side_calls: Sequence[SideRule] = ()
 
     def __init__(self, settings: AgentSettings) -> None:
         self._settings = settings
