@@ -14,16 +14,16 @@ from rolltap.gateway.dialects.openai_shared import (
     CompletionBody,
     Count,
     Name,
+    content_of,
     error_body,
     invalid,
-    joined,
     response_schema,
     results_first,
     template_options,
     usage,
 )
 from rolltap.gateway.types import Delta, Event, Finished, Reasoning, Refusal, Request, Text
-from rolltap.traces.types import Image, Message, Tool, ToolCall
+from rolltap.traces.types import Image, Message, Role, Tool, ToolCall
 
 _encode = msgspec.json.encode
 _ENDING = b',"logprobs":null,"finish_reason":%s}]}\n\n'
@@ -104,14 +104,15 @@ class _Body(CompletionBody):
 
 
 def _message(message: _Message, index: int) -> Message:
-    role, content, calls = message.role, message.content, message.tool_calls
+    role: Role = "system" if message.role == "developer" else message.role
+    content, calls = message.content, message.tool_calls
     images: tuple[Image, ...] = ()
     if isinstance(content, list):
-        content, images = joined([_part(part, index, at) for at, part in enumerate(content)], role)
+        content, images = content_of([_part(part, index, at) for at, part in enumerate(content)], role)
     elif content is None and role != "assistant":
-        raise invalid(f"messages[{index}].content", f"a {role} message needs content")
+        raise invalid(f"messages[{index}].content", f"a {message.role} message needs content")
     return Message(
-        "system" if role == "developer" else role,
+        role,
         content or "",
         message.reasoning_content or message.reasoning or "",
         tuple([ToolCall(c.id or "", c.function.name, as_json(c.function.arguments) or "") for c in calls])

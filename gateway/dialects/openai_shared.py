@@ -8,8 +8,9 @@ import msgspec
 from msgspec import Meta, Struct
 
 from rolltap.gateway.bodies import as_json
+from rolltap.gateway.dialects.turns import answered, joined
 from rolltap.gateway.types import ContextOverflow, Refusal
-from rolltap.traces.types import Call, Image, Message, Sampling
+from rolltap.traces.types import Call, Image, Message, Role, Sampling
 
 Count = Annotated[int, Meta(ge=1, le=2**63 - 1)]
 Name = Annotated[str, Meta(min_length=1)]
@@ -52,34 +53,29 @@ def invalid(param: str, problem: str) -> Refusal:
     return Refusal("invalid", f"{param}: {problem}", param)
 
 
-def joined(parts: Iterable[str | Image], role: str) -> tuple[str, tuple[Image, ...]]:
-    """A message's text, and its images with their places. A reply's parts are pieces of one text; others are lines."""
-    gap = "" if role == "assistant" else "\n"
-    texts: list[str] = []
-    images: list[Image] = []
-    length = 0
-    for part in parts:
-        if isinstance(part, Image):
-            images.append(Image(part.url, length, part.detail))
-        else:
-            texts.append(gap + part if texts else part)
-            length += len(texts[-1])
-    return "".join(texts), tuple(images)
+def content_of(parts: Sequence[str | Image], role: Role) -> tuple[str, tuple[Image, ...]]:
+    """A reply's parts are pieces of one text. Any other message's are lines."""
+    if role == "assistant" and len(texts := [part for part in parts if isinstance(part, str)]) == len(parts):
+        return "".join(texts), ()
+    message = joined(role, parts)
+    return message.content, message.images
 
 
-def results_first(messages: list[Message]) -> tuple[Message, ...]:
-    """Moves a tool's result ahead of user messages that came between it and its call."""
+def results_first(messages: Iterable[Message], after_calls: bool = False) -> tuple[Message, ...]:
+    """Puts results right after their calls, and in their order, ahead of what the user said in between."""
     ordered: list[Message] = []
-    held: list[Message] = []
+    results: list[Message] = []
+    said: list[Message] = []
     for message in messages:
-        if message.role == "user":
-            held.append(message)
+        if after_calls and message.role in ("tool", "user"):
+            (results if message.role == "tool" else said).append(message)
             continue
-        if held and not (message.role == "tool" and ordered and (ordered[-1].tool_calls or ordered[-1].role == "tool")):
-            ordered += held
-            held = []
+        if after_calls:
+            ordered += answered(ordered, results) + said
+            results, said = [], []
         ordered.append(message)
-    return (*ordered, *held)
+        after_calls = bool(message.tool_calls)
+    return (*ordered, *answered(ordered, results), *said)
 
 
 def response_schema(kind: str, schema: dict[str, Any] | None) -> str | None:

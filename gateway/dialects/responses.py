@@ -78,15 +78,15 @@ class ResponsesDialect(Dialect):
             ignored.add("parallel_tool_calls")
         items = [Item(role="user", content=wire.input)] if isinstance(wire.input, str) else wire.input or []
         messages = [Message("system", wire.instructions)] if wire.instructions else []
-        messages += read_items(items, ignored)
         earlier = wire.previous_response_id
+        messages += results_first(read_items(items, ignored), after_calls=bool(earlier))
         if not messages and not earlier:
             raise invalid("input", "one of input, instructions and previous_response_id must hold a message")
         toolbox = _toolbox(wire, items, ignored)
         choice, required = _tool_choice(wire.tool_choice, toolbox, ignored)
         form = wire.text and wire.text.format
         request = Request(
-            messages=results_first(messages),
+            messages=tuple(messages),
             previous=previous_response(earlier, bool(wire.instructions)) if earlier else None,
             tools=tuple(toolbox.tools),
             tool_choice=choice,

@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from rolltap.gateway.bodies import as_json
-from rolltap.gateway.dialects.openai_shared import invalid, joined
+from rolltap.gateway.dialects.openai_shared import content_of, invalid
 from rolltap.gateway.dialects.responses_tools import WireTool, flat_name, free_form_arguments, own_call_id
 from rolltap.traces.types import Image, Message, Role, ToolCall
 
@@ -88,6 +88,9 @@ def _message(item: Item, place: str) -> Message:
             role: Role = "system" if item.role == "developer" else item.role
             text, images = _content(item.content, role, f"{place}.content")
             return Message(role, text, name=item.name, images=images)
+        case "agent_message":  # Codex's, from one of its agents to another
+            text, images = _content(item.content or "", "user", f"{place}.content")
+            return Message("user", text, images=images)
         case "function_call" | "custom_tool_call" as kind:
             if not item.name:
                 raise invalid(f"{place}.name", f"a {kind} needs a name")
@@ -109,7 +112,7 @@ def _message(item: Item, place: str) -> Message:
 def _content(content: str | list[_Part], role: Role, place: str) -> tuple[str, tuple[Image, ...]]:
     if isinstance(content, str):
         return content, ()
-    return joined((_part(part, role, f"{place}[{index}]") for index, part in enumerate(content)), role)
+    return content_of([_part(part, role, f"{place}[{index}]") for index, part in enumerate(content)], role)
 
 
 def _part(part: _Part, role: Role, place: str) -> str | Image:

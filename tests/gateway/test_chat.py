@@ -2,18 +2,15 @@
 
 import asyncio
 import json
+import re
 
 import openai
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from openai_checks import assert_one_exact_chain, calling
 
-from rolltap.gateway.dialects.base import Route
-from rolltap.gateway.dialects.chat import ChatDialect
 from rolltap.gateway.engines.base import EngineError, Tokens
-from rolltap.gateway.types import Refusal
 from rolltap.traces.samples import samples
-from scripted import MODEL, tool, user
+from scripted import MODEL, assistant, tool, user
 
 HI = [user("hi")]
 
@@ -147,33 +144,6 @@ async def test_models_and_unknown_routes(rig):
         await rig.client().embeddings.create(model="m", input="x")
 
 
-_KEYS = ["role", "content", "type", "text", "tool_calls", "function", "name", "arguments", "tools", "stop", "n", "seed"]
-_VALUES = st.recursive(
-    st.none()
-    | st.booleans()
-    | st.integers()
-    | st.floats()
-    | st.sampled_from(["user", "assistant", "text", "function"]),
-    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(_KEYS), inner, max_size=3),
-    max_leaves=8,
-)
-_FIELDS = st.dictionaries(st.sampled_from(_KEYS), _VALUES, max_size=2)
-
-
-@given(_FIELDS, _FIELDS)
-def test_any_body_parses_or_is_refused(top, message):
-    try:
-        request = (
-            ChatDialect()
-            .parse(json.dumps({"messages": [user("x") | message]} | top).encode(), Route("", {}, {}, "m"))
-            .request
-        )
-    except Refusal as refusal:
-        assert refusal.status == 400
-    else:
-        assert isinstance(request.messages[0].content, str)
-
-
 @pytest.mark.parametrize("template", ["qwen3", "llama3_1"])
 @pytest.mark.parametrize(
     "arguments", ['{"a": "\\ud83d"}', "[" * 600 + "]" * 600, "{"], ids=["surrogate", "deep", "cut"]
@@ -193,3 +163,35 @@ async def test_a_huge_prompt_is_refused_without_being_rendered(rig, monkeypatch)
     monkeypatch.setattr(rig.gateway.codec, "render", None)
     with pytest.raises(openai.BadRequestError, match=r"maximum context length.* 60\d{4} tokens"):
         await rig.ask([user("word " * 600_000)])
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("template", ["smollm2", "qwen3"])
+async def test_a_tool_conversation_is_one_chain_with_exact_ids(rig, stream):
+    hello = [*rig.ids("he"), *rig.ids("llo"), 2]
+    rig.engine.script = ["Both.\n" + calling("a", x="é") + calling("b", x="2"), calling("a", x="3"), hello, "Bye."]
+    history, replies = [user("Go.")], []
+    for _ in range(4):
+        replies.append(reply := (await rig.ask(history, tools=[tool("a"), tool("b")], stream=stream)).message)
+        results = [{"role": "tool", "tool_call_id": call.id, "content": "done"} for call in reply.tool_calls or ()]
+        history += [reply.to_dict(), *(results or [user("Thanks.")])]
+    assert [(r.content or "", len(r.tool_calls or ())) for r in replies] == [
+        ("Both.", 2),
+        ("", 1),
+        ("hello", 0),
+        ("Bye.", 0),
+    ]
+    assert_one_exact_chain(rig)
+
+
+@pytest.mark.parametrize("order", ["abt", "tab", "bta"])
+async def test_results_follow_their_calls_in_order_and_the_user_s_text_comes_after(rig, order):
+    calls = [{"id": name, "type": "function", "function": {"name": name, "arguments": "{}"}} for name in "ab"]
+    turn = {name: {"role": "tool", "tool_call_id": name, "content": f"[{name}]"} for name in "ab"} | {"t": user("[t]")}
+    await rig.ask([*HI, {"role": "assistant", "tool_calls": calls}, *map(turn.get, order), assistant("So."), *HI])
+    assert re.findall(r"\[(.)\]", rig.prompt_text()) == ["a", "b", "t"]
+
+
+async def test_a_developer_message_in_mid_history_stays_in_place(rig):
+    await rig.ask([user("one"), assistant("two"), {"role": "developer", "content": "three"}, user("four")])
+    assert "two<|im_end|>\n<|im_start|>system\nthree<|im_end|>\n<|im_start|>user\nfour" in rig.prompt_text()

@@ -6,6 +6,7 @@ import json
 import openai
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
+from openai_checks import assert_one_exact_chain, calling
 from pydantic import TypeAdapter
 
 from rolltap.gateway.engines.base import EngineError
@@ -24,11 +25,6 @@ both_ways = pytest.mark.parametrize("stream", [False, True], ids=["whole", "stre
 @pytest.fixture
 def template():
     return "qwen3"
-
-
-def calling(name, **arguments):
-    """Spaced as no template would write it, so that encoding it again gives other ids."""
-    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments}, separators=(' ,', ':'))}\n</tool_call>"
 
 
 def result(call, output):
@@ -54,16 +50,6 @@ async def raw_events(rig, **body):
     events = [json.loads(data.removeprefix("data: ")) for _, data in blocks]
     assert [name for name, _ in blocks] == [f"event: {event['type']}" for event in events]
     return events
-
-
-def assert_one_exact_chain(rig, episode="e1"):
-    (sample,) = samples(rig.trace(episode))
-    mask = [0] * len(sample.input_ids)
-    for generation, given in rig.engine.seen:
-        ids = [*generation.prompt_ids, *given]
-        assert list(sample.input_ids[: len(ids)]) == ids
-        mask[len(generation.prompt_ids) : len(ids)] = [1] * len(given)
-    assert (len(sample.input_ids), list(sample.loss_mask)) == (len(ids), mask)
 
 
 @both_ways
@@ -154,7 +140,7 @@ async def test_a_request_shaped_as_codex_sends_it(rig):
             {"type": "reasoning", "summary": [], "content": None, "encrypted_content": "gAAA"},
             {"type": "web_search_call", "status": "completed"},
             message("assistant", "Went.") | {"phase": "final_answer"},
-            message("user", "Again."),
+            {"type": "agent_message", "content": [{"type": "input_text", "text": "Again."}]},
         ],
         tools=[READ | {"strict": False}],
         tool_choice="auto",
@@ -255,12 +241,19 @@ async def test_a_developer_message_in_mid_history_stays_in_place(rig):
     assert "two<|im_end|>\n<|im_start|>system\nthree<|im_end|>\n<|im_start|>user\nfour" in rig.prompt_text()
 
 
+@pytest.mark.parametrize("by_id", [False, True])
 @pytest.mark.parametrize("text_first", [False, True])
-async def test_a_result_stays_next_to_its_call_wherever_the_user_s_text_is(rig, text_first):
+async def test_a_result_stays_next_to_its_call_wherever_the_user_s_text_is(rig, text_first, by_id):
     rig.engine.script = [calling("read", path="a")]
     response = await respond(rig, "hi", tools=[READ])
+    history = [] if by_id else [user("hi"), *sent_back(response)]
     turn = [result(response.output[0], "the result"), user("the text")]
-    await respond(rig, [user("hi"), *sent_back(response), *(turn[::-1] if text_first else turn)], tools=[READ])
+    await respond(
+        rig,
+        history + (turn[::-1] if text_first else turn),
+        tools=[READ],
+        previous_response_id=response.id if by_id else None,
+    )
     assert rig.prompt_text().index("the result") < rig.prompt_text().index("the text")
     assert_one_exact_chain(rig)
 
