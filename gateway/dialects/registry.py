@@ -13,7 +13,9 @@ from rolltap.gateway.dialects.responses import ResponsesDialect
 
 _ANTHROPIC, _GEMINI = AnthropicDialect(), GeminiDialect()
 DIALECTS: tuple[Dialect, ...] = (ChatDialect(), ResponsesDialect(), CompletionsDialect(), _ANTHROPIC, _GEMINI)
-MODEL_PATHS = ("/v1/models", "/v1/models/{model:.+}", "/v1beta/models", "/v1beta/models/{model:.+}")
+
+_NAME = "{model:.+(?<!Content)(?<!Contents)}"  # so that Gemini's other methods, such as :embedContent, are not found
+MODEL_PATHS = ("/v1/models", f"/v1/models/{_NAME}", "/v1beta/models", f"/v1beta/models/{_NAME}")
 
 _ANTHROPIC_PATH = re.compile(r"(/e/[^/]+)?/v1/messages(/|$)")
 _GEMINI_PATH = re.compile(r"(/e/[^/]+)?/(v1beta/|v1alpha/|v1/models/.+:\w+(Content|Contents|Tokens)$)")

@@ -5,8 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from rolltap.gateway.bodies import read_json
-from rolltap.gateway.types import Refusal
+from rolltap.gateway.bodies import parse_arguments
 from rolltap.traces.types import Image, Message, Role, ToolCall
 
 Piece = str | Image
@@ -36,10 +35,7 @@ def answered(history: Sequence[Message], results: list[Message]) -> list[Message
 
 def arguments_object(call: ToolCall) -> dict[str, Any]:
     """A hosted model may write arguments that are no JSON object. The agent then gets their text, and can say so."""
-    try:
-        arguments = read_json(call.arguments.encode() or b"{}")
-    except Refusal:
-        arguments = None
+    arguments = parse_arguments(call.arguments)
     return arguments if isinstance(arguments, dict) else {"malformed_arguments": call.arguments}
 
 
