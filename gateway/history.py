@@ -103,6 +103,10 @@ class History:
             for parent in self._likeliest_first(hashes[seen - 1], request, seen):
                 if self.can_continue(parent) and not self._mismatch(parent, draft, request):
                     return self._under(parent, self.joining(parent, draft), seen, draft, request)
+            for parent in self._amended(hashes[seen - 2], request.messages[seen - 1]) if seen > 1 else ():
+                if self.can_continue(parent) and not self._mismatch(parent, draft, request):
+                    # The row keeps the reply in the client's form, which is the one that later requests will hold.
+                    return self._under(parent, self.joining(parent, draft), seen - 1, draft, request)
         if not any(call.purpose == draft.purpose for call in self.calls.values()):
             return replace(draft, new_chain="first", messages=request.messages, tools=request.tools)
         # The nearest call is still its parent, so that what they share is stored once.
@@ -176,6 +180,18 @@ class History:
             named, kept = request.previous and request.previous.call_id, marks(request.messages[seen - 1])
             calls.sort(key=lambda c: (c.call_id != named, -len(marks(c.reply) & kept), self._is_continued(c)))
         return calls
+
+    def _amended(self, asked: str, sent: Message) -> list[Call]:
+        """The call whose reply this is by its text and its tool calls' ids, though the arguments differ.
+
+        Agents fill in defaults before they send a reply back. A later edit is meant, so it starts a chain.
+        """
+
+        def outline(reply: Message) -> object:
+            return reply.content.strip(), [(call.id, call.name) for call in reply.tool_calls]
+
+        calls = [self.calls[key] for key in self._answering.get(asked, ())] if sent.tool_calls else []
+        return [call for call in calls if outline(call.reply) == outline(sent) and not self._is_continued(call)]
 
     def _is_continued(self, call: Call) -> bool:
         children = (self.calls[key] for key in self._continued_by.get(call.call_id, ()))

@@ -6,7 +6,7 @@ from contextlib import aclosing
 from msgspec.structs import replace
 
 from rolltap.gateway.engines.base import Engine, EngineError, Generation
-from rolltap.gateway.history import History, continues
+from rolltap.gateway.history import History, continues, message_count
 from rolltap.gateway.raw_prompts import raw_prompt
 from rolltap.gateway.source import Answer, Prompt
 from rolltap.gateway.tokens.codec import Codec
@@ -34,7 +34,7 @@ class SampledSource:
         earlier = token_ids(parent, history.calls) if (parent := history.calls.get(draft.parent_id or "")) else []
         if parent and continues(draft):
             codec.refuse_oversized(draft.messages, (), self.context_window, len(earlier))
-            ids, shared = earlier + codec.extend(request, draft.shared_messages, earlier[-1]), len(earlier)
+            ids, shared = earlier + codec.extend(request, message_count(parent) + 1, earlier[-1]), len(earlier)
         else:
             codec.refuse_oversized(request.messages, request.tools, self.context_window)
             ids, draft = codec.render(request), replace(draft, added=codec.added(request))

@@ -15,6 +15,7 @@ ALIKE = 256  # episodes with one history that are told apart
 OPEN_TEXTS = 1024
 
 _TAIL = 32
+_UNIQUE = 20  # characters in a tool call's id. Some providers count "call_0", "call_1"
 
 
 @dataclass(slots=True)
@@ -29,14 +30,16 @@ class _End:
 class Unnamed:
     def __init__(self, reader: TraceReader) -> None:
         self._reader = reader
-        self._ends: OrderedDict[str, list[_End]] = OrderedDict()  # by history hash
+        self._ends: OrderedDict[str, list[_End]] = OrderedDict()  # by history hash, and by a reply's first tool call
         self._texts: deque[tuple[int, str, int, str]] = deque(maxlen=OPEN_TEXTS)  # length, tail, hash, episode
 
     def note(self, call: Call) -> None:
         if call.episode_id.startswith(UNNAMED) and call.status == "delivered":
-            self._ends.setdefault(call.history_hash, []).append(_End(call.episode_id, marks(call.reply)))
-            del self._ends[call.history_hash][:-ALIKE]
-            if len(self._ends) > OPEN_ENDS:
+            end = _End(call.episode_id, marks(call.reply))
+            for key in (call.history_hash, *(tool_call.id for tool_call in call.reply.tool_calls[:1])):
+                self._ends.setdefault(key, []).append(end)
+                del self._ends[key][:-ALIKE]
+            while len(self._ends) > OPEN_ENDS:
                 self._ends.popitem(last=False)
 
     async def of_replies(self, replies: Sequence[tuple[str, Message]], claim: bool) -> str | None:
@@ -44,7 +47,8 @@ class Unnamed:
         if not replies:
             return None
         last_hash, last = replies[-1]
-        if not (ends := self._ends.get(last_hash)):
+        issued = [tool_call.id for tool_call in last.tool_calls[:1] if len(tool_call.id) >= _UNIQUE]
+        if not (ends := next(filter(None, map(self._ends.get, (last_hash, *issued))), None)):
             ends = await asyncio.to_thread(self._stored_ends, [key for key, _ in replies])
         if not ends:
             return None

@@ -16,9 +16,9 @@ from rolltap.harness.tasks.load import SHELL, TaskSettings, load_tasks
 from rolltap.sandbox.base import Command, Sandbox, SandboxError, SandboxSettings
 from rolltap.sandbox.choose import choose_sandbox
 from rolltap.sandbox.paths import scratch_folder
+from rolltap.traces.disk import appearing_whole
 from rolltap.traces.errors import RolltapError
 from rolltap.traces.files import read_records
-from rolltap.traces.parquet import appearing_whole
 from rolltap.traces.samples import reward_of
 from rolltap.traces.settings import validated
 from rolltap.traces.types import Score

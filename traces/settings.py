@@ -2,7 +2,7 @@
 
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar, get_args
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError, ValidationInfo
 
@@ -43,7 +43,7 @@ def validated(kind: type[S], data: Any, place: str, folder: Path = Path()) -> S:
     if fault["type"] == "extra_forbidden":
         section: Any = kind
         for name in location[:-1]:
-            section = section.model_fields[name].annotation
+            section = get_args(section)[0] if name.isdigit() else section.model_fields[name].annotation
         close = get_close_matches(location[-1], list(getattr(section, "model_fields", ())), n=1)
         message = "unknown key" + (f". Did you mean {close[0]}?" if close else "")
     raise RolltapError(": ".join(filter(None, [place, ".".join(location), message])))

@@ -9,8 +9,8 @@ from statistics import fmean
 from typing import Any
 
 from rolltap.harness.tasks.base import Split
+from rolltap.traces.disk import appearing_whole
 from rolltap.traces.display import say
-from rolltap.traces.parquet import appearing_whole
 from rolltap.traces.samples import reward
 from rolltap.traces.types import Trace
 from rolltap.trainer.config import Config

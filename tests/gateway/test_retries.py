@@ -114,3 +114,22 @@ async def test_an_episode_moves_between_two_gateways_on_one_folder(codec_for, tm
         with pytest.raises(openai.ConflictError):
             await one.ask(history)
     assert [len(chain) for chain in chains(one.trace())] == [6]
+
+
+@pytest.mark.parametrize("episode", ["e1", None])
+async def test_defaults_that_an_agent_adds_to_a_call_keep_the_chain_and_a_later_edit_does_not(rig, episode):
+    tools, history = [tool("edit", path="string", all="boolean")], [user("a")]
+    rig.engine.default = '<tool_call>{"name": "edit", "arguments": {"path": "x"}}</tool_call>'
+    for _ in range(3):
+        call = (await rig.ask(history, episode, tools=tools)).message.tool_calls[0].model_dump()
+        call["function"]["arguments"] = '{"path": "x", "all": false}'
+        history += [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "done"}]
+    assert "false" not in rig.prompt_text()
+
+    history[3]["tool_calls"][0]["function"]["arguments"] = '{"path": "pruned"}'
+    await rig.ask(history, episode, tools=tools)
+    assert "pruned" in rig.prompt_text()
+    [trace] = TraceReader(rig.folder)
+    assert [call.new_chain for call in trace.calls] == ["first", None, None, "reply_changed"]
+    assert "false" in trace.calls[1].messages[0].tool_calls[0].arguments
+    assert check(TraceReader(rig.folder)).problems == []
