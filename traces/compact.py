@@ -36,8 +36,6 @@ class _Plan(msgspec.Struct):
 class Compactor:
     folder: Path
     problems: dict[Path, str] = field(default_factory=dict)  # files that are left alone, and why
-    files_read: int = 0
-    files_written: int = 0
 
     def tidy(self) -> None:
         """Merge each tier that is full, once. A table that another process is merging is passed over."""
@@ -48,11 +46,16 @@ class Compactor:
                         self._merge(table, files)
 
     def compact(self) -> None:
-        """Merge all small files, of whatever tier."""
+        """Merge all small files, of whatever tier, and note any file that is not ours."""
         for table in TABLES:
             with self._holding(table, wait=True) as held:
+                for path in (self.folder / table).glob("*.parquet"):
+                    self._is_ours(path)
                 while held and len(files := sorted(f for tier in self._tiers(table).values() for f in tier)) > 1:
                     self._merge(table, files)
+
+    def count_files(self) -> int:
+        return sum(name.endswith(".parquet") for table in TABLES for name in names_in(self.folder / table))
 
     @contextmanager
     def _holding(self, table: str, wait: bool) -> Iterator[bool]:
@@ -94,8 +97,6 @@ class Compactor:
                 for data in _sorted_runs(inputs):
                     groups = max(1, round(data.nbytes / GROUP_BYTES))
                     writer.write_table(data, row_group_size=-(-data.num_rows // groups))
-            self.files_read += len(inputs)
-            self.files_written += 1
         except Damaged as damage:
             self.problems[damage.path] = str(damage)
         finally:

@@ -23,8 +23,6 @@ from rolltap.traces.errors import describe
 from rolltap.traces.journal import check_version
 from rolltap.traces.types import FORMAT_VERSION, Call, Episode, Row, Score
 
-__all__ = ["appearing_whole"]
-
 TABLES: dict[str, type[Row]] = {"calls": Call, "episodes": Episode, "scores": Score}
 VERSION_KEY = b"rolltap.format"
 VERSION_METADATA = {VERSION_KEY: str(FORMAT_VERSION).encode()}

@@ -93,6 +93,7 @@ class TraceWriter:
         self._roll_queued = False
         self._disk = Thread(target=self._commit_groups, name="journal", daemon=True)
         self._disk.start()
+        self._parquet.submit(self._merge)  # a crash may have cut a merge short
 
     def append(self, rows: Sequence[Row]) -> asyncio.Future[None]:
         """The rows are queued at once, and kept all or none. The future is done when they are on disk."""
@@ -195,11 +196,17 @@ class TraceWriter:
 
     def _write_parquet(self) -> None:
         self._roll_queued = False
-        named = set(self._compactor.problems)
         try:
             roll_journals(self._folder)
+        except Exception as error:
+            log.error("cannot write Parquet in %s; the rows stay in the journal: %s", self._folder, describe(error))
+        self._merge()
+
+    def _merge(self) -> None:
+        named = set(self._compactor.problems)
+        try:
             self._compactor.tidy()
         except Exception as error:
-            log.error("cannot write Parquet in %s; the rows stay where they are: %s", self._folder, describe(error))
+            log.error("cannot merge the files of %s; no row is lost: %s", self._folder, describe(error))
         for path in self._compactor.problems.keys() - named:
             log.warning("%s is not merged: %s", path, self._compactor.problems[path])

@@ -58,6 +58,21 @@ def export(
     _show(reader, [f"wrote {export(reader, format, out, warn)} rows to {out}"])
 
 
+@app.command()
+def compact(folder: Folder = LIVE) -> None:
+    """Merge small Parquet files. Gateways and readers may go on meanwhile."""
+    from rolltap.traces.compact import Compactor
+    from rolltap.traces.roll import roll_journals
+
+    compactor = Compactor(_reader(folder).folder)
+    roll_journals(folder)
+    before = compactor.count_files()
+    compactor.compact()
+    say(f"{before} files before, {compactor.count_files()} after")
+    for path, problem in compactor.problems.items():
+        warn(f"{path} is left alone: {problem}")
+
+
 def _reader(folder: Path) -> "TraceReader":
     from rolltap.traces.reader import TraceReader
 
