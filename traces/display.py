@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from textwrap import indent
 
 from rolltap.traces.samples import chains, reward
-from rolltap.traces.types import Message, Trace
+from rolltap.traces.types import Call, Image, Message, Trace
 
 
 def printable(text: str) -> str:
@@ -27,12 +27,16 @@ def _number(value: float | None) -> str:
 
 
 def listing(traces: Iterable[Trace]) -> Iterator[str]:
-    row = "{:<24} {:<24} {:<8} {:>5} {:>6} {:>8} {:>7}".format
-    yield row("episode", "task", "status", "calls", "chains", "sampled", "reward")
+    row = "{:<24} {:<24} {:<8} {:>5} {:>4} {:>6} {:>8} {:>8} {:>7}".format
+    yield row("episode", "task", "status", "calls", "side", "chains", "prompt", "sampled", "reward")
     for trace in traces:
-        episode, sampled = trace.episode, sum(len(call.sampled_ids) for call in trace.calls)
-        counts = len(trace.calls), len(chains(trace)), sampled
-        yield row(episode.episode_id, episode.task_id or "-", episode.status, *counts, _number(reward(trace)))
+        episode, calls = trace.episode, trace.calls
+        hosted = calls and not any(call.trainable for call in calls)
+        counts = len(calls), sum(call.purpose != "task" for call in calls), "hosted" if hosted else len(chains(trace))
+        prompt = sum(call.prompt_length or call.prompt_tokens for call in calls)
+        sampled = sum(len(call.sampled_ids) or call.completion_tokens for call in calls)
+        outcome = _number(reward(trace))
+        yield row(episode.episode_id, episode.task_id or "-", episode.status, *counts, prompt, sampled, outcome)
 
 
 def transcript(trace: Trace) -> Iterator[str]:
@@ -41,22 +45,49 @@ def transcript(trace: Trace) -> Iterator[str]:
     yield f"episode {episode.episode_id}, task {episode.task_id or '-'}: {outcome}"
     if episode.detail:
         yield episode.detail
+    for rule in episode.side_calls:
+        conditions = [rule.model and f"asks for {rule.model}", rule.phrase and f"says {rule.phrase!r}"]
+        yield f"side calls: any{' and'.join(f' that {condition}' for condition in conditions if condition)}"
     for call in trace.calls:
-        link = f"new chain ({call.new_chain})" if call.new_chain else f"continues {call.parent_id}"
-        yield f"\n== call {call.call_id}: {link}, {call.status}, weights {call.weight_version}"
-        yield f"   {call.shared_tokens} shared + {len(call.prompt_ids)} new + {len(call.sampled_ids)} sampled tokens"
-        notes = {"error": call.error, "ignored": ", ".join(call.ignored), "malformed": call.malformed and "a tool call"}
-        yield from (f"   {label}: {note}" for label, note in notes.items() if note)
-        for message in call.messages:
-            yield from _message(message.role, message)
-        yield from _message(f"reply ({call.finish_reason or 'unfinished'})", call.reply)
+        yield from _call(call)
     for score in trace.scores:
         yield f"\n== score {score.name} ({score.tier}): {_number(score.value)}"
         yield indent(score.evidence, "    ")
 
 
+def _call(call: Call) -> Iterator[str]:
+    link = f"new chain ({call.new_chain})" if call.new_chain else f"continues {call.parent_id}"
+    source = f"weights {call.weight_version}" if call.trainable else f"hosted {call.model}"
+    yield f"\n== call {call.call_id}: {link}, {call.status}, {source}"
+    if call.trainable:
+        yield f"   {call.shared_tokens} shared + {len(call.prompt_ids)} new + {len(call.sampled_ids)} sampled tokens"
+    else:
+        yield f"   {call.prompt_tokens} prompt + {call.completion_tokens} completion tokens, with no ids to train on"
+    notes = {
+        "purpose": call.purpose != "task" and f"{call.purpose}, so it is in no sample",
+        "error": call.error,
+        "ignored": ", ".join(call.ignored),
+        "malformed": call.malformed and "a tool call",
+        "schema": call.response_schema,
+    }
+    yield from (f"   {label}: {note}" for label, note in notes.items() if note)
+    for message in call.messages:
+        yield from _message(message.role, message)
+    ending = f"stop at {call.stop_string!r}" if call.stop_string else call.finish_reason or "unfinished"
+    yield from _message(f"reply ({ending})", call.reply)
+
+
 def _message(label: str, message: Message) -> Iterator[str]:
     yield f"{label}:"
-    parts = [message.reasoning and f"(reasoning) {message.reasoning}", message.content]
-    parts += [f"-> {call.name}({call.arguments})" for call in message.tool_calls]
+    parts, start = [message.reasoning and f"(reasoning) {message.reasoning}"], 0
+    for image in message.images:
+        parts += [message.content[start : image.at], _image(image)]
+        start = image.at
+    parts += [message.content[start:], *(f"-> {call.name}({call.arguments})" for call in message.tool_calls)]
     yield from (indent(part, "    ") for part in parts if part)
+
+
+def _image(image: Image) -> str:
+    if not image.url.startswith("data:"):
+        return f"(image) {image.url}"
+    return f"(image) {image.url[:80].partition(',')[0]}, {len(image.url):,} characters"

@@ -1,5 +1,6 @@
 """Write traces in the forms that other tools take."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
@@ -12,8 +13,10 @@ from rolltap.traces.disk import appearing_whole
 from rolltap.traces.errors import RolltapError
 from rolltap.traces.parquet import VERSION_METADATA
 from rolltap.traces.reader import TraceReader
-from rolltap.traces.samples import reward, samples
+from rolltap.traces.samples import chains, reward, samples
 from rolltap.traces.types import Trace
+
+Warn = Callable[[str], None]
 
 SAMPLES = pa.schema(
     {
@@ -29,11 +32,11 @@ SAMPLES = pa.schema(
 )
 
 
-def export_samples(traces: Iterable[Trace], out: Path) -> int:
+def export_samples(traces: Iterable[Trace], out: Path, warn: Warn) -> int:
     """One row for each chain. Returns how many."""
     rows = (
         {"task_id": trace.episode.task_id, "group_id": trace.episode.group_id, "reward": reward(trace)} | asdict(sample)
-        for trace in traces
+        for trace in _trainable(traces, warn)
         for sample in samples(trace)
     )
     count = 0
@@ -45,20 +48,42 @@ def export_samples(traces: Iterable[Trace], out: Path) -> int:
     return count
 
 
-FORMATS: dict[str, Callable[[Iterable[Trace], Path], int]] = {"samples": export_samples}
+FORMATS: dict[str, Callable[[Iterable[Trace], Path, Warn], int]] = {"samples": export_samples}
 
 
-def export(reader: TraceReader, form: str, out: Path, warn: Callable[[str], None]) -> int:
+def export(reader: TraceReader, form: str, out: Path, warn: Warn) -> int:
     if form not in FORMATS:
         raise RolltapError(f"--format: {form!r} is not one of {', '.join(FORMATS)}")
     if out.is_dir() or out.resolve().parent.parent == reader.folder.resolve():
         raise RolltapError(f"--out: {out} is a folder, or lies among the tables. Name a file elsewhere.")
-    return FORMATS[form](_whole(reader, warn), out)
+    return FORMATS[form](_whole(reader, warn), out, warn)
 
 
-def _whole(traces: Iterable[Trace], warn: Callable[[str], None]) -> Iterator[Trace]:
+def _whole(traces: Iterable[Trace], warn: Warn) -> Iterator[Trace]:
     for trace in traces:
         if missing := {call.parent_id for call in trace.calls} - {None, *(call.call_id for call in trace.calls)}:
             warn(f"episode {trace.episode.episode_id} is left out: it builds on call {missing.pop()}, which is missing")
         else:
             yield trace
+
+
+def _trainable(traces: Iterable[Trace], warn: Warn) -> Iterator[Trace]:
+    left_out: Counter[str] = Counter()
+    mixed = 0
+    for trace in traces:
+        hosted = any(not call.trainable and call.purpose == "task" for call in trace.calls)
+        if chains(trace):
+            mixed += hosted
+            yield trace
+        elif hosted:
+            left_out["a hosted model answered, and it gives no token ids"] += 1
+        else:
+            left_out["no task call was delivered" if trace.calls else "no call was made"] += 1
+    for why, count in left_out.most_common():
+        warn(f"left out {_episodes(count)}: {why}")
+    if mixed:
+        warn(f"left out a hosted model's calls from {_episodes(mixed)}: they have no token ids")
+
+
+def _episodes(count: int) -> str:
+    return f"{count} episode{'s' * (count != 1)}"

@@ -218,6 +218,10 @@ print(len(TraceReader(Path()).find(None).calls), "pandas" in sys.modules)
         (replace(SECOND, shared_tokens=1), "does not say why"),
         (replace(SECOND, logprobs=()), "0 log-probabilities"),
         (replace(SECOND, logprobs=(0.5,)), "positive"),
+        (replace(SECOND, shared_messages=3), "shares 3 messages"),
+        (replace(SECOND, trainable=False), "not trainable"),
+        (replace(SECOND, prompt_tokens=1), "prompt_tokens is 1"),
+        (replace(SECOND, completion_tokens=2), "completion_tokens is 2"),
     ],
 )
 async def test_check_finds_a_broken_call(tmp_path, call, problem):
