@@ -1,65 +1,47 @@
-import asyncio
-import json
-import random
-from itertools import count
+"""Short runs of benchmarks/durability.py, with real gateway and engine processes."""
 
-import aiohttp
+import importlib
+import resource
+from pathlib import Path
 
-import scripted
-from processes import serving
-from rolltap.traces.reader import TraceReader
-from scripted import MODEL, assistant, until, user
-
-CLIENTS = 16
-KILLS = 5
+import pytest
 
 
-async def converse(http, url, name, whole):
-    """Notes each reply that arrives whole, until the gateway dies."""
-    for number in count():
-        episode, messages = f"{name}-{number}", []
-        for turn in range(4):
-            messages.append(user(f"{episode}, turn {turn}"))
-            body = {"messages": messages, "stream": turn % 2 == 0}
-            try:
-                async with http.post(f"{url}/e/{episode}/v1/chat/completions", json=body) as response:
-                    assert response.status == 200
-                    if body["stream"]:
-                        text = ""
-                        async for line in response.content:
-                            if line.startswith(b"data: {"):
-                                choice = json.loads(line[6:])["choices"][0]
-                                text += choice["delta"].get("content", "")
-                                if choice["finish_reason"]:
-                                    whole[episode, turn] = text
-                    else:
-                        text = whole[episode, turn] = (await response.json())["choices"][0]["message"]["content"]
-            except aiohttp.ClientError:
-                return
-            messages.append(assistant(text))
+@pytest.fixture
+def durability(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    return importlib.import_module("durability")
 
 
-def stored(folder):
-    calls = [(t.episode.episode_id, turn, call) for t in TraceReader(folder) for turn, call in enumerate(t.calls)]
-    return {(episode, turn): call.reply.content for episode, turn, call in calls if call.status == "delivered"}
+@pytest.fixture
+def faults(durability):
+    return lambda figures: {name: figures[name] for name in durability.FAULTS if figures[name]}
 
 
-async def test_after_kill_9_under_load_every_whole_reply_is_in_the_traces(tmp_path, cli):
-    whole, rng = {}, random.Random(0)
-    options = ("--model", MODEL, "--engine-kind", f"{scripted.__file__}:open_engine", "--traces", "traces")
-    for life in range(KILLS):
-        with serving(*options, cwd=tmp_path) as (process, url):
-            async with aiohttp.ClientSession() as http, asyncio.TaskGroup() as clients:
-                for client in range(CLIENTS):
-                    clients.create_task(converse(http, url, f"{life}-{client}", whole))
-                target = len(whole) + rng.randrange(200, 600)
-                await until(lambda target=target: len(whole) >= target)
-                process.kill()
-        assert whole.items() <= stored(tmp_path / "traces").items()
-    assert "0 problems" in cli("traces", "check", "traces").stdout
+async def test_kill_9_loses_and_doubles_nothing_and_episodes_go_on_in_their_chains(durability, faults, tmp_path):
+    figures = await durability.kills(tmp_path, 3)
+    assert not faults(figures) and figures["acknowledged"] > durability.CLIENTS
 
-    with serving(*options, cwd=tmp_path):
-        pass
-    assert not list((tmp_path / "traces" / "journal").iterdir())
-    assert whole.items() <= stored(tmp_path / "traces").items()
-    print(f"{len(whole)} whole replies over {KILLS} kills, none lost")
+
+@pytest.mark.parametrize("limit", ["tmpfs", "RLIMIT_FSIZE"])
+async def test_on_a_full_disk_calls_fail_and_then_work_again(durability, faults, tmp_path, limit):
+    if limit == "RLIMIT_FSIZE":
+        if not hasattr(resource, "prlimit"):
+            pytest.skip("needs Linux")
+        figures = await durability.full_disk(tmp_path, mounted=False)
+    else:
+        with durability.small_disk(tmp_path / "disk") as mounted:
+            if not mounted:
+                pytest.skip("needs the right to mount a tmpfs")
+            figures = await durability.full_disk(tmp_path / "disk", mounted=True)
+    assert not faults(figures) and figures["calls refused"] >= 2 * durability.CLIENTS
+
+
+async def test_a_reply_whose_engine_dies_midway_fails_and_its_retry_joins_the_chain(durability, faults, tmp_path):
+    figures = await durability.dying_engine(tmp_path, 1)
+    assert not faults(figures) and figures["engine deaths"] == 1 and figures["calls failed in mid-reply"]
+
+
+async def test_gateways_that_share_a_folder_continue_one_anothers_episodes(durability, faults, tmp_path):
+    figures = await durability.shared_folder(tmp_path, 24)
+    assert not faults(figures) and figures["acknowledged"] == 24 * durability.CLIENTS
