@@ -1,8 +1,7 @@
 """The HTTP link to one engine server. Whatever goes wrong on it is an `EngineError` that names the server."""
 
-import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
 import aiohttp
@@ -13,7 +12,6 @@ from rolltap.traces.errors import describe
 
 T = TypeVar("T")
 
-MAX_LINE = 1 << 26  # bytes. The longest real line repeats a prompt's ids, at about 7 bytes each
 UNLIMITED = aiohttp.ClientTimeout(sock_connect=10)  # a call may queue, and a reply may be long
 
 
@@ -76,29 +74,3 @@ class Link:
 
     async def close(self) -> None:
         await self._http.close()
-
-
-class EventSplitter:
-    """Takes server-sent events cut anywhere, and gives the JSON object of each that is whole."""
-
-    def __init__(self) -> None:
-        self._rest = bytearray()
-
-    def feed(self, data: bytes) -> list[bytes]:
-        *lines, rest = data.split(b"\n")
-        if lines and self._rest:
-            lines[0] = bytes(self._rest) + lines[0]
-            self._rest.clear()
-        self._rest += rest
-        if len(self._rest) > MAX_LINE:
-            raise EngineError(f"the engine sent a line of over {MAX_LINE} bytes")
-        # The others are blank lines, comments and [DONE]. A damaged one shows up as a gap in the token counts.
-        return [line[6:] for line in lines if line[:7] == b"data: {"]
-
-
-async def drain(response: aiohttp.ClientResponse) -> None:
-    """Read what follows a whole reply, so that the connection can be used again. The reply does not depend on it."""
-    if not response.content.is_eof():
-        with suppress(aiohttp.ClientError, OSError):
-            async with asyncio.timeout(1):
-                await response.read()

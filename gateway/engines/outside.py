@@ -1,25 +1,28 @@
-"""What the engines in other processes share: the path of a call, adapters, and recovery from a server's restart."""
+"""What the engines in other processes share: checks on a reply, adapters, and recovery from a server's restart."""
 
 import asyncio
+import hashlib
 import logging
 import math
 import secrets
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import AsyncGenerator
+from contextlib import aclosing
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Protocol
+from typing import Literal
 
 from msgspec import Struct
 
 from rolltap.gateway.engines.base import EngineError, Generation, Tokens
-from rolltap.gateway.engines.link import EventSplitter, Link, Rejected, drain
+from rolltap.gateway.engines.link import Link, Rejected
 from rolltap.gateway.types import Refusal
 
 HEALTH_SECONDS = 5
 MIN_TOP_P = 1e-9  # the servers refuse 0
 
 Finish = Literal["stop", "length"] | None
+Piece = tuple[list[int], list[float], Finish]  # new ids, and their log-probabilities
 log = logging.getLogger(__name__)
 
 
@@ -34,16 +37,8 @@ class Served(Struct, frozen=True):
     adapters: frozenset[str] = frozenset()
 
 
-class Reader(Protocol):
-    """Reads one reply in a server's wire format, and checks it against the server's own counts."""
-
-    def read(self, events: list[bytes]) -> tuple[list[int], list[float], Finish]:
-        """The new ids and their log-probabilities. A reply that is not streamed is one event."""
-
-
 class OutsideEngine(ABC):
     follows_schemas = True
-    route: ClassVar[str]
 
     def __init__(self, link: Link) -> None:
         self.context_window = 0
@@ -63,10 +58,7 @@ class OutsideEngine(ABC):
         """Raises unless the server has this model: one model's ids are nonsense to another."""
 
     @abstractmethod
-    def _body(self, generation: Generation, adapter: Adapter | None) -> dict[str, Any]: ...
-
-    @abstractmethod
-    def _reader(self, generation: Generation) -> Reader: ...
+    def _sample(self, generation: Generation, adapter: Adapter | None) -> AsyncGenerator[Piece, None]: ...
 
     async def _load(self, adapter: Adapter) -> None:
         raise EngineError(f"{self} cannot load an adapter. Merge it into the model, or use vLLM or SGLang.")
@@ -81,24 +73,19 @@ class OutsideEngine(ABC):
     async def generate(self, generation: Generation) -> AsyncGenerator[Tokens, None]:
         if self._doubted:
             await self._recover()
-        adapter, reader, splitter, count = self._adapter, self._reader(generation), EventSplitter(), 0
-        body = self._body(generation, adapter)
+        adapter, count = self._adapter, 0
         self._in_flight[adapter] += 1
         try:
-            async with self._link.request(self.route, body) as response:
-                streamed = body["stream"]
-                # One `Tokens` for all that has arrived: the busier the gateway, the less a token costs it.
-                while data := await (response.content.readany() if streamed else response.content.read()):
-                    ids, logprobs, finish = reader.read(splitter.feed(data) if streamed else [data])
+            async with aclosing(self._sample(generation, adapter)) as pieces:
+                async for ids, logprobs, finish in pieces:
                     count += len(ids)
                     if len(ids) != len(logprobs) or not math.isfinite(sum(logprobs)):
                         raise EngineError(f"{self} gave {len(ids)} ids without a finite log-probability for each")
                     if count > generation.max_tokens:
                         raise EngineError(f"{self} gave {count} ids, over the limit of {generation.max_tokens}")
-                    if finish:
-                        await drain(response)
-                    if ids or finish:
-                        yield Tokens(ids, logprobs, adapter.version if adapter else 0, finish)
+                    if ids and not 0 <= min(ids) <= max(ids) < 1 << 31:
+                        raise EngineError(f"{self} gave a number that is no token id")
+                    yield Tokens(ids, logprobs, adapter.version if adapter else 0, finish)
                     if finish:
                         return
             raise EngineError(f"the reply of {self} broke off after {count} tokens")
@@ -160,3 +147,8 @@ def check_counts(product: str, generation: Generation, ids: int, prompt_tokens: 
             f"{product} was sent {len(generation.prompt_ids)} ids and returned {ids}, "
             f"but counted {prompt_tokens} and {completion_tokens}"
         )
+
+
+def later_seed(seed: int | None, offset: int) -> int | None:
+    """For a request that goes on from `offset` tokens into a reply, and must not draw the same numbers again."""
+    return None if seed is None else int.from_bytes(hashlib.sha256(f"{seed}+{offset}".encode()).digest()[:4]) >> 1

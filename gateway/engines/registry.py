@@ -2,8 +2,15 @@
 
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack
+
+from tokenizers import Tokenizer
 
 from rolltap.gateway.engines.base import Engine, HostedEngine
+from rolltap.gateway.engines.llamacpp import LlamaCppEngine
+from rolltap.gateway.engines.outside import OutsideEngine
+from rolltap.gateway.engines.pool import Pool
+from rolltap.gateway.engines.sglang import SglangEngine
 from rolltap.gateway.engines.vllm import VllmEngine
 from rolltap.gateway.settings import EngineSettings, ModelSettings
 from rolltap.gateway.tokens.model_files import ModelFiles
@@ -32,19 +39,28 @@ async def _embedded(engine: EngineSettings, model: ModelSettings, files: ModelFi
     return EmbeddedEngine(loaded, model.context_window or min(files.context_window or EMBEDDED_WINDOW, EMBEDDED_WINDOW))
 
 
-async def _vllm(engine: EngineSettings, model: ModelSettings, _: ModelFiles) -> Engine:
-    if not engine.url:
-        raise RolltapError("the vllm engine needs its server's address: --engine URL")
-    client = VllmEngine(engine.url[0])
-    try:
-        await client.connect(model.name, model.context_window)
-    except BaseException:
-        await client.close()
-        raise
-    return client
+def _outside(client: Callable[[str, ModelFiles], OutsideEngine]) -> Opener:
+    async def open_servers(engine: EngineSettings, model: ModelSettings, files: ModelFiles) -> Engine:
+        if not engine.url:
+            raise RolltapError(f"the {engine.kind} engine needs its server's address: --engine URL")
+        async with AsyncExitStack() as unless_all_answer:
+            servers = [client(url, files) for url in engine.url]
+            for server in servers:
+                unless_all_answer.push_async_callback(server.close)
+            for server in servers:
+                await server.connect(model.name, model.context_window)
+            unless_all_answer.pop_all()
+        return Pool(servers) if len(servers) > 1 else servers[0]
+
+    return open_servers
 
 
-ENGINES: dict[str, Opener] = {"embedded": _embedded, "vllm": _vllm}
+ENGINES: dict[str, Opener] = {
+    "embedded": _embedded,
+    "vllm": _outside(lambda url, _: VllmEngine(url)),
+    "sglang": _outside(lambda url, _: SglangEngine(url)),
+    "llamacpp": _outside(lambda url, files: LlamaCppEngine(url, Tokenizer.from_str(files.tokenizer))),
+}
 
 
 def is_hosted(kind: str) -> bool:

@@ -1,6 +1,7 @@
 """vLLM, through the token-id form of its /v1/completions route."""
 
 import os
+from collections.abc import AsyncGenerator
 from typing import Any
 
 import msgspec
@@ -9,7 +10,8 @@ from msgspec import Struct
 from rolltap.gateway.engines.base import EngineError, Generation
 from rolltap.gateway.engines.cards import find_model
 from rolltap.gateway.engines.link import Fault, Link, Rejected
-from rolltap.gateway.engines.outside import MIN_TOP_P, Adapter, Finish, OutsideEngine, Served, check_counts
+from rolltap.gateway.engines.outside import MIN_TOP_P, Adapter, OutsideEngine, Piece, Served, check_counts
+from rolltap.gateway.engines.stream import read_reply
 
 
 # Only the fields in use are declared, so the decoder steps over the rest, such as the echo of the prompt's ids.
@@ -42,7 +44,7 @@ class VllmReader:
         self._generation = generation
         self._count = 0
 
-    def read(self, events: list[bytes]) -> tuple[list[int], list[float], Finish]:
+    def read(self, events: list[bytes]) -> Piece:
         ids: list[int] = []
         logprobs: list[float] = []
         usage = reason = None
@@ -67,8 +69,6 @@ class VllmReader:
 
 
 class VllmEngine(OutsideEngine):
-    route = "/v1/completions"
-
     def __init__(self, url: str) -> None:
         super().__init__(Link("vLLM", url, os.environ.get("VLLM_API_KEY")))
         self._served_name = ""
@@ -77,8 +77,8 @@ class VllmEngine(OutsideEngine):
         self._served_name, served = await find_model(self._link, model)
         return served
 
-    def _reader(self, generation: Generation) -> VllmReader:
-        return VllmReader(generation)
+    def _sample(self, generation: Generation, adapter: Adapter | None) -> AsyncGenerator[Piece, None]:
+        return read_reply(self._link, "/v1/completions", self._body(generation, adapter), VllmReader(generation))
 
     def _body(self, generation: Generation, adapter: Adapter | None) -> dict[str, Any]:
         return {

@@ -1,0 +1,187 @@
+"""The parsers of engines' answers, on any cutting of the bytes and on garbage."""
+
+import asyncio
+import json
+import math
+from contextlib import suppress
+from itertools import pairwise
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import assume, given
+from hypothesis import strategies as st
+
+from rolltap.gateway.engines import link, stream
+from rolltap.gateway.engines.base import EngineError, Generation
+from rolltap.gateway.engines.llamacpp import LlamaCppEngine
+from rolltap.gateway.engines.nucleus import TOLERANCE, sampled_logprob
+from rolltap.gateway.engines.sglang import ServerInfo, SglangEngine
+from rolltap.gateway.engines.vllm import VllmEngine
+
+PROMPT = [7, 8, 9]
+TEXT = 'é\n\ndata: {"error": "\u2028"}'
+KINDS = ["vllm", "sglang", "sglang-incremental", "sglang-ahead"]
+
+
+class Canned:
+    """In place of aiohttp's session and response: it answers every request with the given reads."""
+
+    status = 200
+
+    def __init__(self, reads):
+        self.reads, self.content = reads, self
+
+    def request(self, *_, **__):
+        return Canned(list(self.reads))
+
+    async def __aenter__(self):
+        return self
+
+    async def __aexit__(self, *_):
+        pass
+
+    async def readany(self):
+        return self.reads.pop(0) if self.reads else b""
+
+    async def read(self):
+        return b"".join(self.reads)
+
+    def is_eof(self):
+        return not self.reads
+
+
+def parse(kind, data, cuts, streamed=True, limit=100):
+    edges = sorted({0, len(data), *(cut % (len(data) + 1) for cut in cuts)})
+
+    async def run():
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(link.aiohttp, "ClientSession", lambda **_: Canned([data[a:b] for a, b in pairwise(edges)]))
+            patch.setattr(link.aiohttp, "TCPConnector", lambda **_: None)
+            if kind == "llamacpp":
+                engine = LlamaCppEngine("", SimpleNamespace(encode=lambda *_, **__: SimpleNamespace(ids=[1])))
+            else:
+                engine = VllmEngine("") if kind == "vllm" else SglangEngine("")
+        engine._info = ServerInfo(100, kind == "sglang-incremental")
+        return [tokens async for tokens in engine.generate(Generation(PROMPT, limit, frozenset(), stream=streamed))]
+
+    pieces = asyncio.run(run())
+    return [pair for piece in pieces for pair in zip(piece.ids, piece.logprobs, strict=True)], pieces[-1].finish
+
+
+def events(kind, steps):
+    """A valid stream's events, for steps of (id, log-probability) pairs."""
+    whole, done = [pair for step in steps for pair in step], 0
+    if kind == "llamacpp":
+        scored = [{"id": token, "prob": math.exp(value), "top_probs": [{"id": 1}]} for token, value in whole]
+        counts = {"tokens_evaluated": len(PROMPT), "tokens_predicted": len(whole), "stop_type": "eos"}
+        yield counts | {"tokens": [token for token, _ in whole], "completion_probabilities": scored}
+        return
+    for at, step in enumerate(steps):
+        done, last = done + len(step), at == len(steps) - 1
+        counts = {"prompt_tokens": len(PROMPT), "completion_tokens": done}
+        if kind == "vllm":
+            choice = {
+                "text": TEXT,
+                "token_ids": [token for token, _ in step],
+                "finish_reason": "stop" if last else None,
+            }
+            choice |= {"logprobs": {"token_logprobs": [value for _, value in step]}, "prompt_token_ids": PROMPT}
+            yield {"choices": [choice], "usage": counts}
+        else:
+            shown = {"sglang": whole[:done], "sglang-incremental": step, "sglang-ahead": whole[: done + 1]}[kind]
+            meta = counts | {"output_token_logprobs": [[value, token, None] for token, value in shown]}
+            meta["finish_reason"] = {"type": "stop"} if last else None
+            yield {"text": TEXT, "output_ids": [token for token, _ in shown], "meta_info": meta}
+    if kind == "vllm":
+        yield {"choices": [], "usage": counts}
+
+
+def wire(items, newline="\n"):
+    lines = [": ping", *(f"data: {json.dumps(item, ensure_ascii=False)}" for item in items), "data: [DONE]"]
+    return "".join(line + newline * 2 for line in lines).encode()
+
+
+STEPS = st.lists(
+    st.lists(st.tuples(st.integers(0, 200_000), st.floats(-30, 0)), min_size=1, max_size=3), min_size=1, max_size=6
+)
+CUTS = st.lists(st.integers(0, 5000), max_size=30)
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5) | st.sampled_from(["stop", "limit"]),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["error", "type", "id"]), inner),
+    max_leaves=4,
+)
+
+
+def damaged(value, draw):
+    """With one part, at any depth, replaced or removed."""
+    if not isinstance(value, dict | list) or not value or not draw(st.integers(0, 9)):
+        return draw(VALUES)
+    value = value.copy()
+    key = draw(st.sampled_from(list(value) if isinstance(value, dict) else range(len(value))))
+    if draw(st.integers(0, 5)):
+        value[key] = damaged(value[key], draw)
+    else:
+        del value[key]
+    return value
+
+
+@given(st.sampled_from(KINDS), STEPS, CUTS, st.sampled_from(["\n", "\r\n"]))
+def test_any_cutting_gives_the_same_tokens(kind, steps, cuts, newline):
+    data = wire(events(kind, steps), newline)
+    assert parse(kind, data, cuts) == parse(kind, data, range(len(data))) == ([p for s in steps for p in s], "stop")
+
+
+@given(st.sampled_from(KINDS), STEPS, CUTS, st.data())
+def test_a_stream_that_lost_an_event_or_its_end_is_never_a_short_reply(kind, steps, cuts, data):
+    items = list(events(kind, steps))
+    del items[data.draw(st.integers(0, len(items) - 1))]
+    whole = wire(events(kind, steps))
+    for broken in (wire(items), whole[: data.draw(st.integers(0, len(whole)))]):
+        with suppress(EngineError):
+            assert parse(kind, broken, cuts) == parse(kind, whole, [])
+
+
+@pytest.mark.parametrize("kind", ["vllm", "sglang", "sglang-incremental", "llamacpp"])
+@given(STEPS, CUTS, st.data())
+def test_garbage_is_an_engine_error_or_a_well_formed_reply(kind, steps, cuts, data):
+    streamed = kind != "llamacpp" and data.draw(st.booleans())
+    items = list(events(kind, steps if streamed else steps[:1]))
+    at = data.draw(st.integers(0, len(items) - 1)) if streamed else 0
+    if spoil_json := data.draw(st.booleans()):
+        items[at] = damaged(items[at], data.draw)
+    sent = bytearray(wire(items) if streamed else json.dumps(items[0]).encode())
+    if not spoil_json:
+        start = data.draw(st.integers(0, len(sent)))
+        sent[start : start + data.draw(st.integers(0, 3))] = data.draw(st.binary(max_size=3) | st.just(b"[" * 5000))
+    with suppress(EngineError):
+        pairs, finish = parse(kind, bytes(sent), cuts, streamed, limit=20)
+        assert finish and len(pairs) <= 20 and all(0 <= token < 2**31 and math.isfinite(v) for token, v in pairs)
+
+
+def test_a_line_without_end_is_an_error(monkeypatch):
+    monkeypatch.setattr(stream, "MAX_LINE", 100)
+    with pytest.raises(EngineError, match="line of over 100"):
+        parse("vllm", b"x" * 200, [60, 120])
+
+
+@given(
+    st.lists(st.floats(-15, 15), min_size=2, max_size=40, unique=True),
+    st.sampled_from([0.01, 0.6, 1.0, 2.0]),
+    st.sampled_from([0.0, 0.55, 0.93, 1.0]),
+    st.data(),
+)
+def test_a_log_probability_from_the_likeliest_tokens_is_right_or_withheld(logits, temperature, top_p, data):
+    logits.sort(reverse=True)
+    own = [value - math.log(sum(map(math.exp, logits))) for value in logits]
+    weights = [math.exp((value - logits[0]) / temperature) for value in logits]
+    shares = [sum(weights[:size]) / sum(weights) for size in range(1, len(logits) + 1)]
+    assume(min(a - b for a, b in pairwise(logits)) > 1e-6)
+    assume(top_p in (0, 1) or all(abs(share - top_p) > TOLERANCE for share in shares))  # or either cut is fair
+    size = len(logits) if top_p == 1 else next(at + 1 for at, share in enumerate(shares) if share >= top_p)
+    token, listed = data.draw(st.integers(0, size - 1)), data.draw(st.integers(1, len(logits)))
+    expected = (logits[token] - logits[0]) / temperature - math.log(sum(weights[:size]))
+    assert sampled_logprob(dict(enumerate(own)), len(own), token, temperature, top_p) == pytest.approx(
+        expected, abs=1e-6
+    )
+    partial = sampled_logprob(dict(enumerate(own[:listed])), len(own), token, temperature, top_p)
+    assert partial is None or partial == pytest.approx(expected, abs=TOLERANCE)
