@@ -1,0 +1,89 @@
+"""Start and stop each program under test, with an empty home folder and no key."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+HERE = Path(__file__).parent
+PEERS = Path("build/peers/bin").absolute()
+
+
+@dataclass
+class Server:
+    process: psutil.Process
+    root: str
+    url: str  # for `Load`
+    store: Path
+    ready_seconds: float
+
+    def cpu_seconds(self) -> float:
+        """Of all its threads and children. It can be read until the process is reaped, so it can cover shutdown."""
+        return sum(sum(member.cpu_times()[:4]) for member in (self.process, *self.process.children(recursive=True)))
+
+    def megabytes(self) -> float:
+        return self.process.memory_info().rss / 1e6
+
+    def stored_bytes(self) -> int:
+        return sum(path.stat().st_size for path in self.store.rglob("*") if path.is_file())
+
+    def stop(self) -> None:
+        if self.process.status() != psutil.STATUS_ZOMBIE:
+            self.process.terminate()
+        os.waitid(os.P_PID, self.process.pid, os.WEXITED | os.WNOWAIT)
+
+
+def _command(name: str, port: int, engine: str, model: str, store: Path) -> tuple[list[object], str, str]:
+    """The command, its health route and its base path."""
+    local = ["--host", "127.0.0.1", "--port", port]
+    match name:
+        case "engine" | "relay":
+            return [sys.executable, HERE / f"{name}.py", port, model if name == "engine" else engine], "/health", "/v1"
+        case "rolltap":
+            serve = ["serve", "--model", model, "--engine", engine, "--traces", store, *local]
+            return [sys.executable, "-m", "rolltap", *serve], "/health", "/e/{}/v1"
+        case "rllm":
+            options = ["--worker", f"{engine}/v1", "--store", "sqlite", "--db-path", store / "traces.db", *local]
+            command = [PEERS / "python", "-m", "rllm_model_gateway", *options, "--log-level", "warning"]
+            return command, "/health", "/sessions/{}/v1"
+    route = {"model": "openai/m", "api_base": f"{engine}/v1", "api_key": "none"}
+    config = store.with_name("litellm.yaml")
+    config.write_text(json.dumps({"model_list": [{"model_name": "m", "litellm_params": route}]}))
+    return [PEERS / "litellm", "--config", config, "--telemetry", "False", *local], "/health/liveliness", "/v1"
+
+
+@contextmanager
+def started(name: str, model: str, engine: str = "") -> Iterator[Server]:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    with tempfile.TemporaryDirectory(dir=Path("build").absolute()) as home, Path(home, "log").open("w+") as log:
+        (store := Path(home, "store")).mkdir()
+        command, health, base = _command(name, port, engine, model, store)
+        env = {"HOME": home, "PATH": os.environ["PATH"], "LITELLM_LOCAL_MODEL_COST_MAP": "True", "LITELLM_LOG": "ERROR"}
+        root, began = f"http://127.0.0.1:{port}", time.monotonic()
+        with psutil.Popen([*map(str, command)], env=env, cwd=home, stdout=log, stderr=log) as process:
+            try:
+                while not _answers(root + health):
+                    if process.poll() is not None or time.monotonic() - began > 300:
+                        raise SystemExit(f"{name} did not start:\n{Path(log.name).read_text()[-2000:]}")
+                    time.sleep(0.02)
+                yield Server(process, root, root + base, store, time.monotonic() - began)
+            finally:
+                with suppress(psutil.NoSuchProcess):
+                    process.terminate()
+
+
+def _answers(url: str) -> bool:
+    with suppress(OSError), urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url):
+        return True
+    return False
