@@ -198,7 +198,7 @@ async def kills(folder: Path, count: int, seed: int = 0) -> Figures:
             else:
                 url, startup = await gateway.ready(), time.time() - started
                 asyncio.get_running_loop().call_later(trial.rng.uniform(0, 2), gateway.popen.kill)
-                await trial.talk([url], lambda _, popen=gateway.popen: popen.poll() is not None)
+                await trial.talk([url], lambda _: trial.processes[-1].popen.poll() is not None)
             left = [entry.name for entry in os.scandir(folder / "journal") if entry.stat().st_mtime > started]
             merging = any(".merge" in name for name in left)
             trial.figures["kills"] += 1

@@ -20,7 +20,7 @@ from rolltap.traces.disk import appearing_whole, claim, names_in, partial_path, 
 from rolltap.traces.errors import RolltapError
 from rolltap.traces.parquet import GROUP_BYTES, TABLES, Damaged, reading, schema, writing
 
-TIERS = (64 << 10, 512 << 10, 4 << 20)  # the sizes that files stay under. Larger ones are never written again
+TIERS = (32 << 10, 256 << 10, 2 << 20)  # the sizes that files stay under. Larger ones are never written again
 FAN_IN = 8  # the ratio of the tiers, so that a merge lifts its rows into the next
 MERGE_BYTES = 32 << 20
 MERGE_FILES = 256
@@ -82,7 +82,8 @@ class Compactor:
         return tiers
 
     def _merge(self, table: str, files: list[tuple[Path, int]]) -> None:
-        inputs, total = [], 0
+        inputs: list[Path] = []
+        total = 0
         for path, size in files:
             if total < MERGE_BYTES and len(inputs) < MERGE_FILES and self._is_ours(path):
                 inputs.append(path)

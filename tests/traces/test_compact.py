@@ -82,7 +82,7 @@ def test_a_row_is_merged_once_for_each_tier_and_large_files_never(tmp_path, monk
     monkeypatch.setattr(compact, "_sorted_runs", lambda paths: merged.extend(paths) or runs(paths))
     rewritten = 0
     for number in range(FAN_IN**2 + 1):
-        fill(tmp_path, [number], size=70_000)
+        fill(tmp_path, [number], size=35_000)
         rows = {path: pq.read_metadata(path).num_rows for path in tmp_path.glob("calls/*")}
         Compactor(tmp_path).tidy()
         rewritten += sum(rows.get(path, FAN_IN) for path in merged if path.parent.name == "calls")
@@ -90,7 +90,7 @@ def test_a_row_is_merged_once_for_each_tier_and_large_files_never(tmp_path, monk
     assert rewritten == 2 * FAN_IN**2
     large = max(tmp_path.glob("calls/*"), key=os.path.getsize)
     Compactor(tmp_path).compact()
-    assert large.exists() and pq.read_metadata(large).num_row_groups > 4 and plain_ids(tmp_path) == ids(FAN_IN**2 + 1)
+    assert large.exists() and pq.read_metadata(large).num_row_groups > 2 and plain_ids(tmp_path) == ids(FAN_IN**2 + 1)
 
 
 def test_a_file_whose_roll_was_cut_short_is_not_merged(tmp_path):
