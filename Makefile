@@ -5,7 +5,7 @@ CONFIG ?= configs/$(if $(GPU),gpu,cpu).toml
 FOLDERS := configs gateway harness sandbox traces trainer verifiers
 TORCH := $(shell grep '^torch==' constraints.txt)
 
-.PHONY: help setup train test lint
+.PHONY: help setup train test bench lint
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-6s %s\n", $$1, $$2 }' Makefile
@@ -29,6 +29,16 @@ train: setup ## Train, and report held-out success. CONFIG=FILE takes your own; 
 
 test: setup ## Run the tests. ARGS goes to pytest, as in ARGS='-m "not model"'
 	$(BIN)/pytest $(ARGS)
+
+build/peers/complete: benchmarks/gateway/peers.txt
+	test -x build/peers/bin/pip || $(PYTHON) -m venv build/peers
+	build/peers/bin/pip install -q --disable-pip-version-check -r $<
+	@touch $@
+
+# The model's files are fetched first, since the programs under test get a network with loopback alone.
+bench: setup build/peers/complete ## Measure the gateway beside its peers. ARGS='cost disk' picks parts
+	model=$$($(BIN)/python benchmarks/gateway/workload.py) \
+		&& bwrap --dev-bind / / --unshare-net --die-with-parent $(BIN)/python benchmarks/gateway/run.py "$$model" $(ARGS)
 
 # The folders install as one package. mypy and the import check cannot follow that mapping, so they get a tree of links.
 lint: setup ## Check style, types, and which folder imports which

@@ -1,6 +1,6 @@
 """The gateway beside a bare relay, rllm-model-gateway and the LiteLLM proxy. `make bench` runs it, on loopback alone.
 
-python benchmarks/gateway/run.py MODEL_FOLDER [cost] [disk] [streams] [memory]
+python benchmarks/gateway/run.py MODEL_FOLDER [cost] [disk] [streams] [memory] [ready]
 """
 
 import asyncio

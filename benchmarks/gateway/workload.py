@@ -21,3 +21,9 @@ def excerpt(number: int, length: int) -> str:
     """Consecutive numbers give passages that do not overlap until the corpus has been used up."""
     start = number * TURN_CHARS % (len(corpus()) - length)
     return corpus()[start : start + length]
+
+
+if __name__ == "__main__":
+    from huggingface_hub import snapshot_download
+
+    print(snapshot_download(MODEL, allow_patterns=["*.json", "*.jinja"], ignore_patterns=["*/*"]))

@@ -11,6 +11,7 @@ from tokenizers import Tokenizer
 
 from rolltap.gateway.bodies import parse_arguments
 from rolltap.gateway.settings import Family
+from rolltap.gateway.tokens.encoder import encoder
 from rolltap.gateway.tokens.families import SYNTAX, detect_family, tools_prompt, without_tool_roles
 from rolltap.gateway.tokens.model_files import ModelFiles
 from rolltap.gateway.tokens.template import compile_template
@@ -37,6 +38,7 @@ class Codec:
             raise RolltapError(f"the model's tokenizer.json does not load: {describe(error)}") from error
         self.tokenizer.no_truncation()
         self.tokenizer.no_padding()
+        self._ids = encoder(self.tokenizer, files.tokenizer)
         self.vocabulary: int = self.tokenizer.get_vocab_size()
         self.family = family or detect_family(files.template)
         self.reasons = "</think>" in files.template
@@ -92,7 +94,7 @@ class Codec:
         if (length := sum(map(len, texts))) > 16 * window:
             text, tokens = "".join(texts), 0
             for start in range(0, length, window):
-                tokens += len(self.tokenizer.encode(text[start : start + window], add_special_tokens=False))
+                tokens += len(self._ids(text[start : start + window]))
                 if tokens > 2 * window:
                     raise ContextOverflow(earlier + tokens * length // min(length, start + window), window)
 
@@ -172,7 +174,7 @@ class Codec:
         for index, piece in enumerate(text.split(self._cut)):
             # SentencePiece puts a space before the start of a text, so later pieces are encoded behind a token.
             anchor = self._anchor if index or midway else ""
-            ids += self.tokenizer.encode_batch_fast([anchor + piece], add_special_tokens=False)[0].ids[bool(anchor) :]
+            ids += self._ids(anchor + piece)[bool(anchor) :]
         return ids
 
 

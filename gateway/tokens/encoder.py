@@ -1,0 +1,38 @@
+"""Text to ids. With `tokenizers` alone, this would be the largest part of what a call costs."""
+
+from collections.abc import Callable
+
+import fastokens
+from tokenizers import Tokenizer, models
+
+Encode = Callable[[str], list[int]]
+
+_PROBE = (
+    "def f(x):\n\t    return 1234567.89e-3  # It's HERE, isn'T it?\r\n\r\n  \n"
+    "naïve e\u0301 ﬁ Ǆ 你好，世界。こんにちは 안녕 مرحبا हिन्दी ½ ٣٤ 👩‍💻\u00a0\u2028\x00\x7f ... ---\n/ "  # noqa: RUF001
+)
+
+
+def encoder(tokenizer: Tokenizer, source: str) -> Encode:
+    """fastokens, for a BPE tokenizer on which it agrees with `tokenizers`. No start or end token is added."""
+
+    def reference(text: str) -> list[int]:
+        return list(tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+
+    def quick(text: str) -> list[int]:
+        try:
+            return fast.encode(text, add_special_tokens=False).ids
+        except ValueError:  # its regex engine has limits
+            return reference(text)
+
+    if not isinstance(tokenizer.model, models.BPE):
+        return reference
+    try:
+        fast = fastokens.Tokenizer.from_json_str(source)
+    except ValueError:  # a part that it does not implement
+        return reference
+    fast.no_truncation()
+    fast.no_padding()
+    added = [token.content for token in tokenizer.get_added_tokens_decoder().values()][:512]
+    probes = [_PROBE, " ".join(added), "a".join(added), "\n".join(added), _PROBE.join(added[:4])]
+    return quick if all(quick(text) == reference(text) for text in probes) else reference

@@ -1,0 +1,66 @@
+"""The quick encoder gives the ids that `tokenizers` gives."""
+
+import functools
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import AddedToken, Regex, Tokenizer, normalizers, pre_tokenizers, processors
+
+from rolltap.gateway.tokens.encoder import encoder
+from scripted import files_with_template
+
+SPLIT = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}%s| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+PIECES = [
+    "<|im_end|>",
+    "<think>",
+    "<|im_",
+    " ",
+    "\n",
+    "\r\n",
+    "    ",
+    "'S",
+    "'ll",
+    "12345",
+    "e\u0301",
+    "word",
+    "\u00a0",
+]
+
+
+@functools.cache
+def built(shape):
+    """SmolLM2's vocabulary, with the splitting rules of other families."""
+    tokenizer = Tokenizer.from_str(files_with_template("qwen3").tokenizer)
+    if shape in ("qwen", "llama"):
+        split = pre_tokenizers.Split(Regex(SPLIT % ("{1,3}" if shape == "llama" else "")), "isolated")
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(False, use_regex=False)])
+    if shape == "qwen":
+        tokenizer.normalizer = normalizers.NFC()
+    if shape == "llama":
+        tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    if shape == "lower":
+        tokenizer.normalizer = normalizers.Lowercase()
+    if shape == "stripping":
+        tokenizer.add_special_tokens([AddedToken("<|im_end|>", lstrip=True, rstrip=True)])
+    if shape == "metaspace":
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace("Ġ", prepend_scheme="first")
+    return tokenizer, encoder(tokenizer, tokenizer.to_str())
+
+
+@pytest.mark.parametrize("shape", ["smollm2", "qwen", "llama", "lower", "stripping", "metaspace"])
+@given(st.lists(st.sampled_from(PIECES) | st.text(max_size=6), max_size=20).map("".join))
+def test_any_text(shape, text):
+    tokenizer, encode = built(shape)
+    assert encode(text) == tokenizer.encode(text, add_special_tokens=False).ids
+
+
+@pytest.mark.parametrize("shape", ["smollm2", "qwen", "llama"])
+@pytest.mark.parametrize("piece", ["a", " ", "\n", " \n", "7", "你", "some words, 42\n\n  and more "])
+def test_long_runs_which_it_splits_between_threads(shape, piece):
+    tokenizer, encode = built(shape)
+    assert encode.__name__ == "quick"
+    text = piece * (70_000 // len(piece)) + "x"
+    assert encode(text) == tokenizer.encode(text, add_special_tokens=False).ids
