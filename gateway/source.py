@@ -24,7 +24,8 @@ class Answer(Protocol):
 
 
 class Source(Protocol):
-    context_window: int | None
+    @property
+    def context_window(self) -> int | None: ...
 
     def prompt(self, draft: Call, request: Request, hashes: Sequence[str], history: History) -> Prompt: ...
 

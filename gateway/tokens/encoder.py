@@ -21,7 +21,7 @@ def encoder(tokenizer: Tokenizer, source: str) -> Encode:
 
     def quick(text: str) -> list[int]:
         try:
-            return fast.encode(text, add_special_tokens=False).ids
+            return list(fast.encode(text, add_special_tokens=False).ids)
         except ValueError:  # its regex engine has limits
             return reference(text)
 

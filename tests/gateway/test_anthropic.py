@@ -6,9 +6,9 @@ import json
 import anthropic
 import pytest
 from anthropic.lib.streaming._messages import accumulate_event
-from exchanges import SCHEMA, assert_one_exact_chain, call_text, damaged, replies, tool_conversation
 from hypothesis import given, settings
 
+from exchanges import SCHEMA, assert_one_exact_chain, call_text, damaged, replies, tool_conversation
 from rolltap.gateway.dialects.anthropic import AnthropicDialect
 from rolltap.gateway.dialects.base import Route
 from rolltap.gateway.engines.base import EngineError

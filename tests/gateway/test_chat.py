@@ -6,8 +6,8 @@ import re
 
 import openai
 import pytest
-from openai_checks import assert_one_exact_chain, calling
 
+from openai_checks import assert_one_exact_chain, calling
 from rolltap.gateway.engines.base import EngineError, Tokens
 from rolltap.traces.samples import samples
 from scripted import MODEL, assistant, tool, user

@@ -4,8 +4,8 @@ import asyncio
 
 import openai
 import pytest
-from openai_checks import assert_one_exact_chain
 
+from openai_checks import assert_one_exact_chain
 from rolltap.gateway.engines.base import EngineError
 from rolltap.traces.samples import samples
 

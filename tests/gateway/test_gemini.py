@@ -4,11 +4,11 @@ import asyncio
 import json
 
 import pytest
-from exchanges import SCHEMA, assert_one_exact_chain, call_text, damaged, replies, tool_conversation
 from google import genai
 from google.genai import errors, types
 from hypothesis import given, settings
 
+from exchanges import SCHEMA, assert_one_exact_chain, call_text, damaged, replies, tool_conversation
 from rolltap.gateway.dialects.base import Route
 from rolltap.gateway.dialects.gemini import GeminiDialect
 from rolltap.gateway.dialects.gemini_schema import json_schema

@@ -6,9 +6,9 @@ import json
 import openai
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
-from openai_checks import assert_one_exact_chain, calling
 from pydantic import TypeAdapter
 
+from openai_checks import assert_one_exact_chain, calling
 from rolltap.gateway.engines.base import EngineError
 from rolltap.traces.reader import TraceReader
 from rolltap.traces.samples import samples
