@@ -1,6 +1,7 @@
 """Put a gateway together, and run it until told to stop."""
 
 import asyncio
+import gc
 import logging
 import resource
 import signal
@@ -60,6 +61,9 @@ async def serve(settings: GatewaySettings, ready: Callable[[str, Gateway], None]
         listener = stack.enter_context(_bound(settings.host, settings.port))
         gateway = await _opened(settings, stack)
         url = await stack.enter_async_context(listening(gateway, listener, settings.admin_key, settings.max_calls))
+        # Calls make many short-lived objects and few cycles, so the collector need not look often, or at start-up's.
+        gc.freeze()
+        gc.set_threshold(20_000)
         stop = asyncio.Event()
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)

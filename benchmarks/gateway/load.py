@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import aiohttp
 import msgspec
 
-from workload import SAMPLED, TASK_CHARS, TURN_CHARS, TURNS, excerpt
+from workload import KEY, SAMPLED, TASK_CHARS, TURN_CHARS, TURNS, excerpt
 
 
 class _Said(msgspec.Struct):
@@ -43,7 +43,7 @@ class Load:
             for _ in range(episodes):
                 await self._episode(http, turns)
 
-        headers = {"Content-Type": "application/json", "Authorization": "Bearer none"}
+        headers = {"Content-Type": "application/json", "Authorization": f"Bearer {KEY}"}
         async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), headers=headers) as http:
             await asyncio.gather(*(client(http) for _ in range(clients)))
         return self

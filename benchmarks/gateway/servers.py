@@ -1,4 +1,4 @@
-"""Start and stop each program under test, with an empty home folder and no key."""
+"""Start and stop each program under test, with an empty home folder and a throwaway key."""
 
 import json
 import os
@@ -13,6 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+
+from workload import KEY
 
 HERE = Path(__file__).parent
 PEERS = Path("build/peers/bin").absolute()
@@ -69,6 +71,7 @@ def started(name: str, model: str, engine: str = "") -> Iterator[Server]:
         (store := Path(home, "store")).mkdir()
         command, health, base = _command(name, port, engine, model, store)
         env = {"HOME": home, "PATH": os.environ["PATH"], "LITELLM_LOCAL_MODEL_COST_MAP": "True", "LITELLM_LOG": "ERROR"}
+        env |= {"LITELLM_MASTER_KEY": KEY, "ROLLTAP_ADMIN_KEY": KEY}
         root, began = f"http://127.0.0.1:{port}", time.monotonic()
         with psutil.Popen([*map(str, command)], env=env, cwd=home, stdout=log, stderr=log) as process:
             try:

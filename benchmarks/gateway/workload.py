@@ -1,10 +1,12 @@
 """The text of the benchmark's episodes: Python's own library, so that it tokenises and compresses as real code does."""
 
 import functools
+import secrets
 import sysconfig
 from pathlib import Path
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+KEY = f"sk-{secrets.token_hex(32)}"  # LiteLLM does not start without one, so rolltap checks one too
 TURNS = 21  # so calls hold 1, 3, … 41 messages, and 21 on average
 SAMPLED = 128
 TASK_CHARS = 600
