@@ -48,6 +48,9 @@ def encode_commit(rows: Sequence[Row]) -> bytes:
 
 
 def _encode_row(row: Row) -> bytes:
+    for sampling in filter(None, (getattr(row, "sampling", None), getattr(row, "requested_sampling", None))):
+        if not all(-(1 << 63) <= (number or 0) < 1 << 63 for number in (sampling.seed, sampling.max_tokens)):
+            raise ValueError("a seed or token limit exceeds 64 bits")  # JSON would take it, and then Parquet would not
     if not isinstance(row, Call):
         return _encode(row)
     parts = [_encode(replace(row, **_EMPTIED))]

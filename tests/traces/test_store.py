@@ -3,14 +3,16 @@ import io
 import os
 import shutil
 import sys
+from datetime import UTC, datetime
 
 import duckdb
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from msgspec import inspect
 from msgspec.structs import replace
 
 from processes import run
@@ -21,8 +23,8 @@ from rolltap.traces.journal import HEADER, Scan, encode_commit, read_row
 from rolltap.traces.reader import TraceReader
 from rolltap.traces.roll import roll_journals
 from rolltap.traces.samples import reward, reward_of, samples
-from rolltap.traces.types import Call, Episode, Message, Sampling, Score, Tool, ToolCall, Trace
-from rolltap.traces.writer import RecordError, TraceWriter
+from rolltap.traces.types import Call, Episode, Message, Row, Sampling, Score, Tool, ToolCall, Trace
+from rolltap.traces.writer import FOLDERS, RecordError, TraceWriter
 from scripted import until
 
 FIRST = Call(
@@ -63,6 +65,41 @@ async def test_rows_read_the_same_from_the_journal_and_from_parquet(tmp_path):
     await writer.close()
     assert list(TraceReader(tmp_path)) == [live] and not list(tmp_path.glob("journal/*"))
     assert replace(live.calls[0], recorded_at=FIRST.recorded_at) == FIRST
+
+
+def values(kind):
+    """Any value of a row's type that its column can hold."""
+    match kind:
+        case inspect.Metadata(extra={"arrow": alias}):
+            return st.integers(0, (1 << 31) - 1) if alias == "int32" else st.floats(width=32, allow_nan=False)
+        case inspect.StructType(cls=cls, fields=fields):
+            return st.builds(cls, **{field.name: values(field.type) for field in fields})
+        case inspect.UnionType(types=types):
+            return st.one_of(*map(values, types))
+        case inspect.VarTupleType(item_type=item):
+            return st.lists(values(item), max_size=2).map(tuple)
+        case inspect.LiteralType(values=choices):
+            return st.sampled_from(choices)
+    return {
+        inspect.NoneType: st.none(),
+        inspect.BoolType: st.booleans(),
+        inspect.StrType: st.text(max_size=5) | st.just('\t \n"2026-01-01"'),
+        inspect.IntType: st.integers(-(1 << 63), (1 << 63) - 1),
+        inspect.FloatType: st.floats(allow_nan=False, allow_infinity=False),
+        inspect.DateTimeType: st.datetimes(datetime(2000, 1, 1), datetime(2100, 1, 1), timezones=st.just(UTC)),
+    }[type(kind)]
+
+
+@settings(max_examples=40, suppress_health_check=list(HealthCheck))
+@given(st.lists(values(inspect.type_info(Row)), min_size=1, max_size=5, unique_by=lambda row: row.episode_id))
+def test_any_row_comes_back_from_parquet_as_it_went_into_the_journal(tmp_path_factory, rows):
+    folder = tmp_path_factory.mktemp("traces")
+    for name in FOLDERS:
+        (folder / name).mkdir()
+    (folder / "journal/s.journal").write_bytes(HEADER + encode_commit(rows))
+    assert roll_journals(folder) == 1
+    traces = TraceReader(folder).read([row.episode_id for row in rows])
+    assert [(*trace.calls, *trace.scores, trace.episode)[0] for trace in traces] == rows
 
 
 async def test_other_tools_read_the_tables_and_the_export(tmp_path):
@@ -153,7 +190,9 @@ async def test_an_export_leaves_out_an_episode_that_lost_a_call_and_names_the_da
     assert pd.read_parquet(tmp_path / "out.parquet").episode_id.tolist() == ["e"]
 
 
-@pytest.mark.parametrize("facts", [{"prompt_ids": (1 << 40,)}, {"error": "\ud800"}])
+@pytest.mark.parametrize(
+    "facts", [{"prompt_ids": (1 << 40,)}, {"error": "\ud800"}, {"sampling": Sampling(seed=1 << 63)}]
+)
 async def test_a_row_that_cannot_be_stored_fails_with_its_commit_and_no_other(tmp_path, facts):
     writer = TraceWriter(tmp_path)
     bad, good = writer.append([ROWS[0], replace(SECOND, **facts)]), writer.append([FIRST])
