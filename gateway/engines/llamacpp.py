@@ -22,6 +22,8 @@ STREAMED_STEP = 8  # tokens in one answer
 WHOLE_STEP = 256  # it takes no stop ids, so this bounds its work past one that it does not know
 FIRST_CANDIDATES = 256
 COMPARED_TOKENS = 2000
+# The server parses each answer's text as a chat message, and fails if that is not valid UTF-8. This reads none of it.
+_EMPTY_PARSER = '{"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0}'
 
 
 class _Candidate(Struct, gc=False):
@@ -133,7 +135,7 @@ class LlamaCppEngine(OutsideEngine):
 
     async def _complete(self, generation: Generation, **changes: Any) -> _Answer:
         async with self._link.request("/completion", _body(generation) | changes) as response:
-            answer = msgspec.json.decode(await response.read(), type=_Answer)
+            answer = msgspec.json.decode(await response.read_all(), type=_Answer)
         check_counts("llama.cpp", generation, len(answer.tokens), answer.tokens_evaluated, answer.tokens_predicted)
         if not answer.tokens or answer.stop_type not in ("eos", "limit"):
             raise EngineError(f"{self} stopped after {len(answer.tokens)} tokens, with {answer.stop_type!r}")
@@ -156,6 +158,7 @@ def _body(generation: Generation) -> dict[str, Any]:
         "backend_sampling": False,
         "cache_prompt": True,
         "return_tokens": True,
+        "chat_parser": _EMPTY_PARSER,
         "n_probs": 1,
         "post_sampling_probs": generation.temperature > 0,
         "response_fields": _Answer.__struct_fields__,

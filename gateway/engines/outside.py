@@ -122,7 +122,7 @@ class OutsideEngine(ABC):
         return not self._doubted
 
     async def close(self) -> None:
-        await self._link.close()
+        self._link.close()
 
     async def _recover(self) -> None:
         async with self._changing:

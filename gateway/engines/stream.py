@@ -1,13 +1,13 @@
 """Read one reply from a server, as server-sent events or in one piece."""
 
 import asyncio
+import io
 from collections.abc import AsyncGenerator
 from contextlib import suppress
 from typing import Any, Protocol
 
-import aiohttp
-
 from rolltap.gateway.engines.base import EngineError
+from rolltap.gateway.engines.http1 import Connection
 from rolltap.gateway.engines.link import Link
 from rolltap.gateway.engines.outside import Piece
 
@@ -28,7 +28,8 @@ class EventSplitter:
         self._rest = bytearray()
 
     def feed(self, data: bytes) -> list[bytes]:
-        *lines, rest = data.split(b"\n")
+        lines = io.BytesIO(data).readlines()  # several times faster than `split` on long lines
+        rest = b"" if data.endswith(b"\n") else lines.pop()
         if lines and self._rest:
             lines[0] = bytes(self._rest) + lines[0]
             self._rest.clear()
@@ -36,17 +37,17 @@ class EventSplitter:
         if len(self._rest) > MAX_LINE:
             raise EngineError(f"the engine sent a line of over {MAX_LINE} bytes")
         # The others are blank lines, comments and [DONE]. A damaged one shows up as a gap in the token counts.
-        return [line[6:] for line in lines if line and line.startswith(b"data: {")]
+        return [line[6:] for line in lines if line != b"\n" and line.startswith(b"data: {")]
 
 
 async def read_reply(link: Link, path: str, body: dict[str, Any], reader: Reader) -> AsyncGenerator[Piece, None]:
     """One piece for all that has arrived: the busier the gateway, the less a token costs it."""
     async with link.request(path, body) as response:
         if not body["stream"]:
-            yield reader.read([await response.read()])
+            yield reader.read([await response.read_all()])
             return
         splitter = EventSplitter()
-        while data := await response.content.readany():
+        while data := await response.read():
             if events := splitter.feed(data):
                 ids, _, finish = piece = reader.read(events)
                 if finish:
@@ -55,9 +56,9 @@ async def read_reply(link: Link, path: str, body: dict[str, Any], reader: Reader
                     yield piece
 
 
-async def _drain(response: aiohttp.ClientResponse) -> None:
+async def _drain(response: Connection) -> None:
     """Read what follows a whole reply, so that the connection can be used again. The reply does not depend on it."""
-    if not response.content.is_eof():
-        with suppress(aiohttp.ClientError, OSError):
+    if not response.ended:
+        with suppress(OSError):
             async with asyncio.timeout(1):
-                await response.read()
+                await response.read_all()

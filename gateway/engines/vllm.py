@@ -14,7 +14,7 @@ from rolltap.gateway.engines.outside import MIN_TOP_P, Adapter, OutsideEngine, P
 from rolltap.gateway.engines.stream import read_reply
 
 
-# Only the fields in use are declared, so the decoder steps over the rest, such as the echo of the prompt's ids.
+# Only the fields in use are declared, so the decoder steps over the rest.
 class _LogProbs(Struct, gc=False):
     token_logprobs: list[float]
 
@@ -36,7 +36,15 @@ class _Chunk(Struct, gc=False):
     error: Fault | None = None
 
 
+_ECHO = b'"prompt_token_ids":['  # no JSON string holds this: its quotes would be escaped
 _decode = msgspec.json.Decoder(_Chunk).decode
+
+
+def _without_echo(event: bytes) -> bytes:
+    """The first event repeats the prompt's ids. Cutting them out is far cheaper than stepping over them."""
+    start = event.find(_ECHO)
+    end = event.find(b"]", start)
+    return event if start < 0 or end < 0 else event[: start + len(_ECHO)] + event[end:]
 
 
 class VllmReader:
@@ -48,7 +56,7 @@ class VllmReader:
         ids: list[int] = []
         logprobs: list[float] = []
         usage = reason = None
-        for chunk in map(_decode, events):
+        for chunk in map(_decode, events if self._count else [_without_echo(events[0]), *events[1:]]):
             if chunk.error:
                 raise chunk.error.error("vLLM")
             for choice in chunk.choices:

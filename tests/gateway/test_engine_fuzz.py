@@ -11,60 +11,70 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from rolltap.gateway.engines import link, stream
+from rolltap.gateway.engines import stream
 from rolltap.gateway.engines.base import EngineError, Generation
+from rolltap.gateway.engines.http1 import Chunks
 from rolltap.gateway.engines.llamacpp import LlamaCppEngine
 from rolltap.gateway.engines.nucleus import TOLERANCE, sampled_logprob
 from rolltap.gateway.engines.sglang import ServerInfo, SglangEngine
 from rolltap.gateway.engines.vllm import VllmEngine
 
 PROMPT = [7, 8, 9]
-TEXT = 'é\n\ndata: {"error": "\u2028"}'
+TEXT = 'é\n\ndata: {"error": "\u2028", "prompt_token_ids":['
+COMPACT = ",", ":"
 KINDS = ["vllm", "sglang", "sglang-incremental", "sglang-ahead"]
 
 
 class Canned:
-    """In place of aiohttp's session and response: it answers every request with the given reads."""
-
-    status = 200
+    """In place of both streams of a connection: it gives these reads, and then its end."""
 
     def __init__(self, reads):
-        self.reads, self.content = reads, self
+        self.reads, self.transport = reads, self
 
-    def request(self, *_, **__):
-        return Canned(list(self.reads))
-
-    async def __aenter__(self):
-        return self
-
-    async def __aexit__(self, *_):
-        pass
-
-    async def readany(self):
+    async def read(self, _):
         return self.reads.pop(0) if self.reads else b""
 
-    async def read(self):
-        return b"".join(self.reads)
+    def at_eof(self):
+        return True
 
-    def is_eof(self):
-        return not self.reads
+    def is_closing(self):
+        return False
+
+    def write(self, _):
+        pass
+
+    def abort(self):
+        pass
 
 
-def parse(kind, data, cuts, streamed=True, limit=100):
-    edges = sorted({0, len(data), *(cut % (len(data) + 1) for cut in cuts)})
+def cut(data, cuts):
+    return [data[a:b] for a, b in pairwise(sorted({0, len(data), *(at % (len(data) + 1) for at in cuts)}))]
+
+
+def framed(body, framing, cuts=()):
+    if framing != "chunks":
+        return b"HTTP/1.1 200 OK\r\n%b\r\n%b" % (b"Content-Length: %d\r\n" % len(body) * (framing == "length"), body)
+    chunks = [b"%X%b\r\n%b\r\n" % (len(part), b";x=y" * (len(part) % 2), part) for part in cut(body, cuts)]
+    return b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n%b0\r\nTrailer: 1\r\n\r\n" % b"".join(chunks)
+
+
+def parse(kind, answer, cuts=(), streamed=True, limit=100):
+    """The reply that an engine makes of an HTTP answer, which arrives in reads cut at `cuts`."""
+
+    async def connect(*_, **__):
+        return [Canned(cut(answer, cuts))] * 2
 
     async def run():
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(link.aiohttp, "ClientSession", lambda **_: Canned([data[a:b] for a, b in pairwise(edges)]))
-            patch.setattr(link.aiohttp, "TCPConnector", lambda **_: None)
-            if kind == "llamacpp":
-                engine = LlamaCppEngine("", SimpleNamespace(encode=lambda *_, **__: SimpleNamespace(ids=[1])))
-            else:
-                engine = VllmEngine("") if kind == "vllm" else SglangEngine("")
+        if kind == "llamacpp":
+            engine = LlamaCppEngine("", SimpleNamespace(encode=lambda *_, **__: SimpleNamespace(ids=[1])))
+        else:
+            engine = VllmEngine("") if kind == "vllm" else SglangEngine("")
         engine._info = ServerInfo(100, kind == "sglang-incremental")
         return [tokens async for tokens in engine.generate(Generation(PROMPT, limit, frozenset(), stream=streamed))]
 
-    pieces = asyncio.run(run())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(asyncio, "open_connection", connect)
+        pieces = asyncio.run(run())
     return [pair for piece in pieces for pair in zip(piece.ids, piece.logprobs, strict=True)], pieces[-1].finish
 
 
@@ -97,7 +107,11 @@ def events(kind, steps):
 
 
 def wire(items, newline="\n"):
-    lines = [": ping", *(f"data: {json.dumps(item, ensure_ascii=False)}" for item in items), "data: [DONE]"]
+    lines = [
+        ": ping",
+        *(f"data: {json.dumps(item, ensure_ascii=False, separators=COMPACT)}" for item in items),
+        "data: [DONE]",
+    ]
     return "".join(line + newline * 2 for line in lines).encode()
 
 
@@ -105,6 +119,7 @@ STEPS = st.lists(
     st.lists(st.tuples(st.integers(0, 200_000), st.floats(-30, 0)), min_size=1, max_size=3), min_size=1, max_size=6
 )
 CUTS = st.lists(st.integers(0, 5000), max_size=30)
+FRAMINGS = st.sampled_from(["chunks", "length", "close"])
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5) | st.sampled_from(["stop", "limit"]),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["error", "type", "id"]), inner),
@@ -125,43 +140,55 @@ def damaged(value, draw):
     return value
 
 
-@given(st.sampled_from(KINDS), STEPS, CUTS, st.sampled_from(["\n", "\r\n"]))
-def test_any_cutting_gives_the_same_tokens(kind, steps, cuts, newline):
-    data = wire(events(kind, steps), newline)
-    assert parse(kind, data, cuts) == parse(kind, data, range(len(data))) == ([p for s in steps for p in s], "stop")
+@given(st.sampled_from(KINDS), STEPS, FRAMINGS, CUTS, CUTS, st.sampled_from(["\n", "\r\n"]))
+def test_any_cutting_gives_the_same_tokens(kind, steps, framing, chunk_cuts, cuts, newline):
+    answer, expected = framed(wire(events(kind, steps), newline), framing, chunk_cuts), [p for s in steps for p in s]
+    assert parse(kind, answer, cuts) == parse(kind, answer, range(len(answer))) == (expected, "stop")
 
 
-@given(st.sampled_from(KINDS), STEPS, CUTS, st.data())
-def test_a_stream_that_lost_an_event_or_its_end_is_never_a_short_reply(kind, steps, cuts, data):
+@given(st.sampled_from(KINDS), STEPS, FRAMINGS, CUTS, st.data())
+def test_a_stream_that_lost_an_event_or_its_end_is_never_a_short_reply(kind, steps, framing, cuts, data):
     items = list(events(kind, steps))
+    whole = framed(wire(items), framing, cuts)
     del items[data.draw(st.integers(0, len(items) - 1))]
-    whole = wire(events(kind, steps))
-    for broken in (wire(items), whole[: data.draw(st.integers(0, len(whole)))]):
+    for broken in (framed(wire(items), framing), whole[: data.draw(st.integers(0, len(whole)))]):
         with suppress(EngineError):
-            assert parse(kind, broken, cuts) == parse(kind, whole, [])
+            assert parse(kind, broken, cuts) == ([pair for step in steps for pair in step], "stop")
 
 
 @pytest.mark.parametrize("kind", ["vllm", "sglang", "sglang-incremental", "llamacpp"])
-@given(STEPS, CUTS, st.data())
-def test_garbage_is_an_engine_error_or_a_well_formed_reply(kind, steps, cuts, data):
-    streamed = kind != "llamacpp" and data.draw(st.booleans())
+@given(STEPS, FRAMINGS, CUTS, st.data())
+def test_garbage_is_an_engine_error_or_a_well_formed_reply(kind, steps, framing, cuts, data):
+    def spoiled(sent):
+        start, junk = data.draw(st.integers(0, len(sent))), data.draw(st.binary(max_size=3) | st.just(b"[" * 5000))
+        return sent[:start] + junk + sent[start + data.draw(st.integers(0, 3)) :]
+
+    streamed, layer = (
+        kind != "llamacpp" and data.draw(st.booleans()),
+        data.draw(st.sampled_from(["json", "body", "http"])),
+    )
     items = list(events(kind, steps if streamed else steps[:1]))
-    at = data.draw(st.integers(0, len(items) - 1)) if streamed else 0
-    if spoil_json := data.draw(st.booleans()):
+    if layer == "json":
+        at = data.draw(st.integers(0, len(items) - 1)) if streamed else 0
         items[at] = damaged(items[at], data.draw)
-    sent = bytearray(wire(items) if streamed else json.dumps(items[0]).encode())
-    if not spoil_json:
-        start = data.draw(st.integers(0, len(sent)))
-        sent[start : start + data.draw(st.integers(0, 3))] = data.draw(st.binary(max_size=3) | st.just(b"[" * 5000))
+    body = wire(items) if streamed else json.dumps(items[0]).encode()
+    answer = framed(spoiled(body) if layer == "body" else body, framing, cuts)
     with suppress(EngineError):
-        pairs, finish = parse(kind, bytes(sent), cuts, streamed, limit=20)
+        pairs, finish = parse(kind, spoiled(answer) if layer == "http" else answer, cuts, streamed, limit=20)
         assert finish and len(pairs) <= 20 and all(0 <= token < 2**31 and math.isfinite(v) for token, v in pairs)
+
+
+@given(st.lists(st.sampled_from([b"\r\n", b"0", b"5", b"x"])).map(b"".join), CUTS, CUTS)
+def test_a_chunks_content_is_never_taken_for_a_chunks_head(body, chunk_cuts, cuts):
+    chunks, reads = Chunks(), cut(framed(body, "chunks", chunk_cuts).partition(b"\r\n\r\n")[2], cuts)
+    content, ended = zip(*((chunks.feed(read), chunks.ended) for read in reads), strict=True)
+    assert (b"".join(content), ended.index(True)) == (body, len(reads) - 1)
 
 
 def test_a_line_without_end_is_an_error(monkeypatch):
     monkeypatch.setattr(stream, "MAX_LINE", 100)
     with pytest.raises(EngineError, match="line of over 100"):
-        parse("vllm", b"x" * 200, [60, 120])
+        parse("vllm", framed(b"x" * 200, "length"), [60, 120])
 
 
 @given(

@@ -7,7 +7,6 @@ import openai
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
-from stand_ins import behind
 
 from rolltap.gateway.engines.base import EngineError, Generation
 from rolltap.gateway.engines.registry import engine_opener
@@ -16,6 +15,7 @@ from rolltap.traces.errors import RolltapError
 from rolltap.traces.samples import samples
 from rolltap.traces.settings import validated
 from scripted import MODEL, assistant, until, user
+from stand_ins import behind
 
 
 @pytest.fixture(params=[("vllm", {}), ("sglang", {}), ("sglang", {"incremental_streaming_output": True})], ids=str)

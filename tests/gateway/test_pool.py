@@ -6,13 +6,13 @@ from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
-from stand_ins import behind
 
 from rolltap.gateway.engines.base import EngineError, Generation, Tokens
 from rolltap.gateway.engines.pool import Pool
 from rolltap.gateway.types import Refusal
 from rolltap.traces.samples import samples
 from scripted import assistant, until, user
+from stand_ins import behind
 
 ADAPTER = Path("adapter")
 
@@ -139,7 +139,7 @@ async def test_a_refusal_is_not_tried_elsewhere():
 async def test_a_request_that_fails_everywhere_does_not_fail_the_next():
     async with pooled() as (pool, a, b):
         a.at[51] = b.at[51] = EngineError("not this one")
-        with pytest.raises(EngineError, match="none of the 2 .*not this one"):
+        with pytest.raises(EngineError, match=r"none of the 2 .*not this one"):
             await count(pool, prompt_ids=[50])
         assert await count(pool) == reply()
 

@@ -2,11 +2,11 @@
 
 import openai
 import pytest
-from stand_ins import behind
 
 from rolltap.gateway.engines.base import Generation
 from rolltap.traces.samples import samples
 from scripted import user
+from stand_ins import behind
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -2,10 +2,10 @@
 
 import openai
 import pytest
-from stand_ins import behind
 
 from rolltap.traces.samples import samples
 from scripted import user
+from stand_ins import behind
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -2,9 +2,9 @@
 
 from contextlib import AsyncExitStack, asynccontextmanager
 
-import sglang_stand_in
 from aiohttp.test_utils import TestServer
 
+import sglang_stand_in
 import vllm_stand_in
 from rolltap.gateway.engines.registry import engine_opener
 from rolltap.gateway.settings import EngineSettings, ModelSettings
