@@ -182,13 +182,13 @@ class History:
         return calls
 
     def _amended(self, asked: str, sent: Message) -> list[Call]:
-        """The call whose reply this is by its text and its tool calls' ids, though the arguments differ.
+        """The call whose reply this is by its text and its tool calls' ids, though the calls differ.
 
-        Agents fill in defaults before they send a reply back. A later edit is meant, so it starts a chain.
+        Agents fill in defaults and repair names before they send a reply back. A later edit is meant, so it starts a chain.
         """
 
         def outline(reply: Message) -> object:
-            return reply.content.strip(), [(call.id, call.name) for call in reply.tool_calls]
+            return reply.content.strip(), [call.id for call in reply.tool_calls]
 
         calls = [self.calls[key] for key in self._answering.get(asked, ())] if sent.tool_calls else []
         return [call for call in calls if outline(call.reply) == outline(sent) and not self._is_continued(call)]
