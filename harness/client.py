@@ -11,6 +11,8 @@ import msgspec
 from rolltap.traces.errors import RolltapError, describe
 from rolltap.traces.types import EpisodeStatus, Sampling, Score, SideRule
 
+ASSUMED_WINDOW = 128_000  # of a hosted model that states none
+
 
 class GatewayError(RolltapError):
     """The gateway is gone, or refused the harness itself."""
@@ -37,6 +39,15 @@ class Endpoint:
     @property
     def headers(self) -> dict[str, str]:
         return {"Authorization": f"Bearer {self.api_key}", "Content-Type": "application/json"}
+
+    async def context_window(self) -> int:
+        try:
+            async with self.http.get(
+                f"{self.base_url}/models", headers=self.headers, raise_for_status=True
+            ) as response:
+                return int((await response.json())["data"][0]["max_model_len"] or ASSUMED_WINDOW)
+        except aiohttp.ClientError as error:
+            raise NoGateway(f"the gateway did not list its model: {describe(error)}") from error
 
 
 @dataclass(frozen=True)

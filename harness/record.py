@@ -4,16 +4,16 @@ import asyncio
 import os
 import shutil
 import signal
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from rolltap.harness.agents.presets import Preset
 from rolltap.harness.agents.programs import missing
 from rolltap.harness.agents.wiring import DEFAULT_ENV, addresses, filled
 from rolltap.harness.client import Ended, Endpoint, GatewayClient, GatewayError
-from rolltap.sandbox.paths import scratch_folder
 from rolltap.traces.errors import RolltapError, describe
 
 # Each would win over the episode's key, or open more than the episode's routes.
@@ -56,14 +56,24 @@ async def record(gateway: GatewayClient, argv: Sequence[str], preset: Preset | N
 
 
 async def _run_wired(argv: Sequence[str], preset: Preset | None, endpoint: Endpoint) -> int:
-    with scratch_folder() as home:  # for a preset's files. The user's own are never touched
-        values = addresses(endpoint.root_url, endpoint.api_key) | {"home": str(home)}
+    values = addresses(endpoint.root_url, endpoint.api_key) | {"context_window": str(await endpoint.context_window())}
+    with _preset_home() if preset else nullcontext(Path.home()) as home:
+        values["home"] = str(home)
         for name, text in (preset.files if preset else {}).items():
             (home / name).parent.mkdir(parents=True, exist_ok=True)
             (home / name).write_text(filled(text, values), encoding="utf-8")
         env = {name: value for name, value in os.environ.items() if name not in _WITHHELD}
         env |= {name: filled(value, values) for name, value in (DEFAULT_ENV | (preset.env if preset else {})).items()}
         return await _run([filled(part, values) for part in argv], env)
+
+
+@contextmanager
+def _preset_home() -> Iterator[Path]:
+    """Apart from the user's own settings, and from /tmp, where an agent's own sandbox lets the model write."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "rolltap").absolute()
+    cache.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix="home-", dir=cache, ignore_cleanup_errors=True) as folder:
+        yield Path(folder)
 
 
 async def _run(argv: Sequence[str], env: Mapping[str, str]) -> int:

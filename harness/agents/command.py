@@ -24,18 +24,19 @@ class CommandAgent:
         values = addresses(f"http://127.0.0.1:{BRIDGE_PORT}", "rolltap")  # any key will do: the bridge has the real one
         self._script = start_script([str(program.path), *arguments], env, settings.files, values)
         self._on_stdin = not any("{instruction}" in part for part in arguments)
-        self._as_argument = any(
-            "{instruction}" in text for text in (*arguments, *env.values(), *settings.files.values())
-        )
+        self._templates = " ".join([*arguments, *env.values(), *settings.files.values()])
         files = [Path(part) for part in arguments if os.path.isabs(part) and os.path.isfile(part)]
         self.readable = [*program.readable, *files, *settings.readable]
         self.side_calls = [call.rule for call in settings.side_calls]
 
     async def run(self, assignment: Assignment) -> Ending:
+        # An instruction that is not wanted as an argument may be too long for one.
+        instruction = assignment.instruction if "{instruction}" in self._templates else ""
+        window = await assignment.endpoint.context_window() if "{context_window}" in self._templates else ""
         async with bridge(assignment.endpoint) as socket:
             outcome = await assignment.sandbox.run(
                 Command(
-                    ["/bin/sh", "-c", self._script, "sh", assignment.instruction if self._as_argument else ""],
+                    ["/bin/sh", "-c", self._script, "sh", instruction, str(window)],
                     assignment.workspace,
                     self._seconds,
                     stdin=assignment.instruction.encode() if self._on_stdin else b"",

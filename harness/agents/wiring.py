@@ -14,8 +14,8 @@ DEFAULT_ENV = {
     "GEMINI_API_KEY": "{api_key}",
 }
 
-_PLACEHOLDER = re.compile(r"\{(base_url|root_url|api_key|home|instruction)\}")
-_IN_SHELL = {"home": '"$HOME"', "instruction": '"$1"'}
+_PLACEHOLDER = re.compile(r"\{(base_url|root_url|api_key|home|instruction|context_window)\}")
+_IN_SHELL = {"home": '"$HOME"', "instruction": '"$1"', "context_window": '"$2"'}
 
 
 def addresses(root_url: str, api_key: str) -> dict[str, str]:
@@ -31,13 +31,15 @@ def filled(text: str, values: Mapping[str, str]) -> str:
 def start_script(
     argv: Sequence[str], env: Mapping[str, str], files: Mapping[str, str], values: Mapping[str, str]
 ) -> str:
-    """For `sh -c`, with the instruction as $1. Only inside the sandbox is its home folder known, and writable."""
+    """For `sh -c`, given the instruction and the context window. Only in the sandbox is its home folder known."""
 
     def word(text: str) -> str:
         pieces = _PLACEHOLDER.split(filled(text, values))
         return "".join(_IN_SHELL[piece] if at % 2 else shlex.quote(piece) for at, piece in enumerate(pieces))
 
     lines = ["set -e"]
+    if files:  # the sandbox's home is its temporary folder too, and Codex will not set itself up in one
+        lines += ['export TMPDIR="$HOME/tmp"', 'mkdir "$TMPDIR"']
     for name, text in files.items():
         path = f'"$HOME"/{shlex.quote(name)}'
         lines += [f'mkdir -p "$(dirname {path})"', f"printf %s {word(text)} > {path}"]

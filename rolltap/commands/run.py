@@ -30,7 +30,7 @@ def run(
     gateway: Annotated[str | None, Option(help="A running gateway's URL.", show_default=DEFAULT_GATEWAY)] = None,
     model: Annotated[str | None, Option(help="Start a gateway for this command alone, with this model.")] = None,
     adapter: Annotated[Path | None, Option(help="With --model: as for serve.")] = None,
-    engine: Annotated[str | None, Option(help="With --model: as for serve.")] = None,
+    engine: Annotated[list[str] | None, Option(help="With --model: as for serve.")] = None,
     engine_kind: Annotated[str | None, Option(help="With --model: as for serve.")] = None,
     device: Annotated[str | None, Option(help="With --model: as for serve.")] = None,
     dtype: Annotated[str | None, Option(help="With --model: as for serve.")] = None,

@@ -38,7 +38,7 @@ def output(sandbox, tmp_path):
 def test_a_presets_files_parse_and_its_settings_survive_a_runs_config(name):
     for path, text in presets()[name].files.items():
         parse = {"json": json.loads, "toml": tomllib.loads}[path.rpartition(".")[2]]
-        assert parse(filled(text, addresses("http://h:1", "k")))
+        assert parse(filled(text, addresses("http://h:1", "k") | {"context_window": "9"}))
     settings = agent_settings(preset=name)
     assert settings.command == presets()[name].command
     assert agent_settings(**settings.model_dump(mode="json", exclude_none=True)) == settings

@@ -27,8 +27,8 @@ KEY = "the-admin-key"
 TOUCH = Task("touch", "Make the file a. $(b) {base_url}", verifiers=(FinalState({"a": ""}),))
 CALL = """
 import json, os, sys, urllib.request, urllib.error
-def call(path="/v1/chat/completions", **headers):
-    body = json.dumps({"messages": [{"role": "user", "content": "hi"}], "temperature": 0}).encode()
+def call(path="/v1/chat/completions", model="any", **headers):
+    body = json.dumps({"model": model, "messages": [{"role": "user", "content": "hi"}], "temperature": 0}).encode()
     url = os.environ["OPENAI_BASE_URL"].removesuffix("/v1") + path
     try:
         return urllib.request.urlopen(urllib.request.Request(url, body, headers)).status
@@ -142,6 +142,19 @@ async def test_an_agent_reaches_its_own_model_routes_and_nothing_else(rig, episo
     assert TraceReader(rig.folder).episode_ids() == [trace.episode.episode_id]
     assert trace.episode.episode_id not in str(env)
     assert KEY not in str(env)
+
+
+async def test_a_side_call_is_recorded_and_not_trained(episodes):
+    agent = script(CALL + "call(model='small'); call(model='large')", side_calls=[{"model": "small"}])
+    [trace] = await episodes(agent)
+    assert [call.purpose for call in trace.calls] == ["side", "task"]
+    assert chains(trace) == [[trace.calls[1]]]
+
+
+async def test_an_agent_can_be_told_the_context_window(rig, episodes):
+    answers, rig.engine.context_window = [], 1234
+    await episodes(script(CALL + "call(); print(sys.argv[1])", "{context_window}"), keeping(answers))
+    assert answers == ["1234"]
 
 
 async def test_an_agent_that_makes_no_call_is_an_error_that_says_so(episodes):

@@ -48,7 +48,7 @@ def start(tmp_path):
             stdin=stdin,
             stdout=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.PIPE,
-            env=os.environ | {"ROLLTAP_ADMIN_KEY": KEY} | env,
+            env=os.environ | {"ROLLTAP_ADMIN_KEY": KEY, "XDG_CACHE_HOME": str(tmp_path)} | env,
             cwd=tmp_path,
             start_new_session=True,
         )
