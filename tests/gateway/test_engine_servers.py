@@ -1,12 +1,17 @@
-"""The llama.cpp client against the real server, with transformers as the reference for log-probabilities."""
+"""The clients against real servers, with transformers as the reference for log-probabilities.
 
+llama-server is started if it is on PATH. For the others, see docs/engines.md.
+"""
+
+import copy
 import json
+import os
 import shutil
 import socket
 import subprocess
 import time
 import urllib.request
-from contextlib import aclosing, suppress
+from contextlib import aclosing, contextmanager, suppress
 from dataclasses import replace
 
 import openai
@@ -20,20 +25,28 @@ from rolltap.gateway.tokens.model_files import read_model_files
 from rolltap.traces.samples import samples
 from scripted import MODEL, assistant, running, user
 
-pytestmark = [
-    pytest.mark.outside,
-    pytest.mark.model,
-    pytest.mark.skipif(not shutil.which("llama-server"), reason="llama-server is not on PATH"),
-]
+pytestmark = [pytest.mark.outside, pytest.mark.model]
 WINDOW = 512
 TOLERANCE = 0.005
 
 
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
+@pytest.fixture(scope="module", params=["llamacpp", "vllm", "sglang"])
+def server(request, tmp_path_factory):
+    if request.param != "llamacpp":
+        if not (url := os.environ.get(name := f"ROLLTAP_TEST_{request.param.upper()}")):
+            pytest.skip(f"{name} is not set to a server's URL")
+        yield EngineSettings(kind=request.param, url=url)
+    elif shutil.which("llama-server"):
+        with llama_server(tmp_path_factory.mktemp("llamacpp")) as url:
+            yield EngineSettings(kind="llamacpp", url=url)
+    else:
+        pytest.skip("llama-server is not on PATH")
+
+
+@contextmanager
+def llama_server(folder):
     from gguf_file import write_gguf
 
-    folder = tmp_path_factory.mktemp("llamacpp")
     write_gguf(MODEL, model := folder / "model.gguf")
     with socket.create_server(("127.0.0.1", 0)) as free:
         url = f"http://127.0.0.1:{(port := free.getsockname()[1])}"
@@ -57,25 +70,25 @@ def server(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def reference():
+def model(server):  # after the server, which may skip the test
+    import transformers
+
+    return transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32").requires_grad_(False)
+
+
+def reference(model, ids, start, temperature, top_p):
     """The log-probabilities of the ids from `start` on."""
     import torch
     import transformers
 
-    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-
-    @torch.no_grad()
-    def logprobs(ids, start, temperature, top_p):
-        logits = model(torch.tensor([ids])).logits[0, start - 1 : -1] / (temperature or 1)
-        if temperature and top_p < 1:
-            logits = transformers.TopPLogitsWarper(top_p)(None, logits)
-        return logits.log_softmax(-1)[range(len(logits)), ids[start:]].tolist()
-
-    return logprobs
+    logits = model(torch.tensor([ids])).logits[0, start - 1 : -1] / (temperature or 1)
+    if temperature and top_p < 1:
+        logits = transformers.TopPLogitsWarper(top_p)(None, logits)
+    return logits.log_softmax(-1)[range(len(logits)), ids[start:]].tolist()
 
 
-async def connected(url, files):
-    return await engine_opener("llamacpp")(EngineSettings(kind="llamacpp", url=url), ModelSettings(name=MODEL), files)
+async def connected(server, files):
+    return await engine_opener(server.kind)(server, ModelSettings(name=MODEL), files)
 
 
 @pytest.fixture
@@ -93,7 +106,7 @@ async def sampled(engine, generation):
 
 
 @pytest.mark.parametrize(("temperature", "top_p"), [(0, 1), (1, 1), (0.6, 0.9)])
-async def test_turns_form_one_chain_with_the_models_own_log_probabilities(rig, reference, temperature, top_p):
+async def test_turns_form_one_chain_with_the_models_own_log_probabilities(rig, model, temperature, top_p):
     history = []
     for turn, question in enumerate(["What is 2 + 2? Be brief.", "Repeat this: 你好世界 🦊", "Name a colour."]):
         history.append(user(question))
@@ -103,20 +116,18 @@ async def test_turns_form_one_chain_with_the_models_own_log_probabilities(rig, r
     decode = rig.gateway.codec.tokenizer.decode
     assert [decode(call.sampled_ids) for call in calls] == [message["content"] for message in history[1::2]]
     assert any(call.finish_reason == "stop" and call.sampled_ids[-1] in rig.gateway.codec.stop_ids for call in calls)
-    expected = [0, *reference(list(sample.input_ids), 1, temperature, top_p)]
+    expected = [0, *reference(model, list(sample.input_ids), 1, temperature, top_p)]
     gaps = [abs(a - b) for a, b, trained in zip(sample.logprobs, expected, sample.loss_mask, strict=True) if trained]
     print(f"{len(gaps)} tokens, largest gap {max(gaps):.1e}")
     assert len(gaps) == sum(len(call.sampled_ids) for call in calls) and max(gaps) < TOLERANCE
 
 
 @pytest.mark.parametrize(("temperature", "top_p"), [(0, 1), (0.6, 0.9), (1.1, 1)])
-async def test_tokens_that_end_inside_a_character_keep_their_ids_and_log_probabilities(
-    rig, reference, temperature, top_p
-):
+async def test_tokens_that_end_inside_a_character_keep_their_ids_and_log_probabilities(rig, model, temperature, top_p):
     prompt = rig.ids("Emoji: 🦊 🐼 🍕 🚀 🎉 🐙 🌵 🎈 🍩 🐝 🚲 🌙")
     ids, logprobs, _ = await sampled(rig.engine, Generation(prompt, 10, frozenset(), temperature, top_p, seed=3))
     assert sum("\ufffd" in rig.gateway.codec.tokenizer.decode([token]) for token in ids) >= 3 and min(logprobs) < -0.5
-    expected = reference(prompt + ids, len(prompt), temperature, top_p)
+    expected = reference(model, prompt + ids, len(prompt), temperature, top_p)
     print(f"{len(ids)} tokens, largest gap {max(abs(a - b) for a, b in zip(logprobs, expected, strict=True)):.1e}")
     assert logprobs == pytest.approx(expected, abs=TOLERANCE)
 
@@ -125,8 +136,8 @@ async def test_a_reply_ends_on_a_stop_id_that_the_server_does_not_know_or_at_the
     counting = Generation(rig.ids("1, 2, 3, 4,"), 20, frozenset(rig.ids("7")), temperature=0)
     ids, _, finish = await sampled(rig.engine, counting)
     assert (ids, finish) == (rig.ids(" 5, 6, 7"), "stop")
-    assert rig.engine.context_window == WINDOW
-    prompt = (rig.ids(" one two") * WINDOW)[: WINDOW - 9]
+    assert WINDOW - 8 < rig.engine.context_window <= WINDOW
+    prompt = (rig.ids(" one two") * WINDOW)[: rig.engine.context_window - 9]
     ids, _, finish = await sampled(rig.engine, Generation(prompt, 9, frozenset(), temperature=0))
     assert (len(ids), finish) == (9, "length")
 
@@ -151,7 +162,9 @@ async def test_a_schema_holds_and_one_that_it_cannot_follow_is_the_requests_faul
         await rig.ask([user("hi")], **held_to({"type": "animal"}))
 
 
-async def test_another_vocabulary_or_an_adapter_is_refused(server, rig, tmp_path):
+async def test_llamacpp_refuses_another_vocabulary_and_adapters(server, rig, tmp_path):
+    if server.kind != "llamacpp":
+        pytest.skip("the others are known by their model's name, and take adapters")
     files = read_model_files(MODEL)
     tokenizer = json.loads(files.tokenizer)
     vocabulary = tokenizer["model"]["vocab"]
@@ -161,3 +174,22 @@ async def test_another_vocabulary_or_an_adapter_is_refused(server, rig, tmp_path
         await connected(server, replace(files, tokenizer=json.dumps(tokenizer)))
     with pytest.raises(EngineError, match="cannot load an adapter"):
         await rig.engine.load_adapter(tmp_path, 1)
+
+
+async def test_an_adapter_is_sampled_from_with_no_stale_cache(server, rig, model, tmp_path):
+    if server.kind == "llamacpp":
+        pytest.skip("it takes no adapters")
+    import peft
+    import torch
+
+    prompt = rig.ids("Once upon a time, " * 30)  # several blocks of its prefix cache
+    story = Generation(prompt, 6, frozenset(), seed=1)
+    for version in (1, 2):
+        torch.manual_seed(version)
+        config = peft.LoraConfig(r=8, lora_alpha=2, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+        adapted = peft.get_peft_model(copy.deepcopy(model), config)
+        adapted.save_pretrained(tmp_path / f"{version}")
+        await rig.engine.load_adapter(tmp_path / f"{version}", version)
+        ids, logprobs, _ = await sampled(rig.engine, story)
+        own, base = (reference(weights, prompt + ids, len(prompt), 1, 1) for weights in (adapted, model))
+        assert logprobs == pytest.approx(own, abs=TOLERANCE) and logprobs != pytest.approx(base, abs=TOLERANCE)
