@@ -131,6 +131,17 @@ class Trial:
         goals = {client.name: client.turns + turns for client in self.clients}
         await self.talk(urls, lambda client: client.turns >= goals[client.name])
 
+    async def talk_until_killed(self, gateway: Process, url: str) -> None:
+        """A random time after a random number of replies, so that a slow machine gets as far as a fast one."""
+        goal = sum(client.turns for client in self.clients) + self.rng.randrange(400)
+        delay = self.rng.uniform(0, 0.05)
+        talking = asyncio.create_task(self.talk([url], lambda _: gateway.popen.returncode is not None))
+        while sum(client.turns for client in self.clients) < goal and not talking.done():
+            await asyncio.sleep(0.002)
+        await asyncio.sleep(delay)
+        await gateway.stop(kill=True)
+        await talking
+
     async def until_refused(self, url: str, words: str) -> None:
         for client in self.clients:
             client.refusals.clear()
@@ -197,8 +208,7 @@ async def kills(folder: Path, count: int, seed: int = 0) -> Figures:
                 await gateway.stop(kill=True)
             else:
                 url, startup = await gateway.ready(), time.time() - started
-                asyncio.get_running_loop().call_later(trial.rng.uniform(0, 2), gateway.popen.kill)
-                await trial.talk([url], lambda _: trial.processes[-1].popen.poll() is not None)
+                await trial.talk_until_killed(gateway, url)
             left = [entry.name for entry in os.scandir(folder / "journal") if entry.stat().st_mtime > started]
             merging = any(".merge" in name for name in left)
             trial.figures["kills"] += 1
