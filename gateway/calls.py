@@ -9,9 +9,9 @@ from msgspec.structs import replace
 
 from rolltap.gateway.engines.base import Engine, HostedEngine
 from rolltap.gateway.episodes import Episodes, LiveEpisode
-from rolltap.gateway.history import History, message_count, trail
+from rolltap.gateway.history import History, continues, message_count, trail
 from rolltap.gateway.hosted import HostedSource
-from rolltap.gateway.intake import purpose_of, resolve_sampling, with_previous, without_billing_line
+from rolltap.gateway.intake import purpose_of, resolve_sampling, with_previous, without_billing_line, without_schema
 from rolltap.gateway.raw_prompts import text_of
 from rolltap.gateway.sampled import SampledSource
 from rolltap.gateway.source import Answer, Prompt, Source
@@ -20,6 +20,8 @@ from rolltap.gateway.types import Delta, Event, Finished, Refusal, Request, Star
 from rolltap.traces.errors import describe
 from rolltap.traces.types import Call, Episode
 from rolltap.traces.writer import RecordError
+
+MAX_EPISODE_CALLS = 512  # in flight, so that one agent cannot shut out the others
 
 Send = Callable[[Event], Awaitable[None]]
 """Hands an event to the client, and waits while the client is behind. Raises ConnectionError if it has gone."""
@@ -43,16 +45,14 @@ class Gateway:
         hashes = trail(request.messages)
         episode_id = episode_id or await self._episode_of(request, hashes, claim=True) or self.episodes.start_unnamed()
         async with self.episodes.use(episode_id, create=True) as episode:
-            if episode.row.status != "open":
-                raise Refusal("ended", f"episode {episode_id} has ended")
+            await self.episodes.require_open(episode)
+            if len(episode.calling) >= MAX_EPISODE_CALLS:
+                raise Refusal("busy", f"episode {episode_id} has {MAX_EPISODE_CALLS} calls in flight. Try again.")
             task = asyncio.current_task()
             assert task
             episode.calling.add(task)
             try:
                 await self._answer(*_whole(request, hashes, episode), episode, send)
-            except Refusal as refusal:
-                episode.refusal = str(refusal)
-                raise
             except asyncio.CancelledError:
                 if episode.row.status == "open":
                     raise
@@ -77,18 +77,30 @@ class Gateway:
             return request.previous.episode_id
         if request.prompt is not None and self.codec:
             return self.episodes.unnamed.of_text(text_of(request.prompt, self.codec))
+        if claim and hashes and (retried := self.episodes.unnamed.of_retry(hashes[-1], request.repeated)):
+            return retried
         replies = [(key, m) for key, m in zip(hashes, request.messages, strict=True) if m.role == "assistant"]
         return await self.episodes.unnamed.of_replies(replies, claim)
 
-    async def _answer(self, request: Request, hashes: Sequence[str], episode: LiveEpisode, send: Send) -> None:
+    async def _prompt(self, request: Request, hashes: Sequence[str], episode: LiveEpisode) -> tuple[Prompt, str]:
+        """With the hash of its history. A request also tells which earlier replies arrived, and that is recorded."""
         draft, history = self._draft(request, episode.row), episode.history
         prompt = self.source.prompt(draft, request, hashes, history)
         asked = history.asked(prompt.draft)
-        if lost := self.episodes.never_arrived(episode, asked, request.repeated):
+        if lost := self.episodes.never_arrived(episode, asked, draft, request.repeated):
             await self.episodes.record(episode, [replace(call, status="undelivered") for call in lost])
             prompt = self.source.prompt(draft, request, hashes, history)
+        parent = history.calls.get(prompt.draft.parent_id or "")
+        if parent and parent.status == "undelivered" and continues(prompt.draft):
+            await self.episodes.record(episode, [replace(parent, status="delivered")])
+        return prompt, asked
+
+    async def _answer(self, request: Request, hashes: Sequence[str], episode: LiveEpisode, send: Send) -> None:
+        request = without_schema(request, episode.row.sampling) if self.codec else request
+        prompt, asked = await self._prompt(request, hashes, episode)
         answers = [self.source.answer(request, choice) for choice in self._choices(request, prompt, episode)]
-        unsent = [Started(draft.episode_id, draft.call_id, prompt.draft.prompt_tokens)]
+        draft, delivered = prompt.draft, False
+        unsent = [Started(draft.episode_id, draft.call_id, draft.prompt_tokens)]
 
         async def relay(choice: int, answer: Answer) -> None:
             async with aclosing(answer.parts()) as stream:
@@ -104,21 +116,28 @@ class Gateway:
 
         try:
             await _all_or_none([relay(choice, answer) for choice, answer in enumerate(answers)])
+            await self.episodes.require_open(episode)
             await self.episodes.record(episode, finished := rows())
             if request.prompt is not None and self.codec:
                 self.episodes.unnamed.note_text(draft.episode_id, text_of(request.prompt, self.codec), finished)
             await send(Finished(tuple(finished)))
+            delivered = True
         except (asyncio.CancelledError, ConnectionError):
             with suppress(RecordError):  # the writer has logged it, and there is no client to tell
                 await self.episodes.record(episode, rows(status="undelivered"))
             raise
         except Exception as error:
-            if isinstance(error, Refusal) and error.kind not in ("failed", "busy"):
-                raise  # the request's own fault, which only the engine could see
-            failure = history.unanswered[asked] = describe(error)
-            with suppress(RecordError):
-                await self.episodes.record(episode, rows(status="failed", error=failure))
-            raise Refusal(error.kind if isinstance(error, Refusal) else "failed", failure) from error
+            refusal = error if isinstance(error, Refusal) else Refusal("failed", describe(error))
+            failed = refusal.kind in ("failed", "busy")  # any other is the request's doing, and voids no episode
+            if failed and draft.purpose == "task":
+                episode.history.unanswered[asked] = str(refusal)
+            if failed or not unsent:
+                with suppress(RecordError):
+                    status = "failed" if failed else "undelivered"
+                    await self.episodes.record(episode, rows(status=status, error=str(refusal)))
+            raise refusal from None if refusal is error else error
+        finally:
+            self.episodes.unnamed.note_attempt(asked, draft.episode_id, delivered)
 
     def _draft(self, request: Request, episode: Episode) -> Call:
         return Call(

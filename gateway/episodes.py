@@ -16,7 +16,7 @@ from rolltap.gateway.types import Refusal
 from rolltap.gateway.unnamed import UNNAMED, Unnamed
 from rolltap.traces.reader import TraceReader
 from rolltap.traces.types import Call, Episode, EpisodeStatus, Row, Score, now
-from rolltap.traces.writer import TraceWriter
+from rolltap.traces.writer import RecordError, TraceWriter
 
 EPISODE_COST = 200  # an episode's fixed share of memory, in tokens
 
@@ -100,15 +100,27 @@ class Episodes:
         self._live[episode_id] = LiveEpisode(Episode(episode_id=episode_id), self._writer.mark())
         return episode_id
 
-    def never_arrived(self, episode: LiveEpisode, asked: str, repeated: bool) -> list[Call]:
+    def never_arrived(self, episode: LiveEpisode, asked: str, draft: Call, repeated: bool) -> list[Call]:
         """An earlier answer to this request that was recorded, but that its client never got.
 
         Either the client says that it is trying again, or that answer was the episode's last before a restart.
         """
-        if (calls := episode.history.unused_answer(asked)) and not repeated:
-            last = next(reversed(episode.history.calls.values()))
-            return calls if last is calls[-1] and last.started_at < self._started else []
-        return calls
+        calls = episode.history.unused_answer(asked, draft)
+        if repeated:
+            return [] if episode.history.explains_retry(asked) else calls
+        is_last = calls and calls[-1] is next(reversed(episode.history.calls.values()))
+        return calls if is_last and calls[-1].started_at < self._started else []
+
+    async def require_open(self, episode: LiveEpisode) -> None:
+        """Another gateway on this folder may have ended it."""
+        if self._is_behind(episode):
+            await self._catch_up(episode)
+        if episode.row.status != "open":
+            raise Refusal("ended", f"episode {episode.row.episode_id} has ended")
+
+    def note_refusal(self, episode_id: str | None, refusal: Refusal) -> None:
+        if episode := self._live.get(episode_id or ""):
+            episode.refusal = str(refusal)
 
     async def record(self, episode: LiveEpisode, calls: Sequence[Call]) -> None:
         """Once begun, this runs to its end even if the caller is cancelled, so that memory and disk agree."""
@@ -148,17 +160,24 @@ class Episodes:
                 cause = f"The gateway refused it: {episode.refusal}." if episode.refusal else cause
                 detail = " ".join(filter(None, ["the agent made no model call.", cause, detail]))
                 episode.row = replace(episode.row, status="error", detail=detail)
-            await self._writer.append([episode.row])
-            episode.on_disk = True
+            written = self._writer.append([episode.row])
         except BaseException:
             episode.row = before
             raise
+        try:
+            await asyncio.shield(written)  # the row is queued, so it holds even if the caller leaves
+        except RecordError:
+            episode.row = before
+            raise
+        episode.on_disk = True
+        self.unnamed.note_end(episode.row.episode_id)
 
     async def score(self, score: Score) -> None:
         await self._writer.append([score])
 
     def _settle(self, episode: LiveEpisode) -> None:
-        cost = EPISODE_COST + episode.history.tokens
+        text = len(episode.row.metadata) + sum(len(rule.phrase or "") for rule in episode.row.side_calls)
+        cost = EPISODE_COST + text // 32 + episode.history.tokens
         self._cost, episode.cost = self._cost + cost - episode.cost, cost
         self._live.move_to_end(episode.row.episode_id)
         while self._cost > self._max_tokens and (idle := next((e for e in self._live.values() if not e.users), None)):

@@ -1,7 +1,7 @@
 """Decide which earlier call a request continues. It looks at messages alone, so it serves hosted models too."""
 
 import hashlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
 import msgspec
@@ -67,6 +67,7 @@ class History:
         self._tools: dict[str, tuple[Tool, ...]] = {}
         self._ending_on: defaultdict[str, list[str]] = defaultdict(list)
         self._answering: dict[str, list[str]] = {}  # a request's hash -> the choices of its latest answer
+        self._broken_off: Counter[str] = Counter()  # attempts at a request that no retry has yet accounted for
         self._passing: dict[str, str] = {}  # a hash -> the latest call that added it to its trail
         self._continued_by: defaultdict[str, list[str]] = defaultdict(list)
         self._joined_by: dict[str, str] = {}
@@ -88,7 +89,9 @@ class History:
         self._passing |= dict.fromkeys(own, call.call_id)
         self._ending_on[call.history_hash].append(call.call_id)
         self._answering[asked] = [*(self._answering.get(asked, ()) if call.new_chain == "choice" else ()), call.call_id]
-        if call.status == "failed":
+        if call.status != "delivered" and call.new_chain != "choice":
+            self._broken_off[asked] += 1
+        if call.status == "failed" and call.purpose == "task":
             self.unanswered[asked] = call.error or "a call failed"
         elif call.status == "delivered":
             self.unanswered.pop(asked, None)
@@ -121,7 +124,8 @@ class History:
 
     @staticmethod
     def can_continue(call: Call) -> bool:
-        return call.status == "delivered" and bool(call.sampled_ids or not call.trainable)
+        """A whole reply that was taken for undelivered can be: the request shows that it arrived."""
+        return call.status != "failed" and bool(call.finish_reason) and bool(call.sampled_ids or not call.trainable)
 
     def joining(self, parent: Call, draft: Call) -> NewChain | None:
         """A side call never takes a task call's place in its chain."""
@@ -141,9 +145,16 @@ class History:
         shared = self._shared_hash(draft)
         return trail(draft.messages, shared)[-1] if draft.messages else shared
 
-    def unused_answer(self, asked: str) -> list[Call]:
+    def explains_retry(self, asked: str) -> bool:
+        """Whether an attempt at this request is known to have broken off. Each explains one retry."""
+        if found := self._broken_off[asked] > 0:
+            self._broken_off[asked] -= 1
+        return found
+
+    def unused_answer(self, asked: str, draft: Call) -> list[Call]:
         """The choices last given to this request, if nothing shows that the client has them."""
         calls = [self.calls[key] for key in self._answering.get(asked, ())]
+        calls = [c for c in calls if (c.purpose, c.requested_model) == (draft.purpose, draft.requested_model)]
         return calls if all(c.status == "delivered" and c.call_id not in self._continued_by for c in calls) else []
 
     def messages_of(self, call: Call) -> list[Message]:
@@ -174,17 +185,18 @@ class History:
         )
 
     def _likeliest_first(self, history_hash: str, request: Request, seen: int) -> list[Call]:
-        """Of the calls that gave this reply: one named, one with its marks, one not yet continued, the latest."""
+        """Of the calls that gave this reply: one named, with its marks, delivered, not yet continued, the latest."""
         calls = [self.calls[key] for key in reversed(self._ending_on.get(history_hash, ()))]
         if len(calls) > 1:
             named, kept = request.previous and request.previous.call_id, marks(request.messages[seen - 1])
-            calls.sort(key=lambda c: (c.call_id != named, -len(marks(c.reply) & kept), self._is_continued(c)))
+            calls.sort(key=lambda c: (c.status != "delivered", self._is_continued(c)))
+            calls.sort(key=lambda c: (c.call_id != named, -len(marks(c.reply) & kept)))
         return calls
 
     def _amended(self, asked: str, sent: Message) -> list[Call]:
         """The call whose reply this is by its text and its tool calls' ids, though the calls differ.
 
-        Agents fill in defaults and repair names before they send a reply back. A later edit is meant, so it starts a chain.
+        Agents fill in defaults and repair names before they send a reply back. A later edit starts a chain.
         """
 
         def outline(reply: Message) -> object:

@@ -3,9 +3,11 @@
 import hashlib
 import re
 from collections.abc import Sequence
+from itertools import takewhile
 
 from msgspec.structs import replace
 
+from rolltap.gateway.dialects.turns import answered
 from rolltap.gateway.history import History
 from rolltap.gateway.types import Refusal, Request
 from rolltap.traces.types import Purpose, Sampling, SideRule
@@ -27,10 +29,19 @@ def with_previous(request: Request, episode_id: str, history: History) -> Reques
     if not (previous := request.previous):
         return request
     call = history.calls.get(previous.call_id) if previous.episode_id == episode_id else None
-    if call is None or call.status != "delivered":
+    if call is None or not history.can_continue(call):
         raise Refusal("not_found", "this episode has no such earlier response", "previous_response_id")
     own, earlier = request.messages, history.messages_of(call)[previous.skip :]
-    return replace(request, messages=(*own[: previous.at], *earlier, *own[previous.at :]))
+    later = own[previous.at :]
+    results = answered(earlier, list(takewhile(lambda message: message.role == "tool", later)))
+    return replace(request, messages=(*own[: previous.at], *earlier, *results, *later[len(results) :]))
+
+
+def without_schema(request: Request, run: Sampling | None) -> Request:
+    """A run that sets the temperature means to know the distribution that is sampled. A schema would change it."""
+    if not request.response_schema or run is None or run.temperature is None:
+        return request
+    return replace(request, response_schema=None, ignored=(*request.ignored, "response_schema"))
 
 
 def purpose_of(request: Request, rules: Sequence[SideRule]) -> Purpose:

@@ -15,6 +15,8 @@ from rolltap.gateway.dialects.registry import DIALECTS, MODEL_PATHS, describe_mo
 from rolltap.gateway.metrics import Metrics
 from rolltap.gateway.types import Event, Finished, Refusal, Started
 
+MAX_BODY_BYTES = 32 << 20
+TOO_LARGE = f"the body is larger than {MAX_BODY_BYTES >> 20} MiB"
 MAX_BYTES_IN_FLIGHT = 512 << 20  # of request bodies
 DIALECT = web.RequestKey("dialect", Dialect)
 
@@ -44,27 +46,38 @@ class ModelRoutes:
         return web.json_response(describe_models(http.path, http.headers, asked, self._gateway.model, window))
 
     async def _admit(self, dialect: Dialect, serve: _Serve, http: web.Request) -> web.StreamResponse:
-        http[DIALECT], size = dialect, 0
+        http[DIALECT], body, episode_id = dialect, bytearray(), None
         self._calls += 1
         try:
             episode_id = self._access.episode(http)
             if self._calls > self._max_calls:
                 raise Refusal("busy", f"the gateway is at its limit of {self._max_calls} calls in flight. Try again.")
-            if self._bytes > MAX_BYTES_IN_FLIGHT:
-                raise Refusal("busy", f"calls in flight hold over {MAX_BYTES_IN_FLIGHT >> 20} MiB. Try again.")
-            size = len(body := await http.read())
-            self._bytes += size
-            exchange = dialect.parse(body, Route(http.path, http.match_info, http.query, self._gateway.model))
+            await self._read(http, body)
+            exchange = dialect.parse(bytes(body), Route(http.path, http.match_info, http.query, self._gateway.model))
             return await serve(http, exchange, episode_id)
         except Refusal as refusal:
-            self.metrics.ended(refusal.kind)
+            self._refused(refusal, episode_id)
             raise
         except asyncio.CancelledError:
             self.metrics.ended("undelivered")
             raise
         finally:
             self._calls -= 1
-            self._bytes -= size
+            self._bytes -= len(body)
+
+    async def _read(self, http: web.Request, body: bytearray) -> None:
+        """Counts it as it arrives, so that uploads that overlap cannot pass the limit together."""
+        while data := await http.content.readany():
+            body += data
+            self._bytes += len(data)
+            if len(body) > MAX_BODY_BYTES:
+                raise Refusal("too_large", TOO_LARGE)
+            if self._bytes - len(body) > MAX_BYTES_IN_FLIGHT:
+                raise Refusal("busy", f"calls in flight hold over {MAX_BYTES_IN_FLIGHT >> 20} MiB. Try again.")
+
+    def _refused(self, refusal: Refusal, episode_id: str | None) -> None:
+        self.metrics.ended(refusal.kind)
+        self._gateway.episodes.note_refusal(episode_id, refusal)
 
     async def _count(self, http: web.Request, exchange: Exchange, episode_id: str | None) -> web.StreamResponse:
         tokens = await self._gateway.count(exchange.request, episode_id)
@@ -100,7 +113,7 @@ class ModelRoutes:
         except Refusal as refusal:
             if not (response.prepared or (request.stream and refusal.kind in exchange.refusals_in_stream)):
                 raise
-            self.metrics.ended(refusal.kind)
+            self._refused(refusal, episode_id)
             await response.prepare(http)
             await response.write_eof(exchange.error_event(refusal))
         return response

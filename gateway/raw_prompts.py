@@ -26,7 +26,6 @@ def text_of(prompt: str | tuple[int, ...], codec: Codec) -> str:
 
 def raw_prompt(draft: Call, prompt: str | tuple[int, ...], history: History, codec: Codec, window: int) -> Prompt:
     text = text_of(prompt, codec)
-    codec.refuse_oversized([Message("user", text)], (), window)
     seen, whole, parent = max(_prefixes(text, draft, history, codec), key=lambda m: m[:2], default=(0, False, None))
     earlier = token_ids(parent, history.calls) if parent else []
     if whole and not isinstance(prompt, str) and list(prompt[: len(earlier)]) != earlier:
@@ -34,7 +33,7 @@ def raw_prompt(draft: Call, prompt: str | tuple[int, ...], history: History, cod
     if not isinstance(prompt, str):
         ids = list(prompt)
     else:
-        ids = earlier + codec.encode_raw(text[seen:], midway=True) if whole else codec.encode_raw(text)
+        ids = earlier + codec.encode_raw(text[seen:], window, midway=True) if whole else codec.encode_raw(text, window)
     if not ids:
         raise Refusal("invalid", "the prompt is empty", "prompt")
 

@@ -33,11 +33,10 @@ class SampledSource:
         draft = history.place(replace(draft, template_hash=codec.template_hash), request, hashes)
         earlier = token_ids(parent, history.calls) if (parent := history.calls.get(draft.parent_id or "")) else []
         if parent and continues(draft):
-            codec.refuse_oversized(draft.messages, (), self.context_window, len(earlier))
-            ids, shared = earlier + codec.extend(request, message_count(parent) + 1, earlier[-1]), len(earlier)
+            suffix = codec.extend(request, message_count(parent) + 1, earlier[-1], self.context_window)
+            ids, shared = earlier + suffix, len(earlier)
         else:
-            codec.refuse_oversized(request.messages, request.tools, self.context_window)
-            ids, draft = codec.render(request), replace(draft, added=codec.added(request))
+            ids, draft = codec.render(request, self.context_window), replace(draft, added=codec.added(request))
             shared = min(shared_length(ids, earlier), parent.prompt_length) if parent else 0
         return Prompt(replace(draft, shared_tokens=shared, prompt_ids=tuple(ids[shared:]), prompt_tokens=len(ids)), ids)
 

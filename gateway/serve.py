@@ -26,7 +26,7 @@ SHUTDOWN_SECONDS = 10  # for calls in flight to finish
 
 def _quotes_no_request(record: logging.LogRecord) -> bool:
     """aiohttp's parser quotes the line that it cannot read, which may hold a key. The client gets that error."""
-    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError))
 
 
 @asynccontextmanager
@@ -40,7 +40,7 @@ async def listening(
         handler_cancellation=True,
         access_log=None,
         logger=log,
-        shutdown_timeout=SHUTDOWN_SECONDS,
+        shutdown_timeout=SHUTDOWN_SECONDS / 2,  # aiohttp waits this long twice
     )
     await runner.setup()
     try:

@@ -13,12 +13,10 @@ from rolltap.gateway.admin import AdminRoutes
 from rolltap.gateway.calls import Gateway
 from rolltap.gateway.dialects.registry import likeliest_dialect
 from rolltap.gateway.engines.base import HostedEngine
-from rolltap.gateway.model_routes import DIALECT, ModelRoutes
+from rolltap.gateway.model_routes import DIALECT, MAX_BODY_BYTES, TOO_LARGE, ModelRoutes
 from rolltap.gateway.settings import MAX_CALLS
 from rolltap.gateway.types import Refusal
 from rolltap.traces.errors import RolltapError, describe
-
-MAX_BODY_BYTES = 32 << 20
 
 _ADVICE = {"busy": {"Retry-After": "1"}, "ended": {"X-Should-Retry": "false"}}  # the SDKs would retry a 409
 
@@ -69,7 +67,7 @@ async def _errors(request: web.Request, handler: Handler) -> web.StreamResponse:
     except Refusal as error:
         refusal = error
     except web.HTTPRequestEntityTooLarge:
-        refusal = Refusal("too_large", f"the body is larger than {MAX_BODY_BYTES >> 20} MiB")
+        refusal = Refusal("too_large", TOO_LARGE)
     except web.RequestPayloadError as error:
         refusal = Refusal("invalid", f"the body cannot be read: {describe(error)}")
     except web.HTTPClientError as error:

@@ -31,6 +31,8 @@ class Unnamed:
     def __init__(self, reader: TraceReader) -> None:
         self._reader = reader
         self._ends: OrderedDict[str, list[_End]] = OrderedDict()  # by history hash, and by a reply's first tool call
+        self._attempts: OrderedDict[str, list[tuple[bool, str]]] = OrderedDict()  # by request: delivered?, episode
+        self._ended: OrderedDict[str, None] = OrderedDict()
         self._texts: deque[tuple[int, str, int, str]] = deque(maxlen=OPEN_TEXTS)  # length, tail, hash, episode
 
     def note(self, call: Call) -> None:
@@ -42,6 +44,28 @@ class Unnamed:
             while len(self._ends) > OPEN_ENDS:
                 self._ends.popitem(last=False)
 
+    def note_attempt(self, asked: str, episode_id: str, delivered: bool) -> None:
+        if episode_id.startswith(UNNAMED):
+            self._attempts.setdefault(asked, []).append((delivered, episode_id))
+            del self._attempts[asked][:-ALIKE]
+            if len(self._attempts) > OPEN_ENDS:
+                self._attempts.popitem(last=False)
+
+    def note_end(self, episode_id: str) -> None:
+        if episode_id.startswith(UNNAMED):
+            self._ended[episode_id] = None
+            if len(self._ended) > OPEN_ENDS:
+                self._ended.popitem(last=False)
+
+    def of_retry(self, asked: str, repeated: bool) -> str | None:
+        """The episode in which this request broke off, or, if its client says that it is a repeat, last came."""
+        attempts = self._attempts.get(asked, [])
+        fitting = [(ok, key) for ok, key in reversed(attempts) if (repeated or not ok) and key not in self._ended]
+        if not fitting:
+            return None
+        attempts.remove(found := min(fitting, key=lambda attempt: attempt[0]))
+        return found[1]
+
     async def of_replies(self, replies: Sequence[tuple[str, Message]], claim: bool) -> str | None:
         """The episode that gave the last known of these replies, each with its history's hash."""
         if not replies:
@@ -50,7 +74,7 @@ class Unnamed:
         issued = [tool_call.id for tool_call in last.tool_calls[:1] if len(tool_call.id) >= _UNIQUE]
         if not (ends := next(filter(None, map(self._ends.get, (last_hash, *issued))), None)):
             ends = await asyncio.to_thread(self._stored_ends, [key for key, _ in replies])
-        if not ends:
+        if not (ends := [end for end in ends if end.episode_id not in self._ended]):
             return None
         end = max(reversed(ends), key=lambda end: (len(end.marks & marks(last)), not end.continued))
         end.continued |= claim
@@ -70,7 +94,9 @@ class Unnamed:
 
     def _stored_ends(self, hashes: list[str]) -> list[_End]:
         ids = [key for key in self._reader.episodes_with_history(set(hashes)) if key.startswith(UNNAMED)][:ALIKE]
-        calls = [call for trace in self._reader.read(ids[::-1]) for call in trace.calls]
+        calls = [
+            call for trace in self._reader.read(ids[::-1]) if trace.episode.status == "open" for call in trace.calls
+        ]
         known = {call.history_hash for call in calls}
         last = next((key for key in reversed(hashes) if key in known), None)
         return [_End(call.episode_id, marks(call.reply)) for call in calls if call.history_hash == last]

@@ -136,7 +136,8 @@ def _assemble(rows: list[Row]) -> Trace:
     rows.sort(key=lambda row: row.recorded_at)
     for row in rows:
         if isinstance(row, Episode):
-            episode = row
+            ended = episode and episode.status != "open"  # a gateway that had not heard of the end may write after it
+            episode = episode if ended and row.status == "open" else row
         elif isinstance(row, Call):
             calls[row.call_id] = row
         else:

@@ -19,6 +19,7 @@ from rolltap.gateway.types import ContextOverflow, Refusal, Request
 from rolltap.traces.errors import RolltapError, describe
 from rolltap.traces.types import Message, Tool
 
+_SET_HERE = ("messages", "tools", "add_generation_prompt")
 _NO_PARAMETERS = '{"type": "object", "properties": {}}'
 
 
@@ -55,13 +56,15 @@ class Codec:
         # Unguessable, and unchanged by whatever quoting a template applies.
         self._cut, self._reply, self._tool = (secrets.token_hex(12) for _ in range(3))
 
-        if self.family != "fallback" and not self._shows(Message("user", "x"), [Tool(self._reply, "x", "{}")]):
+        if self.family != "fallback" and not self._shows([Message("user", "x")], [Tool(self._reply, "x", "{}")]):
             if family:
                 raise RolltapError(f"family: the model's chat template has no tools, so it cannot be {family}")
             self.family = "fallback"
         self.syntax = SYNTAX[self.family]
         self.template_hash = _digest(f"{self.family}\n{files.template}")
-        self._shows_names = self._shows(Message("user", "x", name=self._reply), [])
+        self._shows_names = self._shows([Message("user", "x", name=self._reply)])
+        turn = [Message("user", "x"), Message("assistant", "x")]
+        self._shows_later_system = self._shows([*turn, Message("system", self._reply), turn[0]])
 
         end_of_turn = self._special.match(self._after_reply([Message("user", "x")], (), "{}"))
         ends = [files.named_tokens.get("eos_token", ""), end_of_turn[0] if end_of_turn else ""]
@@ -74,50 +77,38 @@ class Codec:
     def ignored(self, request: Request) -> tuple[str, ...]:
         """What of the request has no effect, the dialect's findings included."""
         named = not self._shows_names and any(m.name and m.role != "tool" for m in request.messages)
-        return (*request.ignored, "messages.name") if named else request.ignored
+        recast = not self._shows_later_system and any(m.role == "system" for m in request.messages[1:])
+        return (*request.ignored, *["messages.name"] * named, *["messages.role"] * recast)
 
     def options(self, request: Request) -> tuple[str, list[str]]:
         """The template options that this template reads, as JSON, and the names of the others."""
         if request.template_options == "{}":
             return "{}", []
         given = json.loads(request.template_options)
-        read = {key: value for key, value in given.items() if key in self._source}
+        read = {key: value for key, value in given.items() if key in self._source and key not in _SET_HERE}
         return json.dumps(read, sort_keys=True), [f"chat_template_kwargs.{key}" for key in given if key not in read]
 
-    def refuse_oversized(
-        self, messages: Sequence[Message], tools: Sequence[Tool], window: int, earlier: int = 0
-    ) -> None:
-        """Encoding megabytes would stall every other call, so this reads only until the window is clearly exceeded."""
-        texts = [message.content.rpartition("</think>")[2] for message in messages]
-        texts += [call.arguments for message in messages for call in message.tool_calls]
-        texts += [f"{tool.description}{tool.parameters}" for tool in tools]
-        if (length := sum(map(len, texts))) > 16 * window:
-            text, tokens = "".join(texts), 0
-            for start in range(0, length, window):
-                tokens += len(self._ids(text[start : start + window]))
-                if tokens > 2 * window:
-                    raise ContextOverflow(earlier + tokens * length // min(length, start + window), window)
-
-    def render(self, request: Request) -> list[int]:
-        messages = list(request.messages)
+    def render(self, request: Request, window: int | None = None) -> list[int]:
+        messages = self._with_system_shown(request.messages)
         for added in self.added(request):
             own = f"{messages.pop(0).content}\n\n" if messages and messages[0].role == "system" else ""
             messages.insert(0, Message("system", own + added.content))
-        return self._encode(self._text(messages, request.tools, request.template_options))
+        return self._encode(self._text(messages, request.tools, request.template_options), window)
 
-    def extend(self, request: Request, seen: int, last_sampled: int) -> list[int]:
+    def extend(self, request: Request, seen: int, last_sampled: int, window: int | None = None) -> list[int]:
         """The ids that follow a sampled reply, which is the last of the request's first `seen` messages.
 
         If the model did not end its turn (a length limit, a stop string), they begin with the template's end token.
         """
         text = self._after_reply(request.messages[seen:], request.tools, request.template_options)
-        ids = self._encode(text, midway=True)
+        ids = self._encode(text, window, midway=True)
         return ids[1:] if ids and last_sampled in self.stop_ids and ids[0] in self.stop_ids else ids
 
-    def encode_raw(self, text: str, midway: bool = False) -> list[int]:
+    def encode_raw(self, text: str, window: int, midway: bool = False) -> list[int]:
         """With no template. A whole text gets what the tokenizer adds, such as a start token, unless it has that."""
         if midway or text.startswith(self._named_tokens.get("bos_token") or self._cut):
-            return self._encode(text, midway)
+            return self._encode(text, window, midway)
+        self._refuse_oversized(text, window)
         return list(self.tokenizer.encode(text).ids)
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -126,15 +117,23 @@ class Codec:
     def opens_reasoning(self, prompt_ids: Sequence[int]) -> bool:
         return self.reasons and self.decode(prompt_ids[-8:]).rstrip().endswith("<think>")
 
-    def _shows(self, message: Message, tools: Sequence[Tool]) -> bool:
+    def _with_system_shown(self, messages: Sequence[Message]) -> list[Message]:
+        """Where a template has no place for a later system message, one joins those that open, or is the user's."""
+        if self._shows_later_system:
+            return list(messages)
+        opening = next((at for at, message in enumerate(messages) if message.role != "system"), len(messages))
+        joined = [Message("system", "\n\n".join(m.content for m in messages[:opening]))] if opening else []
+        return joined + [Message("user", m.content) if m.role == "system" else m for m in messages[opening:]]
+
+    def _shows(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> bool:
         try:
-            return self._reply in self._text([message], tools, "{}")
+            return self._reply in self._text(messages, tools, "{}")
         except Refusal:
             return False
 
     def _after_reply(self, messages: Sequence[Message], tools: Sequence[Tool], options: str) -> str:
         """Short stand-ins take the place of the history and the tools, so the work does not grow with them."""
-        messages = [Message("user", "x"), Message("assistant", self._reply), *messages]
+        messages = self._with_system_shown([Message("user", "x"), Message("assistant", self._reply), *messages])
         for shown in ([Tool(self._tool, "x", _NO_PARAMETERS)] if tools else [], tools):
             _, found, text = self._text(messages, shown, options).rpartition(self._reply)
             if not found:
@@ -169,7 +168,17 @@ class Codec:
             return {self._defused(key, tokens): self._defused(item, tokens) for key, item in value.items()}
         return value
 
-    def _encode(self, text: str, midway: bool = False) -> list[int]:
+    def _refuse_oversized(self, text: str, window: int) -> None:
+        """Encoding megabytes would stall every other call, so this reads only until the window is clearly exceeded."""
+        tokens = 0
+        for start in range(0, len(text), window) if len(text) > 16 * window else ():
+            tokens += len(self._ids(text[start : start + window]))
+            if tokens > 2 * window:
+                raise ContextOverflow(tokens * len(text) // min(len(text), start + window), window)
+
+    def _encode(self, text: str, window: int | None, midway: bool = False) -> list[int]:
+        if window:
+            self._refuse_oversized(text.replace(self._cut, ""), window)
         ids: list[int] = []
         for index, piece in enumerate(text.split(self._cut)):
             # SentencePiece puts a space before the start of a text, so later pieces are encoded behind a token.

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import re
 
 import openai
 import pytest
@@ -147,7 +148,7 @@ async def test_cost_follows_new_tokens(rig, monkeypatch):
     encoded = []
     encode = rig.gateway.codec._encode
     monkeypatch.setattr(
-        rig.gateway.codec, "_encode", lambda text, **kw: encoded.append(len(text)) or encode(text, **kw)
+        rig.gateway.codec, "_encode", lambda text, *a, **kw: encoded.append(len(text)) or encode(text, *a, **kw)
     )
     history = [user("start")]
     for _ in range(40):
@@ -234,3 +235,33 @@ async def test_text_that_the_template_drops_counts_towards_memory(codec_for, tmp
         for episode in "abc":
             await rig.ask([user("hi"), assistant("a") | {"reasoning_content": "x" * 400_000}, user("more")], episode)
         assert len(rig.gateway.episodes) == 1
+
+
+@pytest.mark.parametrize("template", ["qwen3", "qwen3_5_think", "qwen3_6", "qwen3_vl", "llama3_1"])
+async def test_every_system_message_reaches_the_model_in_its_place(rig, template):
+    history = [{"role": "system", "content": "ONE"}, {"role": "developer", "content": "TWO"}, user("THREE")]
+    rig.engine.default = "</think>FOUR" if template in ("qwen3_5_think", "qwen3_6") else "FOUR"
+    await rig.ask(history)
+    await rig.ask([*history, assistant("FOUR"), {"role": "system", "content": "FIVE"}, user("SIX")])
+    assert re.findall("ONE|TWO|THREE|FOUR|FIVE|SIX", rig.prompt_text()) == [
+        "ONE",
+        "TWO",
+        "THREE",
+        "FOUR",
+        "FIVE",
+        "SIX",
+    ]
+    recast = template not in ("qwen3", "llama3_1")
+    assert [(call.new_chain, call.ignored) for call in rig.trace().calls][1] == (None, ("messages.role",) * recast)
+
+
+async def test_results_after_a_named_response_go_in_their_calls_order(rig):
+    responses, tools = rig.client().responses, [{"type": "function", "name": "read", "parameters": {}}]
+    rig.engine.script = ['<tool_call>{"name": "read", "arguments": {}}</tool_call>' * 2]
+    first = await responses.create(model="m", input="a", tools=tools)
+    results = [
+        {"type": "function_call_output", "call_id": call.call_id, "output": f"RESULT{place}"}
+        for place, call in enumerate(first.output)
+    ]
+    await responses.create(model="m", input=results[::-1], tools=tools, previous_response_id=first.id)
+    assert re.findall(r"RESULT\d", rig.prompt_text()) == ["RESULT0", "RESULT1"]

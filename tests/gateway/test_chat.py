@@ -159,10 +159,13 @@ async def test_a_name_that_the_template_drops_is_recorded_as_ignored(rig):
     assert rig.trace().calls[0].ignored == ("messages.name",)
 
 
-async def test_a_huge_prompt_is_refused_without_being_rendered(rig, monkeypatch):
-    monkeypatch.setattr(rig.gateway.codec, "render", None)
-    with pytest.raises(openai.BadRequestError, match=r"maximum context length.* 60\d{4} tokens"):
-        await rig.ask([user("word " * 600_000)])
+@pytest.mark.parametrize("ending", ["", "</think>"])
+async def test_a_huge_prompt_is_refused_without_being_encoded(rig, monkeypatch, ending):
+    lengths, encode = [], rig.gateway.codec._ids
+    monkeypatch.setattr(rig.gateway.codec, "_ids", lambda text: lengths.append(len(text)) or encode(text))
+    with pytest.raises(openai.BadRequestError, match=r"maximum context length.* (59|60)\d{4} tokens"):
+        await rig.ask([user("word " * 600_000 + ending)])
+    assert sum(lengths) < 100_000
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -111,3 +111,25 @@ async def test_bad_admin_requests(rig, path, body, status):
     await rig.ask(HI)
     found, answer = await rig.post(path, body)
     assert (found, answer["error"]["type"]) == (status, "invalid_request_error")
+
+
+async def test_an_episode_with_no_call_says_what_its_dialect_refused(rig):
+    key = (await rig.post("/episodes"))[1]["episode_id"]
+    await rig.post(f"/e/{key}/v1/chat/completions", {"messages": HI, "n": 0})
+    assert "refused it: Expected `int` >= 1 - at `n`" in (await rig.post(f"/episodes/{key}/end"))[1]["detail"]
+
+
+async def test_metadata_counts_towards_memory(codec_for, tmp_path):
+    async with running(codec_for("smollm2"), tmp_path, max_tokens=20_000) as rig:
+        for _ in range(3):
+            await rig.post("/episodes", {"metadata": {"text": "x" * 400_000}})
+        assert len(rig.gateway.episodes) == 1
+
+
+async def test_a_run_s_sampling_wins_over_a_schema(rig):
+    rig.engine.follows_schemas = True
+    key = (await rig.post("/episodes", {"sampling": {"temperature": 1}}))[1]["episode_id"]
+    for episode in ("e1", key):
+        await rig.ask(HI, episode, response_format={"type": "json_object"})
+    assert [generation.schema for generation, _ in rig.engine.seen] == ['{"type": "object"}', None]
+    assert rig.trace(key).calls[0].ignored == ("response_schema",)

@@ -151,3 +151,26 @@ async def test_health_follows_the_engine(rig):
     assert await status() == 200
     rig.engine.healthy = lambda: asyncio.sleep(0, False)
     assert await status() == 503
+
+
+async def test_an_upload_counts_before_it_is_whole(rig, monkeypatch):
+    monkeypatch.setattr("rolltap.gateway.model_routes.MAX_BYTES_IN_FLIGHT", 500)
+    head = b"POST %s HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9000\r\n\r\n" % CHAT.encode()
+    _, writer = await raw_request(rig, head + b" " * 1000)
+    while not (await metrics(rig))["rolltap_calls_in_flight",]:
+        await asyncio.sleep(0.01)
+    with pytest.raises(openai.RateLimitError):
+        await rig.ask(HI)
+    writer.close()
+
+
+async def test_one_episode_cannot_take_every_place(rig, monkeypatch):
+    monkeypatch.setattr("rolltap.gateway.calls.MAX_EPISODE_CALLS", 1)
+    rig.engine.script = [[gate := asyncio.Event(), 500, 2]]
+    held = asyncio.create_task(rig.ask(HI))
+    await until(lambda: rig.engine.running)
+    with pytest.raises(openai.RateLimitError, match="episode e1"):
+        await rig.ask(HI)
+    await rig.ask(HI, "another")
+    gate.set()
+    await held

@@ -1,12 +1,14 @@
 """Retries, side calls, and whatever else an agent does beside its task."""
 
+import asyncio
+
 import openai
 import pytest
 
 from rolltap.traces.check import check
 from rolltap.traces.reader import TraceReader
 from rolltap.traces.samples import chains, samples
-from scripted import assistant, running, tool, user
+from scripted import assistant, running, tool, until, user
 
 AGAIN = {"X-Stainless-Retry-Count": "1"}
 
@@ -133,3 +135,66 @@ async def test_defaults_that_an_agent_adds_to_a_call_keep_the_chain_and_a_later_
     assert [call.new_chain for call in trace.calls] == ["first", None, None, "reply_changed"]
     assert "false" in trace.calls[1].messages[0].tool_calls[0].arguments
     assert check(TraceReader(rig.folder)).problems == []
+
+
+async def test_the_retry_of_a_failed_call_does_not_blame_its_twin(rig):
+    rig.engine.script = [[RuntimeError("busy")], "twin"]
+    with pytest.raises(openai.InternalServerError):
+        await rig.ask([user("a")])
+    await rig.ask([user("a")])
+    await rig.ask([user("a")], extra_headers=AGAIN)
+    assert [call.status for call in rig.trace().calls] == ["failed", "delivered", "delivered"]
+
+
+async def test_a_reply_taken_for_undelivered_is_delivered_once_it_is_continued(rig):
+    rig.engine.script = ["first", "second"]
+    await rig.ask([user("a")])
+    await rig.ask([user("a")], extra_headers=AGAIN)
+    await rig.ask([user("a"), assistant("first"), user("b")])
+    assert [[call.reply.content for call in chain] for chain in chains(rig.trace())] == [["first", "ok"], ["second"]]
+
+
+async def test_an_unnamed_retry_goes_to_the_episode_that_saw_it(rig):
+    history = [user("a"), assistant("ok"), user("b")]
+    await rig.ask(history[:1], None)
+    await rig.ask(history[:1], None, extra_headers=AGAIN)
+    await rig.ask(history[:1], None)
+    rig.engine.script = [[RuntimeError("busy")]]
+    with pytest.raises(openai.InternalServerError):
+        await rig.ask(history, None)
+    await rig.ask(history, None)
+    await rig.ask([*history[:2], user("the twin's")], None)
+    assert [[call.status for call in trace.calls] for trace in TraceReader(rig.folder)] == [
+        ["undelivered", "delivered", "delivered"],
+        ["delivered", "failed", "delivered"],
+    ]
+
+
+async def test_an_unnamed_call_never_lands_in_an_episode_that_has_ended(rig):
+    await rig.ask([user("a")], None)
+    [ended] = TraceReader(rig.folder).episode_ids()
+    await rig.post(f"/episodes/{ended}/end")
+    await rig.ask([user("a"), assistant("ok"), user("b")], None)
+    assert [len(trace.calls) for trace in TraceReader(rig.folder)] == [1, 1]
+
+
+async def test_a_call_in_flight_does_not_reopen_an_episode_that_another_gateway_ended(codec_for, tmp_path):
+    async with running(codec_for("smollm2"), tmp_path) as one, running(codec_for("smollm2"), tmp_path) as other:
+        one.engine.script = [[gate := asyncio.Event(), 500, 2]]
+        late = asyncio.create_task(one.ask([user("a")]))
+        await until(lambda: one.engine.running)
+        await other.ask([user("b")])
+        await other.post("/episodes/e1/end", {"status": "timeout"})
+        gate.set()
+        with pytest.raises(openai.ConflictError):
+            await late
+    assert (one.trace().episode.status, len(chains(one.trace()))) == ("timeout", 1)
+
+
+async def test_a_failed_side_call_voids_no_episode(rig):
+    key = (await rig.post("/episodes", {"side_calls": [{"phrase": "title"}]}))[1]["episode_id"]
+    await rig.ask([user("a")], key)
+    rig.engine.script = [[RuntimeError("busy")]]
+    with pytest.raises(openai.InternalServerError):
+        await rig.ask([user("a title")], key)
+    assert (await rig.post(f"/episodes/{key}/end"))[1]["status"] == "done"
