@@ -33,8 +33,8 @@ class SampledSource:
         draft = history.place(replace(draft, template_hash=codec.template_hash), request, hashes)
         earlier = token_ids(parent, history.calls) if (parent := history.calls.get(draft.parent_id or "")) else []
         if parent and continues(draft):
-            suffix = codec.extend(request, message_count(parent) + 1, earlier[-1], self.context_window)
-            ids, shared = earlier + suffix, len(earlier)
+            ids, shared = earlier, len(earlier)
+            ids += codec.extend(request, message_count(parent) + 1, ids[-1], self.context_window)
         else:
             ids, draft = codec.render(request, self.context_window), replace(draft, added=codec.added(request))
             shared = min(shared_length(ids, earlier), parent.prompt_length) if parent else 0

@@ -58,6 +58,8 @@ class Request(Struct, frozen=True, kw_only=True):
     tool_choice: Literal["auto", "none", "required"] = "auto"
     required_tool: str | None = None
     response_schema: str | None = None  # JSON Schema
+    schema_name: str | None = None  # this and the next matter to hosted models alone
+    schema_strict: bool | None = None
     sampling: Sampling = Sampling()
     n: int = 1
     stream: bool = False
@@ -66,6 +68,11 @@ class Request(Struct, frozen=True, kw_only=True):
     template_options: str = "{}"  # JSON
     ignored: tuple[str, ...] = ()
     repeated: bool = False  # the client says that it sent this before, and got no reply
+
+
+def ignored_option(key: str) -> str:
+    """A template option's name in `ignored`. Each dialect has a field of its own for thinking."""
+    return "thinking" if key == "enable_thinking" else f"chat_template_kwargs.{key}"
 
 
 class Text(Struct, frozen=True):

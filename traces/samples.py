@@ -33,7 +33,9 @@ def token_ids(call: Call, calls: Mapping[str, Call]) -> list[int]:
         lineage.append(calls[parent_id])
     ids: list[int] = []
     for link in reversed(lineage):
-        ids[link.shared_tokens :] = link.prompt_ids + link.sampled_ids
+        del ids[link.shared_tokens :]
+        ids += link.prompt_ids
+        ids += link.sampled_ids
     return ids
 
 

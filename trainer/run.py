@@ -14,7 +14,7 @@ from typing import Any
 
 import tomli_w
 
-from rolltap.gateway.engines.registry import engine_opener
+from rolltap.gateway.engines.registry import engine_opener, is_hosted
 from rolltap.gateway.process import gateway_process
 from rolltap.gateway.settings import EngineSettings, GatewaySettings
 from rolltap.gateway.tokens.model_files import read_model_files
@@ -54,7 +54,7 @@ class Run:
 
 
 @contextmanager
-def open_run(config: Config, suffix: str, needs: Sequence[Split]) -> Iterator[Run]:
+def open_run(config: Config, suffix: str, needs: Sequence[Split], trains: bool = False) -> Iterator[Run]:
     """Finds all that is wrong with the config before any model loads or any folder changes."""
     folder = config.runs / f"{config.name}{suffix}"
     tasks = load_tasks(config.tasks)
@@ -62,7 +62,8 @@ def open_run(config: Config, suffix: str, needs: Sequence[Split]) -> Iterator[Ru
         raise RolltapError(
             f"{config.tasks.source}: no task falls in the {empty} split. Add tasks, or give some a split."
         )
-    engine_opener(config.engine.kind)
+    if not (hosted := is_hosted(config.engine.kind) and not trains):
+        engine_opener(config.engine.kind)
     agent: Agent = CommandAgent(config.agent) if config.agent.command else ShellAgent(config.agent)
     private = [folder, *([] if config.tasks.source == SHELL else [Path(config.tasks.source)])]
     if source := (config.tasks.reward or "").rpartition(":")[0]:
@@ -73,7 +74,8 @@ def open_run(config: Config, suffix: str, needs: Sequence[Split]) -> Iterator[Ru
         raise RolltapError(f"model.adapter lies in {folder}, which this run would replace. Give it another name=.")
     if config.model.device.startswith("cuda") and not (shutil.which("nvidia-smi") or Path("/dev/nvidiactl").exists()):
         raise RolltapError(f"model.device: {config.model.device} needs an NVIDIA GPU, and this machine shows none")
-    read_model_files(config.model.name)
+    if not hosted:
+        read_model_files(config.model.name)
     sandbox = asyncio.run(choose_sandbox(config.sandbox, say))
 
     _set_aside(folder)
@@ -119,7 +121,8 @@ class Collector:
 
     async def _run(self, tasks: Sequence[Task], size: int, temperature: float, phase: str, step: int) -> list[Trace]:
         seed = self.config.seed << 24 | step
-        sampling = Sampling(temperature=temperature, top_p=1.0, max_tokens=self.config.rollout.max_tokens, seed=seed)
+        top_p = None if is_hosted(self.config.engine.kind) else 1.0  # some providers refuse it beside a temperature
+        sampling = Sampling(temperature=temperature, top_p=top_p, max_tokens=self.config.rollout.max_tokens, seed=seed)
         metadata: dict[str, Any] = {"phase": phase, "step": step}
         with counting(f"{phase} episodes", len(tasks) * size) as advance:
             traces = self.reader.read(await self.rollouts.run(tasks, size, sampling, metadata, advance))

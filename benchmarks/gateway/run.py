@@ -25,7 +25,7 @@ from workload import SAMPLED, TURNS
 
 CLIENTS = 16
 SECONDS = 15  # at least, for each figure of cost
-PROGRAMS = ("relay", "rolltap", "rllm", "litellm")
+PROGRAMS = ("relay", "rolltap", "rllm", "litellm", "litellm_ids")  # the last asks for ids and log-probabilities
 MODES = {"whole": (False, 0.0), "streamed": (True, 0.0), "paced": (True, 0.01)}  # streamed? seconds between tokens
 RESULTS = Path("build/bench.json")
 
@@ -104,7 +104,7 @@ def cost(engine: Server, model: str) -> Figures:
             size = round(load.sent / calls / 1000)
             row(mode, name, calls, size, round(ids) or "", cpu[name], *[""] * (4 - len(waits)), *waits)
             yield f"{mode}_cpu_ms_{name}", cpu[name]
-        for peer in ("rllm", "litellm"):
+        for peer in PROGRAMS[2:]:
             yield f"{mode}_cpu_vs_{peer}", cpu[peer] / cpu["rolltap"]
     uvloop.run(pace(engine))
 

@@ -58,6 +58,8 @@ def _command(name: str, port: int, engine: str, model: str, store: Path) -> tupl
             command = [PEERS / "python", "-m", "rllm_model_gateway", *options, "--log-level", "warning"]
             return command, "/health", "/sessions/{}/v1"
     route = {"model": "openai/m", "api_base": f"{engine}/v1", "api_key": "none"}
+    if name == "litellm_ids":
+        route |= {"logprobs": True, "extra_body": {"return_token_ids": True}}
     config = store.with_name("litellm.yaml")
     config.write_text(json.dumps({"model_list": [{"model_name": "m", "litellm_params": route}]}))
     return [PEERS / "litellm", "--config", config, "--telemetry", "False", *local], "/health/liveliness", "/v1"

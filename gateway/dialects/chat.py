@@ -154,6 +154,7 @@ class ChatDialect(Dialect):
         ignored = set(unread(raw, wire))
         choice, required = _tool_choice(wire, ignored)
         form = wire.response_format
+        held = (form and form.json_schema) or _Schema()
         request = Request(
             messages=results_first([_message(message, index) for index, message in enumerate(wire.messages)]),
             tools=tuple(
@@ -161,9 +162,9 @@ class ChatDialect(Dialect):
             ),
             tool_choice=choice,
             required_tool=required,
-            response_schema=response_schema(form.type, form.json_schema.schema if form.json_schema else None)
-            if form
-            else None,
+            response_schema=response_schema(form.type, held.schema) if form else None,
+            schema_name=held.name,
+            schema_strict=held.strict,
             sampling=wire.sampling(wire.max_completion_tokens or wire.max_tokens),
             n=wire.n or 1,
             stream=bool(wire.stream),

@@ -92,6 +92,8 @@ class ResponsesDialect(Dialect):
             tool_choice=choice,
             required_tool=required,
             response_schema=response_schema(form.type, form.schema) if form else None,
+            schema_name=form.name if form else None,
+            schema_strict=form.strict if form else None,
             sampling=Sampling(temperature=wire.temperature, top_p=wire.top_p, max_tokens=wire.max_output_tokens),
             stream=bool(wire.stream),
             model=wire.model or "",

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from rolltap.gateway.engines.base import EngineError, Outcome
-from rolltap.gateway.types import Part, Reasoning, Refusal, Request, Text
+from rolltap.gateway.types import Part, Reasoning, Refusal, Request, Text, ignored_option
 from rolltap.traces.types import FinishReason, Image, Message, Sampling, Tool, ToolCall
 
 
@@ -27,14 +27,18 @@ def options(request: Request, sampling: Sampling) -> dict[str, Any]:
         stated["tool_choice"] = request.tool_choice
     if request.response_schema:
         schema = json.loads(request.response_schema)
-        held = {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
+        strict = {} if request.schema_strict is None else {"strict": request.schema_strict}
+        held = {
+            "type": "json_schema",
+            "json_schema": {"name": request.schema_name or "reply", "schema": schema} | strict,
+        }
         stated["response_format"] = {"type": "json_object"} if schema == {"type": "object"} else held
     return {name: value for name, value in stated.items() if value is not None}
 
 
 def left_out(request: Request) -> list[str]:
     fetched = any(_would_be_fetched(image) for message in request.messages for image in message.images)
-    return ["image_url.detail"] * fetched + ["chat_template_kwargs"] * (request.template_options != "{}")
+    return ["image_url.detail"] * fetched + [ignored_option(key) for key in json.loads(request.template_options)]
 
 
 def _would_be_fetched(image: Image) -> bool:

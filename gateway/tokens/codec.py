@@ -15,7 +15,7 @@ from rolltap.gateway.tokens.encoder import encoder
 from rolltap.gateway.tokens.families import SYNTAX, detect_family, tools_prompt, without_tool_roles
 from rolltap.gateway.tokens.model_files import ModelFiles
 from rolltap.gateway.tokens.template import compile_template
-from rolltap.gateway.types import ContextOverflow, Refusal, Request
+from rolltap.gateway.types import ContextOverflow, Refusal, Request, ignored_option
 from rolltap.traces.errors import RolltapError, describe
 from rolltap.traces.types import Message, Tool
 
@@ -86,7 +86,7 @@ class Codec:
             return "{}", []
         given = json.loads(request.template_options)
         read = {key: value for key, value in given.items() if key in self._source and key not in _SET_HERE}
-        return json.dumps(read, sort_keys=True), [f"chat_template_kwargs.{key}" for key in given if key not in read]
+        return json.dumps(read, sort_keys=True), [ignored_option(key) for key in given if key not in read]
 
     def render(self, request: Request, window: int | None = None) -> list[int]:
         messages = self._with_system_shown(request.messages)

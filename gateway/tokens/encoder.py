@@ -3,14 +3,28 @@
 from collections.abc import Callable
 
 import fastokens
+import msgspec
 from tokenizers import Tokenizer, models
 
 Encode = Callable[[str], list[int]]
 
+_BYTE_LEVEL_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _PROBE = (
     "def f(x):\n\t    return 1234567.89e-3  # It's HERE, isn'T it?\r\n\r\n  \n"
     "naïve e\u0301 ﬁ Ǆ 你好，世界。こんにちは 안녕 مرحبا हिन्दी ½ ٣٤ 👩‍💻\u00a0\u2028\x00\x7f ... ---\n/ "  # noqa: RUF001
 )
+
+
+def _with_split_apart(source: str) -> str:
+    """The same tokenizer, with ByteLevel's built-in regex as a step of its own, which fastokens runs twice as fast."""
+    parts = msgspec.json.decode(source, type=dict[str, msgspec.Raw])
+    whole = msgspec.json.decode(parts.get("pre_tokenizer", b"null")) or {}
+    *steps, last = whole.get("pretokenizers") or [whole]
+    if last.get("type") != "ByteLevel" or not last.get("use_regex", True) or last.get("add_prefix_space"):
+        return source
+    steps.append({"type": "Split", "pattern": {"Regex": _BYTE_LEVEL_WORDS}, "behavior": "Isolated", "invert": False})
+    sequence = {"type": "Sequence", "pretokenizers": [*steps, last | {"use_regex": False}]}
+    return msgspec.json.encode({**parts, "pre_tokenizer": sequence}).decode()
 
 
 def encoder(tokenizer: Tokenizer, source: str) -> Encode:
@@ -28,7 +42,7 @@ def encoder(tokenizer: Tokenizer, source: str) -> Encode:
     if not isinstance(tokenizer.model, models.BPE):
         return reference
     try:
-        fast = fastokens.Tokenizer.from_json_str(source)
+        fast = fastokens.Tokenizer.from_json_str(_with_split_apart(source))
     except ValueError:  # a part that it does not implement
         return reference
     fast.no_truncation()

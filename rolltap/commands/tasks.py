@@ -35,7 +35,7 @@ def train(config: ConfigName, overrides: Overrides = None) -> None:
 
     settings = load_config(config, overrides or ())
     settings.require_trainable()
-    with open_run(settings, "", needs=["train", "heldout"]) as run:
+    with open_run(settings, "", needs=["train", "heldout"], trains=True) as run:
         from rolltap.trainer.loop import train
 
         train(run)

@@ -19,7 +19,7 @@ from rolltap.gateway.types import ContextOverflow, Refusal, Request, Text
 from rolltap.traces import errors
 from rolltap.traces.errors import RolltapError
 from rolltap.traces.reader import TraceReader
-from rolltap.traces.samples import samples
+from rolltap.traces.samples import reward, samples
 from rolltap.traces.types import Image, Message, Sampling, Tool
 from scripted import running, tool, until, user
 
@@ -99,6 +99,8 @@ async def test_images_settings_a_schema_and_a_forced_tool_reach_the_provider():
         tools=(Tool("read"),),
         required_tool="read",
         response_schema='{"type": "integer"}',
+        schema_name="count",
+        schema_strict=True,
     )
     async with mock_provider() as (url, bodies), hosted(url) as engine:
         assert (await answer(engine, request, temperature=0.0, seed=7, stop=("END",)))[-1].ignored == ()
@@ -110,7 +112,7 @@ async def test_images_settings_a_schema_and_a_forced_tool_reach_the_provider():
         {"type": "text", "text": "after"},
     ]
     assert body["tool_choice"]["function"] == {"name": "read"}
-    assert body["response_format"]["json_schema"]["schema"] == {"type": "integer"}
+    assert body["response_format"]["json_schema"] == {"name": "count", "schema": {"type": "integer"}, "strict": True}
     assert (body["temperature"], body["seed"], body["stop"], body.get("top_p")) == (0, 7, ["END"], None)
 
 
@@ -217,3 +219,14 @@ async def test_the_command_serves_a_hosted_model_and_looks_up_no_other_host(rig,
         ) as got:
             assert (await got.json())["input_tokens"] > 0
         assert process.poll() is None
+
+
+async def test_a_hosted_model_is_scored_on_tasks_and_refused_for_training(cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "none")
+    async with mock_provider(message={"content": "true"}) as (url, bodies):
+        options = "smoke", "model.name=openai/any", "engine.kind=litellm", f"engine.url={url}"
+        await asyncio.to_thread(cli, "rollout", *options)
+        assert "but not train" in (await asyncio.to_thread(cli, "train", *options, ok=False)).stderr
+    traces = list(TraceReader(tmp_path / "runs/smoke-rollout/traces"))
+    assert {reward(trace) for trace in traces} == {0}
+    assert sum(len(trace.calls) for trace in traces) == len(bodies)

@@ -104,7 +104,7 @@ async def test_an_option_that_the_template_never_reads_is_ignored_and_keeps_the_
     await rig.ask([user("a")])
     await rig.ask([user("a"), assistant("ok"), user("b")], extra_body={"chat_template_kwargs": {"enable_thinking": 1}})
     second = rig.trace().calls[1]
-    assert (second.new_chain, second.ignored) == (None, ("chat_template_kwargs.enable_thinking",))
+    assert (second.new_chain, second.ignored) == (None, ("thinking",))
 
 
 async def test_an_episode_moves_between_two_gateways_on_one_folder(codec_for, tmp_path):
