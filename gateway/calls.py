@@ -21,8 +21,6 @@ from rolltap.traces.errors import describe
 from rolltap.traces.types import Call, Episode
 from rolltap.traces.writer import RecordError
 
-MAX_EPISODE_CALLS = 512  # in flight, so that one agent cannot shut out the others
-
 Send = Callable[[Event], Awaitable[None]]
 """Hands an event to the client, and waits while the client is behind. Raises ConnectionError if it has gone."""
 
@@ -46,8 +44,6 @@ class Gateway:
         episode_id = episode_id or await self._episode_of(request, hashes, claim=True) or self.episodes.start_unnamed()
         async with self.episodes.use(episode_id, create=True) as episode:
             await self.episodes.require_open(episode)
-            if len(episode.calling) >= MAX_EPISODE_CALLS:
-                raise Refusal("busy", f"episode {episode_id} has {MAX_EPISODE_CALLS} calls in flight. Try again.")
             task = asyncio.current_task()
             assert task
             episode.calling.add(task)

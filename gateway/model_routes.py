@@ -12,12 +12,10 @@ from rolltap.gateway.access import Access
 from rolltap.gateway.calls import Gateway
 from rolltap.gateway.dialects.base import Dialect, Exchange, Route
 from rolltap.gateway.dialects.registry import DIALECTS, MODEL_PATHS, describe_models
+from rolltap.gateway.limits import Limits
 from rolltap.gateway.metrics import Metrics
 from rolltap.gateway.types import Event, Finished, Refusal, Started
 
-MAX_BODY_BYTES = 32 << 20
-TOO_LARGE = f"the body is larger than {MAX_BODY_BYTES >> 20} MiB"
-MAX_BYTES_IN_FLIGHT = 512 << 20  # of request bodies
 DIALECT = web.RequestKey("dialect", Dialect)
 
 _Serve = Callable[[web.Request, Exchange, str | None], Awaitable[web.StreamResponse]]
@@ -27,9 +25,8 @@ class ModelRoutes:
     def __init__(self, gateway: Gateway, access: Access, max_calls: int) -> None:
         self._gateway = gateway
         self._access = access
-        self._max_calls = max_calls
-        self._calls = self._bytes = 0
-        self.metrics = Metrics(lambda: self._calls, lambda: len(gateway.episodes))
+        self._limits = Limits(max_calls)
+        self.metrics = Metrics(lambda: self._limits.calls, lambda: len(gateway.episodes))
 
     def routes(self) -> list[web.RouteDef]:
         found = []
@@ -46,34 +43,20 @@ class ModelRoutes:
         return web.json_response(describe_models(http.path, http.headers, asked, self._gateway.model, window))
 
     async def _admit(self, dialect: Dialect, serve: _Serve, http: web.Request) -> web.StreamResponse:
-        http[DIALECT], body, episode_id = dialect, bytearray(), None
-        self._calls += 1
+        http[DIALECT], episode_id = dialect, None
         try:
             episode_id = self._access.episode(http)
-            if self._calls > self._max_calls:
-                raise Refusal("busy", f"the gateway is at its limit of {self._max_calls} calls in flight. Try again.")
-            await self._read(http, body)
-            exchange = dialect.parse(bytes(body), Route(http.path, http.match_info, http.query, self._gateway.model))
-            return await serve(http, exchange, episode_id)
+            with self._limits.admitted(episode_id) as body:
+                while data := await http.content.readany():
+                    self._limits.receive(episode_id, body, data)
+                route = Route(http.path, http.match_info, http.query, self._gateway.model)
+                return await serve(http, dialect.parse(bytes(body), route), episode_id)
         except Refusal as refusal:
             self._refused(refusal, episode_id)
             raise
         except asyncio.CancelledError:
             self.metrics.ended("undelivered")
             raise
-        finally:
-            self._calls -= 1
-            self._bytes -= len(body)
-
-    async def _read(self, http: web.Request, body: bytearray) -> None:
-        """Counts it as it arrives, so that uploads that overlap cannot pass the limit together."""
-        while data := await http.content.readany():
-            body += data
-            self._bytes += len(data)
-            if len(body) > MAX_BODY_BYTES:
-                raise Refusal("too_large", TOO_LARGE)
-            if self._bytes - len(body) > MAX_BYTES_IN_FLIGHT:
-                raise Refusal("busy", f"calls in flight hold over {MAX_BYTES_IN_FLIGHT >> 20} MiB. Try again.")
 
     def _refused(self, refusal: Refusal, episode_id: str | None) -> None:
         self.metrics.ended(refusal.kind)
@@ -86,7 +69,8 @@ class ModelRoutes:
 
     async def _call(self, http: web.Request, exchange: Exchange, episode_id: str | None) -> web.StreamResponse:
         request, began = exchange.request, time.monotonic()
-        if http.headers.get("X-Stainless-Retry-Count", "0") != "0":  # the openai and anthropic SDKs send it
+        # The openai and anthropic SDKs send this header. After a 429, it need not mean that a reply was lost.
+        if http.headers.get("X-Stainless-Retry-Count", "0") != "0" and not self._limits.refused_lately:
             request = replace(request, repeated=True)
         kind = exchange.stream_type if request.stream else "application/json"
         headers = {"Cache-Control": "no-cache", "Content-Type": kind}

@@ -13,7 +13,8 @@ from rolltap.gateway.admin import AdminRoutes
 from rolltap.gateway.calls import Gateway
 from rolltap.gateway.dialects.registry import likeliest_dialect
 from rolltap.gateway.engines.base import HostedEngine
-from rolltap.gateway.model_routes import DIALECT, MAX_BODY_BYTES, TOO_LARGE, ModelRoutes
+from rolltap.gateway.limits import MAX_BODY_BYTES, TOO_LARGE
+from rolltap.gateway.model_routes import DIALECT, ModelRoutes
 from rolltap.gateway.settings import MAX_CALLS
 from rolltap.gateway.types import Refusal
 from rolltap.traces.errors import RolltapError, describe

@@ -50,7 +50,7 @@ class EngineSettings(Settings):
         for parts in map(urlsplit, urls):
             if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
                 raise ValueError("expected an address such as http://127.0.0.1:8001")
-            if parts.username or parts.query or parts.fragment:
+            if "@" in parts.netloc or parts.query or parts.fragment:
                 raise ValueError("an address is shown and saved, so it takes no user, query or fragment")
         if len({url.rstrip("/").removesuffix("/v1") for url in urls}) < len(urls):
             raise ValueError("a server is listed twice")

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from pathlib import Path
 
 import aiohttp
@@ -10,6 +10,7 @@ from aiohttp import web
 
 from rolltap.harness.client import Endpoint
 from rolltap.sandbox.paths import scratch_folder
+from rolltap.traces.errors import describe
 
 _MODEL_ROUTE = re.compile(r"/v1(?:beta)?(?:/[\w:-][\w.:@-]*)+", re.ASCII)  # no segment starts with a dot
 # Lists of what may pass, since any other header could hold a key or name another episode.
@@ -21,14 +22,24 @@ def _only(names: Sequence[str], headers: Mapping[str, str]) -> dict[str, str]:
     return {name: headers[name] for name in names if name in headers}
 
 
+def _error(status: int, message: str) -> web.Response:
+    kind = "server_error" if status >= 500 else "invalid_request_error"
+    return web.json_response({"error": {"message": message, "type": kind}}, status=status)
+
+
 @asynccontextmanager
 async def bridge(endpoint: Endpoint) -> AsyncIterator[Path]:
     """It adds the episode's key itself, so no key enters the sandbox."""
 
     async def forward(request: web.BaseRequest) -> web.StreamResponse:
         if not _MODEL_ROUTE.fullmatch(request.path):
-            message = "only the model routes under /v1/ and /v1beta/ are open to an agent"
-            return web.json_response({"error": {"message": message, "type": "invalid_request_error"}}, status=404)
+            return _error(404, "only the model routes under /v1/ and /v1beta/ are open to an agent")
+        try:
+            return await relay(request)
+        except aiohttp.ClientError as error:
+            return _error(503, f"the gateway did not answer: {describe(error)}")
+
+    async def relay(request: web.BaseRequest) -> web.StreamResponse:
         if request.headers.get("Expect", "").lower() == "100-continue":
             await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         async with endpoint.http.request(
@@ -40,11 +51,14 @@ async def bridge(endpoint: Endpoint) -> AsyncIterator[Path]:
             allow_redirects=False,
         ) as upstream:
             response = web.StreamResponse(status=upstream.status, headers=_only(_HEADERS_OUT, upstream.headers))
-            with suppress(ConnectionError, aiohttp.ClientPayloadError):
+            try:
                 await response.prepare(request)
                 async for chunk in upstream.content.iter_any():
                     await response.write(chunk)
                 await response.write_eof()
+            except (ConnectionError, aiohttp.ClientError):
+                if request.transport:
+                    request.transport.abort()  # or the agent would take half a reply for a whole one
             return response
 
     # A compressed body passes as it is: the gateway unpacks it, within its own limits.

@@ -85,11 +85,13 @@ class GatewayClient:
             body["sampling"] = {key: value for key, value in msgspec.structs.asdict(sampling).items() if key != "stop"}
         if side_calls:
             body["side_calls"] = msgspec.to_builtins(side_calls)
-        opened = await self._post("/episodes", **body)
+        opened = await self._post("/episodes", ("episode_id", "base_url", "api_key"), **body)
         return Endpoint(self.http, opened["episode_id"], opened["base_url"], opened["api_key"])
 
     async def end(self, episode_id: str, status: EpisodeStatus, detail: str | None) -> Ended:
-        ended = await self._post(f"/episodes/{episode_id}/end", status=status, detail=detail)
+        ended = await self._post(
+            f"/episodes/{episode_id}/end", ("status", "detail", "calls"), status=status, detail=detail
+        )
         return Ended(ended["status"], ended["detail"], ended["calls"], ended.get("traces"))
 
     async def score(self, episode_id: str, score: Score) -> None:
@@ -99,7 +101,7 @@ class GatewayClient:
     async def publish(self, adapter: Path, version: int) -> None:
         await self._post("/weights", adapter=str(adapter.absolute()), version=version)
 
-    async def _post(self, path: str, **body: Any) -> Any:
+    async def _post(self, path: str, expected: Sequence[str] = (), /, **body: Any) -> Any:
         try:
             headers = {"Authorization": f"Bearer {self.admin_key}"}
             async with self.http.post(self.url + path, json=body, headers=headers) as response:
@@ -108,7 +110,7 @@ class GatewayClient:
             raise NoGateway(f"the gateway at {self.url} did not answer: {describe(error)}") from error
         try:
             answer = msgspec.json.decode(data)
-            if response.status == 200:
+            if response.status == 200 and all(key in answer for key in expected):
                 return answer
             message = answer["error"]["message"]
         except (ValueError, KeyError, TypeError):

@@ -109,6 +109,8 @@ class TraceReader:
                     yield from _read(path, [part for _, part in own], of_row, of_group)
                 except Damaged as damage:
                     self.problems[path] = str(damage)
+            if values is None and all(path.exists() for path in {path for path, _ in places}):
+                return  # a busy gateway always has a newer row, and a listing needs only those that moved
 
 
 def _read(

@@ -108,7 +108,9 @@ class Pool:
 
     async def load_adapter(self, path: Path, version: int) -> None:
         """Succeeds if any server takes it. The others get no calls until they have it too."""
-        weights = _Weights(path, version)
+        await asyncio.shield(self._publish(_Weights(path, version)))  # half done, it would leave the servers unlike
+
+    async def _publish(self, weights: _Weights) -> None:
         await self._usable(self._members)
         async with self._loading:
             up = [member for member in self._members if member.up]

@@ -77,7 +77,7 @@ async def _record(target: "GatewaySettings | str", command: list[str], preset: "
 
     async with AsyncExitStack() as stack:
         if isinstance(target, str):
-            url, key = target, os.environ.get("ROLLTAP_ADMIN_KEY", "")
+            url, key = target, os.environ.get("ROLLTAP_ADMIN_KEY", "").strip()
         else:
             from rolltap.gateway.process import gateway_process
 

@@ -41,7 +41,7 @@ def serve(
         "host": host,
         "port": port,
         "traces": traces,
-        "admin_key": os.environ.get("ROLLTAP_ADMIN_KEY") or None,
+        "admin_key": os.environ.get("ROLLTAP_ADMIN_KEY", "").strip() or None,
     }
     if max_calls is not None:
         options["max_calls"] = max_calls

@@ -85,11 +85,12 @@ async def test_calls_beyond_the_limit_are_told_to_come_back(codec_for, tmp_path)
         assert (await metrics(rig))["rolltap_calls_in_flight",] == 2
         gate.set()
         await held
-        assert (await rig.ask(HI)).message.content == "ok"
+        await rig.ask(HI, "a", extra_headers={"X-Stainless-Retry-Count": "1"})
+        assert [call.status for call in rig.trace("a").calls] == ["delivered"] * 2
 
 
 async def test_bodies_in_flight_are_bounded(rig, monkeypatch):
-    monkeypatch.setattr("rolltap.gateway.model_routes.MAX_BYTES_IN_FLIGHT", 500)
+    monkeypatch.setattr("rolltap.gateway.limits.MAX_BYTES", 500)
     rig.engine.script = [[gate := asyncio.Event(), 500, 2]]
     held = asyncio.create_task(rig.ask([user("word " * 200)]))
     await until(lambda: rig.engine.running)
@@ -154,7 +155,7 @@ async def test_health_follows_the_engine(rig):
 
 
 async def test_an_upload_counts_before_it_is_whole(rig, monkeypatch):
-    monkeypatch.setattr("rolltap.gateway.model_routes.MAX_BYTES_IN_FLIGHT", 500)
+    monkeypatch.setattr("rolltap.gateway.limits.MAX_BYTES", 500)
     head = b"POST %s HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9000\r\n\r\n" % CHAT.encode()
     _, writer = await raw_request(rig, head + b" " * 1000)
     while not (await metrics(rig))["rolltap_calls_in_flight",]:
@@ -165,11 +166,11 @@ async def test_an_upload_counts_before_it_is_whole(rig, monkeypatch):
 
 
 async def test_one_episode_cannot_take_every_place(rig, monkeypatch):
-    monkeypatch.setattr("rolltap.gateway.calls.MAX_EPISODE_CALLS", 1)
+    monkeypatch.setattr("rolltap.gateway.limits.MAX_EPISODE_CALLS", 1)
     rig.engine.script = [[gate := asyncio.Event(), 500, 2]]
     held = asyncio.create_task(rig.ask(HI))
     await until(lambda: rig.engine.running)
-    with pytest.raises(openai.RateLimitError, match="episode e1"):
+    with pytest.raises(openai.RateLimitError, match="this episode"):
         await rig.ask(HI)
     await rig.ask(HI, "another")
     gate.set()

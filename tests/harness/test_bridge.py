@@ -63,3 +63,23 @@ async def test_no_other_route_leaves_the_bridge(agent, seen):
     routes += ["/v1/a%2f..%2f..%2fx", "/v1/a%3fkey=k", "/v1betax/models", "/e/other/v1beta/models"]
     assert [(await agent(route)).status for route in routes] == [404] * len(routes)
     assert not seen
+
+
+@pytest.mark.parametrize("begun", [False, True])
+async def test_a_gateway_that_dies_never_looks_like_a_whole_reply(begun):
+    async def dying(request):
+        response = web.StreamResponse()
+        if begun:
+            await response.prepare(request)
+            await response.write(b"data: half")
+        request.transport.close()
+        return response
+
+    async with (
+        RawTestServer(dying) as server,
+        aiohttp.ClientSession() as http,
+        bridge(Endpoint(http, "own", str(server.make_url("/e/own/v1")), "own-key")) as path,
+        aiohttp.ClientSession(connector=aiohttp.UnixConnector(str(path))) as agent,
+    ):
+        with pytest.raises(aiohttp.ClientError, match=None if begun else "503"):
+            await (await agent.post("http://bridge/v1/responses", raise_for_status=True)).read()
