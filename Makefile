@@ -28,7 +28,7 @@ train: setup ## Train, and report held-out success. CONFIG=FILE takes your own; 
 	$(BIN)/rolltap train '$(CONFIG)' $(ARGS)
 
 test: setup ## Run the tests. ARGS goes to pytest, as in ARGS='-m "not model"'
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
 
 build/peers/complete: benchmarks/gateway/peers.txt
 	test -x build/peers/bin/pip || $(PYTHON) -m venv build/peers

@@ -15,6 +15,14 @@ settings.register_profile("quick", derandomize=True, deadline=None, max_examples
 settings.load_profile("quick")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One worker takes all the tests that run a model, so that only one model is in memory at a time."""
+    for item in items:
+        if item.get_closest_marker("model") or item.get_closest_marker("outside"):
+            item.add_marker(pytest.mark.xdist_group("model"))
+
+
 @pytest.fixture(scope="session")
 def codec_for():
     return functools.cache(lambda template: Codec(files_with_template(template)))
