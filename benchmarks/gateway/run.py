@@ -27,6 +27,7 @@ CLIENTS = 16
 SECONDS = 15  # at least, for each figure of cost
 PROGRAMS = ("relay", "rolltap", "rllm", "litellm", "litellm_ids")  # the last asks for ids and log-probabilities
 MODES = {"whole": (False, 0.0), "streamed": (True, 0.0), "paced": (True, 0.01)}  # streamed? seconds between tokens
+COMPARED = {"whole": PROGRAMS, "streamed": PROGRAMS[:4], "paced": PROGRAMS[:3]}  # LiteLLM takes minutes to stream
 RESULTS = Path("build/bench.json")
 
 Figures = Iterator[tuple[str, float]]
@@ -76,7 +77,7 @@ def cost(engine: Server, model: str) -> Figures:
     added = [f"added ms, {at}" for at in ("p50", "p99", f"p50 of {CLIENTS}", f"p99 of {CLIENTS}")]
     table("reply", "program", "calls", "kB", "prompt ids", "CPU ms", *added)
     idle_exit = {}
-    for name in PROGRAMS:
+    for name in PROGRAMS[:4]:
         with started(name, model, engine.root) as server:
             uvloop.run(Load(server.url, False).run(1, turns=2))
             before = server.cpu_seconds()
@@ -86,7 +87,7 @@ def cost(engine: Server, model: str) -> Figures:
         uvloop.run(pace(engine, seconds=gap))
         counts, cpu = [CLIENTS] if gap else [1, CLIENTS], {}
         direct = [uvloop.run(sustained(engine.url, stream, clients, 3)) for clients in counts]
-        for name in PROGRAMS:
+        for name in COMPARED[mode]:
             with started(name, model, engine.root) as server:
                 warm = uvloop.run(Load(server.url, stream).run(CLIENTS, turns=1))
                 alone = [] if gap else [uvloop.run(sustained(server.url, stream, 1, 5))]
@@ -94,7 +95,7 @@ def cost(engine: Server, model: str) -> Figures:
                 load = uvloop.run(sustained(server.url, stream, CLIENTS, SECONDS))
                 server.stop()
                 calls = len(load.seconds)
-                cpu[name] = 1000 * (server.cpu_seconds() - before - idle_exit[name]) / calls
+                cpu[name] = 1000 * (server.cpu_seconds() - before - idle_exit[name.removesuffix("_ids")]) / calls
                 ids = recorded(name, server, sum(len(part.seconds) for part in (warm, *alone, load)))
             waits = [
                 1000 * (quantiles(ours.seconds, n=100)[at] - quantiles(floor.seconds, n=100)[at])
@@ -104,7 +105,7 @@ def cost(engine: Server, model: str) -> Figures:
             size = round(load.sent / calls / 1000)
             row(mode, name, calls, size, round(ids) or "", cpu[name], *[""] * (4 - len(waits)), *waits)
             yield f"{mode}_cpu_ms_{name}", cpu[name]
-        for peer in PROGRAMS[2:]:
+        for peer in COMPARED[mode][2:]:
             yield f"{mode}_cpu_vs_{peer}", cpu[peer] / cpu["rolltap"]
     uvloop.run(pace(engine))
 
