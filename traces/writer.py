@@ -112,16 +112,12 @@ class TraceWriter:
         return future
 
     def mark(self) -> int:
-        """A moment to ask about later. Take it before reading an episode. Like the two below, for the event loop."""
+        """A moment to ask about later. Take it before reading an episode. Like the next, for the event loop."""
         return self._neighbours.mark()
 
     def changed_elsewhere(self, episode_id: str, mark: int) -> bool:
         """Has another writer added a call or an episode row to it since the mark? A yes may be mistaken, a no never."""
         return self._neighbours.changed(episode_id, mark)
-
-    def alone(self, mark: int) -> bool:
-        """True if no other writer has added a call or an episode row since the mark."""
-        return self._neighbours.mark() == mark
 
     async def close(self) -> None:
         if self._closed:

@@ -8,11 +8,18 @@ import pytest
 from anthropic.lib.streaming._messages import accumulate_event
 from hypothesis import given, settings
 
-from exchanges import SCHEMA, assert_one_exact_chain, call_text, damaged, replies, tool_conversation
+from exchanges import (
+    SCHEMA,
+    assert_one_exact_chain,
+    assert_parsed_or_refused,
+    call_text,
+    damaged,
+    replies,
+    tool_conversation,
+)
 from rolltap.gateway.dialects.anthropic import AnthropicDialect
 from rolltap.gateway.dialects.base import Route
 from rolltap.gateway.engines.base import EngineError
-from rolltap.gateway.types import Refusal
 from rolltap.traces.samples import samples
 from rolltap.traces.types import Image, Message, ToolCall
 from scripted import MODEL, assistant, running, until, user
@@ -315,12 +322,7 @@ _FULL = {
 @settings(max_examples=600)
 @given(damaged(_FULL))
 def test_any_body_parses_or_is_refused(body):
-    try:
-        request = exchange(**body).request
-    except Refusal as refusal:
-        assert refusal.status == 400
-    else:
-        assert request.messages and all(isinstance(message.content, str) for message in request.messages)
+    assert_parsed_or_refused(exchange, body)
 
 
 @given(replies())

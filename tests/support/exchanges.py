@@ -4,7 +4,7 @@ import copy
 
 from hypothesis import strategies as st
 
-from rolltap.gateway.types import Delta, Finished, Reasoning, Started, Text
+from rolltap.gateway.types import Delta, Finished, Reasoning, Refusal, Started, Text
 from rolltap.traces.samples import samples
 from rolltap.traces.types import Call, Message, ToolCall
 
@@ -16,6 +16,15 @@ def call_text(name, path, template="smollm2"):
     if template == "qwen3_coder":
         return f"<tool_call>\n<function={name}>\n<parameter=path>\n{path}\n</parameter>\n</function>\n</tool_call>"
     return f'<tool_call>\n{{"name": "{name}", "arguments": {{"path":  "{path}"}}}}\n</tool_call>'
+
+
+def assert_parsed_or_refused(exchange, body):
+    try:
+        request = exchange(**body).request
+    except Refusal as refusal:
+        assert refusal.status == 400
+    else:
+        assert request.messages and all(isinstance(message.content, str) for message in request.messages)
 
 
 def tool_conversation(rig, template):

@@ -95,12 +95,12 @@ async def test_a_writer_learns_of_just_the_episodes_that_others_add_to(tmp_path)
     await writer.append([call("a")])
     await writer.append([call("a")])
     await other.append([Score(episode_id="a")])
-    assert writer.alone(mark) and not writer.changed_elsewhere("a", mark)
+    assert writer.mark() == mark and not writer.changed_elsewhere("a", mark)
     await other.append([call("b")])
     await other.append([Episode(episode_id="c", status="done")])
     await other.close()  # its last rows are read from a journal that has been deleted
     assert [writer.changed_elsewhere(key, mark) for key in "abc"] == [False, True, True]
-    assert not writer.alone(mark) and not writer.changed_elsewhere("b", writer.mark())
+    assert writer.mark() > mark and not writer.changed_elsewhere("b", writer.mark())
     await writer.close()
     assert not os.listdir(tmp_path / "journal")
 
