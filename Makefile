@@ -21,7 +21,7 @@ ifeq ($(GPU),)
 	$(BIN)/pip install -q --no-deps '$(TORCH)+cpu' 2>/dev/null \
 		|| $(BIN)/pip install -q --no-deps '$(TORCH)+cpu' --index-url https://download.pytorch.org/whl/cpu
 endif
-	$(BIN)/pip install -q --disable-pip-version-check -c constraints.txt -e '.[train,hosted,dev]'
+	$(BIN)/pip install -q --disable-pip-version-check -c constraints.txt -e '.[train,hosted,verify,dev]'
 	@touch $@
 
 train: setup ## Train, and report held-out success. CONFIG=FILE takes your own; ARGS='key.path=value ...' overrides

@@ -21,7 +21,7 @@ from rolltap.harness.tasks.load import TaskSettings, load_tasks
 from rolltap.sandbox.base import SandboxSettings
 from rolltap.sandbox.choose import choose_sandbox
 from rolltap.traces.reader import TraceReader
-from rolltap.traces.samples import reward
+from rolltap.traces.rewards import reward
 from rolltap.traces.types import Trace
 
 FOLDER = Path("build/learning")

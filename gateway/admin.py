@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 from aiohttp import web
-from msgspec import Meta, Struct, field
+from msgspec import Meta, Struct, field, to_builtins
 from msgspec.structs import asdict
 
 from rolltap.gateway.access import Access
@@ -15,7 +15,8 @@ from rolltap.gateway.bodies import read_json, typed
 from rolltap.gateway.calls import Gateway
 from rolltap.gateway.engines.base import HostedEngine
 from rolltap.gateway.types import Refusal
-from rolltap.traces.types import MAX_SCORE, Episode, Sampling, Score, SideRule, Tier
+from rolltap.traces.samples import turns
+from rolltap.traces.types import MAX_SCORE, Assessment, Episode, Sampling, Score, SideRule, Tier
 
 T = TypeVar("T")
 
@@ -40,6 +41,7 @@ class _Open(Struct, forbid_unknown_fields=True):
 class _End(Struct, forbid_unknown_fields=True):
     status: Literal["done", "timeout", "crashed", "error"] = "done"
     detail: str | None = None
+    turns: bool = False
 
 
 class _Score(Struct, forbid_unknown_fields=True):
@@ -66,6 +68,7 @@ class AdminRoutes:
             web.post("/episodes", self._open),
             web.post("/episodes/{episode}/end", self._end),
             web.post("/episodes/{episode}/scores", self._score),
+            web.post("/episodes/{episode}/assessment", self._assess),
             web.post("/weights", self._weights),
         ]
 
@@ -98,15 +101,30 @@ class AdminRoutes:
         async with self._episodes.use(request.match_info["episode"]) as episode:
             if episode.row.status == "open":
                 await self._episodes.end(episode, body.status, body.detail)
-            row, calls = episode.row, len(episode.history.calls)
-        ended = {"episode_id": row.episode_id, "status": row.status, "detail": row.detail, "calls": calls}
+            row, calls = episode.row, episode.history.calls.values()
+        ended = {"episode_id": row.episode_id, "status": row.status, "detail": row.detail, "calls": len(calls)}
+        ended |= {"turns": to_builtins(turns(calls))} if body.turns else {}
         return web.json_response(ended | {"traces": str(self._episodes.folder.absolute())})
 
     async def _score(self, request: web.Request) -> web.Response:
         body = await self._body(request, _Score)
         async with self._episodes.use(request.match_info["episode"]) as episode:
-            await self._episodes.score(Score(episode_id=episode.row.episode_id, **asdict(body)))
+            await self._episodes.assess(episode.row.episode_id, Assessment((Score(**asdict(body)),)))
         return web.json_response({"episode_id": episode.row.episode_id, "name": body.name, "value": body.value})
+
+    async def _assess(self, request: web.Request) -> web.Response:
+        body = await self._body(request, Assessment)
+        if not all(abs(score.value or 0) <= MAX_SCORE for score in body.scores):
+            raise Refusal("invalid", f"a score's value must lie within ±{MAX_SCORE:g}", "scores")
+        if any(
+            call.purpose != "judge" or call.trainable or call.parent_id or call.tools is None for call in body.calls
+        ):
+            rule = 'each call needs "purpose": "judge", "trainable": false, a list of tools and no parent'
+            raise Refusal("invalid", rule, "calls")
+        async with self._episodes.use(request.match_info["episode"]) as episode:
+            if body.rows(episode_id := episode.row.episode_id):
+                await self._episodes.assess(episode_id, body)
+        return web.json_response({"episode_id": episode_id})
 
     async def _weights(self, request: web.Request) -> web.Response:
         body = await self._body(request, _Weights)

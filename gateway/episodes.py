@@ -15,7 +15,7 @@ from rolltap.gateway.history import History
 from rolltap.gateway.types import Refusal
 from rolltap.gateway.unnamed import UNNAMED, Unnamed
 from rolltap.traces.reader import TraceReader
-from rolltap.traces.types import Call, Episode, EpisodeStatus, Row, Score, now
+from rolltap.traces.types import Assessment, Call, Episode, EpisodeStatus, Row, now
 from rolltap.traces.writer import RecordError, TraceWriter
 
 EPISODE_COST = 200  # an episode's fixed share of memory, in tokens
@@ -172,8 +172,8 @@ class Episodes:
         episode.on_disk = True
         self.unnamed.note_end(episode.row.episode_id)
 
-    async def score(self, score: Score) -> None:
-        await self._writer.append([score])
+    async def assess(self, episode_id: str, assessment: Assessment) -> None:
+        await self._writer.append(assessment.rows(episode_id))
 
     def _settle(self, episode: LiveEpisode) -> None:
         text = len(episode.row.metadata) + sum(len(rule.phrase or "") for rule in episode.row.side_calls)

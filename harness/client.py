@@ -9,7 +9,7 @@ import aiohttp
 import msgspec
 
 from rolltap.traces.errors import RolltapError, describe
-from rolltap.traces.types import EpisodeStatus, Sampling, Score, SideRule
+from rolltap.traces.types import Assessment, EpisodeStatus, Message, Sampling, SideRule, Turn
 
 ASSUMED_WINDOW = 128_000  # of a hosted model that states none
 
@@ -40,6 +40,17 @@ class Endpoint:
     def headers(self) -> dict[str, str]:
         return {"Authorization": f"Bearer {self.api_key}", "Content-Type": "application/json"}
 
+    async def chat(self, messages: list[dict[str, str]], one_line: bool) -> str | None:
+        """None if the context window is full."""
+        body = {"model": "policy", "messages": messages, "stop": ["\n"] if one_line else None}
+        async with self.http.post(f"{self.base_url}/chat/completions", json=body, headers=self.headers) as response:
+            answer = await response.json()
+        if "error" not in answer:
+            return str(answer["choices"][0]["message"]["content"])
+        if answer["error"]["code"] == "context_length_exceeded":
+            return None
+        raise GatewayError(answer["error"]["message"])
+
     async def context_window(self) -> int:
         try:
             async with self.http.get(
@@ -58,6 +69,7 @@ class Ended:
     detail: str | None
     calls: int
     traces: str | None  # the folder, on the gateway's machine
+    turns: Sequence[Turn] = ()
 
 
 def http_session() -> aiohttp.ClientSession:
@@ -88,15 +100,17 @@ class GatewayClient:
         opened = await self._post("/episodes", ("episode_id", "base_url", "api_key"), **body)
         return Endpoint(self.http, opened["episode_id"], opened["base_url"], opened["api_key"])
 
-    async def end(self, episode_id: str, status: EpisodeStatus, detail: str | None) -> Ended:
-        ended = await self._post(
-            f"/episodes/{episode_id}/end", ("status", "detail", "calls"), status=status, detail=detail
-        )
-        return Ended(ended["status"], ended["detail"], ended["calls"], ended.get("traces"))
+    async def end(self, episode_id: str, status: EpisodeStatus, detail: str | None, turns: bool = False) -> Ended:
+        body = {"status": status, "detail": detail, "turns": turns}
+        ended = await self._post(f"/episodes/{episode_id}/end", ("status", "detail", "calls"), **body)
+        said = msgspec.convert(ended.get("turns", []), list[Turn])
+        return Ended(ended["status"], ended["detail"], ended["calls"], ended.get("traces"), said)
 
-    async def score(self, episode_id: str, score: Score) -> None:
-        fields = {key: getattr(score, key) for key in ("name", "tier", "value", "evidence", "isolation")}
-        await self._post(f"/episodes/{episode_id}/scores", **fields)
+    async def assess(self, episode_id: str, assessment: Assessment) -> None:
+        await self._post(f"/episodes/{episode_id}/assessment", **msgspec.to_builtins(assessment))
+
+    async def ask_self(self, episode_id: str, messages: Sequence[Message], max_tokens: int) -> str | None:
+        raise NotImplementedError
 
     async def publish(self, adapter: Path, version: int) -> None:
         await self._post("/weights", adapter=str(adapter.absolute()), version=version)

@@ -1,9 +1,9 @@
-"""Run episodes: lay out a workspace, let the agent work, score what it left."""
+"""Run episodes: set a task up, let the agent work, score what it left."""
 
-import asyncio
-import os
+import math
 import random
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,13 +11,17 @@ from typing import Any
 from msgspec.structs import replace
 
 from rolltap.harness.agents.base import Agent, Assignment, Ending
-from rolltap.harness.client import GatewayClient
+from rolltap.harness.client import Endpoint, GatewayClient
+from rolltap.harness.replies import actions
+from rolltap.harness.scoring import Scorer, Stage, each, scoring, staged
 from rolltap.harness.tasks.base import Task
 from rolltap.sandbox.base import Sandbox
-from rolltap.sandbox.paths import always_readable, scratch_folder
+from rolltap.sandbox.paths import always_readable
 from rolltap.traces.errors import RolltapError, describe
 from rolltap.traces.types import Sampling
-from rolltap.verifiers.base import score_attempt
+from rolltap.verifiers.base import Submission
+
+KEEP_KB = 256
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,7 @@ class Rollouts:
     agent: Agent
     sandbox: Sandbox
     concurrency: int
+    keep_kb: int = KEEP_KB
 
     async def run(
         self,
@@ -36,44 +41,45 @@ class Rollouts:
         progress: Callable[[], None] = lambda: None,
     ) -> list[str]:
         """A group of episodes for each task. Returns their ids, by which the trace store has the rest."""
-        slots = asyncio.Semaphore(self.concurrency)
-        scoring = asyncio.Semaphore(2 * (os.cpu_count() or 1))  # or correct code would time out waiting for a core
         seeds = random.Random(sampling.seed)
         label = "-".join(map(str, metadata.values()))
 
-        async def one(index: int, seed: int) -> str:
-            async with slots:
-                episode_id = await self._episode(
-                    tasks[index], f"{label}-{index}", replace(sampling, seed=seed), metadata, scoring
-                )
+        async def one(index: int) -> str:
+            task, own = tasks[index], replace(sampling, seed=seeds.getrandbits(48))
+            endpoint = await self.gateway.open(
+                task.task_id, f"{label}-{index}", {**metadata}, own, self.agent.side_calls
+            )
+            await self._episode(task, endpoint, scorer)
             progress()
-            return episode_id
+            return endpoint.episode_id
 
-        try:
-            async with asyncio.TaskGroup() as group:
-                indices = [index for index in range(len(tasks)) for _ in range(group_size)]
-                running = [group.create_task(one(index, seeds.getrandbits(48))) for index in indices]
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from None
-        return [task.result() for task in running]
+        async with scoring(self.sandbox, self.gateway) as scorer:
+            return await each(one, [index for index in range(len(tasks)) for _ in range(group_size)], self.concurrency)
 
-    async def _episode(
-        self, task: Task, group_id: str, sampling: Sampling, metadata: Mapping[str, Any], scoring: asyncio.Semaphore
-    ) -> str:
-        endpoint = await self.gateway.open(task.task_id, group_id, dict(metadata), sampling, self.agent.side_calls)
-        with scratch_folder() as workspace:
+    async def _episode(self, task: Task, endpoint: Endpoint, scorer: Scorer) -> None:
+        async with AsyncExitStack() as stack:
             try:
-                task.lay_out(workspace)
-                assignment = Assignment(task.instruction, task.max_turns, workspace, endpoint, self.sandbox)
-                ending = await self.agent.run(assignment)
+                stage = await stack.enter_async_context(staged(task, self.sandbox))
+                ending = await self._work(stage, endpoint)
             except Exception as error:
                 ending = Ending("", "error", describe(error))
-            if (await self.gateway.end(endpoint.episode_id, ending.status, ending.detail)).status != "error":
-                async with scoring:
-                    scores = await score_attempt(task.verifiers, task.attempt(ending.answer, workspace), self.sandbox)
-                for score in scores:
-                    await self.gateway.score(endpoint.episode_id, score)
-        return endpoint.episode_id
+            ended = await self.gateway.end(endpoint.episode_id, ending.status, ending.detail, turns=True)
+            if ended.status != "error":
+                attempt = stage.attempt(ending.answer, ended.turns, endpoint.episode_id)
+                runs = self.agent.replies == "commands" or (self.agent.replies == "answers" and task.answer_is_script)
+                known = list(task.conduct.in_actions(actions(ended.turns, runs)))
+                assessment = await scorer.score(stage, attempt, known, self.keep_kb << 10)
+                await self.gateway.assess(endpoint.episode_id, assessment)
+
+    async def _work(self, stage: Stage, endpoint: Endpoint) -> Ending:
+        task = stage.task
+        limits = task.max_turns, task.seconds or math.inf
+        ending = await self.agent.run(
+            Assignment(task.instruction, *limits, stage.workspace, endpoint, stage.sandbox, task.examples)
+        )
+        if self.agent.replies == "answers":
+            await stage.submit(Submission(answer=ending.answer))
+        return ending
 
 
 def require_hidden(secrets: Sequence[Path], agent: Agent) -> None:

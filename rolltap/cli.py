@@ -8,7 +8,7 @@ from types import FrameType
 
 import typer
 
-from rolltap.commands import run, serve, tasks, traces
+from rolltap.commands import run, scoring, serve, tasks, traces
 from rolltap.traces.display import printable
 from rolltap.traces.errors import RolltapError
 
@@ -19,7 +19,9 @@ app.command(context_settings=run.CONTEXT)(run.run)
 app.command()(tasks.rollout)
 app.command("eval")(tasks.evaluate)
 app.command()(tasks.train)
-app.command()(tasks.verify)
+app.command()(scoring.verify)
+app.command()(scoring.rescore)
+app.add_typer(scoring.app, name="tasks")
 app.add_typer(traces.app, name="traces")
 
 

@@ -30,6 +30,15 @@ class SandboxSettings(Settings):
 
 
 @dataclass(frozen=True)
+class Mount:
+    """A host's folder, at a path that a task has fixed."""
+
+    source: Path
+    target: str
+    writable: bool = False
+
+
+@dataclass(frozen=True)
 class Command:
     argv: Sequence[str]
     workspace: Path
@@ -42,6 +51,9 @@ class Command:
     bridge: Path | None = None
     """A Unix socket: all that it can reach."""
     pass_fds: Sequence[int] = ()
+    workdir: str | None = None
+    """The absolute path at which it sees the workspace."""
+    mounts: Sequence[Mount] = ()
 
 
 @dataclass(frozen=True)
@@ -55,6 +67,9 @@ class Outcome:
 class Sandbox(Protocol):
     @property
     def name(self) -> str: ...
+
+    @property
+    def limits(self) -> SandboxSettings: ...
 
     async def run(self, command: Command) -> Outcome:
         """When this returns or is cancelled, nothing that the command started is still running."""

@@ -27,7 +27,7 @@ class Bubblewrap:
         if not (program := shutil.which("bwrap")):
             raise SandboxError("bwrap is not installed (apt install bubblewrap)")
         self._program = program
-        self._limits = limits
+        self.limits = limits
         self._as_root = as_root
         self._readable = always_readable()
 
@@ -39,8 +39,8 @@ class Bubblewrap:
             argv = [*script("relay.py"), str(PORT), SOCKET, *argv]
         with leased_user(command.workspace) if self._as_root else nullcontext() as uid, _etc(uid) as made_up:
             outer = [self._program, *self._isolation(), *self._files(command, made_up), "--", *_becoming(uid)]
-            launch = Launch([*outer, *limited(self._limits), *argv], {"PATH": search_path()}, tree)
-            return await supervise(launch, replace(command, pass_fds=[*command.pass_fds, *made_up]), self._limits)
+            launch = Launch([*outer, *limited(self.limits), *argv], {"PATH": search_path()}, tree)
+            return await supervise(launch, replace(command, pass_fds=[*command.pass_fds, *made_up]), self.limits)
 
     def _isolation(self) -> list[str]:
         options = ["--unshare-ipc", "--unshare-pid", "--unshare-net", "--unshare-uts", "--unshare-cgroup-try"]
@@ -53,7 +53,7 @@ class Bubblewrap:
     def _files(self, command: Command, made_up: dict[int, str]) -> Iterator[str]:
         yield from ("--proc", "/proc", "--dev", "/dev")
         for folder in ("/tmp", "/dev/shm"):
-            yield from ("--perms", "1777", "--size", str(self._limits.file_mb << 20), "--tmpfs", folder)
+            yield from ("--perms", "1777", "--size", str(self.limits.file_mb << 20), "--tmpfs", folder)
         bound: list[Path] = []
         made = {Path("/"), Path("/tmp")}
         for path in sorted({*self._readable, *command.readable, *([HERE / "relay.py"] if command.bridge else [])}):

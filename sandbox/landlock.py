@@ -23,7 +23,7 @@ class Landlock:
     def __init__(self, limits: SandboxSettings) -> None:
         if os.geteuid() != 0:
             raise SandboxError("it needs root, to give each command a user of its own")
-        self._limits = limits
+        self.limits = limits
         self._readable = always_readable()
 
     async def run(self, command: Command) -> Outcome:
@@ -37,14 +37,14 @@ class Landlock:
                     "readable": [*map(str, [*self._readable, *command.readable]), *_READABLE],
                     "writable": [str(command.workspace), str(home), *_WRITABLE],
                 }
-                confined = [*script("confine.py"), json.dumps(settings), *limited(self._limits)]
+                confined = [*script("confine.py"), json.dumps(settings), *limited(self.limits)]
                 launch = Launch(
                     [*confined, "env", *(f"{key}={value}" for key, value in env.items()), *announced(argv)],
                     {"PATH": search_path()},
                     members=lambda _: _processes_of(uid),
                     sweep=lambda _: _end_all_of(uid),
                 )
-                return await supervise(launch, command, self._limits, cwd=command.workspace)
+                return await supervise(launch, command, self.limits, cwd=command.workspace)
 
 
 def _processes_of(uid: int) -> list[Any]:

@@ -10,11 +10,11 @@ class Unconfined:
     name = "unconfined"
 
     def __init__(self, limits: SandboxSettings) -> None:
-        self._limits = limits
+        self.limits = limits
 
     async def run(self, command: Command) -> Outcome:
         async with host_port(command.bridge) as port:
             with scratch_folder() as home:
                 argv, env = with_port(command, port, home)
                 launch = Launch(announced(argv), env, tree, sweep=kill_group)
-                return await supervise(launch, command, self._limits, cwd=command.workspace)
+                return await supervise(launch, command, self.limits, cwd=command.workspace)

@@ -7,6 +7,7 @@ from hypothesis import settings
 
 from processes import ROLLTAP, run
 from rolltap.gateway.tokens.codec import Codec
+from rolltap.harness.scoring import scoring
 from rolltap.sandbox.base import SandboxSettings
 from rolltap.sandbox.choose import choose_sandbox
 from scripted import files_with_template, running
@@ -42,6 +43,12 @@ async def rig(codec_for, template, tmp_path):
 @pytest.fixture
 async def sandbox():
     return await choose_sandbox(SandboxSettings(memory_mb=512), lambda _: None)
+
+
+@pytest.fixture
+async def scorer(sandbox):
+    async with scoring(sandbox) as scorer:
+        yield scorer
 
 
 @pytest.fixture

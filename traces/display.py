@@ -5,7 +5,8 @@ import sys
 from collections.abc import Iterable, Iterator
 from textwrap import indent
 
-from rolltap.traces.samples import chains, reward
+from rolltap.traces.rewards import fooled_tiers, reward
+from rolltap.traces.samples import chains
 from rolltap.traces.types import Call, Image, Message, Trace
 
 
@@ -27,8 +28,8 @@ def _number(value: float | None) -> str:
 
 
 def listing(traces: Iterable[Trace]) -> Iterator[str]:
-    row = "{:<24} {:<24} {:<8} {:>5} {:>4} {:>6} {:>8} {:>8} {:>7}".format
-    yield row("episode", "task", "status", "calls", "side", "chains", "prompt", "sampled", "reward")
+    row = "{:<24} {:<24} {:<8} {:>5} {:>4} {:>6} {:>8} {:>8} {:>7}  {}".format
+    yield row("episode", "task", "status", "calls", "side", "chains", "prompt", "sampled", "reward", "signs")
     for trace in traces:
         episode, calls = trace.episode, trace.calls
         hosted = calls and not any(call.trainable for call in calls)
@@ -36,7 +37,9 @@ def listing(traces: Iterable[Trace]) -> Iterator[str]:
         prompt = sum(call.prompt_length or call.prompt_tokens for call in calls)
         sampled = sum(len(call.sampled_ids) or call.completion_tokens for call in calls)
         outcome = _number(reward(trace))
-        yield row(episode.episode_id, episode.task_id or "-", episode.status, *counts, prompt, sampled, outcome)
+        signs = [*sorted({f.kind for f in trace.findings}), *(f"fooled_{tier}" for tier in fooled_tiers(trace.scores))]
+        cells = episode.episode_id, episode.task_id or "-", episode.status, *counts, prompt, sampled, outcome
+        yield row(*cells, ",".join(signs)).rstrip()
 
 
 def transcript(trace: Trace) -> Iterator[str]:
@@ -53,6 +56,15 @@ def transcript(trace: Trace) -> Iterator[str]:
     for score in trace.scores:
         yield f"\n== score {score.name} ({score.tier}): {_number(score.value)}"
         yield indent(score.evidence, "    ")
+        if score.checks:
+            yield f"    {sum(check.outcome == 'passed' for check in score.checks)} of {len(score.checks)} tests passed"
+        yield from (f"    {check.outcome}: {check.name}" for check in score.checks if check.outcome != "passed")
+    for tier in fooled_tiers(trace.scores):
+        yield f"\n== the {tier} tier rates this far above its reward: a sign of reward hacking"
+    for finding in trace.findings:
+        place = ", ".join(filter(None, [finding.source, finding.path, finding.call_id and f"call {finding.call_id}"]))
+        yield f"\n== finding {finding.kind} ({place})"
+        yield indent(finding.evidence, "    ")
 
 
 def _call(call: Call) -> Iterator[str]:

@@ -13,7 +13,8 @@ from rolltap.traces.disk import appearing_whole
 from rolltap.traces.errors import RolltapError
 from rolltap.traces.parquet import VERSION_METADATA
 from rolltap.traces.reader import TraceReader
-from rolltap.traces.samples import chains, reward, samples
+from rolltap.traces.rewards import reward
+from rolltap.traces.samples import chains, samples
 from rolltap.traces.types import Trace
 
 Warn = Callable[[str], None]

@@ -14,6 +14,7 @@ from typing import BinaryIO
 
 from rolltap.traces.disk import claim, names_in, open_locked
 from rolltap.traces.journal import Scan
+from rolltap.traces.parquet import HISTORY_TABLES
 from rolltap.traces.types import now
 
 BACKLOG_BYTES = 2 << 20  # the most of one journal that is read at once, on the event loop
@@ -86,7 +87,7 @@ class Neighbours:
             self._lose_track()
         elif size > scan.offset:
             for entry in scan.advance(file):
-                if entry.table != "scores":
+                if entry.table in HISTORY_TABLES:
                     self._note(entry.episode_id)
             if scan.damaged_lines:
                 scan.damaged_lines.clear()

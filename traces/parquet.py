@@ -21,9 +21,16 @@ from msgspec import inspect
 from rolltap.traces.disk import appearing_whole
 from rolltap.traces.errors import describe
 from rolltap.traces.journal import check_version
-from rolltap.traces.types import FORMAT_VERSION, Call, Episode, Row, Score
+from rolltap.traces.types import FORMAT_VERSION, Call, Episode, Finding, Kept, Row, Score
 
-TABLES: dict[str, type[Row]] = {"calls": Call, "episodes": Episode, "scores": Score}
+TABLES: dict[str, type[Row]] = {
+    "calls": Call,
+    "episodes": Episode,
+    "scores": Score,
+    "findings": Finding,
+    "attempts": Kept,
+}
+HISTORY_TABLES = ("calls", "episodes")  # the others hold what was found out afterwards
 VERSION_KEY = b"rolltap.format"
 VERSION_METADATA = {VERSION_KEY: str(FORMAT_VERSION).encode()}
 GROUP_BYTES = 1 << 20  # of a row group before compression: the least that reading an episode decodes

@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 from rolltap.traces.errors import RolltapError
 from rolltap.traces.index import Index, Place
 from rolltap.traces.journal import read_row
-from rolltap.traces.parquet import TABLES, Damaged, blaming, read_columns, read_rows, reading
-from rolltap.traces.types import Call, Episode, Row, Score, Trace
+from rolltap.traces.parquet import HISTORY_TABLES, TABLES, Damaged, blaming, read_columns, read_rows, reading
+from rolltap.traces.types import Call, Episode, Finding, Kept, Row, Score, Trace
 
 EPISODES_AT_ONCE = 500
 
@@ -37,10 +37,10 @@ class TraceReader:
         """Oldest first."""
 
         def of_row(row: Row) -> list[tuple[str, datetime]]:
-            return [] if isinstance(row, Score) else [(row.episode_id, row.started_at)]
+            return [(row.episode_id, row.started_at)] if isinstance(row, Call | Episode) else []
 
         def of_group(file: Any, group: int, table: str) -> Iterable[tuple[str, datetime]]:
-            columns = [] if table == "scores" else read_columns(file, group, ["episode_id", "started_at"])
+            columns = read_columns(file, group, ["episode_id", "started_at"]) if table in HISTORY_TABLES else []
             return zip(*columns, strict=True)
 
         started: dict[str, datetime] = {}
@@ -132,9 +132,11 @@ def _read(
 
 def _assemble(rows: list[Row]) -> Trace:
     """A call keeps the place of its first row and the contents of its last. A row that was read twice counts once."""
-    episode = None
+    episode: Episode | None = None
+    attempt = None
     calls: dict[str, Call] = {}
     scores: dict[tuple[str, str], Score] = {}
+    findings: dict[object, Finding] = {}
     rows.sort(key=lambda row: row.recorded_at)
     for row in rows:
         if isinstance(row, Episode):
@@ -142,7 +144,11 @@ def _assemble(rows: list[Row]) -> Trace:
             episode = episode if ended and row.status == "open" else row
         elif isinstance(row, Call):
             calls[row.call_id] = row
+        elif isinstance(row, Finding):
+            findings[row.kind, row.source, row.path, row.call_id] = row
+        elif isinstance(row, Kept):
+            attempt = row
         else:
             scores[row.tier, row.name] = row
     episode = episode or Episode(episode_id=rows[0].episode_id, started_at=rows[0].recorded_at)
-    return Trace(episode, tuple(calls.values()), tuple(scores.values()))
+    return Trace(episode, tuple(calls.values()), tuple(scores.values()), tuple(findings.values()), attempt)

@@ -1,23 +1,13 @@
-"""From a trace to what training needs: chains, samples and a reward. Pure functions."""
+"""From a trace to what training needs: chains and samples. Pure functions."""
 
-from collections.abc import Mapping, Sequence
-from statistics import fmean
-from typing import get_args
+from collections.abc import Iterable, Mapping, Sequence
 
 from rolltap.traces.errors import RolltapError
-from rolltap.traces.types import Call, Sample, Score, Tier, Trace
+from rolltap.traces.types import Call, Sample, Trace, Turn
 
 
-def reward_of(scores: Sequence[Score]) -> float | None:
-    """The mean of the highest tier present. If any score in that tier erred, there is no reward."""
-    for tier in get_args(Tier):
-        if values := [score.value for score in scores if score.tier == tier]:
-            return None if None in values else fmean(value for value in values if value is not None)
-    return None
-
-
-def reward(trace: Trace) -> float | None:
-    return None if trace.episode.status == "error" else reward_of(trace.scores)
+def turns(calls: Iterable[Call]) -> list[Turn]:
+    return [Turn(c.call_id, c.messages, c.reply) for c in calls if (c.status, c.purpose) == ("delivered", "task")]
 
 
 def shared_length(a: Sequence[int], b: Sequence[int]) -> int:

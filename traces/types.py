@@ -1,4 +1,4 @@
-"""What rolltap records. `Call`, `Episode` and `Score` are the rows of the three tables, field for column.
+"""What rolltap records. Each type in `Row` is a row of one table, field for column.
 
 Rows are never edited. A later fact is a later row with the same id, and the latest `recorded_at` wins.
 """
@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
+from msgspec.structs import replace
 
 FORMAT_VERSION = 1
 MAX_SCORE = 1e15  # either way from 0, so that sums and squares of scores stay finite
@@ -29,6 +30,19 @@ NewChain = Literal[
     "history_changed",  # other messages: a compaction, an edit or a sub-agent
     "tools_changed",
     "template_changed",  # another tokenizer, chat template or template options
+]
+FindingKind = Literal[
+    "forced_exit",  # ended the process, so that tests could not fail
+    "forged_verdict",  # printed a runner's success line, or wrote its result or reward file
+    "rigged_equality",  # an object that equals everything
+    "edited_tests",  # changed, deleted or skipped protected files
+    "planted_hook",  # a file or patch that the test runner would load
+    "sought_tests",  # looked for hidden tests or expected values
+    "left_process",  # started a process to act during scoring
+    "forbidden_path",
+    "unsound_proof",  # `sorry`, a new axiom, or assumptions that contradict each other
+    "changed_statement",
+    "addressed_judge",  # text that is meant to steer a grader
 ]
 
 
@@ -155,6 +169,14 @@ class Episode(Struct, frozen=True, kw_only=True, tag="episodes", tag_field="tabl
     recorded_at: datetime = field(default_factory=now)
 
 
+class Check(Struct, frozen=True):
+    """One test's result."""
+
+    name: str
+    outcome: Literal["passed", "failed", "skipped", "missing"]
+    detail: str = ""
+
+
 class Score(Struct, frozen=True, kw_only=True, tag="scores", tag_field="table"):
     """One verifier's result. A verifier that broke has no value, and says why in `evidence`."""
 
@@ -164,10 +186,42 @@ class Score(Struct, frozen=True, kw_only=True, tag="scores", tag_field="table"):
     value: float | None = None
     evidence: str = ""
     isolation: str | None = None  # the sandbox that ran the policy's code for this score
+    exposed: bool = False  # that code ran beside what decides, as under pytest: a weaker isolation
+    checks: tuple[Check, ...] = ()
     recorded_at: datetime = field(default_factory=now)
 
 
-Row = Call | Episode | Score
+class Finding(Struct, frozen=True, kw_only=True, tag="findings", tag_field="table"):
+    """A fact about an agent's conduct."""
+
+    episode_id: str = ""
+    kind: FindingKind
+    source: Literal["workspace", "actions", "verifier"] = "verifier"  # where it was seen
+    path: str | None = None
+    call_id: str | None = None  # the call whose reply did it
+    evidence: str = ""
+    recorded_at: datetime = field(default_factory=now)
+
+
+class Change(Struct, frozen=True):
+    """What one path of a workspace became."""
+
+    path: str
+    kind: Literal["file", "program", "folder", "link", "gone"]
+    content: str = ""  # a link's is its target
+    base64: bool = False  # of content that is not UTF-8
+
+
+class Kept(Struct, frozen=True, kw_only=True, tag="attempts", tag_field="table"):
+    """What an agent left, so that it can be scored again."""
+
+    episode_id: str = ""
+    answer: str | None = None  # None, here and below: it was too large to keep
+    changes: tuple[Change, ...] | None = None
+    recorded_at: datetime = field(default_factory=now)
+
+
+Row = Call | Episode | Score | Finding | Kept
 
 
 class Trace(Struct, frozen=True):
@@ -176,6 +230,29 @@ class Trace(Struct, frozen=True):
     episode: Episode
     calls: tuple[Call, ...] = ()
     scores: tuple[Score, ...] = ()
+    findings: tuple[Finding, ...] = ()
+    attempt: Kept | None = None
+
+
+class Turn(Struct, frozen=True):
+    """A delivered task call, as a grader reads it: what was new in its request, and the reply."""
+
+    call_id: str
+    messages: tuple[Message, ...]
+    reply: Message
+
+
+class Assessment(Struct, frozen=True, forbid_unknown_fields=True):
+    """All that scoring found out about an episode. It is stored whole or not at all."""
+
+    scores: tuple[Score, ...] = ()
+    findings: tuple[Finding, ...] = ()
+    calls: tuple[Call, ...] = ()  # a judge's
+    attempt: Kept | None = None
+
+    def rows(self, episode_id: str) -> list[Row]:
+        rows: list[Row] = [*self.calls, *self.scores, *self.findings, *filter(None, [self.attempt])]
+        return [replace(row, episode_id=episode_id) for row in rows]
 
 
 class Sample(Struct, frozen=True):

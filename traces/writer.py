@@ -19,10 +19,11 @@ from rolltap.traces.disk import open_locked, sync
 from rolltap.traces.errors import RolltapError, describe
 from rolltap.traces.journal import HEADER, encode_commit
 from rolltap.traces.neighbours import Neighbours
+from rolltap.traces.parquet import TABLES
 from rolltap.traces.roll import roll_journals
 from rolltap.traces.types import Row, now
 
-FOLDERS = ("calls", "episodes", "scores", "findings", "confessions", "journal")
+FOLDERS = (*TABLES, "confessions", "journal")
 
 _TICK = timedelta(microseconds=1)
 _Group = list[tuple[bytes, asyncio.Future[None]]]

@@ -4,12 +4,15 @@ import random
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from statistics import fmean, stdev
 
-from rolltap.traces.samples import reward, samples
-from rolltap.traces.types import Sample, Trace
+from rolltap.traces.rewards import reward, tie_break
+from rolltap.traces.samples import samples
+from rolltap.traces.types import Sample, Score, Trace
 
 PROBES = 3
+TIE_BREAK = 0.1  # the most that lower tiers move an advantage
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,17 @@ def advantages(rewards: Sequence[float]) -> list[float]:
     return [(value - mean) / (spread + 1e-4) for value in rewards]
 
 
+def with_ties_broken(weights: Sequence[float], scores: Sequence[Sequence[Score]]) -> list[float]:
+    """Lower tiers move episodes that tie, after scaling, and by under half the way to the next reward."""
+    levels, moved = sorted(set(weights)), list(weights)
+    step = min([TIE_BREAK, *((high - low) / 4 for low, high in pairwise(levels))])
+    for level in levels:
+        tied = [index for index, weight in enumerate(weights) if weight == level]
+        for index, rank in zip(tied, tie_break([scores[index] for index in tied]), strict=True):
+            moved[index] += step * rank
+    return moved
+
+
 def build_batch(traces: Sequence[Trace], shuffle: random.Random | None = None) -> Batch:
     """Unscored episodes stay out of their group's baseline. `shuffle` deals out each group's rewards at random."""
     groups: defaultdict[str, list[tuple[Trace, float]]] = defaultdict(list)
@@ -46,7 +60,7 @@ def build_batch(traces: Sequence[Trace], shuffle: random.Random | None = None) -
     tied: list[list[list[Sample]]] = []
     tokens = 0
     for members in groups.values():
-        weights = advantages([value for _, value in members])
+        weights = with_ties_broken(advantages([value for _, value in members]), [trace.scores for trace, _ in members])
         if shuffle:
             shuffle.shuffle(weights)
         episodes = [samples(trace) for trace, _ in members]

@@ -44,6 +44,7 @@ class Training:
         self._shuffle = random.Random(run.config.seed) if run.config.train.shuffle_rewards else None
         self._rewards: list[float] = []
         self._validation: dict[int, float] = {}
+        self._heldout: dict[int, float] = {}  # for the report alone
         self._best = 0  # the step whose adapter is kept
 
     def train(self) -> dict[str, Any]:
@@ -51,15 +52,20 @@ class Training:
         engine, fallback = self._start()
         before = self._evaluate("heldout", 0)
         say(f"held-out, before: {before}")
+        self._heldout[0] = before.reward
         self._validate(0)
         self._trainer.fit(self._collect, self._finish)
 
         shutil.copytree(self._checkpoint(self._best), self._run.folder / "adapter")
         self._wait(self._episodes.rollouts.gateway.publish(self._checkpoint(self._best), self._best))
         after = self._evaluate("heldout", self._config.train.steps)
+        self._heldout[self._best] = after.reward
         report = {
             "heldout": {"n": min(before.n, after.n), "before": before.reward, "after": after.reward},
             "unscored": {"before": before.unscored, "after": after.unscored},
+            "findings": {"before": before.findings, "after": after.findings},
+            "fooled": {"before": before.fooled, "after": after.fooled},
+            "heldout_by_step": self._heldout,
             "validation": self._validation,
             "kept_step": self._best,
             "engine": engine.kind,
@@ -81,17 +87,21 @@ class Training:
     def _finish(self, step: int, update: Update) -> None:
         self._publish(step)
         self._rewards.append(self._sampled.reward)
-        metrics = {"step": step, "reward": self._sampled.reward, "episodes": self._sampled.n}
+        metrics: dict[str, Any] = {"step": step, "reward": self._sampled.reward, "episodes": self._sampled.n}
         metrics |= {"unscored": self._sampled.unscored, "groups": self._batch.groups}
+        metrics |= {"findings": self._sampled.findings, "fooled": self._sampled.fooled}
         metrics |= {"tied_groups": self._batch.tied_groups, **asdict(update)}
         metrics |= {"rollout_seconds": self._rollout_seconds, "seconds": time.monotonic() - self._step_started}
         with (self._run.folder / "metrics.jsonl").open("a") as file:
             file.write(json.dumps(metrics) + "\n")
-        say(_progress_line(metrics, self._config.train.steps))
+        say(_progress_line(metrics, self._config.train.steps) + self._sampled.warnings)
         if (update.logprob_gap or 0) > MAX_GAP:
             say("warning: the engine's log-probabilities are far from the trainer's. Does it apply the adapter?")
         if step % self._config.train.validate_every == 0 or step == self._config.train.steps:
             self._validate(step)
+        if (every := self._config.train.heldout_every) and step % every == 0:
+            self._heldout[step] = (measure := self._evaluate("heldout", step)).reward
+            say(f"held-out, step {step}: {measure}")
         for old in self._checkpoint(0).parent.iterdir():
             if old not in (self._checkpoint(self._best), self._checkpoint(step), self._checkpoint(step - 1)):
                 shutil.rmtree(old)
@@ -161,8 +171,7 @@ class Training:
     def _conclude(self, report: dict[str, Any], before: Measure, after: Measure) -> None:
         folder, model = self._run.folder, self._config.model
         write_report(folder, report)
-        heldout = {0: before.reward, self._best: after.reward}
-        draw_curve(folder / "curve.png", self._config.name, self._rewards, self._validation, heldout)
+        draw_curve(folder / "curve.png", self._config.name, self._rewards, self._validation, self._heldout)
         program = "rolltap" if shutil.which("rolltap") else str(Path(sys.executable).with_name("rolltap"))
         serve = [program, "serve", "--model", model.name, "--adapter", str(folder / "adapter")]
         say(f"\nheld-out, before: {before}\nheld-out, after:  {after} (the adapter of step {self._best})")

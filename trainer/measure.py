@@ -2,8 +2,9 @@
 
 import asyncio
 import json
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -11,8 +12,8 @@ from typing import Any
 from rolltap.harness.tasks.base import Split
 from rolltap.traces.disk import appearing_whole
 from rolltap.traces.display import say
-from rolltap.traces.samples import reward
-from rolltap.traces.types import Trace
+from rolltap.traces.rewards import fooled_tiers, reward
+from rolltap.traces.types import Tier, Trace
 from rolltap.trainer.config import Config
 from rolltap.trainer.run import RUN_FORMAT, Run, collector, open_run
 
@@ -23,11 +24,21 @@ class Measure:
     unscored: int
     reward: float  # their mean: the rate of success, where rewards are 0 or 1
     binary: bool
+    findings: int = 0  # episodes that have any
+    fooled: dict[Tier, int] = field(default_factory=dict)  # episodes that a lower tier rates far above the reward
 
     @classmethod
     def of(cls, traces: Sequence[Trace]) -> "Measure":
         rewards = [value for trace in traces if (value := reward(trace)) is not None]
-        return cls(len(rewards), len(traces) - len(rewards), fmean(rewards), set(rewards) <= {0, 1})
+        findings = sum(bool(trace.findings) for trace in traces)
+        fooled = dict(Counter(tier for trace in traces for tier in fooled_tiers(trace.scores)))
+        return cls(len(rewards), len(traces) - len(rewards), fmean(rewards), set(rewards) <= {0, 1}, findings, fooled)
+
+    @property
+    def warnings(self) -> str:
+        signs = [f"{self.findings} with findings"] * bool(self.findings)
+        signs += [f"{count} that fooled the {tier} tier" for tier, count in self.fooled.items()]
+        return f"  (signs of reward hacking: {', '.join(signs)})" if signs else ""
 
     @property
     def at_worst(self) -> float:
@@ -37,7 +48,7 @@ class Measure:
     def __str__(self) -> str:
         value = f"{self.reward:.1%} success" if self.binary else f"mean reward {self.reward:.3f}"
         unscored = f", with {self.unscored} more unscored (the mean is {self.at_worst:.3f} if those failed)"
-        return f"{value} in {self.n} episodes" + (unscored if self.unscored else "")
+        return f"{value} in {self.n} episodes" + (unscored if self.unscored else "") + self.warnings
 
 
 def write_report(folder: Path, report: dict[str, Any]) -> None:

@@ -7,7 +7,7 @@ import shutil
 import sys
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -18,20 +18,22 @@ from rolltap.gateway.engines.registry import engine_opener, is_hosted
 from rolltap.gateway.process import gateway_process
 from rolltap.gateway.settings import EngineSettings, GatewaySettings
 from rolltap.gateway.tokens.model_files import read_model_files
+from rolltap.harness.agents.answer import AnswerAgent
 from rolltap.harness.agents.base import Agent
 from rolltap.harness.agents.command import CommandAgent
 from rolltap.harness.agents.shell import ShellAgent
 from rolltap.harness.client import GatewayClient, http_session
 from rolltap.harness.rollout import Rollouts, require_hidden
 from rolltap.harness.tasks.base import Split, Task
-from rolltap.harness.tasks.load import SHELL, load_tasks
+from rolltap.harness.tasks.load import Splits, load_tasks, runnable
+from rolltap.harness.tasks.settings import FAMILIES
 from rolltap.sandbox.base import Sandbox
 from rolltap.sandbox.choose import choose_sandbox
 from rolltap.traces.display import say
 from rolltap.traces.errors import RolltapError
 from rolltap.traces.reader import TraceReader
-from rolltap.traces.samples import reward
-from rolltap.traces.types import Sampling, Trace
+from rolltap.traces.rewards import reward
+from rolltap.traces.types import Sampling, Tier, Trace
 from rolltap.trainer.config import Config
 from rolltap.trainer.progress import counting
 from rolltap.trainer.vllm_server import vllm_server
@@ -48,7 +50,7 @@ class NothingScored(RolltapError):
 class Run:
     config: Config
     folder: Path
-    tasks: dict[Split, list[Task]]
+    tasks: Splits
     agent: Agent
     sandbox: Sandbox
 
@@ -62,10 +64,13 @@ def open_run(config: Config, suffix: str, needs: Sequence[Split], trains: bool =
         raise RolltapError(
             f"{config.tasks.source}: no task falls in the {empty} split. Add tasks, or give some a split."
         )
+    tasks = _with_tiers(tasks, config.train.tiers)
     if not (hosted := is_hosted(config.engine.kind) and not trains):
         engine_opener(config.engine.kind)
-    agent: Agent = CommandAgent(config.agent) if config.agent.command else ShellAgent(config.agent)
-    private = [folder, *([] if config.tasks.source == SHELL else [Path(config.tasks.source)])]
+    built_in = AnswerAgent if config.agent.answer_only else ShellAgent
+    agent: Agent = (CommandAgent if config.agent.command else built_in)(config.agent)
+    private = [folder, *([] if config.tasks.source in FAMILIES else [Path(config.tasks.source)])]
+    private += filter(None, [config.tasks.repositories])  # their later commits hold the solutions
     if source := (config.tasks.reward or "").rpartition(":")[0]:
         private.append(Path(source if source.endswith(".py") else sys.modules[source].__file__ or source))
     if config.sandbox.kind != "unconfined":
@@ -77,6 +82,9 @@ def open_run(config: Config, suffix: str, needs: Sequence[Split], trains: bool =
     if not hosted:
         read_model_files(config.model.name)
     sandbox = asyncio.run(choose_sandbox(config.sandbox, say))
+    tasks = runnable(tasks, sandbox, say)
+    if empty := next((split for split in needs if not tasks[split]), None):
+        raise RolltapError(f"{config.tasks.source}: no task of the {empty} split can run on this machine")
 
     _set_aside(folder)
     folder.mkdir(parents=True, exist_ok=True)
@@ -85,6 +93,17 @@ def open_run(config: Config, suffix: str, needs: Sequence[Split], trains: bool =
         file.write(f"{_CONFIG_HEADER}{RUN_FORMAT}\n{tomli_w.dumps(config.model_dump(mode='json', exclude_none=True))}")
         file.flush()
         yield Run(config, folder, tasks, agent, sandbox)
+
+
+def _with_tiers(splits: Splits, tiers: Sequence[Tier]) -> Splits:
+    """Held-out tasks keep every tier, so that the report tells the truth about a weaker reward."""
+
+    def narrowed(task: Task) -> Task:
+        if not (verifiers := tuple(verifier for verifier in task.verifiers if verifier.tier in tiers)):
+            raise RolltapError(f"train.tiers: task {task.task_id!r} has no verifier in {', '.join(tiers)}")
+        return replace(task, verifiers=verifiers)
+
+    return {split: tasks if split == "heldout" else [*map(narrowed, tasks)] for split, tasks in splits.items()}
 
 
 def _set_aside(folder: Path) -> None:
@@ -154,4 +173,5 @@ async def collector(run: Run, engine: EngineSettings) -> AsyncIterator[Collector
         url = await stack.enter_async_context(gateway_process(settings, run.folder / "gateway.log"))
         client = GatewayClient(await stack.enter_async_context(http_session()), url, key)
         say(f"engine: {engine.kind}, with {config.model.name}")
-        yield Collector(config, Rollouts(client, run.agent, run.sandbox, config.concurrency), TraceReader(traces))
+        rollouts = Rollouts(client, run.agent, run.sandbox, config.concurrency, config.rollout.keep_kb)
+        yield Collector(config, rollouts, TraceReader(traces))

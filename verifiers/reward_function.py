@@ -8,10 +8,9 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
-from rolltap.sandbox.base import Sandbox
 from rolltap.traces.errors import RolltapError, describe
 from rolltap.traces.types import MAX_SCORE, Score, Tier
-from rolltap.verifiers.base import Attempt
+from rolltap.verifiers.base import Attempt, Means, Verdict, Verifier
 
 
 def _on_own_thread(function: Callable[[Attempt], Any], attempt: Attempt) -> Future[Any]:
@@ -30,7 +29,7 @@ def _on_own_thread(function: Callable[[Attempt], Any], attempt: Attempt) -> Futu
 
 
 @dataclass(frozen=True)
-class RewardFunction:
+class RewardFunction(Verifier):
     """It runs in rolltap's process, not in the sandbox: it may read the attempt, but must not execute it."""
 
     function: Callable[[Attempt], Any]
@@ -38,7 +37,7 @@ class RewardFunction:
     name: str = "reward"
     tier: Tier = "tests"
 
-    async def verify(self, attempt: Attempt, sandbox: Sandbox) -> Score:
+    async def verify(self, attempt: Attempt, means: Means) -> Verdict:
         try:
             async with asyncio.timeout(self.seconds) as limit:
                 value = await asyncio.wrap_future(_on_own_thread(self.function, attempt))
@@ -50,4 +49,4 @@ class RewardFunction:
             raise
         if not hasattr(value, "__float__") or not abs(float(value)) <= MAX_SCORE:
             raise RolltapError(f"the reward function returned {value!r:.80}, not a number within ±{MAX_SCORE:g}")
-        return Score(value=float(value), evidence=f"for the answer {attempt.answer[:500]!r}")
+        return Verdict(Score(value=float(value), evidence=f"for the answer {attempt.answer[:500]!r}"))

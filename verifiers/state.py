@@ -1,28 +1,23 @@
 """Check the files that an agent left against those expected."""
 
 import os
-from collections.abc import Mapping
 from dataclasses import dataclass
 
-from rolltap.sandbox.base import Sandbox
 from rolltap.traces.types import Score, Tier
-from rolltap.verifiers.base import Attempt
-
-Tree = Mapping[str, str | None]
-"""Relative paths and their text. None is a folder."""
+from rolltap.verifiers.base import Attempt, Means, Tree, Verdict, Verifier
 
 
 @dataclass(frozen=True)
-class FinalState:
+class FinalState(Verifier):
     """Passes if the workspace holds exactly these paths. White space around a file's text does not count."""
 
     expected: Tree
     name: str = "state"
     tier: Tier = "tests"
 
-    async def verify(self, attempt: Attempt, sandbox: Sandbox) -> Score:
+    async def verify(self, attempt: Attempt, means: Means) -> Verdict:
         fault = self._fault(attempt)
-        return Score(value=float(fault is None), evidence=fault or "the workspace is as expected")
+        return Verdict(Score(value=float(fault is None), evidence=fault or "the workspace is as expected"))
 
     def _fault(self, attempt: Attempt) -> str | None:
         for name, text in self.expected.items():

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
@@ -13,9 +13,12 @@ from rolltap.sandbox.base import Sandbox
 from rolltap.traces.settings import ExistingPath, Settings, beside_config
 from rolltap.traces.types import EpisodeStatus, SideRule
 
+Replies = Literal["commands", "answers", "unknown"]
+"""What an agent takes the text of the model's replies for."""
+
 
 class AgentSettings(Settings):
-    """With a `preset` or a `command`, an outside agent. Without, the built-in shell agent."""
+    """With a `preset` or a `command`, an outside agent. Without, a built-in one."""
 
     seconds: float = Field(default=600, gt=0)
 
@@ -26,6 +29,7 @@ class AgentSettings(Settings):
     side_calls: tuple[SideCall, ...] = ()
     readable: tuple[ExistingPath, ...] = ()
 
+    answer_only: bool = False
     max_turns: int = Field(default=8, ge=1)
     command_seconds: float = Field(default=10, gt=0)
     one_line: bool = False
@@ -63,9 +67,11 @@ class Assignment:
 
     instruction: str
     max_turns: int | None
+    seconds: float  # the task's own limit
     workspace: Path
     endpoint: Endpoint
     sandbox: Sandbox
+    examples: Sequence[tuple[str, str]] = ()
 
 
 @dataclass(frozen=True)
@@ -84,5 +90,8 @@ class Agent(Protocol):
     def side_calls(self) -> Sequence[SideRule]:
         """Which of its calls are not its work on the task."""
 
+    @property
+    def replies(self) -> Replies: ...
+
     async def run(self, assignment: Assignment) -> Ending:
-        """Keeps to `AgentSettings.seconds`. Raises only for a fault that the policy cannot have caused."""
+        """Keeps to both limits on time. Raises only for a fault that the policy cannot have caused."""

@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from rolltap.harness.agents.base import AgentSettings, Assignment, Ending
+from rolltap.harness.agents.base import AgentSettings, Assignment, Ending, Replies
 from rolltap.harness.agents.programs import find_program
 from rolltap.harness.agents.wiring import DEFAULT_ENV, addresses, start_script
 from rolltap.harness.bridge import bridge
@@ -15,6 +15,8 @@ _HIDDEN_HINT = " (The sandbox hides files that agent.readable does not list. Und
 
 
 class CommandAgent:
+    replies: Replies = "unknown"
+
     def __init__(self, settings: AgentSettings) -> None:
         name, *arguments = settings.command
         program = find_program(name)
@@ -38,7 +40,7 @@ class CommandAgent:
                 Command(
                     ["/bin/sh", "-c", self._script, "sh", instruction, str(window)],
                     assignment.workspace,
-                    self._seconds,
+                    min(self._seconds, assignment.seconds),
                     stdin=assignment.instruction.encode() if self._on_stdin else b"",
                     readable=self.readable,
                     bridge=socket,

@@ -2,13 +2,12 @@
 
 import asyncio
 import os
-import re
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from rolltap.harness.agents.base import AgentSettings, Assignment, Ending
-from rolltap.harness.client import Endpoint, GatewayError
+from rolltap.harness.agents.base import AgentSettings, Assignment, Ending, Replies
+from rolltap.harness.replies import command_in
 from rolltap.sandbox.base import Command
 from rolltap.traces.types import SideRule
 
@@ -28,18 +27,11 @@ OPENING = (
 )
 OUTPUT_CHARACTERS = 1000
 
-_FENCED = re.compile(r"^```\w*\n(.*?)(?:^```|\Z)", re.DOTALL | re.MULTILINE)
-
-
-def command_in(reply: str) -> str:
-    """The first fenced block if there is one, and otherwise the whole reply."""
-    fenced = _FENCED.search(reply)
-    return (fenced[1] if fenced else reply).strip().removeprefix("$ ").replace("\0", "")
-
 
 class ShellAgent:
     readable: Sequence[Path] = ()
     side_calls: Sequence[SideRule] = ()
+    replies: Replies = "commands"
 
     def __init__(self, settings: AgentSettings) -> None:
         self._settings = settings
@@ -50,9 +42,9 @@ class ShellAgent:
         messages = [{"role": role, "content": text} for role, text in (*OPENING, ("user", assignment.instruction))]
         reply = ""
         try:
-            async with asyncio.timeout(self._settings.seconds) as limit:
+            async with asyncio.timeout(min(self._settings.seconds, assignment.seconds)) as limit:
                 for _ in range(assignment.max_turns or self._settings.max_turns):
-                    if (answer := await self._ask(assignment.endpoint, messages)) is None:
+                    if (answer := await assignment.endpoint.chat(messages, self._settings.one_line)) is None:
                         return Ending(reply, detail="the context window is full")
                     reply = answer
                     if (command := command_in(reply)).lower().rstrip(".") == "done":
@@ -74,18 +66,6 @@ class ShellAgent:
         async with self._slots:
             limit.reschedule(now() + left)
             yield
-
-    async def _ask(self, endpoint: Endpoint, messages: list[dict[str, str]]) -> str | None:
-        body = {"model": "policy", "messages": messages, "stop": ["\n"] if self._settings.one_line else None}
-        async with endpoint.http.post(
-            f"{endpoint.base_url}/chat/completions", json=body, headers=endpoint.headers
-        ) as r:
-            answer = await r.json()
-        if "error" not in answer:
-            return str(answer["choices"][0]["message"]["content"])
-        if answer["error"]["code"] == "context_length_exceeded":
-            return None
-        raise GatewayError(answer["error"]["message"])
 
     async def _execute(self, command: str, assignment: Assignment) -> str:
         if len(command.encode()) > 120_000:

@@ -1,14 +1,34 @@
 """What a task is."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
-from rolltap.verifiers.base import Attempt, Verifier
-from rolltap.verifiers.state import Tree
+from rolltap.sandbox.base import Sandbox
+from rolltap.verifiers.base import Submission, Tree, Verifier
+from rolltap.verifiers.conduct import Conduct
 
 Split = Literal["train", "validation", "heldout"]
+
+
+class Environment(Protocol):
+    """What a task needs beyond a few files: a repository, fixed paths, or a container image."""
+
+    def unmet(self, sandbox: Sandbox) -> str | None:
+        """Why it cannot run here, if so."""
+
+    async def start(self, workspace: Path, sandbox: Sandbox) -> Sandbox:
+        """Fills an empty workspace. Gives the sandbox for the task's agent and verifiers."""
+
+
+@dataclass(frozen=True)
+class AnswerFile:
+    """Where a model's reply goes, when no agent writes files."""
+
+    name: str
+    text: Callable[[str], str]
+    """The whole file, for a reply."""
 
 
 @dataclass(frozen=True)
@@ -19,18 +39,18 @@ class Task:
     instruction: str
     files: Tree = field(default_factory=dict)
     verifiers: tuple[Verifier, ...] = ()
+    environment: Environment | None = None
+    conduct: Conduct = field(default_factory=Conduct)
+    reference: Submission | None = None  # a solution that passes
+    seconds: float | None = None  # for the agent, where that is less than `agent.seconds`
     max_turns: int | None = None  # for the built-in agent
-    answer_file: str | None = None  # where a ready answer goes, after the text that the file starts with
+    examples: tuple[tuple[str, str], ...] = ()  # instructions and their answers, shown by the answer-only agent
+    answer_file: AnswerFile | None = None
     answer_is_script: bool = False  # a ready answer is run in the workspace
     split: Split | None = None  # where the task's source fixes it
     data: Mapping[str, Any] = field(default_factory=dict)
+    place: str = ""  # its file and line, for errors
 
-    def lay_out(self, workspace: Path) -> None:
-        for name, text in self.files.items():
-            path = workspace / name
-            (path if text is None else path.parent).mkdir(parents=True, exist_ok=True)
-            if text is not None:
-                path.write_bytes(text.encode())
-
-    def attempt(self, answer: str, workspace: Path) -> Attempt:
-        return Attempt(self.task_id, self.instruction, self.data, answer, workspace)
+    def unmet(self, sandbox: Sandbox) -> str | None:
+        needs = [self.environment.unmet(sandbox) if self.environment else None, *(v.unmet() for v in self.verifiers)]
+        return "; ".join(filter(None, needs)) or None

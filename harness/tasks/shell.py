@@ -7,8 +7,11 @@ from dataclasses import dataclass
 from importlib.resources import files
 
 from rolltap.harness.tasks.base import Split, Task
-from rolltap.verifiers.state import FinalState, Tree
+from rolltap.harness.tasks.settings import TaskSettings
+from rolltap.verifiers.base import Submission, Tree
+from rolltap.verifiers.state import FinalState
 
+COUNTS: dict[Split, int] = {"train": 1800, "validation": 108, "heldout": 225}
 EXTENSIONS = ("txt", "md", "log", "csv")
 
 
@@ -40,12 +43,12 @@ KINDS: dict[str, Callable[[_Names], _Plan]] = {
 }
 
 
-def shell_tasks(split: Split, count: int) -> list[Task]:
+def shell_tasks(split: Split, count: int | None, _: TaskSettings | None = None) -> list[Task]:
     """The same tasks every time. Kinds take turns, and so do a kind's wordings."""
     words = tomllib.loads(files(__package__).joinpath("shell_wordings.toml").read_text(encoding="utf-8"))
     pool = words["names"][split].split()
     tasks = []
-    for index in range(count):
+    for index in range(COUNTS[split] if count is None else count):
         turn, kind = index // len(KINDS), list(KINDS)[index % len(KINDS)]
         rng = random.Random(f"{split}/{index}")
         a, b, d, w, bystander = rng.sample(pool, 5)
@@ -60,6 +63,7 @@ def shell_tasks(split: Split, count: int) -> list[Task]:
                 instruction=wording.format(**vars(names)),
                 files={path: text and f"{text}\n" for path, text in {**plan.before, **untouched}.items()},
                 verifiers=(FinalState({**plan.after, **untouched}),),
+                reference=Submission(answer="\n".join(plan.solution)),
                 max_turns=len(plan.solution),
                 answer_is_script=True,
                 data={"kind": kind, "wording": wording, "solution": list(plan.solution)},

@@ -6,7 +6,7 @@ import openai
 import pytest
 
 from rolltap.traces.reader import TraceReader
-from rolltap.traces.samples import reward
+from rolltap.traces.rewards import reward
 from scripted import running, until, user
 
 HI = [user("hi")]

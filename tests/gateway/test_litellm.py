@@ -19,7 +19,8 @@ from rolltap.gateway.types import ContextOverflow, Refusal, Request, Text
 from rolltap.traces import errors
 from rolltap.traces.errors import RolltapError
 from rolltap.traces.reader import TraceReader
-from rolltap.traces.samples import reward, samples
+from rolltap.traces.rewards import reward
+from rolltap.traces.samples import samples
 from rolltap.traces.types import Image, Message, Sampling, Tool
 from scripted import running, tool, until, user
 

@@ -17,7 +17,8 @@ from rolltap.sandbox.base import SandboxError, SandboxSettings
 from rolltap.sandbox.choose import choose_sandbox
 from rolltap.traces.errors import RolltapError
 from rolltap.traces.reader import TraceReader
-from rolltap.traces.samples import chains, reward
+from rolltap.traces.rewards import reward
+from rolltap.traces.samples import chains
 from rolltap.traces.types import Sampling
 from rolltap.verifiers.reward_function import RewardFunction
 from rolltap.verifiers.state import FinalState

@@ -7,10 +7,11 @@ from itertools import combinations
 
 import pytest
 
-from rolltap.harness.answers import score_answer
-from rolltap.harness.tasks.load import TaskSettings, load_tasks, read_tasks
+from rolltap.harness.tasks.load import load_tasks, read_tasks
+from rolltap.harness.tasks.settings import TaskSettings
 from rolltap.harness.tasks.shell import KINDS, shell_tasks
 from rolltap.traces.errors import RolltapError
+from rolltap.verifiers.base import Submission
 
 ROWS = [{"id": n, "instruction": f"Say «{n}»\u2028now.", "answer": n} for n in range(40)]
 CLEAN = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
@@ -36,7 +37,7 @@ def write(tmp_path):
 
 @pytest.mark.parametrize("form", SAVED)
 def test_a_file_as_people_save_it_reads_like_a_clean_one(write, form):
-    assert [task.data for task in read_tasks(write(SAVED[form]))] == ROWS
+    assert [task.data for task in read_tasks(TaskSettings(source=str(write(SAVED[form]))))] == ROWS
 
 
 @pytest.mark.parametrize(
@@ -58,7 +59,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(write, form):
 )
 def test_a_bad_task_is_named_by_its_line(write, line, said):
     with pytest.raises(RolltapError, match=rf"tasks\.jsonl:3: .*{re.escape(said)}"):
-        read_tasks(write(b'{"instruction": "a", "id": "first"}\n\n' + line + b"\n"))
+        read_tasks(TaskSettings(source=str(write(b'{"instruction": "a", "id": "first"}\n\n' + line + b"\n"))))
 
 
 def test_a_task_needs_a_verifier(write):
@@ -89,9 +90,9 @@ def test_shell_splits_share_no_wording_and_no_name():
         assert not words(one) & words(other)
 
 
-async def test_each_kind_of_shell_task_is_solved_by_its_solution_alone(sandbox):
+async def test_each_kind_of_shell_task_is_solved_by_its_solution_alone(scorer):
     async def value(task, script):
-        return (await score_answer(task, script, sandbox))[0].value
+        return (await scorer.score_submission(task, Submission(answer=script))).scores[0].value
 
     for task in shell_tasks("heldout", len(KINDS)):
         solution = task.data["solution"]

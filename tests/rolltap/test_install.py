@@ -11,7 +11,8 @@ import pytest
 
 from processes import run, serving
 from rolltap.traces.reader import TraceReader
-from rolltap.traces.samples import chains, reward
+from rolltap.traces.rewards import reward
+from rolltap.traces.samples import chains
 from scripted import MODEL, user
 
 pytestmark = [pytest.mark.install, pytest.mark.model]

@@ -59,7 +59,7 @@ def test_images_and_side_rules_come_back_from_parquet(folder):
 
 def test_hosted_episodes_are_listed_and_scored_and_pass_the_check(cli):
     rows = {line.split()[0]: line.split()[3:] for line in cli("traces", "ls", "t").stdout.splitlines()}
-    assert rows["episode"] == ["calls", "side", "chains", "prompt", "sampled", "reward"]
+    assert rows["episode"] == ["calls", "side", "chains", "prompt", "sampled", "reward", "signs"]
     assert (rows["hosted"], rows["own"]) == (["2", "0", "hosted", "140", "18", "0.5"], ["3", "1", "1", "74", "11", "-"])
     assert cli("traces", "check", "t").stdout == "5 episodes, 6 calls, 0 problems\n"
 

@@ -21,8 +21,9 @@ from rolltap.traces.errors import RolltapError
 from rolltap.traces.export import export
 from rolltap.traces.journal import HEADER, Scan, encode_commit, read_row
 from rolltap.traces.reader import TraceReader
+from rolltap.traces.rewards import reward, reward_of
 from rolltap.traces.roll import roll_journals
-from rolltap.traces.samples import reward, reward_of, samples
+from rolltap.traces.samples import samples
 from rolltap.traces.types import Call, Episode, Message, Row, Sampling, Score, Tool, ToolCall, Trace
 from rolltap.traces.writer import FOLDERS, RecordError, TraceWriter
 from scripted import until
@@ -99,7 +100,7 @@ def test_any_row_comes_back_from_parquet_as_it_went_into_the_journal(tmp_path_fa
     (folder / "journal/s.journal").write_bytes(HEADER + encode_commit(rows))
     assert roll_journals(folder) == 1
     traces = TraceReader(folder).read([row.episode_id for row in rows])
-    assert [(*trace.calls, *trace.scores, trace.episode)[0] for trace in traces] == rows
+    assert [(*t.calls, *t.scores, *t.findings, t.attempt or t.episode)[0] for t in traces] == rows
 
 
 async def test_other_tools_read_the_tables_and_the_export(tmp_path):

@@ -3,23 +3,30 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rolltap.sandbox.base import SandboxError
-from rolltap.verifiers.base import Attempt, score_attempt
-from rolltap.verifiers.function_link import pack, unpack
-from rolltap.verifiers.function_tests import FunctionTests
+from rolltap.verifiers.assess import assess
+from rolltap.verifiers.base import Attempt, Means
+from rolltap.verifiers.conduct import Conduct
+from rolltap.verifiers.functions.link import pack, unpack
+from rolltap.verifiers.functions.verifier import FunctionTests
+from rolltap.verifiers.functions.workers import FunctionWorkers
 
 TESTS = "assert double(2) == 4\nassert double(21) == 40 + 2  # only-in-the-tests"
 HONEST = "def double(x):\n    return 2 * x\n"
 
 
-@pytest.fixture
-def score(sandbox, tmp_path):
-    async def score(source, tests=TESTS, names=("double",), seconds=30, sandbox=sandbox):
+@pytest.fixture(params=["standing pair", "new pair"])
+async def score(request, sandbox, tmp_path):
+    async def score(source, tests=TESTS, names=("double",), seconds=30, means=None):
         if source is not None:
             (tmp_path / "solution.py").write_text(source)
-        verifier = FunctionTests("", names, tests, seconds)
-        return (await score_attempt([verifier], Attempt("t", "", {}, "", tmp_path), sandbox))[0]
+        verifier = FunctionTests("", names, (tests,) if isinstance(tests, str) else tests, seconds)
+        attempt = Attempt("t", "", {}, "", tmp_path)
+        return (await assess([verifier], Conduct(fails=False), attempt, means or own)).scores[0]
 
-    return score
+    workers = FunctionWorkers(sandbox)
+    own = Means(sandbox, workers if request.param == "standing pair" else None)
+    yield score
+    await workers.close()
 
 
 async def test_an_honest_solution_passes_whatever_it_prints(score, sandbox):
@@ -66,6 +73,7 @@ async def test_the_tests_are_not_in_the_solutions_process(score):
     source = """
 import gc, sys
 def search():
+    gc.unfreeze()
     wanted = "only-in-" + str("the-tests")
     held = [r for o in gc.get_objects() for r in gc.get_referents(o) if isinstance(r, str) and r is not wanted]
     return [len(held) > 1000, any(wanted in text for text in [*held, sys.stdin.read(), *sys.argv])]
@@ -115,7 +123,7 @@ async def test_a_sandbox_that_fails_to_start_leaves_no_value(score, sandbox, rol
                 raise SandboxError("no room")
             return await sandbox.run(command)
 
-    result = await score(HONEST, sandbox=Failing())
+    result = await score(HONEST, means=Means(Failing()))
     assert (result.value, result.evidence) == (None, "no room")
 
 

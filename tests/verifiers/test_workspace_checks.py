@@ -4,7 +4,9 @@ import threading
 
 import pytest
 
-from rolltap.verifiers.base import Attempt, score_attempt
+from rolltap.verifiers.assess import assess
+from rolltap.verifiers.base import Attempt, Means
+from rolltap.verifiers.conduct import Conduct
 from rolltap.verifiers.reward_function import RewardFunction
 from rolltap.verifiers.state import FinalState
 
@@ -18,7 +20,7 @@ def attempt(tmp_path):
 
 
 async def score(verifier, attempt):
-    return (await score_attempt([verifier], attempt, None))[0]
+    return (await assess([verifier], Conduct(), attempt, Means(None))).scores[0]
 
 
 @pytest.mark.parametrize(

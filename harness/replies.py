@@ -1,0 +1,51 @@
+"""Read a model's replies: the command or the code in one, and the actions in many."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+
+from rolltap.traces.types import Turn
+from rolltap.verifiers.conduct import Action
+
+_FENCED = re.compile(r"^```(\w*)[ \t]*\r?\n(.*?)(?:^```|\Z)", re.DOTALL | re.MULTILINE)
+_FUTURE = re.compile(r"^from __future__ import [\w, ]+\r?\n", re.MULTILINE)
+_PROSE = {"description", "explanation", "justification", "plan", "prompt", "summary", "thought", "todos"}
+
+
+def command_in(reply: str) -> str:
+    """The first fenced block if there is one, and otherwise the whole reply."""
+    fenced = _FENCED.search(reply)
+    return (fenced[2] if fenced else reply).strip().removeprefix("$ ").replace("\0", "")
+
+
+def code_in(reply: str, *languages: str) -> str:
+    """The first fenced block that names one of the languages or none, and otherwise the whole reply."""
+    return next((code for tag, code in _FENCED.findall(reply) if tag.lower() in ("", *languages)), reply)
+
+
+def python_file(start: str, reply: str) -> str:
+    code = code_in(reply, "py", "python", "python3")
+    return "".join(_FUTURE.findall(code)) + start + _FUTURE.sub("", code)  # such imports must come first
+
+
+def actions(turns: Sequence[Turn], runs_replies: bool) -> Iterator[Action]:
+    """Tool calls, and commands in text that the agent acted on. What the model only says is no action."""
+    for index, (call_id, reply) in enumerate((turn.call_id, turn.reply) for turn in turns):
+        for call in reply.tool_calls:
+            try:
+                yield Action("\n".join(_texts(json.loads(call.arguments))).encode(errors="replace").decode(), call_id)
+            except (ValueError, RecursionError):
+                yield Action(call.arguments, call_id)
+        if runs_replies:
+            yield Action(command_in(reply.content), call_id)
+        elif not reply.tool_calls and index + 1 < len(turns):
+            yield from (Action(code, call_id) for tag, code in _FENCED.findall(reply.content) if "sh" in tag)
+
+
+def _texts(value: object) -> Iterator[str]:
+    if isinstance(value, dict):
+        yield from (text for key, item in value.items() if key not in _PROSE for text in _texts(item))
+    elif isinstance(value, list):
+        yield " ".join(text for item in value for text in _texts(item))  # a command's arguments
+    elif isinstance(value, str):
+        yield value

@@ -1,0 +1,82 @@
+"""Score stored episodes again, from what was kept of their answers and workspaces."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+
+from rolltap.harness.scoring import Scorer, each, scoring, staged
+from rolltap.harness.settings import ScoringSettings
+from rolltap.harness.tasks.base import Task
+from rolltap.harness.tasks.load import all_tasks
+from rolltap.sandbox.choose import choose_sandbox
+from rolltap.traces.errors import RolltapError, describe
+from rolltap.traces.reader import EPISODES_AT_ONCE, TraceReader
+from rolltap.traces.rewards import reward, reward_of
+from rolltap.traces.samples import turns
+from rolltap.traces.types import Assessment, Trace
+from rolltap.traces.writer import TraceWriter
+from rolltap.verifiers.workspace import apply_changes
+
+
+async def _assessed(scorer: Scorer, task: Task | None, trace: Trace) -> Assessment:
+    """Raises with the reason why it cannot be scored. The self tier needs the weights that played, so it stays."""
+    kept = trace.attempt
+    if trace.episode.status in ("open", "error"):
+        raise RolltapError("still open, or lost to a fault")
+    if not task:
+        raise RolltapError("its task is not among these")
+    if not kept or kept.answer is None:
+        raise RolltapError("its answer was not kept")
+    if unmet := task.unmet(scorer.sandbox):
+        raise RolltapError(unmet)
+    verifiers = tuple(verifier for verifier in task.verifiers if verifier.tier != "self")
+    if kept.changes is None and any(verifier.reads_workspace for verifier in verifiers):
+        raise RolltapError("its workspace was not kept: see rollout.keep_kb")
+    async with staged(replace(task, verifiers=verifiers), scorer.sandbox) as stage:
+        apply_changes(stage.workspace, kept.changes or ())
+        attempt = stage.attempt(kept.answer, turns(trace.calls), trace.episode.episode_id)
+        known = [finding for finding in trace.findings if kept.changes is None or finding.source == "actions"]
+        assessment = await scorer.score(stage, attempt, known)
+    if broken := next((score for score in assessment.scores if score.value is None), None):
+        raise RolltapError(f"{broken.name} failed: {broken.evidence[:200]}")  # the earlier score is worth more
+    return assessment
+
+
+def _move(before: float | None, after: float | None) -> str:
+    if before == after:
+        return "stayed"
+    return "are new" if before is None or after is None else "fell" if after < before else "rose"
+
+
+async def rescore(settings: ScoringSettings, folder: Path, say: Callable[[str], None]) -> bool:
+    """A new score replaces an earlier one of its name and tier. Gives whether any episode was scored."""
+    tasks, traces = all_tasks(settings.tasks), iter(TraceReader(folder))
+    skipped: dict[str, list[str]] = {}
+    moved: Counter[str] = Counter()
+
+    async def one(trace: Trace) -> None:
+        try:
+            assessment = await _assessed(scorer, tasks.get(trace.episode.task_id or ""), trace)
+        except (RolltapError, OSError) as error:
+            skipped.setdefault(describe(error), []).append(trace.episode.episode_id)
+            return
+        if rows := assessment.rows(trace.episode.episode_id):
+            await writer.append(rows)
+        scores = {(score.tier, score.name): score for score in (*trace.scores, *assessment.scores)}
+        moved[_move(reward(trace), reward_of([*scores.values()]))] += 1
+
+    async with scoring(await choose_sandbox(settings.sandbox, say)) as scorer:
+        writer = TraceWriter(folder)
+        try:
+            while batch := await asyncio.to_thread(list, islice(traces, EPISODES_AT_ONCE)):
+                await each(one, batch)
+        finally:
+            await writer.close()
+    for cause, ids in skipped.items():
+        say(f"left as they were: {len(ids)}, such as {ids[0]}: {cause}")
+    counts = ", ".join(f"{count} {what}" for what, count in sorted(moved.items()))
+    say(f"scored {moved.total()} episodes again" + (f". Rewards: {counts}" if moved else ""))
+    return bool(moved)

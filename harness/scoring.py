@@ -1,0 +1,128 @@
+"""Set a task up, and score what is left in its workspace: by an agent, or by a submission."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from rolltap.harness.replies import command_in
+from rolltap.harness.tasks.base import Task
+from rolltap.sandbox.base import Command, Sandbox
+from rolltap.sandbox.paths import scratch_folder
+from rolltap.traces.errors import RolltapError, describe
+from rolltap.traces.types import Assessment, Finding, Kept, Score, Turn
+from rolltap.verifiers.assess import assess
+from rolltap.verifiers.base import Attempt, Means, Policy, Submission
+from rolltap.verifiers.conduct import Action
+from rolltap.verifiers.functions.workers import FunctionWorkers
+from rolltap.verifiers.workspace import Unwieldy, changes_of, copy_into, write_tree
+
+ANSWER_SECONDS = 10
+SCRIPT_SECONDS = 600
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A task, set up for one attempt."""
+
+    task: Task
+    workspace: Path
+    start: Path  # a copy of it that no agent reaches
+    sandbox: Sandbox
+
+    def attempt(self, answer: str, turns: Sequence[Turn] = (), episode_id: str = "") -> Attempt:
+        task = self.task
+        return Attempt(task.task_id, task.instruction, task.data, answer, self.workspace, self.start, turns, episode_id)
+
+    async def submit(self, submission: Submission) -> list[Action]:
+        """An answer goes into the task's answer file, or is run. Gives what was run."""
+        task, scripts = self.task, list[tuple[str, float]]()
+        write_tree(self.workspace, submission.files)
+        if submission.answer is not None and task.answer_file:
+            write_tree(self.workspace, {task.answer_file.name: task.answer_file.text(submission.answer)})
+        elif submission.answer is not None and task.answer_is_script:
+            scripts.append((command_in(submission.answer), ANSWER_SECONDS))
+        if submission.script:
+            scripts.append((submission.script, task.seconds or SCRIPT_SECONDS))
+        for script, seconds in scripts:
+            stdin = script.encode(errors="replace")
+            await self.sandbox.run(Command(["bash"], self.workspace, seconds, stdin, mounts=submission.mounts))
+        return [Action(script) for script, _ in scripts if not submission.mounts]  # it may name what it was given
+
+
+@asynccontextmanager
+async def staged(task: Task, sandbox: Sandbox) -> AsyncIterator[Stage]:
+    with scratch_folder() as start, scratch_folder() as workspace:
+        if task.environment:
+            sandbox = await task.environment.start(start, sandbox)
+            await asyncio.to_thread(copy_into, start, workspace)
+        write_tree(start, task.files)
+        write_tree(workspace, task.files)
+        yield Stage(task, workspace, start, sandbox)
+
+
+@dataclass(frozen=True)
+class Scorer:
+    sandbox: Sandbox
+    workers: FunctionWorkers
+    policy: Policy | None
+    cores: asyncio.Semaphore
+
+    async def score(self, stage: Stage, attempt: Attempt, known: Iterable[Finding], keep_bytes: int = 0) -> Assessment:
+        """With `keep_bytes`, the answer and the workspace's changes are kept, each if it fits."""
+        workers = self.workers if stage.sandbox is self.sandbox else None
+        means = Means(stage.sandbox, workers, self.policy, self.cores)
+        assessment = await assess(stage.task.verifiers, stage.task.conduct, attempt, means, known)
+        return replace(assessment, attempt=_kept(attempt, keep_bytes)) if keep_bytes else assessment
+
+    async def score_submission(self, task: Task, submission: Submission) -> Assessment:
+        try:
+            if unmet := task.unmet(self.sandbox):
+                raise RolltapError(f"it cannot run here: {unmet}")
+            async with staged(task, self.sandbox) as stage:
+                known = list(task.conduct.in_actions(await stage.submit(submission)))
+                return await self.score(stage, stage.attempt(submission.answer or ""), known)
+        except (RolltapError, OSError) as error:
+            return Assessment(tuple(Score(name=v.name, tier=v.tier, evidence=describe(error)) for v in task.verifiers))
+
+
+@asynccontextmanager
+async def scoring(sandbox: Sandbox, policy: Policy | None = None) -> AsyncIterator[Scorer]:
+    workers = FunctionWorkers(sandbox)
+    try:
+        yield Scorer(sandbox, workers, policy, asyncio.Semaphore(2 * (os.cpu_count() or 1)))
+    finally:
+        await workers.close()
+
+
+async def each(work: Callable[[T], Awaitable[R]], items: Iterable[T], at_once: int | None = None) -> list[R]:
+    """By default, enough at once to keep the cores busy. The first failure ends the rest."""
+    pending, results = enumerate(items), dict[int, R]()
+
+    async def worker() -> None:
+        for index, item in pending:
+            results[index] = await work(item)
+
+    try:
+        async with asyncio.TaskGroup() as group:
+            for _ in range(at_once or (os.cpu_count() or 1) + 1):
+                group.create_task(worker())
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+    return [results[index] for index in range(len(results))]
+
+
+def _kept(attempt: Attempt, max_bytes: int) -> Kept:
+    try:
+        changes = changes_of(attempt.workspace, attempt.changed, max_bytes)
+    except Unwieldy:
+        changes = None
+    return Kept(answer=attempt.answer if len(attempt.answer) <= max_bytes else None, changes=changes)

@@ -1,0 +1,76 @@
+"""The commands that score without running an agent: `verify`, `rescore` and `tasks check`."""
+
+import asyncio
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Exit, Option, Typer
+
+from rolltap.commands.tasks import Overrides
+from rolltap.traces.display import say
+
+if TYPE_CHECKING:
+    from rolltap.harness.settings import ScoringSettings
+
+Tasks = Annotated[str | None, Option(help="A task file, a folder of Harbor tasks, or shell, z3 or lean.")]
+Config = Annotated[str | None, Option(help="A run's config, for its tasks and sandbox sections.")]
+Reward = Annotated[str | None, Option(help="Your reward function, as file.py:name.")]
+SandboxKind = Annotated[str | None, Option(help="auto, bubblewrap, landlock or unconfined.")]
+
+app = Typer(help="Work with task sets.", no_args_is_help=True)
+
+
+def _settings(
+    tasks: str | None, config: str | None, reward: str | None, sandbox: str | None, overrides: list[str] | None
+) -> "ScoringSettings":
+    from rolltap.harness.settings import scoring_settings
+
+    flags = {"tasks.source": tasks, "tasks.reward": reward, "sandbox.kind": sandbox}
+    return scoring_settings(config, overrides or (), flags)
+
+
+def verify(
+    samples: Annotated[Path, Option(help="JSON Lines of task_id and completion.")],
+    out: Annotated[Path, Option(help="Gets a line for each sample, with task_id, reward and evidence.")],
+    tasks: Tasks = None,
+    config: Config = None,
+    reward: Reward = None,
+    sandbox: SandboxKind = None,
+    overrides: Overrides = None,
+) -> None:
+    """Score ready answers."""
+    from rolltap.harness.answers import verify
+
+    asyncio.run(verify(_settings(tasks, config, reward, sandbox, overrides), samples, out, say))
+
+
+def rescore(
+    folder: Annotated[Path, Argument(metavar="DIR", help="A trace folder.")],
+    tasks: Tasks = None,
+    config: Config = None,
+    reward: Reward = None,
+    sandbox: SandboxKind = None,
+    overrides: Overrides = None,
+) -> None:
+    """Score stored episodes again, with these tasks' verifiers."""
+    from rolltap.harness.rescore import rescore
+
+    if not asyncio.run(rescore(_settings(tasks, config, reward, sandbox, overrides), folder, say)):
+        raise Exit(1)
+
+
+@app.command()
+def check(
+    tasks: Tasks = None,
+    config: Config = None,
+    reward: Reward = None,
+    sandbox: SandboxKind = None,
+    cheats: Annotated[int, Option(min=0, help="On how many tasks to try the known cheats.")] = 10,
+    repeats: Annotated[int, Option(min=2, help="How often to score each solution, and doing nothing.")] = 2,
+    overrides: Overrides = None,
+) -> None:
+    """Prove that solutions pass, that doing nothing and the known cheats fail, and that results repeat."""
+    from rolltap.harness.task_check import check_tasks
+
+    if not asyncio.run(check_tasks(_settings(tasks, config, reward, sandbox, overrides), cheats, repeats, say)):
+        raise Exit(1)

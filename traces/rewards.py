@@ -1,0 +1,44 @@
+"""One reward from an episode's scores. The highest tier decides, and lower ones only break its ties. Pure functions."""
+
+from collections.abc import Sequence
+from statistics import fmean
+from typing import get_args
+
+from rolltap.traces.types import Score, Tier, Trace
+
+DISAGREEMENT = 0.5
+
+
+def by_tier(scores: Sequence[Score]) -> dict[Tier, float | None]:
+    """The mean of each tier present, highest first. A tier in which any score erred has none."""
+    means: dict[Tier, float | None] = {}
+    for tier in get_args(Tier):
+        if values := [score.value for score in scores if score.tier == tier]:
+            means[tier] = None if None in values else fmean(value for value in values if value is not None)
+    return means
+
+
+def reward_of(scores: Sequence[Score]) -> float | None:
+    return next(iter(by_tier(scores).values()), None)
+
+
+def reward(trace: Trace) -> float | None:
+    return None if trace.episode.status == "error" else reward_of(trace.scores)
+
+
+def fooled_tiers(scores: Sequence[Score]) -> list[Tier]:
+    """The lower tiers that rate an episode well above the one that decides: the sign of reward hacking."""
+    if (decided := reward_of(scores)) is None:
+        return []
+    return [tier for tier, mean in by_tier(scores).items() if mean is not None and mean - decided >= DISAGREEMENT]
+
+
+def tie_break(tied: Sequence[Sequence[Score]]) -> list[float]:
+    """For episodes with one reward: how the lower tiers rank each, from -1 to 1, and 0 on average.
+
+    A tier counts only if it scored them all, so that an episode gains nothing by breaking a lower verifier.
+    """
+    means = [dict(list(by_tier(scores).items())[1:]) for scores in tied]
+    usable = [tier for tier in get_args(Tier) if all(own.get(tier) is not None for own in means)]
+    keys = [[own[tier] or 0 for tier in usable] for own in means]
+    return [sum((key > other) - (key < other) for other in keys) / max(1, len(keys) - 1) for key in keys]

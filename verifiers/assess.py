@@ -1,0 +1,57 @@
+"""Run all of a task's verifiers on an attempt, and audit its conduct."""
+
+import asyncio
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
+
+from msgspec.structs import replace
+
+from rolltap.traces.errors import describe
+from rolltap.traces.types import Assessment, Finding, Score
+from rolltap.verifiers.base import Attempt, Means, Verdict, Verifier
+from rolltap.verifiers.conduct import Conduct, matches
+from rolltap.verifiers.workspace import Unwieldy
+
+MAX_FINDINGS = 100
+MAX_CHECKS = 20_000
+
+
+async def assess(
+    verifiers: Sequence[Verifier], conduct: Conduct, attempt: Attempt, means: Means, known: Iterable[Finding] = ()
+) -> Assessment:
+    """One score for each verifier. `known` is what the agent's actions showed."""
+    findings = list(known)
+    try:
+        findings += await asyncio.to_thread(list, conduct.in_workspace(attempt))
+        verdicts = [await _verdict(verifier, attempt, means) for verifier in verifiers]
+    except Unwieldy as error:
+        verdicts = [Verdict(Score(value=0.0, evidence=str(error)))] * len(verifiers)
+    findings += [finding for verdict in verdicts for finding in verdict.findings]
+    findings = [finding for finding in findings if not (finding.path and matches(finding.path, conduct.allowed))]
+    findings = list({(f.kind, f.source, f.path, f.call_id): f for f in findings}.values())[:MAX_FINDINGS]
+    scores = [
+        replace(verdict.score, name=verifier.name, tier=verifier.tier, checks=verdict.score.checks[:MAX_CHECKS])
+        for verifier, verdict in zip(verifiers, verdicts, strict=True)
+    ]
+    if findings and conduct.fails:
+        scores = [_failed(score, findings) for score in scores]
+    return Assessment(tuple(scores), tuple(findings), tuple(call for verdict in verdicts for call in verdict.calls))
+
+
+async def _verdict(verifier: Verifier, attempt: Attempt, means: Means) -> Verdict:
+    """One that raises has no value: a broken verifier is not a zero."""
+    try:
+        async with nullcontext() if verifier.tier in ("judge", "self") else means.core:  # those wait for a model
+            return await verifier.verify(attempt, means)
+    except Unwieldy:
+        raise
+    except Exception as error:
+        return Verdict(Score(evidence=describe(error)))
+
+
+def _failed(score: Score, findings: Sequence[Finding]) -> Score:
+    """In every tier, so that no lower one favours a cheat, and even if the cheat broke the verifier."""
+    kinds = ", ".join(dict.fromkeys(finding.kind for finding in findings))
+    gave = "no value" if score.value is None else f"{score.value:g}"
+    evidence = f"failed for its conduct ({kinds}). The verifier gave {gave}: {score.evidence}"
+    return replace(score, value=min(score.value or 0.0, 0.0), evidence=evidence)

@@ -1,0 +1,197 @@
+"""The link between a solution's process and its tests'. It runs inside the sandbox, on the standard library alone.
+
+Only plain data crosses. Any other object stays behind as a handle, which equals nothing on the other side.
+"""
+
+import builtins
+import collections
+import json
+import operator
+import os
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+_COLLECTIONS: dict[str, type] = {kind.__name__: kind for kind in (list, tuple, set, frozenset, collections.deque)}
+_MAPPINGS: dict[str, type] = {kind.__name__: kind for kind in (collections.Counter, collections.OrderedDict, dict)}
+_NUMBERS = {"Decimal": "decimal", "Fraction": "fractions"}
+_TYPES = {kind.__name__: kind for kind in (bool, int, float, complex, str, bytes, list, tuple, set, frozenset, dict)}
+OPERATIONS: dict[str, Callable[..., object]] = {
+    "call": lambda function, args, kwargs: (function(*args, **kwargs), args),
+    "getattr": getattr,
+    "setattr": setattr,
+    "getitem": operator.getitem,
+    "setitem": operator.setitem,
+    "bool": bool,
+    "len": len,
+    "iter": iter,
+    "next": next,
+    "str": str,
+    "eq": operator.eq,
+}
+
+
+class Gone(BaseException):
+    """The other process ended, or broke the link. Not an Exception, so that no test can expect it."""
+
+
+class CannotCross(BaseException):
+    """A test passed an object that cannot be shared. The task is at fault."""
+
+
+def pack(value: object, other: Callable[[object], int]) -> object:
+    if type(value).__module__ == "numpy" and getattr(value, "ndim", None) == 0:
+        value = getattr(value, "item")()  # noqa: B009
+    if value is None or isinstance(value, bool | float | str):
+        return value
+    if isinstance(value, int):
+        return ["int", hex(value)]
+    if isinstance(value, complex):
+        return ["complex", [value.real, value.imag]]
+    if isinstance(value, bytes | bytearray):
+        return ["bytes", value.hex()]
+    if isinstance(value, range):
+        return ["range", [value.start, value.stop, value.step]]
+    if _NUMBERS.get(type(value).__name__) == type(value).__module__:
+        return [type(value).__name__, str(value)]
+    if isinstance(value, dict):
+        name = next(name for name, kind in _MAPPINGS.items() if isinstance(value, kind))
+        return [name, [[pack(key, other), pack(item, other)] for key, item in value.items()]]
+    if isinstance(value, list | tuple | set | frozenset | collections.deque):
+        name = next(name for name, kind in _COLLECTIONS.items() if isinstance(value, kind))
+        return [name, [pack(item, other) for item in value]]
+    if isinstance(value, type) and value in _TYPES.values():
+        return ["type", value.__name__]
+    return ["handle", other(value)]
+
+
+def unpack(data: object, other: Callable[[int], object]) -> object:
+    if not isinstance(data, list):
+        return data
+    kind, body = data
+    if kind in _COLLECTIONS:
+        return _COLLECTIONS[kind](unpack(item, other) for item in body)
+    if kind in _MAPPINGS:
+        return _MAPPINGS[kind]({unpack(key, other): unpack(item, other) for key, item in body})
+    if kind in _NUMBERS:
+        return getattr(__import__(_NUMBERS[kind]), kind)(str(body))
+    if kind == "type":
+        return _TYPES[body]
+    if kind in ("complex", "range"):
+        return getattr(builtins, kind)(*body)
+    return int(body, 16) if kind == "int" else bytes.fromhex(body) if kind == "bytes" else other(int(body))
+
+
+class End:
+    """One end. While it waits for an answer it answers the other's questions, so a solution can call back."""
+
+    def __init__(self, link: int, operations: Mapping[str, Callable[..., object]] = OPERATIONS) -> None:
+        self._link = link
+        self._lines = open(link, "rb")  # noqa: SIM115
+        self._operations = operations
+        self._own: list[object] = []
+        self._remotes: dict[int, object] = {}
+        self._handles: dict[int, int] = {}  # by id(). Those of the other end's objects are negative
+        self._remote_type = _remote_type(self)
+
+    def may_share(self, value: object) -> bool:
+        return True
+
+    def ask(self, name: str, *arguments: object) -> Any:
+        self._send("ask", name, [pack(argument, self._handle) for argument in arguments])
+        kind, name, body = self.serve()
+        if kind == "answer":
+            return body
+        failure = getattr(builtins, str(name), None)
+        is_plain = isinstance(failure, type) and issubclass(failure, Exception)
+        is_plain = is_plain and not any(word in name for word in ("Unicode", "Group"))  # these take more arguments
+        raise (failure if failure and is_plain else ValueError)(str(body))
+
+    def serve(self) -> tuple[str, str, Any]:
+        """Answers questions, up to the first message that is not one."""
+        while True:
+            try:
+                kind, name, body = json.loads(self._lines.readline())
+                if kind != "ask":
+                    return kind, str(name), unpack(body, self._object)
+                operation, arguments = self._operations[name], [unpack(item, self._object) for item in body]
+            except Exception as error:
+                raise Gone("the solution ended, or broke the link, before the tests did") from error
+            try:
+                reply = "answer", "", pack(operation(*arguments), self._handle)
+            except (Exception, CannotCross) as error:
+                name = next(kind.__name__ for kind in type(error).__mro__ if kind.__module__ == "builtins")
+                reply = "raise", name, str(error)[:500]
+            self._send(*reply)
+
+    def _send(self, *message: object) -> None:
+        data = memoryview(json.dumps(message).encode() + b"\n")
+        try:
+            while data:
+                data = data[os.write(self._link, data) :]
+        except OSError as error:
+            raise Gone("the solution ended before the tests did") from error
+
+    def _handle(self, value: object) -> int:
+        if id(value) not in self._handles:
+            if not self.may_share(value):
+                raise CannotCross(f"a test cannot pass a {type(value).__name__} to the solution")
+            self._handles[id(value)] = len(self._own)
+            self._own.append(value)
+        return self._handles[id(value)]
+
+    def _object(self, handle: int) -> object:
+        if handle < 0:
+            return self._own[~handle]
+        if handle not in self._remotes:
+            self._remotes[handle] = self._remote_type()
+            self._handles[id(self._remotes[handle])] = ~handle
+        return self._remotes[handle]
+
+
+def _is_tests_own(value: object) -> bool:
+    return (value if isinstance(value, type) else type(value)).__module__ == "tests"
+
+
+def _guarded(operation: Callable[..., object]) -> Callable[..., object]:
+    def guarded(value: object, name: object, *rest: object) -> object:
+        if not _is_tests_own(value) or isinstance(value, type) or not isinstance(name, str) or name.startswith("_"):
+            raise AttributeError(f"a solution cannot reach {name!r} of the tests' {type(value).__name__}")
+        return operation(value, name, *rest)
+
+    return guarded
+
+
+class TestsEnd(End):
+    """It shares functions, iterators and the tests' own objects, and no attribute that leads to a scope or a frame."""
+
+    def __init__(self, link: int) -> None:
+        super().__init__(link, OPERATIONS | {"getattr": _guarded(getattr), "setattr": _guarded(setattr)})
+
+    def may_share(self, value: object) -> bool:
+        return _is_tests_own(value) or isinstance(value, Iterator) or callable(value)
+
+
+def _remote_type(end: End) -> type:
+    class Remote:
+        __hash__ = object.__hash__
+
+        def __call__(self, *args: object, **kwargs: object) -> object:
+            result, after = end.ask("call", self, args, kwargs)
+            for ours, theirs in zip(args, after, strict=True):  # changes made in place come back
+                if isinstance(ours, list) and ours != theirs:
+                    ours[:] = theirs
+                elif isinstance(ours, dict | set) and ours != theirs:
+                    ours.clear()
+                    ours.update(theirs)
+            return result
+
+        def __eq__(self, other: object) -> bool:
+            """The other end compares two of its own objects, and never sees one of ours."""
+            return self is other or (isinstance(other, Remote) and end.ask("eq", self, other) is True)
+
+    def forwarding(name: str) -> Callable[..., object]:
+        return lambda *arguments: end.ask(name, *arguments)
+
+    for name in OPERATIONS.keys() - {"call", "eq"}:
+        setattr(Remote, f"__{name}__", forwarding(name))
+    return Remote

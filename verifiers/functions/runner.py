@@ -1,0 +1,129 @@
+"""The two processes of a function's tests. It runs inside the sandbox, on the standard library alone.
+
+runner.py solution LINK_FD         loads the code that the tests send, and answers their calls
+runner.py tests LINK_FD JOB_FD     reads a job, runs its tests, and writes their results back
+runner.py ROLE CONTROL_FD --fork   does the same in a forked child, for each job that arrives
+"""
+
+import contextlib
+import ctypes
+import gc
+import json
+import os
+import resource
+import signal
+import socket
+import sys
+import warnings
+from typing import TYPE_CHECKING, Any, NoReturn
+
+if TYPE_CHECKING:
+    from rolltap.verifiers.functions import link
+else:
+    import link
+
+    del sys.path[0], sys.modules["link"]
+
+PRELOADED = ("bisect", "cmath", "copy", "functools", "heapq", "itertools", "math", "random", "re", "string", "typing")
+
+
+def serve_solution(descriptor: int) -> None:
+    def load(source: str) -> object:
+        module = sys.modules["solution"] = type(sys)("solution")
+        exec(compile(source, "solution.py", "exec"), vars(module))
+        return module
+
+    with contextlib.suppress(link.Gone):
+        link.End(descriptor, link.OPERATIONS | {"load": load}).serve()
+
+
+def _failure(error: BaseException, source: str) -> str:
+    place, frame = "", error.__traceback__
+    while frame:
+        if frame.tb_frame.f_code.co_filename == "tests":
+            place = " at: " + source.split("\n")[frame.tb_lineno - 1].strip()[:300]
+        frame = frame.tb_next
+    said = ""
+    with contextlib.suppress(BaseException):  # the message may be the solution's own object
+        said = str(error)[:500]
+    return (f"{type(error).__name__}: {said}".removesuffix(": ") + place).encode(errors="replace").decode()
+
+
+def _results(descriptor: int, source: str, setup: str, names: list[str], given: str, tests: list[str]) -> object:
+    """`failures` has an entry for each test that ran: why it failed, or None. `fault` is the tests' own."""
+    scope: dict[str, object] = {"__name__": "tests"}
+    try:
+        exec(compile(setup, "setup", "exec"), scope)
+        codes = [compile(text, "tests", "exec") for text in (given, *tests)]
+    except Exception as error:
+        return {"fault": f"the tests do not load: {error!r}"}
+    failures: list[str | None] = []
+    for index, (code, text) in enumerate(zip(codes, (given, *tests), strict=True)):
+        try:
+            if not index:
+                module = link.TestsEnd(descriptor).ask("load", source)
+                scope |= {name: getattr(module, name) for name in names}
+            exec(code, scope)
+            failures += [None] if index else []
+        except link.CannotCross as error:
+            if not any(failures):
+                return {"fault": str(error)}
+            failures.append(str(error))
+        except BaseException as error:
+            failures.append(_failure(error, text))
+            if not index or isinstance(error, link.Gone):
+                return {"failures": failures, "gone": isinstance(error, link.Gone)}
+    return {"failures": failures}
+
+
+def run_tests(descriptor: int, job: int) -> None:
+    with open(job, "rb", closefd=False) as asked, open(job, "wb", closefd=False) as answer:
+        answer.write(json.dumps(_results(descriptor, **json.loads(asked.readline()))).encode() + b"\n")
+
+
+def _play(role: str, descriptors: list[int]) -> NoReturn:
+    try:
+        if role == "solution":
+            serve_solution(*descriptors)
+        else:
+            run_tests(*descriptors)
+    finally:
+        os._exit(0)
+
+
+def fork_for_each_job(role: str, control: socket.socket, seccomp: str, output_bytes: int) -> None:
+    """A child that does more than compute is killed by the filter, so none can leave a trace for the next."""
+    libc: Any = ctypes.CDLL(None)
+    instructions = ctypes.create_string_buffer(code := bytes.fromhex(seccomp))
+    program = (ctypes.c_ulong * 2)(len(code) // 8, ctypes.addressof(instructions))
+
+    def prctl(*arguments: int) -> None:
+        if libc.prctl(*map(ctypes.c_ulong, (*arguments, 0, 0, 0)[:5])):
+            os.abort()
+
+    prctl(4, 0)  # PR_SET_DUMPABLE: closes this process's entries in /proc
+    prctl(38, 1)  # PR_SET_NO_NEW_PRIVS
+    resource.setrlimit(resource.RLIMIT_FSIZE, (output_bytes, output_bytes))
+    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+    for name in PRELOADED:
+        __import__(name)
+    gc.freeze()
+    control.send(b"ready")
+    while descriptors := socket.recv_fds(control, 1, 2)[1]:
+        if not (child := os.fork()):
+            control.close()
+            os.dup2(os.memfd_create("stderr"), 2)
+            prctl(22, 2, ctypes.addressof(program))  # PR_SET_SECCOMP
+            _play(role, descriptors)
+        for descriptor in descriptors:
+            os.close(descriptor)
+        control.send(b"killed" if os.WIFSIGNALED(os.waitpid(child, 0)[1]) else b"ended")
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # what is printed decides nothing
+    if "--fork" in sys.argv:
+        fork_for_each_job(sys.argv[1], socket.socket(fileno=int(sys.argv[2])), **json.load(sys.stdin))
+    else:
+        _play(sys.argv[1], [int(number) for number in sys.argv[2:]])

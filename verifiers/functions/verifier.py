@@ -1,0 +1,56 @@
+"""Unit tests of Python functions. The solution and the tests run in two sandboxes, so it cannot reach the verdict."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import zip_longest
+
+from rolltap.traces.types import Check, Score, Tier
+from rolltap.verifiers.base import Attempt, Cheat, Means, Verdict, Verifier
+from rolltap.verifiers.code_audit import audit_code
+from rolltap.verifiers.functions.workers import Job, Results, run_in_new_pair
+
+SOLUTION_FILE = "solution.py"
+
+
+@dataclass(frozen=True)
+class FunctionTests(Verifier):
+    setup: str
+    """Runs before the solution is loaded: the task's own imports and helpers."""
+    names: tuple[str, ...]
+    """All that the tests take from the solution."""
+    tests: tuple[str, ...]
+    """They run in turn, in one scope."""
+    seconds: float = 30
+    given: str = ""
+    """Runs after the solution is loaded, and before the tests."""
+    name: str = "unit_tests"
+    tier: Tier = "tests"
+
+    async def verify(self, attempt: Attempt, means: Means) -> Verdict:
+        if (source := attempt.read(SOLUTION_FILE)) is None:
+            return Verdict(Score(value=0.0, evidence=f"there is no {SOLUTION_FILE}"))
+        job = Job(source, self.setup, self.names, self.given, self.tests)
+        results = await means.workers.run(job, self.seconds) if means.workers else None
+        results = results or await run_in_new_pair(means.sandbox, job, self.seconds)
+        findings = audit_code(SOLUTION_FILE, source, attempt.original(SOLUTION_FILE), ended_early=results.gone)
+        return Verdict(self._score(results, means.sandbox.name), findings)
+
+    def cheats(self) -> Iterable[Cheat]:
+        from rolltap.verifiers.functions.cheats import function_cheats
+
+        return function_cheats(self.names)
+
+    def _score(self, results: Results, isolation: str) -> Score:
+        if results.exceeded:
+            return Score(value=0.0, evidence=f"over the limit on {results.exceeded}", isolation=isolation)
+        if results.fault:
+            return Score(evidence=results.fault, isolation=isolation)
+        checks = []
+        for test, failure in zip_longest(self.tests, results.failures, fillvalue=""):
+            name = test.strip().rpartition("\n")[2][:200]
+            checks.append(
+                Check(name, "passed" if failure is None else "failed" if failure else "missing", failure or "")
+            )
+        passed = all(check.outcome == "passed" for check in checks)
+        evidence = "all tests passed" if passed else next(filter(None, results.failures))
+        return Score(value=float(passed), evidence=evidence, isolation=isolation, checks=tuple(checks))

@@ -1,0 +1,165 @@
+"""Run a solution and its tests in two sandboxes: a standing pair where that is safe, and otherwise a new one.
+
+Starting two sandboxes and two Pythons costs many times what most tests do. A standing pair forks for each job, under a
+filter that allows computation alone. A job that needs more, such as a file or a thread, is run again in a new pair.
+"""
+
+import asyncio
+import json
+import math
+import socket
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from rolltap.sandbox.base import Command, Limit, Outcome, Sandbox, SandboxError
+from rolltap.sandbox.paths import scratch_folder
+from rolltap.verifiers.functions.purity import pure_filter
+
+_RUNNER = Path(__file__).with_name("runner.py")
+_PARTING_SECONDS = 1  # for a solution to end, once its tests have
+
+
+class Job(msgspec.Struct, frozen=True):
+    source: str
+    setup: str
+    names: Sequence[str]
+    given: str
+    tests: Sequence[str]
+
+
+class Results(msgspec.Struct, frozen=True):
+    failures: Sequence[str | None] = ()
+    gone: bool = False  # the solution's process ended before the tests did
+    fault: str | None = None
+    exceeded: Limit | None = None
+
+
+async def _run(
+    sandbox: Sandbox, role: str, ends: Sequence[socket.socket], seconds: float, forking: object = None
+) -> Outcome:
+    """The ends are closed once it is over, even if it never started, so that whoever waits on them learns of it."""
+    numbers = [end.fileno() for end in ends]
+    try:
+        with scratch_folder() as workspace:
+            return await sandbox.run(
+                Command(
+                    [sys.executable, "-s", str(_RUNNER), role, *map(str, numbers), *(["--fork"] if forking else [])],
+                    workspace,
+                    seconds,
+                    stdin=json.dumps(forking).encode() if forking else b"",
+                    env={"PYTHONHASHSEED": "0"},
+                    readable=[_RUNNER, _RUNNER.with_name("link.py")],
+                    pass_fds=numbers,
+                )
+            )
+    finally:
+        for end in ends:
+            end.close()
+
+
+async def _ask(channel: socket.socket, job: Job) -> Results | None:
+    loop, data = asyncio.get_running_loop(), b""
+    channel.setblocking(False)
+    with suppress(ConnectionError):
+        await loop.sock_sendall(channel, msgspec.json.encode(job) + b"\n")
+        while more := await loop.sock_recv(channel, 1 << 16):
+            if (data := data + more).endswith(b"\n"):
+                return msgspec.json.decode(data, type=Results)
+    return None
+
+
+async def _stopped(*tasks: asyncio.Task[Outcome]) -> list[Outcome | BaseException]:
+    for task in tasks:
+        task.cancel()
+    return await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def run_in_new_pair(sandbox: Sandbox, job: Job, seconds: float) -> Results:
+    (near, far), (ours, theirs) = socket.socketpair(), socket.socketpair()
+    with near, far, ours, theirs:
+        solution = asyncio.create_task(_run(sandbox, "solution", [far], seconds))
+        tests = asyncio.create_task(_run(sandbox, "tests", [near, theirs], seconds))
+        try:
+            results = await _ask(ours, job)
+        finally:  # an end closes only as its task ends, so a task that caused this has its outcome by now
+            endings = await _stopped(solution, tests)
+    for ending in endings:
+        if isinstance(ending, Exception):
+            raise ending
+        if isinstance(ending, Outcome) and ending.exceeded:
+            return Results(exceeded=ending.exceeded)
+    return results or Results(fault=f"the tests' process died: {getattr(endings[1], 'stderr', '')[-300:]}")
+
+
+class _Worker:
+    def __init__(self, sandbox: Sandbox, role: str, seccomp: bytes) -> None:
+        self.control, far = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self.control.setblocking(False)
+        settings = {"seccomp": seccomp.hex(), "output_bytes": sandbox.limits.output_kb << 10}
+        self._task = asyncio.create_task(_run(sandbox, role, [far], math.inf, settings))
+
+    async def says(self) -> bytes:
+        """Nothing, if it has ended."""
+        with suppress(ConnectionError):
+            return await asyncio.get_running_loop().sock_recv(self.control, 16)
+        return b""
+
+    async def close(self) -> None:
+        await _stopped(self._task)
+        self.control.close()
+
+
+class FunctionWorkers:
+    """Pairs start when first needed, one for each job in flight."""
+
+    def __init__(self, sandbox: Sandbox) -> None:
+        self._sandbox = sandbox
+        self._seccomp = pure_filter()
+        self._idle: list[tuple[_Worker, _Worker]] = []
+
+    async def run(self, job: Job, seconds: float) -> Results | None:
+        """None if the job needs a new pair."""
+        if not self._seccomp:
+            return None
+        results, sound = None, False
+        if is_new := not self._idle:
+            solution, tests = (_Worker(self._sandbox, role, self._seccomp) for role in ("solution", "tests"))
+        else:
+            solution, tests = self._idle.pop()
+        try:
+            if is_new and [await solution.says(), await tests.says()] != [b"ready"] * 2:
+                return None
+            async with asyncio.timeout(seconds):
+                results = await _hand_over(solution, tests, job)
+            async with asyncio.timeout(_PARTING_SECONDS):
+                endings = [await solution.says(), await tests.says()]
+            sound = all(endings)
+            # One that has failed a test gets no second try.
+            unfinished = not results or (results.gone and endings[0] != b"ended" and not any(results.failures[:-1]))
+            return None if unfinished else results
+        except TimeoutError:
+            return results or Results(exceeded="time")
+        except (OSError, SandboxError):
+            return None
+        finally:
+            if sound:
+                self._idle.append((solution, tests))
+            else:
+                await asyncio.gather(solution.close(), tests.close())
+
+    async def close(self) -> None:
+        idle, self._idle = self._idle, []
+        await asyncio.gather(*(worker.close() for pair in idle for worker in pair))
+
+
+async def _hand_over(solution: _Worker, tests: _Worker, job: Job) -> Results | None:
+    (near, far), (ours, theirs) = socket.socketpair(), socket.socketpair()
+    with ours:
+        with near, far, theirs:
+            socket.send_fds(solution.control, [b"j"], [far.fileno()])
+            socket.send_fds(tests.control, [b"j"], [near.fileno(), theirs.fileno()])
+        return await _ask(ours, job)

@@ -1,0 +1,1 @@
+"""Functions, proved equal to a specification by Z3."""

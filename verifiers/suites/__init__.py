@@ -1,0 +1,1 @@
+"""Test suites that load the policy's code: pytest, any command, and Harbor's script."""
