@@ -54,6 +54,11 @@ class Command:
     workdir: str | None = None
     """The absolute path at which it sees the workspace."""
     mounts: Sequence[Mount] = ()
+    """Under root it runs as another user, so one that is not writable must be readable by all."""
+
+    @property
+    def writable(self) -> list[Path]:
+        return [self.workspace, *(mount.source for mount in self.mounts if mount.writable)]
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,10 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
-from rolltap.sandbox.base import Command, Outcome, SandboxError, SandboxSettings
+from rolltap.sandbox.base import Command, Mount, Outcome, SandboxError, SandboxSettings
 from rolltap.sandbox.launching import limited, script, with_port
 from rolltap.sandbox.paths import HERE, always_readable, search_path
+from rolltap.sandbox.places import around, misplaced
 from rolltap.sandbox.supervise import Launch, announced, supervise, tree
 from rolltap.sandbox.users import leased_user
 
@@ -37,7 +38,7 @@ class Bubblewrap:
         argv = ["env", *(f"{key}={value}" for key, value in env.items()), *announced(argv)]
         if command.bridge:
             argv = [*script("relay.py"), str(PORT), SOCKET, *argv]
-        with leased_user(command.workspace) if self._as_root else nullcontext() as uid, _etc(uid) as made_up:
+        with leased_user(*command.writable) if self._as_root else nullcontext() as uid, _etc(uid) as made_up:
             outer = [self._program, *self._isolation(), *self._files(command, made_up), "--", *_becoming(uid)]
             launch = Launch([*outer, *limited(self.limits), *argv], {"PATH": search_path()}, tree)
             return await supervise(launch, replace(command, pass_fds=[*command.pass_fds, *made_up]), self.limits)
@@ -54,22 +55,27 @@ class Bubblewrap:
         yield from ("--proc", "/proc", "--dev", "/dev")
         for folder in ("/tmp", "/dev/shm"):
             yield from ("--perms", "1777", "--size", str(self.limits.file_mb << 20), "--tmpfs", folder)
-        bound: list[Path] = []
+        mounts = [Mount(command.workspace, command.workdir or WORKSPACE, writable=True), *command.mounts]
+        readable = {*self._readable, *command.readable, *([HERE / "relay.py"] if command.bridge else [])}
+        if (command.workdir or command.mounts) and (fault := misplaced([m.target for m in mounts], readable)):
+            raise SandboxError(fault)
+        outermost = sorted(path for path in readable if readable.isdisjoint(path.parents))
+        targets = [Path(mount.target) for mount in mounts]
         made = {Path("/"), Path("/tmp")}
-        for path in sorted({*self._readable, *command.readable, *([HERE / "relay.py"] if command.bridge else [])}):
-            if not any(path.is_relative_to(other) for other in bound):
-                for parent in reversed(path.parents):  # else bubblewrap makes them closed to other users
-                    if parent not in made:
-                        made.add(parent)
-                        yield from ("--dir", str(parent))
-                yield from ("--ro-bind", str(path), str(path))
-                bound.append(path)
+        for mount in (*(Mount(part, str(part)) for path in outermost for part in around(path, targets)), *mounts):
+            for parent in reversed(Path(mount.target).parents):  # else bubblewrap makes them closed to other users
+                if parent not in made:
+                    made.add(parent)
+                    yield from ("--dir", str(parent))
+            if mount not in mounts and mount.source not in readable and mount.source.is_symlink():
+                yield from ("--symlink", os.readlink(mount.source), mount.target)  # it may lead to the host's secrets
+            else:
+                yield from ("--bind" if mount.writable else "--ro-bind", str(mount.source), mount.target)
         for descriptor, name in made_up.items():
             yield from ("--perms", "0644", "--file", str(descriptor), name)
         if command.bridge:
             yield from ("--dir", "/run", "--ro-bind", str(command.bridge), SOCKET)
-        yield from ("--bind", str(command.workspace), WORKSPACE, "--chdir", WORKSPACE)
-        yield from ("--remount-ro", "/dev", "--remount-ro", "/")
+        yield from ("--chdir", mounts[0].target, "--remount-ro", "/dev", "--remount-ro", "/")
 
 
 @contextmanager

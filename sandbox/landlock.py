@@ -10,6 +10,7 @@ import psutil
 from rolltap.sandbox.base import Command, Outcome, SandboxError, SandboxSettings
 from rolltap.sandbox.launching import host_port, limited, script, with_port
 from rolltap.sandbox.paths import always_readable, scratch_folder, search_path
+from rolltap.sandbox.places import refuse_fixed_paths
 from rolltap.sandbox.supervise import Launch, announced, supervise
 from rolltap.sandbox.users import UIDS, leased_user
 
@@ -27,6 +28,7 @@ class Landlock:
         self._readable = always_readable()
 
     async def run(self, command: Command) -> Outcome:
+        refuse_fixed_paths(command, self.name)
         async with host_port(command.bridge) as port:
             with scratch_folder() as home, leased_user(command.workspace) as uid:
                 os.chown(home, uid, uid)

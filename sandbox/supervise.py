@@ -71,7 +71,8 @@ async def supervise(launch: Launch, command: Command, limits: SandboxSettings, c
     loop = asyncio.get_running_loop()
     deadline = loop.time() + command.seconds
     try:
-        command.workspace.chmod(0o700)  # an earlier command may have closed it, and that must not read as our fault
+        for folder in command.writable:
+            folder.chmod(0o700)  # an earlier command may have closed it, and that must not read as our fault
         transport, watch = await loop.subprocess_exec(
             lambda: _Watch(limits.output_kb << 10),
             *launch.argv,

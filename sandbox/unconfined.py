@@ -3,6 +3,7 @@
 from rolltap.sandbox.base import Command, Outcome, SandboxSettings
 from rolltap.sandbox.launching import host_port, with_port
 from rolltap.sandbox.paths import scratch_folder
+from rolltap.sandbox.places import refuse_fixed_paths
 from rolltap.sandbox.supervise import Launch, announced, kill_group, supervise, tree
 
 
@@ -13,6 +14,7 @@ class Unconfined:
         self.limits = limits
 
     async def run(self, command: Command) -> Outcome:
+        refuse_fixed_paths(command, self.name)
         async with host_port(command.bridge) as port:
             with scratch_folder() as home:
                 argv, env = with_port(command, port, home)

@@ -15,8 +15,8 @@ UIDS = range(61184, 65520)
 
 
 @contextmanager
-def leased_user(workspace: Path) -> Iterator[int]:
-    """A user that no other rolltap holds and no process has. The workspace is the user's meanwhile."""
+def leased_user(*folders: Path) -> Iterator[int]:
+    """A user that no other rolltap holds and no process has. The folders are the user's meanwhile."""
     taken = _users_with_processes()
     for uid in (secrets.choice(UIDS) for _ in range(200)):
         with socket.socket(socket.AF_UNIX) as lease:  # an abstract name: the kernel frees it if we die
@@ -25,11 +25,13 @@ def leased_user(workspace: Path) -> Iterator[int]:
             except OSError:
                 continue
             if uid not in taken:
-                _give(workspace, uid)
                 try:
+                    for folder in folders:
+                        _give(folder, uid)
                     yield uid
                 finally:
-                    _give(workspace, 0)
+                    for folder in folders:
+                        _give(folder, 0)
                 return
     raise SandboxError("no user id is free for the sandbox")
 

@@ -10,9 +10,10 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from rolltap.sandbox.base import BRIDGE_PORT, Command, SandboxError, SandboxSettings
+from rolltap.sandbox.base import BRIDGE_PORT, Command, Mount, SandboxError, SandboxSettings
 from rolltap.sandbox.bubblewrap import Bubblewrap
 from rolltap.sandbox.choose import choose_sandbox
+from rolltap.sandbox.fitted import Fitted
 from rolltap.sandbox.landlock import Landlock
 from rolltap.sandbox.paths import scratch_folder
 from scripted import until
@@ -177,3 +178,30 @@ async def test_what_ordinary_programs_expect_is_there(run, request):
     assert (await run("import getpass; print(getpass.getuser())", python=True)).stdout == "agent\n"
     if "bubblewrap" in request.node.name:
         assert (await run("whoami; getent hosts 127.0.0.1")).stdout.split()[:3] == ["agent", "127.0.0.1", "localhost"]
+
+
+@pytest.mark.parametrize("workdir", ["/app", "/usr/src/app"])
+async def test_fixed_paths(run, request, workspace, workdir):
+    with scratch_folder() as given, scratch_folder() as logs:
+        given.chmod(0o755)
+        (given / "a").write_text("a")
+        mounts = [Mount(given, "/given"), Mount(logs, "/logs/verifier", writable=True)]
+        running = run("pwd > p; cp /given/a /logs/verifier; touch /given/b /usr/b", workdir=workdir, mounts=mounts)
+        if "landlock" in request.node.name:
+            with pytest.raises(SandboxError, match=f"landlock sandbox cannot put a folder at {workdir}, /given"):
+                await running
+            return
+        assert (await running).stderr.count("Read-only") == 2
+        assert ((workspace / "p").read_text(), (logs / "a").read_text()) == (f"{workdir}\n", "a")
+
+
+@pytest.mark.parametrize("target", ["/", "/usr", "/proc/x", "relative", "/workspace/inner", "/a/../usr"])
+async def test_a_path_that_cannot_be_fixed_is_refused(sandbox, workspace, target):
+    with pytest.raises(SandboxError, match=r"would hide|not an absolute path"):
+        await sandbox.run(Command(["true"], workspace, 20, mounts=[Mount(workspace, target)]))
+
+
+async def test_a_fitted_sandbox_adds_to_each_command(sandbox, workspace):
+    fitted = Fitted(sandbox, env={"A": "fitted", "B": "fitted"}, workdir="/app")
+    outcome = await fitted.run(Command(["sh", "-c", "echo $A $B $PWD"], workspace, 20, env={"B": "own"}))
+    assert outcome.stdout == "fitted own /app\n"

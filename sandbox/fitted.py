@@ -1,0 +1,36 @@
+"""A sandbox fitted to one task."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from rolltap.sandbox.base import Command, Mount, Outcome, Sandbox, SandboxSettings
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """Adds these to each command. Where the two differ, the command's own variable, workdir or mount wins."""
+
+    sandbox: Sandbox
+    env: Mapping[str, str] = field(default_factory=dict)
+    readable: Sequence[Path] = ()
+    workdir: str | None = None
+    mounts: Sequence[Mount] = ()
+
+    @property
+    def name(self) -> str:
+        return self.sandbox.name
+
+    @property
+    def limits(self) -> SandboxSettings:
+        return self.sandbox.limits
+
+    async def run(self, command: Command) -> Outcome:
+        fitted = replace(
+            command,
+            env={**self.env, **command.env},
+            readable=[*self.readable, *command.readable],
+            workdir=command.workdir or self.workdir,
+            mounts=list({mount.target: mount for mount in (*self.mounts, *command.mounts)}.values()),
+        )
+        return await self.sandbox.run(fitted)
