@@ -5,7 +5,8 @@ import hmac
 
 from aiohttp import web
 
-from rolltap.gateway.types import Refusal
+from rolltap.gateway.types import GRADING, PURPOSE_HEADER, Refusal
+from rolltap.traces.types import Purpose
 
 _PREFIX = "rolltap-"
 
@@ -37,6 +38,13 @@ class Access:
         if named not in (None, own):  # a session header is not checked: some agents send one of their own accord
             raise Refusal("forbidden", "this key belongs to another episode")
         return own
+
+    def grading(self, request: web.Request) -> Purpose:
+        """The purpose that a call's header claims. An agent could otherwise hide work from its graders."""
+        self.require_admin(request)
+        if not (purpose := next((name for name in GRADING if name == request.headers[PURPOSE_HEADER]), None)):
+            raise Refusal("invalid", f"{PURPOSE_HEADER} must be {' or '.join(GRADING)}")
+        return purpose
 
     def _episode_of(self, key: str) -> str | None:
         episode_id = key.removeprefix(_PREFIX).rpartition(".")[0]

@@ -11,7 +11,8 @@ from msgspec import Meta, Struct, field, to_builtins
 from msgspec.structs import asdict
 
 from rolltap.gateway.access import Access
-from rolltap.gateway.bodies import read_json, typed
+from rolltap.gateway.assessments import require_storable
+from rolltap.gateway.bodies import read_json, typed, unread
 from rolltap.gateway.calls import Gateway
 from rolltap.gateway.engines.base import HostedEngine
 from rolltap.gateway.types import Refusal
@@ -109,22 +110,19 @@ class AdminRoutes:
     async def _score(self, request: web.Request) -> web.Response:
         body = await self._body(request, _Score)
         async with self._episodes.use(request.match_info["episode"]) as episode:
-            await self._episodes.assess(episode.row.episode_id, Assessment((Score(**asdict(body)),)))
+            await self._episodes.assess(episode, Assessment((Score(**asdict(body)),)))
         return web.json_response({"episode_id": episode.row.episode_id, "name": body.name, "value": body.value})
 
     async def _assess(self, request: web.Request) -> web.Response:
-        body = await self._body(request, Assessment)
-        if not all(abs(score.value or 0) <= MAX_SCORE for score in body.scores):
-            raise Refusal("invalid", f"a score's value must lie within ±{MAX_SCORE:g}", "scores")
-        if any(
-            call.purpose != "judge" or call.trainable or call.parent_id or call.tools is None for call in body.calls
-        ):
-            rule = 'each call needs "purpose": "judge", "trainable": false, a list of tools and no parent'
-            raise Refusal("invalid", rule, "calls")
+        self._access.require_admin(request)
+        body = typed(data := read_json(await request.read() or b"{}"), Assessment)
+        if unknown := next(unread(data, body), None):
+            raise Refusal("invalid", f"an assessment has no field {unknown}", unknown)
         async with self._episodes.use(request.match_info["episode"]) as episode:
-            if body.rows(episode_id := episode.row.episode_id):
-                await self._episodes.assess(episode_id, body)
-        return web.json_response({"episode_id": episode_id})
+            require_storable(body, episode.history)
+            if body != Assessment():
+                await self._episodes.assess(episode, body)
+        return web.json_response({"episode_id": episode.row.episode_id})
 
     async def _weights(self, request: web.Request) -> web.Response:
         body = await self._body(request, _Weights)

@@ -53,7 +53,7 @@ def typed(data: Any, kind: type[T]) -> T:
 
 def unread(raw: Any, value: Any, path: str = "") -> Iterator[str]:
     """The fields of the raw body that have a value and no place in the typed one."""
-    if isinstance(value, list):
+    if isinstance(value, (list, tuple)):
         for raw_item, item in zip(raw, value, strict=True):
             yield from unread(raw_item, item, path)
     elif isinstance(value, Struct):

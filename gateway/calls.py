@@ -62,10 +62,10 @@ class Gateway:
         request = without_billing_line(request)
         hashes = trail(request.messages)
         if not (episode_id := episode_id or await self._episode_of(request, hashes, claim=False)):
-            return await self.source.count(self._draft(request, Episode(episode_id="")), request, hashes, History())
+            return await self.source.count(self.draft(request, Episode(episode_id="")), request, hashes, History())
         async with self.episodes.use(episode_id, create=True) as episode:
             request, hashes = _whole(request, hashes, episode)
-            return await self.source.count(self._draft(request, episode.row), request, hashes, episode.history)
+            return await self.source.count(self.draft(request, episode.row), request, hashes, episode.history)
 
     async def _episode_of(self, request: Request, hashes: Sequence[str], claim: bool) -> str | None:
         """For a request that names none: the episode whose reply it continues."""
@@ -80,7 +80,7 @@ class Gateway:
 
     async def _prompt(self, request: Request, hashes: Sequence[str], episode: LiveEpisode) -> tuple[Prompt, str]:
         """With the hash of its history. A request also tells which earlier replies arrived, and that is recorded."""
-        draft, history = self._draft(request, episode.row), episode.history
+        draft, history = self.draft(request, episode.row), episode.history
         prompt = self.source.prompt(draft, request, hashes, history)
         asked = history.asked(prompt.draft)
         if lost := self.episodes.never_arrived(episode, asked, draft, request.repeated):
@@ -135,7 +135,7 @@ class Gateway:
         finally:
             self.episodes.unnamed.note_attempt(asked, draft.episode_id, delivered)
 
-    def _draft(self, request: Request, episode: Episode) -> Call:
+    def draft(self, request: Request, episode: Episode) -> Call:
         return Call(
             call_id=secrets.token_hex(8),
             episode_id=episode.episode_id,

@@ -172,8 +172,10 @@ class Episodes:
         episode.on_disk = True
         self.unnamed.note_end(episode.row.episode_id)
 
-    async def assess(self, episode_id: str, assessment: Assessment) -> None:
-        await self._writer.append(assessment.rows(episode_id))
+    async def assess(self, episode: LiveEpisode, assessment: Assessment) -> None:
+        await self._writer.append(assessment.rows(episode.row.episode_id))
+        for call in assessment.calls:
+            episode.history.add(call)
 
     def _settle(self, episode: LiveEpisode) -> None:
         text = len(episode.row.metadata) + sum(len(rule.phrase or "") for rule in episode.row.side_calls)

@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from rolltap.gateway.bodies import parse_arguments
-from rolltap.gateway.types import Request
+from rolltap.gateway.types import GRADING, Request
 from rolltap.traces.types import Call, Message, NewChain, Tool
 
 _pack = msgspec.msgpack.Encoder().encode
@@ -61,6 +61,7 @@ class History:
 
     def __init__(self, calls: Iterable[Call] = ()) -> None:
         self.calls: dict[str, Call] = {}
+        self.graders: set[str] = set()  # the ids of calls that grade it. Nothing else here knows of them
         self.tokens = 0  # its memory, with text counted as the tokens that would take as much
         self.unanswered: dict[str, str] = {}  # requests that failed and were never answered, by hash: the error
         self._trails: dict[str, list[str]] = {}  # of a call's own messages and reply
@@ -76,6 +77,10 @@ class History:
 
     def add(self, call: Call) -> None:
         """A call that is already known is replaced."""
+        if call.purpose in GRADING:
+            self.graders.add(call.call_id)
+            self.tokens += 3
+            return
         if call.parent_id is not None and call.parent_id not in self.calls:  # its parent was lost to a damaged file
             return
         known = call.call_id in self.calls

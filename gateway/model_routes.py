@@ -12,9 +12,10 @@ from rolltap.gateway.access import Access
 from rolltap.gateway.calls import Gateway
 from rolltap.gateway.dialects.base import Dialect, Exchange, Route
 from rolltap.gateway.dialects.registry import DIALECTS, MODEL_PATHS, describe_models
+from rolltap.gateway.grading import grade
 from rolltap.gateway.limits import Limits
 from rolltap.gateway.metrics import Metrics
-from rolltap.gateway.types import Event, Finished, Refusal, Started
+from rolltap.gateway.types import PURPOSE_HEADER, Event, Finished, Refusal, Started
 
 DIALECT = web.RequestKey("dialect", Dialect)
 
@@ -52,15 +53,16 @@ class ModelRoutes:
                 route = Route(http.path, http.match_info, http.query, self._gateway.model)
                 return await serve(http, dialect.parse(bytes(body), route), episode_id)
         except Refusal as refusal:
-            self._refused(refusal, episode_id)
+            self._refused(http, refusal, episode_id)
             raise
         except asyncio.CancelledError:
             self.metrics.ended("undelivered")
             raise
 
-    def _refused(self, refusal: Refusal, episode_id: str | None) -> None:
+    def _refused(self, http: web.Request, refusal: Refusal, episode_id: str | None) -> None:
         self.metrics.ended(refusal.kind)
-        self._gateway.episodes.note_refusal(episode_id, refusal)
+        if PURPOSE_HEADER not in http.headers:
+            self._gateway.episodes.note_refusal(episode_id, refusal)
 
     async def _count(self, http: web.Request, exchange: Exchange, episode_id: str | None) -> web.StreamResponse:
         tokens = await self._gateway.count(exchange.request, episode_id)
@@ -91,13 +93,16 @@ class ModelRoutes:
                     await response.write(data)
 
         try:
-            await self._gateway.call(request, episode_id, send)
+            if PURPOSE_HEADER in http.headers:
+                await grade(self._gateway, request, episode_id, self._access.grading(http), send)
+            else:
+                await self._gateway.call(request, episode_id, send)
         except ConnectionError:
             self.metrics.ended("undelivered")
         except Refusal as refusal:
             if not (response.prepared or (request.stream and refusal.kind in exchange.refusals_in_stream)):
                 raise
-            self._refused(refusal, episode_id)
+            self._refused(http, refusal, episode_id)
             await response.prepare(http)
             await response.write_eof(exchange.error_event(refusal))
         return response

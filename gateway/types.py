@@ -6,7 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from rolltap.traces.errors import RolltapError
-from rolltap.traces.types import Call, Message, Sampling, Tool, ToolCall
+from rolltap.traces.types import Call, Message, Purpose, Sampling, Tool, ToolCall
 
 RefusalKind = Literal[
     "invalid", "context", "unauthorized", "forbidden", "not_found", "ended", "too_large", "busy", "failed"
@@ -22,6 +22,9 @@ STATUS: dict[RefusalKind, int] = {
     "busy": 429,
     "failed": 503,
 }
+
+PURPOSE_HEADER = "X-Rolltap-Purpose"
+GRADING: tuple[Purpose, ...] = ("self", "judge")  # such a call is about an episode, and no part of it
 
 
 class Refusal(RolltapError):

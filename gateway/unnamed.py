@@ -36,7 +36,7 @@ class Unnamed:
         self._texts: deque[tuple[int, str, int, str]] = deque(maxlen=OPEN_TEXTS)  # length, tail, hash, episode
 
     def note(self, call: Call) -> None:
-        if call.episode_id.startswith(UNNAMED) and call.status == "delivered":
+        if call.episode_id.startswith(UNNAMED) and call.status == "delivered" and call.history_hash:
             end = _End(call.episode_id, marks(call.reply))
             for key in (call.history_hash, *(tool_call.id for tool_call in call.reply.tool_calls[:1])):
                 self._ends.setdefault(key, []).append(end)

@@ -1,6 +1,6 @@
 """The gateway's admin routes, over HTTP."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,10 @@ class GatewayError(RolltapError):
 
 class NoGateway(GatewayError):
     """Nothing answers at its address."""
+
+
+class _Overflow(GatewayError):
+    """A prompt leaves no room in the context window."""
 
 
 @dataclass(frozen=True)
@@ -110,14 +114,29 @@ class GatewayClient:
         await self._post(f"/episodes/{episode_id}/assessment", **msgspec.to_builtins(assessment))
 
     async def ask_self(self, episode_id: str, messages: Sequence[Message], max_tokens: int) -> str | None:
-        raise NotImplementedError
+        """The likeliest reply, with no reasoning before it. None if the messages overflow the context."""
+        body = {
+            "model": "policy",
+            "messages": [{"role": message.role, "content": message.content} for message in messages],
+            "max_tokens": max_tokens,
+            "temperature": 0,
+            "chat_template_kwargs": {"enable_thinking": False},
+        }
+        path = f"/e/{episode_id}/v1/chat/completions"
+        try:
+            answer = await self._post(path, ("choices",), {"X-Rolltap-Purpose": "self"}, **body)
+        except _Overflow:
+            return None
+        return str(answer["choices"][0]["message"]["content"] or "")
 
     async def publish(self, adapter: Path, version: int) -> None:
         await self._post("/weights", adapter=str(adapter.absolute()), version=version)
 
-    async def _post(self, path: str, expected: Sequence[str] = (), /, **body: Any) -> Any:
+    async def _post(
+        self, path: str, expected: Sequence[str] = (), headers: Mapping[str, str] = {}, /, **body: Any
+    ) -> Any:
         try:
-            headers = {"Authorization": f"Bearer {self.admin_key}"}
+            headers = {"Authorization": f"Bearer {self.admin_key}", **headers}
             async with self.http.post(self.url + path, json=body, headers=headers) as response:
                 data = await response.read()
         except aiohttp.ClientError as error:
@@ -126,10 +145,11 @@ class GatewayClient:
             answer = msgspec.json.decode(data)
             if response.status == 200 and all(key in answer for key in expected):
                 return answer
-            message = answer["error"]["message"]
+            message, code = answer["error"]["message"], answer["error"].get("code")
         except (ValueError, KeyError, TypeError):
             raise GatewayError(
                 f"{self.url} is not a gateway: it answered {path} with status {response.status}"
             ) from None
         hint = ". Set ROLLTAP_ADMIN_KEY to its admin key." if response.status == 401 else ""
-        raise GatewayError(f"the gateway refused {path}: {message}{hint}")
+        kind = _Overflow if code == "context_length_exceeded" else GatewayError
+        raise kind(f"the gateway refused {path}: {message}{hint}")

@@ -1,0 +1,52 @@
+"""Calls that grade an episode. They are stored with it, and are no part of it."""
+
+import asyncio
+from contextlib import aclosing, suppress
+
+from msgspec.structs import replace
+
+from rolltap.gateway.calls import Gateway, Send
+from rolltap.gateway.history import History, trail
+from rolltap.gateway.intake import with_previous
+from rolltap.gateway.source import Prompt
+from rolltap.gateway.types import Delta, Finished, Refusal, Request, Started
+from rolltap.traces.errors import describe
+from rolltap.traces.types import Call, Purpose
+from rolltap.traces.writer import RecordError
+
+
+async def grade(gateway: Gateway, request: Request, episode_id: str | None, purpose: Purpose, send: Send) -> None:
+    """The episode may have ended. The call has no parent, and its own sampling settings hold."""
+    if not episode_id:
+        raise Refusal("invalid", f"a {purpose} call must name the episode that it grades, as in /e/<episode>/v1")
+    if request.n > 1:
+        raise Refusal("invalid", f"a {purpose} call has one choice", "n")
+    source, episodes = gateway.source, gateway.episodes
+    async with episodes.use(episode_id) as episode:
+        request = with_previous(request, episode_id, episode.history)
+        draft = replace(gateway.draft(request, episode.row), purpose=purpose)
+        prompt = source.prompt(draft, request, trail(request.messages), History())
+        draft = replace(prompt.draft, sampling=source.completed(request.sampling, prompt))
+        answer = source.answer(request, Prompt(draft, prompt.ids))
+        unsent = [Started(episode_id, draft.call_id, draft.prompt_tokens)]
+
+        async def broken_off(call: Call) -> None:
+            with suppress(RecordError):  # the writer has logged it
+                await episodes.record(episode, [call])
+
+        try:
+            async with aclosing(answer.parts()) as stream:
+                async for parts in stream:
+                    if unsent:
+                        await send(unsent.pop())
+                    for part in parts:
+                        await send(Delta(0, part))
+            await episodes.record(episode, [finished := answer.row()])
+            await send(Finished((finished,)))
+        except (asyncio.CancelledError, ConnectionError):
+            await broken_off(replace(answer.row(), status="undelivered"))
+            raise
+        except Exception as error:
+            refusal = error if isinstance(error, Refusal) else Refusal("failed", describe(error))
+            await broken_off(replace(answer.row(), status="failed", error=str(refusal)))
+            raise refusal from None if refusal is error else error
