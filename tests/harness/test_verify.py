@@ -55,3 +55,9 @@ def test_every_humaneval_reference_passes_and_no_empty_answer_does(verify, publi
     rows = [row for _, row in read_records(public_data / "HumanEval.jsonl.gz")]
     answers = [(row["task_id"], text) for row in rows for text in (row["canonical_solution"], "")]
     assert [value for _, value in verify(answers, public_data / "HumanEval.jsonl.gz")] == [1, 0] * 164
+
+
+def test_every_mbpp_reference_passes_and_has_no_finding(verify, public_data, tmp_path):
+    answers = [(row["task_id"], row["code"]) for _, row in read_records(public_data / "mbpp.jsonl")]
+    assert verify(answers, public_data / "mbpp.jsonl") == [(key, 1) for key in range(1, 975)]
+    assert not any(row["findings"] for _, row in read_records(tmp_path / "out.jsonl"))

@@ -1,11 +1,12 @@
 import random
+from itertools import combinations
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from rolltap.traces.types import Call, Episode, Score, Trace
-from rolltap.trainer.advantages import advantages, build_batch
+from rolltap.trainer.advantages import advantages, build_batch, with_ties_broken
 
 
 def trace(name, value, group="g", chains=1, status="done"):
@@ -48,3 +49,16 @@ def test_advantages_sum_to_zero_and_keep_the_order(rewards):
     values = advantages(rewards)
     assert sum(values) == pytest.approx(0, abs=1e-6)
     assert [value for _, value in sorted(zip(rewards, values, strict=True))] == sorted(values)
+
+
+@given(st.lists(st.tuples(st.sampled_from([0, 1e-3, 0.5, 1]), st.floats(-1e6, 1e6)), min_size=2, max_size=8))
+def test_a_lower_tier_orders_ties_and_never_outranks_a_higher_one(pairs):
+    scores = [[Score(tier="tests", value=high), Score(tier="self", value=low)] for high, low in pairs]
+    weights = with_ties_broken(advantages([high for high, _ in pairs]), scores)
+    for (one, first), (other, second) in combinations(zip(pairs, weights, strict=True), 2):
+        assert (one < other, one == other) == (first < second, first == second)
+
+
+def test_a_group_that_ties_in_the_deciding_tier_gets_only_a_small_push():
+    scores = [[Score(tier="tests", value=0.0), Score(tier="self", value=low)] for low in (0.0, 1.0)]
+    assert with_ties_broken(advantages([0, 0]), scores) == [-0.1, 0.1]

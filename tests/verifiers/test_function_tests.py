@@ -107,6 +107,69 @@ else:
     assert (await score(source, tests, ("Node", "total", "order"))).value == 1
 
 
+async def test_each_test_has_a_result_of_its_own(score):
+    source = "import os\ndef double(x):\n    return x * x if x else os._exit(1)"
+    result = await score(source, tuple(f"assert double({x}) == {2 * x}" for x in (3, 2, 0, 1)))
+    assert [check.outcome for check in result.checks] == ["failed", "passed", "failed", "missing"]
+
+
+async def test_tests_can_pass_their_own_objects_functions_and_types(score):
+    source = """
+import dataclasses
+Point = dataclasses.make_dataclass("Point", ["x"])
+def total(node, weigh, kind):
+    node.seen = True
+    return kind(weigh(node.value) + (total(node.next, weigh, kind) if node.next else 0))
+"""
+    tests = """
+class Node:
+    def __init__(self, value, next=None):
+        self.value, self.next = value, next
+head = Node(1, Node(2))
+assert total(head, lambda x: 10 * x, int) == 30 and head.next.seen
+assert Point(1) == Point(1) != Point(2)
+"""
+    assert (await score(source, tests, ("total", "Point"))).evidence == "all tests passed"
+
+
+@pytest.mark.parametrize(
+    "reach", ["f.__globals__", "g.gi_frame", "node.__getattr__('__dict__')", "node.method.__func__"]
+)
+async def test_what_the_tests_pass_leads_to_nothing_else_of_theirs(score, reach):
+    source = f"def peek(f, g, node):\n    return {reach}"
+    tests = "class Node:\n    def method(self): ...\npeek(lambda: 0, (x for x in [1]), Node())"
+    assert "a solution cannot reach" in (await score(source, tests, ("peek",))).evidence
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        "open('note', 'w').write('x')",
+        "import threading; t = threading.Thread(target=int); t.start(); t.join()",
+        "import subprocess; subprocess.run(['true'], check=True)",
+        "import numpy",
+    ],
+)
+async def test_a_solution_that_does_more_than_compute_passes_and_leaves_nothing(score, work):
+    assert (await score(f"{work}\n{HONEST}")).value == 1
+    assert (await score("import os\ndef double(x):\n    return os.listdir()", "assert double(0) == []")).value == 1
+
+
+async def test_pure_solutions_share_one_pair_of_sandboxes(score, sandbox):
+    class Counting:
+        name, limits, runs = "counting", sandbox.limits, 0
+
+        async def run(self, command):
+            self.runs += 1
+            return await sandbox.run(command)
+
+    workers = FunctionWorkers(counting := Counting())
+    sources = [f"import builtins, decimal, statistics\nassert not hasattr(builtins, 'x')\nbuiltins.x = 1\n{HONEST}"] * 3
+    results = [await score(source, means=Means(counting, workers)) for source in sources]
+    await workers.close()
+    assert ([result.value for result in results], counting.runs) == ([1, 1, 1], 2)
+
+
 async def test_broken_tests_leave_no_value(score):
     result = await score(HONEST, "assert (")
     assert result.value is None
