@@ -1,0 +1,74 @@
+"""Ask the `z3` program one question. Each gets a process: it starts in milliseconds, and can fail alone."""
+
+import math
+import re
+import shutil
+import subprocess
+import sysconfig
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from rolltap.traces.errors import RolltapError
+from rolltap.verifiers.smt.terms import Number, Symbol, Terms, Truth, text
+
+MISSING = "z3 is not installed. Run `make setup`, or `pip install '.[verify]'` in a clone of rolltap."
+_VALUE = re.compile(r"\(([xt]\d+)\s+(\(-\s+)?(\w+)")
+
+
+@dataclass(frozen=True)
+class Limits:
+    rlimit: int = 2_000_000  # Z3's count of its own work, which is the same on a busy machine
+    memory_mb: int = 512
+    seconds: float = 20  # for the few routines that do not count their work
+
+
+class Unknown(Exception):
+    """The solver gave up, ran into a limit, or crashed."""
+
+
+@dataclass(frozen=True)
+class Model:
+    values: Mapping[str, str]
+
+    def shown(self, term: Number) -> str:
+        digits = self.values[term.name] if isinstance(term, Symbol) else str(term)
+        return digits if len(digits) <= 100 else f"{digits[:100]}..."
+
+    def holds(self, term: Truth) -> bool:
+        return self.values[term.name] == "true" if isinstance(term, Symbol) else term
+
+
+def program() -> str | None:
+    """The one that z3-solver installs beside this Python, before any other."""
+    return shutil.which("z3", path=sysconfig.get_path("scripts")) or shutil.which("z3")
+
+
+def find(terms: Terms, goal: Truth, wanted: Sequence[Number | Truth], limits: Limits) -> Model | None:
+    """Inputs for which `goal` holds, with the values of `wanted` there. None if it is proved that there are none."""
+    if goal is False:
+        return None
+    names = list(dict.fromkeys(term.name for term in wanted if isinstance(term, Symbol)))
+    # A plain (check-sat) picks among tactics by the clock, so its answer would depend on the machine's load.
+    query = [*terms.lines, f"(assert {text(goal)})", "(check-sat-using (then simplify smt))"]
+    query += [f"(get-value ({' '.join(names)}))"] if names else []
+    answer, _, rest = _run("\n".join(query), limits).partition("\n")
+    values = {name: "-" * bool(minus) + digits for name, minus, digits in _VALUE.findall(rest)}
+    if answer == "unsat":
+        return None
+    if answer == "sat" and values.keys() >= set(names):
+        return Model(values)
+    if answer not in ("unknown", "timeout") and (said := _run("(check-sat)", Limits())).strip() != "sat":
+        raise RolltapError(f"{program()} does not work: to an empty query it says {said[:200]!r}. Install it again.")
+    raise Unknown(f"Z3 gave no answer within its limits ({answer[:200] or 'it crashed'})")
+
+
+def _run(query: str, limits: Limits) -> str:
+    if not (path := program()):
+        raise RolltapError(MISSING)
+    # With -T it ends by itself, even if this process is killed.
+    argv = [path, "-in", f"-T:{math.ceil(limits.seconds)}", f"-memory:{limits.memory_mb}", f"rlimit={limits.rlimit}"]
+    try:
+        done = subprocess.run(argv, input=query, capture_output=True, text=True, timeout=limits.seconds + 5)
+    except subprocess.TimeoutExpired:
+        return "timeout"
+    return done.stdout or done.stderr

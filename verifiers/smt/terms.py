@@ -1,0 +1,122 @@
+"""SMT-LIB terms with Python's arithmetic. Constants fold, and each other term is named once, so a query stays small."""
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+MAX_TERMS = 20_000
+MAX_BITS = 4096
+INPUT_BITS = 64  # only to estimate growth: inputs are unbounded
+
+
+class TooLarge(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Symbol:
+    name: str
+    bits: int = 1  # an estimate of its size, so that repeated squaring is refused before it reaches the solver
+
+
+Number = int | Symbol
+Truth = bool | Symbol
+
+_COMPARISONS: dict[str, Callable[[int, int], bool]] = {"=": operator.eq, "<": operator.lt, "<=": operator.le}
+
+
+def text(term: Number | Truth) -> str:
+    if isinstance(term, Symbol):
+        return term.name
+    return str(term).lower() if term >= 0 else f"(- {-term})"
+
+
+def _bits(term: Number) -> int:
+    return term.bits if isinstance(term, Symbol) else term.bit_length()
+
+
+def bounded(term: Number) -> Number:
+    if _bits(term) > MAX_BITS:
+        raise TooLarge(f"its numbers grow past {MAX_BITS} bits")
+    return term
+
+
+@dataclass
+class Terms:
+    lines: list[str] = field(default_factory=list)
+    _named: dict[str, str] = field(default_factory=dict)
+
+    def input(self, is_bool: bool) -> Number:
+        self.lines.append(f"(declare-const {(name := f'x{len(self.lines)}')} {'Bool' if is_bool else 'Int'})")
+        return self.number(Symbol(name)) if is_bool else Symbol(name, INPUT_BITS)
+
+    def _define(self, sort: str, bits: int, *parts: str | Number | Truth) -> Symbol:
+        body = " ".join(part if isinstance(part, str) else text(part) for part in parts)
+        if body not in self._named:
+            if len(self.lines) >= MAX_TERMS:
+                raise TooLarge(f"it unrolls to over {MAX_TERMS:,} terms")
+            self._named[body] = f"t{len(self.lines)}"
+            self.lines.append(f"(define-fun {self._named[body]} () {sort} ({body}))")
+        bounded(symbol := Symbol(self._named[body], bits))
+        return symbol
+
+    def add(self, a: Number, b: Number) -> Number:
+        if isinstance(a, int) and isinstance(b, int):
+            return bounded(a + b)
+        return self._define("Int", max(_bits(a), _bits(b)) + 1, "+", a, b)
+
+    def subtract(self, a: Number, b: Number) -> Number:
+        if isinstance(a, int) and isinstance(b, int):
+            return bounded(a - b)
+        return self._define("Int", max(_bits(a), _bits(b)) + 1, "-", a, b)
+
+    def multiply(self, a: Number, b: Number) -> Number:
+        if isinstance(a, int) and isinstance(b, int):
+            return bounded(a * b)
+        return self._define("Int", _bits(a) + _bits(b), "*", a, b)
+
+    def floor_divide(self, a: Number, b: Number) -> Number:
+        """SMT-LIB's `div` rounds down only for a positive divisor. By zero, this and `modulo` give any number."""
+        if isinstance(a, int) and isinstance(b, int):
+            return a // (b or 1)
+        mirrored = self._define("Int", _bits(a), "div", self.subtract(0, a), self.subtract(0, b))
+        return self.choose(self.compare("<", b, 0), mirrored, self._define("Int", _bits(a), "div", a, b))
+
+    def modulo(self, a: Number, b: Number) -> Number:
+        if isinstance(a, int) and isinstance(b, int):
+            return a % (b or 1)
+        mirrored = self.subtract(0, self._define("Int", _bits(b), "mod", self.subtract(0, a), self.subtract(0, b)))
+        return self.choose(self.compare("<", b, 0), mirrored, self._define("Int", _bits(b), "mod", a, b))
+
+    def compare(self, relation: str, a: Number, b: Number) -> Truth:
+        if isinstance(a, int) and isinstance(b, int):
+            return _COMPARISONS[relation](a, b)
+        return self._define("Bool", 1, relation, a, b)
+
+    def choose(self, condition: Truth, a: Number, b: Number) -> Number:
+        if isinstance(condition, bool) or a == b:
+            return a if condition else b
+        return self._define("Int", max(_bits(a), _bits(b)), "ite", condition, a, b)
+
+    def choose_truth(self, condition: Truth, a: Truth, b: Truth) -> Truth:
+        if isinstance(condition, bool) or a == b:
+            return a if condition else b
+        return self._define("Bool", 1, "ite", condition, a, b)
+
+    def number(self, truth: Truth) -> Number:
+        return self.choose(truth, 1, 0)
+
+    def negate(self, a: Truth) -> Truth:
+        return not a if isinstance(a, bool) else self._define("Bool", 1, "not", a)
+
+    def both(self, *truths: Truth) -> Truth:
+        return self._join("and", False, truths)
+
+    def either(self, *truths: Truth) -> Truth:
+        return self._join("or", True, truths)
+
+    def _join(self, word: str, decisive: bool, truths: tuple[Truth, ...]) -> Truth:
+        if decisive in truths:
+            return decisive
+        open_ = list(dict.fromkeys(truth for truth in truths if isinstance(truth, Symbol)))
+        return self._define("Bool", 1, word, *open_) if open_[1:] else open_[0] if open_ else not decisive
