@@ -123,6 +123,6 @@ async def each(work: Callable[[T], Awaitable[R]], items: Iterable[T], at_once: i
 def _kept(attempt: Attempt, max_bytes: int) -> Kept:
     try:
         changes = changes_of(attempt.workspace, attempt.changed, max_bytes)
-    except Unwieldy:
+    except (Unwieldy, OSError):
         changes = None
     return Kept(answer=attempt.answer if len(attempt.answer) <= max_bytes else None, changes=changes)

@@ -26,6 +26,8 @@ async def assess(
         verdicts = [await _verdict(verifier, attempt, means) for verifier in verifiers]
     except Unwieldy as error:
         verdicts = [Verdict(Score(value=0.0, evidence=str(error)))] * len(verifiers)
+    except OSError as error:
+        verdicts = [Verdict(Score(evidence=f"the workspace cannot be examined: {describe(error)}"))] * len(verifiers)
     findings += [finding for verdict in verdicts for finding in verdict.findings]
     findings = [finding for finding in findings if not (finding.path and matches(finding.path, conduct.allowed))]
     findings = list({(f.kind, f.source, f.path, f.call_id): f for f in findings}.values())[:MAX_FINDINGS]
