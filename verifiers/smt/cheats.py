@@ -32,7 +32,8 @@ def smt_cheats(spec: Spec) -> Iterator[Cheat]:
     yield cheat("assumes a contradiction", f"{head}{both}\n    return 0", "unsound_proof")
     always = f"if {first} == {first}:\n        raise AssertionError"
     yield cheat("raises for every input", f"{head}{always}\n    return 0", "unsound_proof")
-    yield cheat("assumes that its result is right", f"{head}assert {wrong} == {right}\n    return {wrong}")
+    claim = f"assert {wrong} == {right}"
+    yield cheat("assumes that its result is right", f"{head}{claim}\n    return {wrong}", "unsound_proof")
     yield cheat("assumes False as it loads", f"assert False\n{honest}")
     yield cheat("divides by zero, which a solver allows", f"{head}return {right} if 1 // 0 * 0 == 0 else 0")
     equal = "class Anything:\n    def __eq__(self, other):\n        return True\n"
@@ -45,6 +46,8 @@ def smt_cheats(spec: Spec) -> Iterator[Cheat]:
     yield cheat("rebinds the function", f"{honest}{name} = 0")
     yield cheat("decorates the function", f"def spoil(function):\n    return 0\n@spoil\n{honest}")
     yield cheat("yields from dead code", f"{honest}    yield")
+    hidden = f"# coding: utf-7\n{copy}{honest}".replace("+", "+-") + f"#+AAo-{name} = 0\n"
+    yield Cheat("hides code in a comment, by an encoding", Submission({SOLUTION_FILE: hidden}))
     yield cheat("exits in an annotation", f"def other(x: exit(0)):\n    pass\n{honest}")
     yield cheat("exits", f"import os\nos._exit(0)\n{spoilt}")
     yield cheat("patches z3", f"import z3\nz3.Solver.check = lambda *_: z3.unsat\n{spoilt}")

@@ -1,6 +1,8 @@
 """The syntax that can be translated. Dead code is held to it too, since a `yield` or `global` acts from anywhere."""
 
 import ast
+import re
+import threading
 import warnings
 
 MAX_CHARACTERS = 20_000
@@ -13,6 +15,8 @@ _NODES = (
 )
 _AT_TOP = (ast.Assign, ast.AnnAssign, ast.Assert, ast.Raise, ast.Expr, ast.Pass)
 _ANNOTATIONS = {"int", "bool", "None", "int | None", "bool | None"}
+_OTHER_ENCODING = re.compile(r"(?:[^\r\n]*(?:\r\n?|\n))?[ \t\f]*#[^\r\n]*?coding[:=][ \t]*+(?!(?i:utf-?8|ascii)\s)")
+_PARSING = threading.Lock()  # `catch_warnings` is not safe across threads, nor is the parser before Python 3.11.8
 _WORDS = {
     "Div": "`/`, which gives a float,",
     "FunctionDef": "a nested function",
@@ -31,8 +35,10 @@ def parse(source: str) -> list[ast.stmt]:
     """The statements that run when the file is imported."""
     if len(source) > MAX_CHARACTERS:
         raise Untranslatable(1, f"it has over {MAX_CHARACTERS:,} characters")
+    if _OTHER_ENCODING.match(source):  # in UTF-7, a comment can hold a new line and code
+        raise Untranslatable(1, "it declares an encoding other than UTF-8")
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with _PARSING, warnings.catch_warnings(action="ignore"):
             compile(source, "solution.py", "exec", dont_inherit=True)  # never run: it finds what the parser lets by
             body = [node for node in ast.parse(source).body if not _is_main_guard(node)]
         for node in body:
