@@ -14,7 +14,7 @@ from rolltap.traces.settings import Settings
 BRIDGE_PORT = f"port-{secrets.token_hex(8)}"
 """Stands for the port to a command's bridge, in its arguments and environment. Random, so that no task holds it."""
 
-Limit = Literal["time", "memory", "processes", "output"]
+Limit = Literal["time", "memory", "processes", "output", "disk"]
 
 
 class SandboxError(RolltapError):
@@ -27,6 +27,10 @@ class SandboxSettings(Settings):
     processes: int = Field(default=128, ge=4)
     output_kb: int = Field(default=1024, ge=1)
     file_mb: int = Field(default=256, ge=1)
+    disk_mb: int = Field(default=2048, ge=1)
+    files: int = Field(default=200_000, ge=1)
+    engine: Literal["auto", "docker", "podman", "none"] = "auto"  # for tasks that name an image
+    pull: bool = False
 
 
 @dataclass(frozen=True)

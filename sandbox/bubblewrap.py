@@ -11,6 +11,7 @@ from rolltap.sandbox.base import Command, Mount, Outcome, SandboxError, SandboxS
 from rolltap.sandbox.launching import limited, script, with_port
 from rolltap.sandbox.paths import HERE, always_readable, search_path
 from rolltap.sandbox.places import around, misplaced
+from rolltap.sandbox.seccomp import unmetered_calls
 from rolltap.sandbox.supervise import Launch, announced, supervise, tree
 from rolltap.sandbox.users import leased_user
 
@@ -38,10 +39,17 @@ class Bubblewrap:
         argv = ["env", *(f"{key}={value}" for key, value in env.items()), *announced(argv)]
         if command.bridge:
             argv = [*script("relay.py"), str(PORT), SOCKET, *argv]
-        with leased_user(*command.writable) if self._as_root else nullcontext() as uid, _etc(uid) as made_up:
-            outer = [self._program, *self._isolation(), *self._files(command, made_up), "--", *_becoming(uid)]
+        with (
+            leased_user(*command.writable) if self._as_root else nullcontext() as uid,
+            _etc(uid) as made_up,
+            _holding(unmetered_calls()) as seccomp,
+        ):
+            outer = [self._program, *self._isolation(), *self._files(command, made_up)]
+            outer += ["--seccomp", str(seccomp), "--", *_becoming(uid)]
             launch = Launch([*outer, *limited(self.limits), *argv], {"PATH": search_path()}, tree)
-            return await supervise(launch, replace(command, pass_fds=[*command.pass_fds, *made_up]), self.limits)
+            return await supervise(
+                launch, replace(command, pass_fds=[*command.pass_fds, *made_up, seccomp]), self.limits
+            )
 
     def _isolation(self) -> list[str]:
         options = ["--unshare-ipc", "--unshare-pid", "--unshare-net", "--unshare-uts", "--unshare-cgroup-try"]
@@ -88,12 +96,17 @@ def _etc(uid: int | None) -> Iterator[dict[int, str]]:
         "/etc/hosts": "127.0.0.1 localhost sandbox\n",
     }
     with ExitStack() as stack:
-        files = {}
-        for name, text in texts.items():
-            stack.callback(os.close, descriptor := os.memfd_create("etc"))
-            os.pwrite(descriptor, text.encode(), 0)
-            files[descriptor] = name
-        yield files
+        yield {stack.enter_context(_holding(text.encode())): name for name, text in texts.items()}
+
+
+@contextmanager
+def _holding(data: bytes) -> Iterator[int]:
+    descriptor = os.memfd_create("rolltap")
+    try:
+        os.pwrite(descriptor, data, 0)
+        yield descriptor
+    finally:
+        os.close(descriptor)
 
 
 def _becoming(uid: int | None) -> list[str]:

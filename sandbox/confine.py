@@ -21,6 +21,7 @@ _BIND_TCP, _CONNECT_TCP = 1, 2
 # System call numbers on x86_64 and on aarch64.
 _MACHINES = {"x86_64": (0, 0xC000003E), "aarch64": (1, 0xC00000B7)}
 _SOCKET, _SOCKETPAIR, _SENDTO, _SENDMSG, _SENDMMSG = (41, 198), (53, 199), (44, 206), (46, 211), (307, 269)
+_FALLOCATE = (285, 47)
 _REFUSED = {
     "listen": (50, 201),  # it would bind a port that Landlock never sees
     "io_uring_setup": (425, 425),  # it opens sockets past seccomp
@@ -97,6 +98,7 @@ def _filter(tcp: bool) -> bytes:
             on(_SENDTO, refuse_unless(3, fast_open, 0)),  # TCP Fast Open connects past Landlock
             on(_SENDMSG, refuse_unless(2, fast_open, 0)),
             on(_SENDMMSG, refuse_unless(3, fast_open, 0)),
+            on(_FALLOCATE, op(0x06, 0x50000 | errno.EOPNOTSUPP)),  # one call could take the whole disk
             *(on(call, refuse) for call in _REFUSED.values()),
             allow,
         ]

@@ -45,6 +45,7 @@ class Landlock:
                     {"PATH": search_path()},
                     members=lambda _: _processes_of(uid),
                     sweep=lambda _: _end_all_of(uid),
+                    scratch=[home],
                 )
                 return await supervise(launch, command, self.limits, cwd=command.workspace)
 

@@ -1,6 +1,7 @@
-"""Run a process to its end, holding it and its descendants to limits on time, memory, processes and output."""
+"""Run a process to its end, holding it and its descendants to limits on time, memory, processes, output and disk."""
 
 import asyncio
+import math
 import os
 import signal
 from collections.abc import Callable, Mapping, Sequence
@@ -12,6 +13,7 @@ from typing import Any
 import psutil
 
 from rolltap.sandbox.base import Command, Limit, Outcome, SandboxError, SandboxSettings
+from rolltap.sandbox.usage import Meter
 
 POLL_SECONDS = 0.2
 STARTED = b"\x01"
@@ -25,6 +27,8 @@ class Launch:
     """Given the first process's id, all the command's processes."""
     sweep: Callable[[int], None] | None = None
     """Ends those that outlive the first process."""
+    scratch: Sequence[Path] = ()
+    """Other folders of the host's that it can write."""
 
 
 def announced(argv: Sequence[str]) -> list[str]:
@@ -69,10 +73,12 @@ class _Watch(asyncio.SubprocessProtocol):
 
 async def supervise(launch: Launch, command: Command, limits: SandboxSettings, cwd: Path | None = None) -> Outcome:
     loop = asyncio.get_running_loop()
-    deadline = loop.time() + command.seconds
+    meter = Meter([*command.writable, *launch.scratch], limits)
     try:
-        for folder in command.writable:
+        for folder in filter(Path.is_dir, command.writable):
             folder.chmod(0o700)  # an earlier command may have closed it, and that must not read as our fault
+        if await asyncio.to_thread(meter.overfull):  # else each further command could add to it
+            return Outcome(-1, "", "", "disk")
         transport, watch = await loop.subprocess_exec(
             lambda: _Watch(limits.output_kb << 10),
             *launch.argv,
@@ -85,6 +91,7 @@ async def supervise(launch: Launch, command: Command, limits: SandboxSettings, c
         raise SandboxError(f"cannot start {launch.argv[0]}: {error}") from error
     pid = transport.get_pid()
     exceeded: Limit | None = None
+    police = asyncio.create_task(_police(meter, lambda: launch.members(pid), watch))
     try:
         pipes: list[Any] = [transport.get_pipe_transport(number) for number in range(3)]
         for pipe in pipes:
@@ -92,9 +99,12 @@ async def supervise(launch: Launch, command: Command, limits: SandboxSettings, c
                 os.fchmod(pipe.get_extra_info("pipe").fileno(), 0o666)  # so that another user can open /dev/stdout
         pipes[0].write(b"\n" + command.stdin)
         pipes[0].close()
-        while not exceeded and not await _happens(watch.over, min(POLL_SECONDS, deadline - loop.time())):
-            exceeded = "time" if loop.time() >= deadline else _excess(launch.members(pid), limits)
+        if not await _happens(watch.over, command.seconds):
+            exceeded = "time"
+        elif police.done():
+            exceeded = police.result()
     finally:
+        police.cancel()
         left = [] if watch.exited.is_set() else launch.members(pid)
         if not watch.exited.is_set():
             kill_group(pid)
@@ -111,6 +121,7 @@ async def supervise(launch: Launch, command: Command, limits: SandboxSettings, c
     exceeded = exceeded or ("output" if watch.room < 0 else None)
     if not started and not exceeded:
         raise SandboxError(f"the sandbox did not start: {before.decode(errors='replace').strip()[-300:]}")
+    exceeded = exceeded or ("disk" if await asyncio.to_thread(meter.overfull) else None)
     code = transport.get_returncode()
     return Outcome(
         -1 if code is None else code,
@@ -122,17 +133,17 @@ async def supervise(launch: Launch, command: Command, limits: SandboxSettings, c
 
 async def _happens(event: asyncio.Event, seconds: float) -> bool:
     with suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
+        async with asyncio.timeout(seconds if math.isfinite(seconds) else None):
             await event.wait()
     return event.is_set()
 
 
-def _excess(processes: list[Any], limits: SandboxSettings) -> Limit | None:
-    """Resource limits bind one process each. This binds their sum."""
-    if len(processes) >= limits.processes:
-        return "processes"
-    resident = 0
-    for process in processes:
-        with suppress(psutil.Error):
-            resident += process.memory_info().rss
-    return "memory" if resident > limits.memory_mb << 20 else None
+async def _police(meter: Meter, members: Callable[[], list[Any]], watch: _Watch) -> Limit:
+    """Apart from the wait for the deadline, which a long walk must not delay."""
+    try:
+        while True:
+            await asyncio.sleep(POLL_SECONDS)
+            if limit := await asyncio.to_thread(lambda: meter.excess(members())):
+                return limit
+    finally:
+        watch.over.set()

@@ -18,5 +18,5 @@ class Unconfined:
         async with host_port(command.bridge) as port:
             with scratch_folder() as home:
                 argv, env = with_port(command, port, home)
-                launch = Launch(announced(argv), env, tree, sweep=kill_group)
+                launch = Launch(announced(argv), env, tree, sweep=kill_group, scratch=[home])
                 return await supervise(launch, command, self.limits, cwd=command.workspace)

@@ -46,7 +46,7 @@ def _users_with_processes() -> set[int]:
 
 def _give(folder: Path, uid: int) -> None:
     """Links are never followed."""
-    entries = list(os.scandir(folder))
+    entries = list(os.scandir(folder)) if folder.is_dir() else []
     if any(entry.is_dir(follow_symlinks=False) and os.listdir(entry) for entry in entries):
         subprocess.run(["chown", "-hRP", f"{uid}:{uid}", folder], capture_output=True, check=False)  # at any depth
     else:

@@ -18,7 +18,7 @@ from rolltap.sandbox.landlock import Landlock
 from rolltap.sandbox.paths import scratch_folder
 from scripted import until
 
-LIMITS = SandboxSettings(memory_mb=200, processes=20, output_kb=64, file_mb=4)
+LIMITS = SandboxSettings(memory_mb=200, processes=20, output_kb=64, file_mb=4, disk_mb=10, files=300)
 KINDS = {
     "bubblewrap as root": lambda: Bubblewrap(LIMITS, as_root=True),
     "bubblewrap in a user namespace": lambda: Bubblewrap(LIMITS, as_root=False),
@@ -205,3 +205,33 @@ async def test_a_fitted_sandbox_adds_to_each_command(sandbox, workspace):
     fitted = Fitted(sandbox, env={"A": "fitted", "B": "fitted"}, workdir="/app")
     outcome = await fitted.run(Command(["sh", "-c", "echo $A $B $PWD"], workspace, 20, env={"B": "own"}))
     assert outcome.stdout == "fitted own /app\n"
+
+
+HOLD = "import os, tempfile, time\nheld = [{} for _ in range({})]\n"
+HOLD += "for file in held: os.write(file, bytes(3 << 20))\ntime.sleep(60)"
+
+
+@pytest.mark.parametrize(
+    ("script", "limit"),
+    [
+        ("for i in 1 2 3 4; do head -c 3M /dev/zero > $i; done; sleep 60", "disk"),
+        ("mkdir d; cd d; touch $(seq 400); chmod 0 .; sleep 60", "disk"),
+        (f"python -c '{HOLD.format('os.open(os.curdir, os.O_TMPFILE | os.O_RDWR)', 4)}'", "disk"),
+        (f"python -c '{HOLD.format('os.memfd_create(str())', 70)}'", "memory"),
+        ("head -c 3M /dev/zero > a; for i in 1 2 3 4; do ln a $i; done; ln -s /usr u", None),
+    ],
+    ids=["bytes", "paths", "unlinked", "memfd", "links"],
+)
+async def test_files_are_bounded_together(run, script, limit):
+    assert (await run(script)).exceeded == limit
+
+
+async def test_short_commands_cannot_fill_the_disk_between_them(run, workspace):
+    outcomes = [await run(f"head -c 3M /dev/zero > {number}") for number in range(6)]
+    assert [outcome.exceeded for outcome in outcomes] == [None] * 3 + ["disk"] * 3
+    assert len(list(workspace.iterdir())) == 4
+
+
+async def test_space_cannot_be_reserved_faster_than_it_is_written(run, workspace):
+    await run("touch a; fallocate --keep-size --length 20M a; fallocate --posix --length 1M b")
+    assert ((workspace / "a").stat().st_blocks, (workspace / "b").stat().st_size) == (0, 1 << 20)

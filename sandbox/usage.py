@@ -1,0 +1,103 @@
+"""What all of a command's processes and files take together. Resource limits bind only one of each."""
+
+import os
+import stat
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from rolltap.sandbox.base import Limit, SandboxSettings
+
+_STIR_BYTES, _STIR_PATHS = 1 << 18, 64
+
+
+class Meter:
+    """Folders are walked only once their file system's free space has moved, so an idle command costs little."""
+
+    def __init__(self, folders: Sequence[Path], limits: SandboxSettings) -> None:
+        self._folders = folders
+        self._limits = limits
+        self._free: list[tuple[int, int]] = []
+        self._stored = 0
+        self._rest_until = 0.0
+
+    def overfull(self) -> bool:
+        began, self._free = time.thread_time(), self._free_now()
+        stored = _stored(self._folders, self._limits.files)
+        self._rest_until = time.monotonic() + 4 * (time.thread_time() - began)  # at most a fifth of a core
+        self._stored = stored or 0
+        return stored is None or stored > self._limits.disk_mb << 20
+
+    def excess(self, processes: Sequence[Any]) -> Limit | None:
+        if len(processes) >= self._limits.processes:
+            return "processes"
+        memory, nameless = 0, dict[tuple[int, int], int]()
+        for process in processes:
+            with suppress(psutil.Error, OSError):
+                memory += process.memory_info().rss
+                nameless |= _nameless(process.pid)
+        devices = {folder.stat().st_dev for folder in self._folders}
+        on_disk = sum(size for (device, _), size in nameless.items() if device in devices)
+        if memory + sum(nameless.values()) - on_disk > self._limits.memory_mb << 20:
+            return "memory"
+        if time.monotonic() >= self._rest_until and self._stirred() and self.overfull():
+            return "disk"
+        return "disk" if self._stored + on_disk > self._limits.disk_mb << 20 else None
+
+    def _free_now(self) -> list[tuple[int, int]]:
+        return [(status.f_bfree * status.f_frsize, status.f_ffree) for status in map(os.statvfs, self._folders)]
+
+    def _stirred(self) -> bool:
+        """In either direction, since another episode's cleaning up can outweigh this one's writing."""
+        pairs = zip(self._free, self._free_now(), strict=True)
+        return any(abs(old[0] - new[0]) > _STIR_BYTES or abs(old[1] - new[1]) > _STIR_PATHS for old, new in pairs)
+
+
+def _nameless(pid: int) -> dict[tuple[int, int], int]:
+    """The bytes of each memfd and unlinked file that a process holds open."""
+    found = {}
+    for name in os.listdir(folder := f"/proc/{pid}/fd"):
+        with suppress(OSError):
+            status = os.stat(f"{folder}/{name}")
+            if stat.S_ISREG(status.st_mode) and not status.st_nlink:
+                found[status.st_dev, status.st_ino] = 512 * status.st_blocks
+    return found
+
+
+def _stored(roots: Sequence[Path], max_paths: int) -> int | None:
+    """None if there are too many paths, or some lie too deep to be measured."""
+    sizes: dict[int, int] = {}  # by inode, so that hard links count once
+    pending, paths = [str(root) for root in roots], 0
+    while pending:
+        try:
+            if os.geteuid() != 0:
+                _open_up(pending[-1])
+            with os.scandir(pending.pop()) as entries:
+                for entry in entries:
+                    if (paths := paths + 1) > max_paths:
+                        return None
+                    with suppress(FileNotFoundError):
+                        status = entry.stat(follow_symlinks=False)
+                        sizes[status.st_ino] = 512 * status.st_blocks
+                        if stat.S_ISDIR(status.st_mode):
+                            pending.append(entry.path)
+        except (FileNotFoundError, NotADirectoryError, PermissionError):  # it changed meanwhile
+            continue
+        except OSError:
+            return None
+    return sum(sizes.values())
+
+
+def _open_up(folder: str) -> None:
+    """A folder closed to its owner would hide its size. By descriptor, since a link may have taken its place."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_PATH | os.O_NOFOLLOW | os.O_DIRECTORY)
+        try:
+            if (mode := stat.S_IMODE(os.fstat(descriptor).st_mode)) & 0o500 != 0o500:
+                os.chmod(f"/proc/self/fd/{descriptor}", mode | 0o500)
+        finally:
+            os.close(descriptor)
