@@ -59,6 +59,8 @@ class Command:
     """The absolute path at which it sees the workspace."""
     mounts: Sequence[Mount] = ()
     """Under root it runs as another user, so one that is not writable must be readable by all."""
+    mapped_mb: int = 0
+    """Room beside the limit on memory for what a program maps but does not allocate, as Lean does its library."""
 
     @property
     def writable(self) -> list[Path]:

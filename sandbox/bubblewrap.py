@@ -46,7 +46,7 @@ class Bubblewrap:
         ):
             outer = [self._program, *self._isolation(), *self._files(command, made_up)]
             outer += ["--seccomp", str(seccomp), "--", *_becoming(uid)]
-            launch = Launch([*outer, *limited(self.limits), *argv], {"PATH": search_path()}, tree)
+            launch = Launch([*outer, *limited(self.limits, command.mapped_mb), *argv], {"PATH": search_path()}, tree)
             return await supervise(
                 launch, replace(command, pass_fds=[*command.pass_fds, *made_up, seccomp]), self.limits
             )

@@ -16,6 +16,7 @@ class Fitted:
     readable: Sequence[Path] = ()
     workdir: str | None = None
     mounts: Sequence[Mount] = ()
+    mapped_mb: int = 0
 
     @property
     def name(self) -> str:
@@ -32,5 +33,6 @@ class Fitted:
             readable=[*self.readable, *command.readable],
             workdir=command.workdir or self.workdir,
             mounts=list({mount.target: mount for mount in (*self.mounts, *command.mounts)}.values()),
+            mapped_mb=max(self.mapped_mb, command.mapped_mb),
         )
         return await self.sandbox.run(fitted)

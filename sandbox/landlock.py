@@ -39,7 +39,7 @@ class Landlock:
                     "readable": [*map(str, [*self._readable, *command.readable]), *_READABLE],
                     "writable": [str(command.workspace), str(home), *_WRITABLE],
                 }
-                confined = [*script("confine.py"), json.dumps(settings), *limited(self.limits)]
+                confined = [*script("confine.py"), json.dumps(settings), *limited(self.limits, command.mapped_mb)]
                 launch = Launch(
                     [*confined, "env", *(f"{key}={value}" for key, value in env.items()), *announced(argv)],
                     {"PATH": search_path()},

@@ -24,10 +24,11 @@ def with_port(command: Command, port: int | None, home: Path | str) -> tuple[lis
     return [filled(part) for part in command.argv], env | {key: filled(value) for key, value in command.env.items()}
 
 
-def limited(limits: SandboxSettings) -> list[str]:
+def limited(limits: SandboxSettings, mapped_mb: int) -> list[str]:
     """RLIMIT_DATA rather than RLIMIT_AS, which breaks runtimes that reserve address space, such as Node."""
     count = f"--nproc={limits.processes * THREADS_PER_PROCESS}"
-    return ["prlimit", f"--data={limits.memory_mb << 20}", f"--fsize={limits.file_mb << 20}", "--core=0", count, "--"]
+    data = f"--data={(limits.memory_mb + mapped_mb) << 20}"
+    return ["prlimit", data, f"--fsize={limits.file_mb << 20}", "--core=0", count, "--"]
 
 
 def script(name: str) -> list[str]:

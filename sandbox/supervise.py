@@ -37,11 +37,20 @@ def announced(argv: Sequence[str]) -> list[str]:
 
 
 def tree(pid: int) -> list[Any]:
-    try:
-        first = psutil.Process(pid)
-        return [first, *first.children(recursive=True)]
-    except psutil.Error:
-        return []
+    """From the kernel's lists of children, where it keeps them: psutil reads every process on the machine."""
+    found, pending = dict[int, Any](), [pid]
+    listed = os.path.exists("/proc/thread-self/children")
+    while pending:
+        with suppress(psutil.Error, OSError):
+            if (pid := pending.pop()) in found:
+                continue
+            found[pid] = process = psutil.Process(pid)
+            if not listed:
+                return [process, *process.children(recursive=True)]
+            for thread in os.listdir(f"/proc/{pid}/task"):
+                with suppress(OSError), open(f"/proc/{pid}/task/{thread}/children", "rb") as file:
+                    pending += map(int, file.read().split())
+    return list(found.values())
 
 
 def kill_group(pid: int) -> None:
@@ -73,7 +82,7 @@ class _Watch(asyncio.SubprocessProtocol):
 
 async def supervise(launch: Launch, command: Command, limits: SandboxSettings, cwd: Path | None = None) -> Outcome:
     loop = asyncio.get_running_loop()
-    meter = Meter([*command.writable, *launch.scratch], limits)
+    meter = Meter([*command.writable, *launch.scratch], limits, command.mapped_mb)
     try:
         for folder in filter(Path.is_dir, command.writable):
             folder.chmod(0o700)  # an earlier command may have closed it, and that must not read as our fault

@@ -18,9 +18,10 @@ _STIR_BYTES, _STIR_PATHS = 1 << 18, 64
 class Meter:
     """Folders are walked only once their file system's free space has moved, so an idle command costs little."""
 
-    def __init__(self, folders: Sequence[Path], limits: SandboxSettings) -> None:
+    def __init__(self, folders: Sequence[Path], limits: SandboxSettings, mapped_mb: int) -> None:
         self._folders = folders
         self._limits = limits
+        self._mapped = mapped_mb << 20
         self._free: list[tuple[int, int]] = []
         self._stored = 0
         self._rest_until = 0.0
@@ -35,11 +36,13 @@ class Meter:
     def excess(self, processes: Sequence[Any]) -> Limit | None:
         if len(processes) >= self._limits.processes:
             return "processes"
-        memory, nameless = 0, dict[tuple[int, int], int]()
+        memory, shared, nameless = 0, 0, dict[tuple[int, int], int]()
         for process in processes:
             with suppress(psutil.Error, OSError):
-                memory += process.memory_info().rss
+                taken = process.memory_info()
+                memory, shared = memory + taken.rss, shared + taken.shared
                 nameless |= _nameless(process.pid)
+        memory -= min(shared, self._mapped)
         devices = {folder.stat().st_dev for folder in self._folders}
         on_disk = sum(size for (device, _), size in nameless.items() if device in devices)
         if memory + sum(nameless.values()) - on_disk > self._limits.memory_mb << 20:

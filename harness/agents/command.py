@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 from pathlib import Path
 
 from rolltap.harness.agents.base import AgentSettings, Assignment, Ending, Replies
@@ -9,6 +10,7 @@ from rolltap.harness.agents.programs import find_program
 from rolltap.harness.agents.wiring import DEFAULT_ENV, addresses, start_script
 from rolltap.harness.bridge import bridge
 from rolltap.sandbox.base import BRIDGE_PORT, Command
+from rolltap.sandbox.paths import search_path
 
 _MISSES_A_FILE = re.compile("No such file|No module named|Cannot find module|Permission denied")
 _HIDDEN_HINT = " (The sandbox hides files that agent.readable does not list. Under root, all must be world-readable.)"
@@ -22,9 +24,12 @@ class CommandAgent:
         program = find_program(name)
         self._seconds = settings.seconds
         self._program = program.path
-        env = {"PATH": program.search_path} | DEFAULT_ENV | settings.env
+        env = DEFAULT_ENV | settings.env
         values = addresses(f"http://127.0.0.1:{BRIDGE_PORT}", "rolltap")  # any key will do: the bridge has the real one
-        self._script = start_script([str(program.path), *arguments], env, settings.files, values)
+        # A PATH that the task's image or environment has set comes first.
+        usual, own = shlex.quote(search_path()), shlex.quote(program.search_path)
+        self._script = f'if [ "$PATH" = {usual} ]; then PATH={own}; else PATH="$PATH":{own}; fi\n'
+        self._script += start_script([str(program.path), *arguments], env, settings.files, values)
         self._on_stdin = not any("{instruction}" in part for part in arguments)
         self._templates = " ".join([*arguments, *env.values(), *settings.files.values()])
         files = [Path(part) for part in arguments if os.path.isabs(part) and os.path.isfile(part)]

@@ -235,3 +235,8 @@ async def test_short_commands_cannot_fill_the_disk_between_them(run, workspace):
 async def test_space_cannot_be_reserved_faster_than_it_is_written(run, workspace):
     await run("touch a; fallocate --keep-size --length 20M a; fallocate --posix --length 1M b")
     assert ((workspace / "a").stat().st_blocks, (workspace / "b").stat().st_size) == (0, 1 << 20)
+
+
+async def test_room_for_what_is_mapped_and_not_used(run):
+    script = "import mmap; mmap.mmap(-1, 300 << 20, mmap.MAP_PRIVATE)"
+    assert [(await run(script, python=True, mapped_mb=room)).exit_code for room in (0, 300)] == [1, 0]
