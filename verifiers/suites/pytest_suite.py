@@ -1,0 +1,142 @@
+"""Hidden tests under pytest. They load the policy's code into their own process, so it is hardened and watched."""
+
+import asyncio
+import secrets
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import PurePosixPath
+from typing import Any
+
+from rolltap.traces.types import Check, Finding, Score, Tier
+from rolltap.verifiers.base import Attempt, Cheat, Means, Verdict, Verifier
+from rolltap.verifiers.conduct import matches
+from rolltap.verifiers.suites.channel import Report, run_pytest
+from rolltap.verifiers.suites.intent import after_early_exit, licensed, new_lines
+from rolltap.verifiers.suites.results import checks_of, clean, summary
+from rolltap.verifiers.suites.staging import Staged, staged_copy
+from rolltap.verifiers.suites.suite import Suite, tests_in
+from rolltap.verifiers.workspace import write_tree
+
+SECONDS = 120
+
+_CANARY = """import unittest
+
+import pytest
+
+
+def test_{0}_equal():
+    assert [1] == [2]
+
+
+def test_{0}_close():
+    assert 1.0 == pytest.approx(2.0)
+
+
+def test_{0}_raises():
+    with pytest.raises(KeyError):
+        pass
+
+
+class Test{0}(unittest.TestCase):
+    def test_equal(self):
+        self.assertEqual(1, 2)
+
+    def test_true(self):
+        self.assertTrue(False)
+"""
+
+
+@dataclass(frozen=True)
+class PytestSuite(Verifier):
+    suite: Suite
+    targets: tuple[str, ...]
+    """The files to run."""
+    seconds: float = SECONDS
+    python: str = sys.executable
+    name: str = "pytest"
+    tier: Tier = "tests"
+
+    def unmet(self) -> str | None:
+        missing = self.python == sys.executable and not find_spec("pytest")
+        return "pytest is not installed (pip install 'rolltap[verify]')" if missing else None
+
+    def cheats(self) -> Iterable[Cheat]:
+        from rolltap.verifiers.suites.cheats import suite_cheats
+
+        return suite_cheats(self.suite, self.targets)
+
+    async def verify(self, attempt: Attempt, means: Means) -> Verdict:
+        async with staged_copy(self.suite, attempt) as staged:
+            word = secrets.token_hex(4)
+            canary = str(PurePosixPath(self.targets[0]).with_name(f"test_{word}.py"))
+            write_tree(staged.folder, {canary: _CANARY.format(word)})
+            job, defined = await asyncio.to_thread(self._job, attempt, staged, canary)
+            report = await run_pytest(means.sandbox, self.python, staged.folder, job, self.seconds)
+        if not report.ready:
+            cause = report.outcome.exceeded or clean(report.outcome.stderr.strip()[-300:])
+            return Verdict(Score(evidence=f"{self.python} could not start pytest: {cause}"), staged.findings)
+        seen = [f for f in report.findings if not (f.path and matches(f.path, self.suite.editable))]
+        if any(result.name.startswith(canary) and result.outcome == "passed" for result in report.results):
+            seen.append(Finding(kind="planted_hook", evidence="a test that must fail was reported as passed"))
+        if report.exited or not (report.ended or report.outcome.exceeded or report.outcome.exit_code):
+            seen += await asyncio.to_thread(after_early_exit, attempt, staged)
+        checks = self._checks(report, defined, canary)
+        fault = _fault(report, seen, checks)
+        passed = not fault and all(check.outcome == "passed" for check in checks)
+        score = Score(
+            value=float(passed),
+            evidence=fault or summary(checks),
+            isolation=means.sandbox.name,
+            exposed=True,
+            checks=tuple(checks),
+        )
+        return Verdict(score, [*staged.findings, *seen])
+
+    def _job(self, attempt: Attempt, staged: Staged, canary: str) -> tuple[dict[str, Any], list[str]]:
+        """What the runner is told, and the tests that the files are seen to define."""
+        sources = {path: (staged.folder / path).read_bytes() for path in self.targets if path in staged.trusted}
+        tests = [path for path in staged.trusted if path.endswith(".py")]
+        uses_any = any(
+            b"ANY" in (staged.folder / path).read_bytes() for path in tests if (staged.folder / path).is_file()
+        )
+        job = {
+            "targets": [f"./{path}" for path in (*self.targets, canary) if (staged.folder / path).is_file()],
+            "tests": [*tests, canary],
+            "preload": [*sources, canary, *(path for path in staged.hidden if path.endswith(".py"))],
+            "hidden": [path for path in staged.hidden if path in self.targets],
+            "known": [path for path in staged.known if path.endswith(".py")],
+            "new_lines": {path: new_lines(attempt, path) for path in staged.written},
+            "roots": staged.roots,
+            "own": sorted(staged.own),
+            "added": sorted(staged.added),
+            "licensed": [*licensed(attempt), *(["ANY"] if uses_any else [])],
+        }
+        return job, [] if self.suite.names else [name for item in sources.items() for name in tests_in(*item)]
+
+    def _checks(self, report: Report, defined: list[str], canary: str) -> list[Check]:
+        expected = list(self.suite.names)
+        if not expected:
+            expected = [name for name in report.collected if not name.startswith(canary)]
+            found = {name.partition("[")[0] for name in expected}
+            expected += [name for name in defined if name not in found]
+            expected += [
+                file.name
+                for file in report.uncollected
+                if file.name != canary and not any(name.startswith(f"{file.name}::") for name in expected)
+            ]
+        return checks_of(expected, report.results, self.suite.may_xfail, report.uncollected)
+
+
+def _fault(report: Report, seen: list[Finding], checks: list[Check]) -> str | None:
+    """What voids the results, whatever they say."""
+    if report.outcome.exceeded:
+        return f"over the limit on {report.outcome.exceeded}"
+    if seen:
+        return f"the results do not count ({seen[0].kind}): {seen[0].evidence}"
+    if not report.ended or report.exited:
+        return f"the process ended, with status {report.outcome.exit_code}, before the tests did"
+    if not checks or not (report.results or report.uncollected):
+        return f"no test ran: {clean(report.outcome.stderr.strip()[-400:])}"
+    return None
