@@ -80,7 +80,8 @@ async def test_a_graders_call_neither_fails_an_episode_nor_saves_one(rig):
 
 async def test_no_task_call_builds_on_a_graders_even_after_a_restart(codec_for, tmp_path):
     async with running(codec_for("smollm2"), tmp_path) as rig:
-        assert await call(rig, episode := await opened(rig), [user("a")], "self") == 200
+        episode = await opened(rig)
+        assert await call(rig, episode, [user("a")], "self") == 200
     async with running(codec_for("smollm2"), tmp_path) as rig:
         assert await call(rig, episode, [user("a"), assistant("ok"), user("b")]) == 200
     [[task_call]] = chains(rig.trace(episode))

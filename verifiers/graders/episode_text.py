@@ -8,7 +8,7 @@ from rolltap.verifiers.base import Attempt
 
 
 class Passage(NamedTuple):
-    kind: Literal["reply", "result", "answer", "file"]
+    kind: Literal["reply", "result", "answer", "file", "note"]
     text: str
     call_id: str | None = None
     path: str | None = None
