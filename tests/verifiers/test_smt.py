@@ -63,6 +63,7 @@ async def test_an_expression_a_body_and_whole_functions_are_all_proved(load, sco
     ("requires", "reply", "evidence"),
     [
         ("people > 0", "assert people > 0\nreturn total // abs(people)", "proved equal .* with people > 0"),
+        ("people != 0", "(total - total % people) // people", "proved equal"),
         ("people != 0", "total // abs(people)", r"counterexample: share\(-?\d+, -\d+\) returns"),
         ("people > 0", "assert total != 7\nreturn total // people", r"share\(7, \d+\) raises AssertionError at line 2"),
         ("people > 0", "0 * (1 // total) + total // people", r"share\(0, \d+\) raises ZeroDivisionError"),

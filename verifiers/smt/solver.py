@@ -19,7 +19,7 @@ _VALUE = re.compile(r"\(([xt]\d+)\s+(\(-\s+)?(\w+)")
 class Limits:
     rlimit: int = 2_000_000  # Z3's count of its own work, which is the same on a busy machine
     memory_mb: int = 512
-    seconds: float = 20  # for the few routines that do not count their work
+    seconds: float = 10  # for the few routines that do not count their work
 
 
 class Unknown(Exception):

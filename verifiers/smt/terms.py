@@ -75,18 +75,19 @@ class Terms:
             return bounded(a * b)
         return self._define("Int", _bits(a) + _bits(b), "*", a, b)
 
-    def floor_divide(self, a: Number, b: Number) -> Number:
-        """SMT-LIB's `div` rounds down only for a positive divisor. By zero, this and `modulo` give any number."""
+    def divide(self, a: Number, b: Number) -> tuple[Number, Number]:
+        """Python's `divmod`. SMT-LIB's rounds down only for a positive divisor. By zero, it gives any numbers."""
         if isinstance(a, int) and isinstance(b, int):
-            return a // (b or 1)
-        mirrored = self._define("Int", _bits(a), "div", self.subtract(0, a), self.subtract(0, b))
-        return self.choose(self.compare("<", b, 0), mirrored, self._define("Int", _bits(a), "div", a, b))
-
-    def modulo(self, a: Number, b: Number) -> Number:
-        if isinstance(a, int) and isinstance(b, int):
-            return a % (b or 1)
-        mirrored = self.subtract(0, self._define("Int", _bits(b), "mod", self.subtract(0, a), self.subtract(0, b)))
-        return self.choose(self.compare("<", b, 0), mirrored, self._define("Int", _bits(b), "mod", a, b))
+            return divmod(a, b or 1)
+        negative = self.compare("<", b, 0)
+        top, bottom = (self.choose(negative, self.subtract(0, term), term) for term in (a, b))
+        quotient = self._define("Int", _bits(a), "div", top, bottom)
+        left = self._define("Int", _bits(b), "mod", top, bottom)
+        remainder = self.choose(negative, self.subtract(0, left), left)
+        if isinstance(b, Symbol):  # true of all inputs, but Z3 seldom finds it across the two signs
+            x, y, q, r = map(text, (a, b, quotient, remainder))
+            self.lines.append(f"(assert (or (= {y} 0) (= {x} (+ (* {q} {y}) {r}))))")
+        return quotient, remainder
 
     def compare(self, relation: str, a: Number, b: Number) -> Truth:
         if isinstance(a, int) and isinstance(b, int):

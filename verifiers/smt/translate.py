@@ -266,8 +266,9 @@ class Program:
             return Value(reduce(terms.multiply, [a] * (b - 1), a) if b else 1)
         if isinstance(op, ast.FloorDiv | ast.Mod):
             self._fail(path, terms.compare("=", b, 0), line, "ZeroDivisionError")
-        operations = {ast.Add: terms.add, ast.Sub: terms.subtract, ast.Mult: terms.multiply}
-        return Value({**operations, ast.FloorDiv: terms.floor_divide, ast.Mod: terms.modulo}[type(op)](a, b))
+            quotient, remainder = terms.divide(a, b)
+            return Value(remainder if isinstance(op, ast.Mod) else quotient)
+        return Value({ast.Add: terms.add, ast.Sub: terms.subtract, ast.Mult: terms.multiply}[type(op)](a, b))
 
     def _chain(self, node: ast.Compare, path: _Path) -> Truth:
         terms, left = self._terms, self._value(node.left, path)
