@@ -11,7 +11,8 @@ _NUMBER = r"-?(?:[1-9][0-9]{0,2}(?:,[0-9]{3})+(?![0-9])|[0-9]+|(?=\.[0-9]))(?:\.
 _IN_PROSE = re.compile(rf"(?<![\w.]){_NUMBER}(?:/[0-9]+)?%?")
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
-_DISPLAY = re.compile(r"(?<!\\)\\\[(.{0,1000}?)\\\]|\\\((.{0,1000}?)\\\)|\$\$(.{0,1000}?)\$\$", re.DOTALL)
+_INSIDE = r"((?:[^\\]|\\[^\[(]){0,1000}?)"  # it stops at the next opening, or a run of those would be slow
+_DISPLAY = re.compile(rf"(?<!\\)(?:\\\[{_INSIDE}\\\]|\\\({_INSIDE}\\\))|\$\$([^$]*)\$\$", re.DOTALL)
 _HASHES = re.compile(r"####[ \t]*(.+)")
 _ANNOUNCED = re.compile(r"\banswer(?: is\b:?|\**:)[*\s]*((?:(?!\banswer(?: is\b|:)).)+)", re.IGNORECASE)
 _BARE = re.compile(r"^[ \t]*([^\sA-Za-z=]+)[ \t]*$", re.MULTILINE)

@@ -21,7 +21,7 @@ MEMORY_BYTES = 256 << 20  # beyond what the imports took
 
 def _parsed(formula: str) -> Any:
     """As LaTeX alone: the library's reader of plain expressions calls `eval`."""
-    from math_verify import LatexExtractionConfig, parse
+    from math_verify import LatexExtractionConfig, parse  # type: ignore[import-untyped]
 
     reader = [LatexExtractionConfig(boxed_match_priority=0)]
     return parse(f"\\boxed{{{formula}}}", reader, "no_fallback", "first_match", parsing_timeout=0)
