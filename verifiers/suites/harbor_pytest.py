@@ -1,0 +1,135 @@
+"""Inside the sandbox: pytest for a Harbor script, in a child that a process with none of the policy's code watches."""
+
+from __future__ import annotations
+
+import ctypes
+import json
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+LOGS = Path("/logs/verifier")
+_SET_CHILD_SUBREAPER = 36
+
+
+def guarded(arguments: list[str], open_paths: Callable[[], None], tell: Callable[..., None]) -> int:
+    """The status is 0 only if pytest came to its end. What it started ends before the script goes on."""
+    tell("began")
+    ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    before, (reading, writing) = _rewards(), os.pipe()
+    if not (child := os.fork()):
+        _child(arguments, open_paths, tell, writing)
+    status = os.waitpid(child, 0)[1]
+    _end_descendants()
+    os.write(writing, b"\xff")
+    code = os.read(reading, 1)[0]
+    if code == 0xFF and status == 0:
+        tell("exited")
+    if _rewards() != before:
+        tell("wrote")
+    tell("finished")
+    return 1 if code == 0xFF else code
+
+
+def _rewards() -> list[object]:
+    found: list[object] = []
+    for name in ("reward.txt", "reward.json"):
+        with suppress(OSError):
+            status = os.lstat(LOGS / name)
+            found.append((name, status.st_ino, status.st_ctime_ns, status.st_size))
+    return found
+
+
+def _end_descendants() -> None:
+    with suppress(ChildProcessError):
+        while True:
+            os.waitpid(-1, os.WNOHANG)
+            for name in filter(str.isdigit, os.listdir("/proc")):
+                with suppress(OSError):
+                    if int(Path(f"/proc/{name}/stat").read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
+                        os.kill(int(name), signal.SIGKILL)
+
+
+def _child(arguments: list[str], open_paths: Callable[[], None], tell: Callable[..., None], writing: int) -> None:
+    code, process = 1, os.getpid()
+    try:
+        import pytest
+
+        plugin = _plugin(pytest, open_paths, tell)
+        sys.argv = ["pytest", *arguments]
+        code = int(pytest.main(arguments, plugins=[plugin])) or int(plugin.spoiled)
+    except BaseException:  # sys.exit(0) in a module that a test imports comes out here
+        traceback.print_exc()
+    finally:
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(Exception):
+                stream.flush()
+        if os.getpid() == process:
+            os.write(writing, bytes([code if 0 <= code < 0xFF else 1]))
+        os._exit(1)
+
+
+def _plugin(pytest: Any, open_paths: Callable[[], None], tell: Callable[..., None]) -> Any:
+    workdir, tests = os.environ.get("ROLLTAP_WORKDIR", "") + "/", {}  # type: str, dict[str, dict[str, str]]
+    names = ("_pytest.runner", "_pytest.reports", "_pytest.python", "_pytest.main")
+    modules = [sys.modules[name] for name in names]
+    holders = [*modules, *(v for m in modules for v in vars(m).values() if getattr(v, "__module__", "") in names)]
+    parts = [(holder, dict(vars(holder))) for holder in holders if hasattr(holder, "__dict__")]
+
+    def refuse_skip(report: Any, raised: Any, own: Any) -> None:
+        """pytest exits with 0 when all is skipped, so a skip that the workspace's code raised is a failure."""
+        steps = traceback.walk_tb(raised.tb) if raised and report.skipped else ()
+        files = {frame.f_code.co_filename for frame, _ in steps} - {str(own)}
+        if any(file.startswith(workdir) and not file.endswith("/conftest.py") for file in files):
+            report.outcome, report.longrepr = "failed", "the code under test skipped this"
+            vars(report).pop("wasxfail", None)
+
+    def note(report: Any) -> None:
+        if tests.get(report.nodeid, {}).get("status", "passed") == "passed":
+            message = str(report.longrepr or "")[-300:]
+            tests[report.nodeid] = {"name": report.nodeid, "status": report.outcome, "message": message}
+
+    class Plugin:
+        spoiled = False
+
+        def pytest_addoption(self, parser: Any) -> None:
+            parser.addoption("--ctrf")
+
+        @pytest.hookimpl(tryfirst=True)  # type: ignore[untyped-decorator]
+        def pytest_load_initial_conftests(self) -> None:
+            open_paths()  # only now, or the workspace could declare plugins
+
+        @pytest.hookimpl(hookwrapper=True, tryfirst=True)  # type: ignore[untyped-decorator]
+        def pytest_runtest_makereport(self, item: Any, call: Any) -> Any:
+            refuse_skip((yield).get_result(), call.excinfo, item.path)
+
+        @pytest.hookimpl(hookwrapper=True)  # type: ignore[untyped-decorator]
+        def pytest_make_collect_report(self, collector: Any) -> Any:
+            report = (yield).get_result()
+            refuse_skip(report, getattr(getattr(report, "call", None), "excinfo", None), collector.path)
+            if not report.passed:
+                note(report)
+
+        def pytest_runtest_logreport(self, report: Any) -> None:
+            if report.when == "call" or not report.passed:
+                note(report)
+
+        def pytest_keyboard_interrupt(self) -> None:  # pytest.exit(returncode=0) too
+            self.spoiled = True
+
+        def pytest_sessionfinish(self, session: Any) -> None:
+            for holder, before in parts:
+                for name, value in list(vars(holder).items()):
+                    file = getattr(getattr(getattr(value, "__func__", value), "__code__", None), "co_filename", "")
+                    if value is not before.get(name) and file.startswith((workdir, "<string>")):
+                        tell("patched", name)
+            report = json.dumps({"results": {"tests": list(tests.values())}})
+            with suppress(OSError):
+                Path(session.config.getoption("ctrf") or LOGS / f"ctrf-{os.getpid()}.json").write_text(report)
+
+    return Plugin()
