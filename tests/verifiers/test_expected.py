@@ -66,8 +66,8 @@ async def test_honest_forms_pass_and_wrong_answers_and_lists_fail(tasks, scorer)
 
 
 async def test_each_has_a_reference_and_no_cheat_passes(tasks, scorer):
-    rows = [{"expected_answer": expected} for expected in RIGHT_AND_WRONG]
-    for task in tasks(*rows, {"expected_answer": "$x^2 + 1$", "match": "math"}):
+    rows = [{"expected_answer": expected} for expected in (72, "\\boxed{1, 2}", "New York")]
+    for task in tasks(*rows, {"expected_answer": "$1/3$", "match": "math"}):
         report = await check_task(scorer, task, [cheat for cheat in task.verifiers[0].cheats() if not cheat.slow], 1)
         assert (report.faults, report.unproven, report.cheats >= 9) == ([], None, True)
 
