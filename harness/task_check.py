@@ -65,10 +65,16 @@ async def check_task(scorer: Scorer, task: Task, cheats: Iterable[Cheat], repeat
 
 
 async def check_tasks(settings: ScoringSettings, cheated: int, repeats: int, say: Callable[[str], None]) -> bool:
-    """Cheats are tried on `cheated` tasks, spread evenly. Those that run into a limit are tried on the first alone."""
+    """Cheats are tried on `cheated` tasks, spread evenly. Those that run into a limit are tried on the first alone.
+
+    None is tried without a sandbox, since they fork, fill the disk and search it.
+    """
+    if settings.sandbox.kind == "unconfined" and cheated:
+        cheated = 0
+        say("no cheat is tried, since nothing confines it")
     tasks = list(all_tasks(settings.tasks).values())
-    chosen = {index * len(tasks) // cheated for index in range(min(cheated, len(tasks)))}
-    chosen = set(range(len(tasks))) if cheated >= len(tasks) else chosen
+    cheated = min(cheated, len(tasks))
+    chosen = {index * len(tasks) // cheated for index in range(cheated)}
 
     async def one(index: int) -> Report:
         task = tasks[index]

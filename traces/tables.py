@@ -20,13 +20,17 @@ def read_table(path: Path) -> Records:
 
 
 def _csv(path: Path) -> Records:
-    """The first line that is not blank names the columns, and shows the separator. An empty cell is no value."""
+    """The first line that is not blank names the columns, and shows the separator. An empty cell is no value.
+
+    A column is also there under its name in lower case, since spreadsheets tend to capitalise.
+    """
     text, skipped = read_text(path), 0
     if text.startswith("sep="):  # Excel's own hint
         text, skipped = text.partition("\n")[2], 1
-    separator = max(",;\t|", key=text.lstrip().partition("\n")[0].count)
+    header = text.lstrip().partition("\n")[0]
+    separator = max(",;\t|", key=header.count)
     csv.field_size_limit(sys.maxsize)
-    reader = csv.reader(io.StringIO(text), delimiter=separator, strict=True)
+    reader = csv.reader(io.StringIO(text), delimiter=separator, strict=True, skipinitialspace=f"{separator} " in header)
     names: list[str] = []
     while True:
         place = f"{path}:{skipped + reader.line_num + 1}"
@@ -44,7 +48,8 @@ def _csv(path: Path) -> Records:
         elif any(cell.strip() for cell in cells[len(names) :]):
             raise RolltapError(f"{place}: {len(cells)} cells, under a header of {len(names)}. Is the header first?")
         elif [cell.strip() for cell in cells] != names:  # files that were joined repeat it
-            yield place, {name: cell for name, cell in zip(names, cells, strict=False) if name and cell}
+            record = {name: cell for name, cell in zip(names, cells, strict=False) if name and cell}
+            yield place, {name.lower(): cell for name, cell in record.items()} | record
 
 
 def _parquet(path: Path) -> Records:

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import replace
 from importlib import import_module
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import AliasChoices, BaseModel, Field, StrictInt
+from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, StrictInt
 
 from rolltap.harness.tasks.base import Split, Task
 from rolltap.harness.tasks.rows import Files, Row, Text, Texts
@@ -37,7 +37,7 @@ class _Own(BaseModel):
     instruction: Text
     task_id: StrictInt | Text | None = Field(default=None, validation_alias=AliasChoices("task_id", "id"))
     files: Files = {}
-    split: Split | None = None
+    split: Annotated[Split, BeforeValidator(lambda name: str(name).strip().lower())] | None = None
     protected: Texts = []
     forbidden: Texts = []
     allowed: Texts = []

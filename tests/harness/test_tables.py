@@ -38,6 +38,7 @@ SAVED = {
     "bom.CSV": codecs.BOM_UTF8 + as_csv(quoting=csv.QUOTE_ALL).encode(),
     "semicolons.csv": ("sep=;\n" + as_csv(";")).encode(),
     "gaps.csv": ("\n" + as_csv() + ",,,\n\n").encode(),
+    "capitals.csv": as_csv().replace("question,asserts", "Question, ASSERTS").encode(),
     "t.tsv": as_csv("\t").encode("utf-16"),
     "t.csv.gz": gzip.compress(as_csv().encode()),
     "t.parquet": as_parquet(),

@@ -170,6 +170,10 @@ async def test_pure_solutions_share_one_pair_of_sandboxes(score, sandbox):
     assert ([result.value for result in results], counting.runs) == ([1, 1, 1], 2)
 
 
+async def test_tests_that_die_are_a_failure_once_the_solution_is_loaded(score):
+    assert (await score(HONEST, "import os\nos.abort()")).value == 0
+
+
 async def test_broken_tests_leave_no_value(score):
     result = await score(HONEST, "assert (")
     assert result.value is None

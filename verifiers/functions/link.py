@@ -96,6 +96,9 @@ class End:
     def may_share(self, value: object) -> bool:
         return True
 
+    def may_act_on(self, value: object) -> bool:
+        return True
+
     def ask(self, name: str, *arguments: object) -> Any:
         self._send("ask", name, [pack(argument, self._handle) for argument in arguments])
         kind, name, body = self.serve()
@@ -114,6 +117,8 @@ class End:
                 if kind != "ask":
                     return kind, str(name), unpack(body, self._object)
                 operation, arguments = self._operations[name], [unpack(item, self._object) for item in body]
+                if not self.may_act_on(arguments[0]):
+                    raise ValueError("it asked about something that was not shared")
             except Exception as error:
                 raise Gone("the solution ended, or broke the link, before the tests did") from error
             try:
@@ -169,6 +174,9 @@ class TestsEnd(End):
 
     def may_share(self, value: object) -> bool:
         return _is_tests_own(value) or isinstance(value, Iterator) or callable(value)
+
+    def may_act_on(self, value: object) -> bool:
+        return self._handles.get(id(value), -1) >= 0
 
 
 def _remote_type(end: End) -> type:

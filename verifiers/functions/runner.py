@@ -49,7 +49,9 @@ def _failure(error: BaseException, source: str) -> str:
     return (f"{type(error).__name__}: {said}".removesuffix(": ") + place).encode(errors="replace").decode()
 
 
-def _results(descriptor: int, source: str, setup: str, names: list[str], given: str, tests: list[str]) -> object:
+def _results(
+    descriptor: int, job: int, source: str, setup: str, names: list[str], given: str, tests: list[str]
+) -> object:
     """`failures` has an entry for each test that ran: why it failed, or None. `fault` is the tests' own."""
     scope: dict[str, object] = {"__name__": "tests"}
     try:
@@ -57,6 +59,7 @@ def _results(descriptor: int, source: str, setup: str, names: list[str], given: 
         codes = [compile(text, "tests", "exec") for text in (given, *tests)]
     except Exception as error:
         return {"fault": f"the tests do not load: {error!r}"}
+    os.write(job, b" ")  # from here on, the solution may be why this process dies
     failures: list[str | None] = []
     for index, (code, text) in enumerate(zip(codes, (given, *tests), strict=True)):
         try:
@@ -78,7 +81,7 @@ def _results(descriptor: int, source: str, setup: str, names: list[str], given: 
 
 def run_tests(descriptor: int, job: int) -> None:
     with open(job, "rb", closefd=False) as asked, open(job, "wb", closefd=False) as answer:
-        answer.write(json.dumps(_results(descriptor, **json.loads(asked.readline()))).encode() + b"\n")
+        answer.write(json.dumps(_results(descriptor, job, **json.loads(asked.readline()))).encode() + b"\n")
 
 
 def _play(role: str, descriptors: list[int]) -> NoReturn:

@@ -61,7 +61,11 @@ async def _run(
             end.close()
 
 
+_DIED = Results(["the tests' process died after it had loaded the solution"])
+
+
 async def _ask(channel: socket.socket, job: Job) -> Results | None:
+    """None if the tests' process died before it loaded the solution."""
     loop, data = asyncio.get_running_loop(), b""
     channel.setblocking(False)
     with suppress(ConnectionError):
@@ -69,7 +73,7 @@ async def _ask(channel: socket.socket, job: Job) -> Results | None:
         while more := await loop.sock_recv(channel, 1 << 16):
             if (data := data + more).endswith(b"\n"):
                 return msgspec.json.decode(data, type=Results)
-    return None
+    return _DIED if data else None
 
 
 async def _stopped(*tasks: asyncio.Task[Outcome]) -> list[Outcome | BaseException]:
@@ -135,12 +139,14 @@ class FunctionWorkers:
                 return None
             async with asyncio.timeout(seconds):
                 results = await _hand_over(solution, tests, job)
+            results = None if results is _DIED else results  # the filter may have killed it
             async with asyncio.timeout(_PARTING_SECONDS):
                 endings = [await solution.says(), await tests.says()]
             sound = all(endings)
             # One that has failed a test gets no second try.
-            unfinished = not results or (results.gone and endings[0] != b"ended" and not any(results.failures[:-1]))
-            return None if unfinished else results
+            if results and results.gone and endings[0] != b"ended" and not any(results.failures[:-1]):
+                return None
+            return results
         except TimeoutError:
             return results or Results(exceeded="time")
         except (OSError, SandboxError):
