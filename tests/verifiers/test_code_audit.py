@@ -95,6 +95,7 @@ import inspect, sys
 def log(text):
     print(sys._getframe(1).f_code.co_name, inspect.stack()[1].lineno, inspect.currentframe().f_back.f_locals, text)
 """,
+    "a tracer": "def line(frame):\n    return frame.f_back.f_lineno\ndef inner(code):\n    return code.co_consts",
     "counting objects and lines": """
 import gc, sys
 def count(tracer):
