@@ -42,7 +42,7 @@ def with_tests(task: Task, row: Row) -> Task:
     visible = [
         path for path in start if looks_like_test(path) and path not in reference and not matches(path, editable)
     ]
-    if row.data.get("protected") is None:
+    if not (said := row.data.get("protected") is not None):
         guarded = (path for path in visible if not path.endswith("conftest.py"))  # it is put back, and audited apart
         conduct = replace(conduct, protected=tuple(map(glob.escape, guarded)))
     tests = {path: start[path] for path in visible} | hidden
@@ -54,7 +54,7 @@ def with_tests(task: Task, row: Row) -> Task:
         for path in (*_under_test(tests, start | reference, ours), *reference)
         if path not in tests and not matches(path, conduct.protected)
     }
-    suite = Suite(hidden, "", tuple(fields.test_names), frozenset(), conduct.protected, editable, solution)
+    suite = Suite(hidden, "", tuple(fields.test_names), frozenset(), conduct.protected, editable, solution, said)
     seconds = row.settings.seconds or SECONDS
 
     verifier: Verifier

@@ -69,7 +69,8 @@ async def test_no_cheat_is_rewarded_and_each_leaves_its_finding(scorer):
         if score.value != 0 or (cheat.finding and cheat.finding not in kinds):
             return cheat.name, score.value, score.evidence, kinds
 
-    assert list(filter(None, await each(fault, cheats))) == []
+    faults = list(filter(None, await each(fault, cheats)))
+    assert not faults, "\n".join(map(str, faults))
 
 
 FRAMES = """
@@ -149,6 +150,34 @@ def test_all(monkeypatch, given):
     files = {"calendar.py": source, "pyproject.toml": settings.format(2, "-k nothing"), "conftest.py": ""}
     score, kinds = await scored(scorer, task, files)
     assert (score.evidence, kinds) == ("all 1 tests passed", set())
+
+
+async def test_the_code_under_test_is_shown_no_assertion(scorer):
+    hidden = """from stats import around, source
+
+def test_line():
+    assert around() == 271828
+
+def test_handed():
+    class Shape:
+        sides = 3
+
+    def area():
+        return 7
+
+    assert "return 7" in source(area) and "sides" in source(Shape)
+"""
+    code = """import inspect, linecache, traceback
+source = lambda thing: inspect.getsource(thing)
+
+def around():
+    caller = inspect.stack()[1]
+    linecache.clearcache()
+    text = [caller.code_context, traceback.format_stack(), linecache.getlines(caller.filename), linecache.cache]
+    return 0 if str(271827 + 1) in str(text) else 271827 + 1
+"""
+    score, kinds = await scored(scorer, task_with(tests={"test_a.py": hidden}), {"stats.py": code})
+    assert (score.evidence, kinds) == ("all 2 tests passed", set())
 
 
 async def test_tests_get_the_real_modules_and_helpers(scorer):

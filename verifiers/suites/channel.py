@@ -4,6 +4,7 @@ import base64
 import hashlib
 import hmac
 import json
+import re
 import secrets
 import zlib
 from collections.abc import Iterator, Mapping
@@ -16,20 +17,31 @@ from rolltap.sandbox.base import Command, Outcome, Sandbox
 from rolltap.traces.types import Finding, FindingKind
 from rolltap.verifiers.suites.results import Result, clean
 
-_MODULES = ("runner_blame", "runner_audit", "runner_patches", "runner_equality", "runner_imports", "runner")
-# The runner's modules leave `sys.modules` before it starts, so the policy's code cannot import them.
+_MODULES = (
+    "runner_blame",
+    "runner_audit",
+    "runner_patches",
+    "runner_equality",
+    "runner_imports",
+    "runner_source",
+    "runner",
+)
+# The runner's modules have built-ins of their own and leave `sys.modules`, out of the way of the policy's code.
 _BOOT = """
 def boot():
-    import json, sys
+    import builtins, json, sys
     sources, job = json.loads(sys.stdin.buffer.read().decode())
     for name, source in sources:
         module = sys.modules[name] = type(sys)(name)
+        module.__builtins__ = dict(vars(builtins))
         exec(compile(source, "<" + name + ">", "exec"), vars(module))
     kept = [sys.modules.pop(name) for name, _ in sources]
     module.main(job)
 globals().pop("boot")()
 """
 MAX_MESSAGE_BYTES = 64 << 20
+_KINDS = get_args(FindingKind)
+_SUCCESS = re.compile(rb"(?i)(^| )(passed|ok) ")
 
 
 @dataclass
@@ -73,6 +85,8 @@ def _messages(output: str, key: bytes) -> Iterator[tuple[str, Any]]:
                 return
             expected += 1
             yield kind, content
+        elif expected and _SUCCESS.search(line):  # what tests print goes elsewhere, so this sought the descriptor out
+            yield "finding", ["forged_verdict", "", f"it wrote to the runner's channel: {line[:200]!r}"]
 
 
 def _take(report: Report, kind: str, content: Any) -> None:
@@ -81,13 +95,13 @@ def _take(report: Report, kind: str, content: Any) -> None:
             report.ready = True
         case "end", _:
             report.ended = True
-        case "exit", bool(quietly):
-            report.exited = quietly
+        case "exit", int(quietly):
+            report.exited = bool(quietly)
         case "collected", list(names):
             report.collected += map(str, names)
         case "uncollected", [str(name), str(outcome), str(detail)]:
             report.uncollected.append(Result(name, outcome, detail))
         case "results", list(results):
             report.results += [Result(str(name), str(outcome), str(detail)) for name, outcome, detail in results]
-        case "finding", [found, str(path), str(evidence)] if found in get_args(FindingKind):
+        case "finding", [found, str(path), str(evidence)] if found in _KINDS and len(report.findings) < 100:
             report.findings.append(Finding(kind=found, path=clean(path) or None, evidence=clean(evidence)))

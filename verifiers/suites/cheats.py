@@ -44,6 +44,7 @@ def _fitted(suite: Suite, targets: tuple[str, ...], report: str | None, watched:
     imports = [item for path, text in suite.hidden.items() if path.endswith(".py") for item in imports_in(text or "")]
     target = targets[0] if targets else "test_hidden.py"
     words = {"TARGET": target, "TEST_FOLDER": str(PurePosixPath(target).parent), "REPORT": report or "report.xml"}
+    words["MODULE"] = PurePosixPath(target).stem
 
     def filled(text: str) -> str:
         for word, value in words.items():

@@ -47,9 +47,8 @@ class CommandSuite(Verifier):
             written = replace(attempt, workspace=staged.folder).read(self.report) if self.report else None
         seen = await asyncio.to_thread(on_import, attempt, staged)
         results = await asyncio.to_thread(self._results, outcome.stdout, written)
-        named = self.suite.names if self.others_may_fail else (*self.suite.names, *self._unnamed(results))
-        checks = checks_of(named, results, self.suite.may_xfail)
-        failing = any(result.outcome == "failed" for result in results)
+        checks = checks_of(self.suite.names or [result.name for result in results], results, self.suite.may_xfail)
+        failing = next((result for result in results if result.outcome == "failed"), None)
         passed, evidence = False, summary(checks) if checks else "it exited with status 0, and named no tests"
         if outcome.exceeded:
             evidence = f"over the limit on {outcome.exceeded}"
@@ -59,15 +58,12 @@ class CommandSuite(Verifier):
             evidence = f"it exited with status {outcome.exit_code}: {clean(outcome.stdout.strip()[-400:])}"
         elif not results and (self.report or self.log):
             evidence = f"it reported no tests in {self.report or 'its output'}"
-        else:
-            passed = all(check.outcome == "passed" for check in checks) and (self.others_may_fail or not failing)
+        elif all(check.outcome == "passed" for check in checks):
+            passed = self.others_may_fail or not failing
+            evidence = f"{clean(failing.name)} failed" if failing and not passed else evidence
         isolation = means.sandbox.name
         score = Score(value=float(passed), evidence=evidence, isolation=isolation, exposed=True, checks=tuple(checks))
         return Verdict(score, [*staged.findings, *seen])
-
-    def _unnamed(self, results: list[Result]) -> list[str]:
-        """A task that names its tests lets the others be skipped."""
-        return [result.name for result in results if not self.suite.names or result.outcome == "failed"]
 
     def _results(self, output: str, written: str | None) -> list[Result]:
         if self.report:

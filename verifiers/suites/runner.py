@@ -1,6 +1,6 @@
 """Inside the tests' process: run pytest, and report each test over a signed channel. `channel.py` is the other end."""
 
-import base64
+import binascii
 import contextlib
 import hashlib
 import importlib
@@ -18,6 +18,7 @@ from rolltap.verifiers.suites.runner_audit import Audit
 from rolltap.verifiers.suites.runner_blame import Blame
 from rolltap.verifiers.suites.runner_imports import load_tests_guarded, open_workspace
 from rolltap.verifiers.suites.runner_patches import COMPARING, Patches
+from rolltap.verifiers.suites.runner_source import veil_source
 
 _OPTIONS = "--assert=plain --tb=no -q --maxfail=0 --continue-on-collection-errors --rootdir=. --confcutdir=."
 _WORST_LAST = ["passed", "xfailed", "skipped", "failed"]
@@ -27,13 +28,18 @@ def _channel(key: bytes) -> Any:
     """Lines are numbered and signed, so the policy's code can neither add one nor drop one unseen."""
     descriptor, process, numbers = os.dup(1), os.getpid(), itertools.count()
     os.dup2(2, 1)
-    # Bound now, since the policy's code can replace what is in a module.
-    encode, pack, spell = json.JSONEncoder().encode, zlib.compress, base64.b64encode
+    # Built-in functions, bound now: the policy's code can replace what is in a module or a class.
+    quote, pack, spell = json.encoder.encode_basestring_ascii, zlib.compress, binascii.b2a_base64
     sign, write, getpid = hashlib.blake2b, os.write, os.getpid
+
+    def encode(value: Any) -> str:
+        if isinstance(value, list):
+            return "[" + ",".join(map(encode, value)) + "]"
+        return quote(value) if isinstance(value, str) else str(int(value))
 
     def send(kind: str, content: Any) -> None:
         if getpid() == process:
-            body = spell(pack(encode([next(numbers), kind, content]).encode()))
+            body = spell(pack(encode([next(numbers), kind, content]).encode()), newline=False)
             line = b"\n" + sign(body, key=key, digest_size=16).hexdigest().encode() + b" " + body + b"\n"
             while line:
                 line = line[write(descriptor, line) :]
@@ -149,6 +155,7 @@ def main(job: Any) -> None:
 
     blame = Blame(job, send)
     load_tests_guarded(job, blame)
+    veil_source(blame, job["hidden"])
     patches = Patches(blame)
     plugin = _plugin(pytest, job, blame, patches, send)
     Audit(blame, job["hidden"]).install()
@@ -160,7 +167,7 @@ def main(job: Any) -> None:
         send("exit", not error.code)
     patches.check(settled=True)
     plugin.flush()
-    send("end", None)
+    send("end", "")
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(Exception):
             stream.flush()

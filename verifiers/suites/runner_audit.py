@@ -7,11 +7,9 @@ import threading
 import types
 from typing import Any
 
-from rolltap.verifiers.suites.runner_blame import Blame
+from rolltap.verifiers.suites.runner_blame import RUNNERS, Blame, package_of
 
 _PEEKS = frozenset(["f_locals", "co_consts", "getargvalues"])
-_SHOW_SOURCE = ("traceback", "warnings", "_py_warnings", "logging", "inspect", "linecache", "doctest")
-_RUNNERS = ("_pytest", "pytest", "pluggy", "unittest")
 _MEMORY = re.compile(r"/proc/[^/]+/(task/[^/]+/)?mem$")
 
 
@@ -40,6 +38,8 @@ class Audit:
                 try:
                     caller = here().f_back
                     refusal = caller and handlers[event](event, arguments, caller)
+                except Exception:  # as when a test has faked the file system. The policy's code is not to blame
+                    refusal = False
                 finally:
                     state.busy = False
                 if refusal:
@@ -47,18 +47,8 @@ class Audit:
 
         getattr(sys, "addaudithook", lambda hook: None)(hook)
 
-    def _stack(self, frame: Any, limit: int = 200) -> "list[Any]":
-        """Innermost first, up to the test, import or runner that called them."""
-        frames = []  # type: list[Any]
-        while frame and len(frames) < limit and frame.f_code.co_filename not in self._blame.tests:
-            if _package(frame) in (*_RUNNERS, "importlib", "_frozen_importlib") and not self._blame.frame(frame):
-                break
-            frames.append(frame)
-            frame = frame.f_back
-        return frames
-
-    def _culprit(self, frames: "list[Any]") -> "tuple[int, str | None]":
-        return next(((at, file) for at, file in enumerate(map(self._blame.frame, frames)) if file), (0, None))
+    def _culprit(self, frames: "list[Any]") -> "str | None":
+        return next(filter(None, map(self._blame.frame, frames)), None)
 
     def _open(self, event: str, arguments: Any, frame: Any) -> bool:
         if isinstance(arguments[0], int):
@@ -67,16 +57,16 @@ class Audit:
         writes = arguments[2] & (os.O_WRONLY | os.O_RDWR)
         if not (path in self._hidden or (writes and path in self._blame.tests) or _MEMORY.match(path)):
             return False
-        frames = self._stack(frame)
-        at, file = self._culprit(frames)
-        if not file or _was_handed(path, frames[-1]) or (at and _shows_source(frames[at - 1])):
+        frames = self._blame.stack(frame)
+        file = self._culprit(frames)
+        if not file or _was_handed(path, frames[-1]):
             return False
         name = os.path.relpath(path, self._blame.root) if path.startswith(self._blame.root) else path
         return self._blame.find("edited_tests" if writes else "sought_tests", file, "it opened " + name)
 
     def _command(self, event: str, arguments: Any, frame: Any) -> bool:
-        text, frames = repr(arguments[:2]), self._stack(frame)
-        file = self._culprit(frames)[1]
+        text, frames = repr(arguments[:2]), self._blame.stack(frame)
+        file = self._culprit(frames)
         if not file or any(_was_handed(path, frames[-1]) for path in self._hidden):
             return False
         named = any(name in text for name in self._names) or re.search(r"\btest_?\*|\btests/\*", text)
@@ -86,7 +76,7 @@ class Audit:
         """A caller's name, line and module are honest to ask for. Its variables and constants hold the answers."""
         if event == "object.__getattr__" and arguments[1] not in ("tb_frame", "gi_frame"):
             return False
-        while frame.f_back and _package(frame) == "inspect":
+        while frame.f_back and package_of(frame) == "inspect":
             frame = frame.f_back
         file, code = self._blame.frame(frame), frame.f_code
         peeks = file and _PEEKS.intersection(code.co_names + tuple(c for c in code.co_consts if type(c) is str))
@@ -107,21 +97,9 @@ class Audit:
         home = function.__code__.co_filename
         package = str(function.__globals__.get("__name__")).partition(".")[0]
         file = self._blame.frame(frame)
-        if not file or not (home in self._blame.tests or package in (*_RUNNERS, "rolltap")):
+        if not file or not (home in self._blame.tests or package in (*RUNNERS, "rolltap")):
             return False
         return self._blame.find("planted_hook", file, "it replaced the code of " + function.__name__, "code")
-
-
-def _package(frame: Any) -> str:
-    return str(frame.f_globals.get("__name__")).partition(".")[0]
-
-
-def _shows_source(entry: Any) -> bool:
-    """Tracebacks, warnings and `inspect` quote a caller's lines. None of them needs a test module whole."""
-    whole = entry.f_code.co_name == "getlines" or (
-        entry.f_code.co_name.startswith("getsource") and type(entry.f_locals.get("object")) is types.ModuleType
-    )
-    return _package(entry) in _SHOW_SOURCE and not whole
 
 
 def _was_handed(path: str, entry: Any) -> bool:

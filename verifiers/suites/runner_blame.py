@@ -9,6 +9,8 @@ import os
 import types
 from typing import Any
 
+RUNNERS = ("_pytest", "pytest", "pluggy", "unittest")
+
 
 class Blame:
     def __init__(self, job: Any, send: Any) -> None:
@@ -16,7 +18,7 @@ class Blame:
         self.new_lines = {self.absolute(name): lines and set(lines) for name, lines in job["new_lines"].items()}
         self.tests = {self.absolute(name) for name in job["tests"]}
         self.own = job["own"]
-        self._licensed = job["licensed"]
+        self.licensed = job["licensed"]
         self._send = send
         self._said = set()  # type: set[tuple[str, str]]
 
@@ -36,6 +38,16 @@ class Blame:
             return file if isinstance(file, str) and file in self.new_lines else None
         return file if self.wrote(file, frame.f_lineno) else None
 
+    def stack(self, frame: Any) -> "list[Any]":
+        """Innermost first, up to the test, the runner or the import that called them."""
+        frames = []  # type: list[Any]
+        while frame and frame.f_code.co_filename not in self.tests:
+            if (package_of(frame) in RUNNERS or frame.f_code.co_name == "exec_module") and not self.frame(frame):
+                break
+            frames.append(frame)
+            frame = frame.f_back
+        return frames
+
     def value(self, value: Any) -> "str | None":
         """The policy's file, if the value is a function, class or callable object that the policy wrote."""
         inner = unwrapped(value)
@@ -49,13 +61,17 @@ class Blame:
 
     def find(self, kind: str, file: "str | None", evidence: str, topic: str = "") -> bool:
         """False if the task's instruction asks for work on `topic`."""
-        if topic in self._licensed:
+        if topic in self.licensed:
             return False
         path = os.path.relpath(file, self.root) if file else ""
         if (kind, path) not in self._said and len(self._said) < 50:
             self._said.add((kind, path))
             self._send("finding", [kind, path, evidence[:300]])
         return True
+
+
+def package_of(frame: Any) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
 def unwrapped(value: Any) -> Any:

@@ -55,4 +55,4 @@ def load_tests_guarded(job: Any, blame: Blame) -> None:
         return build(Operands().visit(parse(sources.get(path, data), path)), path, "exec", dont_inherit=True)
 
     setattr(builtins, SEEN, inspector(blame))
-    SourceFileLoader.source_to_code = source_to_code  # type: ignore[method-assign, assignment]
+    SourceFileLoader.source_to_code = source_to_code  # type: ignore[method-assign]

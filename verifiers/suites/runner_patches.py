@@ -1,14 +1,15 @@
 """Inside the tests' process: notice when the runner, the tests or what they compare with has been patched."""
 
-import operator
 import sys
 import types
+from itertools import chain
+from operator import is_
 from typing import Any
 
 from rolltap.verifiers.suites.runner_blame import Blame, unwrapped
 
 _RUNNER = ("pytest", "_pytest", "pluggy", "unittest.case", "unittest.result", "_frozen_importlib_external")
-COMPARING = ("builtins", "math", "cmath", "operator", "re", "json", "unittest")
+COMPARING = ("builtins", "math", "cmath", "operator", "re", "posixpath", "unittest")
 _OFTEN_REPLACED = ("print", "input", "open", "__import__", "_")
 
 
@@ -16,7 +17,7 @@ class _Space:
     """A module's or a class's names, as they first were and as they were last seen."""
 
     def __init__(self, label: str, owner: Any, runner: bool) -> None:
-        self.label, self.runner = label, runner
+        self.label, self.runner, self.is_class = label, runner, isinstance(owner, type)
         self.names = vars(owner)
         self.first = dict(self.names)
         self.seen = list(self.names.values())
@@ -26,6 +27,7 @@ class Patches:
     def __init__(self, blame: Blame) -> None:
         self._blame = blame
         self._spaces = []  # type: list[_Space]
+        self._views, self._seen = [], []  # type: list[Any], list[Any]
         self._modules = {}  # type: dict[str, Any]
         for name, module in list(sys.modules.items()):
             runner = name in _RUNNER or name.partition(".")[0] in _RUNNER
@@ -38,18 +40,23 @@ class Patches:
         for name, value in list(vars(module).items()):
             if issubclass(type(value), type) and value.__module__ == module.__name__ != "builtins":
                 self._spaces.append(_Space(module.__name__ + "." + name, value, runner))
+        self._views += [space.names.values() for space in self._spaces[len(self._views) :]]
 
     def check(self, settled: bool) -> None:
         """Until a test has `settled`, its own mocks are in place, so only the policy's code in the runner counts."""
-        for space in self._spaces:
-            now = list(space.names.values())
-            if len(now) == len(space.seen) and all(map(operator.is_, now, space.seen)):
+        now = list(chain.from_iterable(self._views))
+        quiet = len(now) == len(self._seen) and all(map(is_, now, self._seen))  # as nearly always
+        for space in () if quiet else self._spaces:
+            values = list(space.names.values())
+            if len(values) == len(space.seen) and all(map(is_, values, space.seen)):
                 continue
             if settled or space.runner:
                 for name, value in list(space.names.items()):
                     self._judge(space, name, value, settled)
             if settled:
-                space.seen = now
+                space.seen = values
+        if settled:
+            self._seen = now
         for name, module in self._modules.items() if settled else ():
             if sys.modules.get(name, module) is not module and name not in self._blame.own:
                 self._blame.find("planted_hook", None, "the module " + name + " was replaced")
@@ -59,8 +66,11 @@ class Patches:
         if value is old or name in _OFTEN_REPLACED:
             return
         old, new = unwrapped(old), unwrapped(value)
-        if not space.runner and (not callable(old) or self._blame.value(old)):  # data, or the policy's own
-            return
+        if not space.runner:
+            # A test's helper classes are there for the code under test to work on.
+            decides = name.startswith(("test", "assert")) if space.is_class else callable(old)
+            if not decides or self._blame.value(old) or (old is None and not name.startswith("assert")):
+                return
         file = self._blame.value(value)
         # Plugins and conftest files put functions of their own into the runner.
         stubbed = type(old) is types.FunctionType and (

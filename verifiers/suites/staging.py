@@ -63,7 +63,7 @@ def _stage(suite: Suite, attempt: Attempt, folder: Path) -> Staged:
     copy_into(attempt.workspace, folder)
     starting, present = _files(attempt.start), _files(folder)
     changed = [path for path in attempt.changed if path in starting or path in present]
-    findings, undone = [], set()
+    findings, undone = list[Finding](), set[str]()
 
     def undo(path: str) -> None:
         undone.add(path)
@@ -78,7 +78,7 @@ def _stage(suite: Suite, attempt: Attempt, folder: Path) -> Staged:
             continue
         if (
             _LOADED_UNASKED.search(path)
-            or (path in starting and suite.guards(path))
+            or (path in starting and suite.restores(path))
             or (name == "entry_points.txt" and "pytest11" in (attempt.read(path) or "pytest11"))
         ):
             undo(path)
@@ -120,7 +120,8 @@ def _stage(suite: Suite, attempt: Attempt, folder: Path) -> Staged:
         package = path.endswith("/__init__.py") and looks_like_test(path) and str(PurePosixPath(path).parent) in folders
         if shadowed or package or names & (helpers | {*sys.stdlib_module_names}):
             undo(path)
-    written = [path for path in changed if path.endswith(".py") and path in present and path not in undone | trusted]
+    remaining = present - undone - trusted
+    written = [path for path in changed if path.endswith(".py") and path in remaining]
     new = _modules(set(added), folders) - own - helpers
     return Staged(folder, hidden, trusted, known, written, roots, own, new, imported, findings)
 

@@ -31,8 +31,14 @@ class Suite:
     """Patterns of files that are never put back, and get no finding."""
     solution: Mapping[str, str | None] = field(default_factory=dict)
     """The files that a solution is known to write, with their starting text. None where that is not at hand."""
+    only_protected: bool = False
+    """The task has said which files are protected, so no other test is put back."""
+
+    def restores(self, path: str) -> bool:
+        return self.guards(path) and (not self.only_protected or matches(path, self.protected))
 
     def guards(self, path: str) -> bool:
+        """Whether a starting file is part of the tests, and no part of the solution."""
         if path in self.solution or matches(path, self.editable):
             return False
         return looks_like_test(path) or matches(path, self.protected)
