@@ -18,9 +18,10 @@ from rolltap.verifiers.smt.verifier import EqualsSpec
 COUNTS: dict[Split, int] = {"train": 960, "validation": 64, "heldout": 128}
 NAMES = ("ab", "xy", "mn", "pq", "ij", "uv")
 TESTS = 3
-EXAMPLES = (
-    ("f(s, t) returns s plus twice t.", "s + 2 * t"),
-    ("f(w) returns whether w is 1.", "w == 1"),
+EXAMPLES = (  # GRPO reinforces only what is sampled, and a small model seldom tries a builtin that it is not shown
+    ("f(s, t) returns the smallest of s, t and 0.", "min(s, t, 0)"),
+    ("f(w) returns whether w is odd.", "w % 2 == 1"),
+    ("f(s, t, w) returns the largest of s, t and w.", "max(s, t, w)"),
     ("f(c, d) returns the absolute value of c, divided by d and rounded down.", "abs(c) // d"),
 )
 
