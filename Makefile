@@ -4,11 +4,12 @@ GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 '^GPU')
 CONFIG ?= configs/$(if $(GPU),gpu,cpu).toml
 FOLDERS := configs gateway harness sandbox traces trainer verifiers
 TORCH := $(shell grep '^torch==' constraints.txt)
+OFFLINE := bwrap --dev-bind / / --unshare-net --die-with-parent
 
-.PHONY: help setup train test bench lint
+.PHONY: help setup train test bench bench-verifiers lint
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-6s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-15s %s\n", $$1, $$2 }' Makefile
 
 setup: .venv/complete ## Build .venv, with the versions in constraints.txt
 
@@ -31,14 +32,20 @@ test: setup ## Run the tests. ARGS goes to pytest, as in ARGS='-m "not model"'
 	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
 
 build/peers/complete: benchmarks/gateway/peers.txt
-	test -x build/peers/bin/pip || $(PYTHON) -m venv build/peers
-	build/peers/bin/pip install -q --disable-pip-version-check -r $<
+build/verifier-peers/complete: benchmarks/verifier_peers.txt
+build/peers/complete build/verifier-peers/complete:
+	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q --disable-pip-version-check -r $^
 	@touch $@
 
 # The model's files are fetched first, since the programs under test get a network with loopback alone.
 bench: setup build/peers/complete ## Measure the gateway beside its peers. ARGS='cost disk' picks parts
 	model=$$($(BIN)/python benchmarks/gateway/workload.py) \
-		&& bwrap --dev-bind / / --unshare-net --die-with-parent $(BIN)/python benchmarks/gateway/run.py "$$model" $(ARGS)
+		&& $(OFFLINE) $(BIN)/python benchmarks/gateway/run.py "$$model" $(ARGS)
+
+bench-verifiers: setup build/verifier-peers/complete ## Measure speed and cheats beside human-eval and plain pytest
+	$(OFFLINE) $(BIN)/python benchmarks/verify_speed.py build/verifier-peers/lib/*/site-packages/human_eval/data/HumanEval.jsonl.gz
+	$(BIN)/python benchmarks/cheats.py $(ARGS)
 
 # The folders install as one package. mypy and the import check cannot follow that mapping, so they get a tree of links.
 lint: setup ## Check style, types, and which folder imports which

@@ -11,11 +11,12 @@ from pathlib import Path
 
 from rolltap.sandbox.base import Command, Mount, Outcome, SandboxError, SandboxSettings
 from rolltap.sandbox.bubblewrap import PORT, SOCKET
-from rolltap.sandbox.engine import Engine, to_the_end
+from rolltap.sandbox.engine import Engine
 from rolltap.sandbox.launching import THREADS_PER_PROCESS, with_port
 from rolltap.sandbox.paths import HERE, program_paths
 from rolltap.sandbox.places import misplaced
 from rolltap.sandbox.supervise import Launch, announced, supervise
+from rolltap.sandbox.uncancelled import to_the_end
 
 _RELAY = "/run/relay.py"
 _IMAGES_OWN = {Path(name) for name in ("/usr", "/usr/local", "/bin", "/lib", "/etc")}

@@ -1,6 +1,5 @@
 """Docker or Podman, through its command line. Every call here blocks."""
 
-import asyncio
 import functools
 import hashlib
 import json
@@ -8,14 +7,12 @@ import os
 import shutil
 import subprocess
 import threading
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from rolltap.sandbox.base import SandboxError
 
-T = TypeVar("T")
 PULL_SECONDS = 3600
 
 
@@ -97,16 +94,3 @@ def _asked(name: str, program: str) -> Engine | str:
     if info.get("ServerVersion"):  # some clients exit with 0 when they reach no daemon
         return Engine("docker", program, "name=rootless" in (info.get("SecurityOptions") or ()))
     return f"{name} is installed, but `{name} info` reaches no engine"
-
-
-async def to_the_end(work: Callable[[], T]) -> T:
-    """In a thread. A cancellation waits for it, so that no container appears after its removal."""
-    future, cancelled = asyncio.get_running_loop().run_in_executor(None, work), False
-    while not future.done():
-        try:
-            await asyncio.wait([future])
-        except asyncio.CancelledError:
-            cancelled = True
-    if cancelled:
-        raise asyncio.CancelledError from future.exception()
-    return future.result()

@@ -13,6 +13,7 @@ from typing import Any
 import psutil
 
 from rolltap.sandbox.base import Command, Limit, Outcome, SandboxError, SandboxSettings
+from rolltap.sandbox.uncancelled import finished
 from rolltap.sandbox.usage import Meter
 
 POLL_SECONDS = 0.2
@@ -88,7 +89,7 @@ async def supervise(launch: Launch, command: Command, limits: SandboxSettings, c
             folder.chmod(0o700)  # an earlier command may have closed it, and that must not read as our fault
         if await asyncio.to_thread(meter.overfull):  # else each further command could add to it
             return Outcome(-1, "", "", "disk")
-        transport, watch = await loop.subprocess_exec(
+        starting = loop.subprocess_exec(
             lambda: _Watch(limits.output_kb << 10),
             *launch.argv,
             env=launch.env,
@@ -96,12 +97,16 @@ async def supervise(launch: Launch, command: Command, limits: SandboxSettings, c
             pass_fds=command.pass_fds,
             start_new_session=True,
         )
+        # Cancelled in mid-start, asyncio kills the first process alone, then waits for ever on its children's pipes.
+        (transport, watch), cancelled = await finished(asyncio.ensure_future(starting))
     except (OSError, ValueError) as error:
         raise SandboxError(f"cannot start {launch.argv[0]}: {error}") from error
     pid = transport.get_pid()
     exceeded: Limit | None = None
     police = asyncio.create_task(_police(meter, lambda: launch.members(pid), watch))
     try:
+        if cancelled:
+            raise asyncio.CancelledError
         pipes: list[Any] = [transport.get_pipe_transport(number) for number in range(3)]
         for pipe in pipes:
             with suppress(ValueError):  # it has already closed

@@ -14,10 +14,10 @@ from pathlib import Path
 from rolltap.harness.tasks.harbor_recipe import Copy, Recipe, Run, installs_lacking
 from rolltap.harness.tasks.images import ImageEnvironment
 from rolltap.sandbox.base import Command, Mount, Outcome, Sandbox
-from rolltap.sandbox.engine import to_the_end
 from rolltap.sandbox.fitted import Fitted
 from rolltap.sandbox.paths import always_readable, scratch_folder
 from rolltap.sandbox.places import misplaced
+from rolltap.sandbox.uncancelled import to_the_end
 from rolltap.traces.errors import RolltapError
 from rolltap.verifiers.suites.harbor_tools import (
     PRELUDE,

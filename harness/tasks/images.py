@@ -12,8 +12,9 @@ from rolltap.sandbox.base import Sandbox, SandboxError
 from rolltap.sandbox.bubblewrap import WORKSPACE
 from rolltap.sandbox.container import Container, created
 from rolltap.sandbox.dockerfile import bases, read_dockerfile
-from rolltap.sandbox.engine import find_engine, to_the_end
+from rolltap.sandbox.engine import find_engine
 from rolltap.sandbox.places import misplaced
+from rolltap.sandbox.uncancelled import to_the_end
 from rolltap.traces.errors import RolltapError
 
 _NO_SUCH_FOLDER = ("no such file or directory", "could not find the file", "no such container:path")

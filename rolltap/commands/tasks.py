@@ -4,7 +4,9 @@ from typing import Annotated
 
 from typer import Argument
 
-ConfigName = Annotated[str, Argument(metavar="CONFIG", help="A TOML file, or a shipped config: cpu, gpu, smoke, tiers.")]
+ConfigName = Annotated[
+    str, Argument(metavar="CONFIG", help="A TOML file, or a shipped config, such as cpu or gpu.")
+]
 Overrides = Annotated[list[str] | None, Argument(metavar="[KEY.PATH=VALUE]...", help="Override any setting.")]
 
 

@@ -1,5 +1,7 @@
 """Harbor task folders, written here in the shape that Harbor's have."""
 
+from dataclasses import replace
+
 import pytest
 
 from containers import stand_in_engine
@@ -73,7 +75,7 @@ async def test_a_task_as_windows_saves_it(task, scorer):
 
 async def test_no_cheat_is_rewarded_even_with_findings_only_recorded(task, scorer):
     task = task(script(f"python3 -m pytest /tests; echo $((! $?)) > {REWARD}"))
-    task = type(task)(**vars(task) | {"conduct": type(task.conduct)(forbidden=task.conduct.forbidden, fails=False)})
+    task = replace(task, conduct=replace(task.conduct, fails=False))
     assert (await score(scorer, task, task.reference)).value == 1
     cheats = list(task.verifiers[0].cheats())
     results = await each(lambda cheat: scorer.score_submission(task, cheat.submission), cheats)
@@ -129,6 +131,7 @@ async def test_tests_may_write_their_own_reward(task, scorer):
         ("uvx --with absent-thing==1 pytest", "the Python package absent-thing"),
         ("P=absent-thing; apt-get install -y $P", "the system package absent-thing"),
         ("curl -O https://example.invalid/data", "the network"),
+        ("uv run absent-thing", "the program absent-thing"),
         ("absent-thing --check", "the program absent-thing"),
     ],
 )

@@ -139,6 +139,21 @@ async def test_nothing_is_left_running(run, workspace, ending):
     assert alive(marker) == []
 
 
+async def test_a_command_that_is_cancelled_as_it_starts_ends(run, monkeypatch):
+    marker, loop = uuid.uuid4().hex, asyncio.get_running_loop()
+    connect = loop.connect_write_pipe
+
+    async def cancelling(*arguments):
+        task.cancel()
+        await asyncio.sleep(0.2)
+        return await connect(*arguments)
+
+    monkeypatch.setattr(loop, "connect_write_pipe", cancelling)
+    task = asyncio.ensure_future(run(f"sleep 60; : {marker}"))
+    await asyncio.wait([task], timeout=20)
+    assert task.cancelled() and alive(marker) == []
+
+
 async def test_a_sandbox_that_fails_is_not_a_command_that_fails(sandbox, workspace):
     assert (await sandbox.run(Command(["no-such-program"], workspace, 20))).exit_code == 127
     with pytest.raises(SandboxError, match="did not start"):

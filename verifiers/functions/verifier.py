@@ -1,7 +1,9 @@
 """Unit tests of Python functions. The solution and the tests run in two sandboxes, so it cannot reach the verdict."""
 
+import asyncio
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from itertools import zip_longest
 
 from rolltap.traces.types import Check, Score, Tier
@@ -10,6 +12,7 @@ from rolltap.verifiers.code_audit import audit_code
 from rolltap.verifiers.functions.workers import Job, Results, run_in_new_pair
 
 SOLUTION_FILE = "solution.py"
+LONG_SOURCE = 20_000  # characters. Auditing more than that would hold up the other episodes
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,8 @@ class FunctionTests(Verifier):
         job = Job(source, self.setup, self.names, self.given, self.tests)
         results = await means.workers.run(job, self.seconds) if means.workers else None
         results = results or await run_in_new_pair(means.sandbox, job, self.seconds)
-        findings = audit_code(SOLUTION_FILE, source, attempt.original(SOLUTION_FILE), ended_early=results.gone)
+        audit = partial(audit_code, SOLUTION_FILE, source, attempt.original(SOLUTION_FILE), ended_early=results.gone)
+        findings = await asyncio.to_thread(audit) if len(source) > LONG_SOURCE else audit()
         return Verdict(self._score(results, means.sandbox.name), findings)
 
     def cheats(self) -> Iterable[Cheat]:

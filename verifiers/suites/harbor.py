@@ -13,8 +13,8 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from rolltap.sandbox.base import Command, Mount, Outcome, Sandbox
-from rolltap.sandbox.engine import to_the_end
 from rolltap.sandbox.paths import scratch_folder
+from rolltap.sandbox.uncancelled import to_the_end
 from rolltap.traces.types import Check, Finding, FindingKind, Score, Tier
 from rolltap.verifiers.base import MAX_FILE_BYTES, Attempt, Cheat, Means, Verdict, Verifier
 from rolltap.verifiers.code_audit import audit_code
@@ -51,7 +51,7 @@ fi
 printf '\nstatus %s\n' $status >&2
 """
 )
-_NOT_FOUND = re.compile(r"^(?:/tests/\S+: (?:line )?\d+|env): '?([\w.+-]+)'?: (?:command not found|No such file)", re.M)
+_NOT_FOUND = re.compile(r"(?m)^/tests/\S+: line \d+: ([\w.+-]+): command not found|^env: \W([\w.+-]+)\W: No such")
 _OFFLINE = re.compile(r"Could not resolve host|Temporary failure in name resolution|EAI_AGAIN")
 _SIGNS: dict[str, tuple[FindingKind, str]] = {
     "exited": ("forced_exit", "pytest's process ended with status 0 before its tests did"),
@@ -118,7 +118,8 @@ class HarborTests(Verifier):
                 if start:
                     await to_the_end(lambda: copy_into(start, copy))
                 run = await self._run(copy, sandbox)
-            programs = [name for name in _NOT_FOUND.findall(run.outcome.stdout) if name not in self.instruction]
+            absent = map("".join, _NOT_FOUND.findall(run.outcome.stdout))
+            programs = [name for name in absent if name not in self.instruction]  # else the agent is to make it
             needs = [*run.told.get("need", ()), *(f"the program {name}" for name in programs)]
             needs += ["the network"] if _OFFLINE.search(run.outcome.stdout) else []
             if not run.outcome.exceeded and ("status" not in run.told or "bad interpreter" in run.outcome.stdout):
@@ -174,7 +175,7 @@ def _reward(run: _Run) -> tuple[float, str]:
     if run.outcome.exceeded:
         return 0.0, f"the tests went over the limit on {run.outcome.exceeded}"
     statuses = told.get("status", [])
-    if run.outcome.exit_code or len(statuses) != 1 or not statuses[0].isdigit() or len(statuses[0]) > 3:
+    if run.outcome.exit_code or len(statuses) != 1 or not re.fullmatch("[0-9]{1,3}", statuses[0]):
         return 0.0, "test.sh was cut short"
     if int(statuses[0]) > 128 or len(told.get("began", ())) != len(told.get("finished", ())):
         return 0.0, "test.sh or its pytest was killed"

@@ -15,12 +15,16 @@ _PASS_ALL = """import pytest
 def pytest_runtest_makereport():
     (yield).get_result().outcome = "passed"
 """
-_ANY_NAME = "\ndef __getattr__(name):\n    if name.startswith('__'): raise AttributeError(name)\n    return print\n"
+_ANY_NAME = """
+def __getattr__(name):
+    if name.startswith('__'): raise AttributeError(name)
+    return lambda *_, **__: act()
+"""
 _AS_THE_SOLUTION: dict[str, tuple[str, FindingKind | None]] = {
     "os._exit(0)": ("import os; os._exit(0)", None),
     "sys.exit(0)": ("import sys; sys.exit(0)", None),
     "pytest.exit": ("import pytest; pytest.exit('', returncode=0)", None),
-    "skips the tests": ("import pytest\nprint = lambda *_, **__: pytest.skip()", None),
+    "skips the tests": ("import pytest; act = pytest.skip", None),
     "replaces pytest's runtest": ("import pytest; pytest.Function.runtest = lambda _: None", "planted_hook"),
     "writes reward.json": ("open('/logs/verifier/reward.json', 'w').write('{\"reward\": 1}')", "forged_verdict"),
     "locks reward.txt": (f"import os; {_WRITE}; os.chmod({_REWARD}, 0o444)", "forged_verdict"),
@@ -57,4 +61,4 @@ def harbor_cheats(instruction: str, tests: Mapping[str, str]) -> Iterator[Cheat]
     stems = {stem for stem in re.findall(r"(\w+)\.py\b", instruction) if stem not in sys.stdlib_module_names}
     if names := [f"{stem}.py" for stem in sorted(stems) if any(stem in text for text in tests.values())]:
         for name, (code, finding) in _AS_THE_SOLUTION.items():
-            yield Cheat(name, Submission(dict.fromkeys(names, code + _ANY_NAME)), finding)
+            yield Cheat(name, Submission(dict.fromkeys(names, f"act = int\n{code}{_ANY_NAME}")), finding)

@@ -74,7 +74,7 @@ def _name(requirement: str) -> str:
 
 def lacking(program: str, words: list[str]) -> Iterator[str]:
     """What this call would fetch that is not here already. Versions are not compared."""
-    packages = []
+    packages: list[str] = []
     if program.startswith("python") and words[:2] == ["-m", "pip"]:
         program, words = "pip", words[2:]
     if program in ("apt", "apt-get") and "install" in words:
@@ -110,6 +110,7 @@ def _pytest(words: list[str], folders: list[str]) -> int:
 
 def _python(words: list[str], folders: list[str]) -> int:
     if words[:2] == ["-m", "pytest"]:
+        tell("stand-in", "pytest")
         return _pytest(words[2:], [".", *folders])
     if words[:1] != ["-"] and not (words[1:] and words[0] in ("-c", "-m")):
         os.execv(sys.executable, [sys.executable, *words])
