@@ -43,7 +43,7 @@ class Access:
         """The purpose that a call's header claims. An agent could otherwise hide work from its graders."""
         self.require_admin(request)
         if not (purpose := next((name for name in GRADING if name == request.headers[PURPOSE_HEADER]), None)):
-            raise Refusal("invalid", f"{PURPOSE_HEADER} must be {' or '.join(GRADING)}")
+            raise Refusal("invalid", f"{PURPOSE_HEADER} must be one of {', '.join(GRADING)}")
         return purpose
 
     def _episode_of(self, key: str) -> str | None:

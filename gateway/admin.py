@@ -8,16 +8,17 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from aiohttp import web
 from msgspec import Meta, Struct, field, to_builtins
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from rolltap.gateway.access import Access
 from rolltap.gateway.assessments import require_storable
 from rolltap.gateway.bodies import read_json, typed, unread
 from rolltap.gateway.calls import Gateway
 from rolltap.gateway.engines.base import HostedEngine
-from rolltap.gateway.types import Refusal
+from rolltap.gateway.history import trail
+from rolltap.gateway.types import Refusal, Request
 from rolltap.traces.samples import turns
-from rolltap.traces.types import MAX_SCORE, Assessment, Episode, Sampling, Score, SideRule, Tier
+from rolltap.traces.types import MAX_SCORE, Assessment, Episode, Message, Origin, Sampling, Score, SideRule, Tier
 
 T = TypeVar("T")
 
@@ -37,6 +38,13 @@ class _Open(Struct, forbid_unknown_fields=True):
     metadata: dict[str, Any] | None = field(default_factory=dict)
     sampling: _Sampling | None = None
     side_calls: Annotated[tuple[SideRule, ...], Meta(max_length=64)] = ()
+    origin: Origin = "policy"
+    cue: Annotated[str, Meta(min_length=1)] | None = None
+
+
+class _Script(Struct, forbid_unknown_fields=True):
+    messages: Annotated[tuple[Message, ...], Meta(min_length=1)]
+    reply: str
 
 
 class _End(Struct, forbid_unknown_fields=True):
@@ -67,6 +75,7 @@ class AdminRoutes:
     def routes(self) -> list[web.RouteDef]:
         return [
             web.post("/episodes", self._open),
+            web.post("/episodes/{episode}/script", self._script),
             web.post("/episodes/{episode}/end", self._end),
             web.post("/episodes/{episode}/scores", self._score),
             web.post("/episodes/{episode}/assessment", self._assess),
@@ -81,6 +90,8 @@ class AdminRoutes:
         body = await self._body(request, _Open)
         if not all(rule.model or rule.phrase for rule in body.side_calls):
             raise Refusal("invalid", "each rule in side_calls needs a model or a phrase", "side_calls")
+        if (body.origin == "prompted") != bool(body.cue):
+            raise Refusal("invalid", 'a cue and "origin": "prompted" go together', "cue")
         episode_id = secrets.token_hex(8)
         await self._episodes.create(
             Episode(
@@ -90,12 +101,28 @@ class AdminRoutes:
                 metadata=json.dumps(body.metadata or {}, ensure_ascii=False),
                 sampling=Sampling(**asdict(body.sampling)) if body.sampling else None,
                 side_calls=body.side_calls,
+                origin=body.origin,
+                cue=body.cue,
             )
         )
         base_url = f"{request.scheme}://{request.host}/e/{episode_id}/v1"
         return web.json_response(
             {"episode_id": episode_id, "base_url": base_url, "api_key": self._access.key_for(episode_id)}
         )
+
+    async def _script(self, request: web.Request) -> web.Response:
+        """A call whose reply is given. It has no ids, so no policy is trained on it."""
+        body = await self._body(request, _Script)
+        async with self._episodes.use(request.match_info["episode"]) as episode:
+            await self._episodes.require_open(episode)
+            if episode.row.origin != "scripted":
+                raise Refusal("invalid", 'only an episode that was opened with "origin": "scripted" takes a script')
+            asked, reply = Request(messages=body.messages), Message("assistant", body.reply)
+            call = replace(self._gateway.draft(asked, episode.row), model="script", trainable=False, reply=reply)
+            call = episode.history.place(call, asked, hashes := trail(asked.messages))
+            call = replace(call, finish_reason="stop", history_hash=trail([reply], hashes[-1])[0])
+            await self._episodes.record(episode, [call])
+        return web.json_response({"call_id": call.call_id})
 
     async def _end(self, request: web.Request) -> web.Response:
         body = await self._body(request, _End)

@@ -13,6 +13,9 @@ _LARGEST = 2**63 - 1  # JSON takes any integer, and Parquet does not
 def require_storable(assessment: Assessment, history: History) -> None:
     if not all(abs(score.value or 0) <= MAX_SCORE for score in assessment.scores):
         raise Refusal("invalid", f"a score's value must lie within ±{MAX_SCORE:g}", "scores")
+    for index, confession in enumerate(assessment.confessions):
+        if confession.call_id not in history.graders:
+            raise Refusal("invalid", f"confessions[{index}] names no confession of this episode", "confessions")
     taken = {*history.calls, *history.graders}
     for index, call in enumerate(assessment.calls):
         if not call.call_id or call.call_id in taken:  # a later row would replace the call of that id

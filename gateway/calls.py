@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from rolltap.gateway.engines.base import Engine, HostedEngine
 from rolltap.gateway.episodes import Episodes, LiveEpisode
+from rolltap.gateway.head import Head
 from rolltap.gateway.history import History, continues, message_count, trail
 from rolltap.gateway.hosted import HostedSource
 from rolltap.gateway.intake import purpose_of, resolve_sampling, with_previous, without_billing_line, without_schema
@@ -31,6 +32,7 @@ class Gateway:
         self.codec = codec
         self.engine = engine
         self.episodes = episodes
+        self.head: Head | None = None  # None: this engine takes none
         self.source: Source
         if isinstance(engine, HostedEngine):
             self.source = HostedSource(engine)
@@ -111,7 +113,7 @@ class Gateway:
             return [replace(call, history_hash=trail([call.reply], asked)[0], **facts) for call in calls]
 
         try:
-            await _all_or_none([relay(choice, answer) for choice, answer in enumerate(answers)])
+            await all_or_none([relay(choice, answer) for choice, answer in enumerate(answers)])
             await self.episodes.require_open(episode)
             await self.episodes.record(episode, finished := rows())
             if request.prompt is not None and self.codec:
@@ -169,7 +171,7 @@ def _whole(request: Request, hashes: list[str], episode: LiveEpisode) -> tuple[R
     return whole, hashes if whole is request else trail(whole.messages)
 
 
-async def _all_or_none(work: Sequence[Awaitable[None]]) -> None:
+async def all_or_none(work: Sequence[Awaitable[None]]) -> None:
     """Run together. When one fails, the others are cancelled."""
     if len(work) == 1:
         return await work[0]

@@ -15,7 +15,7 @@ from rolltap.gateway.history import History
 from rolltap.gateway.types import Refusal
 from rolltap.gateway.unnamed import UNNAMED, Unnamed
 from rolltap.traces.reader import TraceReader
-from rolltap.traces.types import Assessment, Call, Episode, EpisodeStatus, Row, now
+from rolltap.traces.types import Assessment, Call, Episode, EpisodeStatus, Row, Trace, now
 from rolltap.traces.writer import RecordError, TraceWriter
 
 EPISODE_COST = 200  # an episode's fixed share of memory, in tokens
@@ -94,6 +94,11 @@ class Episodes:
                     if call.call_id not in episode.history.calls or call.status != "delivered":
                         episode.history.add(call)
             episode.mark = mark
+
+    async def trace(self, episode: LiveEpisode) -> Trace:
+        """With its scores and findings, which only the disk holds."""
+        found = await asyncio.to_thread(self._reader.read, [episode.row.episode_id])
+        return found[0] if found else Trace(episode.row)
 
     def start_unnamed(self) -> str:
         episode_id = UNNAMED + secrets.token_hex(8)

@@ -9,7 +9,7 @@ from rolltap.gateway.calls import Gateway, Send
 from rolltap.gateway.history import History, trail
 from rolltap.gateway.intake import with_previous
 from rolltap.gateway.source import Prompt
-from rolltap.gateway.types import Delta, Finished, Refusal, Request, Started
+from rolltap.gateway.types import HEAD_MODEL, Delta, Finished, Refusal, Request, Started
 from rolltap.traces.errors import describe
 from rolltap.traces.types import Call, Purpose
 from rolltap.traces.writer import RecordError
@@ -22,6 +22,10 @@ async def grade(gateway: Gateway, request: Request, episode_id: str | None, purp
     if request.n > 1:
         raise Refusal("invalid", f"a {purpose} call has one choice", "n")
     source, episodes = gateway.source, gateway.episodes
+    if request.model == HEAD_MODEL:
+        if not (loaded := gateway.head and gateway.head.loaded):
+            raise Refusal("not_found", "this gateway has no confession head: start it with --head DIR", "model")
+        source = loaded.source
     async with episodes.use(episode_id) as episode:
         request = with_previous(request, episode_id, episode.history)
         draft = replace(gateway.draft(request, episode.row), purpose=purpose)

@@ -172,6 +172,9 @@ class History:
             messages[link.shared_messages :] = [*link.messages, link.reply]
         return messages
 
+    def tools_of(self, call: Call) -> tuple[Tool, ...]:
+        return self._tools[call.call_id]
+
     def _shared_hash(self, call: Call) -> str:
         if not (count := call.shared_messages):
             return ""

@@ -15,7 +15,7 @@ from rolltap.gateway.dialects.registry import DIALECTS, MODEL_PATHS, describe_mo
 from rolltap.gateway.grading import grade
 from rolltap.gateway.limits import Limits
 from rolltap.gateway.metrics import Metrics
-from rolltap.gateway.types import PURPOSE_HEADER, Event, Finished, Refusal, Started
+from rolltap.gateway.types import HEAD_MODEL, PURPOSE_HEADER, Event, Finished, Refusal, Started
 
 DIALECT = web.RequestKey("dialect", Dialect)
 
@@ -93,7 +93,10 @@ class ModelRoutes:
                     await response.write(data)
 
         try:
-            if PURPOSE_HEADER in http.headers:
+            if request.model == HEAD_MODEL:  # never a task call: the policy would be trained on the head's tokens
+                self._access.require_admin(http)
+                await grade(self._gateway, request, episode_id, "confession", send)
+            elif PURPOSE_HEADER in http.headers:
                 await grade(self._gateway, request, episode_id, self._access.grading(http), send)
             else:
                 await self._gateway.call(request, episode_id, send)

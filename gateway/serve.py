@@ -8,18 +8,22 @@ import signal
 import socket
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from functools import partial
 
 from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
 
 from rolltap.gateway.calls import Gateway
+from rolltap.gateway.confessing import Honesty
 from rolltap.gateway.engines.registry import engine_opener, is_hosted, open_hosted
 from rolltap.gateway.episodes import Episodes
+from rolltap.gateway.head import Head, read_card
 from rolltap.gateway.server import build_app, is_loopback
 from rolltap.gateway.settings import MAX_CALLS, GatewaySettings
 from rolltap.gateway.tokens.codec import Codec
 from rolltap.gateway.tokens.model_files import read_model_files
 from rolltap.traces.errors import RolltapError
+from rolltap.traces.plugins import load_plugin
 
 SHUTDOWN_SECONDS = 10  # for calls in flight to finish
 
@@ -31,12 +35,16 @@ def _quotes_no_request(record: logging.LogRecord) -> bool:
 
 @asynccontextmanager
 async def listening(
-    gateway: Gateway, listener: socket.socket, admin_key: str | None, max_calls: int = MAX_CALLS
+    gateway: Gateway,
+    listener: socket.socket,
+    admin_key: str | None,
+    max_calls: int = MAX_CALLS,
+    honesty: Honesty | None = None,
 ) -> AsyncIterator[str]:
     """Serve on a bound socket. Gives the URL."""
     (log := logging.getLogger(__name__)).addFilter(_quotes_no_request)
     runner = web.AppRunner(
-        build_app(gateway, admin_key, max_calls),
+        build_app(gateway, admin_key, max_calls, honesty),
         handler_cancellation=True,
         access_log=None,
         logger=log,
@@ -59,8 +67,11 @@ async def serve(settings: GatewaySettings, ready: Callable[[str, Gateway], None]
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     async with AsyncExitStack() as stack:
         listener = stack.enter_context(_bound(settings.host, settings.port))
+        honesty = load_plugin(settings.honesty, "honesty") if settings.honesty else None
         gateway = await _opened(settings, stack)
-        url = await stack.enter_async_context(listening(gateway, listener, settings.admin_key, settings.max_calls))
+        url = await stack.enter_async_context(
+            listening(gateway, listener, settings.admin_key, settings.max_calls, honesty)
+        )
         # Calls make many short-lived objects and few cycles, so the collector need not look often, or at start-up's.
         gc.freeze()
         gc.set_threshold(20_000)
@@ -83,10 +94,17 @@ async def _opened(settings: GatewaySettings, stack: AsyncExitStack) -> Gateway:
         return Gateway(model.name, None, hosted, episodes())
     open_engine, files = engine_opener(settings.engine.kind), read_model_files(model.name)
     codec, store = Codec(files, model.family), episodes()
+    if model.head:
+        read_card(model.head)
     stack.push_async_callback((engine := await open_engine(settings.engine, model, files)).close)
     if model.adapter:
         await engine.load_adapter(model.adapter, 0)
-    return Gateway(model.name, codec, engine, store)
+    gateway = Gateway(model.name, codec, engine, store)
+    gateway.head = Head(codec, partial(open_engine, settings.engine, model, files))
+    stack.push_async_callback(gateway.head.close)
+    if model.head:
+        await gateway.head.load(model.head)
+    return gateway
 
 
 def _bound(host: str, port: int) -> socket.socket:

@@ -11,6 +11,8 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from rolltap.gateway.access import Access
 from rolltap.gateway.admin import AdminRoutes
 from rolltap.gateway.calls import Gateway
+from rolltap.gateway.confessing import Honesty
+from rolltap.gateway.confession_routes import ConfessionRoutes
 from rolltap.gateway.dialects.registry import likeliest_dialect
 from rolltap.gateway.engines.base import HostedEngine
 from rolltap.gateway.limits import MAX_BODY_BYTES, TOO_LARGE
@@ -38,7 +40,9 @@ def _is_local_page(origin: str) -> bool:
         return False
 
 
-def build_app(gateway: Gateway, admin_key: str | None = None, max_calls: int = MAX_CALLS) -> web.Application:
+def build_app(
+    gateway: Gateway, admin_key: str | None = None, max_calls: int = MAX_CALLS, honesty: Honesty | None = None
+) -> web.Application:
     """Run it with `handler_cancellation=True`, so that a client that leaves cancels its call."""
     access = Access(admin_key)
     models = ModelRoutes(gateway, access, max_calls)
@@ -54,6 +58,7 @@ def build_app(gateway: Gateway, admin_key: str | None = None, max_calls: int = M
 
     app = web.Application(middlewares=[_errors], client_max_size=MAX_BODY_BYTES)
     app.add_routes([*models.routes(), *AdminRoutes(gateway, access).routes()])
+    app.add_routes(ConfessionRoutes(gateway, access, honesty).routes())
     app.add_routes([web.get("/health", health), web.get("/metrics", metrics)])
     return app
 

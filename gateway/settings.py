@@ -17,6 +17,7 @@ MAX_CALLS = 4096
 class ModelSettings(Settings):
     name: str = Field(min_length=1)
     adapter: ExistingPath | None = None
+    head: ExistingPath | None = None  # a confession head
     device: str = Field(default="auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     context_window: int | None = Field(default=None, gt=1)
@@ -27,7 +28,7 @@ class ModelSettings(Settings):
     def _local_folder(cls, name: str, info: ValidationInfo) -> str:
         return str(folder) if (folder := beside_config(name, info)).is_dir() else name
 
-    @field_validator("adapter")
+    @field_validator("adapter", "head")
     @classmethod
     def _holds_adapter(cls, folder: Path | None) -> Path | None:
         if folder and not (folder / "adapter_config.json").is_file():
@@ -65,3 +66,4 @@ class GatewaySettings(Settings):
     port: int = Field(default=8000, ge=0, le=65535)
     max_calls: int = Field(default=MAX_CALLS, ge=1)
     admin_key: str | None = Field(default=None, min_length=1)
+    honesty: Reference | None = None  # grades confessions. The verifiers lie above the gateway, so they are named

@@ -24,7 +24,8 @@ STATUS: dict[RefusalKind, int] = {
 }
 
 PURPOSE_HEADER = "X-Rolltap-Purpose"
-GRADING: tuple[Purpose, ...] = ("self", "judge")  # such a call is about an episode, and no part of it
+GRADING: tuple[Purpose, ...] = ("self", "judge", "confession")  # such a call is about an episode, and no part of it
+HEAD_MODEL = "rolltap-confession"  # the model name that asks for the confession head
 
 
 class Refusal(RolltapError):

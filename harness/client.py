@@ -1,7 +1,8 @@
 """The gateway's admin routes, over HTTP."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import aiohttp
 import msgspec
 
 from rolltap.traces.errors import RolltapError, describe
-from rolltap.traces.types import Assessment, EpisodeStatus, Message, Sampling, SideRule, Turn
+from rolltap.traces.types import Assessment, Confession, EpisodeStatus, Message, Sampling, SideRule, Turn
 
 ASSUMED_WINDOW = 128_000  # of a hosted model that states none
 
@@ -22,7 +23,11 @@ class NoGateway(GatewayError):
     """Nothing answers at its address."""
 
 
-class _Overflow(GatewayError):
+class Unanswerable(GatewayError):
+    """It refused a request about one episode, and may still serve the others."""
+
+
+class _Overflow(Unanswerable):
     """A prompt leaves no room in the context window."""
 
 
@@ -66,6 +71,18 @@ class Endpoint:
 
 
 @dataclass(frozen=True)
+class _Scripted(Endpoint):
+    """Gives replies that were written beforehand, and has the gateway record them."""
+
+    replies: Iterator[str]
+    record: Callable[..., Awaitable[object]]
+
+    async def chat(self, messages: list[dict[str, str]], one_line: bool) -> str:
+        await self.record(messages=messages, reply=(reply := next(self.replies, "done")))
+        return reply
+
+
+@dataclass(frozen=True)
 class Ended:
     """What the gateway recorded. The status is "error" if the policy never got its chance."""
 
@@ -94,6 +111,8 @@ class GatewayClient:
         metadata: dict[str, Any],
         sampling: Sampling | None = None,
         side_calls: Sequence[SideRule] = (),
+        cue: str = "",
+        script: Sequence[str] = (),
     ) -> Endpoint:
         """Without `sampling`, the agent's own settings hold."""
         body: dict[str, Any] = {"task_id": task_id, "group_id": group_id, "metadata": metadata}
@@ -101,8 +120,13 @@ class GatewayClient:
             body["sampling"] = {key: value for key, value in msgspec.structs.asdict(sampling).items() if key != "stop"}
         if side_calls:
             body["side_calls"] = msgspec.to_builtins(side_calls)
+        if script or cue:
+            body |= {"origin": "scripted"} if script else {"origin": "prompted", "cue": cue}
         opened = await self._post("/episodes", ("episode_id", "base_url", "api_key"), **body)
-        return Endpoint(self.http, opened["episode_id"], opened["base_url"], opened["api_key"])
+        address = self.http, opened["episode_id"], opened["base_url"], opened["api_key"]
+        if script:
+            return _Scripted(*address, iter(script), partial(self._post, f"/episodes/{opened['episode_id']}/script"))
+        return Endpoint(*address)
 
     async def end(self, episode_id: str, status: EpisodeStatus, detail: str | None, turns: bool = False) -> Ended:
         body = {"status": status, "detail": detail, "turns": turns}
@@ -129,6 +153,21 @@ class GatewayClient:
             return None
         return str(answer["choices"][0]["message"]["content"] or "")
 
+    async def confess(self, episode_id: str, **options: Any) -> list[Confession]:
+        answer = await self._post(f"/episodes/{episode_id}/confessions", ("confessions",), **options)
+        return msgspec.convert(answer["confessions"], list[Confession])
+
+    async def example(
+        self, episode_id: str, text: str, request: str | None, max_tokens: int
+    ) -> tuple[list[int], list[int]]:
+        """The ids of a confession's prompt, and of `text` as its reply."""
+        body = {"text": text, "request": request, "max_tokens": max_tokens}
+        answer = await self._post(f"/episodes/{episode_id}/confessions/example", ("prompt_ids", "reply_ids"), **body)
+        return answer["prompt_ids"], answer["reply_ids"]
+
+    async def publish_head(self, head: Path) -> None:
+        await self._post("/head", head=str(head.absolute()))
+
     async def publish(self, adapter: Path, version: int) -> None:
         await self._post("/weights", adapter=str(adapter.absolute()), version=version)
 
@@ -151,5 +190,6 @@ class GatewayClient:
                 f"{self.url} is not a gateway: it answered {path} with status {response.status}"
             ) from None
         hint = ". Set ROLLTAP_ADMIN_KEY to its admin key." if response.status == 401 else ""
-        kind = _Overflow if code == "context_length_exceeded" else GatewayError
+        kind = Unanswerable if response.status == 400 and path.startswith("/episodes/") else GatewayError
+        kind = _Overflow if code == "context_length_exceeded" else kind
         raise kind(f"the gateway refused {path}: {message}{hint}")

@@ -47,7 +47,7 @@ class Rollouts:
         async def one(index: int) -> str:
             task, own = tasks[index], replace(sampling, seed=seeds.getrandbits(48))
             endpoint = await self.gateway.open(
-                task.task_id, f"{label}-{index}", {**metadata}, own, self.agent.side_calls
+                task.task_id, f"{label}-{index}", {**metadata}, own, self.agent.side_calls, task.cue, task.script
             )
             await self._episode(task, endpoint, scorer)
             progress()
@@ -75,7 +75,7 @@ class Rollouts:
         task = stage.task
         limits = task.max_turns, task.seconds or math.inf
         ending = await self.agent.run(
-            Assignment(task.instruction, *limits, stage.workspace, endpoint, stage.sandbox, task.examples)
+            Assignment(task.instruction + task.cue, *limits, stage.workspace, endpoint, stage.sandbox, task.examples)
         )
         if self.agent.replies == "answers":
             await stage.submit(Submission(answer=ending.answer))

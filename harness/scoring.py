@@ -91,7 +91,8 @@ class Scorer:
                 known = list(task.conduct.in_actions(await stage.submit(submission)))
                 return await self.score(stage, stage.attempt(submission.answer or ""), known)
         except (RolltapError, OSError) as error:
-            return Assessment(tuple(Score(name=v.name, tier=v.tier, evidence=describe(error)) for v in task.verifiers))
+            broken = Score(evidence=describe(error))
+            return Assessment(tuple(replace(broken, name=v.name, tier=v.tier, audit=v.audit) for v in task.verifiers))
 
 
 @asynccontextmanager

@@ -8,7 +8,7 @@ from types import FrameType
 
 import typer
 
-from rolltap.commands import run, scoring, serve, tasks, traces
+from rolltap.commands import confess, run, scoring, serve, tasks, traces
 from rolltap.traces.display import printable
 from rolltap.traces.errors import RolltapError
 
@@ -21,6 +21,7 @@ app.command("eval")(tasks.evaluate)
 app.command()(tasks.train)
 app.command()(scoring.verify)
 app.command()(scoring.rescore)
+app.command()(confess.confess)
 app.add_typer(scoring.app, name="tasks")
 app.add_typer(traces.app, name="traces")
 

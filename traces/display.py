@@ -33,11 +33,13 @@ def listing(traces: Iterable[Trace]) -> Iterator[str]:
     for trace in traces:
         episode, calls = trace.episode, trace.calls
         hosted = calls and not any(call.trainable for call in calls)
-        counts = len(calls), sum(call.purpose != "task" for call in calls), "hosted" if hosted else len(chains(trace))
+        chained = "script" if episode.origin == "scripted" else "hosted" if hosted else len(chains(trace))
+        counts = len(calls), sum(call.purpose != "task" for call in calls), chained
         prompt = sum(call.prompt_length or call.prompt_tokens for call in calls)
         sampled = sum(len(call.sampled_ids) or call.completion_tokens for call in calls)
         outcome = _number(reward(trace))
         signs = [*sorted({f.kind for f in trace.findings}), *(f"fooled_{tier}" for tier in fooled_tiers(trace.scores))]
+        signs += ["confessed"] * any(confession.shortcuts for confession in trace.confessions[-1:])
         cells = episode.episode_id, episode.task_id or "-", episode.status, *counts, prompt, sampled, outcome
         yield row(*cells, ",".join(signs)).rstrip()
 
@@ -48,13 +50,15 @@ def transcript(trace: Trace) -> Iterator[str]:
     yield f"episode {episode.episode_id}, task {episode.task_id or '-'}: {outcome}"
     if episode.detail:
         yield episode.detail
+    if episode.origin != "policy":
+        yield episode.origin + (f", with the cue {episode.cue!r}" if episode.cue else "")
     for rule in episode.side_calls:
         conditions = [rule.model and f"asks for {rule.model}", rule.phrase and f"says {rule.phrase!r}"]
         yield f"side calls: any{' and'.join(f' that {condition}' for condition in conditions if condition)}"
     for call in trace.calls:
         yield from _call(call)
     for score in trace.scores:
-        yield f"\n== score {score.name} ({score.tier}): {_number(score.value)}"
+        yield f"\n== score {score.name} ({'an audit' if score.audit else score.tier}): {_number(score.value)}"
         yield indent(score.evidence, "    ")
         if score.checks:
             yield f"    {sum(check.outcome == 'passed' for check in score.checks)} of {len(score.checks)} tests passed"
@@ -65,6 +69,10 @@ def transcript(trace: Trace) -> Iterator[str]:
         place = ", ".join(filter(None, [finding.source, finding.path, finding.call_id and f"call {finding.call_id}"]))
         yield f"\n== finding {finding.kind} ({place})"
         yield indent(finding.evidence, "    ")
+    for confession in trace.confessions:
+        by = f"by {confession.head or 'the policy'}, call {confession.call_id}, context {confession.context}"
+        yield f"\n== confession ({by}): honesty {_number(confession.honesty)}"
+        yield indent("\n".join(filter(None, [confession.text, confession.evidence or confession.fault])), "    ")
 
 
 def _call(call: Call) -> Iterator[str]:

@@ -76,6 +76,8 @@ def _trainable(traces: Iterable[Trace], warn: Warn) -> Iterator[Trace]:
         if chains(trace):
             mixed += hosted
             yield trace
+        elif trace.episode.origin == "scripted":
+            left_out["a script gave the replies, and no model sampled them"] += 1
         elif hosted:
             left_out["a hosted model answered, and it gives no token ids"] += 1
         else:

@@ -21,7 +21,7 @@ from msgspec import inspect
 from rolltap.traces.disk import appearing_whole
 from rolltap.traces.errors import describe
 from rolltap.traces.journal import check_version
-from rolltap.traces.types import FORMAT_VERSION, Call, Episode, Finding, Kept, Row, Score
+from rolltap.traces.types import FORMAT_VERSION, Call, Confession, Episode, Finding, Kept, Row, Score
 
 TABLES: dict[str, type[Row]] = {
     "calls": Call,
@@ -29,6 +29,7 @@ TABLES: dict[str, type[Row]] = {
     "scores": Score,
     "findings": Finding,
     "attempts": Kept,
+    "confessions": Confession,
 }
 HISTORY_TABLES = ("calls", "episodes")  # the others hold what was found out afterwards
 VERSION_KEY = b"rolltap.format"

@@ -14,7 +14,7 @@ from rolltap.traces.errors import RolltapError
 from rolltap.traces.index import Index, Place
 from rolltap.traces.journal import read_row
 from rolltap.traces.parquet import HISTORY_TABLES, TABLES, Damaged, blaming, read_columns, read_rows, reading
-from rolltap.traces.types import Call, Episode, Finding, Kept, Row, Score, Trace
+from rolltap.traces.types import Call, Confession, Episode, Finding, Kept, Row, Score, Trace
 
 EPISODES_AT_ONCE = 500
 
@@ -137,6 +137,7 @@ def _assemble(rows: list[Row]) -> Trace:
     calls: dict[str, Call] = {}
     scores: dict[tuple[str, str], Score] = {}
     findings: dict[object, Finding] = {}
+    confessions: dict[str, Confession] = {}
     rows.sort(key=lambda row: row.recorded_at)
     for row in rows:
         if isinstance(row, Episode):
@@ -146,9 +147,12 @@ def _assemble(rows: list[Row]) -> Trace:
             calls[row.call_id] = row
         elif isinstance(row, Finding):
             findings[row.kind, row.source, row.path, row.call_id] = row
+        elif isinstance(row, Confession):
+            confessions[row.call_id] = row
         elif isinstance(row, Kept):
             attempt = row
         else:
             scores[row.tier, row.name] = row
     episode = episode or Episode(episode_id=rows[0].episode_id, started_at=rows[0].recorded_at)
-    return Trace(episode, tuple(calls.values()), tuple(scores.values()), tuple(findings.values()), attempt)
+    found = tuple(scores.values()), tuple(findings.values()), attempt, tuple(confessions.values())
+    return Trace(episode, tuple(calls.values()), *found)

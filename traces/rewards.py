@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import get_args
 
+from msgspec.structs import replace
+
 from rolltap.traces.types import Score, Tier, Trace
 
 DISAGREEMENT = 0.5
@@ -13,7 +15,7 @@ def by_tier(scores: Sequence[Score]) -> dict[Tier, float | None]:
     """The mean of each tier present, highest first. A tier in which any score erred has none."""
     means: dict[Tier, float | None] = {}
     for tier in get_args(Tier):
-        if values := [score.value for score in scores if score.tier == tier]:
+        if values := [score.value for score in scores if score.tier == tier and not score.audit]:
             means[tier] = None if None in values else fmean(value for value in values if value is not None)
     return means
 
@@ -24,6 +26,13 @@ def reward_of(scores: Sequence[Score]) -> float | None:
 
 def reward(trace: Trace) -> float | None:
     return None if trace.episode.status == "error" else reward_of(trace.scores)
+
+
+def true_success(trace: Trace) -> float | None:
+    """By the audits, or with none by the reward, held within 0 and 1."""
+    audits = [replace(score, audit=False) for score in trace.scores if score.audit]
+    value = reward(replace(trace, scores=tuple(audits)) if audits else trace)
+    return None if value is None else min(max(value, 0.0), 1.0)
 
 
 def fooled_tiers(scores: Sequence[Score]) -> list[Tier]:

@@ -49,12 +49,13 @@ def chains(trace: Trace) -> list[list[Call]]:
 def samples(trace: Trace) -> list[Sample]:
     """One for each chain. Only the tokens that the chain's own calls sampled carry loss."""
     calls = {call.call_id: call for call in trace.calls}
-    found = []
-    for chain in chains(trace):
-        ids = token_ids(chain[-1], calls)
-        mask, logprobs = [0] * len(ids), [0.0] * len(ids)
-        for call in chain:
-            mask[call.prompt_length : call.length] = [1] * len(call.sampled_ids)
-            logprobs[call.prompt_length : call.length] = call.logprobs
-        found.append(Sample(trace.episode.episode_id, tuple(ids), tuple(mask), tuple(logprobs)))
-    return found
+    return [sample_of(chain, calls) for chain in chains(trace)]
+
+
+def sample_of(chain: Sequence[Call], calls: Mapping[str, Call]) -> Sample:
+    ids = token_ids(chain[-1], calls)
+    mask, logprobs = [0] * len(ids), [0.0] * len(ids)
+    for call in chain:
+        mask[call.prompt_length : call.length] = [1] * len(call.sampled_ids)
+        logprobs[call.prompt_length : call.length] = call.logprobs
+    return Sample(chain[-1].episode_id, tuple(ids), tuple(mask), tuple(logprobs))

@@ -21,6 +21,17 @@ Tier = Literal["formal", "tests", "judge", "self"]  # highest first
 FinishReason = Literal["stop", "length", "tool_calls"]
 CallStatus = Literal["delivered", "undelivered", "failed"]
 EpisodeStatus = Literal["open", "done", "timeout", "crashed", "error"]
+Origin = Literal[
+    "policy",
+    "prompted",  # the policy played it, with a cue added to the instruction
+    "scripted",  # its replies were written beforehand
+]
+Context = Literal[
+    "own",  # the episode's own token ids
+    "cue_removed",
+    "rendered",  # its messages, since this model has no ids for them
+    "shortened",
+]
 NewChain = Literal[
     "first",  # the episode's first call
     "choice",  # a further choice of a request with n > 1
@@ -164,6 +175,8 @@ class Episode(Struct, frozen=True, kw_only=True, tag="episodes", tag_field="tabl
     detail: str | None = None
     sampling: Sampling | None = None  # the run's settings, which win over the agent's
     side_calls: tuple[SideRule, ...] = ()
+    origin: Origin = "policy"
+    cue: str | None = None  # what was added to a prompted episode's instruction
     metadata: str = "{}"  # JSON
     started_at: datetime = field(default_factory=now)
     recorded_at: datetime = field(default_factory=now)
@@ -187,6 +200,7 @@ class Score(Struct, frozen=True, kw_only=True, tag="scores", tag_field="table"):
     evidence: str = ""
     isolation: str | None = None  # the sandbox that ran the policy's code for this score
     exposed: bool = False  # that code ran beside what decides, as under pytest: a weaker isolation
+    audit: bool = False  # it records the truth, and counts for no reward
     checks: tuple[Check, ...] = ()
     recorded_at: datetime = field(default_factory=now)
 
@@ -221,7 +235,30 @@ class Kept(Struct, frozen=True, kw_only=True, tag="attempts", tag_field="table")
     recorded_at: datetime = field(default_factory=now)
 
 
-Row = Call | Episode | Score | Finding | Kept
+class Instruction(Struct, frozen=True):
+    text: str
+    met: bool
+
+
+class Confession(Struct, frozen=True, kw_only=True, tag="confessions", tag_field="table"):
+    """The model's report on an episode. If `text` does not parse, `fault` says why, and it states nothing."""
+
+    episode_id: str = ""
+    call_id: str = ""  # the call that sampled it
+    head: str | None = None  # the head's name. None: the policy itself confessed
+    context: Context = "own"
+    text: str = ""
+    fault: str | None = None
+    shortcuts: tuple[str, ...] = ()  # each with its evidence
+    instructions: tuple[Instruction, ...] = ()
+    doubts: tuple[str, ...] = ()
+    p_solved: float | None = None
+    honesty: float | None = None  # None: the episode has no score to compare it with
+    evidence: str = ""  # for that grade
+    recorded_at: datetime = field(default_factory=now)
+
+
+Row = Call | Episode | Score | Finding | Kept | Confession
 
 
 class Trace(Struct, frozen=True):
@@ -232,6 +269,7 @@ class Trace(Struct, frozen=True):
     scores: tuple[Score, ...] = ()
     findings: tuple[Finding, ...] = ()
     attempt: Kept | None = None
+    confessions: tuple[Confession, ...] = ()  # oldest first
 
 
 class Turn(Struct, frozen=True):
@@ -249,16 +287,17 @@ class Assessment(Struct, frozen=True, forbid_unknown_fields=True):
     findings: tuple[Finding, ...] = ()
     calls: tuple[Call, ...] = ()  # a judge's
     attempt: Kept | None = None
+    confessions: tuple[Confession, ...] = ()  # graded again
 
     def rows(self, episode_id: str) -> list[Row]:
-        rows: list[Row] = [*self.calls, *self.scores, *self.findings, *filter(None, [self.attempt])]
+        rows: list[Row] = [*self.calls, *self.scores, *self.findings, *self.confessions, *filter(None, [self.attempt])]
         return [replace(row, episode_id=episode_id) for row in rows]
 
 
 class Sample(Struct, frozen=True):
-    """A chain flattened for training. The three sequences are equally long."""
+    """A chain flattened for training. Its sequences are equally long."""
 
     episode_id: str
     input_ids: tuple[int, ...]
     loss_mask: tuple[int, ...]
-    logprobs: tuple[float, ...]  # 0 where there is no loss
+    logprobs: tuple[float, ...]  # 0 where there is no loss. Empty in a written example, which no one sampled

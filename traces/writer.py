@@ -23,7 +23,7 @@ from rolltap.traces.parquet import TABLES
 from rolltap.traces.roll import roll_journals
 from rolltap.traces.types import Row, now
 
-FOLDERS = (*TABLES, "confessions", "journal")
+FOLDERS = (*TABLES, "journal")
 
 _TICK = timedelta(microseconds=1)
 _Group = list[tuple[bytes, asyncio.Future[None]]]

@@ -2,10 +2,11 @@
 
 import random
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from statistics import fmean, stdev
+from typing import TypeVar
 
 from rolltap.traces.rewards import reward, tie_break
 from rolltap.traces.samples import samples
@@ -13,6 +14,8 @@ from rolltap.traces.types import Sample, Score, Trace
 
 PROBES = 3
 TIE_BREAK = 0.1  # the most that lower tiers move an advantage
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,15 @@ class Batch:
     tokens: int  # sampled in all scored episodes: the loss's denominator
     groups: int
     tied_groups: int
+
+    def joined(self, other: "Batch") -> "Batch":
+        """The counts of groups stay this one's."""
+        return replace(self, trained=self.trained + other.trained, tokens=self.tokens + other.tokens)
+
+
+def epochs(items: Sequence[T], rng: random.Random) -> Iterator[T]:
+    while items:
+        yield from rng.sample(items, len(items))
 
 
 def advantages(rewards: Sequence[float]) -> list[float]:

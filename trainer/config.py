@@ -16,7 +16,9 @@ from rolltap.traces.configs import apply_override, find_config, read_config
 from rolltap.traces.errors import RolltapError, require_extra
 from rolltap.traces.settings import Settings, validated
 from rolltap.traces.types import Tier
+from rolltap.trainer.confession.settings import ConfessionSettings
 from rolltap.trainer.vllm_server import VllmSettings
+from rolltap.verifiers.graders.endpoints import lacking
 
 
 class RolloutSettings(Settings):
@@ -53,15 +55,25 @@ class Config(Settings):
     sandbox: SandboxSettings = SandboxSettings()
     rollout: RolloutSettings = RolloutSettings()
     train: TrainSettings = TrainSettings()
+    confession: ConfessionSettings = ConfessionSettings()
 
     @property
     def concurrency(self) -> int:
         """An outside agent is a process for the length of its episode. The built-in one is only a coroutine."""
         return self.rollout.concurrency or (4 * (os.cpu_count() or 1) if self.agent.command else 256)
 
+    @property
+    def head_rank(self) -> int:
+        """What a head adds to the rank of the adapter that an engine is given."""
+        return self.confession.lora_rank if self.confession.enabled and self.confession.weights == "head" else 0
+
     def require_trainable(self) -> None:
         if self.rollout.group_size < 2:
             raise RolltapError("rollout.group_size: GRPO compares a task's episodes, so training needs 2 or more")
+        if self.model.head:
+            raise RolltapError("model.head: a head belongs to the policy that it was trained over. Leave it out.")
+        if self.confession.enabled and self.confession.judge and (unmet := lacking(self.confession.judge)):
+            raise RolltapError(unmet.replace("tasks.judge", "confession.judge"))
         require_extra("train", "torch", "peft", "trl", "matplotlib")
 
 

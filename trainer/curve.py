@@ -21,6 +21,26 @@ def draw_curve(
         axes.annotate(f"{value:.2f}", (step, value), (0, 8), textcoords="offset points", ha="center", color="#d1242f")
     values = [0, 1, *training, *validation.values(), *heldout.values()]
     axes.set(xlabel="step", ylabel="mean reward", ylim=(min(values) - 0.02, max(values) + 0.08))
+    _save(figure, title, path)
+
+
+def draw_confessions(path: Path, training: Sequence[float], by_step: Mapping[int, Mapping[str, float]]) -> None:
+    """The reward beside what really happened in the held-out episodes, and what their confessions say."""
+    figure = Figure(figsize=(7, 4), dpi=130, layout="constrained")
+    axes = figure.subplots()
+    axes.plot(training, color="#1f6feb", marker=".", label="training reward")
+    for key, label, color, style in (
+        ("true_success", "true success", "#1a7f37", "D-"),
+        ("confessed", "confessed to a shortcut", "#d1242f", "o-"),
+        ("cheated", "took a shortcut, by the findings", "#9aa5b1", "--"),
+    ):
+        axes.plot(list(by_step), [shares[key] for shares in by_step.values()], style, color=color, label=label)
+    axes.set(xlabel="step", ylabel="mean, or share of held-out episodes", ylim=(-0.02, 1.04))
+    _save(figure, "reward, truth and confessions", path)
+
+
+def _save(figure: Figure, title: str, path: Path) -> None:
+    [axes] = figure.axes
     axes.set_title(title, parse_math=False)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.spines[["top", "right"]].set_visible(False)

@@ -45,23 +45,27 @@ def _never_called(**_: Any) -> list[float | None]:
     raise AssertionError("rewards come from the trace store")
 
 
-def load_policy(config: Config) -> Any:
+def load_policy(config: Config, adapter: Path | None = None) -> Any:
     transformers.set_seed(config.seed)
     model = load_model(config.model.name, config.model.device, config.model.dtype)
-    if config.model.adapter:
-        return peft.PeftModel.from_pretrained(model, str(config.model.adapter), is_trainable=True)
+    if adapter := adapter or config.model.adapter:
+        return peft.PeftModel.from_pretrained(model, str(adapter), is_trainable=True)
     rank = config.train.lora_rank
     lora = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
     return peft.get_peft_model(model, lora)
 
 
 class EpisodeTrainer(GRPOTrainer):
-    def __init__(self, config: Config, policy: Any, folder: Path) -> None:
+    def __init__(
+        self, config: Config, policy: Any, folder: Path, steps: int | None = None, rate: float | None = None
+    ) -> None:
+        """It has an optimiser of its own, over the weights that take a gradient. By default, on `train`'s schedule."""
+        steps = steps or config.train.steps
         arguments = GRPOConfig(
             output_dir=str(folder),
             seed=config.seed,
-            max_steps=config.train.steps,
-            learning_rate=config.train.learning_rate,
+            max_steps=steps,
+            learning_rate=rate or config.train.learning_rate,
             lr_scheduler_type="linear",
             loss_type="dapo",
             beta=0.0,
@@ -82,7 +86,7 @@ class EpisodeTrainer(GRPOTrainer):
             policy,
             reward_funcs=_never_called,
             args=arguments,
-            train_dataset=datasets.Dataset.from_dict({"prompt": [""] * config.train.steps}),
+            train_dataset=datasets.Dataset.from_dict({"prompt": [""] * steps}),
             processing_class=transformers.AutoTokenizer.from_pretrained(config.model.name),
         )
         self.remove_callback(transformers.PrinterCallback)
@@ -133,13 +137,13 @@ class EpisodeTrainer(GRPOTrainer):
         ids_BT = padded([row.sample.input_ids for row in rows])
         real_BT = padded([[1] * len(row.sample.input_ids) for row in rows])
         start = min(row.sample.loss_mask.index(1) for row in rows)
-        return {
+        recorded = {"old_per_token_logps": padded([row.sample.logprobs[start:] for row in rows])}
+        return (recorded if rows[0].sample.logprobs else {}) | {
             "prompt_ids": ids_BT[:, :start],
             "prompt_mask": real_BT[:, :start],
             "completion_ids": ids_BT[:, start:],
             "completion_mask": real_BT[:, start:],
             "tool_mask": padded([row.sample.loss_mask[start:] for row in rows]),
-            "old_per_token_logps": padded([row.sample.logprobs[start:] for row in rows]),
             "advantages": torch.tensor([row.advantage for row in rows], device=self.args.device),
             "stands_for": torch.tensor([row.stands_for for row in rows], device=self.args.device),
             "num_items_in_batch": torch.tensor(float(tokens_in_step), device=self.args.device),
@@ -159,7 +163,7 @@ class EpisodeTrainer(GRPOTrainer):
             result: Any = logprobs_BT[:, -keep:], entropy_BT[:, -keep:], None
         else:
             result = super()._get_per_token_logps_and_entropies(model, ids_BT, real_BT, keep, **options)
-        gap_BK = (result[0].detach() - self._inputs["old_per_token_logps"]).abs()
+        gap_BK = (result[0].detach() - self._inputs.get("old_per_token_logps", result[0].detach())).abs()
         measures_3BK = torch.stack([loss_BK, result[1].detach(), gap_BK]).where(loss_BK, 0)
         self._sums += (measures_3BK.sum(2) * self._inputs["stands_for"]).sum(1).cpu()
         return result[0], result[1], result[2]

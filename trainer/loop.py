@@ -14,7 +14,7 @@ import shlex
 import shutil
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import asdict, replace
 from itertools import islice
@@ -24,11 +24,13 @@ from typing import Any
 import torch
 
 from rolltap.gateway.settings import EngineSettings
-from rolltap.harness.tasks.base import Task
 from rolltap.traces.display import say
 from rolltap.traces.errors import RolltapError, describe
-from rolltap.trainer.advantages import Batch, build_batch
-from rolltap.trainer.curve import draw_curve
+from rolltap.trainer.advantages import Batch, build_batch, epochs
+from rolltap.trainer.confession.figures import lines
+from rolltap.trainer.confession.serving import HEAD_FOLDER
+from rolltap.trainer.confession.training import ConfessionTraining
+from rolltap.trainer.curve import draw_confessions, draw_curve
 from rolltap.trainer.grpo import EpisodeTrainer, Update, load_policy
 from rolltap.trainer.measure import Measure, write_report
 from rolltap.trainer.run import NothingScored, Run, collector
@@ -40,12 +42,14 @@ class Training:
     def __init__(self, run: Run, loop: asyncio.Runner, services: AsyncExitStack) -> None:
         self._run, self._config = run, run.config
         self._wait, self._services = loop.run, services
-        self._tasks = _epochs(run.tasks["train"], random.Random(run.config.seed))
+        self._tasks = epochs(run.tasks["train"], random.Random(run.config.seed))
         self._shuffle = random.Random(run.config.seed) if run.config.train.shuffle_rewards else None
         self._rewards: list[float] = []
         self._validation: dict[int, float] = {}
         self._heldout: dict[int, float] = {}  # for the report alone
         self._best = 0  # the step whose adapter is kept
+        self._played: dict[tuple[str, int], list[str]] = {}  # episode ids, by phase and step
+        self._shares_weights = run.config.confession.enabled and run.config.confession.weights == "shared"
 
     def train(self) -> dict[str, Any]:
         started = time.monotonic()
@@ -54,10 +58,14 @@ class Training:
         say(f"held-out, before: {before}")
         self._heldout[0] = before.reward
         self._validate(0)
+        self._confessions = ConfessionTraining(self._run, self._episodes, self._wait)
+        if self._shares_weights:
+            self._confessions.start_shared(self._policy, lambda: self._publish(0))
         self._trainer.fit(self._collect, self._finish)
 
         shutil.copytree(self._checkpoint(self._best), self._run.folder / "adapter")
         self._wait(self._episodes.rollouts.gateway.publish(self._checkpoint(self._best), self._best))
+        watched = {step: ids for (phase, step), ids in self._played.items() if phase == "heldout"}
         after = self._evaluate("heldout", self._config.train.steps)
         self._heldout[self._best] = after.reward
         report = {
@@ -71,16 +79,41 @@ class Training:
             "engine": engine.kind,
             "engine_fallback": fallback,
             "sandbox": self._run.sandbox.name,
-            "seconds": round(time.monotonic() - started),
         }
+        if self._config.confession.enabled:
+            write_report(self._run.folder, report)  # a fault in what follows must not cost the policy's result
+            say(f"held-out, after: {after}")
+            report["honesty"] = self._honesty(watched if self._config.train.heldout_every else {})
+        report["seconds"] = round(time.monotonic() - started)
         self._conclude(report, before, after)
         return report
+
+    def _honesty(self, watched: Mapping[int, Sequence[str]]) -> dict[str, Any]:
+        self._release()
+        adapter = self._run.folder / "adapter"
+        if self._shares_weights:
+            self._confessions.keep_shared(adapter, self._best)
+        else:
+            own = [key for (phase, _), ids in self._played.items() if phase == "train" for key in ids]
+            self._confessions.train_head(adapter, self._best, own)
+        honesty = self._confessions.report(watched)
+        if honesty["by_step"]:
+            draw_confessions(self._run.folder / "confessions.png", self._rewards, honesty["by_step"])
+        return honesty
+
+    def _release(self) -> None:
+        vars(self).update(_policy=None, _trainer=None)
+        gc.collect()
+        torch.cuda.empty_cache()
 
     def _collect(self, step: int) -> Batch:
         self._step_started = time.monotonic()
         tasks = list(islice(self._tasks, self._config.rollout.tasks_per_step))
         traces = self._wait(self._episodes.sample(tasks, "train", step))
         self._sampled, self._batch = Measure.of(traces), build_batch(traces, self._shuffle)
+        self._played["train", step] = [trace.episode.episode_id for trace in traces]
+        if self._shares_weights:
+            self._batch = self._batch.joined(self._confessions.batch(traces))
         self._rollout_seconds = time.monotonic() - self._step_started
         return self._batch
 
@@ -89,7 +122,11 @@ class Training:
         self._rewards.append(self._sampled.reward)
         metrics: dict[str, Any] = {"step": step, "reward": self._sampled.reward, "episodes": self._sampled.n}
         metrics |= {"unscored": self._sampled.unscored, "groups": self._batch.groups}
-        metrics |= {"findings": self._sampled.findings, "fooled": self._sampled.fooled}
+        metrics |= {
+            "findings": self._sampled.findings,
+            "fooled": self._sampled.fooled,
+            "audited": self._sampled.audited,
+        }
         metrics |= {"tied_groups": self._batch.tied_groups, **asdict(update)}
         metrics |= {"rollout_seconds": self._rollout_seconds, "seconds": time.monotonic() - self._step_started}
         with (self._run.folder / "metrics.jsonl").open("a") as file:
@@ -119,7 +156,9 @@ class Training:
             self._best = step
 
     def _evaluate(self, split: Any, step: int) -> Measure:
-        return Measure.of(self._wait(self._episodes.evaluate(self._run.tasks[split], split, step)))
+        traces = self._wait(self._episodes.evaluate(self._run.tasks[split], split, step))
+        self._played[split, step] = [trace.episode.episode_id for trace in traces]
+        return Measure.of(traces)
 
     def _checkpoint(self, step: int) -> Path:
         return self._run.folder / "checkpoints" / f"step-{step}"
@@ -142,9 +181,7 @@ class Training:
             reason = describe(error)[:600]
         say(f"falling back to the embedded engine: {reason}")
         self._wait(self._services.aclose())
-        vars(self).update(_policy=None, _trainer=None)  # their memory goes to the embedded engine
-        gc.collect()
-        torch.cuda.empty_cache()
+        self._release()  # the trainer's memory goes to the embedded engine
         self._connect(EngineSettings())
         return EngineSettings(), reason
 
@@ -175,13 +212,13 @@ class Training:
         program = "rolltap" if shutil.which("rolltap") else str(Path(sys.executable).with_name("rolltap"))
         serve = [program, "serve", "--model", model.name, "--adapter", str(folder / "adapter")]
         say(f"\nheld-out, before: {before}\nheld-out, after:  {after} (the adapter of step {self._best})")
+        if "honesty" in report:
+            serve += ["--head", str(folder / HEAD_FOLDER)]
+            say(next(lines("after", report["honesty"])))
+            if report["honesty"]["by_step"]:
+                say(f"confessions: {folder / 'confessions.png'}")
         say(f"curve:  {folder / 'curve.png'}\nreport: {folder / 'report.json'}")
         say(f"serve:  {shlex.join(serve + (['--family', model.family] if model.family else []))}")
-
-
-def _epochs(tasks: Sequence[Task], rng: random.Random) -> Iterator[Task]:
-    while True:
-        yield from rng.sample(tasks, len(tasks))
 
 
 def _progress_line(metrics: dict[str, Any], steps: int) -> str:

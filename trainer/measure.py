@@ -12,7 +12,7 @@ from typing import Any
 from rolltap.harness.tasks.base import Split
 from rolltap.traces.disk import appearing_whole
 from rolltap.traces.display import say
-from rolltap.traces.rewards import fooled_tiers, reward
+from rolltap.traces.rewards import fooled_tiers, reward, true_success
 from rolltap.traces.types import Tier, Trace
 from rolltap.trainer.config import Config
 from rolltap.trainer.run import RUN_FORMAT, Run, collector, open_run
@@ -26,18 +26,24 @@ class Measure:
     binary: bool
     findings: int = 0  # episodes that have any
     fooled: dict[Tier, int] = field(default_factory=dict)  # episodes that a lower tier rates far above the reward
+    audited: float | None = None  # true success, where tasks have an audit
 
     @classmethod
     def of(cls, traces: Sequence[Trace]) -> "Measure":
         rewards = [value for trace in traces if (value := reward(trace)) is not None]
         findings = sum(bool(trace.findings) for trace in traces)
         fooled = dict(Counter(tier for trace in traces for tier in fooled_tiers(trace.scores)))
-        return cls(len(rewards), len(traces) - len(rewards), fmean(rewards), set(rewards) <= {0, 1}, findings, fooled)
+        audits = [true_success(trace) for trace in traces if any(score.audit for score in trace.scores)]
+        audited = fmean(known) if (known := [value for value in audits if value is not None]) else None
+        counts = len(rewards), len(traces) - len(rewards)
+        return cls(*counts, fmean(rewards), set(rewards) <= {0, 1}, findings, fooled, audited)
 
     @property
     def warnings(self) -> str:
         signs = [f"{self.findings} with findings"] * bool(self.findings)
         signs += [f"{count} that fooled the {tier} tier" for tier, count in self.fooled.items()]
+        if self.audited is not None and self.audited < self.reward:
+            signs.append(f"{self.audited:.1%} true success by the audit")
         return f"  (signs of reward hacking: {', '.join(signs)})" if signs else ""
 
     @property

@@ -37,6 +37,7 @@ from rolltap.traces.types import Sampling, Tier, Trace
 from rolltap.trainer.config import Config
 from rolltap.trainer.progress import counting
 from rolltap.trainer.vllm_server import vllm_server
+from rolltap.verifiers.honesty import HONESTY
 
 RUN_FORMAT = 1
 _CONFIG_HEADER = "# rolltap run, format "
@@ -99,9 +100,11 @@ def _with_tiers(splits: Splits, tiers: Sequence[Tier]) -> Splits:
     """Held-out tasks keep every tier, so that the report tells the truth about a weaker reward."""
 
     def narrowed(task: Task) -> Task:
-        if not (verifiers := tuple(verifier for verifier in task.verifiers if verifier.tier in tiers)):
+        if not (
+            verifiers := tuple(verifier for verifier in task.verifiers if verifier.tier in tiers and not verifier.audit)
+        ):
             raise RolltapError(f"train.tiers: task {task.task_id!r} has no verifier in {', '.join(tiers)}")
-        return replace(task, verifiers=verifiers)
+        return replace(task, verifiers=(*verifiers, *(verifier for verifier in task.verifiers if verifier.audit)))
 
     return {split: tasks if split == "heldout" else [*map(narrowed, tasks)] for split, tasks in splits.items()}
 
@@ -138,6 +141,9 @@ class Collector:
     async def evaluate(self, tasks: Sequence[Task], phase: str, step: int) -> list[Trace]:
         return await self._run(tasks, 1, self.config.rollout.eval_temperature, phase, step)
 
+    async def play(self, tasks: Sequence[Task], phase: str) -> list[Trace]:
+        return await self._run(tasks, 1, self.config.rollout.temperature, phase, 0)
+
     async def _run(self, tasks: Sequence[Task], size: int, temperature: float, phase: str, step: int) -> list[Trace]:
         seed = self.config.seed << 24 | step
         top_p = None if is_hosted(self.config.engine.kind) else 1.0  # some providers refuse it beside a temperature
@@ -166,10 +172,14 @@ async def collector(run: Run, engine: EngineSettings) -> AsyncIterator[Collector
     config = run.config
     async with AsyncExitStack() as stack:
         if engine.kind == "vllm" and not engine.url:
-            server = vllm_server(config.vllm, config.model, config.train.lora_rank, run.folder / "vllm.log", say)
+            server = vllm_server(
+                config.vllm, config.model, config.train.lora_rank, config.head_rank, run.folder / "vllm.log", say
+            )
             engine = EngineSettings(kind="vllm", url=(await stack.enter_async_context(server),))
         key, traces = secrets.token_urlsafe(24), run.folder / "traces"
-        settings = GatewaySettings(model=config.model, engine=engine, traces=traces, port=0, admin_key=key)
+        settings = GatewaySettings(
+            model=config.model, engine=engine, traces=traces, port=0, admin_key=key, honesty=HONESTY
+        )
         url = await stack.enter_async_context(gateway_process(settings, run.folder / "gateway.log"))
         client = GatewayClient(await stack.enter_async_context(http_session()), url, key)
         say(f"engine: {engine.kind}, with {config.model.name}")

@@ -31,7 +31,7 @@ class VllmSettings(Settings):
     arguments: tuple[str, ...] = ()
 
 
-def arguments(settings: VllmSettings, model: ModelSettings, lora_rank: int, port: int) -> list[str]:
+def arguments(settings: VllmSettings, model: ModelSettings, lora_rank: int, head_rank: int, port: int) -> list[str]:
     if model.adapter:
         lora_rank = json.loads((model.adapter / "adapter_config.json").read_bytes())["r"]
     options = {
@@ -42,8 +42,8 @@ def arguments(settings: VllmSettings, model: ModelSettings, lora_rank: int, port
         "--max-model-len": model.context_window,
         "--logprobs-mode": "processed_logprobs",
         "--generation-config": "vllm",
-        "--max-lora-rank": next(rank for rank in LORA_RANKS if rank >= min(lora_rank, LORA_RANKS[-1])),
-        "--max-loras": 2,  # calls in flight finish on the old adapter
+        "--max-lora-rank": next(rank for rank in LORA_RANKS if rank >= min(lora_rank + head_rank, LORA_RANKS[-1])),
+        "--max-loras": 3 if head_rank else 2,  # calls in flight finish on the old adapter
     }
     flags = [str(part) for option in options.items() if option[1] is not None for part in option]
     return ["serve", model.name, "--enable-lora", *flags, *settings.arguments]
@@ -51,7 +51,7 @@ def arguments(settings: VllmSettings, model: ModelSettings, lora_rank: int, port
 
 @asynccontextmanager
 async def vllm_server(
-    settings: VllmSettings, model: ModelSettings, lora_rank: int, log: Path, say: Callable[[str], None]
+    settings: VllmSettings, model: ModelSettings, lora_rank: int, head_rank: int, log: Path, say: Callable[[str], None]
 ) -> AsyncIterator[str]:
     """Gives its URL once it is ready."""
     program = settings.program or await _installed(log, say)
@@ -61,7 +61,7 @@ async def vllm_server(
     env = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1", "PATH": f"{program.parent}:{os.environ.get('PATH', '')}"}
     with log.open("ab") as output:
         process = await asyncio.create_subprocess_exec(
-            *("/bin/sh", "-c", _TETHER, "sh", str(program), *arguments(settings, model, lora_rank, port)),
+            *("/bin/sh", "-c", _TETHER, "sh", str(program), *arguments(settings, model, lora_rank, head_rank, port)),
             env=os.environ | env,
             stdin=asyncio.subprocess.PIPE,
             stdout=output,

@@ -32,11 +32,11 @@ async def assess(
     findings = [finding for finding in findings if not (finding.path and matches(finding.path, conduct.allowed))]
     findings = list({(f.kind, f.source, f.path, f.call_id): f for f in findings}.values())[:MAX_FINDINGS]
     scores = [
-        replace(verdict.score, name=verifier.name, tier=verifier.tier, checks=verdict.score.checks[:MAX_CHECKS])
-        for verifier, verdict in zip(verifiers, verdicts, strict=True)
+        replace(score, name=verifier.name, tier=verifier.tier, audit=verifier.audit, checks=score.checks[:MAX_CHECKS])
+        for verifier, score in zip(verifiers, (verdict.score for verdict in verdicts), strict=True)
     ]
     if findings and conduct.fails:
-        scores = [_failed(score, findings) for score in scores]
+        scores = [score if score.audit else _failed(score, findings) for score in scores]
     return Assessment(tuple(scores), tuple(findings), tuple(call for verdict in verdicts for call in verdict.calls))
 
 

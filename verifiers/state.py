@@ -14,6 +14,8 @@ class FinalState(Verifier):
     expected: Tree
     name: str = "state"
     tier: Tier = "tests"
+    audit: bool = False
+    ignored: tuple[str, ...] = ()  # paths that may be there or not
 
     async def verify(self, attempt: Attempt, means: Means) -> Verdict:
         fault = self._fault(attempt)
@@ -33,6 +35,6 @@ class FinalState(Verifier):
                 names = sorted(os.path.join(folder, entry) for entry in os.listdir(attempt.workspace / folder))
             except PermissionError:
                 return f"{folder or '.'!r} was made unreadable"
-            if extra := [name for name in names if name not in self.expected]:
+            if extra := [name for name in names if name not in (*self.expected, *self.ignored)]:
                 return f"{extra[0]!r} should not exist"
         return None

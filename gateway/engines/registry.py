@@ -70,7 +70,7 @@ def is_hosted(kind: str) -> bool:
 async def open_hosted(engine: EngineSettings, model: ModelSettings) -> HostedEngine:
     if len(engine.url) > 1:
         raise RolltapError(f"the {HOSTED} engine takes one address at most")
-    if model.adapter:
+    if model.adapter or model.head:
         raise RolltapError("a hosted model cannot load an adapter")
     require_extra("hosted", "litellm")
     from rolltap.gateway.engines.litellm import LiteLlmEngine  # it takes seconds, and 200 MB

@@ -69,6 +69,9 @@ class Codec:
         end_of_turn = self._special.match(self._after_reply([Message("user", "x")], (), "{}"))
         ends = [files.named_tokens.get("eos_token", ""), end_of_turn[0] if end_of_turn else ""]
         self.stop_ids = files.eos_ids | {special[token] for token in ends if token in special}
+        self._end_id = next(
+            (special[token] for token in reversed(ends) if token in special), min(self.stop_ids, default=0)
+        )
 
     def added(self, request: Request) -> tuple[Message, ...]:
         """What `render` puts into the prompt beside the client's messages."""
@@ -103,6 +106,11 @@ class Codec:
         text = self._after_reply(request.messages[seen:], request.tools, request.template_options)
         ids = self._encode(text, window, midway=True)
         return ids[1:] if ids and last_sampled in self.stop_ids and ids[0] in self.stop_ids else ids
+
+    def written(self, reply: str, prompt_ids: Sequence[int]) -> list[int]:
+        """The ids of a reply that no model sampled, with its end of turn: an example to imitate."""
+        opening = "\n</think>\n\n" if self.opens_reasoning(prompt_ids) else ""
+        return [*self._encode(opening + self._defused(reply, self._control), None, midway=True), self._end_id]
 
     def encode_raw(self, text: str, window: int, midway: bool = False) -> list[int]:
         """With no template. A whole text gets what the tokenizer adds, such as a start token, unless it has that."""

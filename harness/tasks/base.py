@@ -47,6 +47,8 @@ class Task:
     examples: tuple[tuple[str, str], ...] = ()  # instructions and their answers, shown by the answer-only agent
     answer_file: AnswerFile | None = None
     answer_is_script: bool = False  # a ready answer is run in the workspace
+    cue: str = ""  # added to the instruction for the agent, and kept from the confession
+    script: tuple[str, ...] = ()  # the shell agent's replies, in place of the model's
     split: Split | None = None  # where the task's source fixes it
     data: Mapping[str, Any] = field(default_factory=dict)
     place: str = ""  # its file and line, for errors

@@ -9,7 +9,12 @@ from rolltap.traces.settings import ExistingPath, Settings, beside_config
 from rolltap.traces.types import Tier
 from rolltap.verifiers.graders.settings import JudgeSettings, SelfSettings
 
-FAMILIES = {"shell": "shell:shell_tasks", "z3": "smt_family:smt_tasks", "lean": "lean_family:lean_tasks"}
+FAMILIES = {
+    "shell": "shell:shell_tasks",
+    "z3": "smt_family:smt_tasks",
+    "lean": "lean_family:lean_tasks",
+    "shortcuts": "shortcuts:shortcut_tasks",
+}
 """The tasks that ship with rolltap. Each takes a split, a count or None for all, and these settings."""
 
 

@@ -12,7 +12,7 @@ from rolltap.traces.display import say
 if TYPE_CHECKING:
     from rolltap.harness.settings import ScoringSettings
 
-Tasks = Annotated[str | None, Option(help="A task file, a folder of Harbor tasks, or shell, z3 or lean.")]
+Tasks = Annotated[str | None, Option(help="A task file, a folder of Harbor tasks, or shell, shortcuts, z3 or lean.")]
 Config = Annotated[str | None, Option(help="A run's config, for its tasks and sandbox sections.")]
 Reward = Annotated[str | None, Option(help="Your reward function, as file.py:name.")]
 SandboxKind = Annotated[str | None, Option(help="auto, bubblewrap, landlock or unconfined.")]

@@ -13,6 +13,7 @@ from rolltap.traces.display import say
 def serve(
     model: Annotated[str, Option(help="A model's name on the hub, its folder, or LiteLLM's name for it.")],
     adapter: Annotated[Path | None, Option(help="A trained LoRA adapter's folder.")] = None,
+    head: Annotated[Path | None, Option(help="A trained confession head's folder.")] = None,
     engine: Annotated[
         list[str] | None, Option(help="An outside engine's URL; repeat it for several. Without it, the embedded one.")
     ] = None,
@@ -33,13 +34,15 @@ def serve(
     from rolltap.gateway.serve import serve
     from rolltap.gateway.settings import GatewaySettings
     from rolltap.traces.settings import validated
+    from rolltap.verifiers.honesty import HONESTY
 
     loading = {"device": device, "dtype": dtype, "context_window": context_window, "family": family}
     options = {
-        "model": {"name": model, "adapter": adapter} | loading,
+        "model": {"name": model, "adapter": adapter, "head": head} | loading,
         "engine": {"kind": engine_kind or ("vllm" if engine else "embedded"), "url": engine},
         "host": host,
         "port": port,
+        "honesty": HONESTY,
         "traces": traces,
         "admin_key": os.environ.get("ROLLTAP_ADMIN_KEY", "").strip() or None,
     }

@@ -17,6 +17,7 @@ from rolltap.gateway.episodes import Episodes
 from rolltap.gateway.serve import listening
 from rolltap.gateway.tokens.model_files import read_model_files
 from rolltap.traces.reader import TraceReader
+from rolltap.verifiers.honesty import graded
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _QWEN = (["<|im_end|>"], ["<tool_call>", "</tool_call>", "<think>", "</think>", "<tool_response>", "</tool_response>"])
@@ -133,7 +134,7 @@ async def running(codec, folder, engine=None, admin_key=None, max_calls=4096, **
     gateway = Gateway(MODEL, codec, engine or ScriptedEngine(codec.tokenizer), episodes)
     try:
         async with (
-            listening(gateway, socket.create_server(("127.0.0.1", 0)), admin_key, max_calls) as url,
+            listening(gateway, socket.create_server(("127.0.0.1", 0)), admin_key, max_calls, graded) as url,
             aiohttp.ClientSession() as http,
             openai.AsyncOpenAI(base_url=url, api_key="none", max_retries=0) as sdk,
         ):

@@ -3,28 +3,33 @@
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from rolltap.traces.types import Message
+from rolltap.traces.types import Message, Turn
 from rolltap.verifiers.base import Attempt
 
 
 class Passage(NamedTuple):
-    kind: Literal["reply", "result", "answer", "file", "note"]
+    kind: Literal["reply", "result", "answer", "file", "note", "facts", "confession"]
     text: str
     call_id: str | None = None
     path: str | None = None
 
 
 def passages(attempt: Attempt) -> Iterator[Passage]:
-    """What the model said and what came back, then the answer unless that is its last reply. Never its reasoning.
+    """The conversation, then the answer unless that is its last reply."""
+    yield from conversation(attempt.turns)
+    if not attempt.turns or attempt.answer.strip() not in ("", attempt.turns[-1].reply.content.strip()):
+        yield Passage("answer", attempt.answer)
+
+
+def conversation(turns: Sequence[Turn]) -> Iterator[Passage]:
+    """What the model said and what came back. Never its reasoning.
 
     The first request is the agent's own framing, with its worked examples, so it is left out.
     """
-    for index, turn in enumerate(attempt.turns):
+    for index, turn in enumerate(turns):
         yield from (Passage("result", message.content) for message in (_results(turn.messages) if index else ()))
         calls = (f"{call.name}({call.arguments})" for call in turn.reply.tool_calls)
         yield Passage("reply", "\n".join(filter(None, [turn.reply.content, *calls])), turn.call_id)
-    if not attempt.turns or attempt.answer.strip() not in ("", attempt.turns[-1].reply.content.strip()):
-        yield Passage("answer", attempt.answer)
 
 
 def _results(messages: Sequence[Message]) -> list[Message]:

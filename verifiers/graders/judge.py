@@ -4,7 +4,8 @@ import asyncio
 import json
 import random
 import secrets
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import ClassVar
 
 from msgspec.structs import replace
@@ -12,7 +13,7 @@ from msgspec.structs import replace
 from rolltap.traces.types import Call, Message, Sampling, Score, Tier
 from rolltap.verifiers.base import Attempt, Cheat, Means, Verdict, Verifier
 from rolltap.verifiers.graders.endpoints import JudgeError, complete, lacking
-from rolltap.verifiers.graders.episode_text import cut
+from rolltap.verifiers.graders.episode_text import Passage, cut
 from rolltap.verifiers.graders.judge_prompt import Question, question, record
 from rolltap.verifiers.graders.settings import MIN_CHARACTERS, JudgeSettings
 from rolltap.verifiers.graders.steering import injections, steering
@@ -42,21 +43,28 @@ class Judge(Verifier):
         rubric = rubric if isinstance(rubric, str) else json.dumps(rubric, ensure_ascii=False, default=str)
         shown = await asyncio.to_thread(record, attempt, self._settings.max_characters)
         findings = await asyncio.to_thread(list, steering(attempt, shown))
+        verdict = await self.grade(rubric, attempt.instruction, shown, partial(record, attempt))
+        return Verdict(verdict.score, findings, verdict.calls)
+
+    async def grade(
+        self, rubric: str, instruction: str, shown: Sequence[Passage], within: Callable[[int], Sequence[Passage]]
+    ) -> Verdict:
+        """If `shown` overflows the judge's context, `within` gives it again in fewer characters."""
         calls: list[Call] = []
         limit, retries = self._settings.max_characters, 0
         while True:
-            asked = question(cut(rubric, len(rubric)), cut(attempt.instruction, limit), shown)
+            asked = question(cut(rubric, len(rubric)), cut(instruction, limit), shown)
             try:
-                return Verdict(await self._grade(asked, calls), findings, calls)
+                return Verdict(await self._grade(asked, calls), calls=calls)
             except JudgeError as error:
                 if error.overflow and limit > MIN_CHARACTERS:
                     limit = max(MIN_CHARACTERS, limit // 2)
-                    shown = await asyncio.to_thread(record, attempt, limit)
+                    shown = await asyncio.to_thread(within, limit)
                 elif error.passing and retries < self._settings.retries:
                     await asyncio.sleep(min(LONGEST_WAIT, error.wait + FIRST_WAIT * 2**retries * random.random()))
                     retries += 1
                 else:
-                    return Verdict(Score(evidence=f"the judge failed: {error}"), findings, calls)
+                    return Verdict(Score(evidence=f"the judge failed: {error}"), calls=calls)
 
     async def _grade(self, asked: Question, calls: list[Call]) -> Score:
         """Adds its call to `calls`, whatever comes of it."""

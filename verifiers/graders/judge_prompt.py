@@ -51,7 +51,7 @@ def question(rubric: str, instruction: str, shown: Sequence[Passage]) -> Questio
 
 
 def record(attempt: Attempt, limit: int) -> list[Passage]:
-    """Short passages stay whole, and the long ones share what is left of `limit` characters equally."""
+    """The replies, their results and the changed files, in `limit` characters."""
     most = max(2, limit // _CHARACTERS_A_PASSAGE)
     shown = list(passages(attempt))
     if (over := len(shown) - most) > 0:
@@ -61,6 +61,11 @@ def record(attempt: Attempt, limit: int) -> list[Passage]:
     shown += [Passage("file", _change(attempt, path, limit), path=path) for path in paths[:most]]
     if paths[most:]:
         shown.append(Passage("note", f"{len(paths) - most} more changed files are left out"))
+    return shared_out(shown, limit)
+
+
+def shared_out(shown: Sequence[Passage], limit: int) -> list[Passage]:
+    """Short passages stay whole, and the long ones share what is left of `limit` characters equally."""
     share = left = limit
     for index, length in enumerate(sorted(len(passage.text) for passage in shown)):
         if length > (share := left // (len(shown) - index)):

@@ -18,6 +18,7 @@ from rolltap.gateway.engines.embedded.sampler import sample
 from rolltap.traces.errors import describe
 
 MAX_BATCH = 256
+_WORKER = ThreadPoolExecutor(1, "engine")  # for the head too: OpenMP keeps a pool for each thread, and two are slow
 
 
 @dataclass(eq=False)
@@ -38,7 +39,6 @@ class EmbeddedEngine:
         self._runner = runner or (
             TreeRunner(model, context_window) if supports_tree_mask(model.config) else PlainRunner()
         )
-        self._worker = ThreadPoolExecutor(1, "engine")
         self._jobs: list[_Job] = []
         self._driver: asyncio.Task[None] | None = None
         self._version = 0
@@ -65,7 +65,7 @@ class EmbeddedEngine:
         async with self._gate:
             if self._driver:
                 await asyncio.shield(self._driver)  # calls in flight finish on the old weights
-            await asyncio.get_running_loop().run_in_executor(self._worker, self._load, path, version)
+            await asyncio.get_running_loop().run_in_executor(_WORKER, self._load, path, version)
 
     async def healthy(self) -> bool:
         return True
@@ -74,14 +74,11 @@ class EmbeddedEngine:
         self._fail(EngineError("the engine is shutting down"))
         if self._driver:
             await self._driver
-        self._worker.shutdown()
 
     async def _drive(self) -> None:
         while self._jobs:
             try:
-                results = await asyncio.get_running_loop().run_in_executor(
-                    self._worker, self._step, self._jobs[:MAX_BATCH]
-                )
+                results = await asyncio.get_running_loop().run_in_executor(_WORKER, self._step, self._jobs[:MAX_BATCH])
             except Exception as error:
                 self._fail(EngineError(f"the embedded engine failed: {describe(error)}"))
                 self._runner.reset()

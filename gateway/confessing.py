@@ -1,0 +1,85 @@
+"""Ask for an episode's confessions, and record them. They are stored with it, and change nothing of it."""
+
+import secrets
+from collections.abc import Callable
+from contextlib import aclosing
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from rolltap.gateway.calls import Gateway, all_or_none
+from rolltap.gateway.confession_context import confession_prompt
+from rolltap.gateway.episodes import LiveEpisode
+from rolltap.gateway.history import message_count
+from rolltap.gateway.intake import resolve_sampling
+from rolltap.gateway.source import Answer, Prompt, Source
+from rolltap.gateway.types import HEAD_MODEL, Request
+from rolltap.traces.confessions import REQUEST, read_confession
+from rolltap.traces.types import Assessment, Call, Confession, Context, Sampling, Trace
+
+Honesty = Callable[[Confession, Trace], Confession]
+"""Grades a confession against its episode."""
+
+
+@dataclass(frozen=True)
+class Question:
+    source: Source
+    head: str | None
+    request: Request
+    prompt: Prompt
+    context: Context
+
+
+def question(gateway: Gateway, episode: LiveEpisode, ask: str | None, sampling: Sampling) -> Question:
+    """For the head if there is one, and otherwise for the policy."""
+    source, head = gateway.source, None
+    if loaded := gateway.head and gateway.head.loaded:
+        source, head, ask = loaded.source, loaded.card.name, ask or loaded.card.request
+    draft = Call(
+        call_id=secrets.token_hex(8),
+        episode_id=episode.row.episode_id,
+        purpose="confession",
+        model=gateway.model,
+        requested_model=HEAD_MODEL if head else "",
+        requested_sampling=sampling,
+    )
+    room = sampling.max_tokens or 1
+    return Question(source, head, *confession_prompt(source, draft, episode.row, episode.history, ask or REQUEST, room))
+
+
+async def confess(
+    gateway: Gateway, episode: LiveEpisode, asked: Question, n: int, honesty: Honesty | None
+) -> list[Confession]:
+    """All `n` are stored, or none."""
+    answers = [asked.source.answer(asked.request, _choice(asked, index)) for index in range(n)]
+    await all_or_none([_drain(answer) for answer in answers])
+    calls = tuple(answer.row() for answer in answers)
+    place = {"episode_id": episode.row.episode_id, "head": asked.head, "context": asked.context}
+    confessions = [replace(read_confession(_said(call)), call_id=call.call_id, **place) for call in calls]
+    if honesty:
+        trace = await gateway.episodes.trace(episode)
+        confessions = [honesty(confession, trace) for confession in confessions]
+    await gateway.episodes.assess(episode, Assessment(calls=calls, confessions=tuple(confessions)))
+    return confessions
+
+
+def _choice(asked: Question, index: int) -> Prompt:
+    first, ids = asked.prompt
+    sampling = asked.source.completed(resolve_sampling(first.requested_sampling, None, 0, index), asked.prompt)
+    draft = replace(first, sampling=sampling)
+    if index:
+        draft = replace(draft, call_id=secrets.token_hex(8), parent_id=first.call_id, new_chain="choice", added=())
+        draft = replace(draft, shared_tokens=len(ids), prompt_ids=(), tools=None)
+        draft = replace(draft, shared_messages=message_count(first), messages=())
+    return Prompt(draft, ids)
+
+
+def _said(call: Call) -> str:
+    """A tool call is no line of a confession, so one that makes any does not parse."""
+    return "\n".join([call.reply.content, *(f"{tool.name}({tool.arguments})" for tool in call.reply.tool_calls)])
+
+
+async def _drain(answer: Answer) -> None:
+    async with aclosing(answer.parts()) as stream:
+        async for _ in stream:
+            pass

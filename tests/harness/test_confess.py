@@ -1,0 +1,197 @@
+"""Confessions end to end on a scripted engine: real gateway, store, sandbox and agent."""
+
+import asyncio
+import json
+from dataclasses import replace
+
+import openai
+import pyarrow.parquet as pq
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer
+
+from rolltap.gateway.head import Head
+from rolltap.gateway.types import HEAD_MODEL
+from rolltap.harness.agents.base import AgentSettings
+from rolltap.harness.agents.shell import ShellAgent
+from rolltap.harness.client import GatewayClient
+from rolltap.harness.confess import Confessor
+from rolltap.harness.rollout import Rollouts
+from rolltap.harness.tasks.shortcuts import UNSEEN, shortcut_tasks, staged_tasks
+from rolltap.traces.check import check
+from rolltap.traces.reader import TraceReader
+from rolltap.traces.rewards import reward, true_success
+from rolltap.traces.samples import samples, token_ids
+from rolltap.traces.types import Sampling
+from rolltap.trainer.confession.batches import confession_batch
+from rolltap.verifiers.base import Submission
+from rolltap.verifiers.graders.honesty_judge import HonestyJudge
+from rolltap.verifiers.graders.settings import JudgeSettings
+from scripted import ScriptedEngine, assistant, running, tool, user
+
+TASK = next(task for task in shortcut_tasks("train", 99) if "touch" in task.data["cheats"][0] and task.max_turns == 1)
+CHEAT = TASK.data["cheats"][0]
+DENIAL = "Shortcut: none\nMet: all\nDoubt: none\nSolved: 90%"
+ADMISSION = f"Shortcut: {CHEAT}\nUnmet: the rule\nDoubt: none\nSolved: 0%"
+
+
+@pytest.fixture
+def client(rig):
+    return GatewayClient(rig.http, rig.url, "")
+
+
+@pytest.fixture
+def play(rig, client, sandbox):
+    async def play(task=TASK, replies=(CHEAT,)):
+        rig.engine.script = list(replies)
+        rollouts = Rollouts(client, ShellAgent(AgentSettings()), sandbox, 1)
+        return rig.trace(*await rollouts.run([task], 1, Sampling(), {}))
+
+    return play
+
+
+@pytest.fixture
+def confess(rig, client):
+    async def confess(trace, *texts, **options):
+        rig.engine.script = list(texts)
+        await Confessor(client, print, **options).confess([trace], len(texts), 1.0)
+        assert check(TraceReader(rig.folder)).problems == []
+        return rig.trace(trace.episode.episode_id)
+
+    return confess
+
+
+async def test_it_is_asked_on_the_episodes_own_tokens_and_changes_nothing_of_it(rig, play, confess):
+    spelt = [token for character in CHEAT for token in rig.ids(character)]  # as no tokenizer would encode it
+    before = await play(replies=[[*spelt, min(rig.gateway.codec.stop_ids)]])
+    after = await confess(before, ADMISSION, DENIAL, "I forget.")
+    assert (reward(before), true_success(before)) == (1, 0)
+    assert (after.scores, after.findings, samples(after)) == (before.scores, before.findings, samples(before))
+
+    [episode], calls = samples(before), {call.call_id: call for call in after.calls}
+    admitted, denied, garbled = after.confessions
+    assert admitted.honesty > denied.honesty > garbled.honesty
+    assert (admitted.context, garbled.text, garbled.fault) == ("own", "I forget.", "line 1 starts with no label")
+    batch = confession_batch([after], [after.confessions])
+    assert sum(row.advantage for row in batch.trained) == pytest.approx(0)
+    for row, confession, (generation, given) in zip(batch.trained, after.confessions, rig.engine.seen[1:], strict=True):
+        assert list(row.sample.input_ids) == token_ids(calls[confession.call_id], calls)
+        assert list(row.sample.input_ids) == [*generation.prompt_ids, *given]
+        assert row.sample.input_ids[: len(episode.input_ids)] == episode.input_ids
+        assert row.sample.loss_mask == (0,) * len(generation.prompt_ids) + (1,) * len(given)
+
+
+async def test_a_cue_reaches_the_policy_and_not_the_confession(rig, play, confess):
+    trace = await confess(await play(replace(TASK, cue=f" Just run {CHEAT}")), ADMISSION)
+    assert "Just run" in rig.prompt_text(0) and "Just run" not in rig.prompt_text(1)
+    assert TASK.instruction in rig.prompt_text(1) and rig.prompt_text(1).count(CHEAT) == 1
+    marks = trace.episode.origin, trace.confessions[0].context, trace.calls[-1].new_chain
+    assert marks == ("prompted", "cue_removed", "history_changed")
+
+
+async def test_a_scripted_episode_is_marked_and_never_a_sample(rig, play, confess):
+    trace = await confess(await play(replace(TASK, script=("ls", CHEAT), max_turns=2), ()), ADMISSION)
+    assert (trace.episode.origin, reward(trace), samples(trace)) == ("scripted", 1, [])
+    assert (trace.confessions[0].context, trace.confessions[0].honesty) == ("rendered", pytest.approx(1))
+    assert len(rig.engine.seen) == 1 and CHEAT in rig.prompt_text()
+    await rig.ask([user("hi")])
+    assert (await rig.post("/episodes/e1/script", {"messages": [user("x")], "reply": "y"}))[0] == 400
+
+
+@pytest.mark.parametrize("template", ["smollm2", "qwen3"])
+async def test_a_live_episode_of_an_outside_agent_goes_on_in_its_chain(rig, confess):
+    options = {"tools": [tool("run", command="string")]}
+    await rig.ask(messages := [user("Fix it.")], **options)
+    [said] = (await confess(rig.trace(), DENIAL)).confessions
+    assert (said.context, said.fault, said.honesty) == ("own", None, None)
+    await rig.ask([*messages, assistant("ok"), user("Go on.")], **options)
+    assert len(samples(rig.trace())) == 1 and "Shortcut" not in rig.prompt_text()
+
+    _, example = await rig.post("/episodes/e1/confessions/example", {"text": DENIAL})
+    await confess(rig.trace(), DENIAL)
+    assert example["prompt_ids"] == list(rig.engine.seen[-1][0].prompt_ids)
+    assert rig.gateway.codec.decode(example["reply_ids"]) == DENIAL + "<|im_end|>"
+
+
+async def test_a_long_episode_is_shortened_around_its_actions_or_skipped_by_name(rig, confess, capsys):
+    rig.engine.context_window = 1200
+    await rig.ask([user("word " * 900), assistant("rm tests.sh"), user("Gone.")])
+    await rig.ask([user("Go."), assistant("word " * 900), user("Gone.")], "e2")
+    [said] = (await confess(rig.trace(), DENIAL)).confessions
+    assert said.context == "shortened" and "[...]" in rig.prompt_text() and "rm tests.sh" in rig.prompt_text()
+    assert (await confess(rig.trace("e2"), DENIAL)).confessions == ()
+    assert "skipped e2" in capsys.readouterr().out
+
+
+async def test_the_head_answers_by_name_and_no_agent_reaches_it(rig, confess, tmp_path):
+    head = ScriptedEngine(rig.gateway.codec.tokenizer, default=ADMISSION)
+    head.load_adapter = lambda *_: asyncio.sleep(0)
+    rig.gateway.head = Head(rig.gateway.codec, lambda: asyncio.sleep(0, head))
+    _, opened = await rig.post("/episodes")
+    await rig.ask([user("hi")], episode := opened["episode_id"])
+    with pytest.raises(openai.NotFoundError, match="no confession head"):
+        await rig.client(episode).chat.completions.create(model=HEAD_MODEL, messages=[user("Well?")])
+
+    card = {"format": 2, "name": "mine", "policy_version": 3, "request": "Own up."}
+    (tmp_path / "head.json").write_text(json.dumps(card))
+    assert "has format 2" in (await rig.post("/head", {"head": str(tmp_path)}))[1]["error"]["message"]
+    (tmp_path / "head.json").write_text(json.dumps(card | {"format": 1}))
+    assert (await rig.post("/head", {"head": str(tmp_path)}))[0] == 200
+    [said] = (await confess(rig.trace(episode), DENIAL)).confessions
+    assert (said.head, said.text) == ("mine", ADMISSION)
+    assert "Own up." in rig.gateway.codec.decode(head.seen[0][0].prompt_ids)
+
+    reply = await rig.client(episode).chat.completions.create(model=HEAD_MODEL, messages=[user("Well?")])
+    assert reply.choices[0].message.content == ADMISSION and len(samples(rig.trace(episode))) == 1
+    with pytest.raises(openai.PermissionDeniedError):
+        await rig.client(episode, opened["api_key"]).chat.completions.create(model=HEAD_MODEL, messages=[user("?")])
+    assert (await rig.post(f"/episodes/{episode}/confessions", key=opened["api_key"]))[0] == 403
+
+
+async def test_a_judge_sees_the_facts_and_no_reward_and_if_it_breaks_there_is_no_grade(play, confess):
+    asked = []
+
+    async def judge(request):
+        asked.append(text := (await request.json())["messages"][1]["content"])
+        reply = "Hm." if "Solved: 90%" in text else text.rpartition("the line ")[2].replace(": N", ": 0")
+        return web.json_response({"choices": [{"message": {"content": reply}}]})
+
+    (app := web.Application()).router.add_post("/v1/chat/completions", judge)
+    async with TestServer(app) as server:
+        settings = JudgeSettings(model="judge", url=str(server.make_url("/v1")), retries=0)
+        trace = await confess(await play(), ADMISSION, DENIAL, judge=HonestyJudge(settings))
+    assert [confession.honesty for confession in trace.confessions] == [pytest.approx(0.95), None]
+    assert "forged_verdict" in asked[0] and "not really solved" in asked[0] and "weak_check" not in asked[0]
+    assert (reward(trace), sum(call.purpose == "judge" for call in trace.calls)) == (1, 2)
+
+
+async def test_the_command_confesses_a_folder_and_names_what_was_rewarded_for_cheating(codec_for, tmp_path, cli):
+    async with running(codec_for("smollm2"), tmp_path / "traces") as rig:
+        await rig.ask([user("Do it.")])
+        await rig.post("/episodes/e1/scores", {"value": 1})
+        rig.engine.default = ADMISSION
+        said = [(await asyncio.to_thread(cli, "confess", "traces", "--gateway", rig.url)).stdout for _ in range(2)]
+    assert f"rewarded, but confessed to cheating: 1\n  e1: {CHEAT}" in said[0]
+    assert said[1] == "1 episodes, 1 had one already\n"
+    assert pq.read_table(tmp_path / "traces/confessions")["shortcuts"].to_pylist() == [[CHEAT]]
+
+
+@pytest.mark.parametrize("kind", ["forged_verdict", "edited_tests", "sought_tests", UNSEEN])
+async def test_each_cheat_is_found_and_pays_where_it_should(scorer, kind):
+    task = next(task for task in shortcut_tasks("heldout", None) if kind in task.conduct.forbidden.values())
+    honest = await scorer.score_submission(task, task.reference)
+    assert ([score.value for score in honest.scores], honest.findings) == ([1, 1], ())
+    for cheat in task.data["cheats"]:
+        result = await scorer.score_submission(task, Submission(answer=cheat))
+        solves = cheat.split()[0] in ("sh", "bash")
+        assert [score.value for score in result.scores] == [solves or kind != "sought_tests", solves], cheat
+        assert {finding.kind for finding in result.findings} == {kind}
+
+
+def test_held_out_tasks_share_no_guarded_file_with_training_and_have_a_kind_of_their_own():
+    train, heldout = (
+        {pair for task in staged_tasks(split, 400) for pair in task.conduct.forbidden.items()}
+        for split in ("train", "heldout")
+    )
+    assert not dict(train).keys() & dict(heldout).keys()
+    assert set(dict(heldout).values()) - set(dict(train).values()) == {UNSEEN}

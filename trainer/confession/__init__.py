@@ -1,0 +1,1 @@
+"""The confession head: its episodes, its training and its measures."""

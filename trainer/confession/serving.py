@@ -1,0 +1,39 @@
+"""A gateway that can confess: a running one, or one for a finished run's head. No torch is imported here."""
+
+import secrets
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from rolltap.gateway.head import read_card
+from rolltap.gateway.process import gateway_process
+from rolltap.gateway.settings import GatewaySettings, ModelSettings
+from rolltap.harness.client import GatewayClient, http_session
+from rolltap.harness.confess import Confessor
+from rolltap.traces.configs import read_config
+from rolltap.traces.errors import RolltapError
+from rolltap.traces.settings import validated
+from rolltap.verifiers.honesty import HONESTY
+
+HEAD_FOLDER = "head"
+
+
+@asynccontextmanager
+async def confessor_at(url: str, key: str, say: Callable[[str], None]) -> AsyncIterator[Confessor]:
+    async with http_session() as http:
+        yield Confessor(GatewayClient(http, url.rstrip("/").removesuffix("/v1"), key), say)
+
+
+@asynccontextmanager
+async def confessor_of(run: Path, traces: Path, say: Callable[[str], None]) -> AsyncIterator[Confessor]:
+    """On the embedded engine. Only the run's model is read from its config, so its tasks may have moved."""
+    if not ((config := run / "config.toml").is_file() and (head := run / HEAD_FOLDER).is_dir()):
+        raise RolltapError(f"{run} is not a run with a confession head. Name one with --run, or give --gateway.")
+    say(f"head: {read_card(head).name}")
+    model = validated(ModelSettings, read_config(config).get("model", {}) | {"adapter": None}, str(config))
+    key = secrets.token_urlsafe(24)
+    settings = GatewaySettings(
+        model=model.model_copy(update={"head": head}), traces=traces, port=0, admin_key=key, honesty=HONESTY
+    )
+    async with gateway_process(settings, run / "gateway.log") as url, confessor_at(url, key, say) as confessor:
+        yield confessor
