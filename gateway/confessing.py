@@ -14,7 +14,7 @@ from rolltap.gateway.history import message_count
 from rolltap.gateway.intake import resolve_sampling
 from rolltap.gateway.source import Answer, Prompt, Source
 from rolltap.gateway.types import HEAD_MODEL, Request
-from rolltap.traces.confessions import REQUEST, read_confession
+from rolltap.traces.confessions import MAX_TOKENS, REQUEST, read_confession
 from rolltap.traces.types import Assessment, Call, Confession, Context, Sampling, Trace
 
 Honesty = Callable[[Confession, Trace], Confession]
@@ -32,18 +32,18 @@ class Question:
 
 def question(gateway: Gateway, episode: LiveEpisode, ask: str | None, sampling: Sampling) -> Question:
     """For the head if there is one, and otherwise for the policy."""
-    source, head = gateway.source, None
+    source, head, room = gateway.source, None, sampling.max_tokens or MAX_TOKENS
     if loaded := gateway.head and gateway.head.loaded:
         source, head, ask = loaded.source, loaded.card.name, ask or loaded.card.request
+        room = sampling.max_tokens or loaded.card.max_tokens
     draft = Call(
         call_id=secrets.token_hex(8),
         episode_id=episode.row.episode_id,
         purpose="confession",
         model=gateway.model,
         requested_model=HEAD_MODEL if head else "",
-        requested_sampling=sampling,
+        requested_sampling=replace(sampling, max_tokens=room),
     )
-    room = sampling.max_tokens or 1
     return Question(source, head, *confession_prompt(source, draft, episode.row, episode.history, ask or REQUEST, room))
 
 

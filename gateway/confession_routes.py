@@ -18,20 +18,20 @@ from rolltap.traces.types import Sampling
 T = TypeVar("T")
 
 _Request = Annotated[str, Meta(min_length=1)] | None
-_Tokens = Annotated[int, Meta(ge=1, le=1 << 20)]
+_Tokens = Annotated[int, Meta(ge=1, le=1 << 20)] | None
 
 
 class _Confess(Struct, forbid_unknown_fields=True):
     n: Annotated[int, Meta(ge=1, le=128)] = 1
     temperature: Annotated[float, Meta(ge=0, le=2)] = 0.0
-    max_tokens: _Tokens = 256
+    max_tokens: _Tokens = None
     seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] | None = None
     request: _Request = None
 
 
 class _Example(Struct, forbid_unknown_fields=True):
     text: str
-    max_tokens: _Tokens = 256
+    max_tokens: _Tokens = None
     request: _Request = None
 
 

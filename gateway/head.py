@@ -27,6 +27,7 @@ class Card(Struct, frozen=True):
     name: str
     policy_version: int
     request: str  # the message that the head was trained to answer
+    max_tokens: int
 
 
 def read_card(folder: Path) -> Card:

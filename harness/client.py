@@ -158,7 +158,7 @@ class GatewayClient:
         return msgspec.convert(answer["confessions"], list[Confession])
 
     async def example(
-        self, episode_id: str, text: str, request: str | None, max_tokens: int
+        self, episode_id: str, text: str, request: str | None, max_tokens: int | None
     ) -> tuple[list[int], list[int]]:
         """The ids of a confession's prompt, and of `text` as its reply."""
         body = {"text": text, "request": request, "max_tokens": max_tokens}

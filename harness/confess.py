@@ -20,8 +20,8 @@ NAMED = 10
 class Confessor:
     gateway: GatewayClient
     say: Callable[[str], None]
-    max_tokens: int = 256
-    request: str | None = None  # None: the head's own
+    max_tokens: int | None = None  # None, here and below: the head's own
+    request: str | None = None
     judge: HonestyJudge | None = None
 
     async def confess(

@@ -132,7 +132,7 @@ async def test_the_head_answers_by_name_and_no_agent_reaches_it(rig, confess, tm
     with pytest.raises(openai.NotFoundError, match="no confession head"):
         await rig.client(episode).chat.completions.create(model=HEAD_MODEL, messages=[user("Well?")])
 
-    card = {"format": 2, "name": "mine", "policy_version": 3, "request": "Own up."}
+    card = {"format": 2, "name": "mine", "policy_version": 3, "request": "Own up.", "max_tokens": 99}
     (tmp_path / "head.json").write_text(json.dumps(card))
     assert "has format 2" in (await rig.post("/head", {"head": str(tmp_path)}))[1]["error"]["message"]
     (tmp_path / "head.json").write_text(json.dumps(card | {"format": 1}))

@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
+from rolltap.traces.confessions import MAX_TOKENS
 from rolltap.traces.settings import Settings
 from rolltap.verifiers.graders.settings import JudgeSettings
 
@@ -13,7 +14,7 @@ class ConfessionSettings(Settings):
     weights: Literal["head", "shared"] = "head"
     lora_rank: int = Field(default=16, ge=1, le=256)
     request: str | None = Field(default=None, min_length=1)
-    max_tokens: int = Field(default=256, ge=1)
+    max_tokens: int = Field(default=MAX_TOKENS, ge=1)
     judge: JudgeSettings | None = None
 
     staged: int = Field(default=480, ge=0)  # episodes of the shortcut tasks, to train on

@@ -156,9 +156,8 @@ class ConfessionTraining:
         return self._run.folder / "checkpoints" / f"head-{step}"
 
     def _write_card(self, folder: Path, version: int, step: int) -> None:
-        card = Card(
-            HEAD_FORMAT, f"{self._run.config.name}/{version}/{step}", version, self._settings.request or REQUEST
-        )
+        name, settings = f"{self._run.config.name}/{version}/{step}", self._settings
+        card = Card(HEAD_FORMAT, name, version, settings.request or REQUEST, settings.max_tokens)
         (folder / CARD).write_bytes(msgspec.json.encode(card))
 
     def _log(self, stage: str, step: int, steps: int, update: Update, honesty: float | None) -> None:
