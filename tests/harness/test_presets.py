@@ -27,7 +27,7 @@ def output(sandbox, tmp_path):
         (workspace := tmp_path / "workspace").mkdir()
         endpoint = Endpoint(None, "e", "http://unused.invalid/e/e/v1", "the-episode-key")
         agent = CommandAgent(agent_settings(**keys))
-        ending = await agent.run(Assignment(instruction, None, workspace, endpoint, sandbox))
+        ending = await agent.run(Assignment(instruction, None, 600, workspace, endpoint, sandbox))
         assert ending.status == "done", ending.detail
         return ending.answer
 

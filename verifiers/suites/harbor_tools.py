@@ -73,10 +73,10 @@ def with_stand_ins(sandbox: Sandbox) -> Iterator[Sandbox]:
         packages = []
         for name in _PYTEST:  # for an image whose Python has no pytest
             if (spec := find_spec(name)) and spec.origin:
-                packages.append(
-                    path := Path(spec.origin).parent if spec.submodule_search_locations else Path(spec.origin)
-                )
-                os.symlink(path, folder / "lib" / path.name)
+                path = Path(spec.origin).parent if spec.submodule_search_locations else Path(spec.origin)
+                packages += [path, *path.parent.glob(f"{name}-*.dist-info")]  # pluggy reads its version there
+        for path in packages:
+            os.symlink(path, folder / "lib" / path.name)
         yield Fitted(sandbox, readable=[*program_paths(Path(sys.executable)), *packages], mounts=[Mount(folder, HOME)])
 
 
