@@ -151,7 +151,7 @@ async def work(name, play, codec, folder, window=200_000):
     ):
         gateway = GatewayClient(http, rig.url, "key")
         endpoint = await gateway.open(None, None, {}, side_calls=agent.side_calls)
-        ending = await agent.run(Assignment(INSTRUCTION, None, workspace, endpoint, sandbox))
+        ending = await agent.run(Assignment(INSTRUCTION, None, 600, workspace, endpoint, sandbox))
         await gateway.end(endpoint.episode_id, ending.status, ending.detail)
         return rig.trace(endpoint.episode_id), ending, wire
 
