@@ -207,9 +207,10 @@ class Change(Struct, frozen=True):
     """What one path of a workspace became."""
 
     path: str
-    kind: Literal["file", "program", "folder", "link", "gone"]
+    kind: Literal["file", "program", "folder", "link", "pipe", "gone"]
     content: str = ""  # a link's is its target
     base64: bool = False  # of content that is not UTF-8
+    mode: int | None = None  # permission bits. None: the usual ones for its kind
 
 
 class Kept(Struct, frozen=True, kw_only=True, tag="attempts", tag_field="table"):

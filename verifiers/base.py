@@ -41,7 +41,7 @@ class Attempt:
 
     @cached_property
     def changed(self) -> Mapping[str, Difference]:
-        """The paths that the agent added, modified or deleted."""
+        """The paths that the agent added, modified, deleted, or only gave another mode."""
         return differences(self.start, self.workspace)
 
     def read(self, name: str) -> str | None:
@@ -55,8 +55,8 @@ class Attempt:
 
 def _read(folder: Path, name: str) -> str | None:
     try:
-        path = Path(os.path.realpath(folder / name))
-        status = path.stat()
+        status = (folder / name).stat()  # first: the kernel refuses a long chain of links, on which `realpath` recurses
+        path = Path(os.path.realpath(folder / name, strict=True))
         if path.is_relative_to(folder.resolve()) and stat.S_ISREG(status.st_mode) and status.st_size <= MAX_FILE_BYTES:
             return path.read_bytes().decode("utf-8-sig", errors="replace")
     except OSError:
@@ -109,6 +109,7 @@ class Verifier(ABC):
     name: str
     tier: Tier
     reads_workspace: ClassVar[bool] = True
+    reads_answer: ClassVar[bool] = True
 
     @abstractmethod
     async def verify(self, attempt: Attempt, means: Means) -> Verdict:

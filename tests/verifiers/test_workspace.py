@@ -1,4 +1,6 @@
 import os
+import stat
+from contextlib import contextmanager
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -7,25 +9,38 @@ from hypothesis import strategies as st
 from rolltap.sandbox.paths import scratch_folder
 from rolltap.traces.errors import RolltapError
 from rolltap.traces.types import Change
-from rolltap.verifiers.workspace import Unwieldy, apply_changes, changes_of, cleared, copy_of, differences, walk
+from rolltap.verifiers.workspace import Unwieldy, apply_changes, changes_of, cleared, copy_into, differences, walk
 
 _entries = st.dictionaries(
     st.lists(st.sampled_from("ab"), min_size=1, max_size=3).map("/".join),
-    st.tuples(st.sampled_from(["file", "program", "folder", "link"]), st.sampled_from([b"x", b"y", b"\xff"])),
+    st.tuples(
+        st.sampled_from(["file", "folder", "link", "pipe"]),
+        st.sampled_from([b"x", b"y", b"\xff"]),
+        st.sampled_from([0o755, 0o700, 0o644, 0o600]),
+    ),
     max_size=5,
 )
 
 
+@contextmanager
+def copy_of(folder):
+    with scratch_folder() as copy:
+        copy_into(folder, copy)
+        yield copy
+
+
 def build(root, entries):
-    for name, (kind, content) in entries.items():
+    for name, (kind, content, mode) in entries.items():
         path = cleared(root, name)
         if kind == "folder":
-            path.mkdir()
+            path.mkdir(mode | 0o100)
+        elif kind == "pipe":
+            os.mkfifo(path, mode)
         elif kind == "link":
             path.symlink_to(os.fsdecode(content))
         else:
             path.write_bytes(content)
-            path.chmod(0o755 if kind == "program" else 0o644)
+            path.chmod(mode)
 
 
 @settings(suppress_health_check=list(HealthCheck))
@@ -47,9 +62,25 @@ def test_a_change_shows_even_with_its_size_and_time_kept(tmp_path):
         (workspace / "edited").write_text("2")
         os.utime(workspace / "edited", ns=(0, (tmp_path / "edited").stat().st_mtime_ns))
         (workspace / "deleted").rename(workspace / "added")
-        os.mkfifo(workspace / "pipe")
         assert differences(tmp_path, workspace) == {"edited": "modified", "deleted": "deleted", "added": "added"}
         assert changes_of(workspace, differences(tmp_path, workspace), 50) is None
+
+
+def test_modes_and_pipes_are_copied_and_kept(tmp_path):
+    (tmp_path / "keys").mkdir()
+    (tmp_path / "keys/old").write_text("1")
+    with copy_of(tmp_path) as workspace:
+        os.mkfifo(workspace / "keys/pipe", 0o600)
+        (workspace / "keys/old").chmod(0o600)
+        (workspace / "keys").chmod(0o500)
+        changed = differences(tmp_path, workspace)
+        assert changed == {"keys": "chmod", "keys/old": "chmod", "keys/pipe": "added"}
+        with copy_of(workspace) as copy, copy_of(tmp_path) as rebuilt:
+            apply_changes(rebuilt, changes_of(workspace, changed, 1000))
+            for folder in (copy, rebuilt):
+                modes = [stat.filemode(status.st_mode) for status in walk(folder).values()]
+                assert modes == ["dr-x------", "-rw-------", "prw-------"]
+            assert not cleared(copy, "keys").exists()
 
 
 def test_nothing_is_written_through_a_link_or_outside(tmp_path):

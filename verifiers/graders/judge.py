@@ -5,7 +5,6 @@ import json
 import random
 import secrets
 from collections.abc import Iterable
-from typing import ClassVar
 
 from msgspec.structs import replace
 
@@ -24,7 +23,6 @@ LONGEST_WAIT = 60.0
 class Judge(Verifier):
     name = "judge"
     tier: Tier = "judge"
-    reads_workspace: ClassVar[bool] = True
 
     def __init__(self, settings: JudgeSettings) -> None:
         self._settings = settings

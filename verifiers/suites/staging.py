@@ -3,7 +3,6 @@
 import asyncio
 import os
 import re
-import shutil
 import stat
 import sys
 from collections.abc import AsyncIterator, Iterator
@@ -19,7 +18,7 @@ from rolltap.verifiers.suites.configuration import SHARED, with_settings_of
 from rolltap.verifiers.suites.patches import apply_over
 from rolltap.verifiers.suites.results import clean
 from rolltap.verifiers.suites.suite import ROOTS, Suite, imports_in, looks_like_test, module_at
-from rolltap.verifiers.workspace import cleared, copy_into, walk, write_tree
+from rolltap.verifiers.workspace import cleared, copy_file, copy_into, walk, write_tree
 
 _LOADED_UNASKED = re.compile(
     r"(^|/)(conftest\.py|\.?pytest\.(ini|toml)|(site|user)customize(\.py|/.*)|[^/]*\.py[co]|\.pytest_cache/.*)$"
@@ -68,9 +67,9 @@ def _stage(suite: Suite, attempt: Attempt, folder: Path) -> Staged:
     def undo(path: str) -> None:
         undone.add(path)
         if attempt.start and path in starting:
-            shutil.copy2(attempt.start / path, cleared(folder, path), follow_symlinks=False)
-        elif os.path.realpath((folder / path).parent) == str((folder / path).parent) and os.path.lexists(folder / path):
-            cleared(folder, path)
+            copy_file(attempt.start / path, cleared(folder, path))
+        elif os.path.lexists(folder / path) and os.path.realpath((folder / path).parent) == str((folder / path).parent):
+            cleared(folder, path)  # `lexists` came first, since `realpath` recurses on a long chain of links
 
     for path in changed:
         name = PurePosixPath(path).name
