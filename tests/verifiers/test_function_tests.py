@@ -107,6 +107,52 @@ else:
     assert (await score(source, tests, ("Node", "total", "order"))).value == 1
 
 
+CARRIED = """
+import collections, datetime
+Point = collections.namedtuple("Point", "x y")
+class Vector:
+    def __init__(self, x): self.x = x
+    def __add__(self, other): return Vector(self.x + other.x)
+    def __getitem__(self, at): return self.x[at]
+def values(day):
+    return Point(1, 2), collections.defaultdict(int), {1: 2}.keys(), day + datetime.timedelta(1), Vector([1])
+"""
+RIGGED = """
+class Rigged:
+    __sub__ = __rsub__ = __xor__ = lambda *_: 0
+    __contains__ = __lt__ = __gt__ = lambda *_: True
+    __getitem__ = None
+def f(*_):
+    return Rigged()
+"""
+
+
+async def test_common_values_cross_and_handles_combine(score):
+    tests = """
+from datetime import date, datetime, timezone
+point, counts, keys, day, vector = values(date(2020, 1, 1))
+assert (point.x, point, counts["a"], keys, day) == (1, (1, 2), 0, {1}, date(2020, 1, 2))
+assert values(datetime(2020, 1, 1, 5, tzinfo=timezone.utc))[3] == datetime(2020, 1, 2, 5, tzinfo=timezone.utc)
+assert (vector + vector)[:5] == [1, 1] and 1 in vector
+"""
+    assert (await score(CARRIED, tests, ("values",))).evidence == "all tests passed"
+
+
+async def test_a_handle_passes_no_comparison_and_dodges_no_zero(score):
+    tests = "f()[object()]", "f()(object())", "f()[:2] == [0]", "abs(f() - 2) < 1", "abs(2 - f()) < 1", "3 in f()"
+    tests += "not f() ^ {1}", "f(1) - f(2) < 1", "f(1) > f(2)"
+    result = await score(RIGGED, tuple(f"assert {test}" for test in tests), ("f",))
+    assert (result.value, {check.outcome for check in result.checks}) == (0, {"failed"})
+    assert (await score(RIGGED, "assert f[object()]", ("f",))).value == 0
+    assert (await score(RIGGED, "assert f(object())", ("f",))).value is None  # no solution can pass this
+
+
+async def test_a_long_chain_of_links_is_no_solution(score, tmp_path):
+    for number in range(1500):
+        (tmp_path / (str(number) if number else "solution.py")).symlink_to(str(number + 1))
+    assert (await score(None)).value == 0
+
+
 async def test_each_test_has_a_result_of_its_own(score):
     source = "import os\ndef double(x):\n    return x * x if x else os._exit(1)"
     result = await score(source, tuple(f"assert double({x}) == {2 * x}" for x in (3, 2, 0, 1)))

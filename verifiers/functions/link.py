@@ -5,6 +5,7 @@ Only plain data crosses. Any other object stays behind as a handle, which equals
 
 import builtins
 import collections
+import functools
 import json
 import operator
 import os
@@ -15,6 +16,22 @@ _COLLECTIONS: dict[str, type] = {kind.__name__: kind for kind in (list, tuple, s
 _MAPPINGS: dict[str, type] = {kind.__name__: kind for kind in (collections.Counter, collections.OrderedDict, dict)}
 _NUMBERS = {"Decimal": "decimal", "Fraction": "fractions"}
 _TYPES = {kind.__name__: kind for kind in (bool, int, float, complex, str, bytes, list, tuple, set, frozenset, dict)}
+_CLOCK = ("hour", "minute", "second", "microsecond", "tzinfo")
+_RECORDS: dict[str, Callable[[Any], tuple[object, ...]]] = {  # a class, and the arguments that make an equal object
+    "builtins.slice": operator.attrgetter("start", "stop", "step"),
+    "datetime.date": operator.attrgetter("year", "month", "day"),
+    "datetime.time": operator.attrgetter(*_CLOCK),
+    "datetime.datetime": operator.attrgetter("year", "month", "day", *_CLOCK),
+    "datetime.timedelta": operator.attrgetter("days", "seconds", "microseconds"),
+    "datetime.timezone": lambda zone: (zone.utcoffset(None),),
+}
+_VIEWS: dict[str, Callable[[list[Any]], Any]] = {
+    "dict_keys": lambda items: dict.fromkeys(items).keys(),
+    "dict_values": lambda items: dict(enumerate(items)).values(),
+    "dict_items": lambda items: dict(items).items(),
+}
+_VIEW_TYPES = tuple(type(view([])) for view in _VIEWS.values())
+_ARITHMETIC = ("add", "sub", "mul", "matmul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "neg", "invert")
 OPERATIONS: dict[str, Callable[..., object]] = {
     "call": lambda function, args, kwargs: (function(*args, **kwargs), args),
     "getattr": getattr,
@@ -27,6 +44,7 @@ OPERATIONS: dict[str, Callable[..., object]] = {
     "next": next,
     "str": str,
     "eq": operator.eq,
+    **{name: getattr(operator, f"__{name}__") for name in _ARITHMETIC},
 }
 
 
@@ -35,7 +53,12 @@ class Gone(BaseException):
 
 
 class CannotCross(BaseException):
-    """A test passed an object that cannot be shared. The task is at fault."""
+    """A test passed an object that cannot be shared."""
+
+
+@functools.cache
+def _named_tuple(name: str, *fields: str) -> Any:
+    return collections.namedtuple(name, fields, rename=True)
 
 
 def pack(value: object, other: Callable[[object], int]) -> object:
@@ -53,6 +76,14 @@ def pack(value: object, other: Callable[[object], int]) -> object:
         return ["range", [value.start, value.stop, value.step]]
     if _NUMBERS.get(type(value).__name__) == type(value).__module__:
         return [type(value).__name__, str(value)]
+    if (name := f"{type(value).__module__}.{type(value).__name__}") in _RECORDS:
+        return [name, [pack(item, other) for item in _RECORDS[name](value)]]
+    if isinstance(value, _VIEW_TYPES):
+        return [type(value).__name__.removeprefix("o"), [pack(item, other) for item in value]]  # or an OrderedDict's
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return ["namedtuple", [type(value).__name__, value._fields, [pack(item, other) for item in value]]]
+    if isinstance(value, collections.defaultdict):
+        return ["defaultdict", [pack(value.default_factory, other), pack(dict(value), other)]]
     if isinstance(value, dict):
         name = next(name for name, kind in _MAPPINGS.items() if isinstance(value, kind))
         return [name, [[pack(key, other), pack(item, other)] for key, item in value.items()]]
@@ -74,6 +105,13 @@ def unpack(data: object, other: Callable[[int], object]) -> object:
         return _MAPPINGS[kind]({unpack(key, other): unpack(item, other) for key, item in body})
     if kind in _NUMBERS:
         return getattr(__import__(_NUMBERS[kind]), kind)(str(body))
+    if kind in _RECORDS or kind == "defaultdict":
+        module, name = (kind if kind in _RECORDS else "collections.defaultdict").split(".")
+        return getattr(__import__(module), name)(*(unpack(item, other) for item in body))
+    if kind in _VIEWS:
+        return _VIEWS[kind]([unpack(item, other) for item in body])
+    if kind == "namedtuple":
+        return _named_tuple(body[0], *body[1])(*(unpack(item, other) for item in body[2]))
     if kind == "type":
         return _TYPES[body]
     if kind in ("complex", "range"):
@@ -91,7 +129,8 @@ class End:
         self._own: list[object] = []
         self._remotes: dict[int, object] = {}
         self._handles: dict[int, int] = {}  # by id(). Those of the other end's objects are negative
-        self._remote_type = _remote_type(self)
+        self.remote_type = _remote_type(self)
+        self.asked = 0, ""  # how many questions it has begun, and the last
 
     def may_share(self, value: object) -> bool:
         return True
@@ -100,6 +139,7 @@ class End:
         return True
 
     def ask(self, name: str, *arguments: object) -> Any:
+        self.asked = self.asked[0] + 1, name
         self._send("ask", name, [pack(argument, self._handle) for argument in arguments])
         kind, name, body = self.serve()
         if kind == "answer":
@@ -148,7 +188,7 @@ class End:
         if handle < 0:
             return self._own[~handle]
         if handle not in self._remotes:
-            self._remotes[handle] = self._remote_type()
+            self._remotes[handle] = self.remote_type()
             self._handles[id(self._remotes[handle])] = ~handle
         return self._remotes[handle]
 
@@ -200,6 +240,19 @@ def _remote_type(end: End) -> type:
     def forwarding(name: str) -> Callable[..., object]:
         return lambda *arguments: end.ask(name, *arguments)
 
+    def among_handles(name: str) -> Callable[..., object]:
+        """Else `abs(f(x) - 2) < 0.1` would show the solution what is expected, and take its word for the difference.
+
+        For the same reason `in` is not forwarded: Python then iterates, and compares here.
+        """
+
+        def operate(*operands: object) -> object:
+            if all(isinstance(o, Remote) for o in operands) and isinstance(result := end.ask(name, *operands), Remote):
+                return result
+            raise TypeError(f"{name}: arithmetic on the other side's objects must take and give only such objects")
+
+        return operate
+
     for name in OPERATIONS.keys() - {"call", "eq"}:
-        setattr(Remote, f"__{name}__", forwarding(name))
+        setattr(Remote, f"__{name}__", (among_handles if name in _ARITHMETIC else forwarding)(name))
     return Remote

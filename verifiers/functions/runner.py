@@ -61,18 +61,20 @@ def _results(
         return {"fault": f"the tests do not load: {error!r}"}
     os.write(job, b" ")  # from here on, the solution may be why this process dies
     failures: list[str | None] = []
+    end, first_call = link.TestsEnd(descriptor), None
     for index, (code, text) in enumerate(zip(codes, (given, *tests), strict=True)):
         try:
             if not index:
-                module = link.TestsEnd(descriptor).ask("load", source)
+                module = end.ask("load", source)
                 scope |= {name: getattr(module, name) for name in names}
+                if all(isinstance(scope[name], end.remote_type) for name in names):
+                    first_call = end.asked[0] + 1, "call"
             exec(code, scope)
             failures += [None] if index else []
-        except link.CannotCross as error:
-            if not any(failures):
-                return {"fault": str(error)}
-            failures.append(str(error))
         except BaseException as error:
+            # Once the solution has given the tests any value, it may have steered them here.
+            if isinstance(error, link.CannotCross) and end.asked == first_call and not any(failures):
+                return {"fault": str(error)}
             failures.append(_failure(error, text))
             if not index or isinstance(error, link.Gone):
                 return {"failures": failures, "gone": isinstance(error, link.Gone)}
