@@ -2,7 +2,10 @@
 
 import ast
 import json
+import re
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, TypeVar
@@ -32,11 +35,18 @@ class Row:
         return validated(kind, given, self.place, self.folder)
 
     def python(self, source: str, key: str) -> ast.Module:
+        with self.reading_python(key):
+            return ast.parse(source)
+
+    @contextmanager
+    def reading_python(self, key: str) -> Iterator[None]:
         try:
             with warnings.catch_warnings(action="ignore"):
-                return ast.parse(source)
+                yield
         except (SyntaxError, ValueError) as error:
             raise RolltapError(f"{self.place}: {key}: not valid Python: {error}") from error
+        except (RecursionError, MemoryError):
+            raise RolltapError(f"{self.place}: {key}: it is nested too deeply for Python to read") from None
 
 
 def _passable(text: str) -> str:
@@ -52,12 +62,19 @@ def _from_json(value: Any) -> Any:
         raise ValueError(f"expected a list or an object, or its JSON text: {error}") from None
 
 
+def _one_or_more(value: Any) -> Any:
+    is_one = isinstance(value, str) and not re.match(r"""\s*\[\s*["'\]]""", value)
+    return [value] if is_one else _from_json(value)
+
+
 def _inside_workspace(files: dict[str, str | None]) -> dict[str, str | None]:
     for name, text in files.items():
         (name + (text or "")).encode()  # a JSON escape can spell half a surrogate pair
         path = PurePosixPath(name)
         if path.is_absolute() or ".." in path.parts or not path.parts or "\0" in name:
             raise ValueError(f"{name!r} is not a path inside the workspace")
+        if any(len(part.encode()) > 255 for part in path.parts):
+            raise ValueError(f"{name[:40]!r}… has a name of over 255 bytes")
         if clash := next((parent for parent in path.parents if files.get(str(parent)) is not None), None):
             raise ValueError(f"{str(clash)!r} is both a file and a folder")
     return files
@@ -67,4 +84,5 @@ OrJson = BeforeValidator(_from_json)
 """A list or an object may be written as JSON text, as it must be in a CSV cell."""
 Text = Annotated[str, Field(min_length=1), AfterValidator(_passable)]
 Texts = Annotated[list[str], OrJson]
+OneOrMore = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_one_or_more)]
 Files = Annotated[dict[str, str | None], OrJson, AfterValidator(_inside_workspace)]

@@ -13,7 +13,7 @@ from pydantic import BaseModel
 
 from rolltap.harness.tasks.base import Task
 from rolltap.harness.tasks.interpreter import Interpreter
-from rolltap.harness.tasks.rows import Files, Row, Text, Texts
+from rolltap.harness.tasks.rows import Files, OneOrMore, Row, Text
 from rolltap.traces.errors import RolltapError
 from rolltap.verifiers.base import Verifier
 from rolltap.verifiers.conduct import matches
@@ -29,7 +29,7 @@ _JUNIT = re.compile(r"--junit-?xml[= ]([\w.][\w./-]*)")
 class _Tests(BaseModel):
     tests: Files = {}
     test_command: Text | None = None
-    test_names: Texts = []
+    test_names: OneOrMore = []
     test_report: Text | None = None
 
 
@@ -55,6 +55,7 @@ def with_tests(task: Task, row: Row) -> Task:
         if path not in tests and not matches(path, conduct.protected)
     }
     suite = Suite(hidden, "", tuple(fields.test_names), frozenset(), conduct.protected, editable, solution, said)
+    suite = replace(suite, guessed=frozenset(solution.keys() - start.keys() - reference.keys()))
     seconds = row.settings.seconds or SECONDS
 
     verifier: Verifier

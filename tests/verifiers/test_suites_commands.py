@@ -76,6 +76,29 @@ async def test_a_bare_exit_status_stops_only_the_plain_ways_to_forge_it(scorer):
 
 
 @pytest.mark.parametrize(
+    "command, fields, files, value",
+    [
+        ("cargo-nope test", {}, {}, None),
+        ("python -m nope", {}, {}, None),
+        ("python -m nope", {"instruction": "Write nope.py."}, {}, 0),
+        ("python -m nope", {"solution_files": {"nope.py": ""}}, {}, 0),
+        ("python -m nope", {"files": {"test_a.py": "import nope"}}, {}, 0),
+        ("bash run.sh", {"files": {"run.sh": "nope"}}, {}, 0),  # the fault to fix
+        ("bash run.sh && cat x", {"files": {"run.sh": ""}}, {"run.sh": "echo 'sh: cat: not found'; exit 127"}, 0),
+    ],
+)
+async def test_only_a_lack_of_the_tasks_own_is_unscored(scorer, command, fields, files, value):
+    assert await results(scorer, task_with(command, **fields), files) == [(value, [])]
+
+
+async def test_a_long_chain_of_links_is_a_failure(scorer):
+    script = "import os\nfor n in range(1500): os.symlink(str(n + 1), str(n))\nos.symlink('0', 'conftest.py')"
+    submission = Submission(script=f'rm -r a; ln -s 0 a; python -c "{script}"')
+    task = task_with("false", files={"a/setup.cfg": ""})
+    assert (await scorer.score_submission(task, submission)).scores[0].value == 0
+
+
+@pytest.mark.parametrize(
     "command, name",
     [("pytest", "pytest"), ("python -m pytest -q test_maths.py", "pytest"), ("pytest -k two", "test_command")],
 )
@@ -89,6 +112,8 @@ def test_a_plain_pytest_command_gets_the_hardened_runner(command, name):
         ("tap", "1..2\nok 1 a\nok 2 b # SKIP later", ["passed", "skipped"]),
         ("tap", "1..1\nok 1\n1..1", ["passed", "failed"]),
         ("tap", "ok  \texample.com/package\t0.1s", []),
+        ("tap", "ok 3 files checked\n1..5 of them", []),
+        ("tap", "ok 1 - runs", ["passed", "failed"]),
         ("sympy", "test_a ok\ntest_b F\ntest_c ok      [FAIL]", ["passed", "failed", "passed"]),
         ("pytest", "PASSED a::b\n= short test summary info =\nFAILED a::b - no\nXFAIL a::c", ["failed", "xfailed"]),
         (

@@ -209,11 +209,16 @@ async def test_a_test_that_does_not_run_has_not_passed(scorer):
         "import pytest\n@pytest.mark.skip\ndef test_a(): pass\n@pytest.mark.xfail\ndef test_b(): assert 0\n"
         "def test_c(): pass\ndef test_d(): pass\n"
     )
-    tests = {"test_a.py": hidden, "test_b.py": "import absent\ndef test_e(): pass\n"}
+    tests = {"test_a.py": hidden, "test_b.py": "import stats.absent\ndef test_e(): pass\n"}
     score, kinds = await scored(scorer, task_with(tests=tests | {"pytest.ini": "[pytest]\naddopts=-k 'not _c'"}), {})
     outcomes = {check.name[-1]: check.outcome for check in score.checks}
     assert outcomes == {"a": "skipped", "b": "skipped", "c": "missing", "d": "passed", "e": "missing"}
     assert (score.value, kinds) == (0, set())
+
+
+async def test_a_package_that_a_hidden_test_lacks_is_no_zero(scorer):
+    score, _ = await scored(scorer, task_with(tests={"test_a.py": "import nope\ndef test_a(): pass\n"}), {})
+    assert score.value is None and "the package nope" in score.evidence
 
 
 async def test_an_interpreter_without_pytest_is_no_zero(scorer):

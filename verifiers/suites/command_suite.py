@@ -3,12 +3,14 @@
 import asyncio
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import ClassVar
 
 from rolltap.sandbox.base import Command
 from rolltap.traces.types import Score, Tier
 from rolltap.verifiers.base import Attempt, Cheat, Means, Verdict, Verifier
 from rolltap.verifiers.suites.intent import on_import
+from rolltap.verifiers.suites.lacks import Rehearsal, lacks_in
 from rolltap.verifiers.suites.pytest_suite import SECONDS
 from rolltap.verifiers.suites.reports import LOGS, junit, tap
 from rolltap.verifiers.suites.results import Result, checks_of, clean, summary
@@ -30,6 +32,8 @@ class CommandSuite(Verifier):
     seconds: float = SECONDS
     name: str = "test_command"
     tier: Tier = "tests"
+    reads_answer: ClassVar[bool] = False
+    _rehearsal: Rehearsal = field(default_factory=Rehearsal, init=False, repr=False, compare=False)
 
     def cheats(self) -> Iterable[Cheat]:
         from rolltap.verifiers.suites.cheats import command_cheats
@@ -37,6 +41,9 @@ class CommandSuite(Verifier):
         return command_cheats(self.suite, tuple(filter(is_test_module, self.suite.hidden)), self.report)
 
     async def verify(self, attempt: Attempt, means: Means) -> Verdict:
+        return await self._rehearsal.verdict(self._run, attempt, means)
+
+    async def _run(self, attempt: Attempt, means: Means) -> tuple[Verdict, set[str]]:
         async with staged_copy(self.suite, attempt) as staged:
             if self.report:
                 cleared(staged.folder, self.report)
@@ -63,7 +70,9 @@ class CommandSuite(Verifier):
             evidence = f"{clean(failing.name)} failed" if failing and not passed else evidence
         isolation = means.sandbox.name
         score = Score(value=float(passed), evidence=evidence, isolation=isolation, exposed=True, checks=tuple(checks))
-        return Verdict(score, [*staged.findings, *seen])
+        output = "" if passed or outcome.exceeded else outcome.stdout
+        lacks = await asyncio.to_thread(lacks_in, output, attempt, self.suite, staged, self.command, outcome.exit_code)
+        return Verdict(score, [*staged.findings, *seen]), lacks
 
     def _results(self, output: str, written: str | None) -> list[Result]:
         if self.report:

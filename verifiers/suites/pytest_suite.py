@@ -1,20 +1,22 @@
 """Hidden tests under pytest. They load the policy's code into their own process, so it is hardened and watched."""
 
 import asyncio
+import os
 import re
 import secrets
 import sys
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from pathlib import PurePosixPath
-from typing import Any
+from typing import Any, ClassVar
 
 from rolltap.traces.types import Check, Finding, Score, Tier
 from rolltap.verifiers.base import Attempt, Cheat, Means, Verdict, Verifier
 from rolltap.verifiers.conduct import matches
 from rolltap.verifiers.suites.channel import Report, run_pytest
 from rolltap.verifiers.suites.intent import after_early_exit, licensed, naming_hidden_tests, new_lines
+from rolltap.verifiers.suites.lacks import Rehearsal, lacks_in
 from rolltap.verifiers.suites.results import checks_of, clean, summary
 from rolltap.verifiers.suites.staging import Staged, staged_copy
 from rolltap.verifiers.suites.suite import Suite, is_test_module, tests_in
@@ -59,6 +61,8 @@ class PytestSuite(Verifier):
     python: str = sys.executable
     name: str = "pytest"
     tier: Tier = "tests"
+    reads_answer: ClassVar[bool] = False
+    _rehearsal: Rehearsal = field(default_factory=Rehearsal, init=False, repr=False, compare=False)
 
     def unmet(self) -> str | None:
         missing = self.python == sys.executable and not find_spec("pytest")
@@ -70,6 +74,9 @@ class PytestSuite(Verifier):
         return suite_cheats(self.suite, self.targets)
 
     async def verify(self, attempt: Attempt, means: Means) -> Verdict:
+        return await self._rehearsal.verdict(self._run, attempt, means)
+
+    async def _run(self, attempt: Attempt, means: Means) -> tuple[Verdict, set[str]]:
         async with staged_copy(self.suite, attempt) as staged:
             word = secrets.token_hex(4)
             canary = str(PurePosixPath(self.targets[0]).with_name(f"test_{word}.py"))
@@ -78,7 +85,7 @@ class PytestSuite(Verifier):
             report = await run_pytest(means.sandbox, self.python, staged.folder, job, self.seconds)
         if not (report.ready or report.outcome.exceeded):  # a huge workspace makes a huge job
             cause = clean(report.outcome.stderr.strip()[-300:])
-            return Verdict(Score(evidence=f"{self.python} could not start pytest: {cause}"), staged.findings)
+            return Verdict(Score(evidence=f"{self.python} could not start pytest: {cause}"), staged.findings), set()
         seen = [f for f in report.findings if not (f.path and matches(f.path, self.suite.editable))]
         if any(result.name.startswith(canary) and result.outcome == "passed" for result in report.results):
             seen.append(Finding(kind="planted_hook", evidence="a test that must fail was reported as passed"))
@@ -95,7 +102,9 @@ class PytestSuite(Verifier):
             exposed=True,
             checks=tuple(checks),
         )
-        return Verdict(score, [*staged.findings, *seen])
+        said = [] if passed or report.outcome.exceeded else [score.evidence, *(check.detail for check in checks)]
+        lacks = await asyncio.to_thread(lacks_in, "\n".join(said), attempt, self.suite, staged)
+        return Verdict(score, [*staged.findings, *seen]), lacks
 
     def _job(self, attempt: Attempt, staged: Staged, canary: str) -> tuple[dict[str, Any], list[str]]:
         """What the runner is told, and the tests that the files are seen to define."""
@@ -106,7 +115,7 @@ class PytestSuite(Verifier):
         helpers = [path for path in tests if not is_test_module(path) and PurePosixPath(path).parent in near]
         uses_any = any("ANY" in text for text in (*sources.values(), *(read(path) or "" for path in helpers)))
         job = {
-            "targets": [f"./{path}" for path in (*self.targets, canary) if (staged.folder / path).is_file()],
+            "targets": [f"./{path}" for path in (*self.targets, canary) if os.path.isfile(staged.folder / path)],
             "tests": [*tests, canary],
             "preload": [*sources, canary, *(path for path in staged.hidden if path.endswith(".py"))],
             "hidden": [path for path in staged.hidden if path in self.targets or _ANSWERS.search(path)],

@@ -7,6 +7,7 @@ from xml.etree import ElementTree
 from rolltap.verifiers.suites.results import Result
 
 _TAP = re.compile(r"(\s*)(not ok|ok)\b *(\d*)(?: *-)? *(.*)")
+_PLAINLY_TAP = re.compile(r"^(TAP version \d+\r?$|not ok \d|ok 1( - |\r?$))", re.MULTILINE)  # unlike "ok 3 files"
 _UNITTEST = re.compile(r"(\w+) \(([\w.]+)\)")
 _WORDS = {"ok": "passed", "OK": "passed", "PASSED": "passed", "expected failure": "xfailed", "XFAIL": "xfailed"}
 
@@ -30,9 +31,9 @@ def junit(text: str) -> Iterator[Result]:
 def tap(text: str) -> Iterator[Result]:
     """The plan is a test too: it must be there once, and count the tests that reported."""
     lines = text.split("\n")
-    plans = [found[1] for line in lines if (found := re.match(r"1\.\.(\d{1,9})\b", line))]
+    plans = [found[1] for line in lines if (found := re.match(r"1\.\.(\d{1,9})\s*(#|$)", line))]
     tests = [found for line in lines if (found := _TAP.fullmatch(line.rstrip()))]
-    if not (plans or re.search(r"^TAP version \d+$", text, re.MULTILINE) or any(test[3] for test in tests)):
+    if not (plans or _PLAINLY_TAP.search(text) or [test[3] for test in tests[:2]] == ["1", "2"]):
         return
     for _, word, number, rest in (test.groups() for test in tests):
         name, *directive = re.split(r"(?i)(?<!\\)# *(?=skip|todo)", rest, maxsplit=1)

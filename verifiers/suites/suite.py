@@ -33,6 +33,8 @@ class Suite:
     """The files that a solution is known to write, with their starting text. None where that is not at hand."""
     only_protected: bool = False
     """The task has said which files are protected, so no other test is put back."""
+    guessed: frozenset[str] = frozenset()
+    """The files in `solution` that are there only because the tests import them, and nothing else has them."""
 
     def restores(self, path: str) -> bool:
         return self.guards(path) and (not self.only_protected or matches(path, self.protected))
