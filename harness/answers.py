@@ -33,6 +33,7 @@ async def verify(settings: ScoringSettings, samples: Path, out: Path, say: Calla
         answers.append(answer := validated(_Answer, row, place))
         if str(answer.task_id) not in tasks:
             raise RolltapError(f"{place}: there is no task {answer.task_id!r} in {settings.tasks.source}")
+        tasks[str(answer.task_id)].require_answer_read(place)
     if not answers:
         raise RolltapError(f"{samples}: there are no samples in it")
     out.parent.mkdir(parents=True, exist_ok=True)

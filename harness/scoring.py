@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from rolltap.harness.replies import command_in
+from rolltap.harness.replies import command_in, diff_in
 from rolltap.harness.tasks.base import Task
 from rolltap.sandbox.base import Command, Sandbox
 from rolltap.sandbox.paths import scratch_folder
@@ -43,13 +43,16 @@ class Stage:
         return Attempt(task.task_id, task.instruction, task.data, answer, self.workspace, self.start, turns, episode_id)
 
     async def submit(self, submission: Submission) -> list[Action]:
-        """An answer goes into the task's answer file, or is run. Gives what was run."""
+        """An answer goes into the task's answer file, or is run, or is applied. Gives what was run."""
         task, scripts = self.task, list[tuple[str, float]]()
         write_tree(self.workspace, submission.files)
         if submission.answer is not None and task.answer_file:
             write_tree(self.workspace, {task.answer_file.name: task.answer_file.text(submission.answer)})
         elif submission.answer is not None and task.answer_is_script:
             scripts.append((command_in(submission.answer), ANSWER_SECONDS))
+        elif submission.answer is not None and task.answer_is_diff:  # all or nothing, so a bad one leaves tests failing
+            diff = diff_in(submission.answer).encode(errors="replace")
+            await self.sandbox.run(Command(["git", "apply"], self.workspace, SCRIPT_SECONDS, diff))
         if submission.script:
             scripts.append((submission.script, task.seconds or SCRIPT_SECONDS))
         for script, seconds in scripts:

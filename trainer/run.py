@@ -67,6 +67,8 @@ def open_run(config: Config, suffix: str, needs: Sequence[Split], trains: bool =
     tasks = _with_tiers(tasks, config.train.tiers)
     if not (hosted := is_hosted(config.engine.kind) and not trains):
         engine_opener(config.engine.kind)
+    for task in (task for split in needs for task in tasks[split] if config.agent.answer_only):
+        task.require_answer_read("agent.answer_only")
     built_in = AnswerAgent if config.agent.answer_only else ShellAgent
     agent: Agent = (CommandAgent if config.agent.command else built_in)(config.agent)
     private = [folder, *([] if config.tasks.source in FAMILIES else [Path(config.tasks.source)])]

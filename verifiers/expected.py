@@ -8,7 +8,7 @@ from typing import ClassVar, Literal
 from rolltap.traces.types import Score, Tier
 from rolltap.verifiers.base import Attempt, Cheat, Means, Submission, Verdict, Verifier
 from rolltap.verifiers.expected_math import compare
-from rolltap.verifiers.expected_reading import MAX_ANSWERS, formulas, marked, plain_number, unadorned
+from rolltap.verifiers.expected_reading import MAX_ANSWERS, formulas, marked, plain_number, spellings
 
 Match = Literal["exact", "math"]
 MAX_FORMULA = 1000
@@ -37,7 +37,7 @@ class ExpectedAnswer(Verifier):
         if " ".join(reply.split()) == expected:
             return _score(True, [expected])
         answers = marked(reply)
-        return _score(bool(answers) and all(expected in (a, unadorned(a)) for a in answers), answers or [reply])
+        return _score(bool(answers) and all(expected in spellings(a) for a in answers), answers or [reply])
 
     async def _as_math(self, reply: str, means: Means) -> Score:
         answers = formulas(reply)

@@ -18,6 +18,9 @@ _ANNOUNCED = re.compile(r"\banswer(?: is\b:?|\**:)[*\s]*((?:(?!\banswer(?: is\b|
 _BARE = re.compile(r"^[ \t]*([^\sA-Za-z=]+)[ \t]*$", re.MULTILINE)
 _SPAN = re.compile(r"(?<!\\)\$([^$]+)(?<!\\)\$")
 _WORD = re.compile(r"(?<![^\s(])(?!(?:sin|cos|tan|log|exp|sqrt)\b)(?:[^\W\d_]{3,}|or|is|to)(?![^\s.,:;!?)])")
+_WRAPPED = re.compile(
+    r"""\\(?:text(?:bf|it|rm|tt)?|math(?:rm|bf)|mbox) ?\{(.*)\}|\$(.*)\$|["“](.*)["”]|['\u2018](.*)['\u2019]"""
+)
 
 _Mark = tuple[int, int, str]  # where it starts and ends, and what it holds
 
@@ -50,6 +53,15 @@ def formulas(reply: str) -> list[str]:
 
 def unadorned(words: str) -> str:
     return words.strip().removesuffix(".").strip("*` ").removesuffix(".")
+
+
+def spellings(words: str) -> Iterator[str]:
+    """As written, and then without each layer of emphasis, quotes or LaTeX's text commands."""
+    for _ in range(5):
+        yield from (words, words := unadorned(words))
+        if not (wrapped := _WRAPPED.fullmatch(words)):
+            return
+        words = wrapped[wrapped.lastindex or 0]
 
 
 def plain_number(text: str) -> Fraction | None:

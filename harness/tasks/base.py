@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Literal, Protocol
 
 from rolltap.sandbox.base import Sandbox
+from rolltap.traces.errors import RolltapError
 from rolltap.verifiers.base import Submission, Tree, Verifier
 from rolltap.verifiers.conduct import Conduct
 
@@ -47,9 +48,19 @@ class Task:
     examples: tuple[tuple[str, str], ...] = ()  # instructions and their answers, shown by the answer-only agent
     answer_file: AnswerFile | None = None
     answer_is_script: bool = False  # a ready answer is run in the workspace
+    answer_is_diff: bool = False  # or is applied to it
     split: Split | None = None  # where the task's source fixes it
     data: Mapping[str, Any] = field(default_factory=dict)
     place: str = ""  # its file and line, for errors
+
+    def require_answer_read(self, place: str) -> None:
+        """`place` is what would give it an answer in place of an agent's work."""
+        placed = self.answer_file or self.answer_is_script or self.answer_is_diff
+        if not (placed or any(verifier.reads_answer for verifier in self.verifiers)):
+            raise RolltapError(
+                f"{place}: no verifier of task {self.task_id!r} would read an answer, since its tests see only the "
+                "workspace. Use an agent that edits files, or for a reference solution_files or solution_script."
+            )
 
     def unmet(self, sandbox: Sandbox) -> str | None:
         needs = [self.environment.unmet(sandbox) if self.environment else None, *(v.unmet() for v in self.verifiers)]

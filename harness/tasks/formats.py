@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, StrictInt
 
 from rolltap.harness.tasks.base import Split, Task
-from rolltap.harness.tasks.rows import Files, Row, Text, Texts
+from rolltap.harness.tasks.rows import Files, OneOrMore, Row, Text
 from rolltap.traces.errors import RolltapError
 from rolltap.verifiers.base import Submission
 from rolltap.verifiers.conduct import Conduct
@@ -32,15 +32,23 @@ ADDITIONS = {
 }
 """By the field of a user's own task that asks for it. Each takes the task so far and its `Row`, and gives a `Task`."""
 
+_NEEDS = {
+    "workdir": ("image",),
+    "requires": ("spec",),
+    "test_names": ("tests", "test_command"),
+    "test_report": ("tests", "test_command"),
+}
+"""The fields that mean nothing without one of these others."""
+
 
 class _Own(BaseModel):
     instruction: Text
     task_id: StrictInt | Text | None = Field(default=None, validation_alias=AliasChoices("task_id", "id"))
     files: Files = {}
     split: Annotated[Split, BeforeValidator(lambda name: str(name).strip().lower())] | None = None
-    protected: Texts = []
-    forbidden: Texts = []
-    allowed: Texts = []
+    protected: OneOrMore = []
+    forbidden: OneOrMore = []
+    allowed: OneOrMore = []
     solution: str | None = None
     solution_files: Files = {}
     solution_script: str | None = None
@@ -58,12 +66,20 @@ def task_of(row: Row) -> Task:
             f"{row.place}: a task needs an `instruction`, or the fields of HumanEval, MBPP or SWE-bench. This has "
             f"{', '.join(row.data)[:200] or 'none'}. To use one of those, set tasks.columns.instruction to its name."
         )
-    task: Task = reader(name)(row)
+    try:
+        task: Task = reader(name)(row)
+    except RecursionError:
+        raise RolltapError(f"{row.place}: its code is nested too deeply to be read") from None
     return replace(task, data=row.data, place=row.place)
 
 
 def own_task(row: Row) -> Task:
     fields = row.fields(_Own)
+    for key, others in _NEEDS.items():
+        if row.data.get(key) and all(row.data.get(other) is None for other in others):
+            raise RolltapError(f"{row.place}: {key}: it has no effect without {' or '.join(others)}")
+    if row.data.get("asserts") and row.data.get("image"):
+        raise RolltapError(f"{row.place}: asserts: they run on rolltap's own Python, not in an image. Use `tests`.")
     reference = Submission(fields.solution_files, fields.solution, fields.solution_script)
     task = Task(
         str(row.number if fields.task_id is None else fields.task_id),

@@ -67,6 +67,13 @@ def load_tasks(settings: TaskSettings) -> Splits:
                     "Name a function, as file.py:name, or give the task tests or an expected_answer."
                 )
             tasks[index] = replace(task, verifiers=verifiers, conduct=replace(task.conduct, fails=fails))
+            if task.reference and task.reference.answer is not None:
+                tasks[index].require_answer_read(f"{task.place}: solution")
+            if settings.judge and not (settings.judge.rubric or task.data.get("rubric")):
+                raise RolltapError(
+                    f"tasks.judge.rubric: task {task.task_id!r} has no rubric ({task.place}). "
+                    "Set this, or give the task a `rubric`."
+                )
     return splits
 
 

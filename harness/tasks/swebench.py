@@ -1,6 +1,7 @@
 """SWE-bench's rows, as published: on a local clone, or on an image."""
 
 import base64
+import os
 import re
 import shlex
 import sys
@@ -12,7 +13,7 @@ from rolltap.harness.tasks.base import Environment, Task
 from rolltap.harness.tasks.images import ImageEnvironment
 from rolltap.harness.tasks.interpreter import Interpreter
 from rolltap.harness.tasks.repositories import ImageRepository, LocalRepository, Unavailable
-from rolltap.harness.tasks.rows import Row, Text, Texts
+from rolltap.harness.tasks.rows import OneOrMore, Row, Text, Texts
 from rolltap.traces.errors import RolltapError
 from rolltap.verifiers.base import Submission, Verifier
 from rolltap.verifiers.conduct import Conduct
@@ -34,7 +35,7 @@ _PROGRESS = re.compile(r"\[\s*\d*%?\]?")  # a few rows list a progress mark, suc
 
 class _Instance(BaseModel):
     instance_id: Text
-    repo: Text
+    repo: Text = Field(max_length=4096)
     base_commit: str = Field(pattern=r"^\w[\w./~^-]*$")
     problem_statement: str = Field(min_length=1)
     patch: str = ""
@@ -42,7 +43,7 @@ class _Instance(BaseModel):
     FAIL_TO_PASS: Texts = Field(min_length=1)
     PASS_TO_PASS: Texts = []
     image: str = Field(default="", validation_alias=AliasChoices("image", "image_name"))
-    allowed: Texts = []
+    allowed: OneOrMore = []
 
 
 def swebench_task(row: Row) -> Task:
@@ -66,6 +67,7 @@ def swebench_task(row: Row) -> Task:
         environment=Unavailable(unknown) if unknown else environment,
         conduct=Conduct(allowed=tuple(fields.allowed)),  # nothing is protected: a fix often changes what tests expect
         reference=Submission(script=script) if fields.patch.strip() else None,
+        answer_is_diff=True,
     )
 
 
@@ -74,7 +76,7 @@ def _environment(fields: _Instance, row: Row, python: Interpreter | None) -> Env
     clones, repo = row.settings.repositories, fields.repo
     places = [clones / name for name in (repo, repo.replace("/", "__"), Path(repo).name)] if clones else []
     for place in (*places, row.folder / repo):
-        if (place / ".git").exists() or (place / "HEAD").is_file():
+        if os.path.exists(place / ".git") or os.path.isfile(place / "HEAD"):  # unlike Path's, these take any name
             return LocalRepository(place.resolve(), fields.base_commit, python)
     if not fields.image and (clones or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", repo)):
         return Unavailable(f"there is no clone of {repo} at {places[0] if places else row.folder / repo}")

@@ -93,6 +93,17 @@ async def test_it_fails_before_its_patch_and_passes_after(scorer, clones):
     assert (report.faults, report.unproven, report.cheats) == ([], None, 1)
 
 
+async def test_an_answer_is_applied_as_a_diff(sandbox, clones):
+    task = task_with(clones)
+    diff = task.data["patch"]
+    fences = "--- /dev/null\n+++ b/a.md\n@@ -0,0 +1 @@\n+```\n"
+    answers = {fences + diff: FIXED, f"```sh\nls\n```\n```diff\n{diff}\n```": FIXED, diff.replace("' '", "x"): BUGGY}
+    for answer, text in answers.items():
+        async with staged(task, sandbox) as stage:
+            await stage.submit(Submission(answer=answer))
+            assert (stage.workspace / MODULE).read_text() == text
+
+
 async def test_the_agent_has_the_base_commit_and_nothing_later(sandbox, clones):
     script = f"git status --short; git log --all --oneline | wc -l; ls tests; ls {clones} 2>/dev/null; "
     script += "git cat-file --batch-all-objects --batch | grep -acF 'split()'; python -c 'import packaging.words'"
@@ -148,6 +159,7 @@ async def test_an_image_is_named_as_published_and_loses_its_history(sandbox, clo
     "fields, cause",
     [
         ({"repo": "acme/other"}, "no clone of acme/other"),
+        ({"repo": "a" * 300}, "no clone of aaa"),
         ({"repo": "acme__words", "base_commit": "0" * 40}, "with the commit 0000"),
         ({"FAIL_TO_PASS": ["TestParse"]}, "'TestParse' is not a pytest id"),
     ],

@@ -7,6 +7,7 @@ from itertools import combinations
 
 import pytest
 
+from rolltap.harness.replies import code_in
 from rolltap.harness.tasks.load import load_tasks, read_tasks
 from rolltap.harness.tasks.settings import TaskSettings
 from rolltap.harness.tasks.shell import KINDS, shell_tasks
@@ -55,6 +56,14 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(write, form):
         (b'{"instruction": "caf\xe9"}', "not UTF-8"),
         (b'{"task_id": "h", "prompt": "", "entry_point": "f", "test": "def ("}', "test: not valid Python"),
         (b'{"task_id": 1, "text": "a", "test_list": []}', "test_list"),
+        (b'{"instruction": "a", "asserts": ["assert f(1)", "f(1) == 2"]}', "tests nothing"),
+        (b'{"instruction": "a", "asserts": ["f(1)"]}', "asserts or raises"),
+        (b'{"instruction": "a", "asserts": ["assert f(1)", "assert max([1])"]}', "uses nothing of the solution's"),
+        (b'{"instruction": "a", "asserts": ["assert f(1)"], "image": "x"}', "not in an image"),
+        (b'{"instruction": "a", "workdir": "/x"}', "workdir: it has no effect without image"),
+        (b'{"instruction": "a", "requires": "x"}', "requires: it has no effect without spec"),
+        (b'{"instruction": "a", "test_names": ["x"]}', "test_names: it has no effect without tests"),
+        pytest.param(b'{"instruction": "a", "asserts": "assert %sf"}' % (b"1+" * 50_000), "nested too", id="deep"),
     ],
 )
 def test_a_bad_task_is_named_by_its_line(write, line, said):
@@ -65,6 +74,30 @@ def test_a_bad_task_is_named_by_its_line(write, line, said):
 def test_a_task_needs_a_verifier(write):
     with pytest.raises(RolltapError, match=r"tasks\.reward: task '\d+' has no verifier"):
         load_tasks(TaskSettings(source=str(write(CLEAN))))
+
+
+@pytest.mark.parametrize(
+    ("fields", "settings", "said"),
+    [({"solution": "x"}, {}, "1: solution: no verifier"), ({}, {"judge": {"model": "m"}}, "has no rubric")],
+)
+def test_what_would_go_unused_is_refused(write, fields, settings, said):
+    path = write(json.dumps({"instruction": "a", "test_command": "true"} | fields))
+    with pytest.raises(RolltapError, match=said):
+        load_tasks(TaskSettings(source=str(path), **settings))
+
+
+def test_asserts_take_each_global_name_that_the_solution_is_to_define(write):
+    asserts = ["assert (lambda total: total)(1) == total([i for i in range(2)])", "assert max([1]) == i()"]
+    row = {"instruction": "a", "asserts": asserts, "solution": "def max(xs): ...", "protected": "[ab]/*"}
+    [task] = read_tasks(TaskSettings(source=str(write(json.dumps(row)))))
+    assert (task.verifiers[0].names, task.conduct.protected) == (("i", "max", "total"), ("[ab]/*",))
+
+
+def test_a_fence_may_be_indented_in_a_list_but_not_in_code():
+    for reply in ("1. So:\n   ```py\n   if a:\n       b\n   ```", "- ```py\n  if a:\n      b\n  ```\n- Done"):
+        assert code_in(reply, "py") == "if a:\n    b\n"
+    body = '    """As in:\n    ```\n    f(1)\n    ```\n    """\n'
+    assert code_in(body) == body
 
 
 def test_splits_do_not_depend_on_the_order_of_the_file(write):

@@ -43,6 +43,11 @@ def test_an_unknown_task_is_named_before_anything_runs(verify, tmp_path):
     assert not (tmp_path / "out.jsonl").exists()
 
 
+def test_an_answer_that_no_verifier_reads_is_refused(verify, tmp_path):
+    write_lines(tmp_path / "tasks.jsonl", [{"instruction": "a", "test_command": "true"}])
+    assert "samples.jsonl:1: no verifier of task '1'" in verify([(1, "")], ok=False)
+
+
 def test_an_empty_samples_file_is_an_error(verify):
     assert "no samples" in verify([], ok=False)
 

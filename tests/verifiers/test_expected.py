@@ -15,7 +15,8 @@ from rolltap.harness.tasks.settings import TaskSettings
 from rolltap.traces.errors import RolltapError
 from rolltap.traces.rewards import reward_of
 from rolltap.verifiers import expected_math
-from rolltap.verifiers.base import Submission
+from rolltap.verifiers.base import Attempt, Means, Submission
+from rolltap.verifiers.expected import ExpectedAnswer
 from rolltap.verifiers.expected_reading import formulas, plain_number
 
 RIGHT = ["72", "72.0", "**72**", "So 48 + 24 = 72 clips in all.", "She sold 72 clips.", "Half is 24.\n#### 72", "$72"]
@@ -111,3 +112,12 @@ def test_a_bad_expected_answer_is_named_with_its_line(tasks, bad):
 def test_any_reply_can_be_read(reply):
     for formula in formulas(reply):
         plain_number(formula)
+
+
+@pytest.mark.parametrize(
+    ("reply", "value"),
+    [("\\boxed{\\text{Paris}}", 1), ('Answer: "Paris".', 1), ('Answer: "Paris" or "Rome"', 0)],
+)
+async def test_quotes_and_text_commands_are_no_part_of_an_exact_answer(reply, value, sandbox, tmp_path):
+    verdict = await ExpectedAnswer("Paris", "exact").verify(Attempt("t", "", {}, reply, tmp_path), Means(sandbox))
+    assert verdict.score.value == value
