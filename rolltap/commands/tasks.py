@@ -4,9 +4,7 @@ from typing import Annotated
 
 from typer import Argument
 
-ConfigName = Annotated[
-    str, Argument(metavar="CONFIG", help="A TOML file, or a shipped config, such as cpu or gpu.")
-]
+ConfigName = Annotated[str, Argument(metavar="CONFIG", help="A TOML file, or a shipped config, such as cpu or gpu.")]
 Overrides = Annotated[list[str] | None, Argument(metavar="[KEY.PATH=VALUE]...", help="Override any setting.")]
 
 

@@ -1,6 +1,7 @@
 """What a judge is shown, and how its reply is read."""
 
 import hashlib
+import os
 import re
 from collections.abc import Sequence
 from itertools import takewhile
@@ -74,7 +75,7 @@ def _alike(old: list[str], new: list[str]) -> int:
 
 
 def _is_folder(attempt: Attempt, path: str) -> bool:
-    return not (place := attempt.workspace / path).is_symlink() and place.is_dir()
+    return not os.path.islink(place := attempt.workspace / path) and os.path.isdir(place)  # these never raise
 
 
 def _change(attempt: Attempt, path: str, limit: int) -> str:
