@@ -6,7 +6,6 @@ import random
 import secrets
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import ClassVar
 
 from msgspec.structs import replace
 
@@ -25,7 +24,6 @@ LONGEST_WAIT = 60.0
 class Judge(Verifier):
     name = "judge"
     tier: Tier = "judge"
-    reads_workspace: ClassVar[bool] = True
 
     def __init__(self, settings: JudgeSettings) -> None:
         self._settings = settings
