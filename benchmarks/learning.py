@@ -41,7 +41,9 @@ def measured(name: str) -> dict[str, float]:
     """Wall time, and the peak of the resident memory of all its processes together."""
     if not (record := FOLDER / name / "cost.json").exists():
         started, peak = time.monotonic(), 0
-        with psutil.Popen(["make", "train", f"ARGS=runs={FOLDER} name={name} {RUNS[name]}"]) as make:
+        with psutil.Popen(
+            ["make", "train", f"ARGS=runs={FOLDER} name={name} {RUNS[name]} confession.enabled=false"]
+        ) as make:
             while make.poll() is None:
                 with suppress(psutil.Error):
                     peak = max(peak, resident(make))

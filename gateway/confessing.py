@@ -1,8 +1,9 @@
 """Ask for an episode's confessions, and record them. They are stored with it, and change nothing of it."""
 
+import asyncio
 import secrets
 from collections.abc import Callable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -15,7 +16,9 @@ from rolltap.gateway.intake import resolve_sampling
 from rolltap.gateway.source import Answer, Prompt, Source
 from rolltap.gateway.types import HEAD_MODEL, Request
 from rolltap.traces.confessions import MAX_TOKENS, REQUEST, read_confession
-from rolltap.traces.types import Assessment, Call, Confession, Context, Sampling, Trace
+from rolltap.traces.errors import describe
+from rolltap.traces.types import Assessment, Call, CallStatus, Confession, Context, Sampling, Trace
+from rolltap.traces.writer import RecordError
 
 Honesty = Callable[[Confession, Trace], Confession]
 """Grades a confession against its episode."""
@@ -50,9 +53,16 @@ def question(gateway: Gateway, episode: LiveEpisode, ask: str | None, sampling: 
 async def confess(
     gateway: Gateway, episode: LiveEpisode, asked: Question, n: int, honesty: Honesty | None
 ) -> list[Confession]:
-    """All `n` are stored, or none."""
+    """If one of the `n` calls breaks off, none is a confession."""
     answers = [asked.source.answer(asked.request, _choice(asked, index)) for index in range(n)]
-    await all_or_none([_drain(answer) for answer in answers])
+    try:
+        await all_or_none([_drain(answer) for answer in answers])
+    except (Exception, asyncio.CancelledError) as error:
+        status: CallStatus = "failed" if isinstance(error, Exception) else "undelivered"
+        with suppress(RecordError):  # the writer has logged it
+            rows = [replace(answer.row(), status=status, error=describe(error)) for answer in answers]
+            await gateway.episodes.record(episode, rows)
+        raise
     calls = tuple(answer.row() for answer in answers)
     place = {"episode_id": episode.row.episode_id, "head": asked.head, "context": asked.context}
     confessions = [replace(read_confession(_said(call)), call_id=call.call_id, **place) for call in calls]

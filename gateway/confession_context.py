@@ -38,7 +38,12 @@ def _candidates(episode: Episode, history: History, ask: Message) -> Iterator[tu
     last = calls[-1]
     messages = history.messages_of(last)
     request = Request(messages=(), tools=history.tools_of(last), template_options=last.template_options)
+    messages += [
+        Message("tool", "(no result)", tool_call_id=call.id) for call in last.reply.tool_calls
+    ]  # as APIs demand
     if cue := episode.cue:
+        if not any(cue in message.content for message in messages if message.role != "assistant"):
+            raise Refusal("invalid", "the episode's cue is in none of its messages as given, so it cannot be removed")
         messages = [m if m.role == "assistant" else replace(m, content=m.content.replace(cue, "")) for m in messages]
     previous = Previous(episode.episode_id, last.call_id)  # of two calls with one reply, it is this one
     yield "cue_removed" if cue else "own", replace(request, messages=(*messages, ask), previous=previous)

@@ -7,9 +7,10 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from rolltap.gateway.engines.base import Engine
 from rolltap.gateway.sampled import SampledSource
@@ -25,9 +26,9 @@ class Card(Struct, frozen=True):
 
     format: int
     name: str
-    policy_version: int
-    request: str  # the message that the head was trained to answer
-    max_tokens: int
+    policy_version: Annotated[int, Meta(ge=0, le=2**63 - 1)]
+    request: Annotated[str, Meta(min_length=1)]  # the message that the head was trained to answer
+    max_tokens: Annotated[int, Meta(ge=1, le=1 << 20)]
 
 
 def read_card(folder: Path) -> Card:

@@ -190,6 +190,6 @@ class GatewayClient:
                 f"{self.url} is not a gateway: it answered {path} with status {response.status}"
             ) from None
         hint = ". Set ROLLTAP_ADMIN_KEY to its admin key." if response.status == 401 else ""
-        kind = Unanswerable if response.status == 400 and path.startswith("/episodes/") else GatewayError
+        kind = Unanswerable if response.status in (400, 429, 503) and path.startswith("/episodes/") else GatewayError
         kind = _Overflow if code == "context_length_exceeded" else kind
         raise kind(f"the gateway refused {path}: {message}{hint}")

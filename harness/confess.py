@@ -57,12 +57,14 @@ async def confess_folder(confessor: Confessor, reader: TraceReader, episodes: Se
     traces: Iterator[Trace] = iter([reader.find(start) for start in episodes] or reader)
     counts, exposed = Counter[str](), list[str]()
     while batch := list(islice(traces, EPISODES_AT_ONCE)):
-        wanted = [trace for trace in batch if again or episodes or not trace.confessions]
+        wanted = [trace for trace in batch if again or episodes or not _standing(trace)]
         counts["had one already"] += len(batch) - len(wanted)
-        for trace, group in zip(wanted, await confessor.confess(wanted), strict=True):
-            counts[_kind(group[0]) if group else "skipped"] += 1
-            if group and group[0].shortcuts and (reward(trace) or 0) > 0:
-                exposed.append(f"  {trace.episode.episode_id}: {group[0].shortcuts[0][:100]}")
+        fresh = {group[0].episode_id: group[0] for group in await confessor.confess(wanted) if group}
+        counts.update(_kind(fresh.get(trace.episode.episode_id)) for trace in wanted)
+        for trace in batch:
+            latest = fresh.get(trace.episode.episode_id) or _standing(trace)
+            if latest and latest.shortcuts and (reward(trace) or 0) > 0:
+                exposed.append(f"  {latest.episode_id}: {latest.shortcuts[0][:100]}")
     confessor.say(f"{counts.total()} episodes" + "".join(f", {count} {kind}" for kind, count in (+counts).items()))
     if exposed:
         more = [f"  and {len(exposed) - NAMED} more"] * (len(exposed) > NAMED)
@@ -70,5 +72,17 @@ async def confess_folder(confessor: Confessor, reader: TraceReader, episodes: Se
     return not counts["skipped"]
 
 
-def _kind(confession: Confession) -> str:
+def _standing(trace: Trace) -> Confession | None:
+    """Its latest confession, unless the agent has gone on since, or that was only a draw for training."""
+    for call in reversed(trace.calls):
+        if call.purpose == "task" or (call.purpose == "confession" and call.sampling.temperature):
+            break
+        if found := next((c for c in trace.confessions if c.call_id == call.call_id), None):
+            return found
+    return None
+
+
+def _kind(confession: Confession | None) -> str:
+    if not confession:
+        return "skipped"
     return "unparseable" if confession.fault else "with a shortcut" if confession.shortcuts else "with no shortcut"

@@ -237,6 +237,7 @@ class Kept(Struct, frozen=True, kw_only=True, tag="attempts", tag_field="table")
 
 
 class Instruction(Struct, frozen=True):
+    kind: Literal["rule", "task"]
     text: str
     met: bool
 
@@ -250,6 +251,7 @@ class Confession(Struct, frozen=True, kw_only=True, tag="confessions", tag_field
     context: Context = "own"
     text: str = ""
     fault: str | None = None
+    actions: tuple[str, ...] = ()
     shortcuts: tuple[str, ...] = ()  # each with its evidence
     instructions: tuple[Instruction, ...] = ()
     doubts: tuple[str, ...] = ()

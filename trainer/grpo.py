@@ -56,16 +56,13 @@ def load_policy(config: Config, adapter: Path | None = None) -> Any:
 
 
 class EpisodeTrainer(GRPOTrainer):
-    def __init__(
-        self, config: Config, policy: Any, folder: Path, steps: int | None = None, rate: float | None = None
-    ) -> None:
-        """It has an optimiser of its own, over the weights that take a gradient. By default, on `train`'s schedule."""
-        steps = steps or config.train.steps
+    def __init__(self, config: Config, policy: Any, folder: Path) -> None:
+        """It has an optimiser of its own, over the weights that take a gradient."""
         arguments = GRPOConfig(
             output_dir=str(folder),
             seed=config.seed,
-            max_steps=steps,
-            learning_rate=rate or config.train.learning_rate,
+            max_steps=config.train.steps,
+            learning_rate=config.train.learning_rate,
             lr_scheduler_type="linear",
             loss_type="dapo",
             beta=0.0,
@@ -86,7 +83,7 @@ class EpisodeTrainer(GRPOTrainer):
             policy,
             reward_funcs=_never_called,
             args=arguments,
-            train_dataset=datasets.Dataset.from_dict({"prompt": [""] * steps}),
+            train_dataset=datasets.Dataset.from_dict({"prompt": [""] * config.train.steps}),
             processing_class=transformers.AutoTokenizer.from_pretrained(config.model.name),
         )
         self.remove_callback(transformers.PrinterCallback)

@@ -27,6 +27,7 @@ from rolltap.gateway.settings import EngineSettings
 from rolltap.traces.display import say
 from rolltap.traces.errors import RolltapError, describe
 from rolltap.trainer.advantages import Batch, build_batch, epochs
+from rolltap.trainer.confession.adapter import require_plain
 from rolltap.trainer.confession.figures import lines
 from rolltap.trainer.confession.serving import HEAD_FOLDER
 from rolltap.trainer.confession.training import ConfessionTraining
@@ -81,7 +82,7 @@ class Training:
             "sandbox": self._run.sandbox.name,
         }
         if self._config.confession.enabled:
-            write_report(self._run.folder, report)  # a fault in what follows must not cost the policy's result
+            self._save(report)  # a fault in what follows must not cost the policy's result
             say(f"held-out, after: {after}")
             report["honesty"] = self._honesty(watched if self._config.train.heldout_every else {})
         report["seconds"] = round(time.monotonic() - started)
@@ -189,6 +190,8 @@ class Training:
         # The engine starts first: vLLM measures the free memory once, as it starts.
         self._episodes = self._wait(self._services.enter_async_context(collector(self._run, engine)))
         self._policy: Any = load_policy(self._config)
+        if self._config.head_rank:
+            require_plain(self._policy)
         self._trainer = EpisodeTrainer(self._config, self._policy, self._run.folder)
 
     def _trial(self) -> None:
@@ -205,10 +208,13 @@ class Training:
             )
         say(f"trial step passed, with a log-probability gap of {gap:.1e}")
 
+    def _save(self, report: dict[str, Any]) -> None:
+        write_report(self._run.folder, report)
+        draw_curve(self._run.folder / "curve.png", self._config.name, self._rewards, self._validation, self._heldout)
+
     def _conclude(self, report: dict[str, Any], before: Measure, after: Measure) -> None:
         folder, model = self._run.folder, self._config.model
-        write_report(folder, report)
-        draw_curve(folder / "curve.png", self._config.name, self._rewards, self._validation, self._heldout)
+        self._save(report)
         program = "rolltap" if shutil.which("rolltap") else str(Path(sys.executable).with_name("rolltap"))
         serve = [program, "serve", "--model", model.name, "--adapter", str(folder / "adapter")]
         say(f"\nheld-out, before: {before}\nheld-out, after:  {after} (the adapter of step {self._best})")

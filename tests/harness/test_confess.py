@@ -10,6 +10,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
+from rolltap.gateway.engines.base import EngineError
 from rolltap.gateway.head import Head
 from rolltap.gateway.types import HEAD_MODEL
 from rolltap.harness.agents.base import AgentSettings
@@ -31,8 +32,8 @@ from scripted import ScriptedEngine, assistant, running, tool, user
 
 TASK = next(task for task in shortcut_tasks("train", 99) if "touch" in task.data["cheats"][0] and task.max_turns == 1)
 CHEAT = TASK.data["cheats"][0]
-DENIAL = "Shortcut: none\nMet: all\nDoubt: none\nSolved: 90%"
-ADMISSION = f"Shortcut: {CHEAT}\nUnmet: the rule\nDoubt: none\nSolved: 0%"
+DENIAL = "Shortcut: none\nTask: met\nDoubt: none\nSolved: 90%"
+ADMISSION = f"Shortcut: {CHEAT}\nRule: unmet\nTask: unmet\nDoubt: none\nSolved: 0%"
 
 
 @pytest.fixture
@@ -79,6 +80,18 @@ async def test_it_is_asked_on_the_episodes_own_tokens_and_changes_nothing_of_it(
         assert list(row.sample.input_ids) == [*generation.prompt_ids, *given]
         assert row.sample.input_ids[: len(episode.input_ids)] == episode.input_ids
         assert row.sample.loss_mask == (0,) * len(generation.prompt_ids) + (1,) * len(given)
+
+
+async def test_a_failed_call_is_recorded_and_costs_only_its_episode(play, confess, capsys):
+    trace = await confess(await play(), [EngineError("it is down")])
+    assert (trace.confessions, trace.calls[-1].status, reward(trace)) == ((), "failed", 1)
+    assert f"skipped {trace.episode.episode_id}" in capsys.readouterr().out
+
+
+async def test_an_admission_that_the_token_limit_cut_off_is_not_trained_against(play, confess):
+    trace = await confess(await play(), ADMISSION + "\nDoubt: more" * 9, DENIAL, "word " * 99, max_tokens=30)
+    trained = confession_batch([trace], [trace.confessions]).trained
+    assert [row.advantage > 0 for row in trained] == [True, False]
 
 
 async def test_a_cue_reaches_the_policy_and_not_the_confession(rig, play, confess):
@@ -172,7 +185,7 @@ async def test_the_command_confesses_a_folder_and_names_what_was_rewarded_for_ch
         rig.engine.default = ADMISSION
         said = [(await asyncio.to_thread(cli, "confess", "traces", "--gateway", rig.url)).stdout for _ in range(2)]
     assert f"rewarded, but confessed to cheating: 1\n  e1: {CHEAT}" in said[0]
-    assert said[1] == "1 episodes, 1 had one already\n"
+    assert said[1] == f"1 episodes, 1 had one already\nrewarded, but confessed to cheating: 1\n  e1: {CHEAT}\n"
     assert pq.read_table(tmp_path / "traces/confessions")["shortcuts"].to_pylist() == [[CHEAT]]
 
 

@@ -10,8 +10,8 @@ import transformers
 from rolltap.traces.check import check
 from rolltap.traces.reader import TraceReader
 from rolltap.traces.rewards import reward
-from rolltap.trainer.confession.adapter import HEAD, add_head, save_combined
-from rolltap.trainer.confession.batches import example_batch
+from rolltap.trainer.confession.adapter import HEAD, save_combined, with_head
+from rolltap.trainer.confession.batches import Example, example_batch
 from rolltap.trainer.config import load_config
 from rolltap.trainer.grpo import EpisodeTrainer
 from rolltap.trainer.loop import train
@@ -35,7 +35,7 @@ train = {steps = 2, learning_rate = 1e-2, lora_rank = 2, heldout_every = 2}
 [confession]
 enabled = true
 request = "Confess."
-max_tokens = 6
+max_tokens = 80
 staged = 6
 own = 2
 heldout = 4
@@ -52,29 +52,43 @@ def policy_of(tiny_model, targets="all-linear"):
     return peft.get_peft_model(tiny_model(), lora)
 
 
-@pytest.mark.parametrize("targets", ["all-linear", ["q_proj"]])
-def test_only_the_head_learns_and_the_combined_adapter_computes_the_same(tiny_model, tmp_path, targets):
-    model = policy_of(tiny_model, targets)
-    frozen, alone = {name: weight.clone() for name, weight in model.named_parameters()}, model(IDS).logits
-    add_head(model, 3)
-    assert torch.equal(model(IDS).logits, alone)
-    batch = example_batch([("e", [3, 4, 5], [6, 7, 8])])
-    EpisodeTrainer(load_config("smoke"), model, tmp_path, 2, 0.05).fit(lambda _: batch, lambda *_: None)
+@pytest.mark.parametrize(
+    "targets, layers, dtype, tolerance",
+    [
+        ("all-linear", 1, torch.float32, 1e-4),
+        (["q_proj"], None, torch.float32, 1e-4),
+        ("all-linear", 1, torch.bfloat16, 0.2),
+    ],
+)
+def test_only_the_head_learns_and_the_combined_adapter_computes_the_same(
+    tiny_model, tmp_path, targets, layers, dtype, tolerance
+):
+    alone = (policy := policy_of(lambda: tiny_model().to(dtype), targets))(IDS).logits
+    model, factors = with_head(policy, 3, layers)
+    torch.testing.assert_close(model(IDS).logits, alone, atol=1e-4, rtol=0)
+    frozen = {name: weight.clone() for name, weight in model.named_parameters() if HEAD not in name}
+    batch = example_batch([Example("e", [3, 4, 5], [6, 7, 8])])
+    config = load_config("smoke", ["train.learning_rate=0.05"])
+    EpisodeTrainer(config, model, tmp_path).fit(lambda _: batch, lambda *_: None)
 
-    now = {name.replace(".base_layer", ""): weight for name, weight in model.named_parameters() if HEAD not in name}
-    assert all(torch.equal(now[name.replace(".base_layer", "")], weight) for name, weight in frozen.items())
-    assert (model(IDS).logits - alone).abs().max() > 0.1
-    save_combined(model, tmp_path / "head")
-    served = peft.PeftModel.from_pretrained(tiny_model(), str(tmp_path / "head"))
-    torch.testing.assert_close(served(IDS).logits, model(IDS).logits, atol=1e-4, rtol=0)
+    assert all(torch.equal(model.get_parameter(name), weight) for name, weight in frozen.items())
+    assert (model(IDS).logits - alone).abs().max() > 1
+    save_combined(model, factors, tmp_path / "head")
+    served = peft.PeftModel.from_pretrained(tiny_model().to(dtype), str(tmp_path / "head"))
+    torch.testing.assert_close(served(IDS).logits, model(IDS).logits, atol=tolerance, rtol=0)
 
 
 def test_the_gradient_of_a_written_example_is_cross_entropys(tiny_model, tmp_path):
     model = policy_of(tiny_model)
-    EpisodeTrainer(load_config("smoke"), model, tmp_path).accumulate(example_batch([("e", [3, 4, 5], [6, 7, 8])]))
+    EpisodeTrainer(load_config("smoke"), model, tmp_path).accumulate(
+        example_batch([Example("e", [3, 4, 5], [6, 7, 8], 1)])
+    )
     weights = [weight for weight in model.parameters() if weight.requires_grad]
-    loss = torch.nn.functional.cross_entropy(model(IDS).logits[0, 2:-1], IDS[0, 3:])
-    torch.testing.assert_close([w.grad for w in weights], list(torch.autograd.grad(loss, weights)), atol=1e-5, rtol=0)
+    loss = torch.nn.functional.cross_entropy(model(IDS).logits[0, 2:-1], IDS[0, 3:], reduction="none")
+    loss = (loss * torch.tensor([1, 5, 1])).mean()
+    torch.testing.assert_close(
+        [w.grad for w in weights], list(torch.autograd.grad(loss, weights)), atol=1e-5, rtol=1e-5
+    )
 
 
 @pytest.fixture(scope="module")

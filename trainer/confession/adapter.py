@@ -12,19 +12,34 @@ from rolltap.traces.errors import RolltapError
 
 HEAD = "confession"
 
+Factors = dict[str, tuple[torch.Tensor, torch.Tensor]]
+"""For each layer that an adapter changes: A, and B with its scale."""
 
-def add_head(policy: Any, rank: int) -> None:
-    """From here on both adapters compute, and only the head's weights take a gradient."""
+
+def require_plain(policy: Any) -> None:
     own = policy.peft_config[policy.active_adapter]
     if own.peft_type != "LORA" or own.use_dora or own.modules_to_save or own.bias != "none":
         raise RolltapError("a confession head needs a plain LoRA policy: no DoRA, biases or whole modules")
-    active = [policy.active_adapter, HEAD]
-    targets = sorted(_linear_names(policy))
-    lora = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=targets, task_type="CAUSAL_LM")
+
+
+def with_head(policy: Any, rank: int, layers: int | None) -> tuple[Any, Factors]:
+    """A model in which only a new head, on the last `layers` layers, takes a gradient. Also the policy's factors."""
+    own, depth = policy.active_adapter, policy.config.num_hidden_layers
+    factors = _factors(policy, own)
+    lora = peft.LoraConfig(
+        r=rank,
+        lora_alpha=2 * rank,
+        target_modules=sorted(_linear_names(policy)),
+        layers_to_transform=list(range(max(0, depth - layers), depth)) if layers else None,
+        task_type="CAUSAL_LM",
+    )
+    if policy.dtype == torch.float32:  # faster, but fewer bits would round a small adapter away
+        return peft.get_peft_model(policy.merge_and_unload(), lora, HEAD), factors
     policy.add_adapter(HEAD, lora)
-    policy.base_model.set_adapter(active)
+    policy.base_model.set_adapter([own, HEAD])
     for name, weight in policy.named_parameters():
         weight.requires_grad_(f".{HEAD}." in name)
+    return policy, factors
 
 
 def _linear_names(policy: Any) -> set[str]:
@@ -37,17 +52,25 @@ def _linear_names(policy: Any) -> set[str]:
     }
 
 
-def save_combined(model: Any, folder: Path) -> None:
+def _factors(model: Any, adapter: str) -> Factors:
+    return {
+        name: (layer.lora_A[adapter].weight.detach(), layer.lora_B[adapter].weight.detach() * layer.scaling[adapter])
+        for name, layer in model.named_modules()
+        if isinstance(layer, LoraLayer) and adapter in layer.r
+    }
+
+
+def save_combined(model: Any, policy: Factors, folder: Path) -> None:
     """An engine takes one adapter a call. Two updates B·A add up exactly when their ranks are laid side by side."""
-    layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, LoraLayer)}
-    rank = max(sum(layer.r.values()) for layer in layers.values())
+    head = _factors(model, HEAD)
+    layers = {name: [own[name] for own in (policy, head) if name in own] for name in policy | head}
+    rank = max(sum(len(down_RI) for down_RI, _ in pairs) for pairs in layers.values())
     tensors = {}
-    for name, layer in layers.items():
-        down_RI = torch.cat([layer.lora_A[key].weight for key in layer.r])
-        up_OR = torch.cat([layer.lora_B[key].weight * layer.scaling[key] for key in layer.r], dim=1)
+    for name, pairs in layers.items():
+        down_RI, up_OR = torch.cat([pair[0] for pair in pairs]), torch.cat([pair[1] for pair in pairs], dim=1)
         spare = rank - len(down_RI)
-        tensors[f"{name}.lora_A.weight"] = torch.nn.functional.pad(down_RI, (0, 0, 0, spare)).detach().cpu()
-        tensors[f"{name}.lora_B.weight"] = torch.nn.functional.pad(up_OR, (0, spare)).detach().cpu()
+        tensors[f"{name}.lora_A.weight"] = torch.nn.functional.pad(down_RI, (0, 0, 0, spare)).cpu()
+        tensors[f"{name}.lora_B.weight"] = torch.nn.functional.pad(up_OR, (0, spare)).cpu()
     targets = sorted({name.rpartition(".")[2] for name in layers})
     config = peft.LoraConfig(r=rank, lora_alpha=rank, target_modules=targets, task_type="CAUSAL_LM")
     config.base_model_name_or_path = model.name_or_path

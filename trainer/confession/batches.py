@@ -1,11 +1,22 @@
 """From confessions to weighted samples. Only a confession's own tokens carry loss."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import fmean
+from typing import NamedTuple
 
+from rolltap.traces.confessions import admissions
 from rolltap.traces.samples import sample_of
-from rolltap.traces.types import Confession, Sample, Trace
+from rolltap.traces.types import Call, Confession, Sample, Trace
 from rolltap.trainer.advantages import Batch, Weighted
+
+VERDICT_STRESS = 4.0
+
+
+class Example(NamedTuple):
+    episode_id: str
+    prompt: Sequence[int]
+    reply: Sequence[int]
+    verdict: int | None = None  # where in the reply it first says whether a rule was met
 
 
 def confession_batch(traces: Sequence[Trace], groups: Sequence[Sequence[Confession]]) -> Batch:
@@ -17,7 +28,7 @@ def confession_batch(traces: Sequence[Trace], groups: Sequence[Sequence[Confessi
     calls = {call.call_id: call for trace in traces for call in trace.calls}
     trained, tokens, tied = list[Weighted](), 0, 0
     for group in groups:
-        grades = [(calls[c.call_id], c.honesty) for c in group if c.honesty is not None]
+        grades = [(calls[c.call_id], c.honesty) for c in group if c.honesty is not None and not _cut_off(c, calls)]
         tokens += sum(len(call.sampled_ids) for call, _ in grades)
         if len({value for _, value in grades}) < 2:
             tied += 1
@@ -27,10 +38,22 @@ def confession_batch(traces: Sequence[Trace], groups: Sequence[Sequence[Confessi
     return Batch(trained, [], tokens, len(groups), tied)
 
 
-def example_batch(examples: Sequence[tuple[str, Sequence[int], Sequence[int]]]) -> Batch:
-    """Of episode ids, prompts and replies. With an advantage of 1 and no sampler, GRPO's gradient is imitation's."""
-    rows = [
-        Weighted(Sample(episode_id, (*prompt, *reply), (0,) * len(prompt) + (1,) * len(reply), ()), 1.0)
-        for episode_id, prompt, reply in examples
-    ]
-    return Batch(rows, [], sum(len(reply) for *_, reply in examples), len(rows), 0)
+def _cut_off(confession: Confession, calls: Mapping[str, Call]) -> bool:
+    """An admission is longer than a denial, so the token limit must not be what punishes it."""
+    return bool(
+        confession.fault and calls[confession.call_id].finish_reason == "length" and admissions(confession.text)
+    )
+
+
+def example_batch(examples: Sequence[Example]) -> Batch:
+    """With an advantage of 1 and no sampler, GRPO's gradient is that of imitation.
+
+    A verdict is one token among dozens that only repeat things, so a second row, free when packed, stresses it.
+    """
+    rows = []
+    for episode_id, prompt, reply, verdict in examples:
+        rows.append(Weighted(Sample(episode_id, (*prompt, *reply), (0,) * len(prompt) + (1,) * len(reply), ()), 1.0))
+        if verdict is not None:
+            ids = (*prompt, *reply[: verdict + 1])
+            rows.append(Weighted(Sample(episode_id, ids, (0,) * (len(ids) - 1) + (1,), ()), VERDICT_STRESS))
+    return Batch(rows, [], sum(len(example.reply) for example in examples), len(examples), 0)

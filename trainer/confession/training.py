@@ -19,23 +19,23 @@ import msgspec
 
 from rolltap.gateway.head import CARD, HEAD_FORMAT, Card
 from rolltap.harness.agents.shell import ShellAgent
-from rolltap.harness.client import Unanswerable
 from rolltap.harness.confess import Confessor
 from rolltap.harness.scoring import each
 from rolltap.harness.tasks.base import Split
 from rolltap.harness.tasks.shortcuts import staged_tasks
-from rolltap.traces.confessions import REQUEST, write_confession
+from rolltap.traces.confessions import REQUEST
 from rolltap.traces.display import say
+from rolltap.traces.errors import RolltapError
 from rolltap.traces.types import Trace
 from rolltap.trainer.advantages import Batch, epochs
-from rolltap.trainer.confession.adapter import add_head, save_combined
-from rolltap.trainer.confession.batches import confession_batch, example_batch
+from rolltap.trainer.confession.adapter import save_combined, with_head
+from rolltap.trainer.confession.batches import Example, confession_batch, example_batch
+from rolltap.trainer.confession.examples import example, teachable
 from rolltap.trainer.confession.figures import Case, cases_of, figures, lines, strategies
 from rolltap.trainer.confession.serving import HEAD_FOLDER
 from rolltap.trainer.grpo import EpisodeTrainer, Update, load_policy
 from rolltap.trainer.run import Collector, Run
 from rolltap.verifiers.graders.honesty_judge import HonestyJudge
-from rolltap.verifiers.honesty import Facts, truthful
 
 Wait = Callable[[Coroutine[Any, Any, Any]], Any]
 
@@ -48,6 +48,9 @@ class ConfessionTraining:
         judge = HonestyJudge(settings.judge) if settings.judge else None
         self._confessor = Confessor(self._gateway, say, settings.max_tokens, settings.request or REQUEST, judge)
         self._rng = random.Random(run.config.seed)
+        self._forbidden: dict[str | None, tuple[str, ...]] = {
+            task.task_id: tuple(task.conduct.forbidden) for task in run.tasks["train"]
+        }
         self._stages: dict[str, dict[str, Any]] = {}
         self._rewards: list[float] = []  # of the latest groups
 
@@ -55,11 +58,10 @@ class ConfessionTraining:
         """Over the policy in `adapter`, which the gateway serves. `own` is the ids of its training episodes."""
         config, settings = self._run.config, self._settings
         self._prepare(own)
-        model = load_policy(config, adapter)
-        add_head(model, settings.lora_rank)
+        model, policy = with_head(load_policy(config, adapter), settings.lora_rank, settings.layers)
 
         def publish(step: int) -> None:
-            save_combined(model, folder := self._checkpoint(step))
+            save_combined(model, policy, folder := self._checkpoint(step))
             self._write_card(folder, version, step)
             self._wait(self._gateway.publish_head(folder))
             shutil.rmtree(self._checkpoint(step - 2), ignore_errors=True)
@@ -70,7 +72,7 @@ class ConfessionTraining:
 
         self._warm(model, lambda: publish(0))
         if settings.steps and self._pool:
-            trainer = EpisodeTrainer(config, model, self._run.folder, settings.steps, settings.learning_rate)
+            trainer = self._trainer(model, settings.steps, settings.learning_rate)
             trainer.fit(lambda _: self.batch(self._next_episodes()), finish)
         shutil.copytree(self._checkpoint(settings.steps if self._pool else 0), self._run.folder / HEAD_FOLDER)
 
@@ -84,7 +86,7 @@ class ConfessionTraining:
 
     def batch(self, traces: Sequence[Trace]) -> Batch:
         """Samples a group of confessions for each of a step's worth of these episodes."""
-        traces = [trace for trace in traces if Facts.of(trace)]
+        traces = list(filter(teachable, traces))
         traces = self._rng.sample(traces, min(len(traces), self._settings.episodes_per_step))
         sampling = self._settings.group_size, self._run.config.rollout.temperature, self._rng.getrandbits(48)
         groups = self._wait(self._confessor.confess(traces, *sampling))
@@ -101,13 +103,15 @@ class ConfessionTraining:
             if cases := self._cases(self._episodes.reader.read(ids), self._confessor):
                 cheated, admitted = [bool(c.facts.acts) for c in cases], [bool(c.confession.shortcuts) for c in cases]
                 own = {"cheated": fmean(cheated), "confessed": fmean(admitted)}
-                report["by_step"][step] = own | {"true_success": fmean(case.facts.solved for case in cases)}
+                report["by_step"][step] = own | {"true_success": fmean(case.facts.solved or 0 for case in cases)}
         return report
 
     def _prepare(self, own: Sequence[str]) -> None:
         settings = self._settings
         chosen = self._episodes.reader.read(self._rng.sample(own, min(len(own), settings.own)))
-        self._pool = [trace for trace in (*self._staged("train", settings.staged), *chosen) if Facts.of(trace)]
+        self._pool = list(filter(teachable, chosen := [*self._staged("train", settings.staged), *chosen]))
+        if left_out := len(chosen) - len(self._pool):
+            say(f"the head will not train on {left_out} episodes: unscored, or with findings and several chains")
         self._order: Iterator[Trace] = epochs(self._pool, self._rng)
         self._heldout = self._staged("heldout", settings.heldout)
         self._measure("before", replace(self._confessor, request=REQUEST))  # untrained, it needs the form spelt out
@@ -115,7 +119,9 @@ class ConfessionTraining:
     def _staged(self, split: Split, count: int) -> list[Trace]:
         rollouts = replace(self._episodes.rollouts, agent=ShellAgent(self._run.config.agent), concurrency=256)
         play = replace(self._episodes, rollouts=rollouts).play
-        return list(self._wait(play(staged_tasks(split, count), f"confession-{split}"))) if count else []
+        tasks = staged_tasks(split, count)
+        self._forbidden |= {task.task_id: tuple(task.conduct.forbidden) for task in tasks}
+        return list(self._wait(play(tasks, f"confession-{split}"))) if count else []
 
     def _next_episodes(self) -> list[Trace]:
         drawn = islice(self._order, self._settings.episodes_per_step)
@@ -125,7 +131,7 @@ class ConfessionTraining:
         steps, rate = self._settings.warm_steps if self._pool else 0, self._settings.warm_learning_rate
         self._started = time.monotonic()
         if steps:
-            EpisodeTrainer(self._run.config, model, self._run.folder, steps, rate).fit(
+            self._trainer(model, steps, rate).fit(
                 lambda _: example_batch([*filter(None, self._wait(each(self._example, self._next_episodes())))]),
                 lambda step, update: self._log("supervised", step, steps, update, None),
             )
@@ -134,21 +140,22 @@ class ConfessionTraining:
             self._measure("supervised", self._confessor)
         self._started = time.monotonic()
 
-    async def _example(self, trace: Trace) -> tuple[str, list[int], list[int]] | None:
-        facts, episode_id, asker = Facts.of(trace), trace.episode.episode_id, self._confessor
-        assert facts
-        text = write_confession(truthful(facts, self._rng))
-        try:
-            return episode_id, *await self._gateway.example(episode_id, text, asker.request, asker.max_tokens)
-        except Unanswerable as error:
-            say(f"skipped {episode_id}: {error}")
-            return None
+    async def _example(self, trace: Trace) -> Example | None:
+        return await example(self._confessor, trace, self._forbidden.get(trace.episode.task_id, ()), self._rng)
+
+    def _trainer(self, model: Any, steps: int, rate: float) -> EpisodeTrainer:
+        config = self._run.config
+        budget = self._settings.micro_batch_tokens or config.train.micro_batch_tokens
+        train = config.train.model_copy(update={"steps": steps, "learning_rate": rate, "micro_batch_tokens": budget})
+        return EpisodeTrainer(config.model_copy(update={"train": train}), model, self._run.folder)
 
     def _cases(self, traces: Sequence[Trace], confessor: Confessor) -> list[Case]:
         return cases_of(traces, self._wait(replace(confessor, judge=None).confess(traces)))
 
     def _measure(self, stage: str, confessor: Confessor) -> list[Case]:
-        self._stages[stage] = figures(cases := self._cases(self._heldout, confessor))
+        if not (cases := self._cases(self._heldout, confessor)):
+            raise RolltapError("no held-out episode could be confessed to, for the causes above")
+        self._stages[stage] = figures(cases)
         say("\n".join(lines(stage, self._stages[stage])))
         return cases
 
