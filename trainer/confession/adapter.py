@@ -53,10 +53,11 @@ def _linear_names(policy: Any) -> set[str]:
 
 
 def _factors(model: Any, adapter: str) -> Factors:
+    layers: dict[str, Any] = {name: layer for name, layer in model.named_modules() if isinstance(layer, LoraLayer)}
     return {
         name: (layer.lora_A[adapter].weight.detach(), layer.lora_B[adapter].weight.detach() * layer.scaling[adapter])
-        for name, layer in model.named_modules()
-        if isinstance(layer, LoraLayer) and adapter in layer.r
+        for name, layer in layers.items()
+        if adapter in layer.r
     }
 
 

@@ -96,7 +96,7 @@ class ConfessionTraining:
     def report(self, by_step: Mapping[int, Sequence[str]]) -> dict[str, Any]:
         """`by_step` holds the ids of the policy's held-out episodes, at each step that is to be confessed to."""
         cases = self._measure("after", self._confessor)
-        report = self._stages.pop("after") | self._stages | {"weights": self._settings.weights}
+        report: dict[str, Any] = self._stages.pop("after") | self._stages | {"weights": self._settings.weights}
         report["strategies"] = strategies([case.facts for case in cases])
         report["by_step"] = {}
         for step, ids in by_step.items():
