@@ -100,7 +100,7 @@ def test_any_row_comes_back_from_parquet_as_it_went_into_the_journal(tmp_path_fa
     (folder / "journal/s.journal").write_bytes(HEADER + encode_commit(rows))
     assert roll_journals(folder) == 1
     traces = TraceReader(folder).read([row.episode_id for row in rows])
-    assert [(*t.calls, *t.scores, *t.findings, t.attempt or t.episode)[0] for t in traces] == rows
+    assert [(*t.calls, *t.scores, *t.findings, *t.confessions, t.attempt or t.episode)[0] for t in traces] == rows
 
 
 async def test_other_tools_read_the_tables_and_the_export(tmp_path):
