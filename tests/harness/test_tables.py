@@ -66,7 +66,7 @@ def test_every_form_of_table_gives_the_same_tasks(read, name):
     [
         ("t.csv", as_csv() + 'd,"open', r"t\.csv:6: not valid CSV"),
         ("t.csv", as_csv() + "d,a,b,c,e", r"t\.csv:6: 5 cells, under a header of 4"),
-        ("t.csv", as_csv() + "d,Fourth.,assert f()", r"t\.csv:6: asserts: expected a list or an object"),
+        ("t.csv", as_csv() + 'd,Fourth.,"[""assert f()"', r"t\.csv:6: asserts: expected a list or an object"),
         ("t.csv", as_csv() + "d,,[]", r"t\.csv:6: a task needs an `instruction`"),
         ("t.csv", "name,question,name\n", r"t\.csv:1: two columns are named 'name'"),
         ("t.csv", "name,text\na,b", r"tasks\.columns\.instruction: .* has no column 'question', but name, text"),
