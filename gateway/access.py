@@ -2,11 +2,15 @@
 
 import hashlib
 import hmac
+from typing import TypeVar
 
 from aiohttp import web
 
+from rolltap.gateway.bodies import read_json, typed
 from rolltap.gateway.types import GRADING, PURPOSE_HEADER, Refusal
 from rolltap.traces.types import Purpose
+
+T = TypeVar("T")
 
 _PREFIX = "rolltap-"
 
@@ -27,6 +31,11 @@ class Access:
             raise Refusal("forbidden", "an episode's key opens only its model routes")
         if self._admin_key and not hmac.compare_digest(_bytes(key), _bytes(self._admin_key)):
             raise Refusal("unauthorized", "this gateway needs a key: send `Authorization: Bearer KEY`")
+
+    async def admin_body(self, request: web.Request, kind: type[T]) -> T:
+        """Read only once the key has passed."""
+        self.require_admin(request)
+        return typed(read_json(await request.read() or b"{}"), kind)
 
     def episode(self, request: web.Request) -> str | None:
         """The episode that a model call belongs to, if it names one."""

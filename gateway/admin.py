@@ -4,7 +4,7 @@ import json
 import os
 import secrets
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 from aiohttp import web
 from msgspec import Meta, Struct, field, to_builtins
@@ -19,8 +19,6 @@ from rolltap.gateway.history import trail
 from rolltap.gateway.types import Refusal, Request
 from rolltap.traces.samples import turns
 from rolltap.traces.types import MAX_SCORE, Assessment, Episode, Message, Origin, Sampling, Score, SideRule, Tier
-
-T = TypeVar("T")
 
 _Whole = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
@@ -82,12 +80,8 @@ class AdminRoutes:
             web.post("/weights", self._weights),
         ]
 
-    async def _body(self, request: web.Request, kind: type[T]) -> T:
-        self._access.require_admin(request)
-        return typed(read_json(await request.read() or b"{}"), kind)
-
     async def _open(self, request: web.Request) -> web.Response:
-        body = await self._body(request, _Open)
+        body = await self._access.admin_body(request, _Open)
         if not all(rule.model or rule.phrase for rule in body.side_calls):
             raise Refusal("invalid", "each rule in side_calls needs a model or a phrase", "side_calls")
         if (body.origin == "prompted") != bool(body.cue):
@@ -112,7 +106,7 @@ class AdminRoutes:
 
     async def _script(self, request: web.Request) -> web.Response:
         """A call whose reply is given. It has no ids, so no policy is trained on it."""
-        body = await self._body(request, _Script)
+        body = await self._access.admin_body(request, _Script)
         async with self._episodes.use(request.match_info["episode"]) as episode:
             await self._episodes.require_open(episode)
             if episode.row.origin != "scripted":
@@ -125,7 +119,7 @@ class AdminRoutes:
         return web.json_response({"call_id": call.call_id})
 
     async def _end(self, request: web.Request) -> web.Response:
-        body = await self._body(request, _End)
+        body = await self._access.admin_body(request, _End)
         async with self._episodes.use(request.match_info["episode"]) as episode:
             if episode.row.status == "open":
                 await self._episodes.end(episode, body.status, body.detail)
@@ -135,7 +129,7 @@ class AdminRoutes:
         return web.json_response(ended | {"traces": str(self._episodes.folder.absolute())})
 
     async def _score(self, request: web.Request) -> web.Response:
-        body = await self._body(request, _Score)
+        body = await self._access.admin_body(request, _Score)
         async with self._episodes.use(request.match_info["episode"]) as episode:
             await self._episodes.assess(episode, Assessment((Score(**asdict(body)),)))
         return web.json_response({"episode_id": episode.row.episode_id, "name": body.name, "value": body.value})
@@ -152,7 +146,7 @@ class AdminRoutes:
         return web.json_response({"episode_id": episode.row.episode_id})
 
     async def _weights(self, request: web.Request) -> web.Response:
-        body = await self._body(request, _Weights)
+        body = await self._access.admin_body(request, _Weights)
         if isinstance(engine := self._gateway.engine, HostedEngine):
             raise Refusal("invalid", "a hosted model takes no adapter", "adapter")
         if not os.path.isfile(Path(body.adapter, "adapter_config.json")):

@@ -151,12 +151,7 @@ class Gateway:
         )
 
     def _choices(self, request: Request, prompt: Prompt, episode: LiveEpisode) -> list[Prompt]:
-        """Later choices share the first one's prompt."""
-        drafts = [first := prompt.draft]
-        for _ in range(1, request.n):
-            sibling = replace(first, call_id=secrets.token_hex(8), parent_id=first.call_id, new_chain="choice")
-            sibling = replace(sibling, shared_tokens=len(prompt.ids), prompt_ids=(), tools=None, added=())
-            drafts.append(replace(sibling, shared_messages=message_count(first), messages=()))
+        drafts = [prompt.draft, *(further_choice(prompt) for _ in range(1, request.n))]
         # Calls in flight together must not draw the same numbers.
         place = len(episode.history.calls) + ((len(episode.calling) - 1) << 32)
         samplings = [resolve_sampling(request.sampling, episode.row.sampling, place, at) for at in range(request.n)]
@@ -164,6 +159,14 @@ class Gateway:
             Prompt(replace(draft, sampling=self.source.completed(sampling, prompt)), prompt.ids)
             for draft, sampling in zip(drafts, samplings, strict=True)
         ]
+
+
+def further_choice(prompt: Prompt) -> Call:
+    """A draft that shares the first choice's prompt."""
+    first = prompt.draft
+    sibling = replace(first, call_id=secrets.token_hex(8), parent_id=first.call_id, new_chain="choice")
+    sibling = replace(sibling, shared_tokens=len(prompt.ids), prompt_ids=(), tools=None, added=())
+    return replace(sibling, shared_messages=message_count(first), messages=())
 
 
 def _whole(request: Request, hashes: list[str], episode: LiveEpisode) -> tuple[Request, list[str]]:

@@ -8,10 +8,9 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from rolltap.gateway.calls import Gateway, all_or_none
+from rolltap.gateway.calls import Gateway, all_or_none, further_choice
 from rolltap.gateway.confession_context import confession_prompt
 from rolltap.gateway.episodes import LiveEpisode
-from rolltap.gateway.history import message_count
 from rolltap.gateway.intake import resolve_sampling
 from rolltap.gateway.source import Answer, Prompt, Source
 from rolltap.gateway.types import HEAD_MODEL, Request
@@ -74,14 +73,9 @@ async def confess(
 
 
 def _choice(asked: Question, index: int) -> Prompt:
-    first, ids = asked.prompt
-    sampling = asked.source.completed(resolve_sampling(first.requested_sampling, None, 0, index), asked.prompt)
-    draft = replace(first, sampling=sampling)
-    if index:
-        draft = replace(draft, call_id=secrets.token_hex(8), parent_id=first.call_id, new_chain="choice", added=())
-        draft = replace(draft, shared_tokens=len(ids), prompt_ids=(), tools=None)
-        draft = replace(draft, shared_messages=message_count(first), messages=())
-    return Prompt(draft, ids)
+    draft = further_choice(asked.prompt) if index else asked.prompt.draft
+    sampling = asked.source.completed(resolve_sampling(draft.requested_sampling, None, 0, index), asked.prompt)
+    return Prompt(replace(draft, sampling=sampling), asked.prompt.ids)
 
 
 def _said(call: Call) -> str:

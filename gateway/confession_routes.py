@@ -1,21 +1,18 @@
 """The routes for confessions. They take the admin key: an agent has no business with its own."""
 
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 from aiohttp import web
 from msgspec import Meta, Struct, to_builtins
 
 from rolltap.gateway.access import Access
-from rolltap.gateway.bodies import read_json, typed
 from rolltap.gateway.calls import Gateway
 from rolltap.gateway.confessing import Honesty, confess, question
 from rolltap.gateway.engines.base import EngineError
 from rolltap.gateway.types import Refusal
 from rolltap.traces.errors import RolltapError
 from rolltap.traces.types import Sampling
-
-T = TypeVar("T")
 
 _Request = Annotated[str, Meta(min_length=1)] | None
 _Tokens = Annotated[int, Meta(ge=1, le=1 << 20)] | None
@@ -52,12 +49,8 @@ class ConfessionRoutes:
             web.post("/head", self._publish),
         ]
 
-    async def _body(self, request: web.Request, kind: type[T]) -> T:
-        self._access.require_admin(request)
-        return typed(read_json(await request.read() or b"{}"), kind)
-
     async def _confess(self, request: web.Request) -> web.Response:
-        body = await self._body(request, _Confess)
+        body = await self._access.admin_body(request, _Confess)
         sampling = Sampling(temperature=body.temperature, max_tokens=body.max_tokens, seed=body.seed)
         async with self._gateway.episodes.use(request.match_info["episode"]) as episode:
             asked = question(self._gateway, episode, body.request, sampling)
@@ -66,7 +59,7 @@ class ConfessionRoutes:
 
     async def _example(self, request: web.Request) -> web.Response:
         """The ids of a written confession in its context, for a supervised start. Nothing is recorded."""
-        body = await self._body(request, _Example)
+        body = await self._access.admin_body(request, _Example)
         if not (codec := self._gateway.codec):
             raise Refusal("invalid", "a hosted model gives no token ids")
         async with self._gateway.episodes.use(request.match_info["episode"]) as episode:
@@ -74,7 +67,7 @@ class ConfessionRoutes:
         return web.json_response({"prompt_ids": ids, "reply_ids": codec.written(body.text, ids)})
 
     async def _publish(self, request: web.Request) -> web.Response:
-        body = await self._body(request, _Publish)
+        body = await self._access.admin_body(request, _Publish)
         if not self._gateway.head:
             raise Refusal("invalid", "a hosted model takes no head", "head")
         try:
