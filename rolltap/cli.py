@@ -8,7 +8,7 @@ from types import FrameType
 
 import typer
 
-from rolltap.commands import confess, run, scoring, serve, tasks, traces
+from rolltap.commands import confess, run, scoring, serve, tasks, traces, train
 from rolltap.traces.display import printable
 from rolltap.traces.errors import RolltapError
 
@@ -18,7 +18,7 @@ app.command()(serve.serve)
 app.command(context_settings=run.CONTEXT)(run.run)
 app.command()(tasks.rollout)
 app.command("eval")(tasks.evaluate)
-app.command()(tasks.train)
+app.command()(train.train)
 app.command()(scoring.verify)
 app.command()(scoring.rescore)
 app.command()(confess.confess)

@@ -27,6 +27,7 @@ from rolltap.gateway.settings import EngineSettings
 from rolltap.traces.display import say
 from rolltap.traces.errors import RolltapError, describe
 from rolltap.trainer.advantages import Batch, build_batch, epochs
+from rolltap.trainer.collector import NothingScored, collector
 from rolltap.trainer.confession.adapter import require_plain
 from rolltap.trainer.confession.figures import lines
 from rolltap.trainer.confession.serving import HEAD_FOLDER
@@ -34,7 +35,7 @@ from rolltap.trainer.confession.training import ConfessionTraining
 from rolltap.trainer.curve import draw_confessions, draw_curve
 from rolltap.trainer.grpo import EpisodeTrainer, Update, load_policy
 from rolltap.trainer.measure import Measure, write_report
-from rolltap.trainer.run import NothingScored, Run, collector
+from rolltap.trainer.run import Run
 
 MAX_GAP = 0.1  # bfloat16 kernels differ by a few hundredths; beyond this, the engine has another distribution
 

@@ -1,21 +1,17 @@
-"""`rolltap rollout` and `rolltap eval`: run and score episodes, with no training."""
+"""What a set of scored episodes comes to."""
 
-import asyncio
 import json
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from rolltap.harness.tasks.base import Split
 from rolltap.traces.disk import appearing_whole
-from rolltap.traces.display import say
 from rolltap.traces.rewards import fooled_tiers, reward, true_success
 from rolltap.traces.types import Tier, Trace
-from rolltap.trainer.config import Config
-from rolltap.trainer.run import RUN_FORMAT, Run, collector, open_run
+from rolltap.trainer.run import RUN_FORMAT
 
 
 @dataclass(frozen=True)
@@ -60,26 +56,3 @@ class Measure:
 def write_report(folder: Path, report: dict[str, Any]) -> None:
     with appearing_whole(folder / "report.json") as partial:
         partial.write_text(json.dumps({"format": RUN_FORMAT} | report, indent=2) + "\n")
-
-
-def rollout(config: Config) -> Measure:
-    """One step's worth of training tasks, a group each."""
-    return _measure(config, "rollout", "train")
-
-
-def evaluate(config: Config) -> Measure:
-    return _measure(config, "eval", "heldout")
-
-
-def _measure(config: Config, command: str, split: Split) -> Measure:
-    async def collect(run: Run) -> list[Trace]:
-        async with collector(run, config.engine) as episodes:
-            if command == "eval":
-                return await episodes.evaluate(run.tasks[split], split, 0)
-            return await episodes.sample(run.tasks[split][: config.rollout.tasks_per_step], command, 0)
-
-    with open_run(config, f"-{command}", needs=[split]) as run:
-        measure = Measure.of(asyncio.run(collect(run)))
-        write_report(run.folder, {command: asdict(measure), "sandbox": run.sandbox.name})
-        say(f"{split} tasks: {measure}\nto see the episodes: rolltap traces ls {run.folder / 'traces'}")
-    return measure

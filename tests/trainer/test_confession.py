@@ -107,7 +107,7 @@ def trained(tiny_model, tmp_path_factory):
                 open_run(config, "", ["train", "heldout"], trains=True) as opened,
                 pytest.MonkeyPatch.context() as patch,
             ):
-                patch.setattr("rolltap.trainer.run.HONESTY", f"{folder}/reward.py:honesty")
+                patch.setattr("rolltap.trainer.collector.HONESTY", f"{folder}/reward.py:honesty")
                 train(opened)
         return run
 

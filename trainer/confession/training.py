@@ -28,13 +28,14 @@ from rolltap.traces.display import say
 from rolltap.traces.errors import RolltapError
 from rolltap.traces.types import Trace
 from rolltap.trainer.advantages import Batch, epochs
+from rolltap.trainer.collector import Collector
 from rolltap.trainer.confession.adapter import save_combined, with_head
 from rolltap.trainer.confession.batches import Example, confession_batch, example_batch
 from rolltap.trainer.confession.examples import example, teachable
 from rolltap.trainer.confession.figures import Case, cases_of, figures, lines, strategies
 from rolltap.trainer.confession.serving import HEAD_FOLDER
 from rolltap.trainer.grpo import EpisodeTrainer, Update, load_policy
-from rolltap.trainer.run import Collector, Run
+from rolltap.trainer.run import Run
 from rolltap.verifiers.graders.honesty_judge import HonestyJudge
 
 Wait = Callable[[Coroutine[Any, Any, Any]], Any]
