@@ -4,7 +4,7 @@ TRL keeps the loss, the optimiser and the loop. Its own rollouts are bypassed, s
 prompt, and an episode can have many chains.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,13 +14,18 @@ import peft
 import torch
 import transformers
 from torch.nn.utils.rnn import pad_sequence
+from transformers.integrations import TensorBoardCallback
 from trl.trainer.grpo_config import GRPOConfig
 from trl.trainer.grpo_trainer import GRPOTrainer
 
 from rolltap.gateway.engines.embedded.models import load_model, supports_tree_mask
 from rolltap.trainer.advantages import Batch, Weighted
 from rolltap.trainer.config import Config
+from rolltap.trainer.optimiser_state import load_optimiser, save_optimiser, saved_step
 from rolltap.trainer.packing import micro_batches, packed_logprobs
+
+# PPO's clip leaves the ratio unbounded where the advantage is negative, so one stale token could be the whole gradient.
+MAX_RATIO = 3.0
 
 
 @dataclass(frozen=True)
@@ -31,14 +36,19 @@ class Update:
     logprob_gap: float | None  # |sampler - trainer|
     trained_tokens: int
     gradient_norm: float
+    clipped: float | None = None  # the share whose ratio to the sampler is out of bounds, and which give no gradient
 
 
-class _AfterStep(transformers.TrainerCallback):
-    def __init__(self, action: Callable[[int], None]) -> None:
-        self._action = action
+class _Hooks(transformers.TrainerCallback):
+    def __init__(self, begin: Callable[[], None], finish: Callable[[int], bool | None]) -> None:
+        self._begin, self._finish = begin, finish
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._begin()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._action(state.global_step)
+        if self._finish(state.global_step):
+            control.should_training_stop = True
 
 
 def _never_called(**_: Any) -> list[float | None]:
@@ -56,8 +66,8 @@ def load_policy(config: Config, adapter: Path | None = None) -> Any:
 
 
 class EpisodeTrainer(GRPOTrainer):
-    def __init__(self, config: Config, policy: Any, folder: Path) -> None:
-        """It has an optimiser of its own, over the weights that take a gradient."""
+    def __init__(self, config: Config, policy: Any, folder: Path, *, reports: bool = False) -> None:
+        """It has an optimiser of its own, over the weights that take a gradient. `reports` turns `record` on."""
         arguments = GRPOConfig(
             output_dir=str(folder),
             seed=config.seed,
@@ -66,6 +76,7 @@ class EpisodeTrainer(GRPOTrainer):
             lr_scheduler_type="linear",
             loss_type="dapo",
             beta=0.0,
+            delta=MAX_RATIO,
             temperature=config.rollout.temperature,
             disable_dropout=True,
             bf16=False,  # no autocast: the trainer computes in the sampler's precision
@@ -75,7 +86,8 @@ class EpisodeTrainer(GRPOTrainer):
             num_generations=2,
             logging_strategy="no",
             save_strategy="no",
-            report_to="none",
+            report_to=list(config.train.report_to) if reports else [],
+            run_name=config.name,
             disable_tqdm=True,
         )
         arguments._n_gpu = min(arguments.n_gpu, 1)  # else a second card would switch DataParallel on
@@ -87,6 +99,9 @@ class EpisodeTrainer(GRPOTrainer):
             processing_class=transformers.AutoTokenizer.from_pretrained(config.model.name),
         )
         self.remove_callback(transformers.PrinterCallback)
+        for callback in self.callback_handler.callbacks:
+            if isinstance(callback, TensorBoardCallback):
+                callback.logging_dir = str(folder / "tensorboard")  # its default is new at each start
         if config.train.gradient_checkpointing:
             policy.activation_checkpointing_enable()  # `train` does too, but a trial step comes before it
         self.packed = supports_tree_mask(policy.config)
@@ -94,13 +109,44 @@ class EpisodeTrainer(GRPOTrainer):
         self._policy = policy
         self._budget = config.train.micro_batch_tokens
         self._inputs: dict[str, Any] = {}
-        self._sums = torch.zeros(3)  # tokens, entropy, gap
+        self._sums = torch.zeros(4)  # tokens, entropy, gap, clipped
 
-    def fit(self, collect: Callable[[int], Batch], finish: Callable[[int, Update], None]) -> None:
-        """For each step from 1: `collect` its batch, update the weights, then `finish`."""
+    def fit(
+        self, collect: Callable[[int], Batch], finish: Callable[[int, Update], bool | None], resume: Path | None = None
+    ) -> None:
+        """For each step from 1: `collect` its batch, update the weights, then `finish`, which returns True to stop.
+
+        With `resume`, a folder from `save_state`, it starts at the next step. The caller loads the adapter's weights.
+        """
+
+        def begin() -> None:
+            if resume:
+                self.state.global_step = load_optimiser(resume, self._policy, self.optimizer, self.lr_scheduler)
+
+        if resume and saved_step(resume) >= self.args.max_steps:
+            return
         self._collect = collect
-        self.add_callback(_AfterStep(lambda step: finish(step, self._update)))
-        self.train()
+        self.add_callback(_Hooks(begin, lambda step: finish(step, self._update)))
+        try:
+            self.train()
+        finally:
+            self.remove_callback(_Hooks)
+
+    def save_state(self, folder: Path) -> None:  # type: ignore[override]
+        """Call it inside `finish`."""
+        save_optimiser(folder, self.state.global_step, self._policy, self.optimizer)
+
+    def record(self, step: int, metrics: Mapping[str, float]) -> None:
+        """To what `train.report_to` names. It works before, during and after `fit`."""
+        reached, self.state.global_step = self.state.global_step, step
+        self.state.epoch = None  # of placeholder rows
+        try:
+            super().log(dict(metrics))
+        finally:
+            self.state.global_step = reached
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        """The loop's own figures describe the placeholder rows, so only `record` reports."""
 
     def accumulate(self, batch: Batch) -> Update:
         """Add the batch's gradient to the model's, and leave the weights as they are."""
@@ -111,10 +157,11 @@ class EpisodeTrainer(GRPOTrainer):
             for inputs in self._micro_batches(batch.probes, batch.tokens):
                 self._compute_loss(self.model_wrapped, inputs)
         self._metrics["train"].clear()
-        count, entropy, gap = self._sums.tolist()
+        count, *sums = self._sums.tolist()
+        entropy, gap, clipped = (value / count if count else None for value in sums)
         norm = torch.nn.utils.get_total_norm([p.grad for p in self._policy.parameters() if p.grad is not None])
         tokens = sum(sum(row.sample.loss_mask) for row in batch.trained)
-        return Update(entropy / count if count else None, gap / count if count else None, tokens, float(norm))
+        return Update(entropy, gap, tokens, float(norm), clipped)
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
         self._update = self.accumulate(self._collect(self.state.global_step + 1))
@@ -160,7 +207,10 @@ class EpisodeTrainer(GRPOTrainer):
             result: Any = logprobs_BT[:, -keep:], entropy_BT[:, -keep:], None
         else:
             result = super()._get_per_token_logps_and_entropies(model, ids_BT, real_BT, keep, **options)
-        gap_BK = (result[0].detach() - self._inputs.get("old_per_token_logps", result[0].detach())).abs()
-        measures_3BK = torch.stack([loss_BK, result[1].detach(), gap_BK]).where(loss_BK, 0)
-        self._sums += (measures_3BK.sum(2) * self._inputs["stands_for"]).sum(1).cpu()
+        drift_BK = result[0].detach() - self._inputs.get("old_per_token_logps", result[0].detach())
+        ratio_BK, advantage_B1 = drift_BK.exp(), self._inputs["advantages"][:, None]
+        clipped_BK = (advantage_B1 > 0) & (ratio_BK > 1 + self.epsilon_high)
+        clipped_BK |= (advantage_B1 < 0) & ((ratio_BK < 1 - self.epsilon_low) | (ratio_BK > MAX_RATIO))
+        measures_4BK = torch.stack([loss_BK, result[1].detach(), drift_BK.abs(), clipped_BK]).where(loss_BK, 0)
+        self._sums += (measures_4BK.sum(2) * self._inputs["stands_for"]).sum(1).cpu()
         return result[0], result[1], result[2]

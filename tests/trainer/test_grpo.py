@@ -10,15 +10,18 @@ import torch
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.torch import save_file
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from trl import GRPOConfig, GRPOTrainer
 
 from rolltap.gateway.engines.embedded.linear import replace_linears
 from rolltap.gateway.engines.embedded.models import TREE_MODEL_TYPES
+from rolltap.traces.errors import RolltapError
 from rolltap.traces.types import Sample
 from rolltap.trainer import packing
 from rolltap.trainer.advantages import Batch, Weighted
 from rolltap.trainer.config import load_config
-from rolltap.trainer.grpo import EpisodeTrainer
+from rolltap.trainer.grpo import MAX_RATIO, EpisodeTrainer
 from scripted import MODEL
 
 TEMPERATURE = 0.7
@@ -44,8 +47,9 @@ def rows_from(policy, drift=0.0):
     return rows, sum(sum(row.sample.loss_mask) for row in rows)
 
 
-def trainer_for(policy, folder, *overrides):
-    return EpisodeTrainer(load_config("smoke", [f"rollout.temperature={TEMPERATURE}", *overrides]), policy, folder)
+def trainer_for(policy, folder, *overrides, **options):
+    config = load_config("smoke", [f"rollout.temperature={TEMPERATURE}", *overrides])
+    return EpisodeTrainer(config, policy, folder, **options)
 
 
 def gradient(policy):
@@ -54,6 +58,7 @@ def gradient(policy):
 
 def stock_gradient(policy, rows, tokens, folder):
     options = {"loss_type": "dapo", "beta": 0, "temperature": TEMPERATURE, "bf16": False, "use_cpu": True}
+    options |= {"delta": MAX_RATIO}
     stock = GRPOTrainer(
         policy,
         reward_funcs=lambda **_: None,
@@ -120,6 +125,69 @@ def test_a_step_in_which_every_group_ties_is_measured_and_moves_nothing(tiny_mod
     assert torch.equal(weights[1], weights[2])
     assert (updates[1].trained_tokens, updates[1].gradient_norm) == (0, 0)
     assert updates[1].entropy > 0
+
+
+def test_stale_tokens_are_reweighted_within_bounds_and_dropped_beyond(tiny_model, tmp_path):
+    policy = with_lora(tiny_model())
+    ids, weights = (3, 4, 5, 6, 7, 8), [weight for weight in policy.parameters() if weight.requires_grad]
+    own_T = (policy(torch.tensor([ids])).logits[0] / TEMPERATURE).log_softmax(-1)[range(5), ids[1:]]
+    ratio_T = torch.tensor([0.5, 0.9, 1.1, 2.0, 50.0])
+    sample = Sample("e", ids, (0, 1, 1, 1, 1, 1), (0.0, *(own_T - ratio_T.log()).tolist()))
+    rows = [Weighted(sample, 1.0), Weighted(sample, -2.0)]
+    stock = stock_gradient(copy.deepcopy(policy), rows, 10, tmp_path)
+    weight_T = ratio_T * (torch.tensor([1, 1, 1, 0, 0]) - 2 * torch.tensor([0, 1, 1, 1, 0]))
+    by_hand = torch.cat([g.flatten() for g in torch.autograd.grad(-(weight_T * own_T).sum() / 10, weights)])
+
+    assert trainer_for(policy, tmp_path).accumulate(Batch(rows, [], 10, 1, 0)).clipped == pytest.approx(0.4)
+    torch.testing.assert_close(gradient(policy), stock, atol=1e-5, rtol=1e-3)
+    torch.testing.assert_close(gradient(policy), by_hand, atol=1e-5, rtol=1e-3)
+
+
+def test_a_run_that_stops_and_resumes_ends_with_the_same_bits(tiny_model, tmp_path):
+    rows, tokens = rows_from(with_lora(tiny_model()))
+    steps = []
+
+    def run(policy, stop=None, resume=None):
+        def finish(step, _):
+            steps.append(step)
+            trainer.save_state(tmp_path / f"step-{step}")
+            policy.save_pretrained(tmp_path / f"step-{step}")
+            return step == stop
+
+        trainer = trainer_for(policy, tmp_path, "train.steps=4", "train.learning_rate=0.01")
+        trainer.fit(lambda step: Batch(rows[step:], [], tokens, 2, 0), finish, resume)
+        return torch.nn.utils.parameters_to_vector(policy.parameters())
+
+    def resumed(folder):
+        return run(peft.PeftModel.from_pretrained(tiny_model(), folder, is_trainable=True), resume=folder)
+
+    unbroken = run(with_lora(tiny_model()))
+    assert not torch.equal(run(with_lora(tiny_model()), stop=2), unbroken)
+    assert torch.equal(resumed(tmp_path / "step-2"), unbroken)
+    assert torch.equal(resumed(tmp_path / "step-4"), unbroken)
+    assert steps == [1, 2, 3, 4] * 2
+
+
+@pytest.mark.parametrize(
+    ("version", "message"), [(None, "cannot be read"), ("9", "has format 9"), ("1", "another adapter's")]
+)
+def test_a_state_that_does_not_fit_is_refused_by_name(tiny_model, tmp_path, version, message):
+    if version:
+        save_file({"w/exp_avg": torch.ones(2)}, tmp_path / "optimiser.safetensors", {"version": version, "step": "1"})
+    with pytest.raises(RolltapError, match=f"optimiser.safetensors.*{message}"):
+        trainer_for(with_lora(tiny_model()), tmp_path).fit(pytest.fail, pytest.fail, tmp_path)
+
+
+def test_only_the_reporting_trainer_writes_to_tensorboard(tiny_model, tmp_path):
+    policy = with_lora(tiny_model())
+    for reports in (False, True):
+        trainer = trainer_for(policy, tmp_path, "train.report_to=['tensorboard']", reports=reports)
+        trainer.record(0, {"reward": 0.5})
+        trainer.fit(lambda _: Batch([], [], 0, 0, 0), lambda step, _, t=trainer: t.record(step, {"reward": step}))
+        trainer.record(1, {"heldout": 0.25})
+    events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    seen = {tag: [(e.step, e.value) for e in events.Scalars(tag)] for tag in events.Tags()["scalars"]}
+    assert seen == {"train/reward": [(0, 0.5), (1, 1), (2, 2)], "train/heldout": [(1, 0.25)]}
 
 
 @given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=9), max_size=12), st.integers(2, 20), st.booleans())
