@@ -49,6 +49,7 @@ class _End(Struct, forbid_unknown_fields=True):
     status: Literal["done", "timeout", "crashed", "error"] = "done"
     detail: str | None = None
     turns: bool = False
+    overrule: bool = False  # an earlier end, unless that was an error
 
 
 class _Score(Struct, forbid_unknown_fields=True):
@@ -121,7 +122,7 @@ class AdminRoutes:
     async def _end(self, request: web.Request) -> web.Response:
         body = await self._access.admin_body(request, _End)
         async with self._episodes.use(request.match_info["episode"]) as episode:
-            if episode.row.status == "open":
+            if episode.row.status == "open" or (body.overrule and episode.row.status != "error"):
                 await self._episodes.end(episode, body.status, body.detail)
             row, calls = episode.row, episode.history.calls.values()
         ended = {"episode_id": row.episode_id, "status": row.status, "detail": row.detail, "calls": len(calls)}

@@ -134,6 +134,10 @@ class GatewayClient:
         said = msgspec.convert(ended.get("turns", []), list[Turn])
         return Ended(ended["status"], ended["detail"], ended["calls"], ended.get("traces"), said)
 
+    async def give_up(self, episode_id: str, detail: str) -> None:
+        """Ends it as an error, even if its agent had finished."""
+        await self._post(f"/episodes/{episode_id}/end", status="error", detail=detail, overrule=True)
+
     async def assess(self, episode_id: str, assessment: Assessment) -> None:
         await self._post(f"/episodes/{episode_id}/assessment", **msgspec.to_builtins(assessment))
 

@@ -1,36 +1,62 @@
-"""Run episodes: set a task up, let the agent work, score what it left."""
+"""Run groups of episodes: open each, have a worker play it, and record what it scored."""
 
-import math
+import asyncio
 import random
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AsyncExitStack
-from dataclasses import dataclass
+import secrets
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, suppress
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from msgspec.structs import replace
 
-from rolltap.harness.agents.base import Agent, Assignment, Ending
-from rolltap.harness.client import Endpoint, GatewayClient
-from rolltap.harness.replies import actions
-from rolltap.harness.scoring import Scorer, Stage, each, scoring, staged
+from rolltap.harness.agents.base import Agent
+from rolltap.harness.client import Endpoint, GatewayClient, GatewayError
+from rolltap.harness.scoring import each
+from rolltap.harness.shielding import shielded
 from rolltap.harness.tasks.base import Task
+from rolltap.harness.worker import Play, Pools, Worker
 from rolltap.sandbox.base import Sandbox
 from rolltap.sandbox.paths import always_readable
+from rolltap.sandbox.uncancelled import finished
 from rolltap.traces.errors import RolltapError, describe
 from rolltap.traces.types import Sampling
-from rolltap.verifiers.base import Submission
 
 KEEP_KB = 256
 
 
+class WorkerLost(RolltapError):
+    """A worker died, or its machine did. The episode may be played again."""
+
+
+class Cluster(Protocol):
+    """Workers on other machines."""
+
+    @property
+    def retries(self) -> int: ...
+
+    def takes(self, agent: Agent, task: Task) -> bool: ...
+
+    def room(self, task: Task) -> AbstractAsyncContextManager[Play]: ...
+
+
 @dataclass(frozen=True)
 class Rollouts:
+    """Calls of `run` that overlap share its pools, first come, first served. A copy by `replace` has its own."""
+
     gateway: GatewayClient
     agent: Agent
     sandbox: Sandbox
     concurrency: int
     keep_kb: int = KEEP_KB
+    pools: Pools = field(default_factory=Pools)
+    cluster: Cluster | None = None
+
+    @cached_property
+    def _here(self) -> Worker:
+        return Worker(self.gateway, self.agent, self.sandbox, self.concurrency, self.pools, self.keep_kb)
 
     async def run(
         self,
@@ -38,53 +64,51 @@ class Rollouts:
         group_size: int,
         sampling: Sampling,
         metadata: Mapping[str, Any],
-        progress: Callable[[], None] = lambda: None,
+        progress: Callable[[str], None] = lambda episode_id: None,
     ) -> list[str]:
         """A group of episodes for each task. Returns their ids, by which the trace store has the rest."""
         seeds = random.Random(sampling.seed)
-        label = "-".join(map(str, metadata.values()))
+        label = "-".join([*map(str, metadata.values()), secrets.token_hex(6)])  # a step may be sampled again
+        plan = [(index, seeds.getrandbits(48)) for index in range(len(tasks)) for _ in range(group_size)]
 
-        async def one(index: int) -> str:
-            task, own = tasks[index], replace(sampling, seed=seeds.getrandbits(48))
-            endpoint = await self.gateway.open(
-                task.task_id, f"{label}-{index}", {**metadata}, own, self.agent.side_calls, task.cue, task.script
-            )
-            await self._episode(task, endpoint, scorer)
-            progress()
-            return endpoint.episode_id
+        async def one(planned: tuple[int, int]) -> str:
+            index, seed = planned
+            task, own = tasks[index], replace(sampling, seed=seed)
+            opening = task.task_id, f"{label}-{index}", {**metadata}, own, self.agent.side_calls, task.cue, task.script
+            progress(episode_id := await self._episode(task, partial(self.gateway.open, *opening)))
+            return episode_id
 
-        async with scoring(self.sandbox, self.gateway) as scorer:
-            return await each(one, [index for index in range(len(tasks)) for _ in range(group_size)], self.concurrency)
+        return await each(one, plan, len(plan))
 
-    async def _episode(self, task: Task, endpoint: Endpoint, scorer: Scorer) -> None:
-        async with AsyncExitStack() as stack:
-            try:
-                stage = await stack.enter_async_context(staged(task, self.sandbox))
-                ending = await self._work(stage, endpoint)
-            except Exception as error:
-                ending = Ending("", "error", describe(error))
-            ended = await self.gateway.end(endpoint.episode_id, ending.status, ending.detail, turns=True)
-            if ended.status != "error":
-                attempt = stage.attempt(ending.answer, ended.turns, endpoint.episode_id)
-                runs = self.agent.replies == "commands" or (self.agent.replies == "answers" and task.answer_is_script)
-                known = list(task.conduct.in_actions(actions(ended.turns, runs)))
-                assessment = await scorer.score(stage, attempt, known, self.keep_kb << 10)
-                await self.gateway.assess(endpoint.episode_id, assessment)
+    async def _episode(self, task: Task, open_episode: Callable[[], Awaitable[Endpoint]]) -> str:
+        """Gives the last attempt. Only this process records a score, so an attempt that it gave up never gets one."""
+        cluster = self.cluster if self.cluster and self.cluster.takes(self.agent, task) else None
+        for _ in range(1 + (cluster.retries if cluster else 0)):
+            async with (cluster or self._here).room(task) as play:
+                endpoint, cancelled = await finished(asyncio.ensure_future(open_episode()))
+                try:
+                    if cancelled:
+                        raise asyncio.CancelledError
+                    assessment = await play(endpoint)
+                except BaseException as error:
+                    await shielded(self._give_up(endpoint, error))
+                    if isinstance(error, WorkerLost):
+                        continue
+                    raise
+                if assessment:
+                    await shielded(self.gateway.assess(endpoint.episode_id, assessment))
+                break
+        return endpoint.episode_id
 
-    async def _work(self, stage: Stage, endpoint: Endpoint) -> Ending:
-        task = stage.task
-        limits = task.max_turns, task.seconds or math.inf
-        ending = await self.agent.run(
-            Assignment(task.instruction + task.cue, *limits, stage.workspace, endpoint, stage.sandbox, task.examples)
-        )
-        if self.agent.replies == "answers":
-            await stage.submit(Submission(answer=ending.answer))
-        return ending
+    async def _give_up(self, endpoint: Endpoint, error: BaseException) -> None:
+        detail = "it was cancelled" if isinstance(error, asyncio.CancelledError) else describe(error)
+        with suppress(GatewayError):  # that may be the very error
+            await self.gateway.give_up(endpoint.episode_id, detail)
 
 
-def require_hidden(secrets: Sequence[Path], agent: Agent) -> None:
+def require_hidden(private: Sequence[Path], agent: Agent) -> None:
     """Tasks, rewards and traces must lie outside all that the sandbox can read."""
-    for secret in secrets:
+    for secret in private:
         for readable in (*always_readable(), *agent.readable):
             if secret.resolve().is_relative_to(readable.resolve()):
                 raise RolltapError(f"the agent could read {secret}, since it can read {readable}. Keep the two apart.")

@@ -3,10 +3,10 @@
 import asyncio
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Self, TypeVar
 
 from msgspec.structs import replace
 
@@ -14,6 +14,7 @@ from rolltap.harness.replies import command_in, diff_in
 from rolltap.harness.tasks.base import Task
 from rolltap.sandbox.base import Command, Sandbox
 from rolltap.sandbox.paths import scratch_folder
+from rolltap.sandbox.uncancelled import to_the_end
 from rolltap.traces.errors import RolltapError, describe
 from rolltap.traces.types import Assessment, Finding, Kept, Score, Turn
 from rolltap.verifiers.assess import assess
@@ -63,13 +64,17 @@ class Stage:
 
 @asynccontextmanager
 async def staged(task: Task, sandbox: Sandbox) -> AsyncIterator[Stage]:
-    with scratch_folder() as start, scratch_folder() as workspace:
+    folders = ExitStack()
+    try:
+        start, workspace = folders.enter_context(scratch_folder()), folders.enter_context(scratch_folder())
         if task.environment:
             sandbox = await task.environment.start(start, sandbox)
-            await asyncio.to_thread(copy_into, start, workspace)
+            await to_the_end(lambda: copy_into(start, workspace))
         write_tree(start, task.files)
         write_tree(workspace, task.files)
         yield Stage(task, workspace, start, sandbox)
+    finally:
+        await to_the_end(folders.close)  # a large workspace takes seconds, and other agents' calls pass this loop
 
 
 @dataclass(frozen=True)
@@ -78,6 +83,10 @@ class Scorer:
     workers: FunctionWorkers
     policy: Policy | None
     cores: asyncio.Semaphore
+
+    @classmethod
+    def of(cls, sandbox: Sandbox, policy: Policy | None) -> Self:
+        return cls(sandbox, FunctionWorkers(sandbox), policy, asyncio.Semaphore(2 * (os.cpu_count() or 1)))
 
     async def score(self, stage: Stage, attempt: Attempt, known: Iterable[Finding], keep_bytes: int = 0) -> Assessment:
         """With `keep_bytes`, the answer and the workspace's changes are kept, each if it fits."""
@@ -100,11 +109,11 @@ class Scorer:
 
 @asynccontextmanager
 async def scoring(sandbox: Sandbox, policy: Policy | None = None) -> AsyncIterator[Scorer]:
-    workers = FunctionWorkers(sandbox)
+    scorer = Scorer.of(sandbox, policy)
     try:
-        yield Scorer(sandbox, workers, policy, asyncio.Semaphore(2 * (os.cpu_count() or 1)))
+        yield scorer
     finally:
-        await workers.close()
+        await scorer.workers.close()
 
 
 async def each(work: Callable[[T], Awaitable[R]], items: Iterable[T], at_once: int | None = None) -> list[R]:

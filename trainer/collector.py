@@ -1,5 +1,6 @@
 """The engine and gateway of a run, and episodes through them. No torch is imported here."""
 
+import asyncio
 import secrets
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -52,7 +53,8 @@ class Collector:
         sampling = Sampling(temperature=temperature, top_p=top_p, max_tokens=self.config.rollout.max_tokens, seed=seed)
         metadata: dict[str, Any] = {"phase": phase, "step": step}
         with counting(f"{phase} episodes", len(tasks) * size) as advance:
-            traces = self.reader.read(await self.rollouts.run(tasks, size, sampling, metadata, advance))
+            episode_ids = await self.rollouts.run(tasks, size, sampling, metadata, lambda _: advance())
+        traces = await asyncio.to_thread(self.reader.read, episode_ids)  # other batches go on meanwhile
         if unscored := [trace for trace in traces if reward(trace) is None]:
             first = unscored[0]
             cause = next((score.evidence for score in first.scores if score.value is None), first.episode.detail)
@@ -85,5 +87,5 @@ async def collector(run: Run, engine: EngineSettings) -> AsyncIterator[Collector
         url = await stack.enter_async_context(gateway_process(settings, run.folder / "gateway.log"))
         client = GatewayClient(await stack.enter_async_context(http_session()), url, key)
         say(f"engine: {engine.kind}, with {config.model.name}")
-        rollouts = Rollouts(client, run.agent, run.sandbox, config.concurrency, config.rollout.keep_kb)
+        rollouts = Rollouts(client, run.agent, run.sandbox, config.concurrency, config.rollout.keep_kb, config.cluster)
         yield Collector(config, rollouts, TraceReader(traces))

@@ -1,6 +1,5 @@
 """A workspace that is a repository at one commit, with none of its history: from a local clone, or from an image."""
 
-import asyncio
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +8,7 @@ from rolltap.harness.tasks.base import Environment
 from rolltap.harness.tasks.interpreter import Equipped, Interpreter
 from rolltap.sandbox.base import Sandbox
 from rolltap.sandbox.paths import always_readable, program_paths, scratch_folder
+from rolltap.sandbox.uncancelled import to_the_end
 from rolltap.traces.errors import RolltapError
 from rolltap.verifiers.suites.patches import git
 from rolltap.verifiers.suites.suite import ROOTS
@@ -38,7 +38,7 @@ class LocalRepository:
         return self.python.unmet(sandbox) if self.python else None
 
     async def start(self, workspace: Path, sandbox: Sandbox) -> Sandbox:
-        await asyncio.to_thread(self._fill, workspace)
+        await to_the_end(lambda: self._fill(workspace))
         roots = [root for root in ROOTS if root == "." or not (workspace / root / "__init__.py").exists()]
         sandbox = Equipped(sandbox, {"PYTHONPATH": ":".join(roots)})  # ahead of any installed copy
         return await self.python.start(workspace, sandbox) if self.python else sandbox
@@ -65,7 +65,7 @@ class ImageRepository:
 
     async def start(self, workspace: Path, sandbox: Sandbox) -> Sandbox:
         sandbox = await self.image.start(workspace, sandbox)
-        await asyncio.to_thread(_begin_history, workspace)
+        await to_the_end(lambda: _begin_history(workspace))
         return Equipped(sandbox, {"PATH": f"{_CONDA}:{_PATH}"})
 
 
