@@ -4,17 +4,18 @@ TRL keeps the loss, the optimiser and the loop. Its own rollouts are bypassed, s
 prompt, and an episode can have many chains.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import datasets
+import numpy as np
 import peft
 import torch
 import transformers
 from torch.nn.utils.rnn import pad_sequence
-from transformers.integrations import TensorBoardCallback
+from transformers.integrations.integration_utils import TensorBoardCallback
 from trl.trainer.grpo_config import GRPOConfig
 from trl.trainer.grpo_trainer import GRPOTrainer
 
@@ -22,10 +23,15 @@ from rolltap.gateway.engines.embedded.models import load_model, supports_tree_ma
 from rolltap.trainer.advantages import Batch, Weighted
 from rolltap.trainer.config import Config
 from rolltap.trainer.optimiser_state import load_optimiser, save_optimiser, saved_step
-from rolltap.trainer.packing import micro_batches, packed_logprobs
+from rolltap.trainer.packing import padded_batches
+from rolltap.trainer.ranks import MEASURES, Followers
+from rolltap.trainer.shares import shares
+from rolltap.trainer.targets import Row, Targets
+from rolltap.trainer.tree_passes import run_tree
 
 # PPO's clip leaves the ratio unbounded where the advantage is negative, so one stale token could be the whole gradient.
 MAX_RATIO = 3.0
+MAX_DRIFT = 20.0  # in log-probability. Far past the bound, and short of an overflow, whose gradient is NaN
 
 
 @dataclass(frozen=True)
@@ -66,8 +72,13 @@ def load_policy(config: Config, adapter: Path | None = None) -> Any:
 
 
 class EpisodeTrainer(GRPOTrainer):
-    def __init__(self, config: Config, policy: Any, folder: Path, *, reports: bool = False) -> None:
-        """It has an optimiser of its own, over the weights that take a gradient. `reports` turns `record` on."""
+    def __init__(
+        self, config: Config, policy: Any, folder: Path, *, reports: bool = False, followers: Followers | None = None
+    ) -> None:
+        """It has an optimiser of its own, over the weights that take a gradient.
+
+        `reports` turns `record` on. `followers` share the work, if `policy` comes from `load_policy(config)`.
+        """
         arguments = GRPOConfig(
             output_dir=str(folder),
             seed=config.seed,
@@ -77,6 +88,7 @@ class EpisodeTrainer(GRPOTrainer):
             loss_type="dapo",
             beta=0.0,
             delta=MAX_RATIO,
+            router_aux_loss_coef=0.0,  # it would count once for each micro-batch, however many there are
             temperature=config.rollout.temperature,
             disable_dropout=True,
             bf16=False,  # no autocast: the trainer computes in the sampler's precision
@@ -108,8 +120,9 @@ class EpisodeTrainer(GRPOTrainer):
         self.current_gradient_accumulation_steps = 1
         self._policy = policy
         self._budget = config.train.micro_batch_tokens
-        self._inputs: dict[str, Any] = {}
-        self._sums = torch.zeros(4)  # tokens, entropy, gap, clipped
+        self._followers = followers
+        self._scored: tuple[torch.Tensor, ...] = ()
+        self._sums_M = torch.zeros(MEASURES, device=policy.device)  # tokens, entropy, gap, clipped
 
     def fit(
         self, collect: Callable[[int], Batch], finish: Callable[[int, Update], bool | None], resume: Path | None = None
@@ -132,14 +145,14 @@ class EpisodeTrainer(GRPOTrainer):
         finally:
             self.remove_callback(_Hooks)
 
-    def save_state(self, folder: Path) -> None:  # type: ignore[override]
+    def save_state(self, folder: Path) -> None:
         """Call it inside `finish`."""
         save_optimiser(folder, self.state.global_step, self._policy, self.optimizer)
 
     def record(self, step: int, metrics: Mapping[str, float]) -> None:
         """To what `train.report_to` names. It works before, during and after `fit`."""
         reached, self.state.global_step = self.state.global_step, step
-        self.state.epoch = None  # of placeholder rows
+        vars(self.state).update(epoch=None)  # else it is logged, and it counts placeholder rows
         try:
             super().log(dict(metrics))
         finally:
@@ -150,67 +163,79 @@ class EpisodeTrainer(GRPOTrainer):
 
     def accumulate(self, batch: Batch) -> Update:
         """Add the batch's gradient to the model's, and leave the weights as they are."""
-        self._sums.zero_()
-        for inputs in self._micro_batches(batch.trained, batch.tokens):
-            transformers.Trainer.training_step(self, self.model_wrapped, inputs)
-        with torch.no_grad():
-            for inputs in self._micro_batches(batch.probes, batch.tokens):
-                self._compute_loss(self.model_wrapped, inputs)
-        self._metrics["train"].clear()
-        count, *sums = self._sums.tolist()
+        weights = [weight for weight in self._policy.parameters() if weight.requires_grad]
+        if self._followers:
+            own, *others = shares(batch, self._followers.count + 1, self.packed)
+            self._followers.start(others, weights)
+            sums_M = self.compute(own) + self._followers.finish(weights)
+        else:
+            sums_M = self.compute(batch)
+        count, *sums = sums_M.tolist()
         entropy, gap, clipped = (value / count if count else None for value in sums)
-        norm = torch.nn.utils.get_total_norm([p.grad for p in self._policy.parameters() if p.grad is not None])
+        norm = torch.nn.utils.get_total_norm([weight.grad for weight in weights if weight.grad is not None])
         tokens = sum(sum(row.sample.loss_mask) for row in batch.trained)
         return Update(entropy, gap, tokens, float(norm), clipped)
+
+    def compute(self, batch: Batch) -> torch.Tensor:
+        """One process's part of `accumulate`. Returns its sums of tokens, entropy, gap and clipped tokens."""
+        self._policy.train()
+        self._sums_M.zero_()
+        self._tokens = torch.tensor(float(batch.tokens), device=self._policy.device)
+        for samples, trains in ((batch.trained, True), (batch.probes, False)):
+            samples = [weighted for weighted in samples if 1 in weighted.sample.loss_mask]
+            with torch.set_grad_enabled(trains):
+                if self.packed:
+                    run_tree(self._policy, samples, self._budget, self.temperature, self._loss)
+                else:
+                    self._run_padded(samples)
+        self._metrics["train"].clear()
+        return self._sums_M.to("cpu", copy=True)
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
         self._update = self.accumulate(self._collect(self.state.global_step + 1))
         return torch.zeros((), device=self.args.device)
 
-    def _prepare_inputs(self, generation_batch: Any) -> Any:
-        return generation_batch
+    def _run_padded(self, samples: Sequence[Weighted]) -> None:
+        """For a model that cannot share prefixes, TRL's own forward pass."""
+        device = self._policy.device
+        for indices in padded_batches([len(weighted.sample.input_ids) for weighted in samples], self._budget):
+            rows = [Row.of(samples[index]) for index in indices]
+            ids_BT = pad_sequence([torch.from_numpy(row.ids_T) for row in rows], batch_first=True).to(device)
+            real_BT = pad_sequence([ids_BT.new_ones(len(row.ids_T)) for row in rows], batch_first=True)
+            keep = ids_BT.shape[1] - min(int(row.position_L[0]) for row in rows)
+            logprobs_BK, entropy_BK, _ = super()._get_per_token_logps_and_entropies(
+                self._policy, ids_BT, real_BT, keep, compute_entropy=True
+            )
+            assert entropy_BK is not None
+            flat_L = np.concatenate([row.position_L - ids_BT.shape[1] + (at + 1) * keep for at, row in enumerate(rows)])
+            targets = Targets.of(np.concatenate([row.table_L4 for row in rows]), device)
+            loss = self._loss(targets, logprobs_BK.flatten()[flat_L], entropy_BK.flatten()[flat_L].detach())
+            if loss.requires_grad:
+                torch.autograd.backward(loss)
 
-    def _micro_batches(self, rows: Sequence[Weighted], tokens_in_step: int) -> Iterator[dict[str, Any]]:
-        for indices in micro_batches([row.sample.input_ids for row in rows], self._budget, self.packed):
-            yield self._tensors([rows[index] for index in indices], tokens_in_step)
-
-    def _tensors(self, rows: list[Weighted], tokens_in_step: int) -> dict[str, Any]:
-        def padded(sequences: list[Sequence[float]]) -> torch.Tensor:
-            return pad_sequence([torch.tensor(s) for s in sequences], batch_first=True).to(self.args.device)
-
-        ids_BT = padded([row.sample.input_ids for row in rows])
-        real_BT = padded([[1] * len(row.sample.input_ids) for row in rows])
-        start = min(row.sample.loss_mask.index(1) for row in rows)
-        recorded = {"old_per_token_logps": padded([row.sample.logprobs[start:] for row in rows])}
-        return (recorded if rows[0].sample.logprobs else {}) | {
-            "prompt_ids": ids_BT[:, :start],
-            "prompt_mask": real_BT[:, :start],
-            "completion_ids": ids_BT[:, start:],
-            "completion_mask": real_BT[:, start:],
-            "tool_mask": padded([row.sample.loss_mask[start:] for row in rows]),
-            "advantages": torch.tensor([row.advantage for row in rows], device=self.args.device),
-            "stands_for": torch.tensor([row.stands_for for row in rows], device=self.args.device),
-            "num_items_in_batch": torch.tensor(float(tokens_in_step), device=self.args.device),
+    def _loss(self, targets: Targets, logprob_L: torch.Tensor, entropy_L: torch.Tensor) -> torch.Tensor:
+        """TRL's loss, with the tokens as one row. DAPO's is a sum over tokens, so any may stand together."""
+        own_L, advantage_L = logprob_L.detach(), targets.advantage_L
+        recorded_L = own_L.where(targets.recorded_L.isnan(), targets.recorded_L)
+        ratio_L, all_L = (own_L - recorded_L).exp(), torch.ones_like(own_L)
+        clipped_L = (advantage_L > 0) & (ratio_L > 1 + self.epsilon_high)
+        clipped_L |= (advantage_L < 0) & ((ratio_L < 1 - self.epsilon_low) | (ratio_L > MAX_RATIO))
+        measures_ML = torch.stack([all_L, entropy_L, (own_L - recorded_L).abs(), clipped_L])
+        self._sums_M += (measures_ML * targets.stands_for_L).sum(1)
+        inputs = {
+            "prompt_ids": targets.token_L[None, :0],
+            "prompt_mask": all_L[None, :0],
+            "completion_ids": targets.token_L[None],
+            "completion_mask": all_L[None],
+            "old_per_token_logps": recorded_L.maximum(own_L - MAX_DRIFT)[None],
+            "advantages": advantage_L[None],
+            "num_items_in_batch": self._tokens,
         }
+        self._scored = logprob_L[None], entropy_L[None]
+        loss: torch.Tensor = self._compute_loss(self._policy, inputs)  # type: ignore[no-untyped-call]
+        return loss
 
-    def _compute_loss(self, model: Any, inputs: dict[str, Any]) -> Any:
-        self._inputs = inputs
-        return super()._compute_loss(model, inputs)  # type: ignore[no-untyped-call]
-
-    def _get_per_token_logps_and_entropies(
-        self, model: Any, ids_BT: torch.Tensor, real_BT: torch.Tensor, keep: int, **options: Any
-    ) -> tuple[torch.Tensor, Any, Any]:
-        loss_BK = self._inputs["tool_mask"].bool()
-        if self.packed:
-            loss_BT = torch.nn.functional.pad(loss_BK, (ids_BT.shape[1] - keep, 0))
-            logprobs_BT, entropy_BT = packed_logprobs(self._policy, ids_BT, real_BT.bool(), loss_BT, self.temperature)
-            result: Any = logprobs_BT[:, -keep:], entropy_BT[:, -keep:], None
-        else:
-            result = super()._get_per_token_logps_and_entropies(model, ids_BT, real_BT, keep, **options)
-        drift_BK = result[0].detach() - self._inputs.get("old_per_token_logps", result[0].detach())
-        ratio_BK, advantage_B1 = drift_BK.exp(), self._inputs["advantages"][:, None]
-        clipped_BK = (advantage_B1 > 0) & (ratio_BK > 1 + self.epsilon_high)
-        clipped_BK |= (advantage_B1 < 0) & ((ratio_BK < 1 - self.epsilon_low) | (ratio_BK > MAX_RATIO))
-        measures_4BK = torch.stack([loss_BK, result[1].detach(), drift_BK.abs(), clipped_BK]).where(loss_BK, 0)
-        self._sums += (measures_4BK.sum(2) * self._inputs["stands_for"]).sum(1).cpu()
-        return result[0], result[1], result[2]
+    def _get_per_token_logps_and_entropies(self, *_: Any, **__: Any) -> tuple[torch.Tensor, torch.Tensor, None]:
+        """`_compute_loss` asks for them here, and they are already computed."""
+        (logprob_1L, entropy_1L), self._scored = self._scored, ()
+        return logprob_1L, entropy_1L, None

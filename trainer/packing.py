@@ -1,87 +1,141 @@
-"""Pack samples as a tree, so that a shared prefix is computed once, forward and backward."""
+"""Lay sequences out as a prefix tree, and cut it into forward passes in which each token appears once.
 
+A subtree that fits the budget goes whole into one pass. Of a larger one, a trunk goes first and is held, with its
+activations, while the passes that branch from it run. So what is held is always one path from the root.
+"""
+
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
-from typing import Any
+from itertools import accumulate, pairwise
+from typing import NamedTuple
 
-import torch
-from torch.utils.checkpoint import checkpoint
+import numpy as np
 
-from rolltap.traces.samples import shared_length
-
-LOGIT_ROWS = 256  # positions whose logits exist at one time
+Ids = Sequence[int]
 
 
-def micro_batches(sequences: Sequence[Sequence[int]], budget: int, packed: bool) -> Iterator[list[int]]:
-    """Indices of sequences that together cost at most `budget` tokens. A longer sequence goes alone."""
+class Segment(NamedTuple):
+    """Positions `start` to `end` of the sequences in `rows`, a range of the tree's order. They agree up to `end`."""
+
+    rows: range
+    start: int
+    end: int
+
+    @property
+    def tokens(self) -> int:
+        return self.end - self.start
+
+    def leads_to(self, later: "Segment") -> bool:
+        return later.rows.start in self.rows
+
+
+class Pass(NamedTuple):
+    segments: list[Segment]  # depth first
+    level: int  # how many earlier passes must still be held: those that its tokens attend to
+    held: bool
+
+
+def _shared(a: Ids, b: Ids) -> int:
+    length = min(len(a), len(b))
+    differ_T = np.asarray(a[:length]) != np.asarray(b[:length])
+    return int(differ_T.argmax()) if differ_T.any() else length
+
+
+def _room(budget: int, held: int) -> int:
+    return max(budget - held, budget // 2)
+
+
+class PrefixTree:
+    """In sorted order each subtree is a range of rows, so the tree needs no object for each token."""
+
+    def __init__(self, sequences: Sequence[Ids]) -> None:
+        self.order = sorted(range(len(sequences)), key=lambda index: tuple(sequences[index]))
+        rows = [sequences[index] for index in self.order]
+        self._lengths = [len(ids) for ids in rows]
+        self._shared = [_shared(*pair) for pair in pairwise([(), *rows])]  # with the row before
+        self._total = list(accumulate(a - b for a, b in zip(self._lengths, self._shared, strict=True)))
+
+    def passes(self, budget: int) -> Iterator[Pass]:
+        """Each has at most `budget` tokens, and so has it with what is held, unless that is over half of it."""
+        todo = [(self._branches(range(len(self.order)), 0), 0, 0)]
+        while todo:
+            roots, level, held = todo.pop()
+            room = _room(budget, held)
+            large = [root for root in roots if self._size(root) > room]
+            for group in self._grouped([root for root in roots if self._size(root) <= room], room):
+                yield Pass(list(self._depth_first(group)), level, held=False)
+            if large:
+                trunk, branches = self._trunk(large.pop(), held, budget)
+                yield Pass(trunk, level, held=True)
+                todo += [(large, level, held), (branches, level + 1, held + trunk[-1].end - trunk[0].start)]
+
+    def shares(self, count: int) -> list[list[int]]:
+        """The sequences' indices in `count` parts, of which the largest, as a tree of its own, is the smallest."""
+
+        def cut(limit: int) -> list[int]:
+            starts = [0]
+            for row in range(1, len(self.order)):
+                if self._lengths[starts[-1]] + self._total[row] - self._total[starts[-1]] > limit:
+                    starts.append(row)
+            return starts
+
+        limit = bisect_left(range(sum(self._lengths)), True, key=lambda limit: len(cut(limit)) <= count)
+        bounds = cut(limit) + [len(self.order)] * count
+        return [self.order[start:stop] for start, stop in pairwise(bounds[: count + 1])]
+
+    def _branches(self, rows: range, depth: int) -> list[Segment]:
+        """The first segment of each subtree in which these rows go on from `depth`."""
+        starts = [row for row in rows if row == rows.start or self._shared[row] <= depth]
+        return [
+            Segment(range(first, stop), depth, min([self._lengths[first], *self._shared[first + 1 : stop]]))
+            for first, stop in pairwise([*starts, rows.stop])
+            if self._lengths[first] > depth
+        ]
+
+    def _size(self, root: Segment) -> int:
+        first, last = root.rows[0], root.rows[-1]
+        return self._lengths[first] - root.start + self._total[last] - self._total[first]
+
+    def _depth_first(self, roots: list[Segment]) -> Iterator[Segment]:
+        stack = roots[::-1]
+        while stack:
+            yield (segment := stack.pop())
+            stack += self._branches(segment.rows, segment.end)[::-1]
+
+    def _grouped(self, roots: list[Segment], room: int) -> list[list[Segment]]:
+        """First fit, largest first: every pass reads all the weights, so fewer are faster."""
+        groups: list[list[Segment]] = []
+        free: list[int] = []
+        for root in sorted(roots, key=self._size, reverse=True):
+            size = self._size(root)
+            at = next((at for at, left in enumerate(free) if size <= left), len(free))
+            if at == len(free):
+                groups.append([])
+                free.append(room)
+            groups[at].append(root)
+            free[at] -= size
+        return groups
+
+    def _trunk(self, root: Segment, held: int, budget: int) -> tuple[list[Segment], list[Segment]]:
+        """A path down the largest subtrees until they fit a pass, and the subtrees that branch from it."""
+        start, limit = root.start, root.start + _room(budget, held)
+        trunk, branches = list[Segment](), list[Segment]()
+        while True:
+            trunk.append(last := root._replace(end=min(root.end, limit)))
+            children = sorted(self._branches(last.rows, last.end), key=self._size)
+            if last.end == limit or not children or self._size(children[-1]) <= _room(budget, held + last.end - start):
+                return trunk, branches + children
+            root = children.pop()
+            branches += children
+
+
+def padded_batches(lengths: Sequence[int], budget: int) -> Iterator[list[int]]:
+    """For a model that cannot share prefixes: indices that fit `budget` when padded. A longer sequence goes alone."""
     batch: list[int] = []
-    cost = 0
-    for index in sorted(range(len(sequences)), key=lambda i: tuple(sequences[i]) if packed else (len(sequences[i]),)):
-        ids = sequences[index]
-        if batch:
-            cost = cost + len(ids) - shared_length(sequences[batch[-1]], ids) if packed else len(ids) * (len(batch) + 1)
-            if cost > budget:
-                yield batch
-                batch = []
-        if not batch:
-            cost = len(ids)
+    for index in sorted(range(len(lengths)), key=lengths.__getitem__):
+        if batch and lengths[index] * (len(batch) + 1) > budget:
+            yield batch
+            batch = []
         batch.append(index)
     if batch:
         yield batch
-
-
-def packed_logprobs(
-    model: Any, ids_BT: torch.Tensor, real_BT: torch.Tensor, loss_BT: torch.Tensor, temperature: float
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each token's log-probability and its distribution's entropy, both 0 where there is no loss.
-
-    Rows are padded on the right. `real_BT` and `loss_BT` are boolean.
-    """
-    device = ids_BT.device
-    nodes: dict[tuple[int, int], int] = {}  # (parent, token) -> node
-    node_BT = torch.zeros(ids_BT.shape, dtype=torch.long)
-    paths = []
-    for row, (ids, length) in enumerate(zip(ids_BT.tolist(), real_BT.sum(1).tolist(), strict=True)):
-        node, path = -1, []
-        for token in ids[: length - 1]:  # the last token predicts nothing
-            node = nodes.setdefault((node, token), len(nodes))
-            path.append(node)
-        node_BT[row, : len(path)] = torch.tensor(path)
-        paths.append(node_BT[row, : len(path)].to(device))
-
-    position_N = torch.zeros(len(nodes), dtype=torch.long, device=device)
-    mask_NN = None
-    if len(paths) > 1:
-        mask_NN = torch.zeros(len(nodes), len(nodes), dtype=torch.bool, device=device)
-    for path_T in paths:
-        position_N[path_T] = torch.arange(len(path_T), device=device)
-        if mask_NN is not None:
-            mask_NN[path_T[:, None], path_T] = True
-    hidden_NH = model.get_decoder()(
-        input_ids=torch.tensor([[token for _, token in nodes]], device=device),
-        position_ids=position_N[None],
-        attention_mask=None if mask_NN is None else mask_NN.tril()[None, None],  # a parent precedes its children
-        use_cache=False,
-    ).last_hidden_state[0]
-
-    # Token t is predicted at the node of token t - 1. Samples that part there share that node's logits.
-    source_L = node_BT.to(device).roll(1, dims=1)[loss_BT]
-    target_L = ids_BT[loss_BT]
-    source_U, unique_L = source_L.unique(return_inverse=True)
-    head = model.get_output_embeddings()
-
-    def score(hidden_CH: torch.Tensor, row_M: torch.Tensor, token_M: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        logprobs_CV = (head(hidden_CH).float() / temperature).log_softmax(-1)
-        entropy_C = torch.special.entr(logprobs_CV.detach().exp()).sum(-1)
-        return logprobs_CV[row_M, token_M], entropy_C[row_M]
-
-    logprob_L = torch.zeros(len(target_L), device=device)
-    entropy_L = torch.zeros_like(logprob_L)
-    for start in range(0, len(source_U), LOGIT_ROWS):
-        here_L = (unique_L >= start) & (unique_L < start + LOGIT_ROWS)
-        inputs = (hidden_NH[source_U[start : start + LOGIT_ROWS]], unique_L[here_L] - start, target_L[here_L])
-        chunked = len(source_U) > LOGIT_ROWS
-        logprob_L[here_L], entropy_L[here_L] = (
-            checkpoint(score, *inputs, use_reentrant=False) if chunked else score(*inputs)
-        )
-    zeros_BT = torch.zeros(ids_BT.shape, device=device)
-    return zeros_BT.masked_scatter(loss_BT, logprob_L), zeros_BT.masked_scatter(loss_BT, entropy_L)

@@ -8,8 +8,6 @@ import peft
 import pytest
 import torch
 import transformers
-from hypothesis import given
-from hypothesis import strategies as st
 from safetensors.torch import save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from trl import GRPOConfig, GRPOTrainer
@@ -18,18 +16,18 @@ from rolltap.gateway.engines.embedded.linear import replace_linears
 from rolltap.gateway.engines.embedded.models import TREE_MODEL_TYPES
 from rolltap.traces.errors import RolltapError
 from rolltap.traces.types import Sample
-from rolltap.trainer import packing
+from rolltap.trainer import tree_passes
 from rolltap.trainer.advantages import Batch, Weighted
 from rolltap.trainer.config import load_config
 from rolltap.trainer.grpo import MAX_RATIO, EpisodeTrainer
 from scripted import MODEL
+from trees import TEMPERATURE, with_lora
 
-TEMPERATURE = 0.7
-
-
-def with_lora(model):
-    lora = peft.LoraConfig(r=2, target_modules="all-linear", task_type="CAUSAL_LM", init_lora_weights=False)
-    return peft.get_peft_model(model, lora)
+UNSHARED = [  # a tree mask would be wrong on these
+    ("gemma2", {}),
+    ("mistral", {"sliding_window": 4}),
+    ("lfm2", {"full_attn_idxs": [1]}),  # a convolution, then attention
+]
 
 
 def rows_from(policy, drift=0.0):
@@ -77,11 +75,11 @@ def stock_gradient(policy, rows, tokens, folder):
     return gradient(policy)
 
 
-@pytest.mark.parametrize("budget", [16, 512])
-@pytest.mark.parametrize("model_type", [*TREE_MODEL_TYPES, "gemma2"])
-def test_the_gradient_is_stock_trls(tiny_model, tmp_path, monkeypatch, model_type, budget):
-    monkeypatch.setattr(packing, "LOGIT_ROWS", 7)
-    base = tiny_model(model_type)
+@pytest.mark.parametrize("budget", [8, 512])
+@pytest.mark.parametrize(("model_type", "options"), [*((name, {}) for name in TREE_MODEL_TYPES), *UNSHARED])
+def test_the_gradient_is_stock_trls(tiny_model, tmp_path, monkeypatch, model_type, options, budget):
+    monkeypatch.setattr(tree_passes, "LOGIT_ROWS", 7)
+    base = tiny_model(model_type, **options)
     stock = with_lora(copy.deepcopy(base))
     replace_linears(base)
     policy = with_lora(base)
@@ -89,7 +87,7 @@ def test_the_gradient_is_stock_trls(tiny_model, tmp_path, monkeypatch, model_typ
     rows, tokens = rows_from(stock, drift=0.3)  # enough to be clipped
     trainer = trainer_for(policy, tmp_path, f"train.micro_batch_tokens={budget}")
     update = trainer.accumulate(Batch(rows, [], tokens, 2, 0))
-    assert trainer.packed == (model_type in TREE_MODEL_TYPES)
+    assert trainer.packed == ((model_type, options) not in UNSHARED)
     assert (update.logprob_gap, update.trained_tokens) == (pytest.approx(0.3, abs=1e-4), tokens)
     expected = stock_gradient(stock, rows, tokens, tmp_path)
     assert expected.norm() > 0.01
@@ -143,6 +141,11 @@ def test_stale_tokens_are_reweighted_within_bounds_and_dropped_beyond(tiny_model
     torch.testing.assert_close(gradient(policy), by_hand, atol=1e-5, rtol=1e-3)
 
 
+def test_a_token_that_the_sampler_thought_impossible_leaves_the_gradient_finite(tiny_model, tmp_path):
+    rows = [Weighted(Sample("e", (3, 4, 5), (0, 1, 1), (0.0, -9999.0, -4.0)), sign) for sign in (1.0, -2.0)]
+    assert 0 < trainer_for(with_lora(tiny_model()), tmp_path).accumulate(Batch(rows, [], 4, 1, 0)).gradient_norm < 1e3
+
+
 def test_a_run_that_stops_and_resumes_ends_with_the_same_bits(tiny_model, tmp_path):
     rows, tokens = rows_from(with_lora(tiny_model()))
     steps = []
@@ -188,13 +191,3 @@ def test_only_the_reporting_trainer_writes_to_tensorboard(tiny_model, tmp_path):
     events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
     seen = {tag: [(e.step, e.value) for e in events.Scalars(tag)] for tag in events.Tags()["scalars"]}
     assert seen == {"train/reward": [(0, 0.5), (1, 1), (2, 2)], "train/heldout": [(1, 0.25)]}
-
-
-@given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=9), max_size=12), st.integers(2, 20), st.booleans())
-def test_micro_batches_hold_each_sample_once_within_the_budget(sequences, budget, packed):
-    batches = list(packing.micro_batches(sequences, budget, packed))
-    assert sorted(index for batch in batches for index in batch) == list(range(len(sequences)))
-    for batch in batches:
-        members = [sequences[index] for index in batch]
-        prefixes = {tuple(ids[: end + 1]) for ids in members for end in range(len(ids))}
-        assert len(batch) == 1 or (len(prefixes) if packed else len(batch) * max(map(len, members))) <= budget

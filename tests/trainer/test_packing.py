@@ -1,0 +1,92 @@
+"""The prefix tree's passes, and their gradient against each sample's own forward pass."""
+
+import random
+
+import peft
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rolltap.trainer import tree_attention, tree_passes
+from rolltap.trainer.packing import PrefixTree, padded_batches
+from trees import plain_gradient, prefixes, random_tree, tree_gradient, with_lora
+
+SEQUENCES = st.lists(st.lists(st.integers(0, 2), max_size=9), max_size=12)
+
+
+@given(SEQUENCES, st.integers(2, 20))
+def test_each_distinct_token_is_in_one_pass_that_fits_and_finds_its_ancestors(sequences, budget):
+    tree, seen, stack = PrefixTree(sequences), [], []
+    for part in tree.passes(budget):
+        assert part.level <= len(stack)
+        del stack[part.level :]
+        own = [tuple(sequences[tree.order[s.rows[0]]][: t + 1]) for s in part.segments for t in range(s.start, s.end)]
+        held = [prefix for earlier in stack for prefix in earlier]
+        assert all(prefix[:-1] in [(), *held, *own[:at]] for at, prefix in enumerate(own))
+        assert 0 < len(own) <= max(budget - len(held), budget // 2)
+        seen += own
+        stack += [own] if part.held else []
+    assert sorted(seen) == sorted(prefixes(sequences))
+
+
+@given(SEQUENCES, st.integers(1, 4))
+def test_shares_hold_each_sequence_once(sequences, count):
+    parts = PrefixTree(sequences).shares(count)
+    assert len(parts) == count
+    assert sorted(index for part in parts for index in part) == list(range(len(sequences)))
+
+
+def test_shares_are_even_although_each_pays_for_the_prompt():
+    sequences = [[0] * 100 + [member] * 10 for member in range(1, 9)]
+    assert PrefixTree(sequences).shares(4) == [[0, 1], [2, 3], [4, 5], [6, 7]]
+
+
+@given(st.lists(st.integers(1, 9), max_size=12), st.integers(2, 20))
+def test_padded_batches_hold_each_sample_once_within_the_budget(lengths, budget):
+    batches = list(padded_batches(lengths, budget))
+    assert sorted(index for batch in batches for index in batch) == list(range(len(lengths)))
+    assert all(len(batch) == 1 or len(batch) * max(lengths[i] for i in batch) <= budget for batch in batches)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_gradient_of_a_random_tree_is_that_of_its_samples_alone(tiny_model, monkeypatch, seed):
+    rng, policy, tokens = random.Random(seed), with_lora(tiny_model()).train(), []
+    monkeypatch.setattr(tree_passes, "LOGIT_ROWS", rng.choice([5, 256]))
+    monkeypatch.setattr(tree_attention, "BLOCK_ROWS", rng.choice([1, 12, 256]))
+    if seed % 4 == 1:
+        monkeypatch.setattr(tree_attention, "DENSE_BIAS_DEVICES", ())  # the way that a GPU takes
+    samples = random_tree(rng, 9, 14)
+    expected = plain_gradient(policy, samples)
+    if seed % 2:
+        policy.activation_checkpointing_enable()
+    policy.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: tokens.append(inputs[0].numel()))
+
+    budget = [8, 30, 1000][seed % 3]
+    torch.testing.assert_close(tree_gradient(policy, samples, budget), expected, atol=2e-5, rtol=1e-3)
+    assert max(tokens) <= budget
+    assert sum(tokens) == len(prefixes(weighted.sample.input_ids[:-1] for weighted in samples))
+
+
+def test_a_prompt_longer_than_the_attention_kernels_tiles_is_shared(tiny_model):
+    policy, samples = with_lora(tiny_model()), random_tree(random.Random(0), 3, 40, prompt=1100)
+    expected = plain_gradient(policy, samples)
+    torch.testing.assert_close(tree_gradient(policy, samples, 600), expected, atol=2e-5, rtol=1e-3)
+
+
+def test_the_backward_pass_stops_at_the_first_layer_that_learns(tiny_model):
+    lora = peft.LoraConfig(r=2, target_modules=["k_proj"], layers_to_transform=[1], init_lora_weights=False)
+    policy, samples, tracked = peft.get_peft_model(tiny_model(), lora), random_tree(random.Random(0), 5, 14), []
+    expected = plain_gradient(policy, samples)
+    policy.get_decoder().layers[0].register_forward_hook(lambda _, __, output: tracked.append(output.requires_grad))
+    torch.testing.assert_close(tree_gradient(policy, samples, 8), expected, atol=2e-5, rtol=1e-3)
+    assert set(tracked) == {False}
+
+
+def test_logits_are_computed_only_where_there_is_loss(tiny_model, monkeypatch):
+    monkeypatch.setattr(tree_passes, "LOGIT_ROWS", 5)
+    policy, samples, rows = with_lora(tiny_model()), random_tree(random.Random(0), 9, 14), []
+    policy.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
+    tree_gradient(policy, samples, 1000)
+    sources = {w.sample.input_ids[:t] for w in samples for t, flag in enumerate(w.sample.loss_mask) if flag}
+    assert (sum(rows), max(rows)) == (len(sources), 5)
