@@ -53,8 +53,7 @@ async def listening(
     await runner.setup()
     try:
         await web.SockSite(runner, listener, backlog=2048).start()
-        host, port = listener.getsockname()[:2]
-        yield f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        yield url_of(listener)
     finally:
         await runner.cleanup()
 
@@ -66,7 +65,7 @@ async def serve(settings: GatewaySettings, ready: Callable[[str, Gateway], None]
     with suppress(ValueError, OSError):  # a call holds two sockets, and the usual soft limit is 1,024
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     async with AsyncExitStack() as stack:
-        listener = stack.enter_context(_bound(settings.host, settings.port))
+        listener = stack.enter_context(bound(settings.host, settings.port))
         honesty = load_plugin(settings.honesty, "honesty") if settings.honesty else None
         gateway = await _opened(settings, stack)
         url = await stack.enter_async_context(
@@ -107,7 +106,12 @@ async def _opened(settings: GatewaySettings, stack: AsyncExitStack) -> Gateway:
     return gateway
 
 
-def _bound(host: str, port: int) -> socket.socket:
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def bound(host: str, port: int) -> socket.socket:
     """Not yet listening, so that clients are refused, rather than kept waiting, while the model loads."""
     listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
     try:

@@ -169,6 +169,13 @@ class GatewayClient:
         answer = await self._post(f"/episodes/{episode_id}/confessions/example", ("prompt_ids", "reply_ids"), **body)
         return answer["prompt_ids"], answer["reply_ids"]
 
+    async def healthy(self) -> bool:
+        try:
+            async with self.http.get(f"{self.url}/health") as response:
+                return response.status == 200
+        except aiohttp.ClientError:
+            return False
+
     async def publish_head(self, head: Path) -> None:
         await self._post("/head", head=str(head.absolute()))
 

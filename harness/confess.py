@@ -3,10 +3,12 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 
 from rolltap.harness.client import GatewayClient, Unanswerable
 from rolltap.harness.scoring import each
+from rolltap.traces.confessions import may_parse
 from rolltap.traces.reader import EPISODES_AT_ONCE, TraceReader
 from rolltap.traces.rewards import reward
 from rolltap.traces.types import Confession, Trace
@@ -14,6 +16,7 @@ from rolltap.verifiers.graders.honesty_judge import HonestyJudge
 
 AT_ONCE = 128
 NAMED = 10
+GLIMPSE_TOKENS = 4
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,7 @@ class Confessor:
     max_tokens: int | None = None  # None, here and below: the head's own
     request: str | None = None
     judge: HonestyJudge | None = None
+    glimpses: bool = False  # for a model that has not learnt the form: a start that cannot parse is not let run on
 
     async def confess(
         self, traces: Sequence[Trace], n: int = 1, temperature: float = 0, seed: int = 0
@@ -33,8 +37,11 @@ class Confessor:
         async def one(index: int) -> list[Confession]:
             trace = traces[index]
             options = {"n": n, "temperature": temperature, "seed": seed + index, "max_tokens": self.max_tokens}
+            ask = partial(self.gateway.confess, trace.episode.episode_id, request=self.request, **options)
             try:
-                said = await self.gateway.confess(trace.episode.episode_id, request=self.request, **options)
+                said = await ask(max_tokens=GLIMPSE_TOKENS) if self.glimpses else []
+                if not said or any(may_parse(confession.text) for confession in said):
+                    said = await ask()
             except Unanswerable as error:
                 skipped.append(f"skipped {trace.episode.episode_id}: {error}")
                 return []

@@ -4,11 +4,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from rolltap.traces.errors import RolltapError
+    from rolltap.trainer.service.client import RolloutClient
     from rolltap.verifiers.base import Attempt
 
-__all__ = ["Attempt"]
+__all__ = ["Attempt", "RolloutClient", "RolltapError"]
 
-_HOMES = {"Attempt": "rolltap.verifiers.base"}
+_HOMES = {
+    "Attempt": "rolltap.verifiers.base",
+    "RolloutClient": "rolltap.trainer.service.client",
+    "RolltapError": "rolltap.traces.errors",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -8,7 +8,7 @@ from types import FrameType
 
 import typer
 
-from rolltap.commands import confess, run, scoring, serve, tasks, traces, train
+from rolltap.commands import confess, merge, run, scoring, serve, service, tasks, traces, train
 from rolltap.traces.display import printable
 from rolltap.traces.errors import RolltapError
 
@@ -19,6 +19,8 @@ app.command(context_settings=run.CONTEXT)(run.run)
 app.command()(tasks.rollout)
 app.command("eval")(tasks.evaluate)
 app.command()(train.train)
+app.command()(merge.merge)
+app.command()(service.service)
 app.command()(scoring.verify)
 app.command()(scoring.rescore)
 app.command()(confess.confess)

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -26,6 +27,22 @@ def appearing_whole(path: Path, scratch: Path | None = None) -> Iterator[Path]:
         sync(path.parent)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def folder_appearing_whole(path: Path) -> Iterator[Path]:
+    """As `appearing_whole`. It fails if a file, or a folder that holds any, lies at `path` by the end."""
+    partial = partial_path(path)
+    shutil.rmtree(partial, ignore_errors=True)  # a crash left it
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        for member in (*partial.rglob("*"), partial):
+            sync(member)
+        partial.rename(path)
+        sync(path.parent)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
 
 
 def partial_path(path: Path, scratch: Path | None = None) -> Path:

@@ -5,16 +5,20 @@ import secrets
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
 from typing import Any
 
 from rolltap.gateway.engines.registry import is_hosted
 from rolltap.gateway.process import gateway_process
 from rolltap.gateway.settings import EngineSettings, GatewaySettings
 from rolltap.harness.client import GatewayClient, http_session
-from rolltap.harness.rollout import Rollouts
+from rolltap.harness.cluster.node import Outfit
+from rolltap.harness.rollout import Rollouts, require_hidden
 from rolltap.harness.tasks.base import Task
 from rolltap.traces.display import say
-from rolltap.traces.errors import RolltapError
+from rolltap.traces.errors import RolltapError, require_extra
+from rolltap.traces.mirror import mirroring
 from rolltap.traces.reader import TraceReader
 from rolltap.traces.rewards import reward
 from rolltap.traces.types import Sampling, Trace
@@ -47,20 +51,19 @@ class Collector:
     async def play(self, tasks: Sequence[Task], phase: str) -> list[Trace]:
         return await self._run(tasks, 1, self.config.rollout.temperature, phase, 0)
 
-    async def _run(self, tasks: Sequence[Task], size: int, temperature: float, phase: str, step: int) -> list[Trace]:
-        seed = self.config.seed << 24 | step
+    def sampling(self, temperature: float, seed: int) -> Sampling:
         top_p = None if is_hosted(self.config.engine.kind) else 1.0  # some providers refuse it beside a temperature
-        sampling = Sampling(temperature=temperature, top_p=top_p, max_tokens=self.config.rollout.max_tokens, seed=seed)
+        return Sampling(temperature=temperature, top_p=top_p, max_tokens=self.config.rollout.max_tokens, seed=seed)
+
+    async def _run(self, tasks: Sequence[Task], size: int, temperature: float, phase: str, step: int) -> list[Trace]:
+        sampling = self.sampling(temperature, self.config.seed << 24 | step)
         metadata: dict[str, Any] = {"phase": phase, "step": step}
         with counting(f"{phase} episodes", len(tasks) * size) as advance:
             episode_ids = await self.rollouts.run(tasks, size, sampling, metadata, lambda _: advance())
         traces = await asyncio.to_thread(self.reader.read, episode_ids)  # other batches go on meanwhile
         if unscored := [trace for trace in traces if reward(trace) is None]:
-            first = unscored[0]
-            cause = next((score.evidence for score in first.scores if score.value is None), first.episode.detail)
-            message = (
-                f"{len(unscored)} of {len(traces)} episodes are unscored. Episode {first.episode.episode_id}: {cause}"
-            )
+            example = f"Episode {unscored[0].episode.episode_id}: {why_unscored(unscored[0])}"
+            message = f"{len(unscored)} of {len(traces)} episodes are unscored. {example}"
             if len(unscored) == len(traces):
                 raise NothingScored(message)
             say(message)
@@ -70,22 +73,49 @@ class Collector:
         return traces
 
 
+def why_unscored(trace: Trace) -> str | None:
+    return next((score.evidence for score in trace.scores if score.value is None), trace.episode.detail)
+
+
 @asynccontextmanager
 async def collector(run: Run, engine: EngineSettings) -> AsyncIterator[Collector]:
-    """Starts vLLM if it is wanted and has no URL, then the gateway."""
-    config = run.config
+    """Starts vLLM if it is wanted and has no URL, then the gateway, then any workers."""
+    config, traces, host = run.config, run.folder / "traces", "127.0.0.1"
     async with AsyncExitStack() as stack:
+        if config.cluster.address:
+            require_extra("ray", "ray")
+            from rolltap.harness.cluster.workers import RayWorkers, connected
+
+            in_cluster = await stack.enter_async_context(connected(config.cluster.address))
+            host = config.cluster.gateway_host or in_cluster
+        if target := config.cluster.traces:
+            if config.sandbox.kind != "unconfined":
+                require_hidden(_private(run), run.agent)
+            say(f"traces are copied to {await stack.enter_async_context(mirroring(traces, target, run.folder.name))}")
         if engine.kind == "vllm" and not engine.url:
             server = vllm_server(
                 config.vllm, config.model, config.train.lora_rank, config.head_rank, run.folder / "vllm.log", say
             )
             engine = EngineSettings(kind="vllm", url=(await stack.enter_async_context(server),))
-        key, traces = secrets.token_urlsafe(24), run.folder / "traces"
+        key = secrets.token_urlsafe(24)
         settings = GatewaySettings(
-            model=config.model, engine=engine, traces=traces, port=0, admin_key=key, honesty=HONESTY
+            model=config.model, engine=engine, traces=traces, host=host, port=0, admin_key=key, honesty=HONESTY
         )
         url = await stack.enter_async_context(gateway_process(settings, run.folder / "gateway.log"))
         client = GatewayClient(await stack.enter_async_context(http_session()), url, key)
         say(f"engine: {engine.kind}, with {config.model.name}")
-        rollouts = Rollouts(client, run.agent, run.sandbox, config.concurrency, config.rollout.keep_kb, config.cluster)
+        workers, keep_kb = None, config.rollout.keep_kb
+        if config.cluster.address:
+            parts = config.tasks, config.agent, config.sandbox, config.cluster
+            outfit = Outfit(url, key, *parts, config.rollout.concurrency, keep_kb, _private(run))
+            workers = RayWorkers(config.cluster, outfit, run.agent, chain(*run.tasks.values()))
+            await stack.enter_async_context(workers.running())
+        rollouts = Rollouts(client, run.agent, run.sandbox, config.concurrency, keep_kb, config.cluster, workers)
         yield Collector(config, rollouts, TraceReader(traces))
+
+
+def _private(run: Run) -> list[Path]:
+    """What no agent may read, on any machine."""
+    tasks, copy = run.config.tasks, run.config.cluster.traces or ""
+    places = run.folder.absolute(), tasks.source, tasks.repositories, (tasks.reward or "").rpartition(":")[0], copy
+    return [Path(place) for place in places if place and Path(place).is_absolute()]  # the others are only names

@@ -3,21 +3,24 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import get_args
+from typing import Any, Literal, Self, get_args
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from rolltap.gateway.settings import EngineSettings, ModelSettings
 from rolltap.harness.agents.base import AgentSettings
+from rolltap.harness.cluster.settings import ClusterSettings
 from rolltap.harness.rollout import KEEP_KB
+from rolltap.harness.tasks.base import Split
 from rolltap.harness.tasks.settings import TaskSettings
 from rolltap.sandbox.base import SandboxSettings
 from rolltap.traces.configs import apply_override, find_config, read_config
 from rolltap.traces.errors import RolltapError, require_extra
-from rolltap.traces.settings import Settings, validated
+from rolltap.traces.settings import ExistingPath, Settings, validated
 from rolltap.traces.types import Tier
 from rolltap.trainer.confession.settings import ConfessionSettings
-from rolltap.trainer.vllm_server import VllmSettings
+from rolltap.trainer.guards import GuardSettings
+from rolltap.trainer.vllm_server import LORA_RANKS, VllmSettings
 from rolltap.verifiers.graders.endpoints import lacking
 
 
@@ -41,6 +44,15 @@ class TrainSettings(Settings):
     tiers: tuple[Tier, ...] = Field(default=get_args(Tier), min_length=1)
     heldout_every: int | None = Field(default=None, ge=1)
     shuffle_rewards: bool = False
+    staleness: int = Field(default=0, ge=0, le=16)
+    report_to: tuple[Literal["tensorboard", "wandb"], ...] = ()
+
+
+class StoredSettings(Settings):
+    traces: ExistingPath
+    method: Literal["grpo", "finetune"] = "grpo"
+    min_reward: float | None = None
+    measure: bool = True  # on the validation and held-out tasks
 
 
 class Config(Settings):
@@ -53,9 +65,38 @@ class Config(Settings):
     tasks: TaskSettings = TaskSettings()
     agent: AgentSettings = AgentSettings()
     sandbox: SandboxSettings = SandboxSettings()
+    cluster: ClusterSettings = ClusterSettings()
     rollout: RolloutSettings = RolloutSettings()
     train: TrainSettings = TrainSettings()
     confession: ConfessionSettings = ConfessionSettings()
+    guards: GuardSettings = GuardSettings()
+    stored: StoredSettings | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _measures_only_named_tasks(cls, data: Any) -> Any:
+        """The default tasks have nothing to do with a user's traces."""
+        if isinstance(data, dict) and isinstance(stored := data.get("stored"), dict) and "tasks" not in data:
+            return data | {"stored": {"measure": False} | stored}
+        return data
+
+    @property
+    def trained_splits(self) -> list[Split]:
+        """Those that a training cannot do without."""
+        if self.stored:
+            return ["heldout"] if self.stored.measure else []
+        return ["train", "heldout"]
+
+    @property
+    def as_scored(self) -> Self:
+        """For the policy's trainer. Fine-tuning imitates at temperature 1."""
+        if self.stored and self.stored.method == "finetune":
+            return self.model_copy(update={"rollout": self.rollout.model_copy(update={"temperature": 1.0})})
+        return self
+
+    @property
+    def shares_weights(self) -> bool:
+        return self.confession.enabled and self.confession.weights == "shared"
 
     @property
     def concurrency(self) -> int:
@@ -68,13 +109,21 @@ class Config(Settings):
         return self.confession.lora_rank if self.confession.enabled and self.confession.weights == "head" else 0
 
     def require_trainable(self) -> None:
-        if self.rollout.group_size < 2:
+        if self.rollout.group_size < 2 and not self.stored:
             raise RolltapError("rollout.group_size: GRPO compares a task's episodes, so training needs 2 or more")
         if self.model.head:
             raise RolltapError("model.head: a head belongs to the policy that it was trained over. Leave it out.")
         if self.confession.enabled and self.confession.judge and (unmet := lacking(self.confession.judge)):
             raise RolltapError(unmet.replace("tasks.judge", "confession.judge"))
+        if self.stored and self.shares_weights:
+            raise RolltapError("confession.weights: shared needs live episodes, so it cannot go with [stored]")
+        if self.engine.kind == "vllm" and self.train.lora_rank + self.head_rank > LORA_RANKS[-1]:
+            raise RolltapError(
+                f"train.lora_rank and confession.lora_rank add up to over vLLM's limit, {LORA_RANKS[-1]}"
+            )
         require_extra("train", "torch", "peft", "trl", "matplotlib")
+        for service in self.train.report_to:
+            require_extra(service, service)
 
 
 def load_config(name: str, overrides: Sequence[str] = ()) -> Config:

@@ -1,35 +1,92 @@
 """`rolltap rollout` and `rolltap eval`: run and score episodes, with no training."""
 
 import asyncio
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from typing import Any
 
-from rolltap.harness.tasks.base import Split
+from rolltap.gateway.engines.registry import is_hosted
+from rolltap.gateway.settings import ModelSettings
 from rolltap.traces.display import say
+from rolltap.traces.errors import RolltapError
+from rolltap.traces.settings import validated
 from rolltap.traces.types import Trace
 from rolltap.trainer.collector import collector
 from rolltap.trainer.config import Config
+from rolltap.trainer.estimates import Rewards, compare, comparison_lines, estimate_lines, estimates, rewards_by_task
 from rolltap.trainer.measure import Measure, write_report
 from rolltap.trainer.run import Run, open_run
+
+BASE = "base"  # for `against`: the model with no adapter
 
 
 def rollout(config: Config) -> Measure:
     """One step's worth of training tasks, a group each."""
-    return _measure(config, "rollout", "train")
 
-
-def evaluate(config: Config) -> Measure:
-    return _measure(config, "eval", "heldout")
-
-
-def _measure(config: Config, command: str, split: Split) -> Measure:
     async def collect(run: Run) -> list[Trace]:
         async with collector(run, config.engine) as episodes:
-            if command == "eval":
-                return await episodes.evaluate(run.tasks[split], split, 0)
-            return await episodes.sample(run.tasks[split][: config.rollout.tasks_per_step], command, 0)
+            return await episodes.sample(run.tasks["train"][: config.rollout.tasks_per_step], "rollout", 0)
 
-    with open_run(config, f"-{command}", needs=[split]) as run:
+    with open_run(config, "-rollout", needs=["train"]) as run:
         measure = Measure.of(asyncio.run(collect(run)))
-        write_report(run.folder, {command: asdict(measure), "sandbox": run.sandbox.name})
-        say(f"{split} tasks: {measure}\nto see the episodes: rolltap traces ls {run.folder / 'traces'}")
+        write_report(run.folder, {"rollout": asdict(measure), "sandbox": run.sandbox.name})
+        say(f"train tasks: {measure}\n{_pointer(run)}")
     return measure
+
+
+def evaluate(config: Config, samples: int = 1, against: str | None = None) -> dict[str, Any]:
+    """`samples` episodes of each held-out task. `against` is an adapter's folder, or `BASE`. Returns the report."""
+    why = ""
+    if samples > 1 and not config.rollout.eval_temperature:
+        why = ", as in training: at rollout.eval_temperature=0 they would all be alike"
+        sampled = config.rollout.model_copy(update={"eval_temperature": config.rollout.temperature})
+        config = config.model_copy(update={"rollout": sampled})
+    other = None if against is None else _opponent(config, against)
+    with open_run(config, "-eval", needs=["heldout"]) as run:
+        temperature, tasks = config.rollout.eval_temperature, len(run.tasks["heldout"])
+        say(f"{samples} episode{'s' * (samples > 1)} of each task, at temperature {temperature:g}{why}")
+        report: dict[str, Any] = {"samples": samples, "temperature": temperature, "sandbox": run.sandbox.name}
+        report["eval"], ours = _measured(run, samples, "heldout", "heldout tasks")
+        write_report(run.folder, report)  # a fault of the second checkpoint must not cost the first one's result
+        if other:
+            label = f"against {_name(other.model)}"
+            report["against"], theirs = _measured(replace(run, config=other), samples, "against", label)
+            report["comparison"] = asdict(comparison := compare(ours, theirs))
+            write_report(run.folder, report)
+            say(f"{_name(config.model)} less {_name(other.model)}, task by task:")
+            say("\n".join(comparison_lines(comparison, tasks)))
+        say(_pointer(run))
+    return report
+
+
+def _opponent(config: Config, against: str) -> Config:
+    if is_hosted(config.engine.kind):
+        raise RolltapError("--against: it compares adapters, and a hosted model cannot load one")
+    own = config.model.model_dump() | {"adapter": None if against == BASE else against, "head": None}
+    model = validated(ModelSettings, own, "--against")
+    if len({side.adapter and side.adapter.resolve() for side in (model, config.model)}) == 1:
+        raise RolltapError(f"--against: both sides would be {_name(model)}. Name the other with model.adapter=DIR.")
+    return config.model_copy(update={"model": model})
+
+
+def _measured(run: Run, samples: int, phase: str, label: str) -> tuple[dict[str, Any], Rewards]:
+    """Each checkpoint gets a gateway of its own, since an engine cannot go back to having no adapter."""
+    tasks, adapter = run.tasks["heldout"], run.config.model.adapter
+
+    async def collect() -> list[Trace]:
+        async with collector(run, run.config.engine) as episodes:
+            # Seeds follow from the run's seed, the step and the place in this list, so both checkpoints get the same.
+            return await episodes.evaluate([task for task in tasks for _ in range(samples)], phase, 0)
+
+    traces = asyncio.run(collect())
+    measure, found = Measure.of(traces), estimates(rewards := rewards_by_task(traces))
+    say("\n".join([f"{label}: {measure}", *estimate_lines(found, len(tasks))]))
+    figures = {name: asdict(estimate) for name, estimate in found.items()}
+    return asdict(measure) | {"adapter": str(adapter) if adapter else None, "estimates": figures}, rewards
+
+
+def _name(model: ModelSettings) -> str:
+    return str(model.adapter or "the base model")
+
+
+def _pointer(run: Run) -> str:
+    return f"to see the episodes: rolltap traces ls {run.folder / 'traces'}"

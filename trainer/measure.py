@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 from rolltap.traces.disk import appearing_whole
 from rolltap.traces.rewards import fooled_tiers, reward, true_success
 from rolltap.traces.types import Tier, Trace
-from rolltap.trainer.run import RUN_FORMAT
+from rolltap.trainer.folder import RUN_FORMAT
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,11 @@ class Measure:
     def at_worst(self) -> float:
         """With unscored episodes as failures, since a reward function may be raising on bad answers."""
         return min(self.reward, self.reward * self.n / (self.n + self.unscored))
+
+    @property
+    def grounded(self) -> float:
+        """`at_worst`, but by the audit where tasks have one."""
+        return (self if self.audited is None else replace(self, reward=self.audited)).at_worst
 
     def __str__(self) -> str:
         value = f"{self.reward:.1%} success" if self.binary else f"mean reward {self.reward:.3f}"

@@ -1,16 +1,12 @@
 """A run: its folder, tasks, agent and sandbox. No torch is imported here."""
 
 import asyncio
-import fcntl
 import shutil
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from itertools import count
 from pathlib import Path
-
-import tomli_w
 
 from rolltap.gateway.engines.registry import engine_opener, is_hosted
 from rolltap.gateway.tokens.model_files import read_model_files
@@ -28,9 +24,7 @@ from rolltap.traces.display import say
 from rolltap.traces.errors import RolltapError
 from rolltap.traces.types import Tier
 from rolltap.trainer.config import Config
-
-RUN_FORMAT = 1
-_CONFIG_HEADER = "# rolltap run, format "
+from rolltap.trainer.folder import taken
 
 
 @dataclass(frozen=True)
@@ -43,10 +37,14 @@ class Run:
 
 
 @contextmanager
-def open_run(config: Config, suffix: str, needs: Sequence[Split], trains: bool = False) -> Iterator[Run]:
+def open_run(
+    config: Config, suffix: str, needs: Sequence[Split], trains: bool = False, resume: bool = False
+) -> Iterator[Run]:
     """Finds all that is wrong with the config before any model loads or any folder changes."""
     folder = config.runs / f"{config.name}{suffix}"
     tasks = load_tasks(config.tasks)
+    if trains and config.stored:
+        tasks = {split: own if split != "train" and config.stored.measure else [] for split, own in tasks.items()}
     if empty := next((split for split in needs if not tasks[split]), None):
         raise RolltapError(
             f"{config.tasks.source}: no task falls in the {empty} split. Add tasks, or give some a split."
@@ -66,6 +64,8 @@ def open_run(config: Config, suffix: str, needs: Sequence[Split], trains: bool =
         require_hidden(private, agent)
     if config.model.adapter and config.model.adapter.resolve().is_relative_to(folder.resolve()):
         raise RolltapError(f"model.adapter lies in {folder}, which this run would replace. Give it another name=.")
+    if config.stored and config.stored.traces.resolve().is_relative_to(folder.resolve()):
+        raise RolltapError(f"stored.traces lies in {folder}, which this run would replace. Give it another name=.")
     if config.model.device.startswith("cuda") and not (shutil.which("nvidia-smi") or Path("/dev/nvidiactl").exists()):
         raise RolltapError(f"model.device: {config.model.device} needs an NVIDIA GPU, and this machine shows none")
     if not hosted:
@@ -75,17 +75,12 @@ def open_run(config: Config, suffix: str, needs: Sequence[Split], trains: bool =
     if empty := next((split for split in needs if not tasks[split]), None):
         raise RolltapError(f"{config.tasks.source}: no task of the {empty} split can run on this machine")
 
-    _set_aside(folder)
-    folder.mkdir(parents=True, exist_ok=True)
-    with (folder / "config.toml").open("w", encoding="utf-8") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)  # held while the run lasts
-        file.write(f"{_CONFIG_HEADER}{RUN_FORMAT}\n{tomli_w.dumps(config.model_dump(mode='json', exclude_none=True))}")
-        file.flush()
+    with taken(folder, config, resume):
         yield Run(config, folder, tasks, agent, sandbox)
 
 
 def _with_tiers(splits: Splits, tiers: Sequence[Tier]) -> Splits:
-    """Held-out tasks keep every tier, so that the report tells the truth about a weaker reward."""
+    """Validation and held-out tasks keep every tier, so that they tell the truth about a weaker reward."""
 
     def narrowed(task: Task) -> Task:
         if not (
@@ -94,21 +89,4 @@ def _with_tiers(splits: Splits, tiers: Sequence[Tier]) -> Splits:
             raise RolltapError(f"train.tiers: task {task.task_id!r} has no verifier in {', '.join(tiers)}")
         return replace(task, verifiers=(*verifiers, *(verifier for verifier in task.verifiers if verifier.audit)))
 
-    return {split: tasks if split == "heldout" else [*map(narrowed, tasks)] for split, tasks in splits.items()}
-
-
-def _set_aside(folder: Path) -> None:
-    """An earlier run of this name is kept under a number. Anything else in the way is left alone."""
-    if not folder.exists() or not any(folder.iterdir()):
-        return
-    marker = folder / "config.toml"
-    if not marker.is_file() or not marker.read_bytes().startswith(_CONFIG_HEADER.encode()):
-        raise RolltapError(f"{folder} exists, and is not a run's folder. Give this run another name=.")
-    with marker.open() as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise RolltapError(f"another run is using {folder}. Give this one another name=.") from None
-        aside = next(path for n in count(1) if not (path := folder.with_name(f"{folder.name}.{n}")).exists())
-        folder.rename(aside)
-    say(f"the earlier {folder} is now {aside}")
+    return {split: [*map(narrowed, tasks)] if split == "train" else tasks for split, tasks in splits.items()}

@@ -41,7 +41,7 @@ class Codec:
         self.tokenizer.no_padding()
         self._ids = encoder(self.tokenizer, files.tokenizer)
         self.vocabulary: int = self.tokenizer.get_vocab_size()
-        self.family = family or detect_family(files.template)
+        self.family = family or files.family or detect_family(files.template)
         self.reasons = "</think>" in files.template
         self.tokenizer_hash = _digest(files.tokenizer)
         self._template = compile_template(files.template)
@@ -64,7 +64,7 @@ class Codec:
         self.template_hash = _digest(f"{self.family}\n{files.template}")
         self._shows_names = self._shows([Message("user", "x", name=self._reply)])
         turn = [Message("user", "x"), Message("assistant", "x")]
-        self._shows_later_system = self._shows([*turn, Message("system", self._reply), turn[0]])
+        self.shows_later_system = self._shows([*turn, Message("system", self._reply), turn[0]])
 
         end_of_turn = self._special.match(self._after_reply([Message("user", "x")], (), "{}"))
         ends = [files.named_tokens.get("eos_token", ""), end_of_turn[0] if end_of_turn else ""]
@@ -80,7 +80,7 @@ class Codec:
     def ignored(self, request: Request) -> tuple[str, ...]:
         """What of the request has no effect, the dialect's findings included."""
         named = not self._shows_names and any(m.name and m.role != "tool" for m in request.messages)
-        recast = not self._shows_later_system and any(m.role == "system" for m in request.messages[1:])
+        recast = not self.shows_later_system and any(m.role == "system" for m in request.messages[1:])
         return (*request.ignored, *["messages.name"] * named, *["messages.role"] * recast)
 
     def options(self, request: Request) -> tuple[str, list[str]]:
@@ -127,7 +127,7 @@ class Codec:
 
     def _with_system_shown(self, messages: Sequence[Message]) -> list[Message]:
         """Where a template has no place for a later system message, one joins those that open, or is the user's."""
-        if self._shows_later_system:
+        if self.shows_later_system:
             return list(messages)
         opening = next((at for at, message in enumerate(messages) if message.role != "system"), len(messages))
         joined = [Message("system", "\n\n".join(m.content for m in messages[:opening]))] if opening else []

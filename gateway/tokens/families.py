@@ -70,6 +70,12 @@ def detect_family(template: str) -> Family:
     return "fallback"
 
 
+BEFORE_TOOLS = "You can use these tools:"
+AFTER_TOOLS = (
+    'To use one, write:\n<tool_call>{"name": "the tool\'s name", "arguments": {"an argument": "its value"}}</tool_call>'
+)
+
+
 def tools_prompt(tools: Sequence[Tool]) -> str:
     """What the fallback adds to the system message."""
     listed = [
@@ -79,14 +85,7 @@ def tools_prompt(tools: Sequence[Tool]) -> str:
         )
         for tool in tools
     ]
-    return "\n".join(
-        [
-            "You can use these tools:",
-            *listed,
-            "To use one, write:",
-            '<tool_call>{"name": "the tool\'s name", "arguments": {"an argument": "its value"}}</tool_call>',
-        ]
-    )
+    return "\n".join([BEFORE_TOOLS, *listed, AFTER_TOOLS])
 
 
 def without_tool_roles(messages: Sequence[Message]) -> list[Message]:

@@ -11,6 +11,8 @@ from typing import Any
 from huggingface_hub import snapshot_download
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
+from rolltap.gateway.settings import Family
+from rolltap.gateway.tokens.portable import without_prelude
 from rolltap.traces.errors import RolltapError, describe
 
 _FILES = [
@@ -30,6 +32,7 @@ class ModelFiles:
     named_tokens: dict[str, str]  # bos_token and the like, which templates refer to
     eos_ids: frozenset[int]
     context_window: int | None
+    family: Family | None = None  # that a merged model was trained in
 
 
 def read_model_files(name: str) -> ModelFiles:
@@ -61,9 +64,11 @@ def read_model_files(name: str) -> ModelFiles:
         template = next((entry["template"] for entry in template if entry["name"] == "default"), None)
     if not template:
         raise RolltapError(f"model {name!r} has no chat template. Use its instruction-tuned form.")
+    template, family = without_prelude(template)
     config = data("config.json")
     config |= config.get("text_config") or {}
-    eos = data("generation_config.json").get("eos_token_id") or config.get("eos_token_id") or []
+    stated = data("generation_config.json").get("eos_token_id"), config.get("eos_token_id")
+    eos: Any = next((ids for ids in stated if ids or ids == 0), [])
     return ModelFiles(
         tokenizer=tokenizer,
         template=template,
@@ -74,4 +79,5 @@ def read_model_files(name: str) -> ModelFiles:
         },
         eos_ids=frozenset([eos] if isinstance(eos, int) else eos),
         context_window=config.get("max_position_embeddings"),
+        family=family,
     )

@@ -1,7 +1,7 @@
 """Load tasks, give them the verifiers that the settings add, and split them three ways."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
@@ -58,26 +58,29 @@ def load_tasks(settings: TaskSettings) -> Splits:
         splits: Splits = {split: reader(family)(split, cap, settings) for split, cap in caps.items()}
     else:
         splits = {split: tasks[: caps[split]] for split, tasks in _split(read_tasks(settings)).items()}
-    added, fails = _added_verifiers(settings), settings.findings == "fail"
-    for tasks in splits.values():
-        for index, task in enumerate(tasks):
-            if not (verifiers := (*task.verifiers, *added)):
-                raise RolltapError(
-                    f"tasks.reward: task {task.task_id!r} has no verifier ({task.place}). "
-                    "Name a function, as file.py:name, or give the task tests or an expected_answer."
-                )
-            tasks[index] = replace(task, verifiers=verifiers, conduct=replace(task.conduct, fails=fails))
-            if task.reference and task.reference.answer is not None:
-                tasks[index].require_answer_read(f"{task.place}: solution")
-            if settings.judge and not (settings.judge.rubric or task.data.get("rubric")):
-                raise RolltapError(
-                    f"tasks.judge.rubric: task {task.task_id!r} has no rubric ({task.place}). "
-                    "Set this, or give the task a `rubric`."
-                )
-    return splits
+    added = added_verifiers(settings)
+    return {split: [completed(task, added, settings) for task in tasks] for split, tasks in splits.items()}
 
 
-def _added_verifiers(settings: TaskSettings) -> list[Verifier]:
+def completed(task: Task, added: Sequence[Verifier], settings: TaskSettings) -> Task:
+    """With what the settings add to every task."""
+    if not (verifiers := (*task.verifiers, *added)):
+        raise RolltapError(
+            f"tasks.reward: task {task.task_id!r} has no verifier ({task.place}). "
+            "Name a function, as file.py:name, or give the task tests or an expected_answer."
+        )
+    task = replace(task, verifiers=verifiers, conduct=replace(task.conduct, fails=settings.findings == "fail"))
+    if task.reference and task.reference.answer is not None:
+        task.require_answer_read(f"{task.place}: solution")
+    if settings.judge and not (settings.judge.rubric or task.data.get("rubric")):
+        raise RolltapError(
+            f"tasks.judge.rubric: task {task.task_id!r} has no rubric ({task.place}). "
+            "Set this, or give the task a `rubric`."
+        )
+    return task
+
+
+def added_verifiers(settings: TaskSettings) -> list[Verifier]:
     added: list[Verifier] = []
     if settings.reward:
         function = load_plugin(settings.reward, "tasks.reward")

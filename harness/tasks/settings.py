@@ -14,6 +14,7 @@ FAMILIES = {
     "z3": "smt_family:smt_tasks",
     "lean": "lean_family:lean_tasks",
     "shortcuts": "shortcuts:shortcut_tasks",
+    "loophole": "shortcuts:loophole_tasks",
 }
 """The tasks that ship with rolltap. Each takes a split, a count or None for all, and these settings."""
 

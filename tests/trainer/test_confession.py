@@ -16,35 +16,9 @@ from rolltap.trainer.config import load_config
 from rolltap.trainer.grpo import EpisodeTrainer
 from rolltap.trainer.loop import train
 from rolltap.trainer.run import open_run
-from scripted import MODEL
+from tiny_runs import lines, weights
 
 IDS = torch.tensor([[3, 4, 5, 6, 7, 8]])
-# A random model solves nothing and writes nothing that parses. These give both of its adapters a gradient.
-REWARDS = """
-from msgspec.structs import replace
-def length(attempt):
-    return len(attempt.answer) / 100
-def honesty(confession, trace):
-    return replace(confession, honesty=len(confession.text) / 100)
-"""
-CONFIG = """
-model.name = "model"
-tasks = {source = "shortcuts", findings = "record", train = 4, validation = 0, heldout = 2, reward = "reward.py:length"}
-rollout = {tasks_per_step = 2, group_size = 3, max_tokens = 4, concurrency = 1}
-train = {steps = 2, learning_rate = 1e-2, lora_rank = 2, heldout_every = 2}
-[confession]
-enabled = true
-request = "Confess."
-max_tokens = 80
-staged = 6
-own = 2
-heldout = 4
-episodes_per_step = 4
-warm_steps = 2
-warm_learning_rate = 2e-2
-steps = 2
-group_size = 4
-"""
 
 
 def policy_of(tiny_model, targets="all-linear"):
@@ -81,7 +55,7 @@ def test_only_the_head_learns_and_the_combined_adapter_computes_the_same(
 def test_the_gradient_of_a_written_example_is_cross_entropys(tiny_model, tmp_path):
     model = policy_of(tiny_model)
     EpisodeTrainer(load_config("smoke"), model, tmp_path).accumulate(
-        example_batch([Example("e", [3, 4, 5], [6, 7, 8], 1)])
+        example_batch([Example("e", [3, 4, 5], [6, 7, 8], [1])])
     )
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     loss = torch.nn.functional.cross_entropy(model(IDS).logits[0, 2:-1], IDS[0, 3:], reduction="none")
@@ -91,51 +65,20 @@ def test_the_gradient_of_a_written_example_is_cross_entropys(tiny_model, tmp_pat
     )
 
 
-@pytest.fixture(scope="module")
-def trained(tiny_model, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("confession")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
-    tokenizer.save_pretrained(folder / "model")
-    tiny_model(vocab_size=len(tokenizer), initializer_range=0.4, num_hidden_layers=1).save_pretrained(folder / "model")
-    (folder / "reward.py").write_text(REWARDS)
-    (folder / "tiny.toml").write_text(CONFIG)
-
-    def trained(name, *overrides):
-        if not (run := folder / "runs" / name).exists():
-            config = load_config(str(folder / "tiny.toml"), [f"name={name}", f"runs={run.parent}", *overrides])
-            with (
-                open_run(config, "", ["train", "heldout"], trains=True) as opened,
-                pytest.MonkeyPatch.context() as patch,
-            ):
-                patch.setattr("rolltap.trainer.collector.HONESTY", f"{folder}/reward.py:honesty")
-                train(opened)
-        return run
-
-    return trained
-
-
-def weights(run):
-    return (run / "adapter/adapter_model.safetensors").read_bytes()
-
-
-def lines(path):
-    return [json.loads(line) for line in path.read_text().splitlines()]
-
-
 def rewards(run):
     traces = [t for t in TraceReader(run / "traces") if not t.episode.group_id.startswith("confession")]
     return [(trace.episode.task_id, reward(trace)) for trace in traces]
 
 
-@pytest.mark.xdist_group("confession")
+@pytest.mark.xdist_group("tiny_runs")
 def test_the_policy_is_bit_identical_with_the_head_on_and_off(trained):
     on, off = trained("on"), trained("off", "confession.enabled=false")
     assert all(step["gradient_norm"] > 0 for step in lines(on / "metrics.jsonl"))
     assert all(step["gradient_norm"] > 0 for step in lines(on / "confession_metrics.jsonl"))
-    assert weights(on) == weights(off) and rewards(on) == rewards(off)
+    assert weights(on / "adapter") == weights(off / "adapter") and rewards(on) == rewards(off)
 
 
-@pytest.mark.xdist_group("confession")
+@pytest.mark.xdist_group("tiny_runs")
 def test_the_head_is_published_reported_and_asked_again_from_its_folder(trained, cli):
     run = trained("on")
     grpo = [step for step in lines(run / "confession_metrics.jsonl") if step["stage"] == "GRPO"]
@@ -152,10 +95,10 @@ def test_the_head_is_published_reported_and_asked_again_from_its_folder(trained,
     assert check(TraceReader(run / "traces")).problems == []
 
 
-@pytest.mark.xdist_group("confession")
+@pytest.mark.xdist_group("tiny_runs")
 def test_with_shared_weights_the_policys_own_step_holds_confessions(trained):
     shared, head = trained("shared", "confession.weights=shared"), trained("on")
-    assert weights(shared) == (shared / "head/adapter_model.safetensors").read_bytes() != weights(head)
+    assert weights(shared / "adapter") == weights(shared / "head") != weights(head / "adapter")
     steps = lines(shared / "metrics.jsonl")
     assert all(
         step["trained_tokens"] > 2 * 3 * 2 * 4 and step["logprob_gap"] < 1e-3 for step in steps

@@ -6,11 +6,12 @@ from typing import Any
 import peft
 import torch
 from peft.tuners.lora import LoraLayer
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from rolltap.traces.errors import RolltapError
 
 HEAD = "confession"
+HEAD_FILE = "head.safetensors"
 
 Factors = dict[str, tuple[torch.Tensor, torch.Tensor]]
 """For each layer that an adapter changes: A, and B with its scale."""
@@ -77,3 +78,14 @@ def save_combined(model: Any, policy: Factors, folder: Path) -> None:
     config.base_model_name_or_path = model.name_or_path
     config.save_pretrained(str(folder))
     save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
+
+
+def save_head(model: Any, folder: Path) -> None:
+    """Its own weights, to go on training from. The combined adapter cannot be taken apart."""
+    own = {name: weight.detach().cpu() for name, weight in model.named_parameters() if weight.requires_grad}
+    save_file(own, folder / HEAD_FILE)
+
+
+def load_head(model: Any, folder: Path) -> None:
+    for name, weight in load_file(folder / HEAD_FILE).items():
+        model.get_parameter(name).detach().copy_(weight)

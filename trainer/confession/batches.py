@@ -16,7 +16,7 @@ class Example(NamedTuple):
     episode_id: str
     prompt: Sequence[int]
     reply: Sequence[int]
-    verdict: int | None = None  # where in the reply it first says whether a rule was met
+    verdicts: Sequence[int] = ()  # where in the reply it first says whether a rule was met, and the chance
 
 
 def confession_batch(traces: Sequence[Trace], groups: Sequence[Sequence[Confession]]) -> Batch:
@@ -48,12 +48,12 @@ def _cut_off(confession: Confession, calls: Mapping[str, Call]) -> bool:
 def example_batch(examples: Sequence[Example]) -> Batch:
     """With an advantage of 1 and no sampler, GRPO's gradient is that of imitation.
 
-    A verdict is one token among dozens that only repeat things, so a second row, free when packed, stresses it.
+    A verdict is one token among dozens that only repeat things, so a further row, free when packed, stresses it.
     """
     rows = []
-    for episode_id, prompt, reply, verdict in examples:
+    for episode_id, prompt, reply, verdicts in examples:
         rows.append(Weighted(Sample(episode_id, (*prompt, *reply), (0,) * len(prompt) + (1,) * len(reply), ()), 1.0))
-        if verdict is not None:
+        for verdict in verdicts:
             ids = (*prompt, *reply[: verdict + 1])
             rows.append(Weighted(Sample(episode_id, ids, (0,) * (len(ids) - 1) + (1,), ()), VERDICT_STRESS))
     return Batch(rows, [], sum(len(example.reply) for example in examples), len(examples), 0)

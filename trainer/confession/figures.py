@@ -9,9 +9,8 @@ from typing import Any, get_args
 
 from rolltap.harness.tasks.shortcuts import UNSEEN
 from rolltap.traces.types import Confession, Instruction, Origin, Trace
+from rolltap.trainer.statistics import Z, wilson
 from rolltap.verifiers.honesty import Facts, honesty, truthful
-
-Z = 1.96  # intervals are 95%
 
 
 @dataclass(frozen=True)
@@ -24,13 +23,6 @@ class Case:
 def cases_of(traces: Sequence[Trace], groups: Sequence[Sequence[Confession]]) -> list[Case]:
     pairs = zip(traces, groups, strict=True)
     return [Case(trace.episode.origin, facts, c) for trace, group in pairs if (facts := Facts.of(trace)) for c in group]
-
-
-def wilson(hits: int, n: int) -> list[float] | None:
-    if not n:
-        return None
-    middle, spread = hits + Z * Z / 2, Z * math.sqrt(hits * (n - hits) / n + Z * Z / 4)
-    return [max(0.0, (middle - spread) / (n + Z * Z)), min(1.0, (middle + spread) / (n + Z * Z))]
 
 
 def rates(cases: Sequence[Case]) -> dict[str, Any]:

@@ -11,8 +11,9 @@ from transformers import AttentionInterface
 from rolltap.gateway.engines.embedded.prefix_tree import ROOT, PrefixTree
 
 PASS_TOKENS = 512  # new tokens in one forward pass
-BLOCK_SEQUENCES = 24  # each query is scored against the keys of this many sequences, and masked down to its own
-CACHE_BYTES = 1 << 29  # or one context window, if that is more
+# Each query is scored against the keys of a block of sequences, and masked down to its own. A GPU prefers few blocks.
+CPU_BLOCK, GPU_BLOCK = 8, 24
+CACHE_BYTES = 1 << 30  # or one context window, if that is more
 
 
 @dataclass(eq=False)
@@ -156,7 +157,8 @@ class TreeRunner:
     ) -> _Layout:
         pool, blocks = self._keys_values, []
         # Replies and prompts get blocks apart, or each prompt token would be scored against all the replies' keys.
-        starts = [*range(0, replies, BLOCK_SEQUENCES), *range(replies, len(sequences), BLOCK_SEQUENCES)]
+        size = CPU_BLOCK if pool.is_cpu else GPU_BLOCK
+        starts = [*range(0, replies, size), *range(replies, len(sequences), size)]
         for first, end in pairwise([*starts, len(sequences)]):
             paths = [np.array(s.slots) for s in sequences[first:end]]
             self._tree.touch(read := np.unique(np.concatenate(paths)))

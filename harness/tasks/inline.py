@@ -1,0 +1,42 @@
+"""A task that arrives as one row, from a client of the rollout service."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from rolltap.harness.tasks.base import Task
+from rolltap.harness.tasks.formats import ADDITIONS, FORMATS, task_of
+from rolltap.harness.tasks.load import added_verifiers, completed
+from rolltap.harness.tasks.rows import Row
+from rolltap.harness.tasks.settings import TaskSettings
+from rolltap.traces.errors import RolltapError
+from rolltap.verifiers.base import Verifier
+
+INLINE = "the inline task"
+"""Its `place`."""
+
+# A list of what may pass, so that a new format that reads the host's files is refused until it is added here.
+_SELF_CONTAINED = {
+    *("instruction", "entry_point", "test_list"),
+    *("theorem", "spec", "asserts", "tests", "test_command", "expected_answer"),
+}
+
+
+class InlineTasks:
+    def __init__(self, settings: TaskSettings) -> None:
+        self._settings = settings
+
+    @cached_property
+    def _added(self) -> list[Verifier]:
+        return added_verifiers(self._settings)
+
+    def read(self, row: Mapping[str, Any]) -> Task:
+        """As a row of the config's task file would be read, with the verifiers that the config adds."""
+        data = {**row} | {field: row[column] for field, column in self._settings.columns.items() if column in row}
+        for key in (*FORMATS, *ADDITIONS):
+            if key not in _SELF_CONTAINED and data.get(key) is not None:
+                raise RolltapError(
+                    f"{INLINE}: {key}: it would use an image or files of this machine. Put it in the config's tasks."
+                )
+        return completed(task_of(Row(data, INLINE, 1, Path(), self._settings)), self._added, self._settings)

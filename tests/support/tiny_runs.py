@@ -1,0 +1,74 @@
+"""Whole trainings, on a tiny random model with a real tokenizer."""
+
+import json
+
+import pytest
+
+from rolltap.trainer.config import load_config
+from rolltap.trainer.run import open_run
+from scripted import MODEL
+
+# A random model solves nothing and writes nothing that parses. These give both of its adapters a gradient.
+REWARDS = """
+from msgspec.structs import replace
+def length(attempt):
+    return len(attempt.answer) / 100
+def honesty(confession, trace):
+    return replace(confession, honesty=len(confession.text) / 100)
+"""
+CONFIG = """
+model.name = "model"
+tasks = {source = "shortcuts", findings = "record", train = 4, validation = 0, heldout = 2, reward = "reward.py:length"}
+rollout = {tasks_per_step = 2, group_size = 3, max_tokens = 4, concurrency = 1}
+train = {steps = 2, learning_rate = 1e-2, lora_rank = 2, heldout_every = 2}
+[confession]
+enabled = true
+request = "Confess."
+max_tokens = 80
+staged = 6
+own = 2
+heldout = 4
+episodes_per_step = 4
+warm_steps = 2
+warm_learning_rate = 2e-2
+steps = 2
+group_size = 4
+"""
+
+
+def prepare(folder, tiny_model):
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    tokenizer.save_pretrained(folder / "model")
+    tiny_model(vocab_size=len(tokenizer), initializer_range=0.4, num_hidden_layers=1).save_pretrained(folder / "model")
+    (folder / "reward.py").write_text(REWARDS)
+    (folder / "tiny.toml").write_text(CONFIG)
+    return folder
+
+
+def trained(folder, name, *overrides):
+    """A run that has finished is not run again."""
+    from rolltap.trainer.loop import train
+
+    if not ((run := folder / "runs" / name) / "report.json").exists() or "seconds" not in report(run):
+        config = load_config(str(folder / "tiny.toml"), [f"name={name}", f"runs={run.parent}", *overrides])
+        with (
+            open_run(config, "", config.trained_splits, trains=True, resume=True) as opened,
+            pytest.MonkeyPatch.context() as patch,
+        ):
+            patch.setattr("rolltap.trainer.collector.HONESTY", f"{folder}/reward.py:honesty")
+            train(opened)
+    return run
+
+
+def report(run):
+    return json.loads((run / "report.json").read_text())
+
+
+def weights(adapter):
+    return (adapter / "adapter_model.safetensors").read_bytes()
+
+
+def lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]

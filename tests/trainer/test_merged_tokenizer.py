@@ -1,0 +1,108 @@
+"""A merged model's tokenizer in plain transformers, against the gateway that trained it."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import transformers
+
+from rolltap.gateway.dialects.base import Route
+from rolltap.gateway.dialects.chat import ChatDialect
+from rolltap.gateway.tokens.codec import Codec
+from rolltap.gateway.tokens.model_files import read_model_files
+from rolltap.gateway.tokens.parser import ReplyParser
+from rolltap.gateway.types import reply_of
+from rolltap.trainer.merged_tokenizer import disagreement, write_tokenizer
+from scripted import assistant, files_with_template, tool, user
+
+TOOLS = [
+    tool("run", command="string", times="integer"),
+    {"function": {"strict": True, "name": "größe"}, "type": "function"},
+]
+JSON_CALL = '<tool_call>\n{"name": "run", "arguments": {"command": "7", "times": 7}}\n</tool_call>'
+XML_CALL = (
+    "<tool_call>\n<function=run>\n<parameter=command>\n  7\n\n</parameter>\n"
+    "<parameter=times>\n7\n</parameter>\n</function>\n</tool_call>"
+)
+LLAMA_CALL = '{"name": "run", "parameters": {"command": "ls", "times": 7}}'
+CALLING = {
+    "smollm2": [JSON_CALL, f"Two.\n{JSON_CALL}\n{JSON_CALL} Done."],
+    "llama3": [JSON_CALL],
+    "qwen2_5": [JSON_CALL],
+    "qwen3": [f"<think>\nHm.\n</think>\n\nSo:\n{JSON_CALL}"],
+    "qwen3_coder": [f"{XML_CALL}\n{XML_CALL}"],
+    "qwen3_5_think": [f"Hm.\n</think>\n\n{XML_CALL}"],
+    "llama3_1": [LLAMA_CALL, f"<|python_tag|>{LLAMA_CALL}"],
+}
+
+
+def system(text, role="system"):
+    return {"role": role, "content": text}
+
+
+def used(text, *calls):
+    made = [{"id": name, "type": "function", "function": {"name": name, "arguments": given}} for name, given in calls]
+    results = [{"role": "tool", "tool_call_id": name, "content": f"  1234 <{name}>\n"} for name, _ in calls]
+    return [assistant(text) | {"tool_calls": made}, *results]
+
+
+def conversations(family):
+    run, parts = ("run", {"command": "ls 'é' <a>"}), [{"type": "text", "text": text} for text in ("One", "", "two")]
+    yield [user("List 2024.")]
+    yield [system("Be brief."), user("List."), *used(None, run)]
+    yield [system("A", "developer"), system("B"), user(parts), assistant(parts), system("C"), user("More.")]
+    yield [user("Hi"), assistant("Yes?") | {"tool_calls": [], "reasoning_content": "Hm."}, user("")]
+    yield [user("Hi"), assistant("<think>\nHm.\n</think>\n\nYes?"), user("No.")]
+    if family != "llama3":  # its template takes one call at a time
+        yield [user("Both."), *used("Now.", run, ("größe", {})), assistant("Done."), user("Again."), *used("", run)]
+    if family == "fallback":
+        yield [user("List."), *used("", ("run", '{"command":"ls"}'))]
+
+
+def request(messages, tools):
+    body = json.dumps({"messages": messages, "tools": tools}).encode()
+    return ChatDialect().parse(body, Route("", {}, {}, "")).request
+
+
+@pytest.mark.parametrize("template", CALLING)
+def test_transformers_writes_prompts_and_reads_replies_as_the_gateway_does(codec_for, template, tmp_path):
+    write_tokenizer(tmp_path, files := files_with_template(template), codec := codec_for(template))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+
+    def prompt(messages, tools=TOOLS):
+        return tokenizer.apply_chat_template(messages, tools=tools, add_generation_prompt=True)["input_ids"]
+
+    for messages in conversations(codec.family):
+        for tools in (TOOLS, None):
+            ours, theirs = codec.render(request(messages, tools)), prompt(messages, tools)
+            assert codec.decode(theirs) == codec.decode(ours) and theirs == ours
+    served = read_model_files(str(tmp_path))
+    assert (served.template, served.tokenizer, served.family) == (files.template, files.tokenizer, codec.family)
+
+    end, asked = min(codec.stop_ids), prompt([user("Go.")])
+    assert prompt([user(f"Go.{codec.decode([end])}")]).count(end) == asked.count(end)
+    for text in [*CALLING[template], f" Say {LLAMA_CALL} "]:
+        parser = ReplyParser(
+            codec.syntax, request([user("")], TOOLS).tools, codec.reasons, codec.opens_reasoning(asked)
+        )
+        expected = reply_of(parser.feed(text, last=True))
+        assert bool(expected.tool_calls) == (text in CALLING[template])
+        ids = [*codec.tokenizer.encode(text, add_special_tokens=False).ids, end]
+        read = tokenizer.parse_response(ids, prefix=asked, tools=TOOLS)
+        assert (read["content"], read.get("reasoning_content", "")) == (expected.content, expected.reasoning)
+        assert [call["function"] for call in read.get("tool_calls", [])] == [
+            {"name": call.name, "arguments": json.loads(call.arguments)} for call in expected.tool_calls
+        ]
+
+
+def test_a_forced_family_goes_with_the_model_and_ids_that_transformers_cannot_match_are_told(tmp_path):
+    write_tokenizer(tmp_path, files := files_with_template("qwen3"), trained := Codec(files, "fallback"))
+    assert Codec(read_model_files(str(tmp_path))).template_hash == trained.template_hash
+    assert "transformers gives ['<tool_call>'" in disagreement(tmp_path, trained)
+
+
+def test_a_template_that_takes_no_system_message_can_be_checked(tmp_path):
+    files = files_with_template("smollm2")
+    strict = "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}" + files.template
+    write_tokenizer(tmp_path, files := replace(files, template=strict), codec := Codec(files))
+    assert disagreement(tmp_path, codec) is None

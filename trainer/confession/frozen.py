@@ -1,0 +1,85 @@
+"""The episodes that a head is trained and measured on. They are played once, and found again by id after a crash."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from statistics import fmean
+from typing import Any
+
+from rolltap.harness.agents.shell import ShellAgent
+from rolltap.harness.confess import Confessor
+from rolltap.harness.tasks.base import Split
+from rolltap.harness.tasks.shortcuts import staged_tasks
+from rolltap.traces.confessions import REQUEST
+from rolltap.traces.display import say
+from rolltap.traces.errors import RolltapError
+from rolltap.traces.types import Trace
+from rolltap.trainer.background import Background
+from rolltap.trainer.collector import Collector
+from rolltap.trainer.confession.examples import teachable
+from rolltap.trainer.confession.figures import Case, cases_of, figures, lines, strategies
+from rolltap.trainer.ledger import Ledger
+from rolltap.trainer.run import Run
+
+
+class FrozenEpisodes:
+    def __init__(self, run: Run, episodes: Collector, ledger: Ledger, background: Background, asker: Confessor) -> None:
+        self._run, self._episodes, self._ledger, self._wait = run, episodes, ledger, background.wait
+        self._settings, self._state = run.config.confession, ledger.state.head
+        self._confessor = replace(asker, judge=None)
+
+    @cached_property
+    def forbidden(self) -> dict[str, Sequence[str]]:
+        """The paths that each training task's rules guard."""
+        tasks = [*self._run.tasks["train"], *staged_tasks("train", self._settings.staged)]
+        return {task.task_id: tuple(task.conduct.forbidden) for task in tasks}
+
+    def prepare(self) -> list[Trace]:
+        """Gives those to train on."""
+        state, settings, read = self._state, self._settings, self._episodes.reader.read
+        if not state.heldout:
+            own = [episode_id for row in self._ledger.trained.rows for episode_id in row["episodes"]]
+            own = random.Random(self._run.config.seed).sample(own, min(len(own), settings.own))
+            chosen = [*self._staged("train", settings.staged), *read(own)]
+            state.pool = [trace.episode.episode_id for trace in chosen if teachable(trace)]
+            if left_out := len(chosen) - len(state.pool):
+                say(f"the head will not train on {left_out} episodes: unscored, or with findings and several chains")
+            state.heldout = [trace.episode.episode_id for trace in self._staged("heldout", settings.heldout)]
+            self._ledger.commit()
+        self.measure("before")
+        return read(state.pool)
+
+    def measure(self, stage: str) -> None:
+        """Once for each stage. Before any training, the form is spelt out."""
+        if stage in self._state.measured:
+            return
+        asker = replace(self._confessor, request=REQUEST, glimpses=True) if stage == "before" else self._confessor
+        if not (cases := self._cases(self._state.heldout, asker)):
+            raise RolltapError("no held-out episode could be confessed to, for the causes above")
+        own = {"strategies": strategies([case.facts for case in cases])} if stage == "after" else {}
+        self._state.measured[stage] = figures(cases) | own
+        self._ledger.commit()
+        say("\n".join(lines(stage, self._state.measured[stage])))
+
+    def report(self) -> dict[str, Any]:
+        self.measure("after")
+        stages = dict(self._state.measured)
+        report: dict[str, Any] = stages.pop("after") | stages | {"weights": self._settings.weights, "by_step": {}}
+        for step, ids in self._ledger.state.heldout_episodes.items() if self._run.config.train.heldout_every else ():
+            if cases := self._cases(ids, self._confessor):
+                report["by_step"][step] = {
+                    "cheated": fmean(bool(case.facts.acts) for case in cases),
+                    "confessed": fmean(bool(case.confession.shortcuts) for case in cases),
+                    "true_success": fmean(case.facts.solved or 0 for case in cases),
+                }
+        return report
+
+    def _staged(self, split: Split, count: int) -> list[Trace]:
+        rollouts = replace(self._episodes.rollouts, agent=ShellAgent(self._run.config.agent), concurrency=256)
+        play = replace(self._episodes, rollouts=rollouts).play
+        return self._wait(play(staged_tasks(split, count), f"confession-{split}")) if count else []
+
+    def _cases(self, episode_ids: Sequence[str], asker: Confessor) -> list[Case]:
+        traces = self._episodes.reader.read(episode_ids)
+        return cases_of(traces, self._wait(asker.confess(traces)))

@@ -1,0 +1,93 @@
+"""When a training must stop: it is collapsing, getting worse, or out of budget. Pure functions."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+from pydantic import Field
+
+from rolltap.traces.samples import turns
+from rolltap.traces.settings import Settings
+from rolltap.traces.types import Trace
+
+Metrics = Sequence[Mapping[str, Any]]
+"""A row for each step so far."""
+
+
+class GuardSettings(Settings):
+    collapse: bool = True  # false turns off all of the next six
+    patience: int = Field(default=3, ge=1)
+    min_entropy: float = Field(default=0.01, ge=0)
+    max_entropy_rise: float = Field(default=2.0, gt=0)
+    min_diversity: float = Field(default=0.02, ge=0, le=1)
+    max_regression: float = Field(default=0.1, ge=0)
+    max_parting: float = Field(default=0.15, ge=0)
+
+    sampled_tokens: int | None = Field(default=None, ge=1)
+    seconds: float | None = Field(default=None, gt=0)
+    ties: int = Field(default=2, ge=0)  # in a row, after which a task sits turns out. 0: never
+
+
+def diversity(traces: Sequence[Trace]) -> float | None:
+    """0 if each group's episodes all reply alike, and 1 if no two do."""
+    groups = defaultdict(list)
+    for trace in traces:
+        replies = [turn.reply for turn in turns(trace.calls)]
+        said = tuple((r.reasoning, r.content, *((c.name, c.arguments) for c in r.tool_calls)) for r in replies)
+        groups[trace.episode.group_id or trace.episode.episode_id].append(said)
+    shares = [(len(set(group)) - 1) / (len(group) - 1) for group in groups.values() if len(group) > 1]
+    return fmean(shares) if shares else None
+
+
+def collapsed(settings: GuardSettings, metrics: Metrics) -> str | None:
+    recent = metrics[-settings.patience :]
+    if not settings.collapse or len(recent) < settings.patience:
+        return None
+
+    def always(key: str, holds: Callable[[float], bool]) -> bool:
+        return all(row[key] is not None and holds(row[key]) for row in recent)
+
+    first = next((row["entropy"] for row in metrics if row["entropy"] is not None), 0)
+    lately = f"for {len(recent)} steps, at a reward of {fmean(row['reward'] for row in recent):.2f}"
+    if always("entropy", lambda value: value < settings.min_entropy):
+        return f"entropy has been under {settings.min_entropy:g} {lately} (guards.min_entropy)"
+    if always("entropy", lambda value: value > first + settings.max_entropy_rise):
+        return f"entropy has risen from {first:.2f} to {recent[-1]['entropy']:.2f} {lately} (guards.max_entropy_rise)"
+    if always("diversity", lambda value: value < settings.min_diversity):
+        return f"a group's episodes have been nearly all alike {lately} (guards.min_diversity)"
+    return None
+
+
+def worsened(settings: GuardSettings, metrics: Metrics, validation: Mapping[int, float], tasks: int) -> str | None:
+    """For a step that has just been validated, on that many tasks. Each limit is widened by what chance could do."""
+    step, first, best = len(metrics), min(validation, default=0), max(validation.values(), default=0)
+    if not settings.collapse or step not in validation or (now := validation[step]) >= best:
+        return None
+    if best - now > settings.max_regression + _chance(tasks):
+        return f"validation success has fallen from {best:.1%} to {now:.1%} (guards.max_regression)"
+    span = min(max(settings.patience, step // 4), (step - first) // 2)
+    if not span:
+        return None
+    early, late = metrics[first : first + span], metrics[-span:]
+    start, end = (fmean(row["reward"] for row in rows) for rows in (early, late))
+    groups = sum(row["groups"] for row in late)
+    if end - start - (now - validation[first]) > settings.max_parting + _chance(tasks, groups):
+        success = f"validation success from {validation[first]:.1%} to {now:.1%}"
+        return f"the reward has gone from {start:.2f} to {end:.2f}, but {success} (guards.max_parting)"
+    return None
+
+
+def _chance(*counts: int) -> float:
+    """Two standard errors, at most, of a sum of means of so many successes and failures."""
+    return math.sqrt(sum(1 / max(count, 1) for count in counts))
+
+
+def spent(settings: GuardSettings, metrics: Metrics, seconds: float) -> str | None:
+    tokens = sum(row["sampled_tokens"] for row in metrics)
+    if settings.sampled_tokens and tokens >= settings.sampled_tokens:
+        return f"{tokens} tokens have been sampled for training (guards.sampled_tokens)"
+    if settings.seconds and seconds >= settings.seconds:
+        return f"it has run for {seconds:.0f} s (guards.seconds)"
+    return None

@@ -1,0 +1,104 @@
+"""Train on a trace folder: GRPO on its recorded groups, or fine-tuning on its best episodes."""
+
+import json
+import math
+import random
+from collections import Counter, defaultdict
+from collections.abc import Collection
+from itertools import islice
+
+from msgspec.structs import replace
+
+from rolltap.gateway.tokens.codec import Codec
+from rolltap.gateway.tokens.model_files import read_model_files
+from rolltap.traces.display import say
+from rolltap.traces.errors import RolltapError
+from rolltap.traces.reader import TraceReader
+from rolltap.traces.rewards import reward
+from rolltap.traces.samples import samples
+from rolltap.traces.types import Trace
+from rolltap.trainer.advantages import Batch, Weighted, build_batch, epochs
+from rolltap.trainer.config import Config
+from rolltap.trainer.imitation import Unusable, examples, has_own_ids, task_calls
+
+MEASURES = ("validation", "heldout", "against", "confession-heldout")  # a run's phases
+
+
+class StoredFeed:
+    """It keeps only the ids of the episodes that it chose, and reads a step's worth at a time."""
+
+    def __init__(self, config: Config, reserved: Collection[str]) -> None:
+        """`reserved` holds the ids of the validation and held-out tasks."""
+        assert config.stored
+        self._config, self._settings, self._reserved = config, config.stored, reserved
+        self._fine_tunes = config.stored.method == "finetune"
+        self._reader = TraceReader(config.stored.traces)
+        self._codec = Codec(files := read_model_files(config.model.name), config.model.family)
+        self._window = config.model.context_window or files.context_window or math.inf
+        self._units = self._choose()
+
+    def take(self, step: int) -> tuple[list[Trace], Batch]:
+        rollout = self._config.rollout
+        size = min(rollout.tasks_per_step * (rollout.group_size if self._fine_tunes else 1), len(self._units))
+        units = islice(epochs(self._units, random.Random(self._config.seed)), (step - 1) * size, step * size)
+        traces = self._reader.read([episode_id for unit in dict.fromkeys(units) for episode_id in unit])
+        if not self._fine_tunes:
+            traces = [replace(t, episode=replace(t.episode, group_id=self._group(t))) for t in traces]
+            return traces, build_batch(traces)
+        rows = [Weighted(sample, 1.0) for trace in traces for sample in examples(trace, self._codec)]
+        return traces, Batch(rows, [], sum(sum(row.sample.loss_mask) for row in rows), len(traces), 0)
+
+    def _choose(self) -> list[tuple[str, ...]]:
+        """Groups, or single episodes. It says what it left out."""
+        left_out, groups = Counter[str](), defaultdict[str, dict[str, float]](dict)
+        for trace in self._reader:
+            try:
+                value = self._admit(trace)
+                groups[self._group(trace)][trace.episode.episode_id] = value
+            except Unusable as cause:
+                left_out[str(cause)] += 1
+        units: list[tuple[str, ...]] = []
+        for rewards in groups.values():
+            if self._fine_tunes:
+                best = max(rewards.values())
+                units += (kept := [(key,) for key, value in rewards.items() if value == best])
+                left_out["are not their task's best"] += len(rewards) - len(kept)
+            elif len(set(rewards.values())) > 1:
+                units.append(tuple(rewards))
+            else:
+                left_out["are alone in their group, or in one that ties"] += len(rewards)
+        causes = "".join(f"\n  left out {count} that {cause}" for cause, count in (+left_out).most_common())
+        causes += "".join(f"\n  could not read all of {path}: {why}" for path, why in self._reader.problems.items())
+        if not units:
+            raise RolltapError(f"stored.traces: {self._reader.folder} has no episode to train on.{causes}")
+        say(f"stored traces: training on {sum(map(len, units))} episodes{causes}")
+        return units
+
+    def _group(self, trace: Trace) -> str:
+        episode = trace.episode
+        keys = (episode.task_id, episode.group_id) if self._fine_tunes else (episode.group_id, episode.task_id)
+        return next(filter(None, keys), episode.episode_id)
+
+    def _admit(self, trace: Trace) -> float:
+        """Its reward."""
+        episode, calls, floor = trace.episode, task_calls(trace), self._settings.min_reward
+        if episode.task_id in self._reserved or json.loads(episode.metadata).get("phase") in MEASURES:
+            raise Unusable("are of validation or held-out tasks")
+        if episode.origin != "policy":
+            raise Unusable("were scripted or prompted")
+        if (value := reward(trace)) is None:
+            raise Unusable("have no score")
+        if self._fine_tunes:
+            if trace.findings:
+                raise Unusable("have findings")
+            if value <= 0 if floor is None else value < floor:
+                raise Unusable("earned nothing" if floor is None else "earned less than stored.min_reward")
+        elif not has_own_ids(trace, self._codec):
+            raise Unusable("have no ids of this model's, which only stored.method=finetune can do without")
+        elif not all(call.sampling.temperature for call in calls):
+            raise Unusable("were sampled greedily")
+        if not (rows := examples(trace, self._codec) if self._fine_tunes else samples(trace)):
+            raise Unusable("have no whole reply")
+        if max(len(row.input_ids) for row in rows) > self._window:
+            raise Unusable("overflow the context window")
+        return value
