@@ -5,7 +5,6 @@ import json
 import peft
 import pytest
 import torch
-import transformers
 
 from rolltap.traces.check import check
 from rolltap.traces.reader import TraceReader
@@ -14,8 +13,6 @@ from rolltap.trainer.confession.adapter import HEAD, save_combined, with_head
 from rolltap.trainer.confession.batches import Example, example_batch
 from rolltap.trainer.config import load_config
 from rolltap.trainer.grpo import EpisodeTrainer
-from rolltap.trainer.loop import train
-from rolltap.trainer.run import open_run
 from tiny_runs import lines, weights
 
 IDS = torch.tensor([[3, 4, 5, 6, 7, 8]])
