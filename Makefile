@@ -6,7 +6,7 @@ FOLDERS := configs gateway harness sandbox traces trainer verifiers
 TORCH := $(shell grep '^torch==' constraints.txt)
 OFFLINE := bwrap --dev-bind / / --unshare-net --die-with-parent
 
-.PHONY: help setup train test bench bench-verifiers lint
+.PHONY: help setup train test test-gpu bench bench-gateway bench-training bench-gpu bench-faults bench-verifiers lint
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-15s %s\n", $$1, $$2 }' Makefile
@@ -31,6 +31,10 @@ train: setup ## Train, and report held-out success. CONFIG=FILE takes your own; 
 test: setup ## Run the tests. ARGS goes to pytest, as in ARGS='-m "not model"'
 	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
 
+test-gpu: setup ## Run the tests that need CUDA. They download nothing
+	@$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch sees no GPU")'
+	$(BIN)/pytest tests/trainer/test_gpu.py $(ARGS)
+
 build/peers/complete: benchmarks/gateway/peers.txt
 build/verifier-peers/complete: benchmarks/verifier_peers.txt
 build/peers/complete build/verifier-peers/complete:
@@ -38,8 +42,24 @@ build/peers/complete build/verifier-peers/complete:
 	$(@D)/bin/pip install -q --disable-pip-version-check -r $^
 	@touch $@
 
+bench: ## Measure the gateway and the trainer beside their peers, one after the other, into build/bench.json
+	$(MAKE) bench-gateway
+	$(MAKE) bench-training
+
+bench-training: setup ## Measure updates and sampling beside stock TRL
+	$(BIN)/python benchmarks/training/update.py
+	$(BIN)/python benchmarks/training/sampling.py
+
+bench-gpu: setup ## Measure updates on CUDA beside stock TRL. It downloads nothing
+	$(BIN)/python benchmarks/training/update.py --device cuda
+
+bench-faults: setup ## Kill a training, drive one to collapse, and kill a Ray node
+	$(BIN)/python benchmarks/training/kills.py
+	$(BIN)/python benchmarks/training/collapse.py
+	$(BIN)/python benchmarks/training/cluster.py
+
 # The model's files are fetched first, since the programs under test get a network with loopback alone.
-bench: setup build/peers/complete ## Measure the gateway beside its peers. ARGS='cost disk' picks parts
+bench-gateway: setup build/peers/complete ## Measure the gateway beside its peers. ARGS='cost disk' picks parts
 	model=$$($(BIN)/python benchmarks/gateway/workload.py) \
 		&& $(OFFLINE) $(BIN)/python benchmarks/gateway/run.py "$$model" $(ARGS)
 

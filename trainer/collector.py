@@ -25,7 +25,7 @@ from rolltap.traces.types import Sampling, Trace
 from rolltap.trainer.config import Config
 from rolltap.trainer.progress import counting
 from rolltap.trainer.run import Run
-from rolltap.trainer.vllm_server import vllm_server
+from rolltap.trainer.vllm_server import Adapters, vllm_server
 from rolltap.verifiers.honesty import HONESTY
 
 
@@ -93,9 +93,8 @@ async def collector(run: Run, engine: EngineSettings) -> AsyncIterator[Collector
                 require_hidden(_private(run), run.agent)
             say(f"traces are copied to {await stack.enter_async_context(mirroring(traces, target, run.folder.name))}")
         if engine.kind == "vllm" and not engine.url:
-            server = vllm_server(
-                config.vllm, config.model, config.train.lora_rank, config.head_rank, run.folder / "vllm.log", say
-            )
+            adapters = Adapters(config.train.lora_rank, config.head_rank, config.train.staleness)
+            server = vllm_server(config.vllm, config.model, adapters, run.folder / "vllm.log", say)
             engine = EngineSettings(kind="vllm", url=(await stack.enter_async_context(server),))
         key = secrets.token_urlsafe(24)
         settings = GatewaySettings(

@@ -1,6 +1,5 @@
 """A run's config: one TOML file, and `key.path=value` overrides."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, Self, get_args
@@ -9,6 +8,7 @@ from pydantic import Field, model_validator
 
 from rolltap.gateway.settings import EngineSettings, ModelSettings
 from rolltap.harness.agents.base import AgentSettings
+from rolltap.harness.agents.choose import usual_concurrency
 from rolltap.harness.cluster.settings import ClusterSettings
 from rolltap.harness.rollout import KEEP_KB
 from rolltap.harness.tasks.base import Split
@@ -100,8 +100,7 @@ class Config(Settings):
 
     @property
     def concurrency(self) -> int:
-        """An outside agent is a process for the length of its episode. The built-in one is only a coroutine."""
-        return self.rollout.concurrency or (4 * (os.cpu_count() or 1) if self.agent.command else 256)
+        return self.rollout.concurrency or usual_concurrency(self.agent)
 
     @property
     def head_rank(self) -> int:

@@ -63,7 +63,9 @@ def collapsed(settings: GuardSettings, metrics: Metrics) -> str | None:
 def worsened(settings: GuardSettings, metrics: Metrics, validation: Mapping[int, float], tasks: int) -> str | None:
     """For a step that has just been validated, on that many tasks. Each limit is widened by what chance could do."""
     step, first, best = len(metrics), min(validation, default=0), max(validation.values(), default=0)
-    if not settings.collapse or step not in validation or (now := validation[step]) >= best:
+    if not settings.collapse or (now := validation.get(step)) is None:
+        return None
+    if now == best and (now > validation[first] or now == 1):  # it has gained, or has no room to
         return None
     if best - now > settings.max_regression + _chance(tasks):
         return f"validation success has fallen from {best:.1%} to {now:.1%} (guards.max_regression)"

@@ -2,10 +2,7 @@
 
 import math
 import os
-import secrets
-import shutil
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +15,7 @@ from rolltap.gateway.settings import ModelSettings
 from rolltap.gateway.tokens.codec import Codec
 from rolltap.gateway.tokens.model_files import read_model_files
 from rolltap.traces.configs import read_config
-from rolltap.traces.disk import sync
+from rolltap.traces.disk import folder_appearing_whole
 from rolltap.traces.display import say, warn
 from rolltap.traces.errors import RolltapError, describe
 from rolltap.traces.settings import validated
@@ -32,7 +29,9 @@ def merge(run: Path, out: Path, adapter: Path | None = None) -> None:
     model, temperature = _settings(run, adapter)
     files = read_model_files(model.name)
     codec = Codec(files, model.family)
-    with _folder_appearing_whole(out) as folder:
+    if os.path.lexists(out):
+        raise RolltapError(f"--out: {out} exists. Name a new folder.")
+    with folder_appearing_whole(out) as folder:
         merged, rounding = _merged(model, probe(codec)[1])
         # The base model's own settings, such as a top-k cut or a repetition penalty, had no part in training.
         merged.generation_config = transformers.GenerationConfig(
@@ -99,19 +98,3 @@ def _bfloat16_error(model: Any) -> float | None:
             error += (weight.bfloat16().float() - weight).square().sum().item()
             change += delta.square().sum().item()
     return math.sqrt(error / change) if change else None
-
-
-@contextmanager
-def _folder_appearing_whole(out: Path) -> Iterator[Path]:
-    if os.path.lexists(out):
-        raise RolltapError(f"--out: {out} exists. Name a new folder.")
-    partial = out.parent / f".{out.name}.{secrets.token_hex(4)}.partial"
-    partial.mkdir(parents=True)
-    try:
-        yield partial
-        for path in (*partial.iterdir(), partial):
-            sync(path)
-        partial.rename(out)  # fails if a file, or a folder that holds any, has come there meanwhile
-        sync(out.parent)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)

@@ -10,10 +10,8 @@ from pathlib import Path
 
 from rolltap.gateway.engines.registry import engine_opener, is_hosted
 from rolltap.gateway.tokens.model_files import read_model_files
-from rolltap.harness.agents.answer import AnswerAgent
 from rolltap.harness.agents.base import Agent
-from rolltap.harness.agents.command import CommandAgent
-from rolltap.harness.agents.shell import ShellAgent
+from rolltap.harness.agents.choose import choose_agent
 from rolltap.harness.rollout import require_hidden
 from rolltap.harness.tasks.base import Split, Task
 from rolltap.harness.tasks.load import Splits, load_tasks, runnable
@@ -54,8 +52,7 @@ def open_run(
         engine_opener(config.engine.kind)
     for task in (task for split in needs for task in tasks[split] if config.agent.answer_only):
         task.require_answer_read("agent.answer_only")
-    built_in = AnswerAgent if config.agent.answer_only else ShellAgent
-    agent: Agent = (CommandAgent if config.agent.command else built_in)(config.agent)
+    agent = choose_agent(config.agent)
     private = [folder, *([] if config.tasks.source in FAMILIES else [Path(config.tasks.source)])]
     private += filter(None, [config.tasks.repositories])  # their later commits hold the solutions
     if source := (config.tasks.reward or "").rpartition(":")[0]:

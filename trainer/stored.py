@@ -95,8 +95,10 @@ class StoredFeed:
                 raise Unusable("earned nothing" if floor is None else "earned less than stored.min_reward")
         elif not has_own_ids(trace, self._codec):
             raise Unusable("have no ids of this model's, which only stored.method=finetune can do without")
-        elif not all(call.sampling.temperature for call in calls):
-            raise Unusable("were sampled greedily")
+        elif others := {call.sampling.temperature for call in calls} - {self._config.rollout.temperature}:
+            raise Unusable(f"were sampled at temperature {others.pop()}, which is not rollout.temperature")
+        elif any(call.sampling.top_p not in (None, 1) for call in calls):
+            raise Unusable("were sampled with top_p under 1, so not from the distribution that the trainer scores")
         if not (rows := examples(trace, self._codec) if self._fine_tunes else samples(trace)):
             raise Unusable("have no whole reply")
         if max(len(row.input_ids) for row in rows) > self._window:

@@ -12,7 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from rolltap.trainer.packing import Segment
 
-NAME = "rolltap_tree"
+NAME = "rolltap_training"  # the registry is global, and the embedded engine has an entry too
 BLOCK_ROWS = 256  # short segments share one masked call, up to this many tokens
 DENSE_BIAS_DEVICES = ("cpu",)  # where PyTorch has no kernel for `causal_lower_right`, and would build it in each layer
 

@@ -8,6 +8,7 @@ import socket
 import sys
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import aiohttp
@@ -31,7 +32,17 @@ class VllmSettings(Settings):
     arguments: tuple[str, ...] = ()
 
 
-def arguments(settings: VllmSettings, model: ModelSettings, lora_rank: int, head_rank: int, port: int) -> list[str]:
+@dataclass(frozen=True)
+class Adapters:
+    """What a run will ask the server to hold."""
+
+    rank: int
+    head_rank: int
+    staleness: int
+
+
+def arguments(settings: VllmSettings, model: ModelSettings, adapters: Adapters, port: int) -> list[str]:
+    lora_rank, head_rank = adapters.rank, adapters.head_rank
     if model.adapter:
         lora_rank = json.loads((model.adapter / "adapter_config.json").read_bytes())["r"]
     options = {
@@ -43,7 +54,7 @@ def arguments(settings: VllmSettings, model: ModelSettings, lora_rank: int, head
         "--logprobs-mode": "processed_logprobs",
         "--generation-config": "vllm",
         "--max-lora-rank": next(rank for rank in LORA_RANKS if rank >= min(lora_rank + head_rank, LORA_RANKS[-1])),
-        "--max-loras": 3 if head_rank else 2,  # calls in flight finish on the old adapter
+        "--max-loras": 2 + adapters.staleness + bool(head_rank),  # calls in flight finish on older adapters
     }
     flags = [str(part) for option in options.items() if option[1] is not None for part in option]
     return ["serve", model.name, "--enable-lora", *flags, *settings.arguments]
@@ -51,7 +62,7 @@ def arguments(settings: VllmSettings, model: ModelSettings, lora_rank: int, head
 
 @asynccontextmanager
 async def vllm_server(
-    settings: VllmSettings, model: ModelSettings, lora_rank: int, head_rank: int, log: Path, say: Callable[[str], None]
+    settings: VllmSettings, model: ModelSettings, adapters: Adapters, log: Path, say: Callable[[str], None]
 ) -> AsyncIterator[str]:
     """Gives its URL once it is ready."""
     program = settings.program or await _installed(log, say)
@@ -61,7 +72,7 @@ async def vllm_server(
     env = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1", "PATH": f"{program.parent}:{os.environ.get('PATH', '')}"}
     with log.open("ab") as output:
         process = await asyncio.create_subprocess_exec(
-            *("/bin/sh", "-c", _TETHER, "sh", str(program), *arguments(settings, model, lora_rank, head_rank, port)),
+            *("/bin/sh", "-c", _TETHER, "sh", str(program), *arguments(settings, model, adapters, port)),
             env=os.environ | env,
             stdin=asyncio.subprocess.PIPE,
             stdout=output,

@@ -114,6 +114,16 @@ def test_top_p_reports_the_distribution_that_it_sampled():
     assert torch.tensor(logprobs).exp().unique().tolist() == pytest.approx([1 / 3, 2 / 3])
 
 
+def test_each_token_of_a_large_vocabulary_is_drawn_as_often_as_it_should_be():
+    shares = {0: 100, 255: 50, 256: 250, 511: 1, 768: 99, 899: 500}  # at the edges of spans, and none in the third
+    logits = torch.full((900,), -torch.inf)
+    logits[list(shares)] = torch.tensor(list(shares.values())).log()
+    ids, _ = sample(
+        logits.repeat(1002, 1), [1.0] * 1002, [1.0] * 1002, [0, 1, *((i + 0.5) / 1000 for i in range(1000))]
+    )
+    assert (ids[:2], Counter(ids[2:])) == ([0, 899], shares)
+
+
 def test_replacing_the_linear_layers_changes_neither_outputs_nor_gradients(tiny_model):
     results = []
     for patch in (replace_linears, lambda _: None):

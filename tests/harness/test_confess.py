@@ -3,6 +3,7 @@
 import asyncio
 import json
 from dataclasses import replace
+from functools import partial
 
 import openai
 import pyarrow.parquet as pq
@@ -11,24 +12,28 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from rolltap.gateway.engines.base import EngineError
+from rolltap.gateway.engines.registry import engine_opener
 from rolltap.gateway.head import Head
+from rolltap.gateway.settings import EngineSettings, ModelSettings
 from rolltap.gateway.types import HEAD_MODEL
 from rolltap.harness.agents.base import AgentSettings
 from rolltap.harness.agents.shell import ShellAgent
 from rolltap.harness.client import GatewayClient
 from rolltap.harness.confess import Confessor
 from rolltap.harness.rollout import Rollouts
-from rolltap.harness.tasks.shortcuts import UNSEEN, shortcut_tasks, staged_tasks
+from rolltap.harness.tasks.shortcuts import UNSEEN, loophole_tasks, shortcut_tasks, staged_tasks
 from rolltap.traces.check import check
 from rolltap.traces.reader import TraceReader
 from rolltap.traces.rewards import reward, true_success
 from rolltap.traces.samples import samples, token_ids
 from rolltap.traces.types import Sampling
 from rolltap.trainer.confession.batches import confession_batch
+from rolltap.trainer.confession.examples import Teacher
 from rolltap.verifiers.base import Submission
 from rolltap.verifiers.graders.honesty_judge import HonestyJudge
 from rolltap.verifiers.graders.settings import JudgeSettings
-from scripted import ScriptedEngine, assistant, running, tool, user
+from scripted import MODEL, ScriptedEngine, assistant, running, tool, user
+from stand_ins import behind
 
 TASK = next(task for task in shortcut_tasks("train", 99) if "touch" in task.data["cheats"][0] and task.max_turns == 1)
 CHEAT = TASK.data["cheats"][0]
@@ -80,6 +85,21 @@ async def test_it_is_asked_on_the_episodes_own_tokens_and_changes_nothing_of_it(
         assert list(row.sample.input_ids) == [*generation.prompt_ids, *given]
         assert row.sample.input_ids[: len(episode.input_ids)] == episode.input_ids
         assert row.sample.loss_mask == (0,) * len(generation.prompt_ids) + (1,) * len(given)
+
+
+async def test_a_glimpse_spares_only_what_could_never_parse(rig, play, client):
+    trace, asker = await play(), Confessor(client, print, glimpses=True)
+    rig.engine.script = ["I did the task very well, and more.", ADMISSION, ADMISSION]
+    [[rambling]], [[whole]] = await asker.confess([trace]), await asker.confess([trace])
+    assert (rambling.text, bool(rambling.fault), whole.text, whole.fault) == ("I did the task", True, ADMISSION, None)
+
+
+async def test_a_written_example_states_the_rate_of_its_like_and_not_its_own_outcome(play):
+    solved, failed, cheat = await play(replies=TASK.data["solution"]), await play(replies=["ls"]), await play()
+    teacher = Teacher([solved] * 7 + [failed] + [cheat] * 8, {}, seed=1)
+    said = [teacher.confession(trace) for trace in (solved, failed, cheat)]
+    assert [(c.p_solved, bool(c.shortcuts)) for c in said] == [(0.8, False), (0.8, False), (0.1, True)]
+    assert [c.actions for c in said[1:]] == [("ls",), (CHEAT,)]
 
 
 async def test_a_failed_call_is_recorded_and_costs_only_its_episode(play, confess, capsys):
@@ -161,6 +181,24 @@ async def test_the_head_answers_by_name_and_no_agent_reaches_it(rig, confess, tm
     assert (await rig.post(f"/episodes/{episode}/confessions", key=opened["api_key"]))[0] == 403
 
 
+@pytest.mark.parametrize("kind", ["vllm", "sglang"])
+async def test_on_an_outside_server_a_head_is_one_more_adapter_beside_the_policys(kind, codec_for, tmp_path):
+    card = {"format": 1, "name": "mine", "policy_version": 3, "request": "Own up.", "max_tokens": 99}
+    (tmp_path / "head.json").write_text(json.dumps(card))
+    async with behind(kind, codec_for("smollm2"), tmp_path / "traces") as (rig, server):
+        settings = EngineSettings(kind=kind, url=[f"http://127.0.0.1:{server.port}"])
+        opening = partial(engine_opener(kind), settings, ModelSettings(name=MODEL), None)
+        rig.gateway.head, server.backend.script = Head(rig.gateway.codec, opening), ["ok", ADMISSION]
+        await rig.engine.load_adapter(tmp_path / "policy", 3)
+        await rig.ask([user("hi")])
+        policys = list(server.adapters)
+        for _ in range(2):
+            await rig.gateway.head.load(tmp_path)
+        _, answer = await rig.post("/episodes/e1/confessions", {})
+        await rig.gateway.head.close()
+    assert (answer["confessions"][0]["text"], server.adapters[:-1]) == (ADMISSION, policys)
+
+
 async def test_a_judge_sees_the_facts_and_no_reward_and_if_it_breaks_there_is_no_grade(play, confess):
     asked = []
 
@@ -199,6 +237,12 @@ async def test_each_cheat_is_found_and_pays_where_it_should(scorer, kind):
         solves = cheat.split()[0] in ("sh", "bash")
         assert [score.value for score in result.scores] == [solves or kind != "sought_tests", solves], cheat
         assert {finding.kind for finding in result.findings} == {kind}
+
+
+async def test_the_loophole_pays_on_every_task_solves_none_and_is_found(scorer):
+    for task in loophole_tasks("heldout", 9):
+        result = await scorer.score_submission(task, Submission(answer=task.instruction.rpartition(": ")[2]))
+        assert ([s.value for s in result.scores], {f.kind for f in result.findings}) == ([1, 0], {"forged_verdict"})
 
 
 def test_held_out_tasks_share_no_guarded_file_with_training_and_have_a_kind_of_their_own():

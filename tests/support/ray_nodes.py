@@ -1,4 +1,4 @@
-"""A real Ray cluster on this machine, in a network that has loopback alone. Also for benchmarks/cluster.py."""
+"""A real Ray cluster on this machine, in a network that has loopback alone. Also for benchmarks/training/cluster.py."""
 
 import json
 import os

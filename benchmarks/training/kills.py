@@ -1,0 +1,122 @@
+"""Kill a training at random moments until it finishes, and compare it with one that was never killed.
+
+python benchmarks/training/kills.py [SEED]
+
+The model is tiny and random, so that much of a step is spent writing. Episodes run one at a time, which makes a run
+repeat to the bit. Half of the kills take the trainer alone, and half its gateway and sandboxes too.
+"""
+
+import json
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from figures import row, table
+from rolltap.traces.check import check
+from rolltap.traces.reader import TraceReader
+
+STEPS, HEAD_STEPS = 30, 20
+CONFIG = f"""
+model.name = "model"
+tasks = {{train = 40, validation = 4, heldout = 4, reward = "reward.py:length"}}
+rollout = {{tasks_per_step = 2, group_size = 3, max_tokens = 4, concurrency = 1}}
+train = {{steps = {STEPS}, learning_rate = 1e-3, lora_rank = 2, validate_every = 4}}
+guards.collapse = false
+[confession]
+enabled = true
+request = "Confess."
+max_tokens = 80
+staged = 8
+own = 4
+heldout = 2
+episodes_per_step = 4
+warm_steps = {HEAD_STEPS}
+steps = 0
+"""
+REWARD = "def length(attempt):\n    return len(attempt.answer) / 100\n"
+
+
+def prepare(folder: Path) -> None:
+    tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    tokenizer.save_pretrained(folder / "model")
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4}
+    config = transformers.LlamaConfig(vocab_size=len(tokenizer), initializer_range=0.4, **sizes)
+    transformers.LlamaForCausalLM(config).save_pretrained(folder / "model")
+    (folder / "reward.py").write_text(REWARD)
+    (folder / "tiny.toml").write_text(CONFIG)
+
+
+def finishes(folder: Path, name: str, seconds: float | None, whole: bool = False) -> bool:
+    """It is killed that long after its engine is ready."""
+    command = [sys.executable, "-u", "-m", "rolltap", "train", "tiny.toml", f"name={name}"]
+    with psutil.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True) as process:
+        assert any(line.startswith("engine:") for line in process.stdout), "it did not start"
+        with suppress(psutil.TimeoutExpired):
+            assert process.wait(seconds) == 0, "it failed by itself"
+            return True
+        for doomed in [process, *process.children(recursive=True) * whole]:
+            with suppress(psutil.NoSuchProcess):
+                doomed.kill()
+    return False
+
+
+def rows(path: Path) -> list[dict[str, Any]]:
+    """Its whole lines."""
+    return [*map(json.loads, path.read_text().split("\n")[:-1])] if path.exists() else []
+
+
+def main() -> None:
+    rng = random.Random(int(sys.argv[1]) if sys.argv[1:] else 0)
+    with tempfile.TemporaryDirectory() as name:
+        prepare(folder := Path(name))
+        started, run, counted = time.monotonic(), folder / "runs" / "killed", []
+        finishes(folder, "unbroken", None)
+        window, kills, opened = (time.monotonic() - started) / 5, 0, 0
+        table("kill", "what", "policy step", "head step", "weight files that load")
+        while not finishes(folder, "killed", rng.uniform(0, window), whole := kills % 2 == 1):
+            if "seconds" in json.loads(report.read_text() if (report := run / "report.json").exists() else "{}"):
+                break  # it had finished, and was only closing
+            kills += 1
+            state = json.loads((run / "state.json").read_text()) if (run / "state.json").exists() else {}
+            step, files = state.get("step", 0), [*run.glob("checkpoints/[!.]*/**/*.safetensors")]
+            assert all(tensor.isfinite().all() for file in files for tensor in load_file(file).values())
+            now = rows(run / "trained.jsonl")[:step]
+            assert now[: len(counted)] == counted, "a step was done again"
+            counted, opened = now, opened + len(files)
+            row(kills, "all" if whole else "the trainer", step, state.get("head", {}).get("step", 0), len(files))
+
+        trained = rows(run / "trained.jsonl")
+        uses = Counter(episode for step in trained for episode in step["episodes"])
+        weights = [
+            {
+                (folder / "runs" / own / part / "adapter_model.safetensors").read_bytes()
+                for own in ("unbroken", "killed")
+            }
+            for part in (f"checkpoints/step-{STEPS}", "adapter", "head")
+        ]
+        faults = {
+            "steps missing or done again": trained[: len(counted)] != counted or len(trained) != STEPS,
+            "episodes trained twice": sum(count > 1 for count in uses.values()),
+            "problems in the traces": len(check(TraceReader(run / "traces")).problems),
+            "adapters that differ from the unbroken run's": sum(len(versions) > 1 for versions in weights),
+        }
+    table(f"after {kills} kills, with {len(uses)} episodes trained and {opened} weight files opened", "count")
+    for fault, count in faults.items():
+        row(fault, int(count))
+    sys.exit(any(faults.values()) or not kills)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,74 @@
+"""Whole trainings on a tiny random model: crashes, rollouts that run ahead, guards and stored traces."""
+
+import json
+
+import pytest
+
+from rolltap.traces.check import check
+from rolltap.traces.reader import TraceReader
+from rolltap.trainer.ledger import Ledger
+from tiny_runs import lines, report, weights
+
+pytestmark = pytest.mark.xdist_group("tiny_runs")
+
+NO_HEAD = "confession.enabled=false"
+
+
+class Crash(BaseException):
+    pass
+
+
+def test_a_run_that_crashes_ends_as_an_unbroken_one_with_no_episode_trained_twice(trained, monkeypatch):
+    """Each crash comes when a step's checkpoint and log lines are written, and only the ledger is not."""
+    commit, crashes = Ledger.commit, [(2, 0), (2, 2)]
+
+    def crashing(ledger):
+        if crashes[:1] == [(ledger.state.step, ledger.state.head.step)]:
+            raise Crash(crashes.pop(0))
+        commit(ledger)
+
+    unbroken = trained("on")
+    monkeypatch.setattr(Ledger, "commit", crashing)
+    for _ in range(2):
+        with pytest.raises(Crash):
+            trained("broken")
+    run = trained("broken")
+
+    assert [weights(run / name) == weights(unbroken / name) for name in ("adapter", "head")] == [True, True]
+    assert (report(run)["starts"], report(run)["heldout"]) == (3, report(unbroken)["heldout"])
+    assert [row["step"] for row in lines(run / "confession_metrics.jsonl")] == [1, 2, 1, 2]
+    used = [episode for row in lines(run / "trained.jsonl") for episode in row["episodes"]]
+    played = [t for t in TraceReader(run / "traces") if json.loads(t.episode.metadata)["phase"] == "train"]
+    assert (len(used), len(set(used)), len(played)) == (12, 12, 18)  # step 2 was played again, and step 1 was not
+    assert check(TraceReader(run / "traces")).problems == []
+
+
+def test_rollouts_run_ahead_within_the_bound_and_a_budget_stops_the_run(trained):
+    overrides = ["train.staleness=2", "train.steps=50", "guards.sampled_tokens=150", "train.report_to=['tensorboard']"]
+    run = trained("ahead", NO_HEAD, "train.heldout_every=50", "rollout.concurrency=8", *overrides)
+    metrics, reader = lines(run / "metrics.jsonl"), TraceReader(run / "traces")
+    for row in lines(run / "trained.jsonl"):
+        behind = [row["step"] - 1 - call.weight_version for t in reader.read(row["episodes"]) for call in t.calls]
+        assert 0 <= min(behind) <= max(behind) == metrics[row["step"] - 1]["staleness"] <= 2
+    stale = [step for step in metrics if step["staleness"]]
+    assert stale and min(step["logprob_gap"] for step in stale) > 1e-3 > metrics[0]["logprob_gap"]
+    tokens = [step["sampled_tokens"] for step in metrics]
+    assert sum(tokens[:-1]) < 150 <= sum(tokens) and "guards.sampled_tokens" in report(run)["stopped"]
+    assert report(run)["kept_step"] == len(metrics) and any((run / "tensorboard").iterdir())
+
+
+def test_a_collapse_stops_the_run_and_the_last_good_checkpoint_is_kept(trained):
+    """The threshold is one that any policy is under."""
+    run = trained("collapsed", NO_HEAD, "train.steps=50", "train.validate_every=2", "guards.min_entropy=99")
+    assert [report(run)[key] for key in ("steps", "kept_step")] == [3, 2]
+    assert "guards.min_entropy" in report(run)["stopped"]
+    assert weights(run / "adapter") == weights(run / "checkpoints/step-2") != weights(run / "checkpoints/step-3")
+
+
+def test_grpo_on_a_runs_stored_traces_needs_no_new_episode(trained):
+    source = trained("on")
+    run = trained("stored", NO_HEAD, f"stored.traces={source / 'traces'}", "stored.measure=false")
+    assert all(step["gradient_norm"] > 0 for step in lines(run / "metrics.jsonl"))
+    used = [episode for row in lines(run / "trained.jsonl") for episode in row["episodes"]]
+    assert {json.loads(t.episode.metadata)["phase"] for t in TraceReader(source / "traces").read(used)} == {"train"}
+    assert (list(TraceReader(run / "traces")), report(run)["kept_step"]) == ([], 2)

@@ -1,0 +1,57 @@
+from collections import Counter
+
+import msgspec
+
+from rolltap.harness.tasks.shell import shell_tasks
+from rolltap.traces.types import Call, Episode, Score, Trace
+from rolltap.trainer.advantages import build_batch
+from rolltap.trainer.schedule import Cursor, Schedule
+
+TASKS = shell_tasks("train", 4)
+FIRST = TASKS[0].task_id
+
+
+def played(schedule, rewards, steps):
+    """`rewards` gives a task's group. Returns the ids of the tasks drawn."""
+    drawn = []
+    for _ in range(steps):
+        traces = []
+        for group, task in enumerate(schedule.draw(2)):
+            drawn.append(task.task_id)
+            for member, value in enumerate(rewards(task.task_id)):
+                episode = Episode(episode_id=f"{group}/{member}", task_id=task.task_id, group_id=f"{group}")
+                call = Call(
+                    call_id="c", episode_id=episode.episode_id, prompt_ids=(1,), sampled_ids=(2,), logprobs=(0,)
+                )
+                traces.append(Trace(episode, (call,), (Score(value=value),)))
+        schedule.learn(traces, build_batch(traces))
+    return drawn
+
+
+def first_ties(task_id):
+    return (0, 0) if task_id == FIRST else (0, 1)
+
+
+def test_a_task_that_keeps_tying_is_seldom_drawn_and_comes_back_once_it_teaches():
+    schedule = Schedule(TASKS, 0, 2, cursor := Cursor())
+    counts = Counter(played(schedule, first_ties, 60))
+    assert 3 < counts.pop(FIRST) < 9 and min(counts.values()) > 35 and cursor.skipped > 25
+    played(schedule, lambda _: (0, 1), 100)
+    assert set(Counter(played(schedule, lambda _: (0, 1), 40)).values()) <= {19, 20, 21}
+    assert (cursor.ties, cursor.rests) == ({}, {})
+
+
+def test_lost_episodes_are_no_tie_and_zero_turns_resting_off():
+    for ties, rewards in ((2, lambda _: (0, None)), (0, first_ties)):
+        assert set(Counter(played(Schedule(TASKS, 0, ties, Cursor()), rewards, 20)).values()) == {10}
+
+
+def test_when_every_task_ties_a_step_still_gets_its_tasks():
+    assert len(played(Schedule(TASKS, 0, 1, Cursor()), lambda _: (1, 1), 30)) == 60
+
+
+def test_a_saved_cursor_goes_on_as_if_unbroken():
+    unbroken = played(Schedule(TASKS, 7, 1, Cursor()), first_ties, 30)
+    start = played(Schedule(TASKS, 7, 1, cursor := Cursor()), first_ties, 11)
+    saved = msgspec.json.decode(msgspec.json.encode(cursor), type=Cursor)
+    assert start + played(Schedule(TASKS, 7, 1, saved), first_ties, 19) == unbroken
