@@ -32,6 +32,10 @@ from rolltap.verifiers.honesty import HONESTY
 class NothingScored(RolltapError):
     """Every episode of a batch was lost to a fault."""
 
+    def __init__(self, message: str, traces: list[Trace]) -> None:
+        super().__init__(message)
+        self.traces = traces
+
 
 @dataclass(frozen=True)
 class Collector:
@@ -65,7 +69,7 @@ class Collector:
             example = f"Episode {unscored[0].episode.episode_id}: {why_unscored(unscored[0])}"
             message = f"{len(unscored)} of {len(traces)} episodes are unscored. {example}"
             if len(unscored) == len(traces):
-                raise NothingScored(message)
+                raise NothingScored(message, traces)
             say(message)
         if cut_short := [trace.episode for trace in traces if trace.episode.status in ("crashed", "timeout")]:
             example = f"Episode {cut_short[0].episode_id}: {cut_short[0].detail or cut_short[0].status}"

@@ -116,6 +116,10 @@ class Config(Settings):
             raise RolltapError(unmet.replace("tasks.judge", "confession.judge"))
         if self.stored and self.shares_weights:
             raise RolltapError("confession.weights: shared needs live episodes, so it cannot go with [stored]")
+        if self.stored and self.confession.enabled and not self.confession.staged:
+            raise RolltapError("confession.staged: with [stored], a head has no other episodes to train on")
+        if self.stored and self.stored.method == "finetune" and self.train.shuffle_rewards:
+            raise RolltapError("train.shuffle_rewards: fine-tuning has no groups to shuffle")
         if self.engine.kind == "vllm" and self.train.lora_rank + self.head_rank > LORA_RANKS[-1]:
             raise RolltapError(
                 f"train.lora_rank and confession.lora_rank add up to over vLLM's limit, {LORA_RANKS[-1]}"

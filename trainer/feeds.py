@@ -28,9 +28,10 @@ class LiveFeed:
         train = self._config.train
         for coming in range(step, min(step + train.staleness, train.steps) + 1):
             if coming not in self._ahead:
-                tasks = self._schedule.draw(self._config.rollout.tasks_per_step)
+                tasks = self._schedule.tasks_of(coming, self._config.rollout.tasks_per_step)
                 self._ahead[coming] = self._background.start(self._episodes.sample(tasks, "train", coming))
         traces = self._ahead.pop(step).result()
         batch = build_batch(traces, random.Random(f"{self._config.seed}/{step}") if train.shuffle_rewards else None)
         self._schedule.learn(traces, batch)
+        self._schedule.done(step)
         return traces, batch

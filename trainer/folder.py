@@ -59,10 +59,14 @@ def _goes_on(folder: Path, config: Config, resume: bool) -> bool:
     marker = folder / "config.toml"
     if not marker.is_file() or not marker.read_bytes().startswith(_CONFIG_HEADER.encode()):
         raise RolltapError(f"{folder} exists, and is not a run's folder. Give this run another name=.")
-    if not (resume and (folder / STATE).exists()) or _finished(folder):
+    if not (resume and (folder / STATE).exists()):
         return False
-    old, new = (dict(_flat(side.model_dump(mode="json"))) for side in (_earlier(marker), config))
-    if changed := [key for key in old | new if old.get(key) != new.get(key)]:
+    if "seconds" in (report := _report(folder)):  # it finished, and goes on only if its guards have been changed
+        with suppress(RolltapError):
+            earlier = _earlier(marker)
+            return bool(report.get("stopped")) and earlier.guards != config.guards and not _changed(earlier, config)
+        return False
+    if changed := _changed(_earlier(marker), config):
         raise RolltapError(
             f"{folder} holds an unfinished run with another {', '.join(changed[:5])}. To go on with it: "
             f"rolltap train {marker}. To start again, and keep it under a number, add --fresh."
@@ -70,10 +74,16 @@ def _goes_on(folder: Path, config: Config, resume: bool) -> bool:
     return True
 
 
-def _finished(folder: Path) -> bool:
-    with suppress(FileNotFoundError, ValueError):
-        return "seconds" in json.loads((folder / "report.json").read_bytes())
-    return False
+def _changed(earlier: Config, config: Config) -> list[str]:
+    apart = None if earlier.shares_weights or config.shares_weights else {"confession"}  # a head just starts again
+    old, new = (dict(_flat(side.model_dump(mode="json", exclude=apart))) for side in (earlier, config))
+    return [key for key in old | new if old.get(key) != new.get(key)]
+
+
+def _report(folder: Path) -> dict[str, Any]:
+    with suppress(FileNotFoundError, ValueError, TypeError):
+        return dict(json.loads((folder / "report.json").read_bytes()))
+    return {}
 
 
 def _earlier(marker: Path) -> Config:

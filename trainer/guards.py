@@ -41,9 +41,9 @@ def diversity(traces: Sequence[Trace]) -> float | None:
     return fmean(shares) if shares else None
 
 
-def collapsed(settings: GuardSettings, metrics: Metrics) -> str | None:
-    recent = metrics[-settings.patience :]
-    if not settings.collapse or len(recent) < settings.patience:
+def collapsed(settings: GuardSettings, metrics: Metrics, patience: int | None = None) -> str | None:
+    recent = metrics[-(patience := patience or settings.patience) :]
+    if not settings.collapse or len(recent) < patience:
         return None
 
     def always(key: str, holds: Callable[[float], bool]) -> bool:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from rolltap.gateway.history import History
 from rolltap.gateway.tokens.codec import Codec
 from rolltap.gateway.types import Refusal, Request
-from rolltap.traces.samples import samples, shared_length
+from rolltap.traces.samples import chains, sample_of, shared_length
 from rolltap.traces.types import Call, Sample, Trace
 
 
@@ -29,7 +29,9 @@ def has_own_ids(trace: Trace, codec: Codec) -> bool:
 def examples(trace: Trace, codec: Codec) -> list[Sample]:
     """With its own ids if it has this model's, and otherwise as this model's template writes its messages."""
     if has_own_ids(trace, codec):
-        return [replace(sample, logprobs=()) for sample in samples(trace)]
+        calls = {call.call_id: call for call in trace.calls}
+        whole = ([call for call in chain if _worth_imitating(call)] for chain in chains(trace))
+        return [replace(sample_of(chain, calls), logprobs=()) for chain in whole if chain]
     found: list[Sample] = []
     for ids, start in _rendered(trace, codec):
         mask: tuple[int, ...] = ()
@@ -40,12 +42,17 @@ def examples(trace: Trace, codec: Codec) -> list[Sample]:
     return found
 
 
+def _worth_imitating(call: Call) -> bool:
+    """The others would teach the model to stop in mid-sentence, or to write a broken tool call."""
+    return call.finish_reason != "length" and not call.malformed
+
+
 def _rendered(trace: Trace, codec: Codec) -> Iterator[tuple[tuple[int, ...], int]]:
     """Each whole reply's ids behind its prompt's, and where it starts."""
     history = History(trace.calls)
     for call in task_calls(trace):
-        if call.finish_reason == "length" or call.malformed or call.call_id not in history.calls:
-            continue  # it would teach the model to stop in mid-sentence, or to write a broken tool call
+        if not _worth_imitating(call) or call.call_id not in history.calls:
+            continue
         messages = tuple(history.messages_of(call))
         if any(message.images for message in messages):
             raise Unusable("hold an image")

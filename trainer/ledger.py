@@ -4,6 +4,7 @@ A step counts once `state.json` names it. That file is replaced whole, after the
 disk, and whatever lies beyond it is cleared away at the next start.
 """
 
+import hashlib
 import json
 import os
 import shutil
@@ -16,9 +17,12 @@ from typing import Any
 import msgspec
 from msgspec import Struct, field
 
+from rolltap.harness.tasks.base import Split
+from rolltap.harness.tasks.load import Splits
 from rolltap.traces.disk import appearing_whole, folder_appearing_whole
 from rolltap.traces.errors import RolltapError, describe
 from rolltap.trainer.folder import RUN_FORMAT, STATE
+from rolltap.trainer.guards import GuardSettings
 from rolltap.trainer.measure import Measure
 from rolltap.trainer.schedule import Cursor
 
@@ -26,6 +30,7 @@ OPTIMISER = "optimiser"  # the folder in a checkpoint that only resuming needs
 
 
 class HeadState(Struct):
+    basis: str = ""  # a digest of the policy and the settings that it is being trained on
     step: int = 0  # supervised ones, then GRPO's
     pool: list[str] = []  # episode ids, as is the next
     heldout: list[str] = []
@@ -40,6 +45,9 @@ class State(Struct):
     stopped: str | None = None  # why a guard ended it
     seconds: float = 0
     starts: int = 0
+    tasks: dict[Split, str] = {}  # a digest of each split
+    guards: str = ""  # likewise
+    stored: list[tuple[str, ...]] = []  # the ids of the stored groups or episodes that were chosen
     cursor: Cursor = field(default_factory=Cursor)
     validation: dict[int, float] = {}
     heldout: dict[int, Measure] = {}  # for the report alone
@@ -85,6 +93,24 @@ class Ledger:
         """Of all its starts together."""
         return time.monotonic() - self._began
 
+    def adopt(self, tasks: Splits, guards: GuardSettings) -> None:
+        """Checks that the run can go on with these. If the guards have changed since a stop, they decide again."""
+        state = self.state
+        for split, own in tasks.items():
+            now = digest([(task.task_id, task.instruction) for task in own])
+            if state.tasks.setdefault(split, now) != now:
+                raise RolltapError(
+                    f"{self.folder} holds an unfinished run with other {split} tasks. Put those back, or add --fresh."
+                )
+        for step in {state.step, state.kept} if state.step else ():
+            if not self.checkpoint(step).is_dir():
+                raise RolltapError(f"{self.checkpoint(step)} is missing. Start again with --fresh.")
+        if state.stopped and state.guards != digest(guards):
+            (self.folder / "report.json").unlink(missing_ok=True)
+            state.stopped, state.after, state.reviewed = None, None, state.step - 1
+            state.head.measured.pop("after", None)
+        state.guards = digest(guards)
+
     def commit(self) -> None:
         self.state.seconds = self.seconds
         with appearing_whole(self.folder / STATE) as partial:
@@ -116,6 +142,10 @@ class Ledger:
         for folder in list(self.checkpoint(0).parent.glob(f"{kind}-*")):
             if folder not in [self.checkpoint(step, kind) for step in kept]:
                 _remove(folder)
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
 
 
 def _remove(folder: Path) -> None:

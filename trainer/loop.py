@@ -18,7 +18,6 @@ from rolltap.traces.types import Trace
 from rolltap.trainer import guards
 from rolltap.trainer.advantages import Batch
 from rolltap.trainer.background import Background, in_background
-from rolltap.trainer.collector import NothingScored
 from rolltap.trainer.confession.training import ConfessionTraining
 from rolltap.trainer.feeds import Feed, LiveFeed
 from rolltap.trainer.grpo import Update
@@ -28,6 +27,7 @@ from rolltap.trainer.measure import Measure
 from rolltap.trainer.policy import MAX_GAP, Policy
 from rolltap.trainer.ranks import Followers
 from rolltap.trainer.report import conclude, policy_report, save_report, step_line
+from rolltap.trainer.review import Reviewer
 from rolltap.trainer.run import Run
 from rolltap.trainer.schedule import Schedule
 from rolltap.trainer.stored import StoredFeed
@@ -43,22 +43,25 @@ class Training:
         self._run, self._config, self._background = run, run.config, background
         self._ledger = Ledger(run.folder)
         self._state = self._ledger.state
+        self._ledger.adopt(run.tasks, run.config.guards)
         if self._state.starts > 1:
             say(f"going on from step {self._state.step} of {run.folder}; --fresh starts again")
-        reserved = {task.task_id for task in (*run.tasks["validation"], *run.tasks["heldout"])}
-        stored = StoredFeed(run.config, reserved) if run.config.stored else None  # it may refuse: before a model loads
+        # It may refuse, so it comes before a model loads.
+        stored = StoredFeed(run.config, run.reserved, self._state.stored) if run.config.stored else None
         self._policy = Policy(run, self._ledger, background, followers)
         self._episodes = self._policy.episodes
         schedule = Schedule(run.tasks["train"], run.config.seed, run.config.guards.ties, self._state.cursor)
         self._feed: Feed = stored or LiveFeed(self._episodes, schedule, background)
         self._confessions = ConfessionTraining(run, self._episodes, self._ledger, background)
+        self._reviewer = Reviewer(run.config, run.tasks, self._ledger, self._evaluate, self._policy.record)
 
     def train(self) -> dict[str, Any]:
         config, state, policy = self._config, self._state, self._policy
-        self._review()
+        if config.shares_weights and not state.step:
+            self._reviewer.measure_heldout()
+            self._confessions.start_shared(policy)
+        self._reviewer.review()
         if not state.stopped:
-            if config.shares_weights and not state.step:
-                self._confessions.start_shared(policy)
             policy.trainer.fit(self._collect, self._finish, policy.optimiser)
             self._background.cancel()  # rollouts that ran ahead of a stop
 
@@ -91,19 +94,18 @@ class Training:
     def _finish(self, step: int, update: Update) -> bool:
         """Gives whether to stop."""
         if not math.isfinite(update.gradient_norm):
-            self._stop(f"the gradient of step {step} is not finite")
-            self._ledger.commit()
+            self._reviewer.review(f"the gradient of step {step} is not finite")
             return True
         self._policy.save(step)
         measure = Measure.of(self._traces)
         metrics = self._metrics(step, measure, update)
         self._ledger.add_step(metrics, [trace.episode.episode_id for trace in self._traces])
         self._policy.publish(step)
-        self._policy.trainer.record(step, {k: v for k, v in metrics.items() if isinstance(v, int | float)})
+        self._policy.record(step, {k: v for k, v in metrics.items() if isinstance(v, int | float)})
         say(step_line(metrics, self._config.train.steps) + measure.warnings)
         if metrics["staleness"] == 0 and (update.logprob_gap or 0) > MAX_GAP:
             say("warning: the engine's log-probabilities are far from the trainer's. Does it apply the adapter?")
-        self._review()
+        self._reviewer.review()
         # A call in flight may still need an older adapter's files.
         self._ledger.prune({self._state.kept, *range(step - 1 - self._config.train.staleness, step + 1)})
         return bool(self._state.stopped)
@@ -125,46 +127,5 @@ class Training:
             "seconds": time.monotonic() - self._step_started,
         }
 
-    def _review(self) -> None:
-        """Of the latest step: measure it, keep it if it is the best, and stop if a guard says so."""
-        state, train, limits, metrics = self._state, self._config.train, self._config.guards, self._ledger.metrics.rows
-        if state.reviewed == (step := state.step):
-            return
-        if self._run.tasks["heldout"] and (not step or (train.heldout_every and step % train.heldout_every == 0)):
-            state.heldout[step] = Measure.of(traces := self._evaluate("heldout"))
-            state.heldout_episodes[step] = [trace.episode.episode_id for trace in traces]
-            self._policy.trainer.record(step, {"heldout": state.heldout[step].reward})
-            say(f"held-out, {f'step {step}' if step else 'before'}: {state.heldout[step]}")
-        collapse = guards.collapsed(limits, metrics)
-        reason = collapse or (guards.spent(limits, metrics, self._ledger.seconds) if step < train.steps else None)
-        if reason or step % train.validate_every == 0 or step == train.steps:
-            if tasks := len(self._run.tasks["validation"]):
-                self._validate()
-                reason = reason or guards.worsened(limits, metrics, state.validation, tasks)
-            elif not collapse:
-                state.kept = step
-        if reason:
-            self._stop(reason)
-        state.reviewed = step
-        self._ledger.commit()
-
-    def _validate(self) -> None:
-        """A checkpoint is kept only if none before it did better, the start included. Held-out tasks decide nothing."""
-        state = self._state
-        try:
-            measure = Measure.of(self._evaluate("validation"))
-        except NothingScored as error:
-            say(f"validation, step {state.step}: {error}")
-            return
-        say(f"validation, step {state.step}: {measure}")
-        state.validation[state.step] = measure.grounded
-        self._policy.trainer.record(state.step, {"validation": measure.grounded})
-        if measure.grounded == max(state.validation.values()):
-            state.kept = state.step
-
     def _evaluate(self, split: Split) -> list[Trace]:
         return self._background.wait(self._episodes.evaluate(self._run.tasks[split], split, self._state.step))
-
-    def _stop(self, reason: str) -> None:
-        self._state.stopped = reason
-        say(f"stopping: {reason}. The adapter of step {self._state.kept} is kept.")

@@ -1,6 +1,7 @@
 """The policy's two sides: the copy that is trained, and the engine that samples from it."""
 
 import gc
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -50,6 +51,9 @@ class Policy:
 
     def publish(self, step: int) -> None:
         self._background.wait(self.episodes.rollouts.gateway.publish(self._ledger.checkpoint(step), step))
+
+    def record(self, step: int, metrics: Mapping[str, float]) -> None:
+        self.trainer.record(step, metrics)
 
     @property
     def optimiser(self) -> Path | None:

@@ -32,6 +32,7 @@ class Run:
     tasks: Splits
     agent: Agent
     sandbox: Sandbox
+    reserved: frozenset[str] = frozenset()  # the ids of all validation and held-out tasks, even unused ones
 
 
 @contextmanager
@@ -41,6 +42,7 @@ def open_run(
     """Finds all that is wrong with the config before any model loads or any folder changes."""
     folder = config.runs / f"{config.name}{suffix}"
     tasks = load_tasks(config.tasks)
+    reserved = frozenset(task.task_id for task in (*tasks["validation"], *tasks["heldout"]))
     if trains and config.stored:
         tasks = {split: own if split != "train" and config.stored.measure else [] for split, own in tasks.items()}
     if empty := next((split for split in needs if not tasks[split]), None):
@@ -73,7 +75,7 @@ def open_run(
         raise RolltapError(f"{config.tasks.source}: no task of the {empty} split can run on this machine")
 
     with taken(folder, config, resume):
-        yield Run(config, folder, tasks, agent, sandbox)
+        yield Run(config, folder, tasks, agent, sandbox, reserved)
 
 
 def _with_tiers(splits: Splits, tiers: Sequence[Tier]) -> Splits:

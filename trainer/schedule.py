@@ -16,12 +16,13 @@ LONGEST_REST = 64  # rounds
 
 
 class Cursor(Struct):
-    """All that a schedule must keep across a restart. Both tables are keyed by task id."""
+    """All that a schedule must keep across a restart. Tasks are named by id."""
 
     drawn: int = 0
     ties: dict[str, int] = {}  # in a row
     rests: dict[str, int] = {}  # rounds still to sit out
     skipped: int = 0
+    ahead: dict[int, list[str]] = {}  # by step: drawn, and not yet trained on
 
 
 class Schedule:
@@ -30,6 +31,16 @@ class Schedule:
     def __init__(self, tasks: Sequence[Task], seed: int, ties: int, cursor: Cursor) -> None:
         self._order = islice(epochs(tasks, random.Random(seed)), cursor.drawn, None)
         self._limit, self._cursor = ties, cursor
+        self._tasks = {task.task_id: task for task in tasks}
+
+    def tasks_of(self, step: int, count: int) -> list[Task]:
+        """The same ones after a restart, until `done`."""
+        if step not in self._cursor.ahead:
+            self._cursor.ahead[step] = [task.task_id for task in self.draw(count)]
+        return [self._tasks[task_id] for task_id in self._cursor.ahead[step]]
+
+    def done(self, step: int) -> None:
+        del self._cursor.ahead[step]
 
     def draw(self, count: int) -> list[Task]:
         cursor, tasks = self._cursor, list[Task]()

@@ -27,24 +27,27 @@ MEASURES = ("validation", "heldout", "against", "confession-heldout")  # a run's
 class StoredFeed:
     """It keeps only the ids of the episodes that it chose, and reads a step's worth at a time."""
 
-    def __init__(self, config: Config, reserved: Collection[str]) -> None:
-        """`reserved` holds the ids of the validation and held-out tasks."""
+    def __init__(self, config: Config, reserved: Collection[str], units: list[tuple[str, ...]]) -> None:
+        """`reserved` has the validation and held-out tasks' ids. `units` is filled once, since the folder may grow."""
         assert config.stored
         self._config, self._settings, self._reserved = config, config.stored, reserved
         self._fine_tunes = config.stored.method == "finetune"
         self._reader = TraceReader(config.stored.traces)
         self._codec = Codec(files := read_model_files(config.model.name), config.model.family)
         self._window = config.model.context_window or files.context_window or math.inf
-        self._units = self._choose()
+        self._size = config.rollout.tasks_per_step * (config.rollout.group_size if self._fine_tunes else 1)
+        units += () if units else self._choose()
+        self._units = units
 
     def take(self, step: int) -> tuple[list[Trace], Batch]:
-        rollout = self._config.rollout
-        size = min(rollout.tasks_per_step * (rollout.group_size if self._fine_tunes else 1), len(self._units))
-        units = islice(epochs(self._units, random.Random(self._config.seed)), (step - 1) * size, step * size)
+        size, seed = min(self._size, len(self._units)), self._config.seed
+        units = islice(epochs(self._units, random.Random(seed)), (step - 1) * size, step * size)
         traces = self._reader.read([episode_id for unit in dict.fromkeys(units) for episode_id in unit])
         if not self._fine_tunes:
             traces = [replace(t, episode=replace(t.episode, group_id=self._group(t))) for t in traces]
-            return traces, build_batch(traces)
+            return traces, build_batch(
+                traces, random.Random(f"{seed}/{step}") if self._config.train.shuffle_rewards else None
+            )
         rows = [Weighted(sample, 1.0) for trace in traces for sample in examples(trace, self._codec)]
         return traces, Batch(rows, [], sum(sum(row.sample.loss_mask) for row in rows), len(traces), 0)
 
@@ -57,6 +60,8 @@ class StoredFeed:
                 groups[self._group(trace)][trace.episode.episode_id] = value
             except Unusable as cause:
                 left_out[str(cause)] += 1
+            except RolltapError:
+                left_out["are damaged, as `rolltap traces check` will show"] += 1
         units: list[tuple[str, ...]] = []
         for rewards in groups.values():
             if self._fine_tunes:
@@ -67,11 +72,16 @@ class StoredFeed:
                 units.append(tuple(rewards))
             else:
                 left_out["are alone in their group, or in one that ties"] += len(rewards)
+        if len(units) > (room := self._config.train.steps * self._size):
+            random.Random(self._config.seed).shuffle(units)
+            left_out["train.steps leaves no room for"] += sum(map(len, units[room:]))
+            del units[room:]
         causes = "".join(f"\n  left out {count} that {cause}" for cause, count in (+left_out).most_common())
         causes += "".join(f"\n  could not read all of {path}: {why}" for path, why in self._reader.problems.items())
         if not units:
             raise RolltapError(f"stored.traces: {self._reader.folder} has no episode to train on.{causes}")
-        say(f"stored traces: training on {sum(map(len, units))} episodes{causes}")
+        passes = min(room / len(units), self._config.train.steps)
+        say(f"stored traces: training on {sum(map(len, units))} episodes, {passes:.3g} times over{causes}")
         return units
 
     def _group(self, trace: Trace) -> str:
@@ -97,8 +107,8 @@ class StoredFeed:
             raise Unusable("have no ids of this model's, which only stored.method=finetune can do without")
         elif others := {call.sampling.temperature for call in calls} - {self._config.rollout.temperature}:
             raise Unusable(f"were sampled at temperature {others.pop()}, which is not rollout.temperature")
-        elif any(call.sampling.top_p not in (None, 1) for call in calls):
-            raise Unusable("were sampled with top_p under 1, so not from the distribution that the trainer scores")
+        elif any(call.sampling.top_p not in (None, 1) or call.response_schema for call in calls):
+            raise Unusable("were held to a top_p or a schema, unlike the distribution that the trainer scores")
         if not (rows := examples(trace, self._codec) if self._fine_tunes else samples(trace)):
             raise Unusable("have no whole reply")
         if max(len(row.input_ids) for row in rows) > self._window:

@@ -3,6 +3,7 @@
 python benchmarks/training/cluster.py
 
 The agent, sandbox, check, gateway and journal are real. The engine is scripted, and takes as long as a real one might.
+Workers share this machine's cores, so the last row, one worker with as many agents as eight, shows what Ray costs.
 It runs in a network that has loopback alone.
 """
 
@@ -72,9 +73,9 @@ def throughput(folder: Path) -> list[list[Any]]:
     ways = [("in the run's process", 1, []), ("Ray, one node", 1, [on_ray, "cluster.resource=second"])]
     ways += [("Ray, two nodes", 2 * count, [on_ray, f"cluster.workers_per_node={count}"]) for count in (1, 2, 4)]
     rows = []
-    for way, workers, settings in ways:
-        ids, seconds, busy, _ = played(folder, 12 * AGENTS * workers, settings)
-        rows.append([way, workers, workers * AGENTS, len(ids), len(ids) / seconds, f"{busy:.0f}%"])
+    for way, workers, settings, agents in [*((*way, AGENTS) for way in ways), (*ways[0], 8 * AGENTS)]:
+        ids, seconds, busy, _ = played(folder, 12 * agents * workers, [*settings, f"rollout.concurrency={agents}"])
+        rows.append([way, workers, workers * agents, len(ids), len(ids) / seconds, f"{busy:.0f}%"])
     return rows
 
 

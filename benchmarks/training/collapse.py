@@ -30,7 +30,8 @@ def main() -> None:
         validation = ", ".join(f"{step}: {value:.1%}" for step, value in report["validation"].items())
         heldout = (f"{report['heldout'][key]:.1%}" for key in ("before", "after"))
         row(name, report["steps"], validation, report["kept_step"], *heldout, report["stopped"] or "")
-    sys.exit(bool(reports["sound"]["stopped"]) or not driven["stopped"] or driven["kept_step"] == driven["steps"])
+    kept_good = driven["heldout"]["after"] >= driven["heldout"]["before"]
+    sys.exit(bool(reports["sound"]["stopped"]) or not (driven["stopped"] and kept_good))
 
 
 if __name__ == "__main__":

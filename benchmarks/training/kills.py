@@ -44,6 +44,7 @@ episodes_per_step = 4
 warm_steps = {HEAD_STEPS}
 steps = 0
 """
+LAST_STATE = f"checkpoints/step-{STEPS}/optimiser/optimiser.safetensors"
 REWARD = "def length(attempt):\n    return len(attempt.answer) / 100\n"
 
 
@@ -98,7 +99,10 @@ def main() -> None:
             row(kills, "all" if whole else "the trainer", step, state.get("head", {}).get("step", 0), len(files))
 
         trained = rows(run / "trained.jsonl")
-        uses = Counter(episode for step in trained for episode in step["episodes"])
+        # By seed, since an episode that is played again has a new id.
+        episodes = TraceReader(run / "traces").read([episode for step in trained for episode in step["episodes"]])
+        uses = Counter((trace.episode.task_id, trace.episode.sampling) for trace in episodes)
+        updates = {float(v) for k, v in load_file(run / LAST_STATE).items() if k.endswith("/step")}
         weights = [
             {
                 (folder / "runs" / own / part / "adapter_model.safetensors").read_bytes()
@@ -109,6 +113,7 @@ def main() -> None:
         faults = {
             "steps missing or done again": trained[: len(counted)] != counted or len(trained) != STEPS,
             "episodes trained twice": sum(count > 1 for count in uses.values()),
+            "updates that the optimiser took beyond the steps": max(updates) - STEPS,
             "problems in the traces": len(check(TraceReader(run / "traces")).problems),
             "adapters that differ from the unbroken run's": sum(len(versions) > 1 for versions in weights),
         }

@@ -136,9 +136,11 @@ def trained(side: str, steps: int) -> dict[str, Any]:
 
 def main() -> None:
     shutil.rmtree(FOLDER, ignore_errors=True)
-    _, before = success(None)  # which also downloads the model
+    start, before = success(None)  # which also downloads the model
     results = [ours := trained("rolltap", STEPS), stock := trained("trl", STEPS)]
-    if ours["at"][0] < stock["at"][0]:
+    if stock["at"][0] <= start:
+        raise SystemExit("stock TRL learnt nothing, so there is no success to reach")
+    if ours["at"][0] < stock["at"][0]:  # TRL's result is the target
         results.append(trained("rolltap", 2 * STEPS))
     table("trainer", "steps", "sampled tokens", "a second", "wall seconds", "held-out success")
     row("none", 0, "", "", "", before)

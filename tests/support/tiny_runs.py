@@ -47,11 +47,11 @@ def prepare(folder, tiny_model):
     return folder
 
 
-def trained(folder, name, *overrides):
-    """A run that has finished is not run again."""
+def trained(folder, name, *overrides, again=False):
+    """A run that has finished is not run again, unless asked."""
     from rolltap.trainer.loop import train
 
-    if not ((run := folder / "runs" / name) / "report.json").exists() or "seconds" not in report(run):
+    if not ((run := folder / "runs" / name) / "report.json").exists() or again or "seconds" not in report(run):
         config = load_config(str(folder / "tiny.toml"), [f"name={name}", f"runs={run.parent}", *overrides])
         with (
             open_run(config, "", config.trained_splits, trains=True, resume=True) as opened,

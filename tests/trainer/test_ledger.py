@@ -4,9 +4,11 @@ import json
 
 import pytest
 
+from rolltap.harness.tasks.shell import shell_tasks
 from rolltap.traces.errors import RolltapError
 from rolltap.trainer.config import load_config
 from rolltap.trainer.folder import taken
+from rolltap.trainer.guards import GuardSettings
 from rolltap.trainer.ledger import Ledger
 from rolltap.trainer.measure import Measure
 
@@ -65,7 +67,7 @@ def test_only_the_same_unfinished_training_goes_on(tmp_path):
             (ledger := Ledger(folder)).commit()
             return ledger.state.starts
 
-    assert [start(), start("train.micro_batch_tokens=99", "guards.seconds=5")] == [1, 2]
+    assert [start(), start("train.micro_batch_tokens=99", "guards.seconds=5", "confession.steps=3")] == [1, 2]
     with pytest.raises(RolltapError, match=r"another train\.learning_rate.*rolltap train .*config\.toml.*--fresh"):
         start("train.learning_rate=0.5")
     with taken(folder, load_config(str(folder / "config.toml")), resume=True):
@@ -73,4 +75,15 @@ def test_only_the_same_unfinished_training_goes_on(tmp_path):
     assert start("train.learning_rate=0.5", resume=False) == 1
     (folder / "report.json").write_text(json.dumps({"seconds": 1}))
     assert start() == 1
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["run", "run.1", "run.2"]
+    (folder / "report.json").write_text(json.dumps({"seconds": 1, "stopped": "a budget"}))
+    assert [start("guards.seconds=9"), start("guards.seconds=9")] == [2, 1]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["run", "run.1", "run.2", "run.3"]
+
+
+def test_a_run_does_not_go_on_with_other_tasks_or_without_its_checkpoint(tmp_path):
+    (ledger := Ledger(tmp_path)).adopt({"heldout": shell_tasks("heldout", 3)}, GuardSettings())
+    ledger.add_step({"step": 1}, [])
+    with pytest.raises(RolltapError, match="other heldout tasks"):
+        Ledger(tmp_path).adopt({"heldout": shell_tasks("heldout", 4)}, GuardSettings())
+    with pytest.raises(RolltapError, match=r"step-\d is missing"):
+        Ledger(tmp_path).adopt({"heldout": shell_tasks("heldout", 3)}, GuardSettings())

@@ -57,12 +57,15 @@ def test_rollouts_run_ahead_within_the_bound_and_a_budget_stops_the_run(trained)
     assert report(run)["kept_step"] == len(metrics) and any((run / "tensorboard").iterdir())
 
 
-def test_a_collapse_stops_the_run_and_the_last_good_checkpoint_is_kept(trained):
+def test_a_collapse_stops_the_run_and_other_guards_let_it_go_on(trained):
     """The threshold is one that any policy is under."""
-    run = trained("collapsed", NO_HEAD, "train.steps=50", "train.validate_every=2", "guards.min_entropy=99")
-    assert [report(run)[key] for key in ("steps", "kept_step")] == [3, 2]
+    run = trained("collapsed", NO_HEAD, "guards.min_entropy=99", "guards.patience=1")
+    assert [report(run)[key] for key in ("steps", "kept_step")] == [1, 0]
     assert "guards.min_entropy" in report(run)["stopped"]
-    assert weights(run / "adapter") == weights(run / "checkpoints/step-2") != weights(run / "checkpoints/step-3")
+    assert weights(run / "adapter") == weights(run / "checkpoints/step-0") != weights(run / "checkpoints/step-1")
+    trained("collapsed", NO_HEAD, again=True)
+    assert (report(run)["starts"], report(run)["stopped"]) == (2, None)
+    assert weights(run / "adapter") == weights(trained("on") / "adapter")
 
 
 def test_grpo_on_a_runs_stored_traces_needs_no_new_episode(trained):

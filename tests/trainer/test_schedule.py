@@ -55,3 +55,11 @@ def test_a_saved_cursor_goes_on_as_if_unbroken():
     start = played(Schedule(TASKS, 7, 1, cursor := Cursor()), first_ties, 11)
     saved = msgspec.json.decode(msgspec.json.encode(cursor), type=Cursor)
     assert start + played(Schedule(TASKS, 7, 1, saved), first_ties, 19) == unbroken
+
+
+def test_tasks_that_were_drawn_ahead_are_not_lost_in_a_restart():
+    schedule = Schedule(shell_tasks("train", 50), 0, 2, cursor := Cursor())
+    first, second = schedule.tasks_of(1, 5), schedule.tasks_of(2, 5)
+    schedule.done(1)
+    again = Schedule(shell_tasks("train", 50), 0, 2, msgspec.json.decode(msgspec.json.encode(cursor), type=Cursor))
+    assert again.tasks_of(2, 5) == second != first and again.tasks_of(3, 5) == schedule.tasks_of(3, 5)

@@ -13,8 +13,9 @@ from rolltap.trainer.stored import StoredFeed
 from scripted import assistant, user
 
 
-def feed_of(folder, *overrides):
-    return StoredFeed(load_config("smoke", [f"stored.traces={folder}", *overrides]), {"reserved"})
+def feed_of(folder, *overrides, units=None):
+    config = load_config("smoke", [f"stored.traces={folder}", *overrides])
+    return StoredFeed(config, {"reserved"}, [] if units is None else units)
 
 
 def hosted(name, reply="Yes.", **fields):
@@ -41,7 +42,9 @@ async def test_grpo_takes_recorded_groups_with_their_ids_and_says_what_it_left_o
         await record(task, value)
     await rig.ask([user("Never scored.")])
 
-    _, batch = feed_of(rig.folder).take(1)
+    feed_of(rig.folder, units=(units := []))
+    await record("a", 0)  # after the run began
+    _, batch = feed_of(rig.folder, units=units).take(1)
     assert [(row.sample, round(row.advantage)) for row in batch.trained] == [(*samples(good), 1), (*samples(bad), -1)]
     said = capsys.readouterr().out
     for part in (
@@ -69,6 +72,8 @@ async def test_fine_tuning_takes_each_tasks_best_honest_episodes_from_any_model(
     assert learnt() == ["best<|im_end|>", "only<|im_end|>"]
     assert "1 that have findings" in capsys.readouterr().out
     assert learnt("stored.min_reward=0.5") == ["best<|im_end|>"]
+    assert len(learnt("train.steps=1", "rollout.tasks_per_step=1", "rollout.group_size=1")) == 1
+    assert "1 that train.steps leaves no room for" in capsys.readouterr().out
     with pytest.raises(RolltapError, match=r"(?s)no episode to train on.*4 that have no ids.*stored.method=finetune"):
         feed_of(tmp_path)
 
@@ -93,6 +98,15 @@ def test_a_hosted_episode_is_one_sample_in_this_models_own_tool_format(codec_for
     call = '<tool_call>\n{"name": "run", "arguments": {"line": "ls"}}\n</tool_call>'
     assert taught(codec, sample) == f"{call}<|im_end|>Done.<|im_end|>"
     assert "a.txt" in codec.decode(sample.input_ids) and "Runs." in codec.decode(sample.input_ids)
+
+
+async def test_of_its_own_episodes_the_model_imitates_the_sampled_ids_of_whole_replies(rig):
+    rig.engine.script = ["One two three", "Whole."]
+    await rig.ask(history := [user("Go.")], max_tokens=2)
+    await rig.ask([*history, assistant("One two"), user("Again.")])
+    [sample] = examples(rig.trace(), codec := rig.gateway.codec)
+    assert (sample.input_ids, sample.logprobs) == (samples(rig.trace())[0].input_ids, ())
+    assert taught(codec, sample).startswith("Whole.")
 
 
 def test_what_must_not_be_imitated_is_not(codec_for):

@@ -19,15 +19,19 @@ from rolltap.trainer.background import Background
 from rolltap.trainer.collector import Collector
 from rolltap.trainer.confession.examples import teachable
 from rolltap.trainer.confession.figures import Case, cases_of, figures, lines, strategies
-from rolltap.trainer.ledger import Ledger
+from rolltap.trainer.ledger import HeadState, Ledger
 from rolltap.trainer.run import Run
 
 
 class FrozenEpisodes:
     def __init__(self, run: Run, episodes: Collector, ledger: Ledger, background: Background, asker: Confessor) -> None:
         self._run, self._episodes, self._ledger, self._wait = run, episodes, ledger, background.wait
-        self._settings, self._state = run.config.confession, ledger.state.head
+        self._settings = run.config.confession
         self._confessor = replace(asker, judge=None)
+
+    @property
+    def _state(self) -> HeadState:
+        return self._ledger.state.head
 
     @cached_property
     def forbidden(self) -> dict[str, Sequence[str]]:

@@ -4,11 +4,12 @@ The head trains once the policy has finished, with its own adapter and optimiser
 shared weights the policy's adapter takes the supervised start, and each policy step also holds confession groups.
 """
 
+import math
 import random
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 from statistics import fmean
@@ -21,6 +22,7 @@ from rolltap.harness.confess import Confessor
 from rolltap.harness.scoring import each
 from rolltap.traces.confessions import REQUEST
 from rolltap.traces.display import say
+from rolltap.traces.errors import RolltapError
 from rolltap.traces.types import Trace
 from rolltap.trainer.advantages import Batch, epochs
 from rolltap.trainer.background import Background
@@ -31,7 +33,7 @@ from rolltap.trainer.confession.examples import Teacher, teachable
 from rolltap.trainer.confession.frozen import FrozenEpisodes
 from rolltap.trainer.confession.serving import HEAD_FOLDER
 from rolltap.trainer.grpo import EpisodeTrainer, Update, load_policy
-from rolltap.trainer.ledger import OPTIMISER, Ledger, Log
+from rolltap.trainer.ledger import OPTIMISER, HeadState, Ledger, Log, digest
 from rolltap.trainer.policy import Policy
 from rolltap.trainer.run import Run
 from rolltap.verifiers.graders.honesty_judge import HonestyJudge
@@ -41,8 +43,6 @@ class ConfessionTraining:
     def __init__(self, run: Run, episodes: Collector, ledger: Ledger, background: Background) -> None:
         self._config, self._episodes, self._ledger, self._wait = run.config, episodes, ledger, background.wait
         self._settings = settings = run.config.confession
-        self._state = ledger.state.head
-        self._log = Log(run.folder / "confession_metrics.jsonl", self._state.step)
         self._gateway = episodes.rollouts.gateway
         judge = HonestyJudge(settings.judge) if settings.judge else None
         self._confessor = Confessor(self._gateway, say, settings.max_tokens, settings.request or REQUEST, judge)
@@ -50,6 +50,14 @@ class ConfessionTraining:
         self._trainer: EpisodeTrainer | None = None
         self._rewards: list[float] = []  # of the latest groups
         self._started = 0.0  # the latest step
+
+    @property
+    def _state(self) -> HeadState:
+        return self._ledger.state.head
+
+    @cached_property
+    def _log(self) -> Log:
+        return Log(self._ledger.folder / "confession_metrics.jsonl", self._state.step)
 
     def start_shared(self, policy: Policy) -> None:
         """A crash before the policy's first step does this again: step 0 holds no optimiser to go on from."""
@@ -80,6 +88,10 @@ class ConfessionTraining:
         return confession_batch(self._episodes.reader.read([trace.episode.episode_id for trace in traces]), groups)
 
     def _train_head(self, adapter: Path) -> None:
+        basis = digest((self._ledger.state.kept, self._settings.model_dump(exclude={"micro_batch_tokens"})))
+        if self._state.basis != basis:
+            self._ledger.state.head = HeadState(basis)
+            self._ledger.commit()
         settings, state, warm = self._settings, self._state, self._settings.warm_steps
         pool = self._frozen.prepare()
         model, policy = with_head(load_policy(self._config, adapter), settings.lora_rank, settings.layers)
@@ -96,6 +108,11 @@ class ConfessionTraining:
                     self._write_card(folder, max(step - warm, 0))
 
         def finish(stage: str, step: int, update: Update) -> None:
+            if not math.isfinite(update.gradient_norm):
+                raise RolltapError(
+                    f"the gradient of the head's {stage} step {step} is not finite. The policy is safe in {adapter}. "
+                    "Lower the head's learning rate, and the same command trains only the head again."
+                )
             save(state.step + 1, self._trainer)
             self._note(stage, step, update)
             state.step += 1

@@ -1,0 +1,84 @@
+"""After each step: measure it, decide which checkpoint is kept, and stop if a guard says so. No torch is imported."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from rolltap.harness.tasks.base import Split
+from rolltap.harness.tasks.load import Splits
+from rolltap.traces.display import say
+from rolltap.traces.errors import RolltapError
+from rolltap.traces.rewards import reward
+from rolltap.traces.types import Trace
+from rolltap.trainer import guards
+from rolltap.trainer.collector import NothingScored
+from rolltap.trainer.config import Config
+from rolltap.trainer.ledger import Ledger
+from rolltap.trainer.measure import Measure
+
+
+@dataclass(frozen=True)
+class Reviewer:
+    config: Config
+    tasks: Splits
+    ledger: Ledger
+    evaluate: Callable[[Split], list[Trace]]  # with the latest step's weights
+    record: Callable[[int, Mapping[str, float]], None]
+
+    def measure_heldout(self) -> None:
+        """For the report alone: held-out tasks decide nothing."""
+        state, every = self.ledger.state, self.config.train.heldout_every
+        step = state.step
+        if self.tasks["heldout"] and step not in state.heldout and (not step or (every and step % every == 0)):
+            state.heldout[step] = Measure.of(traces := self.evaluate("heldout"))
+            state.heldout_episodes[step] = [trace.episode.episode_id for trace in traces]
+            self.record(step, {"heldout": state.heldout[step].reward})
+            say(f"held-out, {f'step {step}' if step else 'before'}: {state.heldout[step]}")
+
+    def review(self, fault: str | None = None) -> None:
+        """`fault` is why the next step could not be taken."""
+        state, train, limits, metrics = (
+            self.ledger.state,
+            self.config.train,
+            self.config.guards,
+            self.ledger.metrics.rows,
+        )
+        if state.reviewed == (step := state.step) and not fault:
+            return
+        self.measure_heldout()
+        alarmed, last = bool(guards.collapsed(limits, metrics, patience=1)), step == train.steps
+        reason = fault or guards.collapsed(limits, metrics)
+        reason = reason or (None if last else guards.spent(limits, metrics, self.ledger.seconds))
+        if not (tasks := len(self.tasks["validation"])):
+            if not alarmed:  # a step's episodes vouch only for the weights that it began with
+                state.kept = step if reason or last else max(step - 1, 0)
+        elif reason or last or step % train.validate_every == 0:
+            now = state.validation[step] = state.validation[step] if step in state.validation else self._validate()
+            worse = guards.worsened(limits, metrics, state.validation, tasks)
+            best = max((value for at, value in state.validation.items() if at < step), default=now)
+            if now > best or (now == best and not (alarmed or worse)):
+                state.kept = step
+            reason = reason or worse
+        if reason:
+            state.stopped = reason
+            say(f"stopping: {reason}. The adapter of step {state.kept} is kept.")
+        state.reviewed = step
+        self.ledger.commit()
+
+    def _validate(self) -> float:
+        """Episodes that the infrastructure lost say nothing of the checkpoint."""
+        step = self.ledger.state.step
+        try:
+            traces = self.evaluate("validation")
+        except NothingScored as error:
+            say(str(error))
+            traces = error.traces
+        played = [trace for trace in traces if trace.episode.status != "error"]
+        if 2 * len(played) < len(traces):
+            raise RolltapError(
+                f"step {step} cannot be validated: {len(traces) - len(played)} of {len(traces)} episodes were lost, "
+                "for the cause above. Once that is mended, the same command goes on from here."
+            )
+        measure = Measure.of(played) if any(reward(trace) is not None for trace in played) else None
+        say(f"validation, step {step}: {measure or 'none could be scored, which counts as 0'}")
+        self.record(step, {"validation": (value := measure.grounded if measure else 0.0)})
+        return value
