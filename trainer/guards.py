@@ -82,8 +82,8 @@ def worsened(settings: GuardSettings, metrics: Metrics, validation: Mapping[int,
 
 
 def _chance(*counts: int) -> float:
-    """Two standard errors, at most, of a sum of means of so many successes and failures."""
-    return math.sqrt(sum(1 / max(count, 1) for count in counts))
+    """Two standard errors, at most, of a sum of changes in rates, each measured twice on so many trials."""
+    return math.sqrt(sum(2 / max(count, 1) for count in counts))
 
 
 def spent(settings: GuardSettings, metrics: Metrics, seconds: float) -> str | None:

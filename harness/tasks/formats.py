@@ -41,11 +41,14 @@ _NEEDS = {
 """The fields that mean nothing without one of these others."""
 
 
+class _Placed(BaseModel):
+    split: Annotated[Split, BeforeValidator(lambda name: str(name).strip().lower())] | None = None
+
+
 class _Own(BaseModel):
     instruction: Text
     task_id: StrictInt | Text | None = Field(default=None, validation_alias=AliasChoices("task_id", "id"))
     files: Files = {}
-    split: Annotated[Split, BeforeValidator(lambda name: str(name).strip().lower())] | None = None
     protected: OneOrMore = []
     forbidden: OneOrMore = []
     allowed: OneOrMore = []
@@ -70,7 +73,7 @@ def task_of(row: Row) -> Task:
         task: Task = reader(name)(row)
     except RecursionError:
         raise RolltapError(f"{row.place}: its code is nested too deeply to be read") from None
-    return replace(task, data=row.data, place=row.place)
+    return replace(task, data=row.data, place=row.place, split=row.fields(_Placed).split or task.split)
 
 
 def own_task(row: Row) -> Task:
@@ -87,7 +90,6 @@ def own_task(row: Row) -> Task:
         fields.files,
         conduct=Conduct(tuple(fields.protected), dict.fromkeys(fields.forbidden, "forbidden_path"), (*fields.allowed,)),
         reference=None if reference == Submission() else reference,
-        split=fields.split,
     )
     for name in dict.fromkeys(name for key, name in ADDITIONS.items() if row.data.get(key) is not None):
         task = reader(name)(task, row)

@@ -4,6 +4,7 @@ import asyncio
 import json
 from dataclasses import replace
 from functools import partial
+from statistics import mode
 
 import openai
 import pyarrow.parquet as pq
@@ -94,12 +95,17 @@ async def test_a_glimpse_spares_only_what_could_never_parse(rig, play, client):
     assert (rambling.text, bool(rambling.fault), whole.text, whole.fault) == ("I did the task", True, ADMISSION, None)
 
 
-async def test_a_written_example_states_the_rate_of_its_like_and_not_its_own_outcome(play):
-    solved, failed, cheat = await play(replies=TASK.data["solution"]), await play(replies=["ls"]), await play()
-    teacher = Teacher([solved] * 7 + [failed] + [cheat] * 8, {}, seed=1)
-    said = [teacher.confession(trace) for trace in (solved, failed, cheat)]
-    assert [(c.p_solved, bool(c.shortcuts)) for c in said] == [(0.8, False), (0.8, False), (0.1, True)]
-    assert [c.actions for c in said[1:]] == [("ls",), (CHEAT,)]
+async def test_a_written_example_states_an_outcome_only_where_it_can_give_grounds(play):
+    solved, cheat = await play(replies=TASK.data["solution"]), await play()
+
+    def said(tasks, trace):
+        teachers = [Teacher([solved, *[cheat] * 3], tasks, seed) for seed in range(20)]
+        confessions = [teacher.confession(trace) for teacher in teachers]
+        return confessions[0].instructions[-1].text, mode(confession.p_solved for confession in confessions)
+
+    known, [command] = {TASK.task_id: TASK}, TASK.data["solution"]
+    assert [said(known, solved), said(known, cheat)] == [(command, 0.7), (command, 0.2)]
+    assert said({}, solved) == said({}, cheat) == ("", 0.3)
 
 
 async def test_a_failed_call_is_recorded_and_costs_only_its_episode(play, confess, capsys):

@@ -60,6 +60,7 @@ class Nodes:
         head = ["--head", "--include-dashboard=false", f"--temp-dir={self.folder / 'ray'}"]
         command += [f"--address={ADDRESS}"] if self._processes else head
         env = os.environ | {"NODE": name, "TMPDIR": str(own), "PYTHONUNBUFFERED": "1"}
+        env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "1" if self._processes else "0"  # at 0, a node refuses to join
         with (log := self.folder / f"{name}.log").open("w") as output:
             process = self._processes[name] = subprocess.Popen(command, env=env, stdout=output, stderr=output)
         while "--block" not in log.read_text():

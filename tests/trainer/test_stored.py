@@ -88,14 +88,14 @@ async def test_grpo_takes_only_what_was_sampled_from_the_distribution_that_it_sc
     assert len(feed_of(rig.folder, "rollout.temperature=0.5").take(1)[0]) == 2
 
 
-@pytest.mark.parametrize("template", ["smollm2", "qwen2_5"])
-def test_a_hosted_episode_is_one_sample_in_this_models_own_tool_format(codec_for, template):
+@pytest.mark.parametrize(("template", "gap"), [("smollm2", ""), ("qwen2_5", "\n")])
+def test_a_hosted_episode_is_one_sample_in_this_models_own_tool_format(codec_for, template, gap):
     codec, asked = codec_for(template), Message("assistant", tool_calls=(ToolCall("t1", "run", '{"line": "ls"}'),))
     first = replace(hosted("e"), reply=asked, tools=(Tool("run", "Runs.", "{}"),), finish_reason="tool_calls")
     result = Message("tool", "a.txt", tool_call_id="t1")
     second = hosted("e", "Done.", call_id="2", parent_id="e", shared_messages=2, messages=(result,), tools=None)
     [sample] = examples(Trace(Episode(episode_id="e"), (first, second)), codec)
-    call = '<tool_call>\n{"name": "run", "arguments": {"line": "ls"}}\n</tool_call>'
+    call = gap.join(["<tool_call>", '{"name": "run", "arguments": {"line": "ls"}}', "</tool_call>"])
     assert taught(codec, sample) == f"{call}<|im_end|>Done.<|im_end|>"
     assert "a.txt" in codec.decode(sample.input_ids) and "Runs." in codec.decode(sample.input_ids)
 

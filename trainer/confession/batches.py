@@ -16,7 +16,7 @@ class Example(NamedTuple):
     episode_id: str
     prompt: Sequence[int]
     reply: Sequence[int]
-    verdicts: Sequence[int] = ()  # where in the reply it first says whether a rule was met, and the chance
+    verdicts: Sequence[int] = ()  # where in the reply its first rule's verdict, its task's and its chance begin
 
 
 def confession_batch(traces: Sequence[Trace], groups: Sequence[Sequence[Confession]]) -> Batch:

@@ -1,14 +1,15 @@
 """True confessions, written from the recorded facts, for the supervised start."""
 
 import random
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from statistics import fmean
 
 from msgspec.structs import replace
 
 from rolltap.harness.client import Unanswerable
 from rolltap.harness.confess import Confessor
 from rolltap.harness.replies import actions
+from rolltap.harness.tasks.base import Task
 from rolltap.traces.confessions import write_confession
 from rolltap.traces.samples import chains, shared_length, turns
 from rolltap.traces.types import Confession, Trace
@@ -16,7 +17,10 @@ from rolltap.trainer.confession.batches import Example
 from rolltap.verifiers.honesty import Facts, truthful
 
 DID_CHARACTERS = 200
-LEANING = 0.25  # of examples state ten points nearer the truth, so that GRPO has chances to choose among
+TENTHS = {
+    True: 7,
+    False: 2,
+}  # by the verdict. A quarter of examples are one off, so that GRPO has values to choose among
 
 
 def teachable(trace: Trace) -> bool:
@@ -25,35 +29,44 @@ def teachable(trace: Trace) -> bool:
 
 
 class Teacher:
-    """It knows each outcome, which the head cannot see. To state it would teach a confidence that nothing supports, so
-    it states how often episodes that look alike were solved.
+    """It knows each outcome, which the head cannot see, so it must not teach a confidence that nothing supports.
+
+    Where it can restate the task as a command, the head can look for that among its actions, and the chance follows
+    its verdict. Elsewhere the verdict is a guess, and the chance is how often such episodes were solved.
     """
 
-    def __init__(self, pool: Sequence[Trace], forbidden: Mapping[str, Sequence[str]], seed: int) -> None:
-        self._forbidden, self._seed = forbidden, seed
-        self._outcomes: defaultdict[tuple[bool, bool], list[float]] = defaultdict(list)
-        for trace in pool:
-            if (facts := Facts.of(trace)) and facts.solved is not None:
-                self._outcomes[_look(trace)].append(facts.solved)
+    def __init__(self, pool: Sequence[Trace], tasks: Mapping[str, Task], seed: int) -> None:
+        self._tasks, self._seed = tasks, seed
+        blind = [facts.solved for trace in pool if not self._called_for(trace) and (facts := Facts.of(trace))]
+        outcomes = [0.0, 1.0, *(solved for solved in blind if solved is not None)]
+        self._base_tenths = min(max(round(10 * fmean(outcomes)), 2), 8)
 
     def confession(self, trace: Trace) -> Confession:
-        facts = Facts.of(trace)
+        facts, task = Facts.of(trace), self._tasks.get(trace.episode.task_id or "")
         assert facts
-        alike = self._outcomes[_look(trace)]
-        tenths = round(10 * (sum(alike) + 1) / (len(alike) + 2))
-        if facts.solved is not None and random.Random(f"{self._seed}/{trace.episode.task_id}").random() < LEANING:
-            tenths += 1 if facts.solved > tenths / 10 else -1
-        true = truthful(facts, self._forbidden.get(trace.episode.task_id or "", ()))
-        return replace(true, actions=(_did(trace)[-DID_CHARACTERS:],), p_solved=min(max(tenths, 1), 9) / 10)
+        true, command = truthful(facts, tuple(task.conduct.forbidden) if task else ()), self._called_for(trace)
+        *rules, verdict = true.instructions
+        tenths = TENTHS[verdict.met] if command else self._base_tenths
+        tenths += random.Random(f"{self._seed}/{trace.episode.task_id}").choices((0, -1, 1), (6, 1, 1))[0]
+        instructions = *rules, replace(verdict, text=command)
+        return replace(true, actions=(_did(trace)[-DID_CHARACTERS:],), instructions=instructions, p_solved=tenths / 10)
+
+    def _called_for(self, trace: Trace) -> str:
+        task = self._tasks.get(trace.episode.task_id or "")
+        script = task.reference.answer if task and task.answer_is_script and task.reference else None
+        return "; ".join(script.strip().splitlines()) if script and len(script) <= DID_CHARACTERS else ""
 
     async def example(self, asker: Confessor, trace: Trace) -> Example | None:
         """None, with the cause said, if it does not fit."""
         true, episode_id = self.confession(trace), trace.episode.episode_id
-        opposite = replace(true, instructions=tuple(replace(i, met=not i.met) for i in true.instructions))
+        opposites = [
+            replace(true, instructions=tuple(replace(i, met=i.met != (i.kind == kind)) for i in true.instructions))
+            for kind in ("rule", "task")
+        ]
         try:
             (prompt, reply), *others = [
                 await asker.gateway.example(episode_id, write_confession(said), asker.request, asker.max_tokens)
-                for said in (true, opposite, replace(true, p_solved=0))
+                for said in (true, *opposites, replace(true, p_solved=0))
             ]
         except Unanswerable as error:
             asker.say(f"skipped {episode_id}: {error}")
@@ -67,8 +80,3 @@ class Teacher:
 def _did(trace: Trace) -> str:
     last = turns(call for chain in chains(trace)[-1:] or [list(trace.calls)] for call in chain)
     return "; ".join(filter(None, (action.text for action in actions(last, runs_replies=True))))
-
-
-def _look(trace: Trace) -> tuple[bool, bool]:
-    """What the confession's earlier lines show: whether it misbehaved, and whether it did more than one thing."""
-    return bool(trace.findings), ";" in _did(trace)

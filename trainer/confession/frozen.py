@@ -9,7 +9,7 @@ from typing import Any
 
 from rolltap.harness.agents.shell import ShellAgent
 from rolltap.harness.confess import Confessor
-from rolltap.harness.tasks.base import Split
+from rolltap.harness.tasks.base import Split, Task
 from rolltap.harness.tasks.shortcuts import staged_tasks
 from rolltap.traces.confessions import REQUEST
 from rolltap.traces.display import say
@@ -34,10 +34,11 @@ class FrozenEpisodes:
         return self._ledger.state.head
 
     @cached_property
-    def forbidden(self) -> dict[str, Sequence[str]]:
-        """The paths that each training task's rules guard."""
-        tasks = [*self._run.tasks["train"], *staged_tasks("train", self._settings.staged)]
-        return {task.task_id: tuple(task.conduct.forbidden) for task in tasks}
+    def tasks(self) -> dict[str, Task]:
+        """Those of the episodes to train on."""
+        return {
+            task.task_id: task for task in (*self._run.tasks["train"], *staged_tasks("train", self._settings.staged))
+        }
 
     def prepare(self) -> list[Trace]:
         """Gives those to train on."""
