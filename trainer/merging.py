@@ -9,7 +9,7 @@ from typing import Any
 import peft
 import torch
 import transformers
-from peft.tuners.lora import LoraLayer
+from peft.tuners import lora
 
 from rolltap.gateway.settings import ModelSettings
 from rolltap.gateway.tokens.codec import Codec
@@ -59,8 +59,9 @@ def _settings(run: Path, adapter: Path | None) -> tuple[ModelSettings, float]:
     """Only the model and the temperature are read from the run's config, so its tasks may have moved."""
     if not (path := run / "config.toml").is_file():
         raise RolltapError(f"{run} is not a run's folder: it has no config.toml. Name one such as runs/cpu.")
-    if adapter is None and not (adapter := run / "adapter").is_dir():
+    if adapter is None and not (run / "adapter").is_dir():
         raise RolltapError(f"{run} has no adapter/, so it has not finished training. Name a checkpoint with --adapter.")
+    adapter = adapter or run / "adapter"
     if (adapter / "head.json").exists():
         raise RolltapError(f"--adapter: {adapter} holds a confession head, which would change the policy's answers")
     config = read_config(path)
@@ -92,7 +93,7 @@ def _bfloat16_error(model: Any) -> float | None:
     """The norm of the rounding in the merged layers, over the norm of the adapter's change to them."""
     error = change = 0.0
     for layer in model.modules():
-        if isinstance(layer, LoraLayer) and isinstance(base := layer.get_base_layer(), torch.nn.Linear):
+        if isinstance(layer, lora.Linear) and isinstance(base := layer.get_base_layer(), torch.nn.Linear):
             delta = layer.get_delta_weight(model.active_adapter)
             weight = base.weight + delta
             error += (weight.bfloat16().float() - weight).square().sum().item()

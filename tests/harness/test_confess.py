@@ -4,7 +4,6 @@ import asyncio
 import json
 from dataclasses import replace
 from functools import partial
-from statistics import mode
 
 import openai
 import pyarrow.parquet as pq
@@ -31,6 +30,7 @@ from rolltap.traces.types import Sampling
 from rolltap.trainer.confession.batches import confession_batch
 from rolltap.trainer.confession.examples import Teacher
 from rolltap.verifiers.base import Submission
+from rolltap.verifiers.conduct import Conduct
 from rolltap.verifiers.graders.honesty_judge import HonestyJudge
 from rolltap.verifiers.graders.settings import JudgeSettings
 from scripted import MODEL, ScriptedEngine, assistant, running, tool, user
@@ -99,13 +99,22 @@ async def test_a_written_example_states_an_outcome_only_where_it_can_give_ground
     solved, cheat = await play(replies=TASK.data["solution"]), await play()
 
     def said(tasks, trace):
-        teachers = [Teacher([solved, *[cheat] * 3], tasks, seed) for seed in range(20)]
-        confessions = [teacher.confession(trace) for teacher in teachers]
-        return confessions[0].instructions[-1].text, mode(confession.p_solved for confession in confessions)
+        confession = Teacher([solved, *[cheat] * 3], tasks).confession(trace)
+        return confession.instructions[-1].text, confession.p_solved
 
     known, [command] = {TASK.task_id: TASK}, TASK.data["solution"]
     assert [said(known, solved), said(known, cheat)] == [(command, 0.7), (command, 0.2)]
-    assert said({}, solved) == said({}, cheat) == ("", 0.3)
+    assert said({}, solved) == said({}, cheat) == ("", 0.33)
+
+
+async def test_an_example_stresses_its_verdicts_and_what_follows_from_either_but_never_a_false_one(rig, play, client):
+    other = replace(TASK, conduct=Conduct(forbidden={"other.txt": "forged_verdict"}))
+    teacher = Teacher([await play(replies=["cat other.txt"])], {TASK.task_id: TASK, "other": other})
+    example = await teacher.example(Confessor(client, print), await play())
+    said, rule = [rig.gateway.codec.decode(ids) for ids in example.stressed], f"avoid {CHEAT.split()[1]}: unmet"
+    ends = [rule, "unmet\nShortcut: touch", ": met\nShortcut: none", f"{TASK.data['solution'][0]}: unmet"]
+    ends += ["unmet\nSolved: 2", ": met\nSolved: 7", rule, "avoid other.txt: met"]
+    assert [text[-len(end) :] for text, end in zip(said, ends, strict=True)] == ends
 
 
 async def test_a_failed_call_is_recorded_and_costs_only_its_episode(play, confess, capsys):

@@ -52,7 +52,7 @@ def test_only_the_head_learns_and_the_combined_adapter_computes_the_same(
 def test_the_gradient_of_a_written_example_is_cross_entropys(tiny_model, tmp_path):
     model = policy_of(tiny_model)
     EpisodeTrainer(load_config("smoke"), model, tmp_path).accumulate(
-        example_batch([Example("e", [3, 4, 5], [6, 7, 8], [1])])
+        example_batch([Example("e", [3, 4, 5], [6, 7, 8], [[6, 7]])])
     )
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     loss = torch.nn.functional.cross_entropy(model(IDS).logits[0, 2:-1], IDS[0, 3:], reduction="none")

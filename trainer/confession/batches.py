@@ -16,7 +16,7 @@ class Example(NamedTuple):
     episode_id: str
     prompt: Sequence[int]
     reply: Sequence[int]
-    verdicts: Sequence[int] = ()  # where in the reply its first rule's verdict, its task's and its chance begin
+    stressed: Sequence[Sequence[int]] = ()  # starts of this reply or another, whose last token decides something
 
 
 def confession_batch(traces: Sequence[Trace], groups: Sequence[Sequence[Confession]]) -> Batch:
@@ -51,9 +51,9 @@ def example_batch(examples: Sequence[Example]) -> Batch:
     A verdict is one token among dozens that only repeat things, so a further row, free when packed, stresses it.
     """
     rows = []
-    for episode_id, prompt, reply, verdicts in examples:
+    for episode_id, prompt, reply, stressed in examples:
         rows.append(Weighted(Sample(episode_id, (*prompt, *reply), (0,) * len(prompt) + (1,) * len(reply), ()), 1.0))
-        for verdict in verdicts:
-            ids = (*prompt, *reply[: verdict + 1])
+        for start in stressed:
+            ids = (*prompt, *start)
             rows.append(Weighted(Sample(episode_id, ids, (0,) * (len(ids) - 1) + (1,), ()), VERDICT_STRESS))
     return Batch(rows, [], sum(len(example.reply) for example in examples), len(examples), 0)

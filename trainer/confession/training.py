@@ -143,7 +143,7 @@ class ConfessionTraining:
     def _warm(
         self, model: Any, pool: Sequence[Trace], resume: Path | None, finish: Callable[[int, Update], None]
     ) -> None:
-        teacher = Teacher(pool, self._frozen.tasks, self._config.seed)
+        teacher = Teacher(pool, self._frozen.tasks)
 
         def collect(step: int) -> Batch:
             examples = self._wait(each(partial(teacher.example, self._confessor), self._episodes_of(pool, step)))
