@@ -9,6 +9,7 @@ includes running, scoring and recording the episodes, and TRL's is its generatio
 
 import asyncio
 import json
+import os
 import random
 import shutil
 import subprocess
@@ -48,6 +49,7 @@ def opened(name: str, steps: int = STEPS, heldout: int | None = None) -> Iterato
 
 def by_rolltap(run: Run) -> tuple[int, float]:
     """Gives the tokens that it sampled, and the seconds that they took."""
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # as the command line does
     from rolltap.trainer.loop import train
 
     train(run)
@@ -106,7 +108,7 @@ def by_trl(run: Run) -> tuple[int, float]:
         ),
         reward_funcs=lambda completions, index, **_: asyncio.run(scored(completions, index)),
         args=arguments,
-        train_dataset=datasets.Dataset.from_dict({"prompt": prompts, "index": range(len(tasks))}),
+        train_dataset=datasets.Dataset.from_dict({"prompt": prompts, "index": [*range(len(tasks))]}),
         processing_class=tokenizer,
     ).train()
     policy.save_pretrained(run.folder / "adapter")

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import os
 import random
 
 import pytest
@@ -16,9 +17,9 @@ from rolltap.trainer.config import load_config
 from rolltap.trainer.grpo import EpisodeTrainer, load_policy
 from trees import plain_gradient, random_tree, save_with_tokenizer, tree_gradient, with_lora
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")]
+DEVICE = os.environ.get("ROLLTAP_TEST_DEVICE", "cuda")  # "cpu" tries the tests themselves
+pytestmark = pytest.mark.skipif(DEVICE == "cuda" and not torch.cuda.is_available(), reason="needs CUDA")
 
-DEVICE = "cuda"
 SIZES = {"hidden_size": 128, "head_dim": 64, "initializer_range": 0.05}  # heads that the fused kernels take
 
 
