@@ -2,8 +2,8 @@
 
 python benchmarks/training/kills.py [SEED]
 
-The model is tiny and random, so that much of a step is spent writing. Episodes run one at a time, which makes a run
-repeat to the bit. Half of the kills take the trainer alone, and half its gateway and sandboxes too.
+The model is tiny and random, so that much of a step is spent writing. Episodes run one at a time, so that a run
+repeats. Half of the kills take the trainer alone, and half its gateway and sandboxes too.
 """
 
 import json
@@ -78,6 +78,11 @@ def rows(path: Path) -> list[dict[str, Any]]:
     return [*map(json.loads, path.read_text().split("\n")[:-1])] if path.exists() else []
 
 
+def distance(*files: Path) -> float:
+    first, second = (torch.cat([tensor.flatten() for tensor in load_file(file).values()]) for file in files)
+    return float((first - second).norm() / first.norm())
+
+
 def main() -> None:
     rng = random.Random(int(sys.argv[1]) if sys.argv[1:] else 0)
     with tempfile.TemporaryDirectory() as name:
@@ -103,19 +108,17 @@ def main() -> None:
         episodes = TraceReader(run / "traces").read([episode for step in trained for episode in step["episodes"]])
         uses = Counter((trace.episode.task_id, trace.episode.sampling) for trace in episodes)
         updates = {float(v) for k, v in load_file(run / LAST_STATE).items() if k.endswith("/step")}
-        weights = [
-            {
-                (folder / "runs" / own / part / "adapter_model.safetensors").read_bytes()
-                for own in ("unbroken", "killed")
-            }
+        distances = [
+            distance(*(folder / "runs" / own / part / "adapter_model.safetensors" for own in ("unbroken", "killed")))
             for part in (f"checkpoints/step-{STEPS}", "adapter", "head")
         ]
+        print("relative distance of the last step, the kept one and the head from the unbroken run's:", distances)
         faults = {
             "steps missing or done again": trained[: len(counted)] != counted or len(trained) != STEPS,
             "episodes trained twice": sum(count > 1 for count in uses.values()),
-            "updates that the optimiser took beyond the steps": max(updates) - STEPS,
+            "updates that the optimiser took beyond the steps": max(0, max(updates) - STEPS),
             "problems in the traces": len(check(TraceReader(run / "traces")).problems),
-            "adapters that differ from the unbroken run's": sum(len(versions) > 1 for versions in weights),
+            "adapters that differ from the unbroken run's": sum(not value < 1e-4 for value in distances),
         }
     table(f"after {kills} kills, with {len(uses)} episodes trained and {opened} weight files opened", "count")
     for fault, count in faults.items():

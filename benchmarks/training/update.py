@@ -148,6 +148,7 @@ def main() -> None:
     parser.add_argument("--device", choices=list(SHAPES), default="cpu")
     parser.add_argument("--layers", type=int)
     options = parser.parse_args()
+    transformers.logging.disable_progress_bar()
     shape, ratios = SHAPES[options.device], {}
     with tempfile.TemporaryDirectory() as name:
         vocabulary = save_model(shape, layers := options.layers or shape.layers, options.device, folder := Path(name))
