@@ -12,6 +12,7 @@ from rolltap.sandbox.base import SandboxSettings
 from rolltap.sandbox.choose import choose_sandbox
 from scripted import files_with_template, running
 
+os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # as the command line does: idle threads would starve others
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=150, database=None)
 settings.load_profile("quick")
 
