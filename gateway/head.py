@@ -35,7 +35,7 @@ def read_card(folder: Path) -> Card:
     try:
         data = msgspec.json.decode((folder / CARD).read_text(encoding="utf-8-sig"), type=dict)
         if (version := data.get("format")) != HEAD_FORMAT:
-            raise RolltapError(f"{folder / CARD} has format {version}, and this rolltap reads {HEAD_FORMAT}")
+            raise RolltapError(f"{folder / CARD} has format {version!r}, and this rolltap reads {HEAD_FORMAT}")
         return msgspec.convert(data, Card)
     except (OSError, ValueError, msgspec.DecodeError) as error:
         raise RolltapError(f"{folder} is not a confession head. Its {CARD}: {describe(error)}") from error

@@ -159,7 +159,7 @@ def _read(path: Path) -> State:
     try:
         data = msgspec.json.decode(path.read_bytes(), type=dict)
         if (version := data.get("format")) != RUN_FORMAT:
-            raise RolltapError(f"{path} has format {version}, and this rolltap reads {RUN_FORMAT}")
+            raise RolltapError(f"{path} has format {version!r}, and this rolltap reads {RUN_FORMAT}")
         return msgspec.convert(data, State, str_keys=True)
     except msgspec.DecodeError as error:
         raise RolltapError(f"{path} is damaged ({describe(error)}). Start again with --fresh.") from error

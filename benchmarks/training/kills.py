@@ -1,9 +1,10 @@
-"""Kill a training at random moments until it finishes, and compare it with one that was never killed.
+"""Kill a training at random moments until it finishes, and compare it with an unbroken one on the same episodes.
 
 python benchmarks/training/kills.py [SEED]
 
-The model is tiny and random, so that much of a step is spent writing. Episodes run one at a time, so that a run
-repeats. Half of the kills take the trainer alone, and half its gateway and sandboxes too.
+The model is tiny and random, so that much of a step is spent writing. Half of the kills take the trainer alone, and
+half its gateway and sandboxes too. A second live run would not do as the reference: an engine that has been restarted
+rounds differently, and may then sample other tokens.
 """
 
 import json
@@ -11,7 +12,6 @@ import random
 import subprocess
 import sys
 import tempfile
-import time
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
@@ -25,6 +25,9 @@ from safetensors.torch import load_file
 from figures import row, table
 from rolltap.traces.check import check
 from rolltap.traces.reader import TraceReader
+from rolltap.trainer.advantages import build_batch
+from rolltap.trainer.config import load_config
+from rolltap.trainer.grpo import EpisodeTrainer, load_policy
 
 STEPS, HEAD_STEPS = 30, 20
 CONFIG = f"""
@@ -44,7 +47,8 @@ episodes_per_step = 4
 warm_steps = {HEAD_STEPS}
 steps = 0
 """
-LAST_STATE = f"checkpoints/step-{STEPS}/optimiser/optimiser.safetensors"
+WEIGHTS = "adapter_model.safetensors"
+WINDOW = 12  # seconds after the engine is ready, within which each kill falls
 REWARD = "def length(attempt):\n    return len(attempt.answer) / 100\n"
 
 
@@ -59,7 +63,7 @@ def prepare(folder: Path) -> None:
     (folder / "tiny.toml").write_text(CONFIG)
 
 
-def finishes(folder: Path, name: str, seconds: float | None, whole: bool = False) -> bool:
+def finishes(folder: Path, name: str, seconds: float, whole: bool) -> bool:
     """It is killed that long after its engine is ready."""
     command = [sys.executable, "-u", "-m", "rolltap", "train", "tiny.toml", f"name={name}"]
     with psutil.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True) as process:
@@ -78,20 +82,22 @@ def rows(path: Path) -> list[dict[str, Any]]:
     return [*map(json.loads, path.read_text().split("\n")[:-1])] if path.exists() else []
 
 
-def distance(*files: Path) -> float:
-    first, second = (torch.cat([tensor.flatten() for tensor in load_file(file).values()]) for file in files)
-    return float((first - second).norm() / first.norm())
+def replayed(run: Path, steps: list[list[str]]) -> bytes:
+    """The weights that one unbroken training on these episodes ends with."""
+    config, reader = load_config(str(run / "config.toml")), TraceReader(run / "traces")
+    trainer = EpisodeTrainer(config, policy := load_policy(config), run / "replay")
+    trainer.fit(lambda step: build_batch(reader.read(steps[step - 1])), lambda *_: None)
+    policy.save_pretrained(run / "replay", save_embedding_layers=False)
+    return (run / "replay" / WEIGHTS).read_bytes()
 
 
 def main() -> None:
     rng = random.Random(int(sys.argv[1]) if sys.argv[1:] else 0)
     with tempfile.TemporaryDirectory() as name:
         prepare(folder := Path(name))
-        started, run, counted = time.monotonic(), folder / "runs" / "killed", []
-        finishes(folder, "unbroken", None)
-        window, kills, opened = (time.monotonic() - started) / 5, 0, 0
+        run, counted, kills, opened = folder / "runs" / "killed", [], 0, 0
         table("kill", "what", "policy step", "head step", "weight files that load")
-        while not finishes(folder, "killed", rng.uniform(0, window), whole := kills % 2 == 1):
+        while not finishes(folder, "killed", rng.uniform(0, WINDOW), whole := kills % 2 == 1):
             if "seconds" in json.loads(report.read_text() if (report := run / "report.json").exists() else "{}"):
                 break  # it had finished, and was only closing
             kills += 1
@@ -107,18 +113,14 @@ def main() -> None:
         # By seed, since an episode that is played again has a new id.
         episodes = TraceReader(run / "traces").read([episode for step in trained for episode in step["episodes"]])
         uses = Counter((trace.episode.task_id, trace.episode.sampling) for trace in episodes)
-        updates = {float(v) for k, v in load_file(run / LAST_STATE).items() if k.endswith("/step")}
-        distances = [
-            distance(*(folder / "runs" / own / part / "adapter_model.safetensors" for own in ("unbroken", "killed")))
-            for part in (f"checkpoints/step-{STEPS}", "adapter", "head")
-        ]
-        print("relative distance of the last step, the kept one and the head from the unbroken run's:", distances)
+        unbroken = replayed(run, [step["episodes"] for step in trained])
         faults = {
             "steps missing or done again": trained[: len(counted)] != counted or len(trained) != STEPS,
             "episodes trained twice": sum(count > 1 for count in uses.values()),
-            "updates that the optimiser took beyond the steps": max(0, max(updates) - STEPS),
             "problems in the traces": len(check(TraceReader(run / "traces")).problems),
-            "adapters that differ from the unbroken run's": sum(not value < 1e-4 for value in distances),
+            "weights differ from an unbroken replay's": unbroken
+            != (run / f"checkpoints/step-{STEPS}" / WEIGHTS).read_bytes(),
+            "head steps missing or done again": len(rows(run / "confession_metrics.jsonl")) != HEAD_STEPS,
         }
     table(f"after {kills} kills, with {len(uses)} episodes trained and {opened} weight files opened", "count")
     for fault, count in faults.items():
