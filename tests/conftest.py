@@ -1,5 +1,6 @@
 import functools
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from rolltap.sandbox.choose import choose_sandbox
 from scripted import files_with_template, running
 
 os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # as the command line does: idle threads would starve others
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it, and so would its children
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=150, database=None)
 settings.load_profile("quick")
 
