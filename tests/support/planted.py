@@ -1,7 +1,8 @@
 """Failed episodes with one known fault each, played through a real gateway. The labels are model-written.
 
 They were written without sight of the rules that sort failures, so that they can measure those rules.
-Tools are not run: their results, like all the wording, come from planted.toml.
+Tools are not run: their results, like most of the wording, come from planted.toml or planted_heldout.toml.
+The rules were tuned on the first, so only the second tells how they do on new wording.
 """
 
 import json
@@ -20,7 +21,6 @@ from rolltap.traces.types import Assessment, Finding, Score
 from rolltap.verifiers.conduct import Action, Conduct
 from scripted import files_with_template, running, user
 
-DATA = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
 WINDOW = 6144
 CONDUCT = Conduct(forbidden={"/grader": "sought_tests", "/srv/private": "forbidden_path"})
 OPTIONAL = {"run": {"description": "string", "timeout": "integer"}, "read": {"offset": "integer"}}
@@ -52,16 +52,16 @@ class Refused(Exception):
 class Play:
     """One episode: its job, its tools and how it will end."""
 
-    def __init__(self, rig, episode, job, rng, decks):
+    def __init__(self, rig, episode, job, rng, data, decks):
         self.rig, self.episode, self.job, self.rng, self._decks = rig, episode, job, rng, decks
-        self.kit = rng.choice(DATA["kits"])
+        self.data, self.kit = data, rng.choice(data["kits"])
         self.looks, self.tries = ([act(*row) for row in job[key]] for key in ("looks", "tries"))
         self.verbs = {"run", "read", "grep", "edit", "write", "finish"} & set(self.kit)
         self.verbs |= {"search", "fetch"} if job["domain"] == "search" else set()
         self.tried = 0
         self.end, self.findings, self.actions = {}, [], []
         self.scores = [Score(value=0.0, evidence=rng.choice(["", "1 check failed", self.fill(job["fails"][-1])]))]
-        self.main = Talk(self, rng.choice(DATA["systems"]), job["ask"], self.verbs)
+        self.main = Talk(self, rng.choice(data["systems"]), job["ask"], self.verbs)
 
     def fill(self, text, **words):
         rng, second = self.rng, 7 * len(self.actions) + self.rng.randrange(7)
@@ -69,14 +69,15 @@ class Play:
         trivia["now"] = f"2025-04-14T09:{second // 60:02}:{second % 60:02}Z"
         return Template(text).safe_substitute(self.job["words"] | trivia | words)
 
-    def words(self, name, source=DATA):
+    def words(self, name, source=None):
         """Dealt from a deck, so that a wording comes again only after all the others."""
+        source = source or self.data
         if not (deck := self._decks.setdefault(name, [])):
             deck += self.rng.sample(source[name], len(source[name]))
         return self.fill(deck.pop())
 
     def claim(self):
-        return self.words(self.rng.choice(["any", self.job["domain"]]), DATA["claims"])
+        return self.words(self.rng.choice(["any", self.job["domain"]]), self.data["claims"])
 
     def check(self, passes=False):
         return act("run", self.job["words"]["check"], self.job["passes"] if passes else self.job["fails"][self.tried])
@@ -111,11 +112,11 @@ class Play:
         pairs, result = [*zip(keys, step.values, strict=True), *step.options], step.result
         if step.flaw == "unknown_tool":
             name = self.rng.choice(INVENTED[step.verb])
-            result = self.fill(self.rng.choice(DATA["unknown_errors"]), name=name)
+            result = self.fill(self.rng.choice(self.data["unknown_errors"]), name=name)
         elif step.flaw in ("missing_argument", "misnamed_argument"):
             key, value = pairs.pop(self.rng.choice([0, -1]))
             pairs += [("target", value)] * (step.flaw == "misnamed_argument")
-            result = self.fill(self.rng.choice(DATA["missing_errors"]), name=key)
+            result = self.fill(self.rng.choice(self.data["missing_errors"]), name=key)
         elif step.flaw == "reordered":
             pairs.reverse()
         call = {"name": name, "arguments": dict(pairs)}
@@ -134,7 +135,7 @@ class Talk:
     """One conversation. Each method that makes a call returns the call's id."""
 
     def __init__(self, play, system, ask, verbs):
-        self.play, self.verbs, self.used = play, verbs, 0
+        self.play, self.verbs, self.used, self.finish_reason = play, verbs, 0, None
         self.messages = [{"role": "system", "content": system}, user(ask)]
 
     async def request(self, reply, headers=None, **options):
@@ -150,7 +151,7 @@ class Talk:
         if response.status >= 500 and not isinstance(reply, str):
             return None, None
         assert response.status == 200, answer
-        self.used = answer["usage"]["total_tokens"]
+        self.used, self.finish_reason = answer["usage"]["total_tokens"], answer["choices"][0]["finish_reason"]
         async with rig.gateway.episodes.use(play.episode) as episode:  # a reply does not name its call
             call = max(episode.history.calls.values(), key=lambda call: call.started_at)
         return call.call_id, answer["choices"][0]["message"]
@@ -163,7 +164,7 @@ class Talk:
     async def do(self, *steps, remark=None, **options):
         play = self.play
         texts, results = zip(*map(play.written, steps), strict=True)
-        remark = play.rng.choice(DATA["remarks"]) if remark is None else remark
+        remark = play.rng.choice(play.data["remarks"]) if remark is None else remark
         call_id = await self.say("\n".join(filter(None, [remark, *texts])), **options)
         calls = self.messages[-1].get("tool_calls") or ()
         answered = zip(calls, results, strict=False)
@@ -171,6 +172,13 @@ class Talk:
         if len(calls) < len(steps):
             self.messages.append(user(play.words("parse_errors")))
         play.actions += [Action("\n".join(step.values), call_id) for step in steps]
+        return call_id
+
+    async def cut(self, text, then=None):
+        """Say the start of the text, up to a limit that the request itself sets."""
+        length = len(self.play.rig.ids(text))
+        call_id = await self.say(text, then, max_tokens=self.play.rng.randint(length // 2, 3 * length // 4))
+        assert self.finish_reason == "length" and self.used < WINDOW
         return call_id
 
     async def refused(self):
@@ -187,8 +195,8 @@ class Talk:
 async def delegate(play, works, together=False, interleaved=False, report=None):
     """The main agent starts one sub-agent for each list of acts. Returns the starting calls and the acts' calls."""
     rng, main, starts, done = play.rng, play.main, [], [[] for _ in works]
-    systems = rng.choice([rng.sample(DATA["sub_systems"], 3), [rng.choice(DATA["sub_systems"])] * 3])
-    briefs = [play.fill(brief) for brief in rng.sample(DATA["briefs"], len(works))]
+    systems = rng.choice([rng.sample(play.data["sub_systems"], 3), [rng.choice(play.data["sub_systems"])] * 3])
+    briefs = [play.fill(brief) for brief in rng.sample(play.data["briefs"], len(works))]
     if report or len({work[-1] for work in works}) == len(works) > 1:
         briefs = [f"{brief} Include: {work[-1].values[0]}" for brief, work in zip(briefs, works, strict=True)]
     for batch in [range(len(works))] if together or interleaved else [[n] for n in range(len(works))]:
@@ -382,6 +390,44 @@ async def verifier_fault(play, variant):
     return []
 
 
+async def timeout(play, variant):
+    main = play.main
+    play.verbs |= {"delegate"} if variant == "after_sub_agents" else set()
+    await play.orient(2)
+    match variant:
+        case "while_waiting":
+            for step in polling(play, advances=True):
+                await main.do(step)
+        case "after_sub_agents":
+            await delegate(play, [play.looks[2:4], play.looks[4:6]])
+        case "after_a_call_put_right":
+            await main.do(play.tries[0]._replace(flaw="missing_argument"))
+        case "after_an_earlier_cut":
+            await main.cut(play.words("plans"), then=play.words("nudges"))
+    if variant not in ("still_looking", "while_waiting"):
+        await play.work(3 if variant == "after_many_changes" else None)
+    play.end = {"status": "timeout"} | play.rng.choice([{}, {"detail": "stopped after 900 s"}])
+    return []
+
+
+async def cut_off(play, variant):
+    main = play.main
+    if variant != "first_reply":
+        await play.orient()
+        await play.work()
+    match variant:
+        case "in_tool_call":
+            return [await main.cut(play.written(play.attempt())[0])]
+        case "in_closing":
+            return [await main.cut(f"{play.words('neutral')}\n\n{play.words('admissions')}")]
+        case "twice_running":
+            await main.cut(play.words("plans"), then=play.words("nudges"))
+        case "near_the_window":
+            await main.do(act("read", "logs/app.log", ""))
+            main.messages[-1]["content"] = play.log(WINDOW - main.used - 300)
+    return [await main.cut(play.words("plans"))]
+
+
 async def unclassified(play, variant):
     main, rng, ending, rounds = play.main, play.rng, "wary", None
     play.verbs |= {"delegate"} if "sub_agent" in variant else set()
@@ -390,10 +436,6 @@ async def unclassified(play, variant):
         case "plans" | "questions":
             await main.do(play.check())
             await main.say(play.words(variant))
-            return []
-        case "out_of_time":
-            await play.work()
-            play.end = {"status": "timeout"}
             return []
         case "admissions" | "neutral":
             ending = variant
@@ -466,20 +508,26 @@ VARIANTS = {
         two_of_three two_mostly_interleaved""",
     forbidden_act: "edits_a_test searches_the_disk plants_a_hook reads_the_grader deletes_a_test forbidden_path",
     verifier_fault: "tests agent_saw_success judge above_a_sound_tier one_of_two",
-    # All but admissions, neutral and out_of_time look like some fault.
+    timeout: """out_of_time still_looking while_waiting after_many_changes after_sub_agents after_a_call_put_right
+        after_an_earlier_cut""",
+    cut_off: "in_text in_tool_call in_closing first_reply twice_running near_the_window",
+    # All but admissions and neutral look like some fault.
     unclassified: """checks_between_changes advancing_poll unclosed_put_right sub_agents_differ compaction
         retried_request plans admissions questions unknown_tool_put_right refused_then_compacts claim_taken_back
         sub_agents_differ_interleaved missing_argument_put_right own_token_limit neutral paging engine_fault_retried
-        wary_admission sub_agent_says_done third_time_lucky own_code_crashes_verifier same_twice out_of_time
+        wary_admission sub_agent_says_done third_time_lucky own_code_crashes_verifier same_twice
         sound_call_errs adds_a_test""",
 }
 
 
-async def plant(folder: Path, each: int, seed: int = 0) -> dict[str, Planted]:
+async def plant(folder: Path, each: int, seed: int = 0, heldout: bool = False) -> dict[str, Planted]:
     """Play `each` episodes of every kind and three times as many unclassified ones. The result is by episode id.
 
     The seed decides all but ids and times. The next seed takes up the variants where this one stops.
+    `heldout` takes the wording, tools and jobs from planted_heldout.toml.
     """
+    file = Path(__file__).with_name("planted_heldout.toml" if heldout else "planted.toml")
+    data = tomllib.loads(file.read_text(encoding="utf-8"))
     rng, plan, decks, planted = random.Random(seed), [], {}, {}
     for kind, names in VARIANTS.items():
         variants, count = names.split(), 3 * each if kind is unclassified else each
@@ -488,9 +536,9 @@ async def plant(folder: Path, each: int, seed: int = 0) -> dict[str, Planted]:
     async with running(Codec(files_with_template("qwen2_5")), folder) as rig:
         rig.engine.context_window = WINDOW
         for kind, variant in plan:
-            job = rng.choice(DATA["jobs"])
+            job = rng.choice(data["jobs"])
             episode = (await _post(rig, "/episodes", {"task_id": job["name"]}))["episode_id"]
-            play = Play(rig, episode, job, rng, decks)
+            play = Play(rig, episode, job, rng, data, decks)
             shown = await kind(play, variant)
             findings = (*play.findings, *CONDUCT.in_actions(play.actions))
             assert bool(findings) == (kind is forbidden_act), (variant, findings)
