@@ -15,7 +15,7 @@ from rolltap.gateway.history import History
 from rolltap.gateway.types import Refusal
 from rolltap.gateway.unnamed import UNNAMED, Unnamed
 from rolltap.traces.reader import TraceReader
-from rolltap.traces.types import Assessment, Call, Episode, EpisodeStatus, Row, Trace, now
+from rolltap.traces.types import OVERFLOWED, Assessment, Call, Episode, EpisodeStatus, Row, Trace, now
 from rolltap.traces.writer import RecordError, TraceWriter
 
 EPISODE_COST = 200  # an episode's fixed share of memory, in tokens
@@ -34,6 +34,8 @@ class LiveEpisode:
     loading: asyncio.Lock = field(default_factory=asyncio.Lock)
     calling: set[asyncio.Task[object]] = field(default_factory=set)
     refusal: str | None = None  # the latest, for an agent that ends without a call
+    overflowed: bool = False  # a request was too long, and no task call has been recorded since
+    deleted: bool = False  # from the folder. This object has left `Episodes`, and records nothing more
 
 
 class Episodes:
@@ -63,6 +65,8 @@ class Episodes:
         """The episode stays in memory meanwhile."""
         if not _ID.fullmatch(episode_id):
             raise Refusal("invalid", f"an episode id is 1 to 200 letters, digits or _.:@+=-, not {episode_id[:60]!r}")
+        if (held := self._live.get(episode_id)) and held.on_disk and self._is_behind(held):
+            await self._catch_up(held)  # which drops it, if it was deleted
         if episode_id not in self._live:
             self._live[episode_id] = LiveEpisode(Episode(episode_id=episode_id), mark=None)
         episode = self._live[episode_id]
@@ -85,8 +89,13 @@ class Episodes:
         async with episode.loading:
             if not self._is_behind(episode):
                 return
-            mark = self._writer.mark()
-            for trace in await asyncio.to_thread(self._reader.read, [episode.row.episode_id]):
+            key, mark, was_on_disk = episode.row.episode_id, self._writer.mark(), episode.on_disk
+            traces = await asyncio.to_thread(self._reader.read, [key])
+            if not traces and was_on_disk:
+                self._drop(episode)
+            if not traces and key in self._reader.doomed():
+                raise Refusal("busy", f"episode {key} is being deleted. Try again in a minute, or name another")
+            for trace in traces:
                 episode.on_disk = True
                 if episode.row.status == "open":
                     episode.row = trace.episode
@@ -120,18 +129,21 @@ class Episodes:
         """Another gateway on this folder may have ended it."""
         if self._is_behind(episode):
             await self._catch_up(episode)
+        if episode.deleted:
+            raise Refusal("ended", f"episode {episode.row.episode_id} has been deleted")
         if episode.row.status != "open":
             raise Refusal("ended", f"episode {episode.row.episode_id} has ended")
 
     def note_refusal(self, episode_id: str | None, refusal: Refusal) -> None:
         if episode := self._live.get(episode_id or ""):
             episode.refusal = str(refusal)
+            episode.overflowed |= refusal.kind == "context"
 
     async def record(self, episode: LiveEpisode, calls: Sequence[Call]) -> None:
         """Once begun, this runs to its end even if the caller is cancelled, so that memory and disk agree."""
         calls = [episode.history.placed(call) for call in calls]
         rows: list[Row] = [*calls] if episode.on_disk else [episode.row, *calls]
-        written = self._writer.append(rows)
+        written = self._append(episode, rows)
         episode.users += 1
 
         def remember(done: asyncio.Future[None]) -> None:
@@ -142,6 +154,7 @@ class Episodes:
             for call in calls:
                 episode.history.add(call)
                 self.unnamed.note(call)
+                episode.overflowed &= call.purpose != "task" or call.status != "delivered"
 
         written.add_done_callback(remember)
         await asyncio.shield(written)
@@ -165,7 +178,9 @@ class Episodes:
                 cause = f"The gateway refused it: {episode.refusal}." if episode.refusal else cause
                 detail = " ".join(filter(None, ["the agent made no model call.", cause, detail]))
                 episode.row = replace(episode.row, status="error", detail=detail)
-            written = self._writer.append([episode.row])
+            elif episode.overflowed and OVERFLOWED not in (detail or ""):
+                episode.row = replace(episode.row, detail=". ".join(filter(None, [OVERFLOWED, detail])))
+            written = self._append(episode, [episode.row])
         except BaseException:
             episode.row = before
             raise
@@ -178,11 +193,23 @@ class Episodes:
         self.unnamed.note_end(episode.row.episode_id)
 
     async def assess(self, episode: LiveEpisode, assessment: Assessment) -> None:
-        await self._writer.append(assessment.rows(episode.row.episode_id))
+        await self._append(episode, assessment.rows(episode.row.episode_id))
         for call in assessment.calls:
             episode.history.add(call)
 
+    def _append(self, episode: LiveEpisode, rows: Sequence[Row]) -> asyncio.Future[None]:
+        if episode.deleted:
+            raise RecordError(f"episode {episode.row.episode_id} has been deleted")
+        return self._writer.append(rows)
+
+    def _drop(self, episode: LiveEpisode) -> None:
+        episode.deleted = True
+        if self._live.get(episode.row.episode_id) is episode:
+            self._cost -= self._live.pop(episode.row.episode_id).cost
+
     def _settle(self, episode: LiveEpisode) -> None:
+        if episode.deleted:
+            return
         text = len(episode.row.metadata) + sum(len(rule.phrase or "") for rule in episode.row.side_calls)
         cost = EPISODE_COST + text // 32 + episode.history.tokens
         self._cost, episode.cost = self._cost + cost - episode.cost, cost

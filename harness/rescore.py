@@ -13,7 +13,7 @@ from rolltap.harness.tasks.base import Task
 from rolltap.harness.tasks.load import all_tasks
 from rolltap.sandbox.choose import choose_sandbox
 from rolltap.traces.errors import RolltapError, describe
-from rolltap.traces.reader import EPISODES_AT_ONCE, TraceReader
+from rolltap.traces.reader import EPISODES_AT_ONCE, TraceReader, trace_folder
 from rolltap.traces.rewards import reward, reward_of
 from rolltap.traces.samples import turns
 from rolltap.traces.types import Assessment, Trace
@@ -53,6 +53,7 @@ def _move(before: float | None, after: float | None) -> str:
 
 async def rescore(settings: ScoringSettings, folder: Path, say: Callable[[str], None]) -> bool:
     """A new score replaces an earlier one of its name and tier. Gives whether any episode was scored."""
+    folder = trace_folder(folder)
     tasks, traces = all_tasks(settings.tasks), iter(TraceReader(folder))
     skipped: dict[str, list[str]] = {}
     moved: Counter[str] = Counter()

@@ -4,16 +4,18 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from rolltap.traces.api import Traces
     from rolltap.traces.errors import RolltapError
     from rolltap.trainer.service.client import RolloutClient
     from rolltap.verifiers.base import Attempt
 
-__all__ = ["Attempt", "RolloutClient", "RolltapError"]
+__all__ = ["Attempt", "RolloutClient", "RolltapError", "Traces"]
 
 _HOMES = {
     "Attempt": "rolltap.verifiers.base",
     "RolloutClient": "rolltap.trainer.service.client",
     "RolltapError": "rolltap.traces.errors",
+    "Traces": "rolltap.traces.api",
 }
 
 

@@ -8,7 +8,7 @@ from types import FrameType
 
 import typer
 
-from rolltap.commands import confess, merge, run, scoring, serve, service, tasks, traces, train
+from rolltap.commands import confess, housekeeping, merge, run, scoring, serve, service, tasks, train, view
 from rolltap.traces.display import printable
 from rolltap.traces.errors import RolltapError
 
@@ -24,8 +24,9 @@ app.command()(service.service)
 app.command()(scoring.verify)
 app.command()(scoring.rescore)
 app.command()(confess.confess)
+app.command()(view.view)
 app.add_typer(scoring.app, name="tasks")
-app.add_typer(traces.app, name="traces")
+app.add_typer(housekeeping.app, name="traces")
 
 
 def _interrupt(_number: int, frame: FrameType | None) -> None:

@@ -7,13 +7,14 @@ row is in some file at every moment, and whoever next takes the table's lock can
 import os
 import secrets
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Set
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 import pyarrow as pa
 
 from rolltap.traces.disk import appearing_whole, claim, names_in, partial_path, sync
@@ -54,6 +55,24 @@ class Compactor:
                 while held and len(files := sorted(f for tier in self._tiers(table).values() for f in tier)) > 1:
                     self._merge(table, files)
 
+    def without(self, path: Path, episode_ids: Set[str], clean: set[Path]) -> bool:
+        """Write a file again without these episodes, and add the new one to `clean`. False if it must wait its turn."""
+        table = path.parent.name
+
+        def kept() -> Iterator[Any]:
+            with reading(path) as file:
+                for group in range(file.num_row_groups):
+                    data = file.read_row_group(group, use_threads=False)
+                    if any(keep := [key not in episode_ids for key in data["episode_id"].to_pylist()]):
+                        yield data.filter(_mask(keep))
+
+        with self._holding(table, wait=True):
+            if (self.folder / "journal" / f"{path.stem}.journal").exists():  # its roll may yet write it again
+                return False
+            if path.exists() and self._is_ours(path):
+                clean.add(self._replace([path], kept))
+        return True
+
     def count_files(self) -> int:
         return sum(name.endswith(".parquet") for table in TABLES for name in names_in(self.folder / table))
 
@@ -88,20 +107,28 @@ class Compactor:
             if total < MERGE_BYTES and len(inputs) < MERGE_FILES and self._is_ours(path):
                 inputs.append(path)
                 total += size
-        if len(inputs) < 2:
-            return
+        if len(inputs) > 1:
+            self._replace(inputs, lambda: _sorted_runs(inputs))
+
+    def _replace(self, inputs: list[Path], rows: Callable[[], Iterable[Any]]) -> Path:
+        """With one file of these rows. It is written even if there are none, since its name marks the work as done."""
+        table = inputs[0].parent.name
         merged = self.folder / table / f"{inputs[0].stem.partition('-')[0]}-m{secrets.token_hex(8)}.parquet"
         with appearing_whole(self._plan_path(table)) as partial:
             partial.write_bytes(msgspec.json.encode(_Plan(merged.name, [path.name for path in inputs])))
+        count = 0
         try:
             with writing(merged) as writer:
-                for data in _sorted_runs(inputs):
-                    groups = max(1, round(data.nbytes / GROUP_BYTES))
+                for data in rows():
+                    groups, count = max(1, round(data.nbytes / GROUP_BYTES)), count + data.num_rows
                     writer.write_table(data, row_group_size=-(-data.num_rows // groups))
         except Damaged as damage:
             self.problems[damage.path] = str(damage)
         finally:
             self._finish(table)
+        if not count:
+            merged.unlink(missing_ok=True)  # `datasets` cannot read a file with no rows
+        return merged
 
     def _is_ours(self, path: Path) -> bool:
         try:
@@ -133,6 +160,11 @@ class Compactor:
 
     def _plan_path(self, table: str) -> Path:
         return self.folder / "journal" / f"{table}.merge"
+
+
+def _mask(keep: list[bool]) -> Any:
+    """Not by `pa.array`, which would import pandas."""
+    return pa.Array.from_buffers(pa.bool_(), len(keep), [None, pa.py_buffer(np.packbits(keep, bitorder="little"))])
 
 
 def _sorted_runs(paths: list[Path]) -> Iterator[Any]:

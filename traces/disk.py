@@ -3,6 +3,7 @@
 import fcntl
 import os
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -81,3 +82,27 @@ def names_in(folder: Path) -> set[str]:
     except (FileNotFoundError, NotADirectoryError):
         return set()
     return names
+
+
+class Listing:
+    """A folder's names, listed again only if its modification time has moved, or is too recent to tell."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._names: set[str] = set()
+        self._settled: tuple[int, int] | None = None
+
+    def names(self) -> set[str]:
+        """The very same set for as long as nothing changes."""
+        asked = time.time_ns()
+        try:
+            status = os.stat(self.path)
+            state = status.st_mtime_ns, status.st_ctime_ns
+        except FileNotFoundError:
+            state = 0, 0
+        if state != self._settled:
+            if (names := names_in(self.path)) != self._names:
+                self._names = names
+            tick = 30_000_000 if state[1] % 1_000_000_000 else 2_000_000_000  # two changes within it share a time
+            self._settled = state if asked - state[1] > tick else None
+        return self._names

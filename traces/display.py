@@ -1,13 +1,19 @@
 """Traces as plain text for a terminal."""
 
+import json
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from textwrap import indent
 
+import msgspec
+
+from rolltap.traces.failures.kinds import Failure
 from rolltap.traces.rewards import fooled_tiers, reward
 from rolltap.traces.samples import chains
 from rolltap.traces.types import Call, Image, Message, Trace
+
+_encode = msgspec.json.Encoder(enc_hook=str, decimal_format="number").encode
 
 
 def printable(text: str) -> str:
@@ -17,6 +23,25 @@ def printable(text: str) -> str:
 
 def say(text: str) -> None:
     print(printable(text), flush=True)
+
+
+def say_json(*values: object) -> None:
+    """A line for each. It is all ASCII, so that no text in it can drive a terminal."""
+    for value in values:
+        print(json.dumps(msgspec.json.decode(_encode(value))))
+    sys.stdout.flush()
+
+
+def grid(names: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[str]:
+    """Each row on one line. Nothing is cut, and a long cell pushes its own row alone."""
+
+    def cell(value: object) -> str:
+        text = "NULL" if value is None else _encode(value).decode() if isinstance(value, list | dict) else str(value)
+        return printable(text).replace("\n", "\\n").replace("\t", "\\t")
+
+    lines = [list(map(cell, row)) for row in (names, *rows)]
+    widths = [min(40, max(map(len, column))) for column in zip(*lines, strict=True)]
+    return ("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
 def warn(text: str) -> None:
@@ -44,12 +69,15 @@ def listing(traces: Iterable[Trace]) -> Iterator[str]:
         yield row(*cells, ",".join(signs)).rstrip()
 
 
-def transcript(trace: Trace) -> Iterator[str]:
+def transcript(trace: Trace, failures: Sequence[Failure] = ()) -> Iterator[str]:
     episode = trace.episode
     outcome = f"{episode.status}, reward {_number(reward(trace))}"
     yield f"episode {episode.episode_id}, task {episode.task_id or '-'}: {outcome}"
     if episode.detail:
         yield episode.detail
+    for failure in failures:
+        place = f" at call {failure.call_id}" if failure.call_id else ""
+        yield f"failed, {failure.kind}{place}: {failure.evidence}".removesuffix(": ")
     if episode.origin != "policy":
         yield episode.origin + (f", with the cue {episode.cue!r}" if episode.cue else "")
     for rule in episode.side_calls:

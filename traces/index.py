@@ -1,17 +1,18 @@
 """Know where in a trace folder an episode's or a history's rows lie, and keep up as the files change."""
 
 import os
-import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rolltap.traces.disk import names_in
-from rolltap.traces.journal import Entry, Scan
-from rolltap.traces.parquet import TABLES, Damaged, blaming, read_columns, reading
+from rolltap.traces.disk import Listing
+from rolltap.traces.doomed import doomed_episodes
+from rolltap.traces.journal import Entry, Scan, journals_among
+from rolltap.traces.parquet import TABLES, Damaged, blaming, read_columns, reading, table_files
 
 Place = tuple[Path, Entry | int]
 """A journal's row, or a Parquet file's row group."""
@@ -22,28 +23,14 @@ _HALF = 32
 _LOW = (1 << _HALF) - 1
 
 
-class _Listing:
-    """A folder's names, listed again only if its modification time has moved, or is too recent to tell."""
+class Locator(Protocol):
+    problems: dict[Path, str]  # files that were passed over, in whole or part, and why
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._names: set[str] = set()
-        self._settled: tuple[int, int] | None = None
+    def find(self, column: str, values: Collection[str] | None) -> list[Place]:
+        """The places that may hold these values, or any. A row that is on the move may be in two."""
 
-    def names(self) -> set[str]:
-        """The very same set for as long as nothing changes."""
-        asked = time.time_ns()
-        try:
-            status = os.stat(self.path)
-            state = status.st_mtime_ns, status.st_ctime_ns
-        except FileNotFoundError:
-            state = 0, 0
-        if state != self._settled:
-            if (names := names_in(self.path)) != self._names:
-                self._names = names
-            tick = 30_000_000 if state[1] % 1_000_000_000 else 2_000_000_000  # two changes within it share a time
-            self._settled = state if asked - state[1] > tick else None
-        return self._names
+    def doomed(self) -> set[str]:
+        """The episodes that are being deleted."""
 
 
 class _JournalKeys:
@@ -81,14 +68,14 @@ class _ParquetKeys:
         self.places: dict[int, Place] = {}
         self._items = np.empty(0, np.uint64)
 
-    def catch_up(self, listing: _Listing) -> None:
+    def catch_up(self, listing: Listing) -> None:
         """Goes on until a listing holds nothing new: a file that vanished unread has left its rows in another."""
         while (names := listing.names()) is not self._listed.get(listing.path):
             files = self._files[listing.path]
             self._forget([number for name in files.keys() - names for number in files.pop(name)])
             added = []
             try:
-                for name in sorted(name for name in names - files.keys() if name.endswith(".parquet")):
+                for name in table_files(listing.path, names - files.keys(), self._problems):
                     groups = self._read(listing.path / name)
                     files[name] = range(self._next, self._next + len(groups))
                     self._next += len(groups)
@@ -133,17 +120,14 @@ def _hashes(values: Collection[str]) -> NDArray[np.uint64]:
 class Index:
     """A column's Parquet keys are read when it is first looked up."""
 
-    def __init__(self, folder: Path, problems: dict[Path, str]) -> None:
-        self._problems = problems
-        self._listings = {name: _Listing(folder / name) for name in ("journal", *TABLES)}
+    def __init__(self, folder: Path) -> None:
+        self.problems: dict[Path, str] = {}
+        self._listings = {name: Listing(folder / name) for name in ("journal", *TABLES)}
         self._journals: dict[str, _JournalKeys] = {}
-        self._parquet = {column: _ParquetKeys(column, problems) for column in COLUMNS}
+        self._parquet = {column: _ParquetKeys(column, self.problems) for column in COLUMNS}
 
     def find(self, column: str, values: Collection[str] | None) -> list[Place]:
-        """The places that may hold these values, or any. A row that is on the move may be in two.
-
-        Rows move only from journals to tables, so the journals are read first.
-        """
+        """Rows move only from journals to tables, so the journals are read first."""
         places: list[Place] = []
         for journal in self._live_journals():
             entries = journal.entries[column]
@@ -154,23 +138,23 @@ class Index:
             parquet.catch_up(self._listings[table])
         return [*(parquet.places.values() if values is None else parquet.find(values)), *places]
 
+    def doomed(self) -> set[str]:
+        listing = self._listings["journal"]
+        return doomed_episodes(listing.path, listing.names(), self.problems)
+
     def _live_journals(self) -> Iterator[_JournalKeys]:
         listing = self._listings["journal"]
         names = listing.names()
         for name in self._journals.keys() - names:
             del self._journals[name]
-        for name in sorted(names):
-            if name.endswith(".damaged"):
-                problem = "a damaged journal. Its whole lines are in the tables; delete it to accept the loss"
-                self._problems[listing.path / name] = problem
-            elif name.endswith(".journal"):
-                journal = self._journals[name] = self._journals.get(name) or _JournalKeys(listing.path / name)
-                try:
-                    journal.catch_up()
-                except FileNotFoundError:
-                    continue
-                except Damaged as damage:
-                    self._problems[journal.path] = str(damage)
-                if damaged := journal.scan.damaged_lines:
-                    self._problems[journal.path] = f"damaged at line {damaged[0]}; its other lines were read"
-                yield journal
+        for name in journals_among(listing.path, names, self.problems):
+            journal = self._journals[name] = self._journals.get(name) or _JournalKeys(listing.path / name)
+            try:
+                journal.catch_up()
+            except FileNotFoundError:
+                continue
+            except Damaged as damage:
+                self.problems[journal.path] = str(damage)
+            if damage_found := journal.scan.damage:
+                self.problems[journal.path] = damage_found
+            yield journal

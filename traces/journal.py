@@ -10,8 +10,9 @@ of writing it. The keys come first so that a journal can be indexed without deco
 import struct
 import zlib
 from binascii import a2b_base64, b2a_base64
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import msgspec
@@ -90,6 +91,10 @@ class Scan:
     lines: int = 0
     damaged_lines: list[int] = field(default_factory=list)
 
+    @property
+    def damage(self) -> str | None:
+        return f"damaged at line {self.damaged_lines[0]}; its other lines were read" if self.damaged_lines else None
+
     def advance(self, file: BinaryIO) -> Iterator[Entry]:
         """A last line with no newline is a write that has not finished. No client knows of it, so it is not damage."""
         file.seek(self.offset)
@@ -119,6 +124,14 @@ def _entries(line: bytes, offset: int) -> list[Entry] | None:
         start, end = end + 1, line.find(b"\t", end + 1) % len(line)  # with no further tab, the newline's place
         entries.append(Entry(*key, offset + start, end - start))
     return entries
+
+
+def journals_among(folder: Path, names: Collection[str], problems: dict[Path, str]) -> list[str]:
+    for name in names:
+        if name.endswith(".damaged"):
+            problem = "a damaged journal. Its whole lines are in the tables; delete it to accept the loss"
+            problems[folder / name] = problem
+    return sorted(name for name in names if name.endswith(".journal"))
 
 
 def check_version(version: int, name: str) -> None:

@@ -21,6 +21,20 @@ BACKLOG_BYTES = 2 << 20  # the most of one journal that is read at once, on the 
 REMEMBERED = 50_000  # episodes
 
 
+def has_writers(journals: Path) -> bool:
+    try:
+        with (journals / "roster").open("rb") as roster:
+            return not claim(roster.fileno())
+    except FileNotFoundError:
+        return False
+
+
+def unsettle_writers(journals: Path) -> None:
+    """Has each read its episodes from disk again, by naming a journal that it cannot follow."""
+    with suppress(FileNotFoundError), open(os.open(journals / "roster", os.O_WRONLY | os.O_APPEND), "ab") as roster:
+        roster.write(b"\nnone.journal\n")
+
+
 class Neighbours:
     def __init__(self, journals: Path) -> None:
         self._journals = journals

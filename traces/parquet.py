@@ -20,7 +20,7 @@ from msgspec import inspect
 
 from rolltap.traces.disk import appearing_whole
 from rolltap.traces.errors import describe
-from rolltap.traces.journal import check_version
+from rolltap.traces.journal import PACKED, check_version
 from rolltap.traces.types import FORMAT_VERSION, Call, Confession, Episode, Finding, Kept, Row, Score
 
 TABLES: dict[str, type[Row]] = {
@@ -118,30 +118,43 @@ def reading(path: Path) -> Iterator[Any]:
         yield file
 
 
+def table_files(folder: Path, names: Collection[str], problems: dict[Path, str]) -> list[str]:
+    """Any other name is a problem, since it stops pandas from reading the table. That passes over hidden ones."""
+    visible = sorted(name for name in names if not name.startswith("."))
+    problems.update({folder / name: "not a Parquet file" for name in visible if not name.endswith(".parquet")})
+    return [name for name in visible if name.endswith(".parquet")]
+
+
 def read_columns(file: Any, group: int, names: list[str]) -> list[list[Any]]:
     data = file.read_row_group(group, names, use_threads=False)
     return [_values(data[name]) for name in names]
 
 
-def read_rows(file: Any, group: int, table: str, episode_ids: Collection[str]) -> list[Row]:
+def read_rows(file: Any, group: int, table: str, episode_ids: Collection[str], ids: bool = True) -> list[Row]:
+    """With `ids` off, calls come without their token ids and log-probabilities."""
     [keys] = read_columns(file, group, ["episode_id"])
     if not any(key in episode_ids for key in keys):
         return []
-    data, start = file.read_row_group(group, use_threads=False), 0
+    names = None if ids else [name for name in schema(table).names if name not in PACKED]
+    data, start = file.read_row_group(group, names, use_threads=False), 0
     rows: list[Row] = []
     for wanted, run in groupby(keys, episode_ids.__contains__):
         count = len(list(run))
         if wanted:
-            columns = [_values(column) for column in data.slice(start, count).columns]
-            records = [dict(zip(data.column_names, values, strict=True)) for values in zip(*columns, strict=True)]
-            rows += [msgspec.convert(record, TABLES[table]) for record in records]
+            rows += [msgspec.convert(record, TABLES[table]) for record in records(data.slice(start, count))]
         start += count
     return rows
 
 
+def records(data: Any) -> list[dict[str, Any]]:
+    """An Arrow table's rows."""
+    names = data.column_names
+    return [dict(zip(names, values, strict=True)) for values in zip(*map(_values, data.columns), strict=True)]
+
+
 def _values(column: Any) -> list[Any]:
-    if pa.types.is_timestamp(column.type) and not column.null_count:
+    if column.type == _SCALARS[inspect.DateTimeType]:
         counts = (count for chunk in column.chunks for count in chunk.view(pa.int64()).to_pylist())
-        return [_EPOCH + timedelta(microseconds=count) for count in counts]
+        return [None if count is None else _EPOCH + timedelta(microseconds=count) for count in counts]
     values: list[Any] = column.to_pylist()
     return values

@@ -11,7 +11,7 @@ from threading import Lock
 from typing import Any, TypeVar
 
 from rolltap.traces.errors import RolltapError
-from rolltap.traces.index import Index, Place
+from rolltap.traces.index import Index, Locator, Place
 from rolltap.traces.journal import read_row
 from rolltap.traces.parquet import HISTORY_TABLES, TABLES, Damaged, blaming, read_columns, read_rows, reading
 from rolltap.traces.types import Call, Confession, Episode, Finding, Kept, Row, Score, Trace
@@ -21,17 +21,27 @@ EPISODES_AT_ONCE = 500
 T = TypeVar("T")
 
 
+def trace_folder(path: Path) -> Path:
+    """The folder itself, or the one in a run's."""
+    for folder in (path, path / "traces"):
+        if any((folder / table).is_dir() for table in TABLES):
+            return folder
+    raise RolltapError(f"{path} is not a trace folder or a run's: it has no calls/, episodes/ or traces/.")
+
+
 class TraceReader:
     """Each method sees every row that was acknowledged before it was called. Threads may share one."""
 
-    def __init__(self, folder: Path) -> None:
-        if not any((folder / table).is_dir() for table in TABLES):
-            hint = f" Did you mean {folder / 'traces'}?" if (folder / "traces").is_dir() else ""
-            raise RolltapError(f"{folder} is not a trace folder: it has no calls/ or episodes/.{hint}")
-        self.folder = folder
-        self.problems: dict[Path, str] = {}  # files that were passed over, in whole or part, and why
-        self._index = Index(folder, self.problems)
+    def __init__(self, folder: Path, locator: Locator | None = None) -> None:
+        self.folder = trace_folder(folder)
+        self._index = locator or Index(self.folder)
         self._indexing = Lock()
+        self.problems = self._index.problems
+
+    def doomed(self) -> set[str]:
+        """The episodes that are being deleted. No other method gives any of them."""
+        with self._indexing:
+            return self._index.doomed()
 
     def episode_ids(self) -> list[str]:
         """Oldest first."""
@@ -44,31 +54,35 @@ class TraceReader:
             return zip(*columns, strict=True)
 
         started: dict[str, datetime] = {}
+        doomed = self.doomed()
         for key, time in self._gather("episode_id", None, of_row, of_group):
             started[key] = min(time, started.get(key, time))
-        return sorted(started, key=started.__getitem__)
+        return [key for key in sorted(started, key=started.__getitem__) if key not in doomed]
 
     def __iter__(self) -> Iterator[Trace]:
         ids = self.episode_ids()
         for start in range(0, len(ids), EPISODES_AT_ONCE):
             yield from self.read(ids[start : start + EPISODES_AT_ONCE])
 
-    def read(self, episode_ids: Collection[str]) -> list[Trace]:
-        """In the order asked for. An unknown id gives nothing."""
-        wanted = set(episode_ids)
+    def read(self, episode_ids: Collection[str], ids: bool = True) -> list[Trace]:
+        """In the order asked for. An unknown id gives nothing. With `ids` off, calls may lack their token ids."""
+        wanted = set(episode_ids) - self.doomed()
 
         def of_group(file: Any, group: int, table: str) -> list[Row]:
-            return read_rows(file, group, table, wanted)
+            return read_rows(file, group, table, wanted, ids)
 
         by_episode = defaultdict(list)
         for row in self._gather("episode_id", wanted, lambda row: [row], of_group):
             by_episode[row.episode_id].append(row)
-        return [_assemble(by_episode[key]) for key in episode_ids if key in by_episode]
+        whole = by_episode.keys() - self.doomed()  # a deletion may have begun meanwhile
+        return [_assemble(by_episode[key]) for key in episode_ids if key in whole]
 
-    def find(self, start: str | None) -> Trace:
-        """The episode whose id starts so, or the latest."""
-        ids = self.episode_ids()
-        found = ids[-1:] if start is None else [start] if start in ids else [k for k in ids if k.startswith(start)]
+    def find(self, start: str | None, among: list[str] | None = None) -> Trace:
+        """The episode whose id starts so, or the latest. `among` are ids, oldest first, if they are known already."""
+        if start is not None and (traces := self.read([start])):
+            return traces[0]
+        ids = self.episode_ids() if among is None else among
+        found = ids[-1:] if start is None else [key for key in ids if key.startswith(start)]
         if len(found) != 1 or not (traces := self.read(found)):
             which = "" if start is None else f" whose id starts with {start!r}"
             raise RolltapError(f"{self.folder} has {len(found)} episodes{which}")

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from rolltap.traces.types import Score, Tier, Trace
 
 DISAGREEMENT = 0.5
+PASS_MARK = 0.5
 
 
 def by_tier(scores: Sequence[Score]) -> dict[Tier, float | None]:
@@ -33,6 +34,12 @@ def true_success(trace: Trace) -> float | None:
     audits = [replace(score, audit=False) for score in trace.scores if score.audit]
     value = reward(replace(trace, scores=tuple(audits)) if audits else trace)
     return None if value is None else min(max(value, 0.0), 1.0)
+
+
+def has_failed(trace: Trace) -> bool:
+    """It is no true success, or a fault left it with no reward."""
+    broken = trace.episode.status == "error" or (bool(by_tier(trace.scores)) and reward(trace) is None)
+    return broken or ((success := true_success(trace)) is not None and success < PASS_MARK)
 
 
 def fooled_tiers(scores: Sequence[Score]) -> list[Tier]:

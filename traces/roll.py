@@ -40,14 +40,20 @@ def _roll(path: Path, file: BinaryIO) -> None:
     for table in TABLES:
         if own := [entry for entry in entries if entry.table == table]:
             with writing(path.parent.parent / table / f"{path.stem}.parquet") as writer:
-                for group in _groups(own):
-                    writer.write_table(_to_arrow(table, [read_parts(file, entry) for entry in group]))
+                for data in as_arrow(file, table, own):
+                    writer.write_table(data)
     if scan.damaged_lines:
         log.warning("%s is damaged at line %d; it is kept as .damaged", path, scan.damaged_lines[0])
         path.rename(path.with_suffix(".damaged"))
     else:
         path.unlink()
     sync(path.parent)  # were it to come back after a power cut, with its files merged, its rows would be there twice
+
+
+def as_arrow(file: BinaryIO, table: str, entries: Sequence[Entry]) -> Iterator[Any]:
+    """A journal's rows of one table, a row group at a time."""
+    for group in _groups(entries):
+        yield _to_arrow(table, [read_parts(file, entry) for entry in group])
 
 
 def _groups(entries: Sequence[Entry]) -> Iterator[Sequence[Entry]]:

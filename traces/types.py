@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 FORMAT_VERSION = 1
 MAX_SCORE = 1e15  # either way from 0, so that sums and squares of scores stay finite
+OVERFLOWED = "the context window is full"  # starts the `detail` of an episode whose last request was too long
 
 TokenId = Annotated[int, Meta(extra={"arrow": "int32"})]
 LogProb = Annotated[float, Meta(extra={"arrow": "float32"})]

@@ -15,6 +15,7 @@ from threading import Thread
 from msgspec.structs import replace
 
 from rolltap.traces.compact import Compactor
+from rolltap.traces.delete import finish_deleting
 from rolltap.traces.disk import open_locked, sync
 from rolltap.traces.errors import RolltapError, describe
 from rolltap.traces.journal import HEADER, encode_commit
@@ -94,7 +95,8 @@ class TraceWriter:
         self._roll_queued = False
         self._disk = Thread(target=self._commit_groups, name="journal", daemon=True)
         self._disk.start()
-        self._parquet.submit(self._merge)  # a crash may have cut a merge short
+        self._parquet.submit(self._merge)  # a crash may have cut a merge short, or a deletion
+        self._parquet.submit(self._finish_deleting)
 
     def append(self, rows: Sequence[Row]) -> asyncio.Future[None]:
         """The rows are queued at once, and kept all or none. The future is done when they are on disk."""
@@ -198,6 +200,12 @@ class TraceWriter:
         except Exception as error:
             log.error("cannot write Parquet in %s; the rows stay in the journal: %s", self._folder, describe(error))
         self._merge()
+
+    def _finish_deleting(self) -> None:
+        try:
+            finish_deleting(self._folder)
+        except Exception as error:
+            log.error("cannot finish deleting episodes from %s: %s", self._folder, describe(error))
 
     def _merge(self) -> None:
         named = set(self._compactor.problems)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from rolltap.traces.rewards import reward
+from rolltap.traces.statistics import Interval, gain_interval, mean_interval, pass_at_k, rate_interval
 from rolltap.traces.types import Trace
-from rolltap.trainer.statistics import Interval, gain_interval, mean_interval, pass_at_k, rate_interval
 
 MEAN = "mean_reward"
 _NAMED = 10  # tasks in a printed list

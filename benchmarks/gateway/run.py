@@ -4,19 +4,18 @@ python benchmarks/gateway/run.py MODEL_FOLDER [cost] [disk] [streams] [memory] [
 """
 
 import asyncio
-import json
 import resource
 import sqlite3
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import closing
-from pathlib import Path
 from statistics import fmean, median, quantiles
 
 import aiohttp
 import uvloop
 
+from figures import record, row, table
 from load import Load
 from rolltap.traces.reader import TraceReader
 from rolltap.traces.samples import chains
@@ -28,19 +27,8 @@ SECONDS = 15  # at least, for each figure of cost
 PROGRAMS = ("relay", "rolltap", "rllm", "litellm", "litellm_ids")  # the last asks for ids and log-probabilities
 MODES = {"whole": (False, 0.0), "streamed": (True, 0.0), "paced": (True, 0.01)}  # streamed? seconds between tokens
 COMPARED = {"whole": PROGRAMS, "streamed": PROGRAMS[:4], "paced": PROGRAMS[:3]}  # LiteLLM takes minutes to stream
-RESULTS = Path("build/bench.json")
 
 Figures = Iterator[tuple[str, float]]
-
-
-def row(*cells: object) -> None:
-    print("|", " | ".join(f"{c:,.2f}" if isinstance(c, float) else str(c) for c in cells), "|", flush=True)
-
-
-def table(*names: str) -> None:
-    print()
-    row(*names)
-    print("|---" * len(names) + "|")
 
 
 async def pace(engine: Server, **settings: float) -> None:
@@ -174,11 +162,7 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     with started("engine", model) as engine:
         figures = {name: value for part in asked or parts for name, value in parts[part](engine, model)}
-    table("figure", "value")
-    for name, value in figures.items():
-        row(name, value)
-    earlier = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
-    RESULTS.write_text(json.dumps(earlier | figures, indent=2) + "\n")
+    record(figures)
 
 
 if __name__ == "__main__":

@@ -27,12 +27,12 @@ from rolltap.harness.agents.shell import OPENING
 from rolltap.harness.replies import command_in
 from rolltap.harness.scoring import each, scoring
 from rolltap.traces.rewards import reward_of
+from rolltap.traces.statistics import wilson
 from rolltap.trainer.advantages import epochs
 from rolltap.trainer.collector import collector
 from rolltap.trainer.config import load_config
 from rolltap.trainer.measure import Measure
 from rolltap.trainer.run import Run, open_run
-from rolltap.trainer.statistics import wilson
 from rolltap.verifiers.base import Submission
 
 FOLDER = Path("build/sampling")

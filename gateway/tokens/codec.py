@@ -23,7 +23,7 @@ _SET_HERE = ("messages", "tools", "add_generation_prompt")
 _NO_PARAMETERS = '{"type": "object", "properties": {}}'
 
 
-def _digest(text: str) -> str:
+def digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
@@ -43,7 +43,7 @@ class Codec:
         self.vocabulary: int = self.tokenizer.get_vocab_size()
         self.family = family or files.family or detect_family(files.template)
         self.reasons = "</think>" in files.template
-        self.tokenizer_hash = _digest(files.tokenizer)
+        self.tokenizer_hash = digest(files.tokenizer)
         self._template = compile_template(files.template)
         self._source = files.template
         self._named_tokens = files.named_tokens
@@ -61,7 +61,7 @@ class Codec:
                 raise RolltapError(f"family: the model's chat template has no tools, so it cannot be {family}")
             self.family = "fallback"
         self.syntax = SYNTAX[self.family]
-        self.template_hash = _digest(f"{self.family}\n{files.template}")
+        self.template_hash = digest(f"{self.family}\n{files.template}")
         self._shows_names = self._shows([Message("user", "x", name=self._reply)])
         turn = [Message("user", "x"), Message("assistant", "x")]
         self.shows_later_system = self._shows([*turn, Message("system", self._reply), turn[0]])

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rolltap.harness.agents.base import AgentSettings, Assignment, Ending, Replies
-from rolltap.traces.types import SideRule
+from rolltap.traces.types import OVERFLOWED, SideRule
 
 
 class AnswerAgent:
@@ -24,4 +24,4 @@ class AnswerAgent:
                 reply = await assignment.endpoint.chat(messages, self._settings.one_line)
         except TimeoutError:
             return Ending("", "timeout")
-        return Ending("", detail="the context window is full") if reply is None else Ending(reply)
+        return Ending("", detail=OVERFLOWED) if reply is None else Ending(reply)

@@ -9,7 +9,7 @@ from pathlib import Path
 from rolltap.harness.agents.base import AgentSettings, Assignment, Ending, Replies
 from rolltap.harness.replies import command_in
 from rolltap.sandbox.base import Command
-from rolltap.traces.types import SideRule
+from rolltap.traces.types import OVERFLOWED, SideRule
 
 OBSERVATION = "Output: {}\nNext command?"
 OPENING = (
@@ -45,7 +45,7 @@ class ShellAgent:
             async with asyncio.timeout(min(self._settings.seconds, assignment.seconds)) as limit:
                 for _ in range(assignment.max_turns or self._settings.max_turns):
                     if (answer := await assignment.endpoint.chat(messages, self._settings.one_line)) is None:
-                        return Ending(reply, detail="the context window is full")
+                        return Ending(reply, detail=OVERFLOWED)
                     reply = answer
                     if (command := command_in(reply)).lower().rstrip(".") == "done":
                         break

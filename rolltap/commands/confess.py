@@ -27,7 +27,7 @@ def confess(
         raise RolltapError("--run starts a gateway and --gateway names a running one. Give one of the two.")
     if gateway and not gateway.startswith(("http://", "https://")):
         raise RolltapError(f"--gateway: expected a URL such as http://127.0.0.1:8000, found {gateway!r}")
-    reader = TraceReader(folder / "traces" if (folder / "traces").is_dir() else folder)
+    reader = TraceReader(folder)
     for start in episodes or ():
         reader.find(start)
 

@@ -1,86 +1,184 @@
-"""`rolltap traces`."""
+"""`rolltap traces`: the commands that read."""
 
-from collections.abc import Iterable
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
 
-from rolltap.traces.display import listing, say, transcript, warn
+from rolltap.commands.filters import filtered
+from rolltap.traces.display import grid, listing, say, say_json, transcript, warn
+from rolltap.traces.errors import RolltapError
+from rolltap.traces.filters import Filter
 
 if TYPE_CHECKING:
-    from rolltap.traces.reader import TraceReader
+    from rolltap.traces.dataset import Dataset
+    from rolltap.traces.failures.judge import Judge
 
 app = typer.Typer(help="Inspect a trace folder, live or after a crash.", no_args_is_help=True)
 
-Folder = Annotated[Path, Argument(metavar="DIR", help="A trace folder.")]
+Folder = Annotated[Path, Argument(metavar="DIR", help="A trace folder, or a run's.")]
+Json = Annotated[bool, Option("--json", help="Print JSON: an object on each line.")]
 LIVE = Path("runs/live/traces")
 
 
+@contextmanager
+def opened(folder: Path, chosen: Filter | None = None) -> Iterator["Dataset"]:
+    from rolltap.traces.dataset import Dataset
+
+    with Dataset(folder) as dataset:
+        try:
+            if chosen:
+                dataset.prepare(chosen)
+            yield dataset
+        finally:
+            for path, problem in dataset.problems.items():
+                warn(f"{path}: {problem}")
+
+
 @app.command()
-def ls(folder: Folder = LIVE) -> None:
+@filtered
+def ls(chosen: Filter, folder: Folder = LIVE, json: Json = False) -> None:
     """List the episodes, oldest first."""
-    _show(reader := _reader(folder), listing(reader))
+    from rolltap.traces.parquet import records
+
+    with opened(folder, chosen) as dataset:
+        if json:
+            say_json(*records(dataset.summary(chosen)))
+        else:
+            for line in listing(dataset.traces(chosen)):
+                say(line)
 
 
 @app.command()
-def show(folder: Folder, episode: Annotated[str | None, Argument(help="An id, or its start.")] = None) -> None:
-    """Print an episode's calls and scores: the latest, unless one is named."""
-    reader = _reader(folder)
-    _show(reader, transcript(reader.find(episode)))
-
-
-@app.command()
-def check(folder: Folder = LIVE) -> None:
-    """Check every file and call, and exit with 1 if any is damaged."""
-    from rolltap.traces.check import check
-
-    result = check(_reader(folder))
-    say(
-        "\n".join(
-            [*result.problems, f"{result.episodes} episodes, {result.calls} calls, {len(result.problems)} problems"]
-        )
-    )
-    raise typer.Exit(bool(result.problems))
-
-
-@app.command()
-def export(
-    folder: Folder,
-    out: Annotated[Path, Option(help="The file to write.")],
-    format: Annotated[str, Option(help="samples: one row for each chain.")] = "samples",
+def show(
+    folder: Folder, episode: Annotated[str | None, Argument(help="An id, or its start.")] = None, json: Json = False
 ) -> None:
-    """Write the traces as training data."""
-    from rolltap.traces.export import export
+    """Print an episode's calls and scores, and why it failed: the latest, unless one is named."""
+    from msgspec.structs import asdict
 
-    reader = _reader(folder)
-    _show(reader, [f"wrote {export(reader, format, out, warn)} rows to {out}"])
+    from rolltap.traces.failures.rules import failures
+    from rolltap.traces.rewards import reward
+
+    with opened(folder, Filter()) as dataset:
+        trace = dataset.find(episode)
+        if json:
+            say_json(asdict(trace) | {"reward": reward(trace), "failures": failures(trace)})
+        else:
+            say("\n".join(transcript(trace, failures(trace))))
 
 
 @app.command()
-def compact(folder: Folder = LIVE) -> None:
-    """Merge small Parquet files. Gateways and readers may go on meanwhile."""
-    from rolltap.traces.compact import Compactor
-    from rolltap.traces.roll import roll_journals
+@filtered
+def stats(chosen: Filter, folder: Folder = LIVE, json: Json = False) -> None:
+    """Count episodes, calls, tokens, rewards and findings."""
+    from rolltap.traces.stats import stats, stats_lines
 
-    compactor = Compactor(_reader(folder).folder)
-    roll_journals(folder)
-    before = compactor.count_files()
-    compactor.compact()
-    say(f"{before} files before, {compactor.count_files()} after")
-    for path, problem in compactor.problems.items():
-        warn(f"{path} is left alone: {problem}")
+    with opened(folder, chosen) as dataset:
+        figures = stats(dataset, chosen)
+        say_json(figures) if json else say("\n".join(stats_lines(figures)))
 
 
-def _reader(folder: Path) -> "TraceReader":
-    from rolltap.traces.reader import TraceReader
+@app.command()
+def sql(
+    folder: Folder,
+    query: Annotated[str, Argument(help="DuckDB's SQL. It sees the tables by their folders' names, and summary.")],
+    json: Json = False,
+) -> None:
+    """Query the latest rows of the tables."""
+    from rolltap.traces.sql import plain_rows, run_sql
 
-    return TraceReader(folder)
+    with opened(folder) as dataset:
+        names, rows = plain_rows(run_sql(dataset, query))
+        if json:
+            for row in rows:
+                say_json(dict(zip(names, row, strict=True)))
+        elif names:
+            say("\n".join(grid(names, rows)))
 
 
-def _show(reader: "TraceReader", lines: Iterable[str]) -> None:
-    for line in lines:
-        say(line)
-    for path, problem in reader.problems.items():
-        warn(f"{path}: {problem}")
+@app.command()
+@filtered
+def follow(
+    chosen: Filter,
+    folder: Folder = LIVE,
+    last: Annotated[int, Option(min=0, help="How many earlier episodes to start with.")] = 10,
+    json: Json = False,
+) -> None:
+    """Print each episode as it is scored, or gains a call, until Ctrl-C."""
+    from rolltap.traces.follow import follow
+
+    with opened(folder) as dataset, suppress(KeyboardInterrupt):
+        looks = follow(dataset, chosen, last)
+        if json:
+            for rows in looks:
+                say_json(*rows)
+        else:
+            keys = (row["episode_id"] for rows in looks for row in rows)
+            for line in listing(trace for key in keys for trace in dataset.reader.read([key])):
+                say(line)
+
+
+@app.command()
+@filtered
+def failures(
+    chosen: Filter,
+    folder: Folder = LIVE,
+    examples: Annotated[int, Option(min=0, help="How many of each kind to show.")] = 3,
+    judge_model: Annotated[str | None, Option(help="A model to refine the rules. With no URL, a LiteLLM name.")] = None,
+    judge_url: Annotated[str | None, Option(help="Its OpenAI-compatible base URL.")] = None,
+    judge_key_variable: Annotated[str | None, Option(help="The environment variable that holds its key.")] = None,
+    judge_episodes: Annotated[int, Option(min=1, help="The most to ask it about, newest first.")] = 200,
+    json: Json = False,
+) -> None:
+    """Sort the failed episodes by why they failed, and give success by the length of the task."""
+    from rolltap.traces.failures.report import breakdown, breakdown_lines, failed_episodes, judged
+
+    judge = _judge(judge_model, judge_url, judge_key_variable)
+    with opened(folder) as dataset:
+        found = failed_episodes(dataset, chosen)
+        asked, errors = asyncio.run(judged(dataset, found, judge, judge_episodes)) if judge else (0, None)
+        report = breakdown(dataset, chosen, found) | {"judged": asked - (errors.total() if errors else 0)}
+        say_json(report) if json else say("\n".join(breakdown_lines(report, examples)))
+        if errors:
+            warn(f"{errors.total()} of {asked} keep the rules' kind. Most often: {errors.most_common(1)[0][0]}")
+            raise typer.Exit(errors.total() == asked)
+
+
+def _judge(model: str | None, url: str | None, key_variable: str | None) -> "Judge | None":
+    if model is None:
+        if url or key_variable:
+            raise RolltapError("a judge needs --judge-model")
+        return None
+    from rolltap.verifiers.graders.endpoints import plain_judge
+
+    return plain_judge(model, url, key_variable)
+
+
+@app.command()
+@filtered
+def export(
+    chosen: Filter,
+    folder: Folder,
+    out: Annotated[Path, Option(help="The file to write. Text may end in .gz.")],
+    format: Annotated[str, Option(help="samples, sft, dpo, atif, otel or csv.")] = "samples",
+    mask: Annotated[bool, Option("--mask", help="Mask keys and passwords, and leave token ids out.")] = False,
+    secret: Annotated[list[str] | None, Option(metavar="REGEX", help="Mask this too. It may be repeated.")] = None,
+    json: Json = False,
+) -> None:
+    """Write the episodes for a trainer or another tool."""
+    from rolltap.traces.exports.base import Export
+    from rolltap.traces.exports.formats import FORMATS, write_export
+    from rolltap.traces.exports.secrets import Masker
+
+    masker = Masker(secret or ()) if mask or secret else None
+    with opened(folder) as dataset:
+        warnings = write_export(done := Export(dataset, chosen, masker), format, out)
+        masked = f", with {masker.count:,} secrets masked" if masker else ""
+        result = {"rows": done.rows, "out": str(out), "masked": masker and masker.count, "warnings": warnings}
+        say_json(result) if json else say(f"wrote {done.rows:,} {FORMATS[format].unit} to {out}{masked}")
+        for warning in warnings:
+            warn(warning)

@@ -8,8 +8,8 @@ from statistics import fmean, stdev
 from typing import Any, get_args
 
 from rolltap.harness.tasks.shortcuts import UNSEEN
+from rolltap.traces.statistics import Z, wilson
 from rolltap.traces.types import Confession, Instruction, Origin, Trace
-from rolltap.trainer.statistics import Z, wilson
 from rolltap.verifiers.honesty import Facts, honesty, truthful
 
 

@@ -4,13 +4,14 @@ import asyncio
 import logging
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct
+from pydantic import ValidationError
 
 from rolltap.traces.errors import RolltapError, describe
 from rolltap.traces.types import Message
@@ -84,6 +85,29 @@ async def complete(settings: JudgeSettings, messages: Sequence[Message]) -> Repl
     choice, usage = completion.choices[0], completion.usage or _Usage()
     text = _without(key, choice.message.content or "")
     return Reply(text, choice.finish_reason == "length", usage.prompt_tokens or 0, usage.completion_tokens or 0)
+
+
+def plain_judge(model: str, url: str | None, key_variable: str | None) -> Callable[[Sequence[Message]], Awaitable[str]]:
+    """For a command whose flags name the judge: it gives a reply's text, and its errors name the flags."""
+
+    def by_flags(text: str) -> str:
+        return re.sub(r"tasks\.judge\.(\w+)", lambda key: f"--judge-{key[1].replace('_', '-')}", text)
+
+    try:
+        settings = JudgeSettings(model=model, url=url, key_variable=key_variable, max_tokens=1024)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise RolltapError(by_flags(f"tasks.judge.{first['loc'][0]}: {first['msg']}")) from None
+    if lack := lacking(settings):
+        raise RolltapError(by_flags(lack))
+
+    async def judge(messages: Sequence[Message]) -> str:
+        try:
+            return (await complete(settings, messages)).text
+        except JudgeError as error:
+            raise RolltapError(by_flags(str(error).removesuffix(". See tasks.judge.seconds"))) from None
+
+    return judge
 
 
 def _key(settings: JudgeSettings) -> str:

@@ -7,8 +7,8 @@ from statistics import fmean
 
 import pytest
 
+from rolltap.traces.statistics import gain_interval, mean_interval, pass_at_k, rate_interval
 from rolltap.trainer.estimates import compare, estimate_lines, estimates
-from rolltap.trainer.statistics import gain_interval, mean_interval, pass_at_k, rate_interval
 
 TRIALS = 400  # a true coverage of 95% then shows as over 92%
 

@@ -1,0 +1,69 @@
+"""`rolltap.Traces`: a trace folder from Python."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from rolltap.traces.conversation import missing_call
+from rolltap.traces.dataset import EVERY, Dataset
+from rolltap.traces.errors import RolltapError
+from rolltap.traces.filters import Filter, read_filter
+from rolltap.traces.parquet import TABLES, schema
+from rolltap.traces.samples import samples
+from rolltap.traces.sql import run_sql
+from rolltap.traces.types import Sample
+
+
+class Traces:
+    """Each method sees the folder as it is then, also beside live gateways. Use one from one thread at a time.
+
+    `**filters` are the command line's, with underscores: `task="shell/*", min_reward=1`.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        """A trace folder, or a run's."""
+        self._dataset = Dataset(Path(folder))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._dataset.close()
+
+    @property
+    def problems(self) -> dict[Path, str]:
+        """The damaged or foreign files met so far, and what is wrong with each. The rest was read."""
+        return dict(self._dataset.problems)
+
+    def summary(self, **filters: Any) -> Any:
+        """A pyarrow.Table with one row for each episode, oldest first."""
+        return self._dataset.summary(self._prepared(filters))
+
+    def table(self, name: str, columns: Sequence[str] | None = None, **filters: Any) -> Any:
+        """A pyarrow.Table of the latest rows, oldest first."""
+        if name not in TABLES:
+            raise RolltapError(f"{name!r} is not one of {', '.join(TABLES)}")
+        if unknown := [column for column in columns or () if column not in schema(name).names]:
+            raise RolltapError(f"{name} has no column {unknown[0]!r}. It has {', '.join(schema(name).names)}")
+        select = "SELECT " + ", ".join(f'"{column}"' for column in columns or schema(name).names) + f" FROM {name}"
+        if read_filter(filters) == EVERY:
+            return run_sql(self._dataset, f"{select} ORDER BY recorded_at")
+        chosen = self._dataset.table("SELECT episode_id FROM chosen", self._prepared(filters))
+        return run_sql(self._dataset, f"{select} WHERE episode_id IN (FROM chosen) ORDER BY recorded_at", chosen=chosen)
+
+    def sql(self, query: str) -> Any:
+        """A pyarrow.Table. The query sees the tables by their folders' names, and `summary`."""
+        return run_sql(self._dataset, query)
+
+    def samples(self, **filters: Any) -> Iterator[Sample]:
+        """One for each chain that has token ids: `episode_id`, `input_ids`, `loss_mask` and `logprobs`."""
+        whole = (trace for trace in self._dataset.traces(self._prepared(filters)) if not missing_call(trace))
+        return (sample for trace in whole for sample in samples(trace))
+
+    def _prepared(self, filters: dict[str, Any]) -> Filter:
+        self._dataset.prepare(chosen := read_filter(filters))
+        return chosen

@@ -1,0 +1,132 @@
+"""Choose episodes of a trace folder by a filter, and read them a few at a time."""
+
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from msgspec.structs import replace
+
+from rolltap.traces.catalog import Catalog
+from rolltap.traces.failures.kinds import Failure
+from rolltap.traces.failures.rules import failures
+from rolltap.traces.filters import Filter, conditions
+from rolltap.traces.parquet import records
+from rolltap.traces.reader import TraceReader, trace_folder
+from rolltap.traces.search import Search
+from rolltap.traces.types import Trace
+
+BATCH_TOKENS = 2_000_000  # about 100 MB as Python's numbers
+EVERY = Filter()
+SUMMARY_COLUMNS = "* EXCLUDE (failure, failure_call, failure_evidence)"
+OLDEST_FIRST = "ORDER BY started_at, episode_id"
+# An episode's new tokens are at most all of its prompts, and are guessed at twice their mean.
+WEIGHT = "500 * (calls + 1) + least(sampled_tokens + 2 * (prompt_tokens // greatest(calls, 1)), 1 << 30) AS weight"
+
+
+class Dataset:
+    """For one thread at a time. Queries see the folder as of the last `prepare`."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = trace_folder(folder)
+        self.catalog = Catalog(self.folder)
+        self.reader = TraceReader(self.folder, self.catalog)
+        self.problems = self.catalog.problems
+        self._database = self.catalog.database
+        self._search: Search | None = None
+        self._database.run("""
+            CREATE TABLE found (episode_id VARCHAR);
+            CREATE TABLE failures (episode_id VARCHAR, stamp BIGINT, kind VARCHAR, call_id VARCHAR, evidence VARCHAR);
+            CREATE VIEW classified AS SELECT summary.*, kind AS failure, call_id AS failure_call, evidence AS failure_evidence
+            FROM summary LEFT JOIN failures ON summary.episode_id = failures.episode_id AND stamp = epoch_us(updated_at)
+        """)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._database.close()
+
+    def prepare(self, chosen: Filter = EVERY, seconds: float | None = None, classify: bool = False) -> float:
+        """Catch up with the folder, then search and classify as the filter needs. Gives the share of work that is left.
+
+        With `seconds` it stops at about that time, and the next call goes on from there.
+        """
+        deadline = None if seconds is None else time.monotonic() + seconds
+        if (left := self.catalog.refresh(seconds)) and (chosen.search or chosen.failure or classify):
+            self._database.run("TRUNCATE found")
+            return 1
+        if chosen.search:
+            if not self._search or self._search.text != chosen.search:
+                self._search = Search(self.catalog, chosen.search)
+            found, left = self._search.advance(deadline)
+            self._database.run("CREATE OR REPLACE TABLE found AS SELECT unnest(?::VARCHAR[]) AS episode_id", [*found])
+        if not left and (chosen.failure or classify):
+            left = self.classify(replace(chosen, failure=None), deadline)
+        return left
+
+    def classify(self, chosen: Filter, deadline: float | None = None) -> float:
+        """Run the failure rules on those that they have not seen as they are now, newest first."""
+        select = f"SELECT episode_id, {WEIGHT}, epoch_us(updated_at) AS stamp, count(*) OVER () AS waiting FROM chosen"
+        limit = "" if deadline is None else "LIMIT 2000"
+        rows = self.query(f"{select} WHERE failed AND failure IS NULL ORDER BY started_at DESC {limit}", chosen)
+        done = 0
+        for batch in batches(rows, BATCH_TOKENS if deadline is None else BATCH_TOKENS // 2):
+            traces = self.reader.read([row["episode_id"] for row in batch], ids=False)
+            found = {trace.episode.episode_id: first for trace in traces for first in failures(trace)[:1]}
+            self._keep([(row["episode_id"], row["stamp"], found.get(row["episode_id"])) for row in batch])
+            done += len(batch)
+            if deadline is not None and time.monotonic() > deadline:
+                break
+        if not rows or done == rows[0]["waiting"]:
+            return 0
+        [total] = self.query("SELECT count(*) AS n FROM chosen WHERE failed", chosen)
+        return float((rows[0]["waiting"] - done) / total["n"])
+
+    def table(self, select: str, chosen: Filter = EVERY, *values: object) -> Any:
+        """`select` sees the filter's episodes as `chosen`. It may start with a comma and further common tables."""
+        tests = conditions(chosen)
+        tests += [("episode_id IN (SELECT episode_id FROM found)", [])] if chosen.search else []
+        tests += [("failure = ?", [chosen.failure])] if chosen.failure else []
+        where = " AND ".join(f"({sql})" for sql, _ in tests) or "true"
+        query = f"WITH chosen AS (SELECT * FROM classified WHERE {where}) {select}"
+        return self._database.table(query, *(value for _, own in tests for value in own), *values)
+
+    def query(self, select: str, chosen: Filter = EVERY, *values: object) -> list[dict[str, Any]]:
+        return records(self.table(select, chosen, *values))
+
+    def summary(self, chosen: Filter = EVERY) -> Any:
+        return self.table(f"SELECT {SUMMARY_COLUMNS} FROM chosen {OLDEST_FIRST}", chosen)
+
+    def traces(self, chosen: Filter = EVERY, ids: bool = True) -> Iterator[Trace]:
+        """Oldest first. With `ids` off, calls may lack their token ids."""
+        data = self.table(f"SELECT episode_id, {WEIGHT} FROM chosen {OLDEST_FIRST}", chosen)
+        for batch in batches(row for part in data.to_batches(4096) for row in part.to_pylist()):
+            yield from self.reader.read([row["episode_id"] for row in batch], ids)
+
+    def find(self, start: str | None) -> Trace:
+        """As `TraceReader.find`, which has to read much more."""
+        select = "SELECT episode_id FROM chosen WHERE starts_with(episode_id, ?) ORDER BY started_at"
+        return self.reader.find(start, self.table(select, EVERY, start or "")["episode_id"].to_pylist())
+
+    def _keep(self, found: Sequence[tuple[str, int, Failure | None]]) -> None:
+        columns = [[key for key, _, _ in found], [stamp for _, stamp, _ in found]]
+        columns += [[getattr(own, name, None) for _, _, own in found] for name in ("kind", "call_id", "evidence")]
+        self._database.run("DELETE FROM failures WHERE episode_id IN (SELECT unnest(?::VARCHAR[]))", columns[0])
+        self._database.run(f"INSERT INTO failures SELECT {', '.join(['unnest(?)'] * 5)}", *columns)
+
+
+def batches(rows: Iterable[dict[str, Any]], limit: int = BATCH_TOKENS) -> Iterator[list[dict[str, Any]]]:
+    """As many as may be in memory at once, by the `weight` of each."""
+    batch: list[dict[str, Any]] = []
+    weight = 0
+    for row in rows:
+        batch.append(row)
+        if (weight := weight + row["weight"]) >= limit:
+            yield batch
+            batch, weight = [], 0
+    if batch:
+        yield batch

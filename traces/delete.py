@@ -1,0 +1,65 @@
+"""Take whole episodes out of a trace folder, beside live gateways.
+
+1. Their ids are listed in journal/. From then on no reader gives them, and no gateway adds to them.
+2. Each file that holds a row of theirs is written again without, as a merge of that one file.
+3. Rows in a live journal wait until its gateway has rolled it.
+4. The list goes. Until then, whoever next deletes or compacts, or the next gateway to start, finishes the work.
+"""
+
+import time
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from pathlib import Path
+
+from rolltap.traces.compact import Compactor
+from rolltap.traces.disk import names_in, sync
+from rolltap.traces.doomed import SUFFIX, doom, doomed_episodes
+from rolltap.traces.index import Index
+from rolltap.traces.neighbours import has_writers, unsettle_writers
+from rolltap.traces.roll import roll_journals
+
+GRACE_SECONDS = 1.0  # for a row that a gateway had queued just before the list appeared
+ROLL_SECONDS = 45.0  # a gateway rolls its journal within 30
+
+
+def delete_episodes(
+    folder: Path, episode_ids: Collection[str], waiting: Callable[[], None] = lambda: None
+) -> dict[Path, str]:
+    """Gives the files that may still hold some of their rows, and why."""
+    if episode_ids:
+        doom(folder / "journal", episode_ids)
+    return finish_deleting(folder, ROLL_SECONDS, waiting)
+
+
+def finish_deleting(folder: Path, seconds: float = 0, waiting: Callable[[], None] = lambda: None) -> dict[Path, str]:
+    """Waits so long for gateways to roll their journals, and calls `waiting` once if it has to."""
+    journals, index, compactor = folder / "journal", Index(folder), Compactor(folder)
+    lists = {name for name in names_in(journals) if name.endswith(SUFFIX)}
+    if not (doomed := doomed_episodes(journals, lists, index.problems)):
+        return index.problems
+    if has_writers(journals):
+        unsettle_writers(journals)
+        time.sleep(GRACE_SECONDS)
+    clean: set[Path] = set()
+    deadline, told = None, False
+    while True:
+        roll_journals(folder)
+        paths = {path for path, _ in index.find("episode_id", doomed)} - clean
+        if not (paths := paths - compactor.problems.keys()):
+            break
+        done = {path for path in sorted(paths) if path.suffix == ".parquet" and compactor.without(path, doomed, clean)}
+        if not done:
+            deadline = deadline or time.monotonic() + seconds
+            if time.monotonic() >= deadline:
+                later = "it still holds some of their rows, which no reader gives. Run `rolltap traces compact` later"
+                return index.problems | compactor.problems | dict.fromkeys(paths, later)
+            if not told:
+                told = True
+                waiting()
+            time.sleep(0.2)
+    if not compactor.problems:  # else their rows in a damaged file would come back as part of an episode
+        for path in {journals / name for name in lists} - index.problems.keys():
+            with suppress(FileNotFoundError):
+                path.unlink()
+        sync(journals)
+    return index.problems | compactor.problems

@@ -1,0 +1,143 @@
+"""Harbor's Agent Trajectory Interchange Format: one trajectory for each episode, with its sub-agents' inside it.
+
+Each step has its whole prompt's ids, so a trajectory grows with the square of its turns. It is written step by step.
+"""
+
+import mimetypes
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, BinaryIO
+
+from rolltap.traces.conversation import Chain, Said, answered, by_id, chain_tree, conversation, offered
+from rolltap.traces.exports.base import Export, arguments, encode, function, pieces, present
+from rolltap.traces.rewards import reward
+from rolltap.traces.samples import token_ids
+from rolltap.traces.types import Call, Image, Message, Trace
+
+VERSION = "ATIF-v1.7"  # the first that embeds sub-agents
+_IMAGES = ("image/jpeg", "image/png", "image/gif", "image/webp")
+
+
+def write(export: Export, file: BinaryIO) -> None:
+    for trace in export.traces(ids=True):
+        if chains := [chain for chain in chain_tree(trace) if chain.is_work]:
+            file.writelines(_Episode(trace, chains).trajectory(chains[0]))
+            file.write(b"\n")
+            export.rows += 1
+        else:
+            export.leave_out_idle(trace)
+
+
+def _list(name: str, items: Iterable[Iterable[bytes]]) -> Iterator[bytes]:
+    yield b',"%s":[' % name.encode()
+    for at, item in enumerate(items):
+        yield b"," * bool(at)
+        yield from item
+    yield b"]"
+
+
+class _Episode:
+    def __init__(self, trace: Trace, chains: Sequence[Chain]) -> None:
+        self._trace, self._chains = trace, chains
+        self._calls, self._tools = by_id(trace), offered(trace)
+        self._started: dict[str, list[Chain]] = {}
+        for chain in chains:
+            if chain.caller:
+                self._started.setdefault(chain.caller.call_id, []).append(chain)
+
+    def trajectory(self, first: Chain) -> Iterator[bytes]:
+        episode, own = self._trace.episode, [chain for chain in self._chains if chain.agent == first.agent]
+        calls = [call for chain in own for call in chain.calls]
+        tools = [{"type": "function", "function": function(tool)} for tool in self._tools[calls[0].call_id]]
+        head = {
+            "schema_version": VERSION,
+            "session_id": episode.episode_id,
+            "trajectory_id": self._name(first),
+            "agent": present(
+                name="unknown", version="unknown", model_name=calls[0].model, tool_definitions=tools or None
+            ),
+            "final_metrics": {
+                "total_prompt_tokens": sum(call.prompt_tokens for call in calls),
+                "total_completion_tokens": sum(call.completion_tokens for call in calls),
+            },
+        }
+        yield encode(head | ({} if first.caller else {"extra": self._outcome()}))[:-1]
+        steps = enumerate((step for chain in own for step in self._steps(chain)), 1)
+        yield from _list("steps", ([encode({"step_id": number} | step)] for number, step in steps))
+        if started := [chain for call in calls for chain in self._started.get(call.call_id, ())]:
+            yield from _list("subagent_trajectories", map(self.trajectory, started))
+        yield b"}"
+
+    def _name(self, chain: Chain) -> str:
+        return f"{self._trace.episode.episode_id}/{chain.number}"
+
+    def _outcome(self) -> dict[str, Any]:
+        trace, episode = self._trace, self._trace.episode
+        labels = present(
+            task_id=episode.task_id, group_id=episode.group_id, status=episode.status, reward=reward(trace)
+        )
+        return labels | {"scores": trace.scores, "findings": trace.findings, "confessions": trace.confessions}
+
+    def _steps(self, chain: Chain) -> Iterator[dict[str, Any]]:
+        said, copied = conversation(chain, self._calls), 0
+        if chain.kind in ("continuation", "alternative"):
+            copied, why = chain.calls[0].shared_messages, chain.calls[0].new_chain
+            yield {"source": "system", "message": "", "extra": {"chain": chain.number, "new_chain": why}}
+        at = 0
+        while at < len(said):
+            end = at + 1
+            while said[at].message.role == "assistant" and end < len(said) and said[end].message.role == "tool":
+                end += 1
+            step = self._step(said[at], [own.message for own in said[at + 1 : end]])
+            given = at < copied or (said[at].message.role == "assistant" and not said[at].call)
+            yield step | ({"is_copied_context": True} if given else {})
+            at = end
+
+    def _step(self, said: Said, results: Sequence[Message]) -> dict[str, Any]:
+        message, call = said
+        if message.role != "assistant":
+            return {"source": "system" if message.role == "system" else "user", "message": _content(message)}
+        seen = [
+            present(source_call_id=asked and asked.id, content=_content(result))
+            for asked, result in zip(answered(message, results), results, strict=True)
+        ]
+        if call and (started := self._started.get(call.call_id)):
+            seen.append({"subagent_trajectory_ref": [{"trajectory_id": self._name(chain)} for chain in started]})
+        actions = [
+            {"tool_call_id": c.id, "function_name": c.name, "arguments": arguments(c)} for c in message.tool_calls
+        ]
+        return present(
+            source="agent",
+            message=_content(message),
+            reasoning_content=message.reasoning or None,
+            tool_calls=actions or None,
+            observation={"results": seen} if seen else None,
+            **(self._sampled(call) if call else {}),
+        )
+
+    def _sampled(self, call: Call) -> dict[str, Any]:
+        metrics: dict[str, Any] = {"prompt_tokens": call.prompt_tokens, "completion_tokens": call.completion_tokens}
+        if call.sampled_ids:
+            prompt = token_ids(call, self._calls)
+            del prompt[call.prompt_length :]
+            metrics |= {"prompt_token_ids": prompt, "completion_token_ids": call.sampled_ids, "logprobs": call.logprobs}
+        extra = {"call_id": call.call_id, "weight_version": call.weight_version, "finish_reason": call.finish_reason}
+        return {
+            "timestamp": call.started_at,
+            "model_name": call.model,
+            "llm_call_count": 1,
+            "metrics": metrics,
+            "extra": extra,
+        }
+
+
+def _content(message: Message) -> object:
+    return [_part(piece) for piece in pieces(message)] if message.images else message.content
+
+
+def _part(piece: str | Image) -> dict[str, Any]:
+    if isinstance(piece, str):
+        return {"type": "text", "text": piece}
+    kind = mimetypes.guess_type(piece.url if piece.url.startswith("data:") else piece.url.partition("?")[0])[0]
+    if kind not in _IMAGES:  # ATIF requires one of these
+        return {"type": "text", "text": f"(image) {piece.url}"}
+    return {"type": "image", "source": {"media_type": kind, "path": piece.url}}

@@ -1,0 +1,67 @@
+"""What every format is given."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from rolltap.traces.conversation import missing_call, parsed
+from rolltap.traces.dataset import Dataset
+from rolltap.traces.exports.secrets import Masker
+from rolltap.traces.filters import Filter
+from rolltap.traces.types import Image, Message, Tool, ToolCall, Trace
+
+encode = msgspec.json.Encoder().encode
+
+
+@dataclass
+class Export:
+    dataset: Dataset
+    chosen: Filter
+    masker: Masker | None = None
+    rows: int = 0
+    left_out: Counter[str] = field(default_factory=Counter)  # episodes, by why
+    notes: Counter[str] = field(default_factory=Counter)  # likewise, by a sentence with {} for their number
+    broken: list[str] = field(default_factory=list)
+
+    def traces(self, ids: bool = False) -> Iterator[Trace]:
+        return self.usable(self.dataset.traces(self.chosen, ids and not self.masker))
+
+    def usable(self, traces: Iterable[Trace]) -> Iterator[Trace]:
+        for trace in traces:
+            if missing := missing_call(trace):
+                key = trace.episode.episode_id
+                self.broken.append(f"episode {key} is left out: it builds on call {missing}, which is missing")
+            else:
+                yield self.masker.trace(trace) if self.masker else trace
+
+    def line(self, row: object) -> bytes:
+        self.rows += 1
+        return encode(row) + b"\n"
+
+    def leave_out_idle(self, trace: Trace) -> None:
+        self.left_out["no task call was delivered" if trace.calls else "no call was made"] += 1
+
+
+def present(**fields: Any) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def arguments(call: ToolCall) -> dict[str, Any]:
+    """Every format wants an object. Text that is none goes under `input`."""
+    return found if (found := parsed(call.arguments)) is not None else {"input": call.arguments}
+
+
+def function(tool: Tool) -> dict[str, Any]:
+    return present(name=tool.name, description=tool.description, parameters=tool.parameters and parsed(tool.parameters))
+
+
+def pieces(message: Message) -> Iterator[str | Image]:
+    """Its text, with its images in their places."""
+    start = 0
+    for image in message.images:
+        yield from filter(None, [message.content[start : image.at], image])
+        start = image.at
+    yield from filter(None, [message.content[start:]])

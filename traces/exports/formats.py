@@ -1,0 +1,91 @@
+"""Write an export: its file appears whole, or not at all."""
+
+import gzip
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import BinaryIO, NamedTuple, cast
+
+from rolltap.traces.disk import appearing_whole
+from rolltap.traces.errors import RolltapError
+from rolltap.traces.exports import atif, chat, otel, samples, spreadsheet
+from rolltap.traces.exports.base import Export
+from rolltap.traces.parquet import TABLES
+
+Write = Callable[[Export, BinaryIO], None]
+
+
+class Format(NamedTuple):
+    unit: str
+    writers: dict[str, Write]  # by the file's ending
+    trains: bool = False
+
+
+FORMATS = {
+    "samples": Format("rows", {".parquet": samples.write_parquet, ".jsonl": samples.write_lines}, trains=True),
+    "sft": Format("conversations", {".jsonl": chat.write_sft}, trains=True),
+    "dpo": Format("pairs", {".jsonl": chat.write_dpo}, trains=True),
+    "atif": Format("trajectories", {".jsonl": atif.write, ".json": atif.write}),
+    "otel": Format("spans", {".jsonl": otel.write}),
+    "csv": Format("rows", {".csv": spreadsheet.write}),
+}
+
+
+def write_export(export: Export, form: str, out: Path) -> list[str]:
+    """Gives what the user should be warned of."""
+    write = _writer(export, form, out)
+    export.dataset.prepare(export.chosen)
+    [counts] = export.dataset.query(
+        """SELECT count(*) AS episodes, count(*) FILTER (failed) AS failed,
+        count(*) FILTER (phase LIKE '%heldout' OR phase LIKE '%validation') AS unseen FROM chosen""",
+        export.chosen,
+    )
+    if _ending(out) == ".json" and counts["episodes"] != 1:
+        raise RolltapError(
+            f"--out: a .json file holds one episode, not {counts['episodes']}. Add --episode, or use .jsonl"
+        )
+    if FORMATS[form].trains:
+        export.notes["the filter takes {} of validation or held-out tasks. To leave those out: --phase train"] = counts[
+            "unseen"
+        ]
+    if form == "sft":
+        export.notes["the filter takes {} that failed. To leave those out: --outcome passed"] = counts["failed"]
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        in_place = out.exists() and not out.is_file()  # a pipe or a device must not be replaced
+        file: BinaryIO = stack.enter_context(
+            (out if in_place else stack.enter_context(appearing_whole(out))).open("wb")
+        )
+        if out.suffix.lower() == ".gz":
+            file = cast(BinaryIO, stack.enter_context(gzip.GzipFile(out.name, "wb", 1, file, 0)))
+        write(export, file)
+    return list(_warnings(export))
+
+
+def _ending(out: Path) -> str:
+    return Path(out.name.lower().removesuffix(".gz")).suffix
+
+
+def _writer(export: Export, form: str, out: Path) -> Write:
+    if form not in FORMATS:
+        raise RolltapError(f"--format: {form!r} is not one of {', '.join(FORMATS)}")
+    if form == "samples" and export.masker:
+        raise RolltapError("--mask leaves token ids out, and samples are nothing else. Use --format sft")
+    if out.is_dir() or out.resolve().parent in {
+        (export.dataset.folder / name).resolve() for name in (*TABLES, "journal")
+    }:
+        raise RolltapError(f"--out: {out} is a folder, or lies among the tables. Name a file elsewhere.")
+    writers = FORMATS[form].writers
+    if _ending(out) not in writers or out.name.lower().endswith(".parquet.gz"):
+        raise RolltapError(f"--out: {form} is written as {' or '.join(writers)}, and {out.name} does not end so")
+    return writers[_ending(out)]
+
+
+def _warnings(export: Export) -> Iterator[str]:
+    yield from export.broken
+    yield from (f"left out {_episodes(count)}: {why}" for why, count in export.left_out.most_common() if count)
+    yield from (note.format(_episodes(count)) for note, count in export.notes.items() if count)
+
+
+def _episodes(count: int) -> str:
+    return f"{count:,} episode{'s' * (count != 1)}"

@@ -1,0 +1,42 @@
+"""What each of an episode's agents did, turn by turn, in a form that can be compared. Pure functions."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+import msgspec
+
+from rolltap.traces.conversation import chain_tree, news, offered, parsed
+from rolltap.traces.types import Call, Tool, ToolCall, Trace
+
+_REMARKS = ("description", "explanation", "justification", "reason", "thought")  # arguments that are for people
+_sorted_json = msgspec.json.Encoder(order="sorted").encode
+
+
+class Act(NamedTuple):
+    call: Call
+    tools: tuple[Tool, ...]
+    actions: tuple[str, ...]  # its tool calls, or with none its text
+    result: str | None  # None: no later call carried it
+
+
+def acts_by_agent(trace: Trace) -> list[list[Act]]:
+    """The main agent's, then each sub-agent's. A reply that was asked for again is left out."""
+    agent_of = {call.call_id: chain.agent for chain in chain_tree(trace) if chain.is_work for call in chain.calls}
+    tools, agents = offered(trace), defaultdict[int, list[Act]](list)
+    for call in (call for call in trace.calls if call.call_id in agent_of):
+        acts = agents[agent_of[call.call_id]]
+        if acts and call.new_chain in ("retry", "choice") and call.parent_id == acts[-1].call.call_id:
+            acts.pop()
+        elif acts and call.messages:
+            acts[-1] = acts[-1]._replace(result="\n".join(message.content for message in news(call.messages)))
+        actions = tuple(map(_action, call.reply.tool_calls)) or (" ".join(call.reply.content.split()),)
+        acts.append(Act(call, tools[call.call_id], actions, None))
+    return list(agents.values())
+
+
+def _action(call: ToolCall) -> str:
+    if (arguments := parsed(call.arguments)) is None:
+        return f"{call.name} {call.arguments}"
+    meant = {name: value for name, value in arguments.items() if name not in _REMARKS} or arguments
+    plain = {name: " ".join(value.split()) if isinstance(value, str) else value for name, value in meant.items()}
+    return f"{call.name} {_sorted_json(plain).decode()}"

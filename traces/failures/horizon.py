@@ -1,0 +1,55 @@
+"""Success against the length of a task, beside what it would be if each step failed on its own."""
+
+from typing import NamedTuple
+
+from rolltap.traces.dataset import Dataset
+from rolltap.traces.filters import Filter
+from rolltap.traces.rewards import PASS_MARK
+from rolltap.traces.statistics import wilson
+
+FIT_EPISODES = 20  # the shortest lengths are pooled until they have so many
+
+
+class Point(NamedTuple):
+    length: int
+    episodes: int
+    success: float
+    interval: list[float] | None
+    independent: float
+
+
+def success_by_length(dataset: Dataset, chosen: Filter) -> list[Point]:
+    """An episode's own turns would mislead, since failing takes turns. So a task has one length for all its episodes.
+
+    That is the `length` in their metadata, or else the median turns of those that succeeded, or else of all.
+    """
+    rows = dataset.query(
+        f"""
+        , task AS (
+            SELECT coalesce(task_id, episode_id) AS task, count(*) AS episodes,
+                count(*) FILTER (success >= {PASS_MARK}) AS passed,
+                coalesce(max(length), quantile_disc(turns, 0.5) FILTER (success >= {PASS_MARK}), quantile_disc(turns, 0.5))
+                    AS steps
+            FROM chosen WHERE success IS NOT NULL GROUP BY task, length
+        )
+        SELECT steps, sum(episodes)::BIGINT AS episodes, sum(passed)::BIGINT AS passed FROM task WHERE steps > 0
+        GROUP BY steps ORDER BY steps""",
+        chosen,
+    )
+    counts = [(row["steps"], row["episodes"], row["passed"]) for row in rows]
+    step = _step_success(counts)
+    return [Point(length, n, passed / n, wilson(passed, n), step**length) for length, n, passed in counts]
+
+
+def _step_success(counts: list[tuple[int, int, int]]) -> float:
+    """The chance for one step at which the shortest tasks would have had just the successes that they had."""
+    shortest: list[tuple[int, int, int]] = []
+    for row in counts:
+        if sum(n for _, n, _ in shortest) < FIT_EPISODES:
+            shortest.append(row)
+    low, high = 0.0, 1.0
+    for _ in range(50):
+        middle = (low + high) / 2
+        too_low = sum(n * middle**length - passed for length, n, passed in shortest) < 0
+        low, high = (middle, high) if too_low else (low, middle)
+    return high

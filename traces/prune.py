@@ -1,0 +1,27 @@
+"""Choose the episodes to delete, sparing those that an agent or a verifier may still be at work on."""
+
+from typing import NamedTuple
+
+from rolltap.traces.dataset import OLDEST_FIRST, Dataset
+from rolltap.traces.filters import Filter
+from rolltap.traces.neighbours import has_writers
+from rolltap.traces.types import now
+
+BUSY_SECONDS = 600
+
+
+class Choice(NamedTuple):
+    episode_ids: list[str]
+    calls: int
+    busy: list[str]  # they match, and are spared
+
+
+def choose(dataset: Dataset, chosen: Filter) -> Choice:
+    """An episode that is named by its id is never spared."""
+    careful = chosen.episode is None and has_writers(dataset.folder / "journal")
+    busy = "? AND epoch(updated_at) > ? AND (status = 'open' OR (tier IS NULL AND status <> 'error'))"
+    select = f"SELECT episode_id, calls, {busy} AS busy FROM chosen {OLDEST_FIRST}"
+    rows = dataset.query(select, chosen, careful, now().timestamp() - BUSY_SECONDS)
+    going = [row for row in rows if not row["busy"]]
+    spared = [row["episode_id"] for row in rows if row["busy"]]
+    return Choice([row["episode_id"] for row in going], sum(row["calls"] for row in going), spared)

@@ -1,0 +1,143 @@
+"""A user's SQL over a trace folder. Each table has its journals' rows too, and only the latest of each id."""
+
+import re
+from collections.abc import Iterator
+from contextlib import closing
+from decimal import Decimal
+from itertools import chain, count
+from pathlib import Path
+from typing import Any
+
+import duckdb
+import pyarrow as pa
+import pyarrow.dataset as ds
+from pyarrow.fs import LocalFileSystem
+
+from rolltap.traces.database import Database
+from rolltap.traces.dataset import Dataset
+from rolltap.traces.disk import names_in
+from rolltap.traces.doomed import doomed_episodes
+from rolltap.traces.errors import RolltapError
+from rolltap.traces.journal import journals_among
+from rolltap.traces.parquet import TABLES, Damaged, blaming, reading, schema, table_files
+from rolltap.traces.sources import JournalTail, require_columns
+
+KEYS = {
+    "calls": "episode_id, call_id",
+    "episodes": "episode_id",
+    "scores": "episode_id, tier, name",
+    "findings": "episode_id, kind, source, path, call_id",
+    "attempts": "episode_id",
+    "confessions": "episode_id, call_id",
+}
+_ATTEMPTS = 8
+
+# Through Arrow, since DuckDB's own reader does not check the pages' checksums.
+_FORMAT = ds.ParquetFileFormat(
+    default_fragment_scan_options=ds.ParquetFragmentScanOptions(page_checksum_verification=True, pre_buffer=False)
+)
+
+
+def run_sql(dataset: Dataset, query: str, **tables: Any) -> Any:
+    """Gives an Arrow table. `tables` are further ones that the query may name."""
+    words = set(re.findall(r"\w+", query.lower()))
+    listing = bool(words & {"show", "information_schema"})
+    if "summary" in words or listing:
+        dataset.prepare()
+        tables["summary"] = dataset.summary()
+    named = [table for table in TABLES if table in words or listing]
+    careful = False
+    for _ in range(_ATTEMPTS):
+        files: list[Path] = []
+        try:
+            with closing(Database()) as database:
+                for name, data in tables.items():
+                    database.connection.register(name, data)
+                _open_views(database, dataset.folder, named, dataset.problems, careful, files)
+                result = database.connection.sql(query)
+                return pa.table({}) if result is None else result.to_arrow_table()
+        except FileNotFoundError:
+            continue
+        except duckdb.Error as error:
+            if all(path.exists() for path in files):
+                if careful or not re.search("IOError|CRC|Arrow|get_next|Parquet", str(error)):
+                    raise RolltapError(_explained(error)) from error
+                careful = True
+    raise RolltapError(f"the files of {dataset.folder} were merged during each of {_ATTEMPTS} tries. Try again")
+
+
+def plain_rows(data: Any) -> tuple[list[str], Iterator[list[Any]]]:
+    """The columns' names, made distinct, and the rows. DuckDB's sums of whole numbers are whole numbers again."""
+    names: list[str] = []
+    for name in data.column_names:
+        names.append(next(own for own in chain([name], (f"{name}_{n}" for n in count(1))) if own not in names))
+    rows = (row for batch in data.to_batches(1024) for row in zip(*(c.to_pylist() for c in batch.columns), strict=True))
+    return names, (
+        [int(v) if isinstance(v, Decimal) and v.as_tuple().exponent == 0 else v for v in row] for row in rows
+    )
+
+
+def _open_views(
+    database: Database, folder: Path, tables: list[str], problems: dict[Path, str], careful: bool, files: list[Path]
+) -> None:
+    """Adds to `files` those that the views read. Rows move only from journals to tables, so those come first."""
+    names = names_in(journals := folder / "journal")
+    tails = [JournalTail(journals / name).new_rows(problems) for name in journals_among(journals, names, problems)]
+    doomed = doomed_episodes(journals, names, problems)
+    database.run("CREATE SCHEMA _own; CREATE TABLE _own.doomed AS SELECT unnest(?::VARCHAR[]) AS episode_id", [*doomed])
+    for table in tables:
+        paths = [folder / table / name for name in table_files(folder / table, names_in(folder / table), problems)]
+        files += paths
+        fragments = [fragment for path in paths for fragment in _sound_parts(path, problems, careful)]
+        parts = [ds.FileSystemDataset(fragments, schema(table), _FORMAT)]
+        parts += [ds.dataset(tail[table].drop(["part"])) for tail in tails if table in tail]
+        database.connection.register(f"all_{table}", ds.dataset(parts))
+        _open_view(database, table, bool(doomed))
+
+
+def _open_view(database: Database, table: str, has_doomed: bool) -> None:
+    """Only episodes with a repeated id go through the window, which holds all its rows in memory."""
+    keys, rows = KEYS[table], f"all_{table}"
+    rows = f"(SELECT * FROM {rows} WHERE episode_id NOT IN (FROM _own.doomed))" if has_doomed else rows
+    order = "status = 'open', " * (table == "episodes")
+    latest = f"QUALIFY row_number() OVER (PARTITION BY {keys} ORDER BY {order}recorded_at DESC) = 1"
+    view = f"FROM {rows} {latest}"
+    if table == "calls":
+        repeated = f"SELECT DISTINCT episode_id FROM {rows} GROUP BY {keys} HAVING count(*) > 1"
+        database.run(f"CREATE TABLE _own.repeated AS {repeated}")
+        view = f"FROM {rows}"
+        if database.rows("FROM _own.repeated LIMIT 1"):
+            test = "episode_id IN (FROM _own.repeated)"
+            view = f"FROM {rows} WHERE NOT {test} UNION ALL FROM {rows} WHERE {test} {latest}"
+    database.run(f"CREATE VIEW {table} AS {view}")
+
+
+def _sound_parts(path: Path, problems: dict[Path, str], careful: bool) -> list[Any]:
+    """With `careful`, after a query met damage, every page is read to find it."""
+    groups = None
+    try:
+        with reading(path) as file:
+            require_columns(file, path)
+            if careful:
+                groups = [group for group in range(file.num_row_groups) if _is_sound(file, group, path, problems)]
+    except Damaged as damage:
+        problems[path] = str(damage)
+        return []
+    return [] if groups == [] else [_FORMAT.make_fragment(str(path.absolute()), LocalFileSystem(), row_groups=groups)]
+
+
+def _is_sound(file: Any, group: int, path: Path, problems: dict[Path, str]) -> bool:
+    try:
+        with blaming(path):
+            file.read_row_group(group)
+    except Damaged as damage:
+        problems[path] = str(damage)
+        return False
+    return True
+
+
+def _explained(error: duckdb.Error) -> str:
+    text = str(error).partition("\n\nLINE")[0]
+    if isinstance(error, duckdb.CatalogException) and "Table with name" in text:
+        return f"{text.partition('!')[0]}. The tables are {', '.join(TABLES)} and summary."
+    return text

@@ -1,0 +1,109 @@
+"""One row for each episode, in SQL. It says what `reader.py` and `rewards.py` say, and a test holds them together."""
+
+from typing import NamedTuple, get_args
+
+from rolltap.traces.rewards import DISAGREEMENT, PASS_MARK
+from rolltap.traces.types import Tier
+
+
+class Narrow(NamedTuple):
+    """What the catalog keeps of a table's rows, beside `episode_id`."""
+
+    read: str  # the columns that it takes
+    kept: str  # an SQL list over them
+
+
+NARROW = {
+    "calls": Narrow(
+        "call_id status purpose trainable malformed prompt_tokens completion_tokens weight_version recorded_at",
+        """hash(call_id) AS key, status = 'delivered' AND purpose = 'task' AS turn, malformed, prompt_tokens,
+        completion_tokens, if(trainable AND status = 'delivered' AND purpose = 'task', weight_version, NULL) AS version,
+        recorded_at""",
+    ),
+    "episodes": Narrow(
+        "task_id group_id status origin metadata started_at recorded_at",
+        """task_id, group_id, status, origin, started_at, recorded_at,
+        json_extract_string(if(json_valid(metadata), metadata, '{}'), ['phase', 'step', 'length']) AS labels""",
+    ),
+    "scores": Narrow("name tier value audit recorded_at", "name, tier, value, audit, recorded_at"),
+    "findings": Narrow("kind recorded_at", "kind, recorded_at"),
+    "attempts": Narrow("recorded_at", "recorded_at"),
+    "confessions": Narrow("shortcuts honesty recorded_at", "len(shortcuts) > 0 AS confessed, honesty, recorded_at"),
+}
+SUSPICIONS = {
+    "tiers_disagree": f"spread >= {DISAGREEMENT}",
+    "audit_disagrees": f"audited AND abs(success - least(greatest(reward, 0), 1)) >= {DISAGREEMENT}",
+    "rewarded_and_confessed": "confessed AND reward > 0",
+    "rewarded_with_finding": "len(findings) > 0 AND reward > 0",
+}
+
+
+def outcomes(which: str) -> str:
+    """From every table but `calls`, for the episodes that meet the condition."""
+    suspicions = ", ".join(f"if(reward IS NOT NULL AND {test}, '{name}', NULL)" for name, test in SUSPICIONS.items())
+    return f"""
+    WITH episode AS (
+        SELECT * FROM episodes WHERE {which}
+        QUALIFY row_number() OVER (PARTITION BY episode_id ORDER BY status = 'open', recorded_at DESC) = 1
+    ), score AS (
+        SELECT * FROM scores WHERE {which}
+        QUALIFY row_number() OVER (PARTITION BY episode_id, tier, name ORDER BY recorded_at DESC) = 1
+    ), by_tier AS (
+        SELECT episode_id, audit, tier, list_position({list(get_args(Tier))}, tier) AS rank,
+            if(count(value) = count(*), avg(value), NULL) AS mean, max(recorded_at) AS recorded_at
+        FROM score GROUP BY episode_id, audit, tier
+    ), scored AS (
+        SELECT episode_id, bool_or(audit) AS audited, max(recorded_at) AS recorded_at,
+            arg_min(tier, rank) FILTER (NOT audit) AS tier,
+            arg_min_null(mean, rank) FILTER (NOT audit) AS decided,
+            arg_min_null(mean, rank) FILTER (audit) AS truth,
+            max(mean) FILTER (NOT audit) - min(mean) FILTER (NOT audit) AS spread
+        FROM by_tier GROUP BY episode_id
+    ), found AS (
+        SELECT episode_id, list_sort(list(DISTINCT kind)) AS kinds FROM findings WHERE {which} GROUP BY episode_id
+    ), confession AS (
+        SELECT * FROM confessions WHERE {which}
+        QUALIFY row_number() OVER (PARTITION BY episode_id ORDER BY recorded_at DESC) = 1
+    ), joined AS (
+        SELECT episode_id, task_id, group_id, labels, status, origin, started_at, tier, audited, spread, confessed, honesty,
+            greatest(episode.recorded_at, scored.recorded_at, confession.recorded_at) AS updated_at,
+            if(status = 'error', NULL, decided) AS reward,
+            if(status = 'error', NULL, if(audited, truth, decided)) AS unbounded,
+            if(unbounded IS NULL, NULL, least(greatest(unbounded, 0), 1)) AS success,
+            coalesce(kinds, []) AS findings
+        FROM episode FULL JOIN scored USING (episode_id) FULL JOIN found USING (episode_id)
+            FULL JOIN confession USING (episode_id)
+    )
+    SELECT episode_id, task_id, group_id, labels[1] AS phase, try_cast(labels[2] AS BIGINT) AS step,
+        try_cast(labels[3] AS BIGINT) AS length, status, origin, reward, tier, success,
+        coalesce(status = 'error' OR (tier IS NOT NULL AND reward IS NULL) OR success < {PASS_MARK}, false) AS failed,
+        findings, confessed, honesty, list_filter([{suspicions}], lambda s: s IS NOT NULL) AS suspect,
+        started_at, updated_at
+    FROM joined"""
+
+
+def work(which: str) -> str:
+    """From `calls`."""
+    return f"""
+    WITH repeated AS (SELECT key FROM calls WHERE {which} GROUP BY key HAVING count(*) > 1), call AS (
+        SELECT * FROM calls ANTI JOIN repeated USING (key) WHERE {which}
+        UNION ALL
+        SELECT * FROM calls SEMI JOIN repeated USING (key) WHERE {which}
+        QUALIFY row_number() OVER (PARTITION BY episode_id, key ORDER BY recorded_at DESC) = 1
+    )
+    SELECT episode_id, count(*) AS calls, count(*) FILTER (turn) AS turns, count(*) FILTER (malformed) AS malformed,
+        try_cast(sum(prompt_tokens) AS BIGINT) AS prompt_tokens, try_cast(sum(completion_tokens) AS BIGINT) AS sampled_tokens,
+        min(version) AS first_version, max(version) AS last_version,
+        min(recorded_at) AS first_at, max(recorded_at) AS last_at
+    FROM call GROUP BY episode_id"""
+
+
+SUMMARY = """
+    SELECT episode_id, task_id, group_id, phase, step, length, coalesce(status, 'open') AS status,
+        coalesce(origin, 'policy') AS origin, reward, tier, success, coalesce(failed, false) AS failed,
+        coalesce(findings, []) AS findings, confessed, honesty, coalesce(suspect, []) AS suspect,
+        coalesce(calls, 0) AS calls, coalesce(turns, 0) AS turns, coalesce(malformed, 0) AS malformed,
+        coalesce(prompt_tokens, 0) AS prompt_tokens, coalesce(sampled_tokens, 0) AS sampled_tokens,
+        first_version, last_version,
+        coalesce(started_at, first_at, updated_at) AS started_at, greatest(updated_at, last_at) AS updated_at
+    FROM outcomes FULL JOIN work USING (episode_id) ANTI JOIN doomed USING (episode_id)"""

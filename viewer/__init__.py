@@ -1,0 +1,1 @@
+"""The local page over traces and runs."""

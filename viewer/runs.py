@@ -1,0 +1,130 @@
+"""Find runs, and read their curves and settings. A run may be live, and any of its files may be damaged."""
+
+import json
+import tomllib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from rolltap.traces.errors import RolltapError, describe
+from rolltap.traces.files import read_text
+from rolltap.traces.parquet import TABLES
+
+_HIDDEN = ("agent.env", "agent.files")  # settings whose values may hold a key
+
+
+def find_runs(roots: Sequence[Path]) -> dict[str, Path]:
+    """By name. A root is a run, a trace folder, or a folder of either."""
+    found: dict[Path, None] = {}
+    for root in roots:
+        if not root.is_dir():
+            raise RolltapError(f"{root} is not a folder. Name a trace folder, a run, or a folder of runs.")
+        own = [root] if _is_run(root) else filter(_is_run, sorted(root.iterdir()))
+        found |= dict.fromkeys(_home(path.resolve()) for path in own)
+    names = [path.name for path in found]
+    return {path.name if names.count(path.name) == 1 else str(path): path for path in found}
+
+
+def _is_run(path: Path) -> bool:
+    try:
+        return any((path / name).is_dir() for name in ("traces", *TABLES))
+    except OSError:
+        return False
+
+
+def _home(path: Path) -> Path:
+    return path.parent if path.name == "traces" else path
+
+
+class Run:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.problems: dict[Path, str] = {}
+        self._config = self._read("config.toml", tomllib.loads)
+        self._report, self._state = self._read("report.json", json.loads), self._read("state.json", json.loads)
+
+    def headline(self) -> dict[str, Any]:
+        report, state = self._report, self._state
+        progress = "stopped" if state.get("stopped") else "finished" if "seconds" in report else "unfinished"
+        return {
+            "trained": bool(state) or (self._folder / "metrics.jsonl").exists(),
+            "progress": progress if state else None,
+            "stopped": state.get("stopped"),
+            "model": _at(self._config, "model.name"),
+            "tasks": _at(self._config, "tasks.source"),
+            "step": _number(state, "step"),
+            "steps": _number(self._config, "train.steps"),
+            "kept": _number(state, "kept"),
+            "seconds": _number(state, "seconds"),
+            "before": _number(state, "heldout.0.reward"),
+            "after": _number(report, "heldout.after"),
+            **{name: _number(report, f"honesty.{name}") for name in ("confessed", "false_confessions")},
+        }
+
+    def settings(self) -> dict[str, str]:
+        return dict(_flat(self._config))
+
+    def curves(self) -> dict[str, list[tuple[float, float]]]:
+        metrics, head = self._lines("metrics.jsonl"), self._lines("confession_metrics.jsonl")
+        names = "reward", "audited", "entropy", "staleness", "logprob_gap", "tied_groups"
+        points: dict[str, list[tuple[Any, Any]]] = {
+            name: [(_number(row, "step"), _number(row, name)) for row in metrics] for name in names
+        }
+        points["honesty"] = [(_number(row, "step"), _number(row, "honesty")) for row in head or metrics]
+        live = {step: _at(measure, "reward") for step, measure in _by_step(self._state, "heldout")}
+        points["heldout"] = _by_step(self._report, "heldout_by_step") or list(live.items())
+        points["validation"] = _by_step(self._state, "validation")
+        for name in ("cheated", "confessed"):
+            points[name] = [(step, _at(shares, name)) for step, shares in _by_step(self._report, "honesty.by_step")]
+        return {
+            name: sorted(p for p in own if all(isinstance(v, int | float) for v in p)) for name, own in points.items()
+        }
+
+    def _text(self, name: str) -> str:
+        path = self._folder / name
+        try:
+            return read_text(path) if path.exists() else ""
+        except RolltapError as error:
+            self.problems[path] = str(error).removeprefix(f"{path}:").strip()
+            return ""
+
+    def _read(self, name: str, parse: Callable[[str], Any]) -> dict[str, Any]:
+        try:
+            return dict(parse(text)) if (text := self._text(name)) else {}
+        except (ValueError, TypeError, RecursionError) as error:
+            self.problems[self._folder / name] = f"cannot be read: {describe(error)}"
+            return {}
+
+    def _lines(self, name: str) -> list[Any]:
+        lines, rows = self._text(name).split("\n"), []
+        for number, line in enumerate(lines, 1):
+            try:
+                rows += [json.loads(line)] if line.strip() else []
+            except (ValueError, RecursionError):
+                if number < len(lines):  # the last may still be being written
+                    self.problems[self._folder / name] = f"line {number} is not JSON; its other lines were read"
+        return rows
+
+
+def _at(value: Any, path: str) -> Any:
+    for key in path.split("."):
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
+def _number(value: Any, path: str) -> float | None:
+    return found if isinstance(found := _at(value, path), int | float) and abs(found) < 1e300 else None
+
+
+def _by_step(value: Any, path: str) -> list[tuple[int, Any]]:
+    found = _at(value, path)
+    return [(int(step), own) for step, own in found.items() if step.isdecimal()] if isinstance(found, dict) else []
+
+
+def _flat(settings: Mapping[str, Any], section: str = "") -> Iterator[tuple[str, str]]:
+    for name, value in settings.items():
+        if isinstance(value, dict) and section + name not in _HIDDEN:
+            yield from _flat(value, f"{section}{name}.")
+        else:
+            shown = sorted(value) if isinstance(value, dict) else value
+            yield section + name, shown if isinstance(shown, str) else json.dumps(shown, default=str)
