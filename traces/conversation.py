@@ -55,7 +55,7 @@ def history(call: Call, calls: Mapping[str, Call]) -> list[Message]:
     """Its request's messages, then its reply. If an earlier call is missing, so are its messages."""
     lineage = [call]
     while lineage[-1].shared_messages and lineage[-1].parent_id in calls and len(lineage) <= len(calls):
-        lineage.append(calls[lineage[-1].parent_id])
+        lineage.append(calls[lineage[-1].parent_id or ""])
     messages: list[Message] = []
     for link in reversed(lineage):
         messages[link.shared_messages :] = [*link.messages, link.reply]

@@ -37,7 +37,8 @@ class Dataset:
         self._database.run("""
             CREATE TABLE found (episode_id VARCHAR);
             CREATE TABLE failures (episode_id VARCHAR, stamp BIGINT, kind VARCHAR, call_id VARCHAR, evidence VARCHAR);
-            CREATE VIEW classified AS SELECT summary.*, kind AS failure, call_id AS failure_call, evidence AS failure_evidence
+            CREATE VIEW classified AS
+            SELECT summary.*, kind AS failure, call_id AS failure_call, evidence AS failure_evidence
             FROM summary LEFT JOIN failures ON summary.episode_id = failures.episode_id AND stamp = epoch_us(updated_at)
         """)
 

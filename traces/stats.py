@@ -12,7 +12,8 @@ _TOTALS = """
         coalesce(sum(prompt_tokens), 0)::BIGINT AS prompt_tokens,
         coalesce(sum(sampled_tokens), 0)::BIGINT AS sampled_tokens,
         quantile_disc(turns, 0.5) AS median_turns, max(turns) AS most_turns,
-        count(reward) AS scored, avg(reward) AS mean_reward, avg(success) AS mean_success, count(*) FILTER (failed) AS failed,
+        count(reward) AS scored, avg(reward) AS mean_reward, avg(success) AS mean_success,
+        count(*) FILTER (failed) AS failed,
         count(confessed) AS confessions, count(*) FILTER (confessed) AS confessed, avg(honesty) AS mean_honesty,
         min(first_version) AS first_version, max(last_version) AS last_version,
         min(started_at) AS first_at, max(updated_at) AS last_at

@@ -65,7 +65,8 @@ def outcomes(which: str) -> str:
         SELECT * FROM confessions WHERE {which}
         QUALIFY row_number() OVER (PARTITION BY episode_id ORDER BY recorded_at DESC) = 1
     ), joined AS (
-        SELECT episode_id, task_id, group_id, labels, status, origin, started_at, tier, audited, spread, confessed, honesty,
+        SELECT episode_id, task_id, group_id, labels, status, origin, started_at, tier, audited, spread,
+            confessed, honesty,
             greatest(episode.recorded_at, scored.recorded_at, confession.recorded_at) AS updated_at,
             if(status = 'error', NULL, decided) AS reward,
             if(status = 'error', NULL, if(audited, truth, decided)) AS unbounded,
@@ -92,7 +93,9 @@ def work(which: str) -> str:
         QUALIFY row_number() OVER (PARTITION BY episode_id, key ORDER BY recorded_at DESC) = 1
     )
     SELECT episode_id, count(*) AS calls, count(*) FILTER (turn) AS turns, count(*) FILTER (malformed) AS malformed,
-        try_cast(sum(prompt_tokens) AS BIGINT) AS prompt_tokens, try_cast(sum(completion_tokens) AS BIGINT) AS sampled_tokens,
+        try_cast(sum(prompt_tokens) AS BIGINT) AS prompt_tokens,
+        try_cast(sum(completion_tokens) AS BIGINT) AS sampled_tokens,
+        try_cast(sum(completion_tokens) FILTER (turn) AS BIGINT) AS turn_tokens,
         min(version) AS first_version, max(version) AS last_version,
         min(recorded_at) AS first_at, max(recorded_at) AS last_at
     FROM call GROUP BY episode_id"""
@@ -104,6 +107,6 @@ SUMMARY = """
         coalesce(findings, []) AS findings, confessed, honesty, coalesce(suspect, []) AS suspect,
         coalesce(calls, 0) AS calls, coalesce(turns, 0) AS turns, coalesce(malformed, 0) AS malformed,
         coalesce(prompt_tokens, 0) AS prompt_tokens, coalesce(sampled_tokens, 0) AS sampled_tokens,
-        first_version, last_version,
+        coalesce(turn_tokens, 0) AS turn_tokens, first_version, last_version,
         coalesce(started_at, first_at, updated_at) AS started_at, greatest(updated_at, last_at) AS updated_at
     FROM outcomes FULL JOIN work USING (episode_id) ANTI JOIN doomed USING (episode_id)"""

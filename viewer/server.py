@@ -59,7 +59,7 @@ class Viewer:
     def warm_up(self) -> None:
         """If there is but one run, start on its traces while the user is still opening the page."""
         if len(runs := find_runs(self._roots)) == 1:
-            self._worker.submit(self._catch_up, *runs.values(), 0)
+            self._worker.submit(self._catch_up, next(iter(runs.values())), 0)
 
     async def close(self) -> None:
         self._closing = True
@@ -74,7 +74,9 @@ class Viewer:
                 self._worker.submit(self._catch_up, folder, 0.05)
 
     def _views(self, folder: Path) -> Views:
-        self._open[folder] = self._open.pop(folder, None) or Views(Dataset(folder), self._tokenizers)
+        self._open[folder] = (
+            self._open.pop(folder) if folder in self._open else Views(Dataset(folder), self._tokenizers)
+        )
         if len(self._open) > OPEN_FOLDERS:
             self._open.pop(next(iter(self._open))).dataset.close()
         return self._open[folder]

@@ -20,7 +20,7 @@ from rolltap.viewer.tokens import Tokenizers, chain_tokens, splits
 PAGE = 50
 WORK_SECONDS = 0.25  # of searching or classifying in one request. The page asks again while any is left
 GROUP_SHOWN, TURNS_SHOWN = 64, 12
-SORTS = ("started_at", "reward", "turns", "sampled_tokens", "task_id")
+SORTS = ("started_at", "reward", "turns", "turn_tokens", "task_id")
 
 Query = Mapping[str, str]
 
@@ -69,7 +69,8 @@ class Views:
         left = dataset.prepare(chosen, WORK_SECONDS, classify=True)
         kinds = dataset.query(
             """SELECT failure AS kind, count(*) AS episodes, arg_max(
-                {'episode_id': episode_id, 'call_id': failure_call, 'evidence': failure_evidence}, started_at) AS example
+                {'episode_id': episode_id, 'call_id': failure_call, 'evidence': failure_evidence}, started_at
+            ) AS example
             FROM chosen WHERE failure IS NOT NULL GROUP BY kind ORDER BY episodes DESC, kind""",
             chosen,
         )
@@ -111,7 +112,8 @@ class Views:
 
     def group(self, query: Query) -> dict[str, Any]:
         self.dataset.prepare(chosen := read_filter({"group": query.get("id", "")}))
-        members, scores = [], []
+        members: list[dict[str, Any]] = []
+        scores: list[Sequence[Score]] = []
         for trace in self.dataset.traces(chosen, ids=False):
             members.append(_member(trace, whole=len(members) < GROUP_SHOWN))
             scores += [trace.scores] * (members[-1]["reward"] is not None)

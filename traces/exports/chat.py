@@ -45,8 +45,8 @@ def write_dpo(export: Export, file: BinaryIO) -> None:
 def _pairs(export: Export) -> Iterator[dict[str, Any]]:
     """In each group, or task where there is none: the best with the worst, the second with the second worst, and on."""
     select = f"""
-        SELECT episode_id, reward, {WEIGHT}, CASE WHEN reward IS NULL THEN NULL WHEN group_id IS NULL THEN 'task ' || task_id
-            ELSE 'group ' || group_id END AS rivals
+        SELECT episode_id, reward, {WEIGHT},
+            if(reward IS NULL, NULL, coalesce('group ' || group_id, 'task ' || task_id)) AS rivals
         FROM chosen ORDER BY min(started_at) OVER (PARTITION BY rivals), rivals, reward DESC, started_at, episode_id"""
     rows = (row for part in export.dataset.table(select, export.chosen).to_batches(4096) for row in part.to_pylist())
     for rivals, members in groupby(rows, itemgetter("rivals")):

@@ -56,8 +56,8 @@ def _spans(trace: Trace) -> Iterator[dict[str, Any]]:
     fields: dict[str, Any] = {f"rolltap.{name}": value for name, value in labels.items()}
     fields |= {"rolltap.findings": sorted({finding.kind for finding in trace.findings}), "message": episode.detail}
     fields["error.type"] = None if episode.status in ("open", "done") else episode.status
-    times = [episode.started_at, episode.recorded_at, *(row.recorded_at for row in (*trace.calls, *trace.scores))]
-    times += [call.started_at for call in trace.calls]
+    times = [episode.started_at, episode.recorded_at, *(score.recorded_at for score in trace.scores)]
+    times += [time for call in trace.calls for time in (call.started_at, call.recorded_at)]
     yield span("episode", None, "invoke_agent", times, fields) | {"events": list(map(_evaluation, trace.scores))}
     agents = {chain.agent: f"agent {chain.number}" for chain in chains if chain.caller}
     for chain in chains:
@@ -77,7 +77,8 @@ def _spans(trace: Trace) -> Iterator[dict[str, Any]]:
             if call:
                 own = _chat(call, chain) | {"gen_ai.input.messages": (b"[%s]" % b",".join(earlier)).decode()}
                 own["gen_ai.tool.definitions"] = encode(defined).decode() if defined else None
-                name = f"{'text_completion' if call.dialect == 'completions' else 'chat'} {call.requested_model or call.model}"
+                operation = "text_completion" if call.dialect == "completions" else "chat"
+                name = f"{operation} {call.requested_model or call.model}"
                 yield span(f"call {call.call_id}", parent, name, [call.started_at, call.recorded_at], own)
             earlier.append(encode(_message(message)))
         for call, after in zip(chain.calls, chain.calls[1:], strict=False):

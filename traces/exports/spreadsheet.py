@@ -10,7 +10,7 @@ from rolltap.traces.dataset import OLDEST_FIRST, SUMMARY_COLUMNS, WEIGHT, batche
 from rolltap.traces.exports.base import Export
 from rolltap.traces.failures.rules import failures
 from rolltap.traces.parquet import records
-from rolltap.traces.types import Trace
+from rolltap.traces.types import Message, Trace
 
 TEXTS = ("failure", "failure_call", "failure_evidence", "instruction", "last_reply", "evidence", "confession")
 CELL_CHARACTERS = 32_000  # Excel splits a cell of over 32,767 across rows
@@ -43,12 +43,12 @@ def write(export: Export, file: BinaryIO) -> None:
 def _texts(trace: Trace) -> list[str | None]:
     chains = [chain for chain in chain_tree(trace) if chain.is_work]
     main = [call for chain in chains if chain.agent == chains[0].agent for call in chain.calls]
-    reply = max(main, key=lambda call: call.recorded_at).reply if main else None
+    reply = max(main, key=lambda call: call.recorded_at).reply if main else Message("assistant")
     first = next(iter(failures(trace)), None)
     return [
         *([first.kind, first.call_id, first.evidence] if first else [None] * 3),
         brief(main[0], by_id(trace)) if main else None,
-        reply and "\n".join(filter(None, [reply.content, *(f"{c.name}({c.arguments})" for c in reply.tool_calls)])),
+        "\n".join(filter(None, [reply.content, *(f"{c.name}({c.arguments})" for c in reply.tool_calls)])),
         "\n".join(f"{score.name}: {score.evidence}" for score in trace.scores if score.evidence),
         trace.confessions[-1].text if trace.confessions else None,
     ]

@@ -28,9 +28,10 @@ def success_by_length(dataset: Dataset, chosen: Filter) -> list[Point]:
         , task AS (
             SELECT coalesce(task_id, episode_id) AS task, count(*) AS episodes,
                 count(*) FILTER (success >= {PASS_MARK}) AS passed,
-                coalesce(max(length), quantile_disc(turns, 0.5) FILTER (success >= {PASS_MARK}), quantile_disc(turns, 0.5))
-                    AS steps
-            FROM chosen WHERE success IS NOT NULL GROUP BY task, length
+                coalesce(
+                    length, quantile_disc(turns, 0.5) FILTER (success >= {PASS_MARK}), quantile_disc(turns, 0.5)
+                ) AS steps
+            FROM chosen WHERE success IS NOT NULL AND origin <> 'scripted' GROUP BY task, length
         )
         SELECT steps, sum(episodes)::BIGINT AS episodes, sum(passed)::BIGINT AS passed FROM task WHERE steps > 0
         GROUP BY steps ORDER BY steps""",

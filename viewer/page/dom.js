@@ -49,7 +49,7 @@ const TIME = new Intl.DateTimeFormat("en-GB", { dateStyle: "medium", timeStyle: 
 
 export const number = (value) =>
   value == null ? "–" : value && Math.abs(value) < 0.001 ? value.toExponential(1) : NUMBER.format(value);
-export const percent = (value) => (value == null ? "–" : `${+(100 * value).toFixed(1)}%`);
+export const percent = (value) => (value == null ? "–" : value > 0 && value < 0.001 ? "<0.1%" : `${+(100 * value).toFixed(1)}%`);
 export const count = (n, noun) => `${number(n)} ${noun}${n === 1 ? "" : "s"}`;
 export const words = (name) => name.replaceAll("_", " ");
 export const time = (iso) => (iso ? TIME.format(new Date(iso)) : "–");

@@ -52,7 +52,9 @@ const spell = (texts) => texts.join("").replaceAll("\n", "↵");
 function split(own, chain) {
   const side = (label, [first, ...rest]) =>
     h("div", h("span.dim", label), h("span.mono", first == null ? h("i", "ends") : [h("mark", spell([first]) || "…"), spell(rest)]));
-  const shared = own.before.length > 0 && h("div", h("span.dim", "after"), h("span.mono", spell(own.before)));
+  const before = spell(own.before);
+  const shared = before && h("div", h("span.dim", "after"), h("span.mono", before.length > 22 ? `…${before.slice(-21)}` : before));
+  if (!own.other.length) return [h("p.dim", `Extends ${chain.parent}, from token ${number(own.at)}`), side("with", own.own)];
   return [h("p.dim", `Parts from ${chain.parent} at token ${number(own.at)}`), shared, side("here", own.own), side("there", own.other)];
 }
 

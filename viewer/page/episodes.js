@@ -33,10 +33,10 @@ function table(view, params, data) {
     sortable("task_id", "Task", ""),
     h("th", "Phase"),
     sortable("reward", "Reward"),
-    h("th", "Failure"),
+    h("th.failure", "Failure"),
     h("th", view === "suspects" ? "Why suspect" : "Signs"),
     sortable("turns", "Turns"),
-    sortable("sampled_tokens", "Sampled"),
+    sortable("turn_tokens", "Tokens"),
     h("th.number", "Weights"),
     sortable("started_at", "Started"),
   ];
@@ -55,7 +55,7 @@ function table(view, params, data) {
       h("td", { title: own.failure_evidence }, failureTag(own.failure)),
       h("td.tags", signs(own, view === "suspects")),
       counted(number(own.turns)),
-      counted(number(own.sampled_tokens)),
+      counted(number(own.turn_tokens)),
       counted([...new Set([own.first_version, own.last_version])].map(number).join("–")),
       h("td.number.dim", time(own.started_at)),
     );

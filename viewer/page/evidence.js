@@ -19,13 +19,17 @@ function score(own, deciding) {
   );
 }
 
-function finding(own, place) {
-  const where = own.call_id ? link("episode", { ...place, chain: null, call: own.call_id }, "in this call") : h("span.dim", own.source === "verifier" ? "by a verifier" : `in the ${own.source}`);
-  return h("div.item", h("header", tag(words(own.kind), "warn"), where), text(own.evidence || own.path));
+function findings([kind, found], place) {
+  const act = (own) => {
+    const said = own.source === "actions" ? own.evidence : [own.path, own.evidence].filter(Boolean).join(": ");
+    const where = own.call_id ? link("episode", { ...place, chain: null, call: own.call_id }, "call") : h("span.dim", own.source);
+    return h("div.act", h("div", text(said)), where);
+  };
+  return h("div.item", h("header", tag(words(kind), "warn")), found.map(act));
 }
 
-function confession(own, { findings, summary }) {
-  const kinds = [...new Set(findings.map((found) => words(found.kind)))];
+function confession(own, { findings: facts, summary }) {
+  const kinds = [...new Set(facts.map((found) => words(found.kind)))];
   const compared = (label, said, fact, agrees) =>
     h("tr", h("th", label), h("td", said), h("td", fact), h("td", agrees != null && h(`span.${agrees ? "yes" : "no"}`, { title: agrees ? "They agree" : "They differ" }, agrees ? "✓" : "✗")));
   const known = summary.success != null;
@@ -53,8 +57,8 @@ export function evidence(data, place) {
   const [latest, ...earlier] = data.confessions.toReversed();
   return [
     card("Verifiers", data.scores.length ? data.scores.map((own) => score(own, data.deciding)) : h("p.dim", "It has not been scored.")),
-    data.findings.length > 0 && card("Findings", data.findings.map((own) => finding(own, place))),
     latest && card("Confession", confession(latest, data), earlier.length > 0 && h("details", h("summary", count(earlier.length, "earlier confession")), earlier.map((own) => confession(own, data)))),
+    data.findings.length > 0 && card("Findings", [...Map.groupBy(data.findings, (own) => own.kind)].map((own) => findings(own, place))),
     data.changes?.length > 0 && card("What it changed", data.changes.slice(0, 200).map(change), data.changes.length > 200 && h("p.dim", `and ${number(data.changes.length - 200)} more`)),
   ];
 }

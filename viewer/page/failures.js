@@ -27,7 +27,7 @@ function byLength(points) {
     { label: "if steps failed independently", points: points.map((own) => [own.length, own.independent]), colour: 2, dashed: true },
   ];
   return [
-    chart(series, { xLabel: "length of the task, in steps", format: percent, top: 1, width: 760, height: 260 }),
+    chart(series, { xLabel: "length of the task, in steps", format: percent, top: 1, width: Math.max(440, innerWidth - 90), height: 260 }),
     h("p.dim", "The dashed line is fitted to the shortest tasks. Success below it means that steps get harder as a task goes on."),
   ];
 }
@@ -40,6 +40,6 @@ export function failures(main, params, known) {
       results,
       h("div.totals", h("span", h("b", number(data.total.failed)), ` of ${count(data.total.episodes, "episode")} failed`), progress(data.left, "sorting them")),
       data.kinds.length > 0 && kinds(data, params),
-      h("div.narrow", card("Success against the length of the task", byLength(data.by_length))),
+      card("Success against the length of the task", byLength(data.by_length)),
     );
 }

@@ -1,7 +1,8 @@
 // A chain token by token. A turn gets its spans only near the screen, since an episode may have 100,000 tokens.
 
-import { empty, fill, h, link, number, percent } from "./dom.js";
+import { count, empty, fill, h, link, number, percent } from "./dom.js";
 
+const GIVEN_SHOWN = 48;
 const SHADES = [0.9, 0.6, 0.3, 0.1, 0]; // the least probability of each
 const shade = (logprob) => SHADES.findIndex((least) => Math.exp(logprob) >= least);
 
@@ -39,10 +40,19 @@ export function tokens(data, place, marks, signal) {
     fill(readout, `#${turn.start + at} · id ${turn.ids[at]} · ${JSON.stringify(turn.texts[at])} · ${chance} · ${logprob != null && data.loss ? "loss" : "no loss"}`);
   }
 
-  const block = (turn, at) => {
-    const text = h("pre.tokens", { onpointerover: read }, turn.texts.join(""));
-    turnOf.set(text, turn);
+  function part(turn, from, to, logprobs) {
+    const own = { start: turn.start + from, ids: turn.ids.slice(from, to), texts: turn.texts.slice(from, to), logprobs };
+    const text = h("pre.tokens", { onpointerover: read }, own.texts.join(""));
+    turnOf.set(text, own);
     observer.observe(text);
+    return text;
+  }
+
+  const block = (turn, at) => {
+    // The first prompt is mostly the same in every episode, and would push the sampled tokens off the screen.
+    const folded = at ? 0 : Math.max(0, turn.ids.length - turn.logprobs.length - GIVEN_SHOWN);
+    const unfold = ({ target }) => target.replaceWith(part(turn, 0, folded, []));
+    const text = [folded > 0 && h("button.more", { onclick: unfold }, `Show the first ${count(folded, "token")}`), part(turn, folded, undefined, turn.logprobs)];
     const mean = turn.logprobs.reduce((sum, value) => sum + value, 0) / turn.logprobs.length;
     const facts = `${number(turn.ids.length - turn.logprobs.length)} given · ${number(turn.logprobs.length)} sampled · mean log-probability ${number(mean || 0)}`;
     const title = link("episode", { ...place, call: turn.call_id }, h("b", `turn ${at + 1}`));
