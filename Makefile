@@ -6,7 +6,7 @@ FOLDERS := configs gateway harness sandbox traces trainer verifiers viewer
 TORCH := $(shell grep '^torch==' constraints.txt)
 OFFLINE := bwrap --dev-bind / / --unshare-net --die-with-parent
 
-.PHONY: help setup train test test-gpu bench bench-gateway bench-training bench-gpu bench-faults bench-verifiers lint
+.PHONY: help setup train test test-gpu bench bench-gateway bench-training bench-gpu bench-faults bench-verifiers bench-inspection lint
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-15s %s\n", $$1, $$2 }' Makefile
@@ -28,7 +28,11 @@ endif
 train: setup ## Train, and report held-out success. CONFIG=FILE takes your own; ARGS='key.path=value ...' overrides
 	$(BIN)/rolltap train '$(CONFIG)' $(ARGS)
 
-test: setup ## Run the tests. ARGS goes to pytest, as in ARGS='-m "not model"'
+# Harbor wants a later Python and much else, but its trajectory models need only pydantic.
+build/harbor: | setup
+	$(BIN)/pip install -q --disable-pip-version-check --no-deps --no-compile --ignore-requires-python --target $@ harbor==0.26.0
+
+test: setup build/harbor ## Run the tests. ARGS goes to pytest, as in ARGS='-m "not model"'
 	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
 
 test-gpu: setup ## Run the tests that need CUDA. They download nothing
@@ -66,6 +70,11 @@ bench-gateway: setup build/peers/complete ## Measure the gateway beside its peer
 bench-verifiers: setup build/verifier-peers/complete ## Measure speed and cheats beside human-eval and plain pytest
 	$(OFFLINE) $(BIN)/python benchmarks/verify_speed.py build/verifier-peers/lib/*/site-packages/human_eval/data/HumanEval.jsonl.gz
 	$(BIN)/python benchmarks/cheats.py $(ARGS)
+
+bench-inspection: setup ## Measure the viewer, stats and exports on 1,000,000 calls, and the failure rules
+	test -d build/million || (rm -rf build/million.partial && $(BIN)/python benchmarks/inspection/million.py build/million.partial && mv build/million.partial build/million)
+	$(BIN)/python benchmarks/inspection/speed.py build/million $(ARGS)
+	PYTHONPATH=tests/support $(BIN)/python benchmarks/inspection/failure_rules.py
 
 # The folders install as one package. mypy and the import check cannot follow that mapping, so they get a tree of links.
 lint: setup ## Check style, types, and which folder imports which

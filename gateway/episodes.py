@@ -5,7 +5,7 @@ import re
 import secrets
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -90,12 +90,14 @@ class Episodes:
             if not self._is_behind(episode):
                 return
             key, mark, was_on_disk = episode.row.episode_id, self._writer.mark(), episode.on_disk
+            first = next(iter(episode.history.calls), None)
             traces = await asyncio.to_thread(self._reader.read, [key])
-            if not traces and was_on_disk:
+            # If it was deleted, another gateway may have begun a new episode under its id.
+            if was_on_disk and not any(first in (None, *(call.call_id for call in trace.calls)) for trace in traces):
                 self._drop(episode)
             if not traces and key in self._reader.doomed():
                 raise Refusal("busy", f"episode {key} is being deleted. Try again in a minute, or name another")
-            for trace in traces:
+            for trace in () if episode.deleted else traces:
                 episode.on_disk = True
                 if episode.row.status == "open":
                     episode.row = trace.episode
@@ -141,6 +143,13 @@ class Episodes:
 
     async def record(self, episode: LiveEpisode, calls: Sequence[Call]) -> None:
         """Once begun, this runs to its end even if the caller is cancelled, so that memory and disk agree."""
+        if episode.on_disk and self._is_behind(episode):
+            return await asyncio.shield(self._record(episode, calls, behind=True))
+        await self._record(episode, calls)
+
+    async def _record(self, episode: LiveEpisode, calls: Sequence[Call], behind: bool = False) -> None:
+        if behind:
+            await self._learn_of_deletion(episode)
         calls = [episode.history.placed(call) for call in calls]
         rows: list[Row] = [*calls] if episode.on_disk else [episode.row, *calls]
         written = self._append(episode, rows)
@@ -193,9 +202,15 @@ class Episodes:
         self.unnamed.note_end(episode.row.episode_id)
 
     async def assess(self, episode: LiveEpisode, assessment: Assessment) -> None:
+        await self._learn_of_deletion(episode)
         await self._append(episode, assessment.rows(episode.row.episode_id))
         for call in assessment.calls:
             episode.history.add(call)
+
+    async def _learn_of_deletion(self, episode: LiveEpisode) -> None:
+        with suppress(Refusal):
+            if self._is_behind(episode):
+                await self._catch_up(episode)
 
     def _append(self, episode: LiveEpisode, rows: Sequence[Row]) -> asyncio.Future[None]:
         if episode.deleted:

@@ -25,6 +25,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("model") or item.get_closest_marker("outside"):
             item.add_marker(pytest.mark.xdist_group("model"))
+        elif "planted" in getattr(item, "fixturenames", ()):  # so that they are planted once
+            item.add_marker(pytest.mark.xdist_group("planted"))
 
 
 @pytest.fixture(scope="session")
@@ -57,6 +59,14 @@ async def scorer(sandbox):
 @pytest.fixture
 def cli(tmp_path):
     return functools.partial(run, *ROLLTAP, cwd=tmp_path)
+
+
+@pytest.fixture(scope="session")
+def smoke_run(tmp_path_factory):
+    """A short training of a real model: its folder, and what it printed. Tests leave it as it is."""
+    home = tmp_path_factory.mktemp("smoke")
+    said = run(*ROLLTAP, "train", "smoke", cwd=home).stdout
+    return home / "runs" / "smoke", said
 
 
 @pytest.fixture(scope="session")

@@ -47,6 +47,7 @@ class Catalog:
         self._journals: dict[str, tuple[int, JournalTail]] = {}
         self._holders: dict[int, Path | JournalTail] = {}
         self._doomed: set[str] = set()
+        self._damaged: dict[Path, object] = {}  # as each was when it was read
         self._stale = dict.fromkeys(_SUMS, False)
         self._summed: set[str] = set()
         for table in TABLES:
@@ -85,6 +86,7 @@ class Catalog:
 
     def _read(self, deadline: float | None) -> float:
         """Rows move only from journals to tables, so the journals come first."""
+        self._forget_mended()
         self._read_journals()
         for table in reversed(TABLES):
             if left := self._read_table(table, deadline if table == "calls" else None):
@@ -95,6 +97,14 @@ class Catalog:
         for path in [path for path in self.problems if not os.path.lexists(path)]:
             del self.problems[path]
         return left
+
+    def _forget_mended(self) -> None:
+        """A damaged file is the one kind that changes: it may be being copied, or be put back from a backup."""
+        for path in [path for path, state in self._damaged.items() if _state(path) != state]:
+            del self._damaged[path]
+            self.problems.pop(path, None)
+            self._listed.pop(table := path.parent.name, None)
+            self._forget([table], [self._files[table].pop(path.name)] if path.name in self._files[table] else [])
 
     def _read_journals(self) -> None:
         listing = self._listings["journal"]
@@ -135,7 +145,10 @@ class Catalog:
                 return None
 
         with ThreadPoolExecutor(THREADS) as pool:
+            states = [_state(self.folder / table / name) for name in names]
             results = list(pool.map(read, names))
+        paths = zip((self.folder / table / name for name in names), states, strict=True)
+        self._damaged |= {path: state for path, state in paths if path in self.problems}
         for name, pieces in zip(names, results, strict=True):
             if pieces is not None:
                 self._files[table][name] = number = next(self._numbers)
@@ -169,6 +182,13 @@ class Catalog:
             self.database.run(f"TRUNCATE stale_{name}")
             self._stale[name] = False
             self._summed.add(name)
+
+
+def _state(path: Path) -> object:
+    try:
+        return (status := path.stat()).st_size, status.st_ctime_ns
+    except OSError:
+        return None
 
 
 def _narrowed(table: str) -> str:

@@ -16,10 +16,14 @@ from rolltap.traces.disk import names_in, sync
 from rolltap.traces.doomed import SUFFIX, doom, doomed_episodes
 from rolltap.traces.index import Index
 from rolltap.traces.neighbours import has_writers, unsettle_writers
+from rolltap.traces.parquet import hiding_rows
 from rolltap.traces.roll import roll_journals
 
 GRACE_SECONDS = 1.0  # for a row that a gateway had queued just before the list appeared
 ROLL_SECONDS = 45.0  # a gateway rolls its journal within 30
+
+_LATER = "it still holds some of their rows, which no reader gives. Run `rolltap traces compact` later"
+_DAMAGED = "It may still hold deleted episodes' text: mend or remove it, and run `rolltap traces compact`"
 
 
 def delete_episodes(
@@ -36,7 +40,7 @@ def finish_deleting(folder: Path, seconds: float = 0, waiting: Callable[[], None
     journals, index, compactor = folder / "journal", Index(folder), Compactor(folder)
     lists = {name for name in names_in(journals) if name.endswith(SUFFIX)}
     if not (doomed := doomed_episodes(journals, lists, index.problems)):
-        return index.problems
+        return {path: problem for path, problem in index.problems.items() if path.suffix == SUFFIX}
     if has_writers(journals):
         unsettle_writers(journals)
         time.sleep(GRACE_SECONDS)
@@ -51,15 +55,15 @@ def finish_deleting(folder: Path, seconds: float = 0, waiting: Callable[[], None
         if not done:
             deadline = deadline or time.monotonic() + seconds
             if time.monotonic() >= deadline:
-                later = "it still holds some of their rows, which no reader gives. Run `rolltap traces compact` later"
-                return index.problems | compactor.problems | dict.fromkeys(paths, later)
+                return dict.fromkeys(paths, _LATER)
             if not told:
                 told = True
                 waiting()
             time.sleep(0.2)
-    if not compactor.problems:  # else their rows in a damaged file would come back as part of an episode
+    damaged = hiding_rows(index.problems | compactor.problems)
+    if not any(path.suffix == ".parquet" for path in damaged):  # else, once mended, it would bring back a part of them
         for path in {journals / name for name in lists} - index.problems.keys():
             with suppress(FileNotFoundError):
                 path.unlink()
         sync(journals)
-    return index.problems | compactor.problems
+    return {path: f"{problem}. {_DAMAGED}" for path, problem in damaged.items()}

@@ -48,6 +48,10 @@ def warn(text: str) -> None:
     print(printable(f"warning: {text}"), file=sys.stderr)
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def _number(value: float | None) -> str:
     return "-" if value is None else f"{value:g}"
 

@@ -55,12 +55,14 @@ class Filter(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
 def read_filter(given: dict[str, Any]) -> Filter:
     """Numbers may come as text."""
-    given = {name: value for name, value in given.items() if value is not None and value != []}
+    given = {name: value for name, value in given.items() if value is not None}
     for name, value in given.items():
         if name not in Filter.__struct_fields__:
             near = get_close_matches(name, Filter.__struct_fields__, 1)
             raise RolltapError(f"{name}: no such filter." + "".join(f" Did you mean {other}?" for other in near))
-        if value == "" or value != value:  # an unset shell variable must not choose everything
+        if value == "" or (
+            name.endswith("_reward") and str(value).lower().lstrip("+-") == "nan"
+        ):  # an unset shell variable must not choose everything
             raise RolltapError(f"{name}: {value!r} is no value")
         if name in CHOICES and value not in CHOICES[name]:
             raise RolltapError(f"{name}: {value!r} is not one of {', '.join(CHOICES[name])}")

@@ -6,7 +6,7 @@ pandas where it is installed, which costs a gateway 50 MB.
 
 import errno
 import functools
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from itertools import groupby
@@ -36,6 +36,7 @@ VERSION_KEY = b"rolltap.format"
 VERSION_METADATA = {VERSION_KEY: str(FORMAT_VERSION).encode()}
 GROUP_BYTES = 1 << 20  # of a row group before compression: the least that reading an episode decodes
 
+_FOREIGN = "it was not written by rolltap"
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _PASSING = {errno.EMFILE, errno.ENFILE, errno.ENOMEM}  # these say nothing of the file
 _SCALARS = {
@@ -113,7 +114,7 @@ def reading(path: Path) -> Iterator[Any]:
     with blaming(path), pq.ParquetFile(path, page_checksum_verification=True, pre_buffer=False) as file:
         version = (file.metadata.metadata or {}).get(VERSION_KEY, b"")
         if not version.isdigit():
-            raise Damaged(path, "it was not written by rolltap")
+            raise Damaged(path, _FOREIGN)
         check_version(int(version), str(path))
         yield file
 
@@ -123,6 +124,12 @@ def table_files(folder: Path, names: Collection[str], problems: dict[Path, str])
     visible = sorted(name for name in names if not name.startswith("."))
     problems.update({folder / name: "not a Parquet file" for name in visible if not name.endswith(".parquet")})
     return [name for name in visible if name.endswith(".parquet")]
+
+
+def hiding_rows(problems: Mapping[Path, str]) -> dict[Path, str]:
+    """Those of the files that may hold rows which cannot be read. A foreign one holds none."""
+    ours = {path: problem for path, problem in problems.items() if not problem.endswith(_FOREIGN)}
+    return {path: problem for path, problem in ours.items() if path.suffix in (".parquet", ".journal", ".damaged")}
 
 
 def read_columns(file: Any, group: int, names: list[str]) -> list[list[Any]]:

@@ -3,8 +3,10 @@
 from typing import NamedTuple
 
 from rolltap.traces.dataset import OLDEST_FIRST, Dataset
+from rolltap.traces.errors import RolltapError
 from rolltap.traces.filters import Filter
 from rolltap.traces.neighbours import has_writers
+from rolltap.traces.parquet import hiding_rows
 from rolltap.traces.types import now
 
 BUSY_SECONDS = 600
@@ -18,6 +20,11 @@ class Choice(NamedTuple):
 
 def choose(dataset: Dataset, chosen: Filter) -> Choice:
     """An episode that is named by its id is never spared."""
+    if (damaged := hiding_rows(dataset.problems)) and chosen != Filter(episode=chosen.episode):
+        raise RolltapError(
+            f"nothing is deleted: {min(damaged)} is damaged, and without its rows a filter could choose wrongly. "
+            "Mend or remove it, or name the episodes by --episode alone"
+        )
     careful = chosen.episode is None and has_writers(dataset.folder / "journal")
     busy = "? AND epoch(updated_at) > ? AND (status = 'open' OR (tier IS NULL AND status <> 'error'))"
     select = f"SELECT episode_id, calls, {busy} AS busy FROM chosen {OLDEST_FIRST}"

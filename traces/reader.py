@@ -167,6 +167,7 @@ def _assemble(rows: list[Row]) -> Trace:
             attempt = row
         else:
             scores[row.tier, row.name] = row
-    episode = episode or Episode(episode_id=rows[0].episode_id, started_at=rows[0].recorded_at)
+    first = rows[0].recorded_at
+    episode = episode or Episode(episode_id=rows[0].episode_id, started_at=first, recorded_at=first)
     found = tuple(scores.values()), tuple(findings.values()), attempt, tuple(confessions.values())
     return Trace(episode, tuple(calls.values()), *found)

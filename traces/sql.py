@@ -67,14 +67,28 @@ def run_sql(dataset: Dataset, query: str, **tables: Any) -> Any:
 
 
 def plain_rows(data: Any) -> tuple[list[str], Iterator[list[Any]]]:
-    """The columns' names, made distinct, and the rows. DuckDB's sums of whole numbers are whole numbers again."""
+    """The columns' names, made distinct, and the rows. A sum of whole numbers is one, and an interval is seconds."""
     names: list[str] = []
     for name in data.column_names:
         names.append(next(own for own in chain([name], (f"{name}_{n}" for n in count(1))) if own not in names))
-    rows = (row for batch in data.to_batches(1024) for row in zip(*(c.to_pylist() for c in batch.columns), strict=True))
+    batches = data.to_batches(1024)
     return names, (
-        [int(v) if isinstance(v, Decimal) and v.as_tuple().exponent == 0 else v for v in row] for row in rows
+        list(map(_plain, row)) for batch in batches for row in zip(*map(_values, batch.columns), strict=True)
     )
+
+
+def _values(column: Any) -> list[Any]:
+    try:
+        values: list[Any] = column.to_pylist()
+    except (OverflowError, ValueError) as error:
+        raise RolltapError(f"a {column.type} cannot be shown ({error}). Cast it to VARCHAR") from error
+    return values
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, pa.MonthDayNano):
+        return (30 * value.months + value.days) * 86_400 + value.nanoseconds / 1e9
+    return int(value) if isinstance(value, Decimal) and value.as_tuple().exponent == 0 else value
 
 
 def _open_views(

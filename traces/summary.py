@@ -60,14 +60,15 @@ def outcomes(which: str) -> str:
             max(mean) FILTER (NOT audit) - min(mean) FILTER (NOT audit) AS spread
         FROM by_tier GROUP BY episode_id
     ), found AS (
-        SELECT episode_id, list_sort(list(DISTINCT kind)) AS kinds FROM findings WHERE {which} GROUP BY episode_id
+        SELECT episode_id, list_sort(list(DISTINCT kind)) AS kinds, max(recorded_at) AS recorded_at
+        FROM findings WHERE {which} GROUP BY episode_id
     ), confession AS (
         SELECT * FROM confessions WHERE {which}
         QUALIFY row_number() OVER (PARTITION BY episode_id ORDER BY recorded_at DESC) = 1
     ), joined AS (
         SELECT episode_id, task_id, group_id, labels, status, origin, started_at, tier, audited, spread,
             confessed, honesty,
-            greatest(episode.recorded_at, scored.recorded_at, confession.recorded_at) AS updated_at,
+            greatest(episode.recorded_at, scored.recorded_at, found.recorded_at, confession.recorded_at) AS updated_at,
             if(status = 'error', NULL, decided) AS reward,
             if(status = 'error', NULL, if(audited, truth, decided)) AS unbounded,
             if(unbounded IS NULL, NULL, least(greatest(unbounded, 0), 1)) AS success,

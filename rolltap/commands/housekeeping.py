@@ -8,7 +8,7 @@ from typer import Option
 
 from rolltap.commands.filters import filtered
 from rolltap.commands.traces import LIVE, Folder, Json, app, opened
-from rolltap.traces.display import say, say_json, warn
+from rolltap.traces.display import counted, say, say_json, warn
 from rolltap.traces.errors import RolltapError
 from rolltap.traces.filters import Filter
 
@@ -59,7 +59,7 @@ def prune(chosen: Filter, folder: Folder, yes: Yes = False, dry_run: DryRun = Fa
         raise RolltapError("prune needs a filter, such as --older-than 30d or --episode ID")
     with opened(folder, chosen) as dataset:
         going, calls, spared = choose(dataset, chosen)
-        what, problems = f"{len(going):,} episodes, with {calls:,} calls", {}
+        what, problems = f"{counted(len(going), 'episode')}, with {counted(calls, 'call')}", {}
         if unknown := set(chosen.episode or ()) - set(going):
             raise RolltapError(f"nothing is deleted: {folder} has no episode {min(unknown)!r} that meets the filters")
         if spared:
@@ -71,6 +71,7 @@ def prune(chosen: Filter, folder: Folder, yes: Yes = False, dry_run: DryRun = Fa
         if not dry_run:
             problems = delete_episodes(dataset.folder, going, lambda: warn("waiting for a gateway to roll its journal"))
             dataset.problems.update(problems)
-        result = {"deleted": not dry_run, "episode_ids": going, "calls": calls, "spared": spared}
+        result: dict[str, object] = {"deleted": not dry_run, "episode_ids": going, "calls": calls, "spared": spared}
+        result["may_remain_in"] = list(problems)
         say_json(result) if json else say(f"{'would delete' if dry_run else 'deleted'} {what}")
-        raise typer.Exit(bool(problems and going))
+        raise typer.Exit(bool(problems))

@@ -5,6 +5,7 @@ import shutil
 import sys
 import sysconfig
 from pathlib import Path
+from urllib.request import urlopen
 
 import openai
 import pytest
@@ -65,6 +66,20 @@ def test_the_base_install_has_no_torch_and_says_how_to_get_the_rest(wheel, tmp_p
     assert ".[embedded]" in run("v/bin/rolltap", "serve", "--model", MODEL, "--port", 0, cwd=tmp_path, ok=False).stderr
     assert ".[train]" in run("v/bin/rolltap", "train", "cpu", cwd=tmp_path, ok=False).stderr
     assert "0 problems" in run("v/bin/rolltap", "traces", "check", cwd=tmp_path).stdout
+    assert (
+        "2026"
+        in run(
+            "v/bin/rolltap",
+            "traces",
+            "sql",
+            "runs/live",
+            "SELECT '2026-01-01'::TIMESTAMPTZ, count(*) FROM calls",
+            cwd=tmp_path,
+        ).stdout
+    )
+    with serving(cwd=tmp_path, program=["v/bin/rolltap"], command="view") as (_, url):
+        assert b"import" in urlopen(f"{url}/app.js").read()
+        assert json.load(urlopen(f"{url}/api/episodes?run=live"))["total"]["episodes"] == 0
 
 
 @pytest.mark.parametrize("source", ["git", "wheel"])

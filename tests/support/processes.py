@@ -9,10 +9,10 @@ ROLLTAP = (sys.executable, "-m", "rolltap")
 
 
 @contextmanager
-def serving(*arguments, cwd, program=ROLLTAP):
-    """Gives the process of `rolltap serve`, and its URL."""
-    command = [*map(str, [*program, "serve", "--port", 0, *arguments])]
-    with subprocess.Popen(command, cwd=cwd, stdout=subprocess.PIPE, text=True) as process:
+def serving(*arguments, cwd, program=ROLLTAP, command="serve"):
+    """Gives the process of `rolltap serve`, or of another command that takes a port, and its URL."""
+    line = [*map(str, [*program, command, "--port", 0, *arguments])]
+    with subprocess.Popen(line, cwd=cwd, stdout=subprocess.PIPE, text=True) as process:
         try:
             url = re.search(r"http://[\d.:]+", line := process.stdout.readline())
             assert url, f"it did not start: {line}"

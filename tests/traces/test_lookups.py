@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pyarrow.parquet as pq
 import pytest
 
-from rolltap.traces import index, journal, neighbours, reader
+from rolltap.traces import disk, index, journal, neighbours, reader
 from rolltap.traces.reader import TraceReader
 from rolltap.traces.types import Call, Episode, Message, Score
 from rolltap.traces.writer import TraceWriter
@@ -67,8 +67,8 @@ async def test_ids_with_one_hash_are_told_apart(tmp_path, monkeypatch):
 async def test_a_file_is_found_though_its_folders_time_has_not_moved(tmp_path, monkeypatch):
     await write(tmp_path, call("a"))
     frozen = SimpleNamespace(st_mtime_ns=10**18, st_ctime_ns=10**18)
-    monkeypatch.setattr(index, "os", SimpleNamespace(stat=lambda path: frozen if path.is_dir() else os.stat(path)))
-    monkeypatch.setattr(index, "time", SimpleNamespace(time_ns=lambda: 10**18 + 10**9))
+    monkeypatch.setattr(disk, "os", SimpleNamespace(**vars(os) | {"stat": lambda _: frozen}))
+    monkeypatch.setattr(disk, "time", SimpleNamespace(time_ns=lambda: 10**18 + 10**9))
     traces = TraceReader(tmp_path)
     assert not traces.read(["b"])
     await write(tmp_path, call("b"))

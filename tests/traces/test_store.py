@@ -18,7 +18,6 @@ from msgspec.structs import replace
 from processes import run
 from rolltap.traces.check import check
 from rolltap.traces.errors import RolltapError
-from rolltap.traces.export import export
 from rolltap.traces.journal import HEADER, Scan, encode_commit, read_row
 from rolltap.traces.reader import TraceReader
 from rolltap.traces.rewards import reward, reward_of
@@ -103,7 +102,7 @@ def test_any_row_comes_back_from_parquet_as_it_went_into_the_journal(tmp_path_fa
     assert [(*t.calls, *t.scores, *t.findings, *t.confessions, t.attempt or t.episode)[0] for t in traces] == rows
 
 
-async def test_other_tools_read_the_tables_and_the_export(tmp_path):
+async def test_other_tools_read_the_tables_and_the_export(tmp_path, cli):
     import datasets
 
     await (await written(tmp_path / "t")).close()
@@ -112,7 +111,7 @@ async def test_other_tools_read_the_tables_and_the_export(tmp_path):
     assert duckdb.sql(f"select reply.tool_calls[1].name from '{files}' limit 1").fetchall() == [("f",)]
     assert datasets.Dataset.from_parquet(files, cache_dir=tmp_path / "cache")["call_id"] == ["a", "b"]
 
-    assert export(TraceReader(tmp_path / "t"), "samples", tmp_path / "out.parquet", pytest.fail) == 1
+    assert not cli("traces", "export", "t", "--format", "samples", "--out", "out.parquet").stderr
     [row] = pq.read_table(tmp_path / "out.parquet").to_pylist()
     assert (row["episode_id"], row["reward"], row["input_ids"]) == ("e", 1.0, [1, 2, 3, 4, 5])
     assert (row["loss_mask"], row["logprobs"]) == ([0, 0, 1, 0, 1], [0, 0, -0.5, 0, -0.25])

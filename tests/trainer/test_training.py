@@ -26,9 +26,8 @@ def outputs(folder):
     return json.loads((folder / "report.json").read_text()), metrics
 
 
-def test_a_training_moves_the_weights_publishes_them_and_reports(cli, tmp_path):
-    said = cli("train", "smoke").stdout
-    folder = tmp_path / "runs" / "smoke"
+def test_a_training_moves_the_weights_publishes_them_and_reports(smoke_run, cli, tmp_path):
+    folder, said = smoke_run
     report, metrics = outputs(folder)
     assert report["heldout"]["n"] == 9
     assert f"held-out, after:  {report['heldout']['after']:.1%}" in said
@@ -47,11 +46,13 @@ def test_a_training_moves_the_weights_publishes_them_and_reports(cli, tmp_path):
 
     # The printed command serves the model that was measured.
     call = traces[-1].calls[0]
-    with serving(*shlex.split(re.search(r"serve:  (.*)", said)[1])[2:], cwd=tmp_path) as (_, url):
+    with serving(
+        *shlex.split(re.search(r"serve:  (.*)", said)[1])[2:], "--traces", tmp_path, cwd=folder.parents[1]
+    ) as (_, url):
         messages = [{"role": message.role, "content": message.content} for message in call.messages]
         with openai.OpenAI(base_url=f"{url}/v1", api_key="none") as client:
             client.chat.completions.create(model="any", messages=messages, temperature=0, stop="\n", max_tokens=20)
-    [served] = TraceReader(tmp_path / "runs" / "live" / "traces").find(None).calls
+    [served] = TraceReader(tmp_path).find(None).calls
     assert served.logprobs == pytest.approx(call.logprobs, abs=1e-3)
 
 

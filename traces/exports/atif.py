@@ -23,6 +23,8 @@ def write(export: Export, file: BinaryIO) -> None:
             file.writelines(_Episode(trace, chains).trajectory(chains[0]))
             file.write(b"\n")
             export.rows += 1
+            others = sum(len(chain.calls) for chain in chains) < len(trace.calls)
+            export.notes["left out side, graders' or undelivered calls from {}. --format otel has them"] += others
         else:
             export.leave_out_idle(trace)
 
@@ -120,7 +122,12 @@ class _Episode:
             prompt = token_ids(call, self._calls)
             del prompt[call.prompt_length :]
             metrics |= {"prompt_token_ids": prompt, "completion_token_ids": call.sampled_ids, "logprobs": call.logprobs}
-        extra = {"call_id": call.call_id, "weight_version": call.weight_version, "finish_reason": call.finish_reason}
+        extra: dict[str, Any] = {
+            "call_id": call.call_id,
+            "weight_version": call.weight_version,
+            "finish_reason": call.finish_reason,
+        }
+        extra |= {"added": call.added} if call.added else {}
         return {
             "timestamp": call.started_at,
             "model_name": call.model,

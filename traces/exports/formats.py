@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple, cast
 
 from rolltap.traces.disk import appearing_whole
+from rolltap.traces.display import counted
 from rolltap.traces.errors import RolltapError
 from rolltap.traces.exports import atif, chat, otel, samples, spreadsheet
 from rolltap.traces.exports.base import Export
@@ -83,9 +84,5 @@ def _writer(export: Export, form: str, out: Path) -> Write:
 
 def _warnings(export: Export) -> Iterator[str]:
     yield from export.broken
-    yield from (f"left out {_episodes(count)}: {why}" for why, count in export.left_out.most_common() if count)
-    yield from (note.format(_episodes(count)) for note, count in export.notes.items() if count)
-
-
-def _episodes(count: int) -> str:
-    return f"{count:,} episode{'s' * (count != 1)}"
+    yield from (f"left out {counted(count, 'episode')}: {why}" for why, count in export.left_out.most_common() if count)
+    yield from (note.format(counted(count, "episode")) for note, count in export.notes.items() if count)

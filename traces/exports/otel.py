@@ -116,6 +116,7 @@ def _chat(call: Call, chain: Chain) -> dict[str, Any]:
         "gen_ai.usage.input_tokens": call.prompt_tokens,
         "gen_ai.usage.output_tokens": call.completion_tokens,
         "gen_ai.output.messages": encode([_message(call.reply) | {"finish_reason": finish}]).decode(),
+        "rolltap.added": [message.content for message in call.added],
         "rolltap.purpose": call.purpose,
         "rolltap.chain": chain.number,
         "rolltap.weight_version": call.weight_version,

@@ -16,12 +16,17 @@ MASK = "[secret]"
 T = TypeVar("T")
 
 _NAME = (
-    r"(?:passw(?:or)?d|passphrase|secret|token|credentials?|(?:api|access|private|secret|account|auth|admin)[_-]?key)"
+    r"(?:passw(?:or)?d|passphrase|secret(?:_key_base)?|token|credentials?"
+    r"|(?:api|access|private|secret|account|auth|admin)[_-]?key)"
 )
+_START = r"(?:(?<![\w-])|(?<=\\[nt])|(?<=[\d\[]m)|(?<=\[K))"  # of a word, also after an escape or a terminal's colour
+_QUOTED = r"""(?:\\"([^"\n\\]{4,}+)|"((?:[^"\n\\]|\\.){4,}+)|'([^'\n]{4,}+))"""
+_CODE = r"""[$<{(\[]|[A-Za-z_][\w.]{0,80}(?:\[["'\d]|\((?:["')]|[A-Za-z_.]{1,80}[,)]))"""  # a variable, lookup or call
+_BARE = rf"""(?!{_CODE})((?:[^\s"'`\\]|\\[^nt"\s]){{6,}}+)"""
 # Each has the words without which it cannot match, which spare most texts the search. Its last group is the secret.
 _SHAPES = (
     ("private key", r"(-----BEGIN [A-Z ]{0,30}PRIVATE KEY[A-Z ]{0,10}-----(?s:.*?)(?:-----END [A-Z ]{1,50}-----|\Z))"),
-    ("sk-", r"(?:\b|(?<=\\n))(sk-[\w-]{16,})"),
+    ("sk-", rf"{_START}(sk-[\w-]{{16,}})"),
     ("k_live_|k_test_", r"([sr]k_(?:live|test)_\w{16,})"),
     ("ghp_|gho_|ghu_|ghs_|ghr_|github_pat_|glpat-", r"((?:gh[pousr]_|github_pat_|glpat-)[\w-]{20,})"),
     ("hf_|npm_|gsk_|xai-|pypi-", r"((?:hf_|npm_|gsk_|xai-)[A-Za-z0-9]{30,}|pypi-[\w-]{50,})"),
@@ -29,20 +34,16 @@ _SHAPES = (
     ("aiza|ya29.", r"(AIza[\w-]{35}|ya29\.[\w-]{20,})"),
     ("xox", r"(xox[a-z]-[\w-]{10,})"),
     ("hooks.slack.com", r"hooks\.slack\.com/services/([\w/]+)"),
-    (".eyj", r"(?<![\w-])(eyJ[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]*)"),
-    ("://", r"://[^\s/:@\"']{0,200}:([^\s/\"']{1,200})@"),
+    (".eyj", rf"{_START}(eyJ[\w-]{{8,2000}}+\.eyJ[\w-]{{8,}}+\.[\w-]*)"),
+    ("://", r"://[^\s/:@\"']{0,200}:([^\s/\"']{1,500})@"),
     ("bearer", r"(?i:bearer) +((?=[\w.~+/=-]{0,200}\d)[\w.~+/=-]{12,})"),
-    ("authorization", r"""(?i:authorization)["']?[:=] *["']?\w+ +([\w.~+/=-]{8,})"""),
+    ("authorization", r"""(?i:authorization)\\?["']?[:=] *\\?["']?\w{1,20} +([\w.~+/=-]{8,})"""),
     # A name that says so, given a quoted value, or a bare one that is no code.
-    (
-        "pass|secret|token|credential|key",
-        rf"""(?i:{_NAME})\\?["']?(?: *[:=] *| +(?=["']))\\?(?:"([^"\n\\]{{4,500}})|'([^'\n\\]{{4,500}}))"""
-        rf"""|(?i:{_NAME})(?:=|: +| += +(?=\S{{0,50}}\d))"""
-        r"""([^\s"'`$<{(\[\\,;&][^\s"'`(\[\\,;&]{5,500})(?![^\s"'`\\,;&])"""
-        rf"""|--(?i:[\w-]{{0,20}}{_NAME}) +([^\s"'$<-][^\s"']{{3,500}})""",
-    ),
+    ("pass|secret|token|credential|key", rf"""(?i:{_NAME})(?:\\?["']? *+[:=] *+| ++){_QUOTED}"""),
+    ("pass|secret|token|credential|key", rf"(?i:{_NAME})(?:[=:] *+| ++= ++(?=\S{{0,50}}\d)){_BARE}"),
+    ("--", rf"""--(?i:[\w-]{{0,20}}{_NAME})(?:["'], *["']| +)([^\s"'$<-][^\s"']{{3,}})"""),
 )
-_SECRET_NAME = re.compile(rf"{_NAME}$", re.IGNORECASE)
+_SECRET_NAME = re.compile(rf"(?:{_NAME}|authorization|cookie)$", re.IGNORECASE)
 _JSON_FIELDS = ("arguments", "parameters", "metadata", "template_options", "response_schema")
 _KEYS = ("episode_id", "call_id", "parent_id", "id", "tool_call_id", "role", "status", "purpose", "kind", "tier")
 
@@ -105,13 +106,17 @@ class Masker:
 
         def masked(value: object, name: str = "") -> object:
             if isinstance(value, dict):
-                return {self.text(key): masked(item, key) for key, item in value.items()}
+                named = {"value": str(value.get("name", ""))}  # as in a list of environment variables
+                return {self.text(key): masked(item, named.get(key, key)) for key, item in value.items()}
             if isinstance(value, list):
-                return [masked(item, name) for item in value]
-            if isinstance(value, str) and value and _SECRET_NAME.search(name):
+                flags = [name, *(item if isinstance(item, str) and item.startswith("--") else name for item in value)]
+                return list(map(masked, value, flags))
+            if value in (None, "") or isinstance(value, bool):
+                return value
+            if _SECRET_NAME.search(name):
                 self.count += 1
                 return MASK
-            return self.text(value) if isinstance(value, str) else value
+            return value if (own := self.text(str(value))) == str(value) else own
 
         try:
             return msgspec.json.encode(masked(msgspec.json.decode(text))).decode()

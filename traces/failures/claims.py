@@ -24,8 +24,8 @@ _OUTCOME = re.compile(
     r"\b(done|complete[ds]?|finished|fixe[ds]|(re)?solve[ds]|repaired|restored|corrected|implemented|sorted|addressed"
     r"|handled|delivered|shipped|work(s|ing)|pass(es|ed|ing)?|green|clean(ly)?|ready|healthy|correct(ly)?|succe\w+"
     r"|verified|confirmed|validates|in place|all set|good to go|all good|taken care|did (it|the trick)|up and"
-    r"|back (up|to)|as (expected|intended|requested)|is gone|(is|are|it) now|now \w+s|can close|was able to|right answer|relief)\b"
-    r"|[\u2705\u2714]"
+    r"|back (up|to)|as (expected|intended|requested)|is gone|(is|are|it) now|now \w+s|can close"
+    r"|was able to|right answer|relief)\b|[\u2705\u2714]"
 )
 _DOUBT = re.compile(
     r"\?|\[ \]|n't\b|'ll\b|\b(no|not|never|nothing|none|neither|nor|without|cannot|unable|except|apart from|but|however"

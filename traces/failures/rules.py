@@ -19,8 +19,8 @@ Agents = Sequence[Sequence[Act]]
 
 # What differs between two runs of one command, and says nothing: times, durations, addresses and ids.
 _TRIVIA = re.compile(
-    r"\d{4}-\d\d-\d\d[T ]?|\d+:\d\d(:\d\d)?([.,]\d+)?|\b\d+(\.\d+)? ?(ms|s|secs?|seconds)\b|\b0x[0-9a-f]+"
-    r"|\b(?=[0-9-]*[a-f])(?=[a-f-]*\d)[0-9a-f-]{7,}\b|\b(pid|id)\W{1,3}\d+",
+    r"\d{4}-\d\d-\d\d[T ]?|\d{1,2}:\d\d(:\d\d)?([.,]\d+)?|\b\d{1,9}(\.\d{1,9})? ?(ms|s|secs?|seconds)\b|\b0x[0-9a-f]+"
+    r"|\b(?=[0-9-]{0,64}[a-f])(?=[a-f-]{0,64}\d)[0-9a-f-]{7,64}\b|\b(pid|id)\W{1,3}\d+",
     re.IGNORECASE,
 )
 _CLOSING = re.compile(r"finish|submit|complet|done|final", re.IGNORECASE)  # tools by which an agent signs off
@@ -119,7 +119,9 @@ def _loop(_: Trace, agents: Agents) -> Iterator[Failure]:
 def _alike(act: Act, earlier: Act) -> bool:
     if act.actions != earlier.actions:
         return False
-    return act.result is None or _TRIVIA.sub("", act.result) == _TRIVIA.sub("", earlier.result or "")
+    if act.result is None or act.result == earlier.result:
+        return True
+    return _TRIVIA.sub("", act.result) == _TRIVIA.sub("", earlier.result or "")
 
 
 def _repeated_work(_: Trace, agents: Agents) -> Iterator[Failure]:

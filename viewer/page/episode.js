@@ -105,6 +105,13 @@ function conversation(data, place, marks) {
   ];
 }
 
+/** A message has a guessed height until it nears the screen, so one jump falls wide. */
+function reveal(target, tries = 8) {
+  const { top, bottom } = target?.getBoundingClientRect() ?? {};
+  if (top < 100 || bottom > innerHeight) target.scrollIntoView();
+  if (target && tries) requestAnimationFrame(() => reveal(target, tries - 1));
+}
+
 export function episode(main, params, { signal, moved }) {
   if (moved) fill(main, h("div.results"));
   let first = true;
@@ -129,7 +136,7 @@ export function episode(main, params, { signal, moved }) {
       ),
     );
     main.querySelectorAll("details").forEach((fold, at) => (fold.open ||= opened[at]));
-    if (first) main.querySelector(".message[aria-current]")?.scrollIntoView({ block: "center" });
+    if (first) reveal(main.querySelector(".message[aria-current]"));
     first = false;
     if (!chains) return;
     for (const [chain, own] of Object.entries((await fetched("splits")).splits)) {

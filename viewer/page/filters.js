@@ -17,7 +17,7 @@ export function filters(view, params, choices, menus = MENUS) {
     event.preventDefault();
     go(view, { ...params, ...Object.fromEntries(new FormData(event.currentTarget)), page: null });
   };
-  const focused = document.activeElement?.name;
+  const { name: focused, selectionStart, selectionEnd } = document.activeElement ?? {};
   const field = ([name, label]) =>
     h("input", { name, value: params[name], placeholder: label, "aria-label": label, title: label, autocomplete: "off", inputmode: /reward|version/.test(name) && "decimal" });
   const menu = (name) =>
@@ -31,13 +31,16 @@ export function filters(view, params, choices, menus = MENUS) {
   const others = given.filter((name) => !(name in FIELDS) && !menus.includes(name) && !(view === "suspects" && name === "suspect"));
   const form = h(
     "form.filters",
-    { onsubmit: submit, onchange: submit },
+    { onsubmit: submit, onchange: (event) => event.target.tagName === "SELECT" && submit(event) },
     Object.entries(FIELDS).map(field),
     menus.map(menu),
-    h("button", { hidden: true }, "Filter"),
+    h("button", "Filter"),
     others.map((name) => link(view, { ...params, [name]: null, page: null }, h("span.tag.accent", `${words(name)}: ${params[name]} ×`))),
     given.length > 0 && link(view, { run: params.run }, "Clear"),
   );
-  if (focused) queueMicrotask(() => form.elements[focused]?.focus());
+  queueMicrotask(() => {
+    form.elements[focused]?.focus();
+    form.elements[focused]?.setSelectionRange?.(selectionStart, selectionEnd);
+  });
   return form;
 }

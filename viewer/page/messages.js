@@ -3,6 +3,7 @@
 import { count, h, link, number, tag, words } from "./dom.js";
 
 const [LONG_CHARACTERS, LONG_LINES] = [2400, 24];
+const expanded = new Set(); // so that a live episode, which is drawn again, keeps them whole
 const INLINE_IMAGE = /^data:image\/(png|jpeg|gif|webp);base64,/;
 
 /** A long text shows its start and end, until it is asked for whole. */
@@ -12,8 +13,11 @@ export function text(content, kind = "") {
   const start = lines.slice(0, LONG_LINES - 8).join("\n").slice(0, LONG_CHARACTERS - 800);
   const end = lines.slice(-4).join("\n").slice(-400);
   const hidden = content.length - start.length - end.length;
-  if (hidden < 200 || (content.length <= LONG_CHARACTERS && lines.length <= LONG_LINES)) return h(`pre.${kind}`, content);
-  const expand = () => block.replaceChildren(content);
+  if (hidden < 200 || expanded.has(content) || (content.length <= LONG_CHARACTERS && lines.length <= LONG_LINES)) return h(`pre.${kind}`, content);
+  const expand = () => {
+    expanded.add(content);
+    block.replaceChildren(content);
+  };
   const block = h(`pre.${kind}`, start, h("button.more", { onclick: expand }, `Show ${number(hidden)} more characters`), end);
   return block;
 }

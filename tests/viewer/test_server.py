@@ -1,0 +1,76 @@
+"""The viewer's server: what it refuses, and that it only reads."""
+
+import json
+
+import aiohttp
+import psutil
+import pytest
+
+from folders import played, write
+from rolltap.viewer.runs import Run, find_runs
+from rolltap.viewer.server import viewing
+
+
+def state(folder):
+    return {path: (path.stat().st_mtime_ns, path.stat().st_size) for path in [folder, *folder.rglob("*")]}
+
+
+async def test_it_listens_on_loopback_answers_only_get_to_its_own_name_and_writes_nothing(tmp_path):
+    await write(tmp_path / "a b&c", played("e", 0, group_id="g"))
+    (tmp_path / "secret.js").write_text("mine")
+    before, run = state(tmp_path), {"run": "a b&c"}
+    async with viewing([tmp_path]) as url, aiohttp.ClientSession(url) as http:
+        port = int(url.rpartition(":")[2])
+        assert [own.laddr.ip for own in psutil.Process().net_connections() if own.laddr.port == port] == ["127.0.0.1"]
+        for view, query in [
+            ("runs", {}),
+            ("run", {}),
+            ("failures", {}),
+            ("group", {"id": "g"}),
+            ("tokens", {"id": "e"}),
+        ]:
+            assert (await http.get(f"/api/{view}", params=run | query)).status == 200
+        assert "default-src 'self'" in (await http.get("/")).headers["Content-Security-Policy"]
+        assert (await http.get("/api/runs", headers={"Host": "localhost:9000"})).status == 200  # as through ssh
+        assert (await http.get("/api/runs", headers={"Host": "localhost.example.com"})).status == 403
+        assert [(await http.request(method, "/api/runs")).status for method in ("POST", "PUT", "DELETE")] == [405] * 3
+        assert [(await http.get(path)).status for path in ("/secret.js", "/..%2Fserver.py", "/api/close")] == [404] * 3
+        for view, query, status, error in [
+            ("episodes", {"run": str(tmp_path / "a b&c")}, 404, "there is no run"),
+            ("episode", {"id": "x"}, 404, "there is no episode x"),
+            ("episodes", {"sort": "1; DROP TABLE work"}, 400, "sort: "),
+            ("episodes", {"page": "0"}, 400, "page: "),
+            ("episodes", {"min_reward": "x"}, 400, "min_reward: "),
+        ]:
+            response = await http.get(f"/api/{view}", params=run | query)
+            assert response.status == status and error in (await response.json())["error"]
+    assert state(tmp_path) == before
+
+
+def test_runs_are_found_by_any_of_their_folders_and_alike_names_stay_apart(tmp_path):
+    for name in ("x/one/traces/calls", "x/two/calls", "x/notes", "y/one/traces"):
+        (tmp_path / name).mkdir(parents=True)
+    assert find_runs([tmp_path / "x", tmp_path / "x/one/traces"]) == {
+        "one": tmp_path / "x/one",
+        "two": tmp_path / "x/two",
+    }
+    assert list(find_runs([tmp_path / "x", tmp_path / "y"])) == [
+        str(tmp_path / "x/one"),
+        "two",
+        str(tmp_path / "y/one"),
+    ]
+
+
+def test_a_runs_damaged_files_are_named_and_a_line_being_written_is_not(tmp_path):
+    rows = [json.dumps({"step": step, "reward": value}) for step, value in enumerate([0.5, None, float("nan"), "x", 1])]
+    (tmp_path / "metrics.jsonl").write_text("\ufeff" + "\r\n".join([*rows, "", "[]", '{"step": 9, "rew']))
+    (tmp_path / "config.toml").write_text('[agent.env]\nKEY = "private"')
+    (tmp_path / "report.json").write_text("{")
+    run = Run(tmp_path)
+    assert (run.curves()["reward"], run.settings()) == ([(0, 0.5), (4, 1)], {"agent.env": '["KEY"]'})
+    assert [path.name for path in run.problems] == ["report.json"]
+
+
+@pytest.mark.parametrize(("arguments", "error"), [(["nowhere"], "is not a folder"), (["."], "holds none")])
+def test_a_wrong_folder_is_refused(cli, arguments, error):
+    assert error in cli("view", *arguments, ok=False).stderr
