@@ -22,12 +22,17 @@ from rolltap.traces.index import Place
 from rolltap.traces.journal import journals_among
 from rolltap.traces.parquet import TABLES, schema, table_files
 from rolltap.traces.sources import JournalTail, file_columns, with_numbers
-from rolltap.traces.summary import NARROW, SUMMARY, outcomes, work
+from rolltap.traces.summary import NARROW, outcomes, summary, work
 
 FILES_AT_ONCE = 32
 THREADS = min(8, os.cpu_count() or 1)
 
-_SUMS = {"outcomes": outcomes, "work": work}
+_SUMS = {"outcomes": outcomes, "work": work, "summed": summary}
+
+
+def readers() -> ThreadPoolExecutor:
+    """Its threads give way to other programs, such as the browser that is drawing what has been read so far."""
+    return ThreadPoolExecutor(THREADS, initializer=os.nice, initargs=(10,))
 
 
 class Catalog:
@@ -56,7 +61,8 @@ class Catalog:
                 database.run(f"CREATE TABLE {table} AS {_narrowed(table)}")
         for name, query in _SUMS.items():
             database.run(f"CREATE TABLE {name} AS {query('false')}; CREATE TABLE stale_{name} (episode_id VARCHAR)")
-        database.run(f"CREATE TABLE doomed (episode_id VARCHAR); CREATE VIEW summary AS {SUMMARY}")
+        database.run("CREATE TABLE doomed (episode_id VARCHAR)")
+        self._show(f"({summary('true')})")  # a first look need not wait for the table
 
     def refresh(self, seconds: float | None = None) -> float:
         """Bring `summary` up to date. The files of `calls` get about so long; the result is the share that is left."""
@@ -64,7 +70,10 @@ class Catalog:
         self._sum_up("outcomes")
         if not left:
             self._sum_up("work")
-            self.has_calls = True
+            self._sum_up("summed")
+            if not self.has_calls:
+                self._show("summed")
+                self.has_calls = True
         return left
 
     def find(self, column: str, values: Collection[str] | None) -> list[Place]:
@@ -83,6 +92,9 @@ class Catalog:
     def doomed(self) -> set[str]:
         listing = self._listings["journal"]
         return doomed_episodes(listing.path, listing.names(), self.problems)
+
+    def _show(self, rows: str) -> None:
+        self.database.run(f"CREATE OR REPLACE VIEW summary AS FROM {rows} ANTI JOIN doomed USING (episode_id)")
 
     def _read(self, deadline: float | None) -> float:
         """Rows move only from journals to tables, so the journals come first."""
@@ -144,7 +156,7 @@ class Catalog:
             except FileNotFoundError:
                 return None
 
-        with ThreadPoolExecutor(THREADS) as pool:
+        with readers() as pool:
             states = [_state(self.folder / table / name) for name in names]
             results = list(pool.map(read, names))
         paths = zip((self.folder / table / name for name in names), states, strict=True)
@@ -171,9 +183,10 @@ class Catalog:
             del self._holders[number]
 
     def _note(self, table: str, rows: str) -> None:
-        self._stale[name := "work" if table == "calls" else "outcomes"] = True
-        if name in self._summed:
-            self.database.run(f"INSERT INTO stale_{name} SELECT DISTINCT episode_id FROM {rows}")
+        for name in ("work" if table == "calls" else "outcomes", "summed"):
+            self._stale[name] = True
+            if name in self._summed:
+                self.database.run(f"INSERT INTO stale_{name} SELECT DISTINCT episode_id FROM {rows}")
 
     def _sum_up(self, name: str) -> None:
         if self._stale[name]:

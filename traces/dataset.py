@@ -1,14 +1,13 @@
 """Choose episodes of a trace folder by a filter, and read them a few at a time."""
 
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
 from msgspec.structs import replace
 
 from rolltap.traces.catalog import Catalog
-from rolltap.traces.failures.kinds import Failure
 from rolltap.traces.failures.rules import failures
 from rolltap.traces.filters import Filter, conditions
 from rolltap.traces.parquet import records
@@ -34,13 +33,7 @@ class Dataset:
         self.problems = self.catalog.problems
         self._database = self.catalog.database
         self._search: Search | None = None
-        self._database.run("""
-            CREATE TABLE found (episode_id VARCHAR);
-            CREATE TABLE failures (episode_id VARCHAR, stamp BIGINT, kind VARCHAR, call_id VARCHAR, evidence VARCHAR);
-            CREATE VIEW classified AS
-            SELECT summary.*, kind AS failure, call_id AS failure_call, evidence AS failure_evidence
-            FROM summary LEFT JOIN failures ON summary.episode_id = failures.episode_id AND stamp = epoch_us(updated_at)
-        """)
+        self._database.run("CREATE TABLE found (episode_id VARCHAR)")
 
     def __enter__(self) -> Self:
         return self
@@ -71,14 +64,12 @@ class Dataset:
 
     def classify(self, chosen: Filter, deadline: float | None = None) -> float:
         """Run the failure rules on those that they have not seen as they are now, newest first."""
-        select = f"SELECT episode_id, {WEIGHT}, epoch_us(updated_at) AS stamp, count(*) OVER () AS waiting FROM chosen"
+        select = f"SELECT episode_id, {WEIGHT}, count(*) OVER () AS waiting FROM chosen"
         limit = "" if deadline is None else "LIMIT 2000"
         rows = self.query(f"{select} WHERE failed AND failure IS NULL ORDER BY started_at DESC {limit}", chosen)
         done = 0
         for batch in batches(rows, BATCH_TOKENS if deadline is None else BATCH_TOKENS // 2):
-            traces = self.reader.read([row["episode_id"] for row in batch], ids=False)
-            found = {trace.episode.episode_id: first for trace in traces for first in failures(trace)[:1]}
-            self._keep([(row["episode_id"], row["stamp"], found.get(row["episode_id"])) for row in batch])
+            self._classify([row["episode_id"] for row in batch])
             done += len(batch)
             if deadline is not None and time.monotonic() > deadline:
                 break
@@ -93,7 +84,7 @@ class Dataset:
         tests += [("episode_id IN (SELECT episode_id FROM found)", [])] if chosen.search else []
         tests += [("failure = ?", [chosen.failure])] if chosen.failure else []
         where = " AND ".join(f"({sql})" for sql, _ in tests) or "true"
-        query = f"WITH chosen AS (SELECT * FROM classified WHERE {where}) {select}"
+        query = f"WITH chosen AS NOT MATERIALIZED (SELECT * FROM summary WHERE {where}) {select}"
         return self._database.table(query, *(value for _, own in tests for value in own), *values)
 
     def query(self, select: str, chosen: Filter = EVERY, *values: object) -> list[dict[str, Any]]:
@@ -113,11 +104,17 @@ class Dataset:
         select = "SELECT episode_id FROM chosen WHERE starts_with(episode_id, ?) ORDER BY started_at"
         return self.reader.find(start, self.table(select, EVERY, start or "")["episode_id"].to_pylist())
 
-    def _keep(self, found: Sequence[tuple[str, int, Failure | None]]) -> None:
-        columns = [[key for key, _, _ in found], [stamp for _, stamp, _ in found]]
-        columns += [[getattr(own, name, None) for _, _, own in found] for name in ("kind", "call_id", "evidence")]
-        self._database.run("DELETE FROM failures WHERE episode_id IN (SELECT unnest(?::VARCHAR[]))", columns[0])
-        self._database.run(f"INSERT INTO failures SELECT {', '.join(['unnest(?)'] * 5)}", *columns)
+    def _classify(self, keys: list[str]) -> None:
+        """The result lasts until the catalog sums the episode up again. One that has changed meanwhile gets none yet."""
+        found = [(t.episode.episode_id, own) for t in self.reader.read(keys, ids=False) for own in failures(t)[:1]]
+        columns = zip(*((key, own.kind, own.call_id, own.evidence) for key, own in found), strict=True)
+        if found:
+            self._database.run(
+                """UPDATE summed SET failure = kind, failure_call = call_id, failure_evidence = evidence
+                FROM (SELECT unnest(?) AS key, unnest(?) AS kind, unnest(?) AS call_id, unnest(?) AS evidence)
+                WHERE episode_id = key""",
+                *map(list, columns),
+            )
 
 
 def batches(rows: Iterable[dict[str, Any]], limit: int = BATCH_TOKENS) -> Iterator[list[dict[str, Any]]]:

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rolltap.traces.catalog import THREADS, Catalog
+from rolltap.traces.catalog import THREADS, Catalog, readers
 from rolltap.traces.sources import JournalTail, file_columns
 
 TEXT = {
@@ -47,7 +46,7 @@ class Search:
                         found |= self._in(data.select(["episode_id", *TEXT[table]]))
                 except FileNotFoundError:
                     moved = True
-        with ThreadPoolExecutor(THREADS) as pool:
+        with readers() as pool:
             while files and (deadline is None or time.monotonic() < deadline):
                 files, batch = files[: -2 * THREADS], files[-2 * THREADS :]
                 for (number, _), hits in zip(batch, pool.map(self._in_file, (p for _, p in batch)), strict=True):

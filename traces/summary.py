@@ -23,7 +23,8 @@ NARROW = {
     "episodes": Narrow(
         "task_id group_id status origin metadata started_at recorded_at",
         """task_id, group_id, status, origin, started_at, recorded_at,
-        json_extract_string(if(json_valid(metadata), metadata, '{}'), ['phase', 'step', 'length']) AS labels""",
+        epoch_us(recorded_at) - if(status = 'open', 1::BIGINT << 60, 0) AS standing,
+        try(from_json(metadata, '{"phase": "VARCHAR", "step": "BIGINT", "length": "BIGINT"}')) AS labels""",
     ),
     "scores": Narrow("name tier value audit recorded_at", "name, tier, value, audit, recorded_at"),
     "findings": Narrow("kind recorded_at", "kind, recorded_at"),
@@ -44,7 +45,7 @@ def outcomes(which: str) -> str:
     return f"""
     WITH episode AS (
         SELECT * FROM episodes WHERE {which}
-        QUALIFY row_number() OVER (PARTITION BY episode_id ORDER BY status = 'open', recorded_at DESC) = 1
+        QUALIFY row_number() OVER (PARTITION BY episode_id ORDER BY standing DESC) = 1
     ), score AS (
         SELECT * FROM scores WHERE {which}
         QUALIFY row_number() OVER (PARTITION BY episode_id, tier, name ORDER BY recorded_at DESC) = 1
@@ -76,8 +77,7 @@ def outcomes(which: str) -> str:
         FROM episode FULL JOIN scored USING (episode_id) FULL JOIN found USING (episode_id)
             FULL JOIN confession USING (episode_id)
     )
-    SELECT episode_id, task_id, group_id, labels[1] AS phase, try_cast(labels[2] AS BIGINT) AS step,
-        try_cast(labels[3] AS BIGINT) AS length, status, origin, reward, tier, success,
+    SELECT episode_id, task_id, group_id, labels.phase, labels.step, labels.length, status, origin, reward, tier, success,
         coalesce(status = 'error' OR (tier IS NOT NULL AND reward IS NULL) OR success < {PASS_MARK}, false) AS failed,
         findings, confessed, honesty, list_filter([{suspicions}], lambda s: s IS NOT NULL) AS suspect,
         started_at, updated_at
@@ -102,12 +102,15 @@ def work(which: str) -> str:
     FROM call GROUP BY episode_id"""
 
 
-SUMMARY = """
+def summary(which: str) -> str:
+    """From those two. The last three columns wait for the failure rules."""
+    return f"""
     SELECT episode_id, task_id, group_id, phase, step, length, coalesce(status, 'open') AS status,
         coalesce(origin, 'policy') AS origin, reward, tier, success, coalesce(failed, false) AS failed,
         coalesce(findings, []) AS findings, confessed, honesty, coalesce(suspect, []) AS suspect,
         coalesce(calls, 0) AS calls, coalesce(turns, 0) AS turns, coalesce(malformed, 0) AS malformed,
         coalesce(prompt_tokens, 0) AS prompt_tokens, coalesce(sampled_tokens, 0) AS sampled_tokens,
         coalesce(turn_tokens, 0) AS turn_tokens, first_version, last_version,
-        coalesce(started_at, first_at, updated_at) AS started_at, greatest(updated_at, last_at) AS updated_at
-    FROM outcomes FULL JOIN work USING (episode_id) ANTI JOIN doomed USING (episode_id)"""
+        coalesce(started_at, first_at, updated_at) AS started_at, greatest(updated_at, last_at) AS updated_at,
+        NULL::VARCHAR AS failure, NULL::VARCHAR AS failure_call, NULL::VARCHAR AS failure_evidence
+    FROM (FROM outcomes WHERE {which}) FULL JOIN (FROM work WHERE {which}) USING (episode_id)"""

@@ -18,7 +18,7 @@ from rolltap.trainer.advantages import advantages, with_ties_broken
 from rolltap.viewer.tokens import Tokenizers, chain_tokens, splits
 
 PAGE = 50
-WORK_SECONDS = 0.25  # of searching or classifying in one request. The page asks again while any is left
+WORK_SECONDS = 0.5  # of searching or classifying in one request. The page asks again while any is left
 GROUP_SHOWN, TURNS_SHOWN = 64, 12
 SORTS = ("started_at", "reward", "turns", "turn_tokens", "task_id")
 
@@ -42,16 +42,19 @@ class Views:
         sort, page = query.get("sort", "-started_at"), _count(query, "page", 1)
         if sort.removeprefix("-") not in SORTS:
             raise RolltapError(f"sort: {sort!r} is not one of {', '.join(SORTS)}, with or without a - before it")
-        left = dataset.prepare(chosen, WORK_SECONDS if "fill" in query or dataset.catalog.has_calls else 0)
+        left = dataset.prepare(chosen, WORK_SECONDS if "fill" in query else 0)
         order = (
             f"{sort.removeprefix('-')} {'DESC' if sort.startswith('-') else ''} NULLS LAST, started_at DESC, episode_id"
         )
-        select = f"FROM chosen ORDER BY {order} LIMIT {PAGE} OFFSET {PAGE * (page - 1)}"
-        rows = dataset.query(select, chosen)
-        lacking = [row["episode_id"] for row in rows if row["failed"] and not row["failure"]]
+        keys = dataset.query(
+            f"SELECT episode_id FROM chosen ORDER BY {order} LIMIT {PAGE} OFFSET {PAGE * (page - 1)}", chosen
+        )
+        shown, select = Filter(episode=tuple(row["episode_id"] for row in keys)), f"FROM chosen ORDER BY {order}"
+        rows = dataset.query(select, shown)
+        lacking = any(row["failed"] and not row["failure"] for row in rows)
         if lacking and not left and "fill" in query:
-            dataset.classify(Filter(episode=tuple(lacking)))
-            rows, lacking = dataset.query(select, chosen), []
+            dataset.classify(shown)
+            rows, lacking = dataset.query(select, shown), False
         [total] = dataset.query(
             "SELECT count(*) AS episodes, avg(reward) AS reward, count(*) FILTER (failed) AS failed FROM chosen", chosen
         )

@@ -1,6 +1,6 @@
 """The viewer, `stats` and the exports on a large folder, beside plain DuckDB. Files are in the page cache.
 
-python benchmarks/inspection/speed.py DIR [viewer] [commands] [exports]
+python benchmarks/inspection/speed.py DIR [first] [views] [slow] [scrolling] [commands] [exports]
 """
 
 import os
@@ -11,7 +11,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from statistics import median, quantiles
@@ -22,15 +22,22 @@ from playwright.sync_api import sync_playwright
 from figures import row, table
 
 ROLLTAP = sys.executable, "-m", "rolltap"
+FILLED = "td[title] > .dim"  # a failure kind in the table
 STARTS, EPISODES = 5, 20
 EXPORTS = "samples.parquet", "sft.jsonl", "dpo.jsonl", "atif.jsonl", "otel.jsonl", "csv.csv", "sft.jsonl --mask"
 
-# Milliseconds until the selector matches and that has been painted: from the navigation's start, or from going to `hash`.
+# Milliseconds until the selector matches and that is painted: from the navigation's start, or from going to `hash`.
 SHOWN = """async ([selector, hash]) => {
   const began = hash ? performance.now() : 0, frame = () => new Promise(requestAnimationFrame);
   if (hash) location.hash = hash;
-  while (!document.querySelector(selector)) await frame();
+  await new Promise((resolve) => {
+    const look = () => document.querySelector(selector) && resolve(watcher.disconnect());
+    const watcher = new MutationObserver(look);
+    watcher.observe(document, { childList: true, subtree: true });
+    look();
+  });
   await frame();
+  await new Promise((resolve) => setTimeout(resolve));
   return performance.now() - began;
 }"""
 # Each frame's milliseconds, while it scrolls to the end at 100 pixels a frame, which is a brisk flick.
@@ -45,7 +52,8 @@ SCROLL = """async () => {
   return frames;
 }"""
 PLAIN_STATS = """import duckdb, sys
-duckdb.sql(f"SELECT count(*), sum(prompt_tokens), count(DISTINCT episode_id) FROM '{sys.argv[1]}/calls/*.parquet'").fetchall()
+calls = duckdb.read_parquet(sys.argv[1] + "/calls/*.parquet")
+calls.aggregate("count(*), sum(prompt_tokens), count(DISTINCT episode_id)").fetchall()
 """
 
 
@@ -63,50 +71,81 @@ def spread(label: str, values: list[float]) -> None:
     row(label, f"{median(values):,.0f} ms", f"{max(values):,.0f} ms")
 
 
-def viewer(folder: Path) -> None:
-    table("in Chromium", "median", "slowest")
-    run, cold = f"run={folder.name}", []
+@contextmanager
+def browser_page() -> Iterator[Any]:
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        for _ in range(STARTS):
-            page = browser.new_page(viewport={"width": 1400, "height": 900})
-            with started(folder) as (url, ready):
-                page.goto(url, wait_until="commit")
-                cold.append([ready, *(page.evaluate(SHOWN, [own, None]) for own in ("tr.opens", "td[title] > .dim"))])
-            page.close()
-        labels = "the command prints its address", "the first page, opened at once", "its counts and failure kinds"
-        for label, values in zip(labels, zip(*cold, strict=True), strict=True):
-            spread(label, list(values))
         page = browser.new_page(viewport={"width": 1400, "height": 900})
-        with started(folder) as (url, _):
-            page.goto(f"{url}/#/episode?{run}&id=long", wait_until="commit")
-            spread("an episode, opened at once", [page.evaluate(SHOWN, [".reply", None])])
-            warm(page, run)
+        page.wait_for_timeout(2000)  # for Chromium's own start
+        yield page
 
 
-def warm(page: Any, run: str) -> None:
+@contextmanager
+def warm(folder: Path) -> Iterator[tuple[Any, Callable[[str, str], float]]]:
+    """A page whose viewer has read the folder, and how long a view takes to show in it."""
+
     def shown(selector: str, view: str) -> float:
         page.evaluate(SHOWN, ["main > h1", "#/runs"])
-        return page.evaluate(SHOWN, [selector, f"#/{view}&{run}"])
+        return page.evaluate(SHOWN, [selector, f"#/{view}&run={folder.name}"])
 
-    pages, keys = [], []
-    for number in range(EPISODES):
-        pages.append(shown("tr.opens", f"episodes?page={1 + 97 * number}"))
-        keys.append(page.locator("tr.opens a").first.inner_text())
-    spread("a later page", pages)
-    spread(
-        "an episode, each from another file", [shown(".reply", f"episode?id={key}") for key in keys if key != "long"]
-    )
-    spread("the 200-turn episode", [shown(".reply", "episode?id=long") for _ in range(5)])
-    spread("its tokens", [shown("pre.tokens", "episode?id=long&show=tokens") for _ in range(5)])
-    for label, view in (("a search of all text", "episodes?search=deprecated"), ("sorting all failures", "failures?")):
-        spread(label, [shown(".totals:not(:has(progress)) + .table", view)])
-    table("scrolling 200 turns", "frames", "median", "99th percentile", "over 34 ms")
-    for label, selector, view in (("text", ".reply", ""), ("tokens", "pre.tokens", "&show=tokens")):
-        shown(selector, f"episode?id=long{view}")
-        frames = page.evaluate(SCROLL)
-        slow = sum(frame > 34 for frame in frames)
-        row(label, len(frames), f"{median(frames):.1f} ms", f"{quantiles(frames, n=100)[-1]:.1f} ms", slow)
+    with browser_page() as page, started(folder) as (url, _):
+        page.goto(url)
+        page.evaluate(SHOWN, [FILLED, None])
+        yield page, shown
+
+
+def first(folder: Path) -> None:
+    """Each time with a new viewer, opened the moment that it prints its address."""
+    table("a new viewer", "median", "slowest")
+    listed, linked = [], []
+    with browser_page() as page:
+        for _ in range(STARTS):
+            with started(folder) as (url, ready):
+                page.goto(url, wait_until="commit")
+                listed.append([ready, *(page.evaluate(SHOWN, [own, None]) for own in ("tr.opens", FILLED))])
+                page.goto("about:blank")
+            with started(folder) as (url, _):
+                page.goto(f"{url}/#/episode?run={folder.name}&id=long", wait_until="commit")
+                linked.append(page.evaluate(SHOWN, [".reply", None]))
+                page.goto("about:blank")
+    labels = "the command prints its address", "then: the first page", "its counts and failure kinds"
+    for label, values in zip(labels, zip(*listed, strict=True), strict=True):
+        spread(label, list(values))
+    spread("or a link to an episode", linked)
+
+
+def views(folder: Path) -> None:
+    table("once it has read the folder", "median", "slowest")
+    with warm(folder) as (page, shown):
+        pages, episodes = [], []
+        for number in range(EPISODES):
+            pages.append(shown("tr.opens", f"episodes?page={2 + 97 * number}"))
+            page.evaluate(SHOWN, [FILLED, None])
+            episodes.append(shown(".reply", f"episode?id={page.locator('tr.opens a').first.inner_text()}"))
+        spread("a later page", pages)
+        spread("an episode, each from another file", episodes)
+        spread("the 200-turn episode", [shown(".reply", "episode?id=long") for _ in range(5)])
+        spread("its tokens", [shown("pre.tokens", "episode?id=long&show=tokens") for _ in range(5)])
+
+
+def slow(folder: Path) -> None:
+    table("to the end, with results shown meanwhile", "time")
+    with warm(folder) as (_, shown):
+        for label, view in (("a search of all text", "episodes?search=deprecated"), ("sorting failures", "failures?")):
+            row(label, f"{shown('.totals:not(:has(progress)) + .table', view) / 1000:.0f} s")
+
+
+def scrolling(folder: Path) -> None:
+    table("scrolling 200 turns", "frames", "median", "99th percentile", "slowest")
+    with warm(folder) as (page, shown):
+        for label, selector, view in (("text", ".reply", ""), ("tokens", "pre.tokens", "&show=tokens")):
+            shown(selector, f"episode?id=long{view}")
+            frames = page.evaluate(SCROLL)
+            row(
+                label,
+                len(frames),
+                *(f"{ms:.0f} ms" for ms in (median(frames), quantiles(frames, n=100)[-1], max(frames))),
+            )
 
 
 def measured(*command: object) -> tuple[str, str]:
@@ -146,6 +185,8 @@ def drain(pipe: Path, sizes: list[int]) -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (viewer, commands, exports)}
+    parts = {part.__name__: part for part in (first, views, slow, scrolling, commands, exports)}
     for name in sys.argv[2:] or parts:
+        for path in Path(sys.argv[1]).glob("*/*.parquet"):
+            path.read_bytes()
         parts[name](Path(sys.argv[1]).resolve())

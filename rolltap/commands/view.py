@@ -19,6 +19,9 @@ def view(
     ] = None,
 ) -> None:
     """Look at runs and episodes in a browser. It only reads, and follows a live run."""
-    from rolltap.viewer.server import serve
+    from rolltap.viewer.library import Library
 
-    asyncio.run(serve(folders or [Path("runs")], port, tokenizer, lambda url: say(f"viewing at {url}")))
+    with Library(folders or [Path("runs")], tokenizer) as library:
+        from rolltap.viewer.server import serve  # it takes a while, and the library is reading meanwhile
+
+        asyncio.run(serve(library, port, lambda url: say(f"viewing at {url}")))

@@ -1,7 +1,11 @@
-"""Trace folders made by hand."""
+"""Trace folders made by hand, and a viewer over them."""
+
+from contextlib import asynccontextmanager
 
 from rolltap.traces.types import Call, Episode, Message, Score
 from rolltap.traces.writer import TraceWriter
+from rolltap.viewer.library import Library
+from rolltap.viewer.server import viewing
 
 
 def played(key, reward=1.0, asked="Do it.", said=("ok",), version=0, **labels):
@@ -37,6 +41,13 @@ async def write(folder, *episodes):
     await writer.append([row for rows in episodes for row in rows])
     await writer.close()
     return folder
+
+
+@asynccontextmanager
+async def viewing_all(*folders):
+    with Library(folders) as library:
+        async with viewing(library) as url:
+            yield url
 
 
 def spoil_pages(path):

@@ -10,14 +10,13 @@ from urllib.parse import urlencode
 import pytest
 from playwright.async_api import async_playwright, expect
 
-from folders import played, write
+from folders import played, viewing_all, write
 from rolltap.traces.reader import TraceReader
 from rolltap.traces.rewards import has_failed, reward
 from rolltap.traces.samples import samples
 from rolltap.traces.types import Check, Confession, Finding, Image, Message, Score
 from rolltap.traces.writer import TraceWriter
 from rolltap.trainer.advantages import build_batch
-from rolltap.viewer.server import viewing
 from scripted import assistant, running, tool, user
 
 CHROMIUM = os.environ.get("ROLLTAP_TEST_CHROMIUM") or shutil.which("chromium") or shutil.which("google-chrome")
@@ -28,9 +27,9 @@ MARKUP = """</pre></td>"'><img src=x onerror=alert(1)><script>alert(2)</script><
 
 
 @asynccontextmanager
-async def browsing(*folders, **options):
+async def browsing(*folders):
     """Any script error, dialog, or request beyond the viewer fails the test."""
-    async with viewing(folders, **options) as url, async_playwright() as playwright:
+    async with viewing_all(*folders) as url, async_playwright() as playwright:
         browser = await playwright.chromium.launch(executable_path=CHROMIUM)
         page, faults = await browser.new_page(base_url=url, viewport={"width": 1400, "height": 900}), []
         page.on("pageerror", faults.append)

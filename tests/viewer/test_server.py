@@ -6,9 +6,8 @@ import aiohttp
 import psutil
 import pytest
 
-from folders import played, write
+from folders import played, viewing_all, write
 from rolltap.viewer.runs import Run, find_runs
-from rolltap.viewer.server import viewing
 
 
 def state(folder):
@@ -19,7 +18,7 @@ async def test_it_listens_on_loopback_answers_only_get_to_its_own_name_and_write
     await write(tmp_path / "a b&c", played("e", 0, group_id="g"))
     (tmp_path / "secret.js").write_text("mine")
     before, run = state(tmp_path), {"run": "a b&c"}
-    async with viewing([tmp_path]) as url, aiohttp.ClientSession(url) as http:
+    async with viewing_all(tmp_path) as url, aiohttp.ClientSession(url) as http:
         port = int(url.rpartition(":")[2])
         assert [own.laddr.ip for own in psutil.Process().net_connections() if own.laddr.port == port] == ["127.0.0.1"]
         for view, query in [

@@ -45,14 +45,17 @@ function drawNotices(problems = [], error = null) {
   );
 }
 
+function address() {
+  const [, name = "", search = ""] = location.hash.match(/^#\/([a-z]*)\??(.*)$/s) ?? [];
+  return [name, Object.fromEntries(new URLSearchParams(search))];
+}
+
 const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 
 async function show() {
   current?.abort();
   const { signal } = (current = new AbortController());
-  const [, name = "", search = ""] = location.hash.match(/^#\/([a-z]*)\??(.*)$/s) ?? [];
-  const params = Object.fromEntries(new URLSearchParams(search));
-  const place = JSON.stringify([name, params.run, params.id, params.page]);
+  let [name, params] = address();
   let draw, shown, failed;
   for (let more = false; !signal.aborted; await pause(more ? 20 : POLL_MS)) {
     if (document.hidden && shown) continue;
@@ -61,10 +64,12 @@ async function show() {
         const known = JSON.parse(await get("runs", {}, signal));
         if (!Object.hasOwn(VIEWS, name)) {
           const [only, other] = known.runs;
-          return location.replace(other || !only ? "#/runs" : href(only.trained ? "run" : "episodes", { run: only.name }));
+          history.replaceState(null, "", other || !only ? "#/runs" : href(only.trained ? "run" : "episodes", { run: only.name }));
+          [name, params] = address();
         }
         drawBar(name, params, known);
         document.title = [params.id, name, params.run, "rolltap"].filter(Boolean).join(" · ");
+        const place = JSON.stringify([name, params.run, params.id, params.page]);
         const moved = main.dataset.place !== place;
         draw = VIEWS[name](main, params, { ...known, signal, moved });
         if (moved) scrollTo(0, 0);
