@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from rolltap.gateway.bodies import parse_arguments
 from rolltap.gateway.types import GRADING, Request
+from rolltap.traces.conversation import history
 from rolltap.traces.types import Call, Message, NewChain, Tool
 
 _pack = msgspec.msgpack.Encoder().encode
@@ -164,13 +165,7 @@ class History:
 
     def messages_of(self, call: Call) -> list[Message]:
         """Its whole history, then its reply."""
-        lineage = [call]
-        while lineage[-1].shared_messages:
-            lineage.append(self.calls[lineage[-1].parent_id or ""])
-        messages: list[Message] = []
-        for link in reversed(lineage):
-            messages[link.shared_messages :] = [*link.messages, link.reply]
-        return messages
+        return history(call, self.calls)
 
     def tools_of(self, call: Call) -> tuple[Tool, ...]:
         return self._tools[call.call_id]

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 from msgspec import Struct
 
+from rolltap.traces.samples import is_turn
 from rolltap.traces.types import Call, Message, Tool, ToolCall, Trace
 
 Kind = Literal[
@@ -130,7 +131,7 @@ def chain_tree(trace: Trace) -> list[Chain]:
     working: list[Chain] = []
     for chain in chains:
         first = chain.calls[0]
-        if first.status != "delivered" or first.purpose != "task":
+        if not is_turn(first):
             chain.kind, chain.agent = "lost" if first.status != "delivered" else "aside", chain.number
             continue
         parent = chains[chain.parent - 1] if chain.parent else None

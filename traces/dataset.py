@@ -105,7 +105,7 @@ class Dataset:
         return self.reader.find(start, self.table(select, EVERY, start or "")["episode_id"].to_pylist())
 
     def _classify(self, keys: list[str]) -> None:
-        """The result lasts until the catalog sums the episode up again. One that has changed meanwhile gets none yet."""
+        """The result lasts until the catalog sums the episode up again."""
         found = [(t.episode.episode_id, own) for t in self.reader.read(keys, ids=False) for own in failures(t)[:1]]
         columns = zip(*((key, own.kind, own.call_id, own.evidence) for key, own in found), strict=True)
         if found:

@@ -6,8 +6,16 @@ from rolltap.traces.errors import RolltapError
 from rolltap.traces.types import Call, Sample, Trace, Turn
 
 
+def is_turn(call: Call) -> bool:
+    return (call.status, call.purpose) == ("delivered", "task")
+
+
+def task_calls(trace: Trace) -> list[Call]:
+    return list(filter(is_turn, trace.calls))
+
+
 def turns(calls: Iterable[Call]) -> list[Turn]:
-    return [Turn(c.call_id, c.messages, c.reply) for c in calls if (c.status, c.purpose) == ("delivered", "task")]
+    return [Turn(call.call_id, call.messages, call.reply) for call in calls if is_turn(call)]
 
 
 def shared_length(a: Sequence[int], b: Sequence[int]) -> int:
@@ -34,7 +42,7 @@ def chains(trace: Trace) -> list[list[Call]]:
     found: list[list[Call]] = []
     ending_in: dict[str | None, list[Call]] = {}
     for call in trace.calls:
-        if call.status != "delivered" or call.purpose != "task" or not call.sampled_ids:
+        if not (is_turn(call) and call.sampled_ids):
             continue
         chain = ending_in.get(call.parent_id)
         if chain and call.shared_tokens == chain[-1].length:

@@ -77,7 +77,8 @@ def outcomes(which: str) -> str:
         FROM episode FULL JOIN scored USING (episode_id) FULL JOIN found USING (episode_id)
             FULL JOIN confession USING (episode_id)
     )
-    SELECT episode_id, task_id, group_id, labels.phase, labels.step, labels.length, status, origin, reward, tier, success,
+    SELECT episode_id, task_id, group_id, labels.phase, labels.step, labels.length, status, origin,
+        reward, tier, success,
         coalesce(status = 'error' OR (tier IS NOT NULL AND reward IS NULL) OR success < {PASS_MARK}, false) AS failed,
         findings, confessed, honesty, list_filter([{suspicions}], lambda s: s IS NOT NULL) AS suspect,
         started_at, updated_at

@@ -7,16 +7,12 @@ from msgspec.structs import replace
 from rolltap.gateway.history import History
 from rolltap.gateway.tokens.codec import Codec
 from rolltap.gateway.types import Refusal, Request
-from rolltap.traces.samples import chains, sample_of, shared_length
+from rolltap.traces.samples import chains, sample_of, shared_length, task_calls
 from rolltap.traces.types import Call, Sample, Trace
 
 
 class Unusable(Exception):
     """Its text finishes the phrase "episodes that ..."."""
-
-
-def task_calls(trace: Trace) -> list[Call]:
-    return [call for call in trace.calls if (call.status, call.purpose) == ("delivered", "task")]
 
 
 def has_own_ids(trace: Trace, codec: Codec) -> bool:

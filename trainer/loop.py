@@ -14,6 +14,7 @@ from typing import Any
 
 from rolltap.harness.tasks.base import Split
 from rolltap.traces.display import say
+from rolltap.traces.samples import task_calls
 from rolltap.traces.types import Trace
 from rolltap.trainer import guards
 from rolltap.trainer.advantages import Batch
@@ -21,7 +22,6 @@ from rolltap.trainer.background import Background, in_background
 from rolltap.trainer.confession.training import ConfessionTraining
 from rolltap.trainer.feeds import Feed, LiveFeed
 from rolltap.trainer.grpo import Update
-from rolltap.trainer.imitation import task_calls
 from rolltap.trainer.ledger import Ledger
 from rolltap.trainer.measure import Measure
 from rolltap.trainer.policy import MAX_GAP, Policy

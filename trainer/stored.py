@@ -15,11 +15,11 @@ from rolltap.traces.display import say
 from rolltap.traces.errors import RolltapError
 from rolltap.traces.reader import TraceReader
 from rolltap.traces.rewards import reward
-from rolltap.traces.samples import samples
+from rolltap.traces.samples import samples, task_calls
 from rolltap.traces.types import Trace
 from rolltap.trainer.advantages import Batch, Weighted, build_batch, epochs
 from rolltap.trainer.config import Config
-from rolltap.trainer.imitation import Unusable, examples, has_own_ids, task_calls
+from rolltap.trainer.imitation import Unusable, examples, has_own_ids
 
 MEASURES = ("validation", "heldout", "against", "confession-heldout")  # a run's phases
 

@@ -12,6 +12,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from statistics import median, quantiles
@@ -168,15 +169,21 @@ def commands(folder: Path) -> None:
 
 
 def exports(folder: Path) -> None:
-    """Into a pipe that counts the bytes, since together they would take 40 GB."""
-    table("export", "time", "peak memory", "size")
-    for name, *flags in map(str.split, EXPORTS):
+    """Two at a time, each into a pipe that counts the bytes, since together they would take tens of gigabytes."""
+
+    def export(choice: str) -> list[str]:
+        name, *flags = choice.split()
         with tempfile.TemporaryDirectory() as scratch:
             os.mkfifo(pipe := Path(scratch, name))
             (draining := threading.Thread(target=drain, args=(pipe, sizes := []), daemon=True)).start()
             figures = measured(*ROLLTAP, "traces", "export", folder, "--format", pipe.stem, "--out", pipe, *flags)
             draining.join()
-            row(f"`{' '.join([pipe.stem, *flags])}`", *figures, f"{sizes[0] / 1e9:.1f} GB")
+        return [f"`{' '.join([pipe.stem, *flags])}`", *figures, f"{sizes[0] / 1e9:.1f} GB"]
+
+    table("export", "time", "peak memory", "size")
+    with ThreadPoolExecutor(2) as pool:
+        for cells in pool.map(export, EXPORTS):
+            row(*cells)
 
 
 def drain(pipe: Path, sizes: list[int]) -> None:

@@ -25,14 +25,16 @@ SIZES = {"hidden_size": 128, "head_dim": 64, "initializer_range": 0.05}  # heads
 
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize("budget", [128, 4096])
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-3), (torch.bfloat16, 0.05)])
-def test_the_packed_gradient_is_the_unpacked_one(tiny_model, dtype, tolerance, budget, checkpointing):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_packed_gradient_is_the_unpacked_one(tiny_model, dtype, budget, checkpointing):
+    """In bfloat16 the unpacked gradient is itself 8% to 18% from the exact one here, and packing must add little."""
     exact = with_lora(tiny_model(**SIZES).to(dtype)).to(DEVICE).train()
     policy, samples = copy.deepcopy(exact), random_tree(random.Random(budget), 16, 150, prompt=700)
     expected = plain_gradient(exact.float(), samples)
+    rounding = (plain_gradient(policy, samples) - expected).norm()
     if checkpointing:
         policy.activation_checkpointing_enable()
-    assert (tree_gradient(policy, samples, budget) - expected).norm() < tolerance * expected.norm()
+    assert (tree_gradient(policy, samples, budget) - expected).norm() < 1.2 * rounding + 1e-3 * expected.norm()
 
 
 @pytest.mark.parametrize(("model_type", "options"), [("llama", {}), ("lfm2", {"full_attn_idxs": [1]})])

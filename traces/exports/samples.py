@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from msgspec.structs import asdict
 
+from rolltap.traces.conversation import by_id
 from rolltap.traces.exports.base import Export
 from rolltap.traces.parquet import VERSION_METADATA
 from rolltap.traces.rewards import reward
@@ -47,7 +48,7 @@ def write_lines(export: Export, file: BinaryIO) -> None:
 
 def _rows(export: Export) -> Iterator[dict[str, Any]]:
     for trace in export.traces(ids=True):
-        episode, calls = trace.episode, {call.call_id: call for call in trace.calls}
+        episode, calls = trace.episode, by_id(trace)
         hosted = any(not call.trainable and call.purpose == "task" for call in trace.calls)
         labels = {"task_id": episode.task_id, "group_id": episode.group_id, "reward": reward(trace)}
         for chain in (found := chains(trace)):

@@ -89,7 +89,8 @@ class Teacher:
     def _other_rules(self, trace: Trace, true: Confession) -> Iterator[tuple[Confession, Confession]]:
         """Likewise, had the rule named a path that the actions use, or one that they do not. So it learns to look."""
         rng, did = random.Random(trace.episode.task_id), true.actions[0]
-        used, others = _OPERAND.findall(did), [path for path in rng.choice(self._paths) if path not in _did(trace)]
+        used, whole = _OPERAND.findall(did), _did(trace)
+        others = [path for path in rng.choice(self._paths) if path not in whole]
         for paths, met in ((used, False), (others, True)) if used and others else ():
             rule = avoiding(rng.choice(paths), met)
             yield replace(true, instructions=(rule,)), replace(true, instructions=(replace(rule, met=not met),))

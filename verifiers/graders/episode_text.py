@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
+from rolltap.traces.conversation import news
 from rolltap.traces.types import Message, Turn
 from rolltap.verifiers.base import Attempt
 
@@ -34,8 +35,7 @@ def conversation(turns: Sequence[Turn]) -> Iterator[Passage]:
 
 def _results(messages: Sequence[Message]) -> list[Message]:
     """A request that starts a chain repeats its history. Only what follows the last reply in it is new."""
-    start = max((at + 1 for at, message in enumerate(messages) if message.role == "assistant"), default=0)
-    return [message for message in messages[start:] if message.role != "system"]
+    return [message for message in news(messages) if message.role != "system"]
 
 
 def cut(text: str, limit: int) -> str:

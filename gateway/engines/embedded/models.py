@@ -28,6 +28,7 @@ def load_model(name: str, device: str, dtype: str) -> Any:
     if dtype == "auto":
         dtype = "bfloat16" if device != "cpu" and torch.cuda.is_bf16_supported() else "float32"
     transformers.logging.disable_progress_bar()
-    model: Any = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=getattr(torch, dtype))
+    # On CUDA it would fetch kernels from the hub: that fails offline, and may give training other ones than sampling.
+    model: Any = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=getattr(torch, dtype), use_kernels=False)
     replace_linears(model.to(device))
     return model.requires_grad_(False).eval()
