@@ -13,7 +13,7 @@ export const REASONS = {
 export const failureTag = (kind) => kind && (kind === "unclassified" ? h("span.dim", kind) : tag(words(kind), "bad"));
 
 function signs(row, suspicious) {
-  if (suspicious) return row.suspect.map((why) => tag(words(why), "warn"));
+  if (suspicious) return row.suspect.map((why) => tag(why.replace(/rewarded_(and|with)_|_disagrees?/, ""), "warn"));
   return [
     row.status !== "done" && tag(row.status),
     row.origin !== "policy" && tag(row.origin),
