@@ -106,8 +106,8 @@ class Masker:
 
         def masked(value: object, name: str = "") -> object:
             if isinstance(value, dict):
-                named = {"value": str(value.get("name", ""))}  # as in a list of environment variables
-                return {self.text(key): masked(item, named.get(key, key)) for key, item in value.items()}
+                named = str(value.get("name", ""))  # as in a list of environment variables
+                return {self.text(key): masked(item, named if key == "value" else key) for key, item in value.items()}
             if isinstance(value, list):
                 flags = [name, *(item if isinstance(item, str) and item.startswith("--") else name for item in value)]
                 return list(map(masked, value, flags))
