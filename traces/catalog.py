@@ -46,9 +46,7 @@ class Catalog:
         self._listings = {name: Listing(folder / name) for name in ("journal", *TABLES)}
         self._listed: dict[str, set[str]] = {}
         self._numbers = count()
-        self._files: dict[str, dict[str, int]] = {
-            table: {} for table in TABLES
-        }  # each with its number as a holder of rows
+        self._files: dict[str, dict[str, int]] = {table: {} for table in TABLES}  # each with its number
         self._journals: dict[str, tuple[int, JournalTail]] = {}
         self._holders: dict[int, Path | JournalTail] = {}
         self._doomed: set[str] = set()

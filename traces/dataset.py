@@ -19,7 +19,7 @@ BATCH_TOKENS = 2_000_000  # about 100 MB as Python's numbers
 EVERY = Filter()
 SUMMARY_COLUMNS = "* EXCLUDE (failure, failure_call, failure_evidence)"
 OLDEST_FIRST = "ORDER BY started_at, episode_id"
-# An episode's new tokens are at most all of its prompts, and are guessed at twice their mean.
+# An episode's new tokens are guessed at twice its mean prompt, which is too few if it rewrites its history every turn.
 WEIGHT = "500 * (calls + 1) + least(sampled_tokens + 2 * (prompt_tokens // greatest(calls, 1)), 1 << 30) AS weight"
 
 

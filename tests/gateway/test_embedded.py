@@ -13,7 +13,7 @@ from rolltap.gateway.engines.base import EngineError, Generation
 from rolltap.gateway.engines.embedded import linear
 from rolltap.gateway.engines.embedded.engine import EmbeddedEngine
 from rolltap.gateway.engines.embedded.linear import replace_linears
-from rolltap.gateway.engines.embedded.models import TREE_MODEL_TYPES
+from rolltap.gateway.engines.embedded.models import TREE_MODEL_TYPES, load_model
 from rolltap.gateway.engines.embedded.runners import TreeRunner
 from rolltap.gateway.engines.embedded.sampler import sample
 
@@ -144,3 +144,8 @@ def test_a_bfloat16_head_gives_float32_logits_and_their_gradient(tiny_model, mon
     logits.backward(upstream)
     torch.testing.assert_close(logits, hidden.float() @ weight.T)
     torch.testing.assert_close(hidden.grad, (upstream @ weight).bfloat16())
+
+
+def test_a_model_asks_the_hub_for_no_kernel(tiny_model, tmp_path):
+    tiny_model().save_pretrained(tmp_path)
+    assert not load_model(str(tmp_path), "cpu", "auto").train().use_kernels

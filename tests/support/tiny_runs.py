@@ -20,6 +20,7 @@ CONFIG = """
 model.name = "model"
 tasks = {source = "shortcuts", findings = "record", train = 4, validation = 0, heldout = 2, reward = "reward.py:length"}
 rollout = {tasks_per_step = 2, group_size = 3, max_tokens = 4, concurrency = 1}
+cluster.workspaces = 1  # else episodes race to the engine, and their order moves the last bits through its cache
 train = {steps = 2, learning_rate = 1e-2, lora_rank = 2, heldout_every = 2}
 [confession]
 enabled = true

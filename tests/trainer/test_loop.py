@@ -48,7 +48,9 @@ def test_a_run_that_crashes_ends_as_an_unbroken_one_with_no_episode_trained_twic
 
 def test_rollouts_run_ahead_within_the_bound_and_a_budget_stops_the_run(trained):
     overrides = ["train.staleness=2", "train.steps=50", "guards.sampled_tokens=150", "train.report_to=['tensorboard']"]
-    run = trained("ahead", NO_HEAD, "train.heldout_every=50", "rollout.concurrency=8", *overrides)
+    run = trained(
+        "ahead", NO_HEAD, "train.heldout_every=50", "rollout.concurrency=8", "cluster.workspaces=24", *overrides
+    )
     metrics, reader = lines(run / "metrics.jsonl"), TraceReader(run / "traces")
     for row in lines(run / "trained.jsonl"):
         behind = [row["step"] - 1 - call.weight_version for t in reader.read(row["episodes"]) for call in t.calls]
