@@ -4,13 +4,14 @@ Nothing here needs token ids, so it serves hosted and scripted episodes too.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import takewhile
 from typing import Any, Literal, NamedTuple
 
 import msgspec
 from msgspec import Struct
 
-from rolltap.traces.samples import is_turn
-from rolltap.traces.types import Call, Message, Tool, ToolCall, Trace
+from rolltap.traces.samples import by_id, is_turn
+from rolltap.traces.types import Call, Image, Message, Tool, ToolCall, Trace
 
 Kind = Literal[
     "main",
@@ -40,10 +41,6 @@ class Chain(Struct):
 class Said(NamedTuple):
     message: Message
     call: Call | None  # the chain's own call that replied so. None: it came in a request
-
-
-def by_id(trace: Trace) -> dict[str, Call]:
-    return {call.call_id: call for call in trace.calls}
 
 
 def missing_call(trace: Trace) -> str | None:
@@ -91,6 +88,23 @@ def news(messages: Sequence[Message]) -> Sequence[Message]:
 def brief(call: Call, calls: Mapping[str, Call]) -> str:
     """What it was last asked. Of a chain's first call, that is the instruction, past any worked examples."""
     return next((message.content for message in reversed(history(call, calls)) if message.role == "user"), "")
+
+
+def pieces(message: Message) -> Iterator[str | Image]:
+    """Its text, with its images in their places."""
+    start = 0
+    for image in message.images:
+        yield from filter(None, [message.content[start : image.at], image])
+        start = image.at
+    yield from filter(None, [message.content[start:]])
+
+
+def results_after(said: Sequence[Said], at: int) -> list[Message]:
+    """The tool results that follow this message, if it is a reply."""
+    if said[at].message.role != "assistant":
+        return []
+    following = (said[later].message for later in range(at + 1, len(said)))
+    return list(takewhile(lambda message: message.role == "tool", following))
 
 
 def answered(reply: Message, results: Sequence[Message]) -> list[ToolCall | None]:

@@ -8,6 +8,7 @@ from textwrap import indent
 
 import msgspec
 
+from rolltap.traces.conversation import pieces
 from rolltap.traces.failures.kinds import Failure
 from rolltap.traces.rewards import fooled_tiers, reward
 from rolltap.traces.samples import chains
@@ -131,11 +132,9 @@ def _call(call: Call) -> Iterator[str]:
 
 def _message(label: str, message: Message) -> Iterator[str]:
     yield f"{label}:"
-    parts, start = [message.reasoning and f"(reasoning) {message.reasoning}"], 0
-    for image in message.images:
-        parts += [message.content[start : image.at], _image(image)]
-        start = image.at
-    parts += [message.content[start:], *(f"-> {call.name}({call.arguments})" for call in message.tool_calls)]
+    parts = [message.reasoning and f"(reasoning) {message.reasoning}"]
+    parts += [piece if isinstance(piece, str) else _image(piece) for piece in pieces(message)]
+    parts += [f"-> {call.name}({call.arguments})" for call in message.tool_calls]
     yield from (indent(part, "    ") for part in parts if part)
 
 

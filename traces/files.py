@@ -12,6 +12,11 @@ from typing import Any
 from rolltap.traces.errors import RolltapError
 
 
+def ending(path: Path) -> str:
+    """Its suffix in lower case, apart from any .gz."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
 def read_text(path: Path) -> str:
     try:
         data = path.read_bytes()

@@ -6,6 +6,10 @@ from rolltap.traces.errors import RolltapError
 from rolltap.traces.types import Call, Sample, Trace, Turn
 
 
+def by_id(trace: Trace) -> dict[str, Call]:
+    return {call.call_id: call for call in trace.calls}
+
+
 def is_turn(call: Call) -> bool:
     return (call.status, call.purpose) == ("delivered", "task")
 
@@ -56,7 +60,7 @@ def chains(trace: Trace) -> list[list[Call]]:
 
 def samples(trace: Trace) -> list[Sample]:
     """One for each chain. Only the tokens that the chain's own calls sampled carry loss."""
-    calls = {call.call_id: call for call in trace.calls}
+    calls = by_id(trace)
     return [sample_of(chain, calls) for chain in chains(trace)]
 
 

@@ -8,15 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from rolltap.traces.errors import RolltapError, describe
-from rolltap.traces.files import read_records, read_text
+from rolltap.traces.files import ending, read_records, read_text
 
 Records = Iterator[tuple[str, dict[str, Any]]]
 
 
 def read_table(path: Path) -> Records:
     """By its name's ending, and otherwise as JSON."""
-    ending = Path(path.name.lower().removesuffix(".gz")).suffix
-    return {".csv": _csv, ".tsv": _csv, ".parquet": _parquet}.get(ending, read_records)(path)
+    return {".csv": _csv, ".tsv": _csv, ".parquet": _parquet}.get(ending(path), read_records)(path)
 
 
 def _csv(path: Path) -> Records:

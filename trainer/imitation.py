@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from rolltap.gateway.history import History
 from rolltap.gateway.tokens.codec import Codec
 from rolltap.gateway.types import Refusal, Request
-from rolltap.traces.samples import chains, sample_of, shared_length, task_calls
+from rolltap.traces.samples import by_id, chains, sample_of, shared_length, task_calls
 from rolltap.traces.types import Call, Sample, Trace
 
 
@@ -25,7 +25,7 @@ def has_own_ids(trace: Trace, codec: Codec) -> bool:
 def examples(trace: Trace, codec: Codec) -> list[Sample]:
     """With its own ids if it has this model's, and otherwise as this model's template writes its messages."""
     if has_own_ids(trace, codec):
-        calls = {call.call_id: call for call in trace.calls}
+        calls = by_id(trace)
         whole = ([call for call in chain if _worth_imitating(call)] for chain in chains(trace))
         return [replace(sample_of(chain, calls), logprobs=()) for chain in whole if chain]
     found: list[Sample] = []

@@ -5,9 +5,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from rolltap.traces.conversation import Chain, by_id, chain_tree, missing_call
+from rolltap.traces.conversation import Chain, chain_tree, missing_call
 from rolltap.traces.errors import RolltapError
-from rolltap.traces.samples import shared_length, token_ids
+from rolltap.traces.samples import by_id, shared_length, token_ids
 from rolltap.traces.types import Call, Trace
 
 AROUND = 8  # tokens on either side of a split

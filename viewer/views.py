@@ -5,7 +5,17 @@ from typing import Any
 
 from msgspec.structs import asdict, replace
 
-from rolltap.traces.conversation import Chain, Said, answered, by_id, chain_tree, conversation, missing_call, offered
+from rolltap.traces.conversation import (
+    Chain,
+    Said,
+    answered,
+    brief,
+    chain_tree,
+    conversation,
+    missing_call,
+    offered,
+    results_after,
+)
 from rolltap.traces.dataset import Dataset
 from rolltap.traces.errors import RolltapError
 from rolltap.traces.failures.horizon import success_by_length
@@ -13,6 +23,7 @@ from rolltap.traces.failures.kinds import KINDS, excerpt
 from rolltap.traces.failures.rules import failures
 from rolltap.traces.filters import ANY, Filter, read_filter
 from rolltap.traces.rewards import by_tier, reward
+from rolltap.traces.samples import by_id
 from rolltap.traces.types import Call, Score, Trace
 from rolltap.trainer.advantages import advantages, with_ties_broken
 from rolltap.viewer.tokens import Tokenizers, chain_tokens, splits
@@ -164,30 +175,24 @@ def _chain(chains: Sequence[Chain], query: Query) -> Chain | None:
 
 def _outline(chain: Chain) -> dict[str, Any]:
     first = chain.calls[0]
-    facts = {name: getattr(first, name) for name in ("new_chain", "purpose", "status")}
-    sizes = {"calls": len(chain.calls), "sampled": sum(call.completion_tokens for call in chain.calls)}
-    return (
-        {
-            "number": chain.number,
-            "kind": chain.kind,
-            "parent": chain.parent,
-            "caller": chain.caller and chain.caller.call_id,
-        }
-        | facts
-        | sizes
-    )
+    return {
+        "number": chain.number,
+        "kind": chain.kind,
+        "parent": chain.parent,
+        "caller": chain.caller and chain.caller.call_id,
+        "calls": len(chain.calls),
+        "new_chain": first.new_chain,
+        "purpose": first.purpose,
+        "status": first.status,
+    }
 
 
 def _messages(said: Sequence[Said]) -> list[dict[str, Any]]:
     found = [asdict(message) | {"call": call and _call(call)} for message, call in said]
     for at, (reply, _) in enumerate(said):
-        end = at + 1
-        while reply.tool_calls and end < len(said) and said[end].message.role == "tool":
-            end += 1
-        for own, asked in zip(
-            found[at + 1 : end], answered(reply, [s.message for s in said[at + 1 : end]]), strict=True
-        ):
-            own["name"] = asked.name if asked else own["name"]
+        for own, asked in enumerate(answered(reply, results_after(said, at)), at + 1):
+            if asked:
+                found[own]["name"] = asked.name
     return found
 
 
@@ -218,7 +223,7 @@ def _member(trace: Trace, whole: bool) -> dict[str, Any]:
     rest = _messages([Said(replace(m, content=m.content[:2000], images=()), call) for m, call in said[start:]])
     left_out = max(0, len(rest) - 2 * TURNS_SHOWN)
     return member | {
-        "asked": next((own.message.content for own in reversed(said[:start]) if own.message.role == "user"), ""),
+        "asked": brief(main[0].calls[0], by_id(trace)) if main else "",
         "messages": rest[:TURNS_SHOWN] + rest[TURNS_SHOWN + left_out :],
         "gap": {"at": TURNS_SHOWN, "count": left_out} if left_out else None,
         "failure": next((failure.kind for failure in failures(trace)), None),

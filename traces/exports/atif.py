@@ -7,10 +7,10 @@ import mimetypes
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, BinaryIO
 
-from rolltap.traces.conversation import Chain, Said, answered, by_id, chain_tree, conversation, offered
-from rolltap.traces.exports.base import Export, arguments, encode, function, pieces, present
+from rolltap.traces.conversation import Chain, Said, answered, chain_tree, conversation, offered, pieces, results_after
+from rolltap.traces.exports.base import Export, arguments, encode, function, present
 from rolltap.traces.rewards import reward
-from rolltap.traces.samples import token_ids
+from rolltap.traces.samples import by_id, token_ids
 from rolltap.traces.types import Call, Image, Message, Trace
 
 VERSION = "ATIF-v1.7"  # the first that embeds sub-agents
@@ -86,13 +86,10 @@ class _Episode:
             yield {"source": "system", "message": "", "extra": {"chain": chain.number, "new_chain": why}}
         at = 0
         while at < len(said):
-            end = at + 1
-            while said[at].message.role == "assistant" and end < len(said) and said[end].message.role == "tool":
-                end += 1
-            step = self._step(said[at], [own.message for own in said[at + 1 : end]])
+            step = self._step(said[at], results := results_after(said, at))
             given = at < copied or (said[at].message.role == "assistant" and not said[at].call)
             yield step | ({"is_copied_context": True} if given else {})
-            at = end
+            at += 1 + len(results)
 
     def _step(self, said: Said, results: Sequence[Message]) -> dict[str, Any]:
         message, call = said

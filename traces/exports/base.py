@@ -11,7 +11,7 @@ from rolltap.traces.conversation import missing_call, parsed
 from rolltap.traces.dataset import Dataset
 from rolltap.traces.exports.secrets import Masker
 from rolltap.traces.filters import Filter
-from rolltap.traces.types import Image, Message, Tool, ToolCall, Trace
+from rolltap.traces.types import Tool, ToolCall, Trace
 
 encode = msgspec.json.Encoder().encode
 
@@ -56,12 +56,3 @@ def arguments(call: ToolCall) -> dict[str, Any]:
 
 def function(tool: Tool) -> dict[str, Any]:
     return present(name=tool.name, description=tool.description, parameters=tool.parameters and parsed(tool.parameters))
-
-
-def pieces(message: Message) -> Iterator[str | Image]:
-    """Its text, with its images in their places."""
-    start = 0
-    for image in message.images:
-        yield from filter(None, [message.content[start : image.at], image])
-        start = image.at
-    yield from filter(None, [message.content[start:]])

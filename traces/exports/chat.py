@@ -5,10 +5,11 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any, BinaryIO, NamedTuple
 
-from rolltap.traces.conversation import Chain, by_id, chain_tree, conversation, offered
+from rolltap.traces.conversation import Chain, chain_tree, conversation, offered, pieces
 from rolltap.traces.dataset import WEIGHT, batches
-from rolltap.traces.exports.base import Export, arguments, function, pieces, present
+from rolltap.traces.exports.base import Export, arguments, function, present
 from rolltap.traces.rewards import reward
+from rolltap.traces.samples import by_id
 from rolltap.traces.types import Message, Tool, Trace
 
 

@@ -11,6 +11,7 @@ from rolltap.traces.display import counted
 from rolltap.traces.errors import RolltapError
 from rolltap.traces.exports import atif, chat, otel, samples, spreadsheet
 from rolltap.traces.exports.base import Export
+from rolltap.traces.files import ending
 from rolltap.traces.parquet import TABLES
 
 Write = Callable[[Export, BinaryIO], None]
@@ -41,7 +42,7 @@ def write_export(export: Export, form: str, out: Path) -> list[str]:
         count(*) FILTER (phase LIKE '%heldout' OR phase LIKE '%validation') AS unseen FROM chosen""",
         export.chosen,
     )
-    if _ending(out) == ".json" and counts["episodes"] != 1:
+    if ending(out) == ".json" and counts["episodes"] != 1:
         raise RolltapError(
             f"--out: a .json file holds one episode, not {counts['episodes']}. Add --episode, or use .jsonl"
         )
@@ -63,10 +64,6 @@ def write_export(export: Export, form: str, out: Path) -> list[str]:
     return list(_warnings(export))
 
 
-def _ending(out: Path) -> str:
-    return Path(out.name.lower().removesuffix(".gz")).suffix
-
-
 def _writer(export: Export, form: str, out: Path) -> Write:
     if form not in FORMATS:
         raise RolltapError(f"--format: {form!r} is not one of {', '.join(FORMATS)}")
@@ -77,9 +74,9 @@ def _writer(export: Export, form: str, out: Path) -> Write:
     }:
         raise RolltapError(f"--out: {out} is a folder, or lies among the tables. Name a file elsewhere.")
     writers = FORMATS[form].writers
-    if _ending(out) not in writers or out.name.lower().endswith(".parquet.gz"):
+    if ending(out) not in writers or out.name.lower().endswith(".parquet.gz"):
         raise RolltapError(f"--out: {form} is written as {' or '.join(writers)}, and {out.name} does not end so")
-    return writers[_ending(out)]
+    return writers[ending(out)]
 
 
 def _warnings(export: Export) -> Iterator[str]:

@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime
 from typing import Any, BinaryIO
 
-from rolltap.traces.conversation import Chain, answered, by_id, chain_tree, conversation, offered
-from rolltap.traces.exports.base import Export, arguments, encode, function, pieces, present
+from rolltap.traces.conversation import Chain, answered, chain_tree, conversation, offered, pieces
+from rolltap.traces.exports.base import Export, arguments, encode, function, present
 from rolltap.traces.rewards import reward
+from rolltap.traces.samples import by_id
 from rolltap.traces.types import Call, Image, Message, Score, Trace
 
 LINE_BYTES = 512 << 10  # a line ends with the span that passes it. The Collector's file receiver takes 1 MiB by default

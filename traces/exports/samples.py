@@ -7,11 +7,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from msgspec.structs import asdict
 
-from rolltap.traces.conversation import by_id
 from rolltap.traces.exports.base import Export
 from rolltap.traces.parquet import VERSION_METADATA
 from rolltap.traces.rewards import reward
-from rolltap.traces.samples import chains, sample_of
+from rolltap.traces.samples import by_id, chains, sample_of
 
 GROUP_TOKENS = 1_000_000
 SAMPLES = pa.schema(

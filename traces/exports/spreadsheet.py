@@ -5,11 +5,12 @@ import io
 from datetime import datetime
 from typing import BinaryIO
 
-from rolltap.traces.conversation import brief, by_id, chain_tree
+from rolltap.traces.conversation import brief, chain_tree
 from rolltap.traces.dataset import OLDEST_FIRST, SUMMARY_COLUMNS, WEIGHT, batches
 from rolltap.traces.exports.base import Export
 from rolltap.traces.failures.rules import failures
 from rolltap.traces.parquet import records
+from rolltap.traces.samples import by_id
 from rolltap.traces.types import Message, Trace
 
 TEXTS = ("failure", "failure_call", "failure_evidence", "instruction", "last_reply", "evidence", "confession")

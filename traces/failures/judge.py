@@ -4,10 +4,11 @@ import re
 import secrets
 from collections.abc import Awaitable, Callable, Sequence
 
-from rolltap.traces.conversation import brief, by_id
+from rolltap.traces.conversation import brief
 from rolltap.traces.errors import RolltapError
 from rolltap.traces.failures.acts import Act, acts_by_agent
 from rolltap.traces.failures.kinds import KINDS, UNCLASSIFIED, Failure, excerpt
+from rolltap.traces.samples import by_id
 from rolltap.traces.types import Message, Trace
 
 Judge = Callable[[Sequence[Message]], Awaitable[str]]

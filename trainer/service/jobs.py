@@ -18,7 +18,7 @@ from rolltap.harness.tasks.inline import InlineTasks
 from rolltap.harness.tasks.load import Splits
 from rolltap.traces.errors import RolltapError, describe
 from rolltap.traces.rewards import reward
-from rolltap.traces.samples import chains, sample_of
+from rolltap.traces.samples import by_id, chains, sample_of
 from rolltap.traces.types import Sampling, Trace
 from rolltap.trainer.collector import Collector, why_unscored
 from rolltap.trainer.service.wire import Job, JobEpisode, JobRequest, JobSample
@@ -201,7 +201,7 @@ def _is_url(text: str) -> bool:
 
 
 def _episode_of(trace: Trace) -> JobEpisode:
-    calls, samples = {call.call_id: call for call in trace.calls}, []
+    calls, samples = by_id(trace), []
     for chain in chains(trace):
         sample, versions = sample_of(chain, calls), tuple(call.weight_version for call in chain)
         samples.append(JobSample(sample.input_ids, sample.loss_mask, sample.logprobs, versions))
