@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 '^GPU')
 CONFIG ?= configs/$(if $(GPU),gpu,cpu).toml
-FOLDERS := configs gateway harness sandbox traces trainer verifiers viewer
+FOLDERS := configs gateway harness memory sandbox traces trainer verifiers viewer
 TORCH := $(shell grep '^torch==' constraints.txt)
 OFFLINE := bwrap --dev-bind / / --unshare-net --die-with-parent
 

@@ -1,0 +1,1 @@
+"""Long-term memory: the store, recall, dreaming and the controller."""

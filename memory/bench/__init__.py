@@ -1,0 +1,1 @@
+"""`rolltap memory bench`: does memory help this model?"""
