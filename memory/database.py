@@ -1,8 +1,10 @@
 """The SQLite file: its tables, its version, and transactions that are on disk when they end."""
 
+import json
 import os
 import sqlite3
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,7 @@ from typing import Any
 from rolltap.traces.errors import RolltapError
 
 MEMORY_FORMAT = 1
+AMONG = "IN (SELECT value FROM json_each(?))"
 
 _APPLICATION = 0x524C544D  # "RLTM"
 _SCHEMA = """
@@ -27,12 +30,13 @@ CREATE TABLE records (id INTEGER PRIMARY KEY AUTOINCREMENT, space INTEGER NOT NU
     role TEXT NOT NULL, text TEXT NOT NULL, at REAL NOT NULL, expires REAL, episode TEXT, task TEXT, reward REAL,
     vector BLOB NOT NULL);
 CREATE INDEX records_by_space ON records (space);
+CREATE INDEX records_by_episode ON records (space, episode) WHERE episode IS NOT NULL;
 CREATE INDEX records_by_task ON records (space, task) WHERE task IS NOT NULL;
 CREATE INDEX records_by_expiry ON records (space, expires) WHERE expires IS NOT NULL;
 CREATE VIRTUAL TABLE words USING fts5 (text, content='', columnsize=0, tokenize='porter unicode61');
 
 CREATE TABLE standings (version INTEGER PRIMARY KEY AUTOINCREMENT, space INTEGER NOT NULL, record INTEGER NOT NULL,
-    state TEXT NOT NULL, successor INTEGER, shelved INTEGER NOT NULL, correction TEXT, corrected_by INTEGER);
+    state TEXT NOT NULL, successor INTEGER, shelved INTEGER NOT NULL, merged INTEGER NOT NULL, correction TEXT);
 CREATE INDEX standings_by_space ON standings (space);
 CREATE INDEX standings_by_record ON standings (record);
 CREATE INDEX standings_by_successor ON standings (successor) WHERE successor IS NOT NULL;
@@ -56,10 +60,12 @@ CREATE TABLE arms (space INTEGER, situation TEXT, action TEXT, value REAL NOT NU
 
 
 class Database:
-    """For one thread at a time. Other processes may have the file open too."""
+    """Threads take turns. Other processes may have the file open too."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.lock = threading.RLock()
+        self._writing = False
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             if not path.exists():  # closing a file would drop the locks that this process holds on it
@@ -99,11 +105,13 @@ class Database:
         return False
 
     def close(self) -> None:
-        self._sql.close()
+        with self.lock:
+            self._sql.close()
 
     def run(self, statement: str, *values: object) -> list[Any]:
         try:
-            return self._sql.execute(statement, values).fetchall()
+            with self.lock:
+                return self._sql.execute(statement, values).fetchall()
         except sqlite3.Error as error:
             raise RolltapError(f"memory {os.fspath(self.path)}: {error}") from error
 
@@ -114,8 +122,9 @@ class Database:
         return next(iter(self.column(statement, *values)), None)
 
     def insert(self, table: str, *values: object) -> int:
-        self.run(f"INSERT INTO {table} VALUES ({', '.join('?' * len(values))})", *values)
-        return int(self.value("SELECT last_insert_rowid()"))
+        with self.lock:
+            self.run(f"INSERT INTO {table} VALUES ({', '.join('?' * len(values))})", *values)
+            return int(self.value("SELECT last_insert_rowid()"))
 
     def note(self, name: str) -> str | None:
         return next(iter(self.column("SELECT value FROM notes WHERE name = ?", name)), None)
@@ -126,16 +135,25 @@ class Database:
     @contextmanager
     def writing(self) -> Iterator[None]:
         """All or nothing. Inside another, it is part of that one."""
-        if self._sql.in_transaction:
-            yield
-            return
-        self.run("BEGIN IMMEDIATE")
-        try:
-            yield
-            self.run("COMMIT")
-        except BaseException:
-            self._sql.rollback()
-            raise
+        with self.lock:
+            if self._writing:
+                yield
+                return
+            self.run("BEGIN IMMEDIATE")
+            self._writing = True
+            try:
+                yield
+                self.run("COMMIT")
+            except BaseException:
+                self._sql.rollback()
+                raise
+            finally:
+                self._writing = False
+
+
+def listed(items: Iterable[int | str]) -> str:
+    """The value for `AMONG`, which holds any number of items."""
+    return json.dumps(list(items))
 
 
 def folded(text: str) -> str:

@@ -9,7 +9,13 @@ from msgspec import Struct
 from rolltap.traces.errors import RolltapError
 from rolltap.traces.types import Role
 
-Kind = Literal["fact", "preference", "summary", "lesson"]
+Kind = Literal[
+    "fact",  # about the speaker, or their people, things and work
+    "preference",
+    "claim",  # about the world at large
+    "summary",
+    "lesson",
+]
 State = Literal[
     "current",
     "superseded",  # a later record replaces it
@@ -20,7 +26,7 @@ Relation = Literal["replaces", "same", "apart"]  # of a later statement to an ea
 Action = Literal["recall_4", "recall_1", "recall_2", "recall_8", "plan", "again", "dream", "shelve", "nothing"]
 When = datetime | date | str | float
 
-STATEMENTS: tuple[Kind, ...] = ("fact", "preference")  # said outright. The other kinds are made of several events
+STATEMENTS: tuple[Kind, ...] = ("fact", "preference", "claim")  # the other kinds are made of a whole episode
 MAX_TEXT = 16_000  # characters
 
 _NAMESPACE = re.compile(r"\w[\w.:@+=-]{0,199}", re.ASCII)
@@ -47,6 +53,7 @@ class Record(Struct, frozen=True, kw_only=True):
     expires: datetime | None = None
     episode_id: str | None = None
     shelved: bool = False  # the controller has set it aside
+    merged: bool = False  # its successor says the same, and is shown in its place
 
 
 class Event(Struct, frozen=True, kw_only=True):
@@ -68,11 +75,26 @@ class Snapshot(Struct, frozen=True):
     last_record: int
 
 
+class Visit(Struct, frozen=True, kw_only=True):
+    """An episode's use of a namespace."""
+
+    namespace: str
+    episode_id: str
+    group_id: str | None = None
+    task_id: str | None = None
+    writes: bool = True
+    explores: bool = False  # a reward is expected, so the controller may try an action out
+
+
 class Erased(Struct, frozen=True):
     records: tuple[int, ...]
     events: int
     texts: tuple[str, ...]  # of the records, so that traces can be searched for them
     episode_ids: tuple[str, ...]  # those that said it, or were shown it
+
+
+def order_of(record: Record) -> tuple[datetime, int]:
+    return record.at, record.id
 
 
 def checked_namespace(name: str) -> str:
@@ -81,9 +103,13 @@ def checked_namespace(name: str) -> str:
     return name
 
 
-def checked_text(text: str, name: str) -> str:
+def storable(text: str) -> str:
     """SQLite ends a text at a NUL, and takes no half of a surrogate pair."""
-    if not (text := re.sub("[\0\ud800-\udfff]", "\ufffd", text).strip()):
+    return re.sub("[\0\ud800-\udfff]", "\ufffd", text).strip()
+
+
+def checked_text(text: str, name: str) -> str:
+    if not (text := storable(text)):
         raise BadInput(f"{name} is empty")
     if len(text) > MAX_TEXT:
         raise BadInput(f"{name} has {len(text):,} characters, and the most is {MAX_TEXT:,}")

@@ -1,0 +1,21 @@
+"""Cut a message into the pieces that could each be a record. Pure functions."""
+
+import re
+
+MAX_SENTENCES = 32  # of one message, from its two ends: the middle of a long one is something pasted
+MAX_SENTENCE = 400  # characters
+
+_CODE = re.compile(r"^ *```.*?(?:^ *```|\Z)", re.DOTALL | re.MULTILINE)
+_BREAK = re.compile(r"\n|(?<=[.!?。])(?<!\b[A-Z]\.)(?<!\b[A-Z][a-z]\.)(?<!\bMrs\.)(?<!\b[ei]\.[ge]\.)(?<!\b[ap]\.m\.)\s")
+
+
+def sentences(text: str) -> list[str]:
+    pieces = (piece.strip().removeprefix("- ") for piece in _BREAK.split(_CODE.sub("", text)))
+    found = list(dict.fromkeys(piece for piece in pieces if len(piece) <= MAX_SENTENCE and " " in piece))
+    return found if len(found) <= MAX_SENTENCES else found[: MAX_SENTENCES // 2] + found[-MAX_SENTENCES // 2 :]
+
+
+def shortened(text: str, limit: int) -> str:
+    """On one line, without its middle if it is too long."""
+    text = " ".join(text.split())
+    return text if len(text) <= limit else f"{text[: limit // 2]} … {text[-((limit - 6) // 2) :]}"
