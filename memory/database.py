@@ -49,8 +49,8 @@ CREATE TABLE snapshots (space INTEGER, group_id TEXT, version INTEGER NOT NULL, 
 
 CREATE TABLE uses (space INTEGER, episode TEXT, record INTEGER, PRIMARY KEY (space, episode, record)) WITHOUT ROWID;
 CREATE INDEX uses_by_record ON uses (record);
-CREATE TABLE choices (space INTEGER NOT NULL, episode TEXT NOT NULL, group_id TEXT, situation TEXT NOT NULL,
-    action TEXT NOT NULL, tokens INTEGER NOT NULL);
+CREATE TABLE choices (id INTEGER PRIMARY KEY, space INTEGER NOT NULL, episode TEXT NOT NULL, group_id TEXT,
+    situation TEXT NOT NULL, action TEXT NOT NULL, tokens INTEGER NOT NULL);
 CREATE INDEX choices_by_episode ON choices (space, episode);
 CREATE INDEX choices_by_group ON choices (space, group_id) WHERE group_id IS NOT NULL;
 CREATE TABLE outcomes (space INTEGER, episode TEXT, reward REAL NOT NULL, PRIMARY KEY (space, episode)) WITHOUT ROWID;

@@ -8,6 +8,8 @@ from pydantic import Field, model_validator
 from rolltap.memory.types import Action
 from rolltap.traces.settings import Settings
 
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+
 
 class MemorySettings(Settings):
     file: Path

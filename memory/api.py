@@ -1,0 +1,163 @@
+"""`rolltap.Memory`: a memory file, from Python. The routes and the command line call the same methods."""
+
+import time
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+from typing import Self, get_args
+
+from msgspec.structs import replace
+
+from rolltap.memory import erasing
+from rolltap.memory.bank import Bank
+from rolltap.memory.dreaming import correct, corrections_of, steps
+from rolltap.memory.linking import link
+from rolltap.memory.search import question, search
+from rolltap.memory.settings import MemorySettings
+from rolltap.memory.store import LATEST, Space
+from rolltap.memory.types import BadInput, Erased, Event, JudgeFailed, Record, Snapshot, Unknown, View, When, checked_text, seconds
+from rolltap.traces.settings import validated
+from rolltap.traces.types import Role
+
+MAX_K = 1000
+
+
+class Memory:
+    """Safe to share among threads, and to open beside a running gateway. A write is on disk when it returns."""
+
+    def __init__(
+        self,
+        file: str | Path,
+        *,
+        embedder: str | None = None,
+        judge_url: str | None = None,
+        judge_model: str | None = None,
+    ) -> None:
+        given = {"file": file, "embedder": embedder, "judge_url": judge_url, "judge_model": judge_model}
+        self._bank = Bank(validated(MemorySettings, given, "memory"))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._bank.close()
+
+    def write(
+        self, namespace: str, text: str, role: Role = "user", at: When | None = None, expires: When | None = None
+    ) -> Record:
+        """The text becomes one record. An assistant's is taken as the reply to a user's that was written just before."""
+        bank, event = self._bank, self._event(text, role, at, expires)
+        space = bank.space(namespace, create=True)
+        kind, vector = bank.models.statement(event.text)
+        said = _unanswered(space, event) if role == "assistant" else None
+        correction = corrections_of(bank, [said[1].text], event.text)[0] if said else None
+        with space.db.writing():
+            event = replace(event, answers=said[0] if said else None)
+            event = replace(event, id=space.add_event(event))
+            space.assign("link", key := space.add_record(kind, event.text, vector, event))
+            if said and correction:
+                correct(space, said[1].id, correction, event.id)
+        return self._linked(space, key)
+
+    def update(self, namespace: str, record_id: int, text: str, at: When | None = None) -> Record:
+        """A new record, which supersedes that one whatever a judge would say."""
+        space = self._bank.space(namespace)
+        event = self._event(text, _existing(space, record_id).role, at, None)
+        kind, vector = self._bank.models.statement(event.text)
+        with space.db.writing():
+            if (old := _existing(space, record_id)).successor:
+                raise BadInput(f"record {record_id} is no longer current: record {old.successor} follows it")
+            if event.at < old.at.timestamp():
+                raise BadInput(f"at must not be before the record's own time, {old.at.isoformat()}")
+            key = space.add_record(kind, event.text, vector, replace(event, id=space.add_event(event)))
+            space.stand(replace(old, state="superseded", successor=key))
+            return _existing(space, key)
+
+    def search(self, namespace: str, query: str, k: int = 5, view: View | None = None) -> list[Record]:
+        """Best first. Unless `view` is given, the query's wording chooses it."""
+        return found(self._bank, namespace, query, k, view)
+
+    def records(self, namespace: str) -> list[Record]:
+        """In the order written, with the replaced, merged and shelved ones."""
+        erasing.expire(space := self._bank.space(namespace))
+        return sorted(space.get(space.ids()).values(), key=lambda record: record.id)
+
+    def namespaces(self) -> list[str]:
+        """Those that hold anything."""
+        holds = "EXISTS (SELECT 1 FROM {} WHERE space = n.id)".format
+        return self._bank.db.column(
+            f"SELECT name FROM namespaces n WHERE {holds('records')} OR {holds('events')} ORDER BY name"
+        )
+
+    def dream(self, namespace: str) -> int:
+        """Consolidate all that is waiting. Gives the number of steps that it took."""
+        erasing.expire(space := self._bank.space(namespace))
+        done = sum(1 for step in steps(self._bank, space) if step() is None)
+        erasing.scrub(self._bank.db)
+        return done
+
+    def restore(self, namespace: str, record_id: int) -> Record:
+        """Bring back a record that the controller shelved, or that a judge wrongly took for replaced."""
+        space = self._bank.space(namespace)
+        with space.db.writing():
+            record = replace(_existing(space, record_id), state="current", successor=None, shelved=False, merged=False)
+            space.stand(record)
+        return record
+
+    def forget(
+        self, namespace: str, *, ids: Collection[int] = (), text: str | None = None, everything: bool = False
+    ) -> Erased:
+        """For good: these records, or all that holds this text, or the whole namespace, and what was made of them."""
+        if bool(ids) + (text is not None) + everything != 1:
+            raise BadInput("forget takes one of: record ids, a text, or everything")
+        space = self._bank.space(namespace)
+        for record_id in ids:
+            _existing(space, record_id)
+        return erasing.forget(space, ids, None if text is None else checked_text(text, "text"), everything)
+
+    def _event(self, text: str, role: Role, at: When | None, expires: When | None) -> Event:
+        if role not in get_args(Role):
+            raise BadInput(f"role must be one of {', '.join(get_args(Role))}; not {str(role)[:60]!r}")
+        now = time.time()
+        end = self._bank.expiry(now) if expires is None else seconds(expires, "expires")
+        return Event(role=role, text=checked_text(text, "text"), at=seconds(now if at is None else at, "at"), expires=end)
+
+    def _linked(self, space: Space, record_id: int) -> Record:
+        """The record is on disk. If the judge cannot be reached, a dream links it later."""
+        with suppress(JudgeFailed):
+            link(self._bank, space, record_id)
+        return _existing(space, record_id)
+
+
+def over(bank: Bank) -> Memory:
+    """For a gateway, which has more settings than the constructor takes."""
+    memory = Memory.__new__(Memory)
+    memory._bank = bank
+    return memory
+
+
+def found(bank: Bank, namespace: str, query: str, k: int, view: View | None, seen: Snapshot = LATEST) -> list[Record]:
+    if not 1 <= k <= MAX_K:
+        raise BadInput(f"k must be from 1 to {MAX_K}; not {k}")
+    if view not in (None, *get_args(View)):
+        raise BadInput(f"view must be one of {', '.join(get_args(View))}; not {str(view)[:60]!r}")
+    space, asked = bank.space(namespace), question(bank, checked_text(query, "query"), view)
+    return [hit.record for hit in search(bank, space, asked, k, seen)[:k]]
+
+
+def _existing(space: Space, record_id: int) -> Record:
+    if not (record := space.one(record_id)):
+        raise Unknown(f"this namespace has no record {record_id}")
+    return record
+
+
+def _unanswered(space: Space, reply: Event) -> tuple[int, Record] | None:
+    """The last event that was written outright, and its record, if it is the user's."""
+    last = "id = (SELECT max(id) FROM events WHERE space = ? AND episode IS NULL) AND role = 'user' AND at <= ?"
+    for event in space.events(last, space.number, reply.at):
+        if record := space.one(space.db.value("SELECT record FROM sources WHERE event = ?", event.id) or 0):
+            return event.id, record
+    return None

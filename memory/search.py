@@ -1,0 +1,99 @@
+"""Rank records for a question, in the view that it asks for."""
+
+from typing import NamedTuple
+
+from rolltap.memory.bank import Bank
+from rolltap.memory.dreaming import draw
+from rolltap.memory.erasing import expire
+from rolltap.memory.linking import link
+from rolltap.memory.store import LATEST, Space, Vector
+from rolltap.memory.types import Record, Snapshot, State, View, order_of
+
+WORDS = 0.2  # what holding all of a query's words adds to a cosine
+SUMMARY = 0.1  # what a summary gives up to a statement
+HISTORY = 0.1  # what a fact that has changed gains in a question about the past
+FRESH_EVENTS = 8  # that a search draws records from, so that it does not wait for a dream
+FRESH_LINKS = 6
+
+_CANDIDATES = 24
+_MAX_STEPS = 64  # back along one fact's history
+_FIRST: dict[View, tuple[State, ...]] = {
+    "present": ("current", "transition", "superseded"),
+    "past": ("superseded", "transition", "current"),
+    "change": ("transition", "superseded", "current"),
+}
+
+
+class Hit(NamedTuple):
+    record: Record
+    score: float  # of the best record in its fact's history
+    fits: bool  # the view asks for it
+
+
+class Question(NamedTuple):
+    text: str
+    vector: Vector
+    view: View
+
+
+def question(bank: Bank, text: str, view: View | None = None) -> Question:
+    vector, asked = bank.models.asking(text)
+    return Question(text, vector, view or asked)
+
+
+def search(bank: Bank, space: Space, asked: Question, count: int, snapshot: Snapshot = LATEST) -> list[Hit]:
+    """Best first. There may be more than `count`."""
+    expire(space)
+    if snapshot is LATEST:
+        for event_id in space.chores("draw", FRESH_EVENTS, newest=True):
+            draw(bank, space, event_id)
+    scores = _scores(bank, space, asked, count + _CANDIDATES, snapshot)
+    if snapshot is LATEST:
+        for record_id in space.awaiting("link", list(scores)[:FRESH_LINKS]):
+            link(bank, space, record_id)
+    histories = _histories(space, scores, asked.view, snapshot)
+    hits = [hit for history in histories for hit in _viewed(history, scores, asked.view)]
+    return sorted(hits, key=lambda hit: (asked.view == "present" and not hit.fits, -hit.score))
+
+
+def _scores(bank: Bank, space: Space, asked: Question, count: int, snapshot: Snapshot) -> dict[int, float]:
+    with bank.index(space) as index:
+        if not (cosines := index.nearest(asked.vector, count, snapshot)):
+            return {}
+        shares = index.matching(asked.text, count, snapshot)
+        cosines |= index.cosines([key for key in shares if key not in cosines], asked.vector)
+    scores = {key: cosine + WORDS * shares.get(key, 0) for key, cosine in cosines.items()}
+    return dict(sorted(scores.items(), key=lambda item: -item[1]))
+
+
+def _histories(space: Space, scores: dict[int, float], view: View, snapshot: Snapshot) -> list[list[Record]]:
+    """The records found, with those that they lead to, grouped by the one that they end on."""
+    records = fresh = space.get(scores, snapshot)
+    while missing := {r.successor for r in fresh.values() if r.successor and r.successor not in records}:
+        records = records | (fresh := space.get(missing, snapshot))
+    fresh = records
+    for _ in range(_MAX_STEPS if view != "present" else 0):
+        if not (fresh := {r.id: r for r in space.predecessors(list(fresh), snapshot) if r.id not in records}):
+            break
+        records = records | fresh
+    ends: dict[int, int] = {}
+    histories: dict[int, list[Record]] = {}
+    for record in sorted(records.values(), key=order_of, reverse=True):  # a successor is always the later
+        ends[record.id] = ends.get(record.successor or 0, record.id)
+        if not record.shelved:
+            histories.setdefault(ends[record.id], []).append(record)
+    return list(histories.values())
+
+
+def _viewed(history: list[Record], scores: dict[int, float], view: View) -> list[Hit]:
+    """The history comes newest first. Any of its records can match a question on behalf of the rest."""
+    head, shown = history[0], [record for record in history if not record.merged]
+    score = max(scores.get(record.id, -1) for record in history) - SUMMARY * (head.kind == "summary")
+    if view != "present" and any(record.state == "superseded" for record in shown):
+        return [Hit(r, score + HISTORY, True) for r in sorted(shown, key=lambda r: _FIRST[view].index(r.state))]
+
+    def fits(record: Record) -> bool:
+        tells_more = record.successor == head.id and scores.get(record.id, -1) > scores.get(head.id, -1)
+        return record.state == "current" or (record.state == "transition" and tells_more)
+
+    return [Hit(r, score, fits(r)) for r in sorted(shown, key=lambda r: _FIRST["present"].index(r.state))]
