@@ -48,6 +48,14 @@ class Access:
             raise Refusal("forbidden", "this key belongs to another episode")
         return own
 
+    def own_episode(self, request: web.Request) -> str | None:
+        """The episode whose key this is."""
+        return self._episode_of(_key(request))
+
+    def is_confined(self, request: web.Request) -> bool:
+        """With no admin key, anyone could leave an episode's key out, so it confines no one."""
+        return bool(self._admin_key and self.own_episode(request))
+
     def grading(self, request: web.Request) -> Purpose:
         """The purpose that a call's header claims. An agent could otherwise hide work from its graders."""
         self.require_admin(request)

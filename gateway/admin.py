@@ -15,10 +15,23 @@ from rolltap.gateway.assessments import require_storable
 from rolltap.gateway.bodies import read_json, typed, unread
 from rolltap.gateway.calls import Gateway
 from rolltap.gateway.engines.base import HostedEngine
+from rolltap.gateway.episodes import LiveEpisode
 from rolltap.gateway.history import trail
+from rolltap.gateway.remembering import require_namespace
 from rolltap.gateway.types import Refusal, Request
 from rolltap.traces.samples import turns
-from rolltap.traces.types import MAX_SCORE, Assessment, Episode, Message, Origin, Sampling, Score, SideRule, Tier
+from rolltap.traces.types import (
+    MAX_SCORE,
+    Assessment,
+    Episode,
+    MemoryGrant,
+    Message,
+    Origin,
+    Sampling,
+    Score,
+    SideRule,
+    Tier,
+)
 
 _Whole = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
@@ -38,6 +51,7 @@ class _Open(Struct, forbid_unknown_fields=True):
     side_calls: Annotated[tuple[SideRule, ...], Meta(max_length=64)] = ()
     origin: Origin = "policy"
     cue: Annotated[str, Meta(min_length=1)] | None = None
+    memory: str | MemoryGrant | None = None
 
 
 class _Script(Struct, forbid_unknown_fields=True):
@@ -88,8 +102,11 @@ class AdminRoutes:
         if (body.origin == "prompted") != bool(body.cue):
             raise Refusal("invalid", 'a cue and "origin": "prompted" go together', "cue")
         episode_id = secrets.token_hex(8)
+        if grant := MemoryGrant(body.memory) if isinstance(body.memory, str) else body.memory:
+            require_namespace(grant.namespace)
+        memory = self._gateway.remembering() if grant else None
         await self._episodes.create(
-            Episode(
+            row := Episode(
                 episode_id=episode_id,
                 task_id=None if body.task_id is None else str(body.task_id),
                 group_id=None if body.group_id is None else str(body.group_id),
@@ -98,8 +115,11 @@ class AdminRoutes:
                 side_calls=body.side_calls,
                 origin=body.origin,
                 cue=body.cue,
+                memory=grant,
             )
         )
+        if memory:
+            await memory.open(row)
         base_url = f"{request.scheme}://{request.host}/e/{episode_id}/v1"
         return web.json_response(
             {"episode_id": episode_id, "base_url": base_url, "api_key": self._access.key_for(episode_id)}
@@ -132,7 +152,7 @@ class AdminRoutes:
     async def _score(self, request: web.Request) -> web.Response:
         body = await self._access.admin_body(request, _Score)
         async with self._episodes.use(request.match_info["episode"]) as episode:
-            await self._episodes.assess(episode, Assessment((Score(**asdict(body)),)))
+            await self._record(episode, Assessment((Score(**asdict(body)),)))
         return web.json_response({"episode_id": episode.row.episode_id, "name": body.name, "value": body.value})
 
     async def _assess(self, request: web.Request) -> web.Response:
@@ -143,8 +163,13 @@ class AdminRoutes:
         async with self._episodes.use(request.match_info["episode"]) as episode:
             require_storable(body, episode.history)
             if body != Assessment():
-                await self._episodes.assess(episode, body)
+                await self._record(episode, body)
         return web.json_response({"episode_id": episode.row.episode_id})
+
+    async def _record(self, episode: LiveEpisode, assessment: Assessment) -> None:
+        await self._episodes.assess(episode, assessment)
+        if (memory := self._gateway.memory) and episode.row.memory and episode.row.memory.write and assessment.scores:
+            await memory.learn(await self._episodes.trace(episode))
 
     async def _weights(self, request: web.Request) -> web.Response:
         body = await self._access.admin_body(request, _Weights)

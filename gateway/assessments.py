@@ -30,6 +30,8 @@ def _needs(call: Call) -> Iterator[str]:
         yield '"purpose": "judge", "trainable": false, "new_chain": "first" and a list of tools'
     if call.parent_id is not None or call.shared_tokens or call.shared_messages or call.history_hash:
         yield "to stand alone: no parent, nothing shared and no history_hash"
+    if call.memory:
+        yield "to have used no memory"
     if call.prompt_ids or call.sampled_ids or call.logprobs:
         yield "to have no token ids or log-probabilities"
     samplings = call.sampling, call.requested_sampling

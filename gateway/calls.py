@@ -4,22 +4,24 @@ import asyncio
 import secrets
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing, suppress
+from functools import partial
 
 from msgspec.structs import replace
 
 from rolltap.gateway.engines.base import Engine, HostedEngine
-from rolltap.gateway.episodes import Episodes, LiveEpisode
+from rolltap.gateway.episodes import Episodes, LiveEpisode, require_own
 from rolltap.gateway.head import Head
 from rolltap.gateway.history import History, continues, message_count, trail
 from rolltap.gateway.hosted import HostedSource
 from rolltap.gateway.intake import purpose_of, resolve_sampling, with_previous, without_billing_line, without_schema
 from rolltap.gateway.raw_prompts import text_of
+from rolltap.gateway.remembering import Remembering, visit_of
 from rolltap.gateway.sampled import SampledSource
 from rolltap.gateway.source import Answer, Prompt, Source
 from rolltap.gateway.tokens.codec import Codec
-from rolltap.gateway.types import Delta, Event, Finished, Refusal, Request, Started
+from rolltap.gateway.types import ContextOverflow, Delta, Event, Finished, Refusal, Request, Started
 from rolltap.traces.errors import describe
-from rolltap.traces.types import Call, Episode
+from rolltap.traces.types import Call, Episode, MemoryGrant, Recall
 from rolltap.traces.writer import RecordError
 
 Send = Callable[[Event], Awaitable[None]]
@@ -33,6 +35,7 @@ class Gateway:
         self.engine = engine
         self.episodes = episodes
         self.head: Head | None = None  # None: this engine takes none
+        self.memory: Remembering | None = None
         self.source: Source
         if isinstance(engine, HostedEngine):
             self.source = HostedSource(engine)
@@ -40,12 +43,19 @@ class Gateway:
             assert codec
             self.source = SampledSource(codec, engine)
 
+    def remembering(self) -> Remembering:
+        if not self.memory:
+            raise Refusal("not_found", "this gateway has no memory: start it with --memory FILE")
+        return self.memory
+
     async def call(self, request: Request, episode_id: str | None, send: Send) -> None:
         request = without_billing_line(request)
         hashes = trail(request.messages)
         episode_id = episode_id or await self._episode_of(request, hashes, claim=True) or self.episodes.start_unnamed()
         async with self.episodes.use(episode_id, create=True) as episode:
             await self.episodes.require_open(episode)
+            if request.namespace:
+                await self.episodes.bind(episode, request.namespace)
             task = asyncio.current_task()
             assert task
             episode.calling.add(task)
@@ -64,23 +74,40 @@ class Gateway:
         request = without_billing_line(request)
         hashes = trail(request.messages)
         if not (episode_id := episode_id or await self._episode_of(request, hashes, claim=False)):
-            return await self.source.count(self.draft(request, Episode(episode_id="")), request, hashes, History())
+            return await self._count(request, hashes, Episode(episode_id=""), History())
         async with self.episodes.use(episode_id, create=True) as episode:
-            request, hashes = _whole(request, hashes, episode)
-            return await self.source.count(self.draft(request, episode.row), request, hashes, episode.history)
+            return await self._count(*_whole(request, hashes, episode), episode.row, episode.history)
+
+    async def _count(self, request: Request, hashes: Sequence[str], episode: Episode, history: History) -> int:
+        if request.namespace:
+            require_own(
+                episode := replace(episode, memory=episode.memory or MemoryGrant(request.namespace)), request.namespace
+            )
+        draft = self.draft(request, episode)
+        if episode.memory:
+            with suppress(ContextOverflow):
+                plain = self.source.prompt(draft, request, hashes, history)
+                request, _ = await self._recalled(request, hashes, draft, plain, episode, history, trial=True)
+        return await self.source.count(draft, request, hashes, history)
 
     async def _episode_of(self, request: Request, hashes: Sequence[str], claim: bool) -> str | None:
         """For a request that names none: the episode whose reply it continues."""
+        unnamed, namespace = self.episodes.unnamed, request.namespace
         if request.previous:
+            async with self.episodes.use(request.previous.episode_id, create=True) as episode:
+                if episode.row.memory:
+                    require_own(episode.row, namespace or "")
             return request.previous.episode_id
         if request.prompt is not None and self.codec:
-            return self.episodes.unnamed.of_text(text_of(request.prompt, self.codec))
-        if claim and hashes and (retried := self.episodes.unnamed.of_retry(hashes[-1], request.repeated)):
+            return unnamed.of_text(text_of(request.prompt, self.codec), namespace)
+        if claim and hashes and (retried := unnamed.of_retry((namespace, hashes[-1]), request.repeated)):
             return retried
         replies = [(key, m) for key, m in zip(hashes, request.messages, strict=True) if m.role == "assistant"]
-        return await self.episodes.unnamed.of_replies(replies, claim)
+        return await unnamed.of_replies(replies, namespace, claim)
 
-    async def _prompt(self, request: Request, hashes: Sequence[str], episode: LiveEpisode) -> tuple[Prompt, str]:
+    async def _prompt(
+        self, request: Request, hashes: Sequence[str], episode: LiveEpisode
+    ) -> tuple[Request, Prompt, str]:
         """With the hash of its history. A request also tells which earlier replies arrived, and that is recorded."""
         draft, history = self.draft(request, episode.row), episode.history
         prompt = self.source.prompt(draft, request, hashes, history)
@@ -91,11 +118,31 @@ class Gateway:
         parent = history.calls.get(prompt.draft.parent_id or "")
         if parent and parent.status == "undelivered" and continues(prompt.draft):
             await self.episodes.record(episode, [replace(parent, status="delivered")])
-        return prompt, asked
+        if episode.row.memory:
+            request, prompt = await self._recalled(request, hashes, draft, prompt, episode.row, history)
+        return request, prompt, asked
+
+    async def _recalled(
+        self,
+        request: Request,
+        hashes: Sequence[str],
+        draft: Call,
+        plain: Prompt,
+        episode: Episode,
+        history: History,
+        trial: bool = False,
+    ) -> tuple[Request, Prompt]:
+        visit = visit_of(episode)
+        assert visit
+        if not self.memory:
+            unused = Recall(namespace=visit.namespace, error="this gateway was started with no memory")
+            return request, Prompt(replace(plain.draft, memory=unused), plain.ids)
+        build = partial(self.source.prompt, draft, hashes=hashes, history=history)
+        return await self.memory.recalled(visit, request, plain, history, build, trial)
 
     async def _answer(self, request: Request, hashes: Sequence[str], episode: LiveEpisode, send: Send) -> None:
         request = without_schema(request, episode.row.sampling) if self.codec else request
-        prompt, asked = await self._prompt(request, hashes, episode)
+        request, prompt, asked = await self._prompt(request, hashes, episode)
         answers = [self.source.answer(request, choice) for choice in self._choices(request, prompt, episode)]
         draft, delivered = prompt.draft, False
         unsent = [Started(draft.episode_id, draft.call_id, draft.prompt_tokens)]
@@ -114,8 +161,11 @@ class Gateway:
 
         try:
             await all_or_none([relay(choice, answer) for choice, answer in enumerate(answers)])
+            finished = rows()
+            if self.memory and (visit := visit_of(episode.row)):
+                finished[0] = await self.memory.observed(visit, finished[0], episode.history)
             await self.episodes.require_open(episode)
-            await self.episodes.record(episode, finished := rows())
+            await self.episodes.record(episode, finished)
             if request.prompt is not None and self.codec:
                 self.episodes.unnamed.note_text(draft.episode_id, text_of(request.prompt, self.codec), finished)
             await send(Finished(tuple(finished)))
@@ -135,7 +185,7 @@ class Gateway:
                     await self.episodes.record(episode, rows(status=status, error=str(refusal)))
             raise refusal from None if refusal is error else error
         finally:
-            self.episodes.unnamed.note_attempt(asked, draft.episode_id, delivered)
+            self.episodes.unnamed.note_attempt((request.namespace, asked), draft.episode_id, delivered)
 
     def draft(self, request: Request, episode: Episode) -> Call:
         return Call(
@@ -166,6 +216,7 @@ def further_choice(prompt: Prompt) -> Call:
     first = prompt.draft
     sibling = replace(first, call_id=secrets.token_hex(8), parent_id=first.call_id, new_chain="choice")
     sibling = replace(sibling, shared_tokens=len(prompt.ids), prompt_ids=(), tools=None, added=())
+    sibling = replace(sibling, memory=first.memory and replace(first.memory, records=(), message=None))
     return replace(sibling, shared_messages=message_count(first), messages=())
 
 

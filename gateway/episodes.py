@@ -15,7 +15,7 @@ from rolltap.gateway.history import History
 from rolltap.gateway.types import Refusal
 from rolltap.gateway.unnamed import UNNAMED, Unnamed
 from rolltap.traces.reader import TraceReader
-from rolltap.traces.types import OVERFLOWED, Assessment, Call, Episode, EpisodeStatus, Row, Trace, now
+from rolltap.traces.types import OVERFLOWED, Assessment, Call, Episode, EpisodeStatus, MemoryGrant, Row, Trace, now
 from rolltap.traces.writer import RecordError, TraceWriter
 
 EPISODE_COST = 200  # an episode's fixed share of memory, in tokens
@@ -36,6 +36,11 @@ class LiveEpisode:
     refusal: str | None = None  # the latest, for an agent that ends without a call
     overflowed: bool = False  # a request was too long, and no task call has been recorded since
     deleted: bool = False  # from the folder. This object has left `Episodes`, and records nothing more
+
+
+def require_own(episode: Episode, namespace: str) -> None:
+    if not episode.memory or episode.memory.namespace != namespace:
+        raise Refusal("forbidden", f"episode {episode.episode_id} was not given this memory namespace")
 
 
 class Episodes:
@@ -135,6 +140,14 @@ class Episodes:
             raise Refusal("ended", f"episode {episode.row.episode_id} has been deleted")
         if episode.row.status != "open":
             raise Refusal("ended", f"episode {episode.row.episode_id} has ended")
+
+    async def bind(self, episode: LiveEpisode, namespace: str) -> None:
+        """An episode keeps to the first namespace that it uses, since its prompts hold that one's records."""
+        if not episode.row.memory:
+            episode.row = replace(episode.row, memory=MemoryGrant(namespace), recorded_at=now())
+            if episode.on_disk or episode.calling:
+                await asyncio.shield(self._append(episode, [episode.row]))
+        require_own(episode.row, namespace)
 
     def note_refusal(self, episode_id: str | None, refusal: Refusal) -> None:
         if episode := self._live.get(episode_id or ""):

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from rolltap.gateway.engines.base import EngineError, HostedEngine, Outcome
 from rolltap.gateway.history import History
+from rolltap.gateway.quotes import quoted
 from rolltap.gateway.source import Answer, Prompt
 from rolltap.gateway.types import Part, Refusal, Request, reply_of
 from rolltap.traces.types import Call, Sampling
@@ -28,10 +29,10 @@ class HostedSource:
         return sampling
 
     def answer(self, request: Request, prompt: Prompt) -> Answer:
-        return _Hosted(prompt.draft, self._engine, request)
+        return _Hosted(prompt.draft, self._engine, quoted(request))
 
     async def count(self, draft: Call, request: Request, hashes: Sequence[str], history: History) -> int:
-        return await self._engine.count(request)
+        return await self._engine.count(quoted(request))
 
 
 class _Hosted:

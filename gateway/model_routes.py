@@ -12,12 +12,16 @@ from rolltap.gateway.access import Access
 from rolltap.gateway.calls import Gateway
 from rolltap.gateway.dialects.base import Dialect, Exchange, Route
 from rolltap.gateway.dialects.registry import DIALECTS, MODEL_PATHS, describe_models
+from rolltap.gateway.episodes import require_own
 from rolltap.gateway.grading import grade
 from rolltap.gateway.limits import Limits
 from rolltap.gateway.metrics import Metrics
-from rolltap.gateway.types import HEAD_MODEL, PURPOSE_HEADER, Event, Finished, Refusal, Started
+from rolltap.gateway.remembering import require_namespace
+from rolltap.gateway.types import HEAD_MODEL, PURPOSE_HEADER, Event, Finished, Refusal, Request, Started
 
 DIALECT = web.RequestKey("dialect", Dialect)
+
+PREFIXES = ("", "/e/{episode}", "/m/{namespace}", "/m/{namespace}/e/{episode}", "/e/{episode}/m/{namespace}")
 
 _Serve = Callable[[web.Request, Exchange, str | None], Awaitable[web.StreamResponse]]
 
@@ -31,7 +35,7 @@ class ModelRoutes:
 
     def routes(self) -> list[web.RouteDef]:
         found = []
-        for prefix in ("", "/e/{episode}"):
+        for prefix in PREFIXES:
             for dialect in DIALECTS:
                 for paths, serve in ((dialect.paths, self._call), (dialect.count_paths, self._count)):
                     found += [web.post(prefix + path, partial(self._admit, dialect, serve)) for path in paths]
@@ -47,6 +51,7 @@ class ModelRoutes:
         http[DIALECT], episode_id = dialect, None
         try:
             episode_id = self._access.episode(http)
+            await self._check_namespace(http, episode_id)
             with self._limits.admitted(episode_id) as body:
                 while data := await http.content.readany():
                     self._limits.receive(episode_id, body, data)
@@ -59,18 +64,27 @@ class ModelRoutes:
             self.metrics.ended("undelivered")
             raise
 
+    async def _check_namespace(self, http: web.Request, episode_id: str | None) -> None:
+        if (namespace := http.match_info.get("namespace")) is None:
+            return
+        self._gateway.remembering()
+        require_namespace(namespace)
+        if episode_id and self._access.is_confined(http):
+            async with self._gateway.episodes.use(episode_id, create=True) as episode:
+                require_own(episode.row, namespace)
+
     def _refused(self, http: web.Request, refusal: Refusal, episode_id: str | None) -> None:
         self.metrics.ended(refusal.kind)
         if PURPOSE_HEADER not in http.headers:
             self._gateway.episodes.note_refusal(episode_id, refusal)
 
     async def _count(self, http: web.Request, exchange: Exchange, episode_id: str | None) -> web.StreamResponse:
-        tokens = await self._gateway.count(exchange.request, episode_id)
+        tokens = await self._gateway.count(_request(http, exchange), episode_id)
         self.metrics.ended("counted")
         return web.Response(body=exchange.counted(tokens), content_type="application/json")
 
     async def _call(self, http: web.Request, exchange: Exchange, episode_id: str | None) -> web.StreamResponse:
-        request, began = exchange.request, time.monotonic()
+        request, began = _request(http, exchange), time.monotonic()
         # The openai and anthropic SDKs send this header. After a 429, it need not mean that a reply was lost.
         if http.headers.get("X-Stainless-Retry-Count", "0") != "0" and not self._limits.refused_lately:
             request = replace(request, repeated=True)
@@ -109,3 +123,8 @@ class ModelRoutes:
             await response.prepare(http)
             await response.write_eof(exchange.error_event(refusal))
         return response
+
+
+def _request(http: web.Request, exchange: Exchange) -> Request:
+    namespace = http.match_info.get("namespace")
+    return replace(exchange.request, namespace=namespace) if namespace else exchange.request

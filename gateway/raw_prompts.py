@@ -24,7 +24,10 @@ def text_of(prompt: str | tuple[int, ...], codec: Codec) -> str:
     return codec.decode(prompt)
 
 
-def raw_prompt(draft: Call, prompt: str | tuple[int, ...], history: History, codec: Codec, window: int) -> Prompt:
+def raw_prompt(
+    draft: Call, prompt: str | tuple[int, ...], quote: str, history: History, codec: Codec, window: int
+) -> Prompt:
+    """A quote goes at the start of a text that continues no call."""
     text = text_of(prompt, codec)
     seen, whole, parent = max(_prefixes(text, draft, history, codec), key=lambda m: m[:2], default=(0, False, None))
     earlier = token_ids(parent, history.calls) if parent else []
@@ -32,8 +35,10 @@ def raw_prompt(draft: Call, prompt: str | tuple[int, ...], history: History, cod
         seen, whole = 0, False  # the same text, in other ids
     if not isinstance(prompt, str):
         ids = list(prompt)
+    elif whole:
+        ids = earlier + codec.encode_raw(text[seen:], window, midway=True)
     else:
-        ids = earlier + codec.encode_raw(text[seen:], window, midway=True) if whole else codec.encode_raw(text, window)
+        ids = codec.encode_raw(text, window, quote=quote)
     if not ids:
         raise Refusal("invalid", "the prompt is empty", "prompt")
 

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from rolltap.gateway.engines.base import Engine, EngineError, Generation
 from rolltap.gateway.history import History, continues, message_count
+from rolltap.gateway.quotes import quoted
 from rolltap.gateway.raw_prompts import raw_prompt
 from rolltap.gateway.source import Answer, Prompt
 from rolltap.gateway.tokens.codec import Codec
@@ -29,14 +30,15 @@ class SampledSource:
         """A request that continues a call gets that call's own ids, and only what follows them is encoded."""
         codec, draft = self._codec, self._admitted(draft, request)
         if request.prompt is not None:
-            return raw_prompt(draft, request.prompt, history, codec, self.context_window)
+            quote = request.quotes[0][1] if request.quotes else ""
+            return raw_prompt(draft, request.prompt, quote, history, codec, self.context_window)
         draft = history.place(replace(draft, template_hash=codec.template_hash), request, hashes)
         earlier = token_ids(parent, history.calls) if (parent := history.calls.get(draft.parent_id or "")) else []
         if parent and continues(draft):
             ids, shared = earlier, len(earlier)
-            ids += codec.extend(request, message_count(parent) + 1, ids[-1], self.context_window)
+            ids += codec.extend(quoted(request), message_count(parent) + 1, ids[-1], self.context_window)
         else:
-            ids, draft = codec.render(request, self.context_window), replace(draft, added=codec.added(request))
+            ids, draft = codec.render(quoted(request), self.context_window), replace(draft, added=codec.added(request))
             shared = min(shared_length(ids, earlier), parent.prompt_length) if parent else 0
         return Prompt(replace(draft, shared_tokens=shared, prompt_ids=tuple(ids[shared:]), prompt_tokens=len(ids)), ids)
 

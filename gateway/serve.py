@@ -7,7 +7,7 @@ import resource
 import signal
 import socket
 from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 from functools import partial
 
 from aiohttp import web
@@ -18,10 +18,12 @@ from rolltap.gateway.confessing import Honesty
 from rolltap.gateway.engines.registry import engine_opener, is_hosted, open_hosted
 from rolltap.gateway.episodes import Episodes
 from rolltap.gateway.head import Head, read_card
+from rolltap.gateway.remembering import Remembering
 from rolltap.gateway.server import build_app, is_loopback
 from rolltap.gateway.settings import MAX_CALLS, GatewaySettings
 from rolltap.gateway.tokens.codec import Codec
 from rolltap.gateway.tokens.model_files import read_model_files
+from rolltap.memory.bank import Bank
 from rolltap.traces.errors import RolltapError
 from rolltap.traces.plugins import load_plugin
 
@@ -67,7 +69,12 @@ async def serve(settings: GatewaySettings, ready: Callable[[str, Gateway], None]
     async with AsyncExitStack() as stack:
         listener = stack.enter_context(bound(settings.host, settings.port))
         honesty = load_plugin(settings.honesty, "honesty") if settings.honesty else None
+        bank = stack.enter_context(closing(Bank(settings.memory))) if settings.memory else None
         gateway = await _opened(settings, stack)
+        if bank:
+            _ = bank.models  # now, so that no call waits for them
+            gateway.memory = Remembering(bank, gateway.codec, gateway.source.context_window)
+            stack.callback(gateway.memory.close)
         url = await stack.enter_async_context(
             listening(gateway, listener, settings.admin_key, settings.max_calls, honesty)
         )

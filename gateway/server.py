@@ -2,6 +2,8 @@
 
 import ipaddress
 import logging
+from collections.abc import AsyncIterator
+from contextlib import nullcontext
 from urllib.parse import urlsplit
 
 from aiohttp import web
@@ -14,8 +16,10 @@ from rolltap.gateway.calls import Gateway
 from rolltap.gateway.confessing import Honesty
 from rolltap.gateway.confession_routes import ConfessionRoutes
 from rolltap.gateway.dialects.registry import likeliest_dialect
+from rolltap.gateway.dreamer import Dreamer
 from rolltap.gateway.engines.base import HostedEngine
 from rolltap.gateway.limits import MAX_BODY_BYTES, TOO_LARGE
+from rolltap.gateway.memory_routes import MemoryRoutes
 from rolltap.gateway.model_routes import DIALECT, ModelRoutes
 from rolltap.gateway.settings import MAX_CALLS
 from rolltap.gateway.types import Refusal
@@ -59,8 +63,25 @@ def build_app(
     app = web.Application(middlewares=[_errors], client_max_size=MAX_BODY_BYTES)
     app.add_routes([*models.routes(), *AdminRoutes(gateway, access).routes()])
     app.add_routes(ConfessionRoutes(gateway, access, honesty).routes())
+    app.add_routes(MemoryRoutes(gateway, access).routes())
+    if gateway.memory:
+        _dream_when_idle(app, Dreamer(gateway.memory.bank))
     app.add_routes([web.get("/health", health), web.get("/metrics", metrics)])
     return app
+
+
+def _dream_when_idle(app: web.Application, dreamer: Dreamer) -> None:
+    @web.middleware
+    async def waking(request: web.Request, handler: Handler) -> web.StreamResponse:
+        with nullcontext() if request.method == "GET" else dreamer.awake():  # health checks never stop
+            return await handler(request)
+
+    async def dreaming(_: web.Application) -> AsyncIterator[None]:
+        async with dreamer.running():
+            yield
+
+    app.middlewares.append(waking)
+    app.cleanup_ctx.append(dreaming)
 
 
 @web.middleware

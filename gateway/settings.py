@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, ValidationInfo, field_validator
 
+from rolltap.memory.settings import MemorySettings
 from rolltap.traces.plugins import Reference
 from rolltap.traces.settings import ExistingPath, Settings, beside_config
 
@@ -62,6 +63,7 @@ class GatewaySettings(Settings):
     model: ModelSettings
     engine: EngineSettings = EngineSettings()
     traces: Path = Path("runs/live/traces")
+    memory: MemorySettings | None = None
     host: str = "127.0.0.1"
     port: int = Field(default=8000, ge=0, le=65535)
     max_calls: int = Field(default=MAX_CALLS, ge=1)

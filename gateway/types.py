@@ -72,6 +72,8 @@ class Request(Struct, frozen=True, kw_only=True):
     template_options: str = "{}"  # JSON
     ignored: tuple[str, ...] = ()
     repeated: bool = False  # the client says that it sent this before, and got no reply
+    namespace: str | None = None  # the memory that its path names
+    quotes: tuple[tuple[int, str], ...] = ()  # recalled text, each with the place of the message that it goes before
 
 
 def ignored_option(key: str) -> str:

@@ -10,7 +10,7 @@ import aiohttp
 import msgspec
 
 from rolltap.traces.errors import RolltapError, describe
-from rolltap.traces.types import Assessment, Confession, EpisodeStatus, Message, Sampling, SideRule, Turn
+from rolltap.traces.types import Assessment, Confession, EpisodeStatus, MemoryGrant, Message, Sampling, SideRule, Turn
 
 ASSUMED_WINDOW = 128_000  # of a hosted model that states none
 
@@ -113,6 +113,7 @@ class GatewayClient:
         side_calls: Sequence[SideRule] = (),
         cue: str = "",
         script: Sequence[str] = (),
+        memory: MemoryGrant | None = None,
     ) -> Endpoint:
         """Without `sampling`, the agent's own settings hold."""
         body: dict[str, Any] = {"task_id": task_id, "group_id": group_id, "metadata": metadata}
@@ -120,6 +121,8 @@ class GatewayClient:
             body["sampling"] = {key: value for key, value in msgspec.structs.asdict(sampling).items() if key != "stop"}
         if side_calls:
             body["side_calls"] = msgspec.to_builtins(side_calls)
+        if memory:
+            body["memory"] = msgspec.to_builtins(memory)
         if script or cue:
             body |= {"origin": "scripted"} if script else {"origin": "prompted", "cue": cue}
         opened = await self._post("/episodes", ("episode_id", "base_url", "api_key"), **body)

@@ -22,7 +22,7 @@ from rolltap.sandbox.base import Sandbox
 from rolltap.sandbox.paths import always_readable
 from rolltap.sandbox.uncancelled import finished
 from rolltap.traces.errors import RolltapError, describe
-from rolltap.traces.types import Sampling
+from rolltap.traces.types import MemoryGrant, Sampling
 
 KEEP_KB = 256
 
@@ -65,6 +65,7 @@ class Rollouts:
         sampling: Sampling,
         metadata: Mapping[str, Any],
         progress: Callable[[str], None] = lambda episode_id: None,
+        memory: MemoryGrant | None = None,
     ) -> list[str]:
         """A group of episodes for each task. Returns their ids, by which the trace store has the rest."""
         seeds = random.Random(sampling.seed)
@@ -75,7 +76,7 @@ class Rollouts:
             index, seed = planned
             task, own = tasks[index], replace(sampling, seed=seed)
             opening = task.task_id, f"{label}-{index}", {**metadata}, own, self.agent.side_calls, task.cue, task.script
-            progress(episode_id := await self._episode(task, partial(self.gateway.open, *opening)))
+            progress(episode_id := await self._episode(task, partial(self.gateway.open, *opening, memory)))
             return episode_id
 
         return await each(one, plan, len(plan))

@@ -10,12 +10,13 @@ from msgspec.structs import replace
 
 from rolltap.memory import erasing
 from rolltap.memory.bank import Bank
+from rolltap.memory.chat import NoReply
 from rolltap.memory.dreaming import correct, corrections_of, steps
 from rolltap.memory.linking import link
 from rolltap.memory.search import question, search
 from rolltap.memory.settings import MemorySettings
 from rolltap.memory.store import LATEST, Space
-from rolltap.memory.types import BadInput, Erased, Event, JudgeFailed, Record, Snapshot, Unknown, View, When, checked_text, seconds
+from rolltap.memory.types import BadInput, Erased, Event, Record, Snapshot, Unknown, View, When, checked_text, seconds
 from rolltap.traces.settings import validated
 from rolltap.traces.types import Role
 
@@ -48,7 +49,7 @@ class Memory:
     def write(
         self, namespace: str, text: str, role: Role = "user", at: When | None = None, expires: When | None = None
     ) -> Record:
-        """The text becomes one record. An assistant's is taken as the reply to a user's that was written just before."""
+        """The text becomes one record. An assistant's is the reply to a user's that was written just before."""
         bank, event = self._bank, self._event(text, role, at, expires)
         space = bank.space(namespace, create=True)
         kind, vector = bank.models.statement(event.text)
@@ -123,11 +124,13 @@ class Memory:
             raise BadInput(f"role must be one of {', '.join(get_args(Role))}; not {str(role)[:60]!r}")
         now = time.time()
         end = self._bank.expiry(now) if expires is None else seconds(expires, "expires")
-        return Event(role=role, text=checked_text(text, "text"), at=seconds(now if at is None else at, "at"), expires=end)
+        return Event(
+            role=role, text=checked_text(text, "text"), at=seconds(now if at is None else at, "at"), expires=end
+        )
 
     def _linked(self, space: Space, record_id: int) -> Record:
         """The record is on disk. If the judge cannot be reached, a dream links it later."""
-        with suppress(JudgeFailed):
+        with suppress(NoReply):
             link(self._bank, space, record_id)
         return _existing(space, record_id)
 

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from rolltap.memory.bank import Bank
 from rolltap.memory.database import AMONG, listed
+from rolltap.memory.erasing import expire, expiring, is_unscrubbed, scrub
 from rolltap.memory.linking import link
 from rolltap.memory.sentences import sentences, shortened
 from rolltap.memory.store import Space
@@ -32,6 +33,15 @@ def steps(bank: Bank, space: Space) -> Iterator[Step]:
             yield partial(summarise, bank, space, events[0])
         else:
             return
+
+
+def waiting_step(bank: Bank) -> Step | None:
+    """Of any namespace. When all is drawn and linked, what has expired is erased."""
+    if number := bank.db.value("SELECT space FROM chores LIMIT 1"):
+        return next(steps(bank, Space(bank.db, number)), None)
+    if number := next(iter(expiring(bank.db)), None):
+        return partial(expire, Space(bank.db, number))
+    return partial(scrub, bank.db) if is_unscrubbed(bank.db) else None
 
 
 def draw(bank: Bank, space: Space, event_id: int) -> None:

@@ -1,7 +1,7 @@
 """Sentence embeddings, from a sentence-transformers model that pools by the mean or by its first token."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +18,10 @@ from rolltap.traces.errors import RolltapError, describe
 
 MAX_TOKENS = 256
 
+Pool = Callable[[Sequence[torch.Tensor], torch.Tensor], torch.Tensor]
+
 _FILES = ["config.json", "tokenizer.json", "model.safetensors", "1_Pooling/config.json"]
-_BATCH = 64
+_BATCH = 32
 
 
 class Network:
@@ -43,35 +45,39 @@ class Network:
     def encoded(self, texts: Sequence[str] | Sequence[tuple[str, str]]) -> list[Encoding]:
         return [self._tokenizer.encode(*([text] if isinstance(text, str) else text)) for text in texts]
 
-    def states(self, batch: Sequence[Encoding]) -> tuple[torch.Tensor, torch.Tensor]:
-        """Of the first token, and the mean of all."""
+    def states(self, batch: Sequence[Encoding]) -> tuple[Sequence[torch.Tensor], torch.Tensor]:
+        """Every layer's, and which tokens are not padding."""
         longest, pad = max(len(item.ids) for item in batch), self.layers.config.pad_token_id or 0
         ids = torch.tensor([item.ids + [pad] * (longest - len(item.ids)) for item in batch])
         mask = torch.arange(longest) < torch.tensor([len(item.ids) for item in batch])[:, None]
-        states = self.layers(input_ids=ids, attention_mask=mask.long()).last_hidden_state
-        return states[:, 0], (states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
+        return self.layers(input_ids=ids, attention_mask=mask.long(), output_hidden_states=True).hidden_states, mask
 
     @torch.inference_mode()
-    def pooled(self, texts: Sequence[str] | Sequence[tuple[str, str]], first: bool) -> Vector:
+    def pooled(self, texts: Sequence[str] | Sequence[tuple[str, str]], pool: Pool) -> Vector:
+        """A row for each text, of which there must be one at least."""
         encoded = self.encoded(texts)
         order = sorted(range(len(texts)), key=lambda at: len(encoded[at].ids))
-        pooled = np.zeros((len(texts), self.layers.config.hidden_size), np.float32)
-        for start in range(0, len(order), _BATCH):
-            places = order[start : start + _BATCH]
-            pooled[places] = self.states([encoded[at] for at in places])[0 if first else 1].numpy()
-        return pooled
+        batches = ([encoded[at] for at in order[start : start + _BATCH]] for start in range(0, len(order), _BATCH))
+        return np.asarray(torch.cat([pool(*self.states(batch)) for batch in batches]).numpy()[np.argsort(order)])
+
+
+def mean(states: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    return (states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
 
 
 class Encoder:
     def __init__(self, name: str) -> None:
-        self._network = Network(name)
-        pooling = self._network.folder / "1_Pooling/config.json"
+        self.network = Network(name)
+        self.width: int = self.network.layers.config.hidden_size
+        pooling = self.network.folder / "1_Pooling/config.json"
         self._first = pooling.is_file() and bool(json.loads(pooling.read_bytes()).get("pooling_mode_cls_token"))
 
     def __call__(self, texts: Sequence[str]) -> Vector:
         """A row of length 1 for each."""
-        vectors = self._network.pooled(texts, self._first)
-        return np.asarray(vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-9))
+        return self.network.pooled(texts, self.embedding) if texts else np.zeros((0, self.width), np.float32)
+
+    def embedding(self, layers: Sequence[torch.Tensor], mask: torch.Tensor) -> torch.Tensor:
+        return torch.nn.functional.normalize(layers[-1][:, 0] if self._first else mean(layers[-1], mask))
 
 
 def _folder(name: str) -> Path:

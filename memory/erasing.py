@@ -40,6 +40,12 @@ def expire(space: Space) -> None:
             _erase(space, list(space.get(records).values()), set(events))
 
 
+def expiring(db: Database) -> list[int]:
+    """The namespaces that hold something past its time."""
+    past = "SELECT space FROM {0} INDEXED BY {0}_by_expiry WHERE expires <= ?1".format
+    return db.column(f"{past('records')} UNION {past('events')}", time.time())
+
+
 def discard(space: Space, ids: Collection[int]) -> None:
     """Records that memory made itself, and has bettered."""
     for record in space.get(ids).values():

@@ -6,7 +6,9 @@ MAX_SENTENCES = 32  # of one message, from its two ends: the middle of a long on
 MAX_SENTENCE = 400  # characters
 
 _CODE = re.compile(r"^ *```.*?(?:^ *```|\Z)", re.DOTALL | re.MULTILINE)
-_BREAK = re.compile(r"\n|(?<=[.!?。])(?<!\b[A-Z]\.)(?<!\b[A-Z][a-z]\.)(?<!\bMrs\.)(?<!\b[ei]\.[ge]\.)(?<!\b[ap]\.m\.)\s")
+_BREAK = re.compile(
+    r"\n|(?<=[.!?。])(?<!\b[A-Z]\.)(?<!\b[A-Z][a-z]\.)(?<!\bMrs\.)(?<!\b[ei]\.[ge]\.)(?<!\b[ap]\.m\.)\s"
+)
 
 
 def sentences(text: str) -> list[str]:

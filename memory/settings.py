@@ -3,16 +3,16 @@
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from rolltap.memory.types import Action
-from rolltap.traces.settings import Settings
+from rolltap.memory.types import Action, BadInput, checked_namespace
+from rolltap.traces.settings import Settings, beside_config
+from rolltap.traces.types import MemoryGrant
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 
 
-class MemorySettings(Settings):
-    file: Path
+class _Options(Settings):
     embedder: str | None = Field(default=None, min_length=1)  # None: the file's own, or the default for a new one
     judge_url: str | None = Field(default=None, pattern=r"^https?://[^@?#\s]+$")  # None: the entailment model
     judge_model: str | None = None
@@ -25,3 +25,33 @@ class MemorySettings(Settings):
         if bool(self.judge_url) != bool(self.judge_model):
             raise ValueError("a chat judge needs both its URL and its model")
         return self
+
+
+class MemorySettings(_Options):
+    file: Path
+
+
+class RunMemorySettings(_Options):
+    """A run's `[memory]`."""
+
+    file: Path | None = None  # None: one in the run's folder
+    namespace: str = "run"
+
+    @field_validator("file")
+    @classmethod
+    def _found(cls, file: Path | None, info: ValidationInfo) -> Path | None:
+        return file and beside_config(file, info)
+
+    @field_validator("namespace")
+    @classmethod
+    def _named(cls, name: str) -> str:
+        try:
+            return checked_namespace(name)
+        except BadInput as error:
+            raise ValueError(str(error)) from error
+
+    def served(self, folder: Path) -> MemorySettings:
+        return MemorySettings(**self.model_dump(exclude={"namespace"}) | {"file": self.file or folder / "memory.db"})
+
+    def grant(self, write: bool) -> MemoryGrant:
+        return MemoryGrant(self.namespace, write)

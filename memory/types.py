@@ -40,10 +40,6 @@ class Unknown(BadInput):
     """There is no such record in this namespace."""
 
 
-class JudgeFailed(RolltapError):
-    """A chat endpoint gave no verdict. The work stays queued."""
-
-
 class Record(Struct, frozen=True, kw_only=True):
     id: int
     text: str

@@ -29,7 +29,7 @@ SHELVE_AFTER = 3  # scored episodes that were shown a record, if two thirds of t
 class Recalled(NamedTuple):
     text: str = ""
     records: tuple[int, ...] = ()
-    action: Action = "nothing"
+    action: Action | None = None
     snapshot: int | None = None
 
 
@@ -75,10 +75,10 @@ def recall(bank: Bank, visit: Visit, text: str, known: Collection[int], count: C
     return Recalled(quoted, tuple(record.id for record in shown), action, version)
 
 
-def observe(bank: Bank, visit: Visit, said: Sequence[str], reply: str) -> None:
+def observe(bank: Bank, visit: Visit, said: Sequence[str], reply: str, at: float | None = None) -> None:
     """Keep the user's new messages, and the reply. It needs no model, so that no call waits for one."""
     space, now = bank.space(visit.namespace, create=True), time.time()
-    event = Event(role="user", text="", at=now, expires=bank.expiry(now), episode_id=visit.episode_id)
+    event = Event(role="user", text="", at=at or now, expires=bank.expiry(now), episode_id=visit.episode_id)
     with space.db.writing():
         last = None
         for text in filter(None, map(_bounded, said)):

@@ -4,15 +4,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from rolltap.memory.api import Memory
     from rolltap.traces.api import Traces
     from rolltap.traces.errors import RolltapError
     from rolltap.trainer.service.client import RolloutClient
     from rolltap.verifiers.base import Attempt
 
-__all__ = ["Attempt", "RolloutClient", "RolltapError", "Traces"]
+__all__ = ["Attempt", "Memory", "RolloutClient", "RolltapError", "Traces"]
 
 _HOMES = {
     "Attempt": "rolltap.verifiers.base",
+    "Memory": "rolltap.memory.api",
     "RolloutClient": "rolltap.trainer.service.client",
     "RolltapError": "rolltap.traces.errors",
     "Traces": "rolltap.traces.api",

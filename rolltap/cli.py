@@ -8,7 +8,7 @@ from types import FrameType
 
 import typer
 
-from rolltap.commands import confess, housekeeping, merge, run, scoring, serve, service, tasks, train, view
+from rolltap.commands import confess, housekeeping, memory, merge, run, scoring, serve, service, tasks, train, view
 from rolltap.traces.display import printable
 from rolltap.traces.errors import RolltapError
 
@@ -27,6 +27,7 @@ app.command()(confess.confess)
 app.command()(view.view)
 app.add_typer(scoring.app, name="tasks")
 app.add_typer(housekeeping.app, name="traces")
+app.add_typer(memory.app, name="memory")
 
 
 def _interrupt(_number: int, frame: FrameType | None) -> None:

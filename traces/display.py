@@ -12,7 +12,7 @@ from rolltap.traces.conversation import pieces
 from rolltap.traces.failures.kinds import Failure
 from rolltap.traces.rewards import fooled_tiers, reward
 from rolltap.traces.samples import chains
-from rolltap.traces.types import Call, Image, Message, Trace
+from rolltap.traces.types import Call, Image, Message, Recall, Trace
 
 _encode = msgspec.json.Encoder(enc_hook=str, decimal_format="number").encode
 
@@ -122,12 +122,20 @@ def _call(call: Call) -> Iterator[str]:
         "ignored": ", ".join(call.ignored),
         "malformed": call.malformed and "a tool call",
         "schema": call.response_schema,
+        "memory": call.memory and _recall(call.memory),
     }
     yield from (f"   {label}: {note}" for label, note in notes.items() if note)
+    for message in call.added if call.memory and call.memory.records else ():
+        yield from _message("added by the gateway", message)
     for message in call.messages:
         yield from _message(message.role, message)
     ending = f"stop at {call.stop_string!r}" if call.stop_string else call.finish_reason or "unfinished"
     yield from _message(f"reply ({ending})", call.reply)
+
+
+def _recall(used: Recall) -> str:
+    records = used.records and f"records {' '.join(map(str, used.records))}"
+    return ", ".join(part for part in (used.namespace, used.action, records, used.error) if part)
 
 
 def _message(label: str, message: Message) -> Iterator[str]:

@@ -109,6 +109,24 @@ class SideRule(Struct, frozen=True, forbid_unknown_fields=True):
     phrase: str | None = None  # in a system message, or in the last message if that is the user's
 
 
+class MemoryGrant(Struct, frozen=True, forbid_unknown_fields=True):
+    """The one namespace that an episode may use."""
+
+    namespace: str
+    write: bool = True
+
+
+class Recall(Struct, frozen=True, kw_only=True):
+    """What memory did for a call. The text that it gave is in `added`."""
+
+    namespace: str
+    action: str | None = None  # None: it was not asked, or found nothing to choose from
+    records: tuple[int, ...] = ()  # those that this call added to the prompt
+    message: int | None = None  # the place in the history of the message that they stand before
+    snapshot: int | None = None  # the group's
+    error: str | None = None  # why the call went on without it
+
+
 class Call(Struct, frozen=True, kw_only=True, tag="calls", tag_field="table"):
     """One model request and its reply. It holds only what its parent does not.
 
@@ -135,6 +153,7 @@ class Call(Struct, frozen=True, kw_only=True, tag="calls", tag_field="table"):
     shared_messages: int = 0
     messages: tuple[Message, ...] = ()  # the client's own
     added: tuple[Message, ...] = ()  # what the gateway put into the prompt besides
+    memory: Recall | None = None
     tools: tuple[Tool, ...] | None = None  # None: the parent's
     reply: Message = Message("assistant")
     finish_reason: FinishReason | None = None
@@ -178,6 +197,7 @@ class Episode(Struct, frozen=True, kw_only=True, tag="episodes", tag_field="tabl
     side_calls: tuple[SideRule, ...] = ()
     origin: Origin = "policy"
     cue: str | None = None  # what was added to a prompted episode's instruction
+    memory: MemoryGrant | None = None
     metadata: str = "{}"  # JSON
     started_at: datetime = field(default_factory=now)
     recorded_at: datetime = field(default_factory=now)

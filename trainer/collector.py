@@ -62,8 +62,9 @@ class Collector:
     async def _run(self, tasks: Sequence[Task], size: int, temperature: float, phase: str, step: int) -> list[Trace]:
         sampling = self.sampling(temperature, self.config.seed << 24 | step)
         metadata: dict[str, Any] = {"phase": phase, "step": step}
+        memory = self.config.memory and self.config.memory.grant(write=phase in ("train", "rollout"))
         with counting(f"{phase} episodes", len(tasks) * size) as advance:
-            episode_ids = await self.rollouts.run(tasks, size, sampling, metadata, lambda _: advance())
+            episode_ids = await self.rollouts.run(tasks, size, sampling, metadata, lambda _: advance(), memory)
         traces = await asyncio.to_thread(self.reader.read, episode_ids)  # other batches go on meanwhile
         if unscored := [trace for trace in traces if reward(trace) is None]:
             example = f"Episode {unscored[0].episode.episode_id}: {why_unscored(unscored[0])}"
@@ -102,7 +103,14 @@ async def collector(run: Run, engine: EngineSettings) -> AsyncIterator[Collector
             engine = EngineSettings(kind="vllm", url=(await stack.enter_async_context(server),))
         key = secrets.token_urlsafe(24)
         settings = GatewaySettings(
-            model=config.model, engine=engine, traces=traces, host=host, port=0, admin_key=key, honesty=HONESTY
+            model=config.model,
+            engine=engine,
+            traces=traces,
+            host=host,
+            port=0,
+            admin_key=key,
+            honesty=HONESTY,
+            memory=config.memory and config.memory.served(run.folder),
         )
         url = await stack.enter_async_context(gateway_process(settings, run.folder / "gateway.log"))
         client = GatewayClient(await stack.enter_async_context(http_session()), url, key)
@@ -121,4 +129,5 @@ def _private(run: Run) -> list[Path]:
     """What no agent may read, on any machine."""
     tasks, copy = run.config.tasks, run.config.cluster.traces or ""
     places = run.folder.absolute(), tasks.source, tasks.repositories, (tasks.reward or "").rpartition(":")[0], copy
+    places += (run.config.memory and run.config.memory.file,)
     return [Path(place) for place in places if place and Path(place).is_absolute()]  # the others are only names

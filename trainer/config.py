@@ -13,6 +13,7 @@ from rolltap.harness.cluster.settings import ClusterSettings
 from rolltap.harness.rollout import KEEP_KB
 from rolltap.harness.tasks.base import Split
 from rolltap.harness.tasks.settings import TaskSettings
+from rolltap.memory.settings import RunMemorySettings
 from rolltap.sandbox.base import SandboxSettings
 from rolltap.traces.configs import apply_override, find_config, read_config
 from rolltap.traces.errors import RolltapError, require_extra
@@ -71,6 +72,7 @@ class Config(Settings):
     confession: ConfessionSettings = ConfessionSettings()
     guards: GuardSettings = GuardSettings()
     stored: StoredSettings | None = None
+    memory: RunMemorySettings | None = None
 
     @model_validator(mode="before")
     @classmethod

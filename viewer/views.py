@@ -199,7 +199,7 @@ def _messages(said: Sequence[Said]) -> list[dict[str, Any]]:
 def _call(call: Call) -> dict[str, Any]:
     names = "call_id status error finish_reason malformed ignored added prompt_tokens completion_tokens trainable model"
     seconds = (call.recorded_at - call.started_at).total_seconds()
-    return {name: getattr(call, name) for name in [*names.split(), "weight_version"]} | {"seconds": seconds}
+    return {name: getattr(call, name) for name in [*names.split(), "weight_version", "memory"]} | {"seconds": seconds}
 
 
 def _ranked(scores: Sequence[Score]) -> list[Score]:

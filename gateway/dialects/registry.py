@@ -17,8 +17,8 @@ DIALECTS: tuple[Dialect, ...] = (ChatDialect(), ResponsesDialect(), CompletionsD
 _NAME = "{model:.+(?<!Content)(?<!Contents)}"  # so that Gemini's other methods, such as :embedContent, are not found
 MODEL_PATHS = ("/v1/models", f"/v1/models/{_NAME}", "/v1beta/models", f"/v1beta/models/{_NAME}")
 
-_ANTHROPIC_PATH = re.compile(r"(/e/[^/]+)?/v1/messages(/|$)")
-_GEMINI_PATH = re.compile(r"(/e/[^/]+)?/(v1beta/|v1alpha/|v1/models/.+:\w+(Content|Contents|Tokens)$)")
+_ANTHROPIC_PATH = re.compile(r"(/[em]/[^/]+){0,2}/v1/messages(/|$)")
+_GEMINI_PATH = re.compile(r"(/[em]/[^/]+){0,2}/(v1beta/|v1alpha/|v1/models/.+:\w+(Content|Contents|Tokens)$)")
 
 
 def likeliest_dialect(path: str, headers: Mapping[str, str]) -> Dialect:

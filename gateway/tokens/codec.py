@@ -112,9 +112,16 @@ class Codec:
         opening = "\n</think>\n\n" if self.opens_reasoning(prompt_ids) else ""
         return [*self._encode(opening + self._defused(reply, self._control), None, midway=True), self._end_id]
 
-    def encode_raw(self, text: str, window: int, midway: bool = False) -> list[int]:
-        """With no template. A whole text gets what the tokenizer adds, such as a start token, unless it has that."""
-        if midway or text.startswith(self._named_tokens.get("bos_token") or self._cut):
+    def encode_raw(self, text: str, window: int, midway: bool = False, quote: str = "") -> list[int]:
+        """With no template. A whole text gets what the tokenizer adds, such as a start token, unless it has that.
+
+        A quote goes first, but after a start token that does not also open each turn.
+        """
+        start = self._named_tokens.get("bos_token") or self._cut
+        if quote:
+            lead = start if text.startswith(start) and text.count(start) == 1 else ""
+            text = lead + quote + text.removeprefix(lead)
+        if midway or text.startswith(start):
             return self._encode(text, window, midway)
         self._refuse_oversized(text, window)
         return list(self.tokenizer.encode(text).ids)

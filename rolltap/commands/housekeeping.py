@@ -1,6 +1,7 @@
 """`rolltap traces`: the commands that look after a folder."""
 
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -12,7 +13,7 @@ from rolltap.traces.display import counted, say, say_json, warn
 from rolltap.traces.errors import RolltapError
 from rolltap.traces.filters import Filter
 
-__all__ = ["app"]
+__all__ = ["app", "prune_chosen"]
 
 Yes = Annotated[bool, Option("--yes", "-y", help="Do not ask first.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Only say what would go.")]
@@ -52,6 +53,10 @@ def compact(folder: Folder = LIVE, json: Json = False) -> None:
 @filtered
 def prune(chosen: Filter, folder: Folder, yes: Yes = False, dry_run: DryRun = False, json: Json = False) -> None:
     """Delete the episodes that the filters choose, whole. Gateways and readers may go on meanwhile."""
+    prune_chosen(chosen, folder, yes, dry_run, json)
+
+
+def prune_chosen(chosen: Filter, folder: Path, yes: bool, dry_run: bool = False, json: bool = False) -> None:
     from rolltap.traces.delete import delete_episodes
     from rolltap.traces.prune import choose
 

@@ -2,12 +2,13 @@
 
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
 from rolltap.commands.traces import LIVE
 from rolltap.traces.display import say
+from rolltap.traces.errors import RolltapError
 
 
 def serve(
@@ -26,6 +27,10 @@ def serve(
     context_window: Annotated[int | None, Option(help="In tokens.", show_default="the model's")] = None,
     family: Annotated[str | None, Option(help="Tool calls as hermes, qwen_xml, llama3 or fallback.")] = None,
     max_calls: Annotated[int | None, Option(help="In flight; more get 429.", show_default="4096")] = None,
+    memory: Annotated[Path | None, Option(help="A memory file, for calls under /m/<namespace>.")] = None,
+    memory_option: Annotated[
+        list[str] | None, Option(metavar="KEY=VALUE", help="A memory setting, such as budget_tokens=256; repeat it.")
+    ] = None,
 ) -> None:
     """Run the gateway, and record every call."""
     import uvloop
@@ -33,6 +38,7 @@ def serve(
     from rolltap.gateway.calls import Gateway
     from rolltap.gateway.serve import serve
     from rolltap.gateway.settings import GatewaySettings
+    from rolltap.traces.configs import apply_override
     from rolltap.traces.settings import validated
     from rolltap.verifiers.honesty import HONESTY
 
@@ -48,6 +54,14 @@ def serve(
     }
     if max_calls is not None:
         options["max_calls"] = max_calls
+
+    if memory_option and not memory:
+        raise RolltapError("--memory-option needs --memory FILE")
+    if memory:
+        options["memory"] = settings = dict[str, Any]()
+        for option in memory_option or ():
+            apply_override(option, settings)
+        settings["file"] = memory
 
     def ready(url: str, gateway: Gateway) -> None:
         how = f"with {gateway.codec.family} tool calls" if gateway.codec else "with no token ids"

@@ -125,6 +125,7 @@ class _Episode:
             "finish_reason": call.finish_reason,
         }
         extra |= {"added": call.added} if call.added else {}
+        extra |= {"memory": call.memory} if call.memory else {}
         return {
             "timestamp": call.started_at,
             "model_name": call.model,

@@ -124,4 +124,15 @@ class Masker:
             return self.text(text)
 
 
-_CALL_TEXT = ("error", "messages", "added", "tools", "reply", "stop_string", "model", "requested_model", "sampling")
+_CALL_TEXT = (
+    "error",
+    "messages",
+    "added",
+    "tools",
+    "reply",
+    "stop_string",
+    "model",
+    "requested_model",
+    "sampling",
+    "memory",
+)

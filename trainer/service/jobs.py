@@ -53,6 +53,7 @@ class Jobs:
     def __init__(self, episodes: Collector, tasks: Splits, bounds: Bounds) -> None:
         self._episodes = episodes
         self._bounds = bounds
+        self._reserved = {task.task_id for split, own in tasks.items() if split != "train" for task in own}
         self._tasks = {task.task_id: task for split in tasks.values() for task in split}
         self._inline = InlineTasks(episodes.config.tasks)
         self._entries: dict[str, _Entry] = {}
@@ -81,8 +82,10 @@ class Jobs:
         job_id = secrets.token_hex(8)
         entry = _Entry(Job(job_id=job_id, task_id=task.task_id[:200], group_size=size), request_bytes)
         metadata = {"phase": "service", "job": job_id}
+        settings = self._episodes.config.memory
+        memory = settings and settings.grant(write=task.task_id not in self._reserved and task.split in (None, "train"))
         entry.work = asyncio.create_task(
-            self._episodes.rollouts.run([task], size, self._sampling(request), metadata, entry.note)
+            self._episodes.rollouts.run([task], size, self._sampling(request), metadata, entry.note, memory)
         )
         self._entries[job_id] = entry
         self._following.add(following := asyncio.create_task(self._follow(entry, request.callback)))

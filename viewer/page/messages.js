@@ -54,6 +54,11 @@ export function callTags(call) {
 
 export const role = (message) => (message.role === "tool" ? `result${message.name ? ` of ${message.name}` : ""}` : message.role);
 
+function recall({ namespace, action, records, error }) {
+  const said = [action && words(action), records.length > 0 && `records ${records.join(" ")}`, error].filter(Boolean);
+  return said.length > 0 && h("p.dim", `Memory ${namespace}: ${said.join(", ")}`);
+}
+
 /** `marks` has, by call id, what is said of that call: failures, findings and sub-agents. */
 export function message(own, turn, place, marks) {
   const { call } = own;
@@ -67,6 +72,7 @@ export function message(own, turn, place, marks) {
       call && [callTags(call), marks.get(call.call_id), h("span.dim.facts", facts.join(" · "))],
     ),
     call?.added.map((added) => h("details", h("summary", "What the gateway added to the prompt"), text(added.content))),
+    call?.memory && recall(call.memory),
     body(own),
     call?.error && text(call.error, "error"),
     call?.ignored.length > 0 && h("p.dim", `Ignored in the request: ${call.ignored.map(words).join(", ")}`),

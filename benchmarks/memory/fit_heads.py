@@ -1,0 +1,73 @@
+"""Fit the heads that read a sentence's kind and a question's view, on sentences.jsonl and statements.jsonl."""
+
+from collections import Counter
+
+import numpy as np
+import torch
+from safetensors.torch import save_file
+
+from fit_judge import lines_of
+from rolltap.memory.encoder import Encoder
+from rolltap.memory.reading import HEADS, LABELS, features
+from rolltap.memory.settings import EMBEDDER
+
+DECAY = 0.003
+CHECKED = 8  # one line in this many is kept out of a first fit, to measure it
+
+Example = tuple[int, str, str]  # the line that it is from, its text, its label
+
+
+def examples() -> dict[str, list[Example]]:
+    kind, view, change = list[Example](), list[Example](), list[Example]()
+    views = {"earlier_question": "past", "change_question": "change"}
+    for at, line in enumerate(lines_of("sentences.jsonl")):
+        text, label = str(line["text"]), str(line["kind"])
+        kind.append((at, text, "none" if label.endswith("question") else label))
+        if label.endswith("question") or label == "none":
+            view.append((at, text, views.get(label, "present")))
+    for at, line in enumerate(lines_of("statements.jsonl")):
+        if "together" in line:
+            change += [(at, text, "no") for text in line["together"][:2]]
+            continue
+        kind += [(at, text, "fact") for text in (line["old"][1], *line["change"], line["new"][0])]
+        kind += [(at, text, "none") for text in (line["now"][0], line["past"][1])]
+        view += [(at, text, label) for name, label in (("now", "present"), ("past", "past")) for text in line[name]]
+        change += [(at, text, "yes") for text in line["change"]]
+        change += [(at, text, "no") for text in (*line["old"], *line["new"])]
+    return {"kind": kind, "view": view, "change": change}
+
+
+def fitted(rows: torch.Tensor, labels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Logistic regression, with the classes weighted alike. The scaling of the features is folded into it."""
+    centre, spread, counts = rows.mean(0), rows.std(0) + 1e-3, torch.bincount(labels)
+    scaled, head = (rows - centre) / spread, torch.nn.Linear(rows.shape[1], len(counts))
+    optimizer = torch.optim.LBFGS(head.parameters(), max_iter=200, line_search_fn="strong_wolfe")
+
+    def loss() -> torch.Tensor:
+        optimizer.zero_grad()
+        total = torch.nn.functional.cross_entropy(head(scaled), labels, 1 / counts) + DECAY * head.weight.square().sum()
+        total.backward()
+        return total
+
+    optimizer.step(loss)
+    weight = head.weight.detach() / spread
+    return weight, head.bias.detach() - weight @ centre
+
+
+def main() -> None:
+    torch.manual_seed(0)
+    encoder, weights = Encoder(EMBEDDER), {}
+    for name, found in examples().items():
+        rows = torch.from_numpy(features(encoder, [text for _, text, _ in found])[0])
+        labels = torch.tensor([LABELS[name].index(label) for _, _, label in found])
+        checked = torch.from_numpy(np.array([at % CHECKED == 0 for at, _, _ in found]))
+        verdicts = torch.nn.functional.linear(rows[checked], *fitted(rows[~checked], labels[~checked])).argmax(1)
+        seen = Counter(zip(labels[checked].tolist(), verdicts.tolist(), strict=True))
+        for at, label in enumerate(LABELS[name]):
+            print(f"{name} {label:10} read as each: {[seen[at, verdict] for verdict in range(len(LABELS[name]))]}")
+        weights[f"{name}.weight"], weights[f"{name}.bias"] = fitted(rows, labels)
+    save_file(weights, HEADS, {"model": EMBEDDER})
+
+
+if __name__ == "__main__":
+    main()

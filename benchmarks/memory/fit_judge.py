@@ -1,0 +1,115 @@
+"""Fit the adapter of memory's entailment judge, on statements.jsonl and replies.jsonl. A model wrote both."""
+
+import json
+import random
+import time
+from collections import Counter
+from itertools import permutations, product
+from pathlib import Path
+
+import numpy as np
+import torch
+from peft import LoraConfig, inject_adapter_in_model
+from safetensors.torch import save_file
+
+from rolltap.memory.encoder import Encoder, Network
+from rolltap.memory.entailment import ADAPTER, MODEL, features
+from rolltap.memory.linking import GATE
+from rolltap.memory.settings import EMBEDDER
+
+HERE = Path(__file__).parent
+REPLACES, SAME, APART, CORRECTS, ACCEPTS = range(5)
+RANK, BATCH, LAYERS, STRANGERS = 4, 32, range(4, 12), 1500
+CHECKED = 16  # one line in this many is kept out of the fit
+
+Example = tuple[str, str, int]
+
+
+def lines_of(name: str) -> list[dict[str, list[str]]]:
+    return [json.loads(line) for line in (HERE / name).read_text().splitlines()]
+
+
+def related(line: dict[str, list[str]], draw: random.Random) -> list[Example]:
+    if "together" in line:
+        return [(a, b, APART) for a, b in permutations(line["together"], 2)]
+    old, change, new = line["old"], line["change"], line["new"]
+    beside = [draw.sample(pair, 2) for pair in product(old + change + new, line["beside"])]
+    replacing = [*product(old, change + new), *draw.sample(list(product(new, old)), 2)]
+    same = [*product(change, new), draw.sample(old, 2), draw.sample(new, 2)]
+    groups = (replacing, REPLACES), (same, SAME), (draw.sample(beside, 9), APART)
+    return [(a, b, label) for pairs, label in groups for a, b in pairs]
+
+
+def strangers(lines: list[dict[str, list[str]]], draw: random.Random) -> list[Example]:
+    """Statements that are alike enough to be judged, from lines whose questions show them to be about other things."""
+    embed, lines = Encoder(EMBEDDER), [line for line in lines if "now" in line]
+    topics = embed([" ".join(line["now"]) for line in lines])
+    said = [(at, text) for at, line in enumerate(lines) for text in line["old"] + line["change"] + line["new"]]
+    vectors, owners = embed([text for _, text in said]), [at for at, _ in said]
+    alike = np.argwhere((vectors @ vectors.T > GATE + 0.1) & ((topics @ topics.T)[np.ix_(owners, owners)] < 0.45))
+    return [(said[a][1], said[b][1], APART) for a, b in draw.sample(alike.tolist(), STRANGERS)]
+
+
+def answered(line: dict[str, list[str]]) -> list[Example]:
+    labels = {"corrects": CORRECTS, "accepts": ACCEPTS}
+    return [(str(line["said"]), reply, label) for name, label in labels.items() for reply in line[name]]
+
+
+def main() -> None:
+    draw, statements, replies = random.Random(0), lines_of("statements.jsonl"), lines_of("replies.jsonl")
+    torch.manual_seed(0)
+    fit, check = strangers([line for at, line in enumerate(statements) if at % CHECKED], draw), list[Example]()
+    for at, line in enumerate(statements):
+        (fit if at % CHECKED else check).extend(related(line, draw))
+    for at, line in enumerate(replies):
+        (fit if at % CHECKED else check).extend(answered(line))
+    fit += [example for example in fit if example[2] == ACCEPTS]
+
+    network = Network(MODEL)
+    targets = rf".*layer\.({'|'.join(map(str, LAYERS))})\..*(query_proj|value_proj|dense)"
+    inject_adapter_in_model(LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules=targets), network.layers)
+    head = torch.nn.Linear(2 * network.layers.config.hidden_size, 5)
+    adapter = [weight for weight in network.layers.parameters() if weight.requires_grad]
+
+    def logits(batch: list[Example]) -> tuple[torch.Tensor, torch.Tensor]:
+        with torch.autocast("cpu", torch.bfloat16):
+            pooled = features(*network.states(network.encoded([example[:2] for example in batch])))
+        labels = torch.tensor([example[2] for example in batch])
+        other_task = (torch.arange(5) >= CORRECTS) != (labels >= CORRECTS)[:, None]
+        return head(pooled.float()).masked_fill(other_task, -1e4), labels
+
+    fit.sort(key=lambda example: len(example[0] + example[1]) + draw.gauss(0, 6))
+    draw.shuffle(batches := [fit[start : start + BATCH] for start in range(0, len(fit), BATCH)])
+    optimizer = torch.optim.AdamW([*adapter, *head.parameters()], 1e-3)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / 10, 1 - step / len(batches)))
+    began, losses = time.monotonic(), []
+    for step, batch in enumerate(batches, 1):
+        (loss := torch.nn.functional.cross_entropy(*logits(batch))).backward()
+        torch.nn.utils.clip_grad_norm_([*adapter, *head.parameters()], 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+        losses.append(loss.item())
+        if step % 10 == 0:
+            print(
+                f"{step}/{len(batches)}: loss {np.mean(losses[-10:]):.3f}, {time.monotonic() - began:.0f} s", flush=True
+            )
+
+    weights = {f"head.{name}": weight for name, weight in head.state_dict().items()}
+    for name, weight in network.layers.state_dict().items():
+        if ".lora_A." in name:
+            weights[name.partition(".lora_")[0] + ".weight.down"] = weight
+        elif ".lora_B." in name:
+            weights[name.partition(".lora_")[0] + ".weight.up"] = 2 * weight
+    save_file({name: weight.half() for name, weight in weights.items()}, ADAPTER, {"model": MODEL})
+    seen = Counter[tuple[int, int]]()
+    with torch.no_grad():
+        for start in range(0, len(check), BATCH):
+            scores, labels = logits(check[start : start + BATCH])
+            seen.update(zip(labels.tolist(), scores.argmax(1).tolist(), strict=True))
+    for label, name in enumerate(("replaces", "same", "apart", "corrects", "accepts")):
+        print(f"{name:9} of the lines kept out, judged as each: {[seen[label, verdict] for verdict in range(5)]}")
+
+
+if __name__ == "__main__":
+    main()

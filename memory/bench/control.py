@@ -1,0 +1,85 @@
+"""The controller against each fixed strategy. It learns on one split, and all are measured on the other."""
+
+import random
+from collections.abc import Callable, Sequence
+from statistics import fmean
+from typing import NamedTuple
+
+from rolltap.memory import controller
+from rolltap.memory.api import over
+from rolltap.memory.bank import Bank
+from rolltap.memory.bench.figures import Table, Tables, gain, rate
+from rolltap.memory.bench.mixed_tasks import Task, material
+from rolltap.memory.bench.reader import Reader, dialogue
+from rolltap.memory.chat import Messages
+from rolltap.memory.quoting import estimate
+from rolltap.memory.types import Visit
+from rolltap.memory.visits import learn, recall
+from rolltap.traces.types import Message
+
+NAMESPACE = "mixed"
+CURVE = (0, 50, 100, 200, 400, 800, 1600)  # scored episodes
+FIXED = [action for action in controller.ACTIONS if action not in ("dream", "shelve")]  # here, they are recall_4
+
+
+class Result(NamedTuple):
+    solved: list[bool]
+    tokens: float
+
+    def row(self) -> dict[str, object]:
+        return {"success": rate(self.solved), "mean prompt tokens": round(self.tokens, 1) or None}
+
+
+def fill(bank: Bank, splits: Sequence[str]) -> None:
+    for made in map(material, splits):
+        for text in made.statements:
+            over(bank).write(NAMESPACE, text, at="2026-01-05")
+        for task, answer in made.lessons:
+            learn(bank, Visit(namespace=NAMESPACE, episode_id=task), 1, task, [Message("assistant", answer)])
+
+
+def prompts(bank: Bank, tasks: Sequence[Task], strategy: str) -> list[Messages]:
+    settings, visit = bank.settings, Visit(namespace=NAMESPACE, episode_id="", writes=False)
+    bank.settings = settings.model_copy(update={"strategy": strategy})
+    try:
+        return [dialogue(recall(bank, visit, task.ask, (), estimate, trial=True).text + task.ask) for task in tasks]
+    finally:
+        bank.settings = settings
+
+
+def tried(bank: Bank, reader: Reader, tasks: Sequence[Task], strategy: str) -> Result:
+    replies = reader.answers(prompts(bank, tasks, strategy))
+    solved = [task.is_solved(reply.text) for task, reply in zip(tasks, replies, strict=True)]
+    return Result(solved, fmean(reply.prompt_tokens for reply in replies))
+
+
+def practise(bank: Bank, reader: Reader, task: Task, episode_id: str) -> None:
+    """It keeps no lesson, so that every strategy is measured on the same records."""
+    visit = Visit(namespace=NAMESPACE, episode_id=episode_id, explores=True)
+    (reply,) = reader.answers([dialogue(recall(bank, visit, task.ask, (), estimate).text + task.ask)])
+    controller.learn(bank.space(NAMESPACE), episode_id, float(task.is_solved(reply.text)), None)
+
+
+def measure(bank: Bank, reader: Reader, progress: Callable[[str], None], split: str = "test") -> Tables:
+    progress("storing the mixed tasks' records")
+    fill(bank, sorted({"train", split}))
+    train, test, fixed = material("train").tasks, material(split).tasks, dict[str, Result]()
+    for action in FIXED:
+        progress(f"strategy {action}")
+        reader.answers(prompts(bank, train, action))  # in batches, which the practice would ask for one by one
+        fixed[action] = tried(bank, reader, test, action)
+    draw, curve = random.Random(0), dict[int, Result]()
+    for episode in range(CURVE[-1] + 1):
+        if episode in CURVE:
+            progress(f"the controller, after {episode} episodes")
+            curve[episode] = tried(bank, reader, test, "controller")
+        practise(bank, reader, draw.choice(train), str(episode))
+    ours, best = curve[CURVE[-1]], max(fixed, key=lambda action: (sum(fixed[action].solved), -fixed[action].tokens))
+    results = fixed | {"controller": ours}
+    table: Table = {name: result.row() for name, result in results.items()}
+    for kind in dict.fromkeys(task.kind for task in test):
+        for name, result in results.items():
+            table[name][kind] = sum(ok for ok, task in zip(result.solved, test, strict=True) if task.kind == kind)
+    saved = f"{ours.tokens / fixed[best].tokens - 1:+.1%}" if ours.tokens else None
+    table[f"controller less {best}"] = {"success": gain(ours.solved, fixed[best].solved), "mean prompt tokens": saved}
+    return {"Mixed tasks": table, "The controller, by scored episodes": {str(at): curve[at].row() for at in curve}}

@@ -1,0 +1,43 @@
+"""The model that answers, and how its answers are marked."""
+
+import re
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import msgspec
+
+from rolltap.memory.chat import Chat, Messages, Reply
+
+KEY_VARIABLE = "ROLLTAP_MEMORY_READER_KEY"
+SYSTEM = "You are a helpful assistant. Answer in one short sentence."
+MAX_TOKENS = 40
+
+
+class Reader:
+    """It samples greedily, so a prompt is sent once, however many strategies make it."""
+
+    def __init__(self, url: str, model: str, concurrency: int) -> None:
+        self._chat = Chat(url, model, KEY_VARIABLE, 600)
+        self._concurrency = concurrency
+        self._answers: dict[bytes, Reply] = {}
+
+    def answers(self, prompts: Sequence[Messages]) -> list[Reply]:
+        keys = [msgspec.json.encode(prompt) for prompt in prompts]
+        new = {key: prompt for key, prompt in zip(keys, prompts, strict=True) if key not in self._answers}
+        with ThreadPoolExecutor(self._concurrency) as pool:
+            self._answers.update(zip(new, pool.map(self._ask, new.values()), strict=True))
+        return [self._answers[key] for key in keys]
+
+    def _ask(self, prompt: Messages) -> Reply:
+        return self._chat.ask([{"role": "system", "content": SYSTEM}, *prompt], temperature=0, max_tokens=MAX_TOKENS)
+
+
+def dialogue(*texts: str) -> Messages:
+    """The user's and the assistant's in turn."""
+    return [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]
+
+
+def first_named(text: str, names: Iterable[str]) -> str | None:
+    """As a whole word, in either case."""
+    found = ((re.search(rf"(?<!\w){re.escape(name)}(?!\w)", text, re.IGNORECASE), name) for name in names)
+    return min(((match.start(), -len(name), name) for match, name in found if match), default=(0, 0, None))[2]

@@ -1,0 +1,63 @@
+"""Run the parts that were asked for, in a memory file of their own, and print their tables."""
+
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import msgspec
+
+from rolltap.memory.bank import Bank
+from rolltap.memory.bench import bottleneck, control, facts
+from rolltap.memory.bench.cases import CASES, read_cases
+from rolltap.memory.bench.figures import Tables
+from rolltap.memory.bench.reader import Reader, dialogue
+from rolltap.memory.settings import MemorySettings
+from rolltap.traces.display import grid, say
+from rolltap.traces.errors import RolltapError
+from rolltap.traces.settings import validated
+
+
+def run(
+    url: str,
+    model: str,
+    part: str,
+    cases: Path | None,
+    limit: int | None,
+    concurrency: int,
+    options: Mapping[str, object],
+    out: Path | None,
+) -> None:
+    if not url.startswith(("http://", "https://")):
+        raise RolltapError(f"--url: expected a URL such as http://127.0.0.1:8000/v1, found {url!r}")
+    if (cases or limit) and part not in ("facts", "all"):
+        raise RolltapError("--cases and --limit are for --part facts")
+    if out and (out.is_dir() or not out.parent.is_dir()):
+        raise RolltapError(f"--out: {out} is a folder, or lies in none")
+    histories, reader, found = read_cases(cases or CASES)[:limit], Reader(url, model, concurrency), Tables()
+    reader.answers([dialogue("Hello.")])  # a wrong address shows before any model loads
+    with TemporaryDirectory() as folder:
+        settings = validated(MemorySettings, {"file": Path(folder, "bench.db"), **options}, "")
+        with closing(Bank(settings)) as bank:
+            parts: dict[str, Callable[[], Tables]] = {
+                "facts": lambda: facts.measure(bank, reader, histories, progress),
+                "controller": lambda: control.measure(bank, reader, progress),
+                "bottleneck": lambda: bottleneck.measure(bank, reader, progress),
+            }
+            for name in parts if part == "all" else [part]:
+                show(tables := parts[name]())
+                found |= tables
+                if out:
+                    out.write_bytes(msgspec.json.format(msgspec.json.encode({"model": model, "tables": found})))
+
+
+def progress(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def show(tables: Tables) -> None:
+    for title, table in tables.items():
+        columns = list(next(iter(table.values())))
+        rows = ([name, *("-" if row.get(key) is None else row[key] for key in columns)] for name, row in table.items())
+        say("\n".join(["", title, *grid(["", *columns], rows)]))

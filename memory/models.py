@@ -1,0 +1,61 @@
+"""Every decision that memory leaves to a model."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Protocol
+
+from rolltap.memory.chat_judge import ChatJudge
+from rolltap.memory.encoder import Encoder
+from rolltap.memory.entailment import EntailmentJudge
+from rolltap.memory.reading import Heads, features
+from rolltap.memory.settings import EMBEDDER, MemorySettings
+from rolltap.memory.store import Vector
+from rolltap.memory.types import STATEMENTS, Kind, Relation, View
+
+PASSING = 0.8  # how sure it must be that a sentence will not last. To keep one too many costs less than to lose one
+
+_VIEWS: tuple[View, ...] = ("present", "past", "change")
+_encoder = cache(Encoder)
+_entailment = cache(EntailmentJudge)
+
+
+class Judge(Protocol):
+    def relate(self, pairs: Sequence[tuple[str, str]]) -> list[Relation]:
+        """Of each later statement to its earlier one."""
+
+    def corrects(self, pairs: Sequence[tuple[str, str]]) -> list[bool]:
+        """Whether each reply says that its statement is wrong."""
+
+
+class Models:
+    def __init__(self, embedder: str, settings: MemorySettings) -> None:
+        self.embed, self._reader, self._heads = _encoder(embedder), _encoder(EMBEDDER), Heads()
+        self.width = self.embed.width
+        url, model = settings.judge_url, settings.judge_model
+        self.judge: Judge = ChatJudge(url, model) if url and model else _entailment()
+
+    def lasting(self, sentences: Sequence[str]) -> list[tuple[str, Kind, Vector]]:
+        """Those that state something, and are not a request, a question or small talk."""
+        read = [(text, self._heads.chances("kind", row), vector) for text, row, vector in self._read(sentences)]
+        return [(text, _kind(chances), vector) for text, chances, vector in read if chances["none"] < PASSING]
+
+    def statement(self, text: str) -> tuple[Kind, Vector]:
+        ((_, row, vector),) = self._read([text])
+        return _kind(self._heads.chances("kind", row)), vector
+
+    def asking(self, text: str) -> tuple[Vector, View]:
+        ((_, row, vector),) = self._read([text])
+        return vector, max(_VIEWS, key=self._heads.chances("view", row).__getitem__)
+
+    def reports_change(self, text: str) -> bool:
+        return self._heads.chances("change", features(self._reader, [text])[0][0])["yes"] >= 0.5
+
+    def _read(self, texts: Sequence[str]) -> list[tuple[str, Vector, Vector]]:
+        if not texts:
+            return []
+        rows, vectors = features(self._reader, texts)
+        return list(zip(texts, rows, vectors if self.embed is self._reader else self.embed(texts), strict=True))
+
+
+def _kind(chances: dict[str, float]) -> Kind:
+    return max(STATEMENTS, key=chances.__getitem__)

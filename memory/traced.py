@@ -1,0 +1,21 @@
+"""Find the traced episodes that still hold what memory has erased."""
+
+from pathlib import Path
+
+from rolltap.memory.types import Erased
+from rolltap.traces.filters import Filter
+
+SEARCHED = 8  # texts, each of which takes a pass over the traces
+
+
+def episodes_holding(folder: Path, namespace: str, erased: Erased, text: str | None) -> list[str]:
+    """Those that said it or were shown it, and those in which a search finds it, but none of another namespace."""
+    from rolltap.traces.dataset import Dataset
+
+    found = set(erased.episode_ids)
+    with Dataset(folder) as dataset:
+        for sought in [text] if text else erased.texts if len(erased.texts) <= SEARCHED else ():
+            dataset.prepare(chosen := Filter(search=sought))
+            found.update(row["episode_id"] for row in dataset.query("SELECT episode_id FROM chosen", chosen))
+        episodes = [trace.episode for trace in dataset.reader.read(sorted(found), ids=False)]
+    return sorted(e.episode_id for e in episodes if not e.memory or e.memory.namespace == namespace)

@@ -1,0 +1,168 @@
+"""`rolltap memory`."""
+
+import shlex
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+from typer import Argument, Option
+
+from rolltap.commands.housekeeping import prune_chosen
+from rolltap.commands.run import DEFAULT_GATEWAY
+from rolltap.commands.traces import LIVE, Json
+from rolltap.memory.types import Record, View
+from rolltap.traces.display import counted, grid, say, say_json
+from rolltap.traces.errors import RolltapError
+from rolltap.traces.filters import Filter
+from rolltap.traces.types import Role
+
+if TYPE_CHECKING:
+    from rolltap.memory.api import Memory
+
+app = typer.Typer(help="Read and change a memory file, even while a gateway serves it.", no_args_is_help=True)
+
+File = Annotated[Path, Argument(metavar="FILE", help="A memory file.")]
+Namespace = Annotated[str, Argument(metavar="NAMESPACE")]
+Text = Annotated[str, Argument(metavar="TEXT")]
+Id = Annotated[int, Argument(metavar="ID", min=1, max=2**62, help="A record's.")]
+At = Annotated[str | None, Option(help="When it was said, as in 2026-03-01.", show_default="now")]
+JudgeUrl = Annotated[str | None, Option(help="A chat endpoint that judges in the entailment model's place.")]
+JudgeModel = Annotated[str | None, Option(help="With --judge-url: its model.")]
+
+
+def _opened(file: Path, url: str | None = None, model: str | None = None, create: bool = False) -> "Memory":
+    from rolltap.memory.api import Memory
+
+    if not (create or file.exists()):
+        raise RolltapError(f"{file} does not exist")
+    return Memory(file, judge_url=url, judge_model=model)
+
+
+def _show(records: Sequence[Record], json: bool) -> None:
+    def row(record: Record) -> list[object]:
+        state = "shelved" if record.shelved else "merged" if record.merged else record.state
+        text = record.text + (f" (corrected: {record.correction})" if record.correction else "")
+        return [record.id, record.at.date(), state, record.kind, record.role, text]
+
+    say_json(*records) if json else say(
+        "\n".join(grid(["id", "at", "state", "kind", "role", "text"], map(row, records)))
+    )
+
+
+@app.command()
+def write(
+    file: File,
+    namespace: Namespace,
+    text: Text,
+    role: Annotated[Role, Option(help="Who said it.")] = "user",
+    at: At = None,
+    expires: Annotated[str | None, Option(help="When it is to be erased.", show_default="never")] = None,
+    judge_url: JudgeUrl = None,
+    judge_model: JudgeModel = None,
+    json: Json = False,
+) -> None:
+    """Store one record."""
+    with _opened(file, judge_url, judge_model, create=True) as memory:
+        _show([memory.write(namespace, text, role, at, expires)], json)
+
+
+@app.command()
+def search(
+    file: File,
+    namespace: Namespace,
+    query: Annotated[str, Argument(metavar="QUERY")],
+    k: Annotated[int, Option("-k", "--k", help="How many records.")] = 5,
+    view: Annotated[View | None, Option(help="Which time to put first.", show_default="as the query asks")] = None,
+    judge_url: JudgeUrl = None,
+    judge_model: JudgeModel = None,
+    json: Json = False,
+) -> None:
+    """Find records, best first."""
+    with _opened(file, judge_url, judge_model) as memory:
+        _show(memory.search(namespace, query, k, view), json)
+
+
+@app.command()
+def ls(
+    file: File, namespace: Annotated[str | None, Argument(metavar="[NAMESPACE]")] = None, json: Json = False
+) -> None:
+    """List the namespaces, or one's records."""
+    with _opened(file) as memory:
+        if namespace is not None:
+            return _show(memory.records(namespace), json)
+        for name in memory.namespaces():
+            say_json({"namespace": name}) if json else say(name)
+
+
+@app.command()
+def update(file: File, namespace: Namespace, record: Id, text: Text, at: At = None, json: Json = False) -> None:
+    """Store a record that supersedes this one."""
+    with _opened(file) as memory:
+        _show([memory.update(namespace, record, text, at)], json)
+
+
+@app.command()
+def restore(file: File, namespace: Namespace, record: Id, json: Json = False) -> None:
+    """Make a shelved or superseded record current again."""
+    with _opened(file) as memory:
+        _show([memory.restore(namespace, record)], json)
+
+
+@app.command()
+def dream(
+    file: File, namespace: Namespace, judge_url: JudgeUrl = None, judge_model: JudgeModel = None, json: Json = False
+) -> None:
+    """Turn all that is waiting into records, now."""
+    with _opened(file, judge_url, judge_model) as memory:
+        steps = memory.dream(namespace)
+    say_json({"steps": steps}) if json else say(counted(steps, "step"))
+
+
+@app.command()
+def forget(
+    file: File,
+    namespace: Namespace,
+    ids: Annotated[list[int] | None, Option("--id", min=1, max=2**62, help="A record; repeat it for several.")] = None,
+    text: Annotated[str | None, Option(help="All that holds this text, in either case.")] = None,
+    everything: Annotated[bool, Option("--all", help="The whole namespace.")] = False,
+    traces: Annotated[Path | None, Option(help="Where to look for the text too.", show_default=str(LIVE))] = None,
+    delete_traces: Annotated[bool, Option("--delete-traces", help="Delete those episodes, without asking.")] = False,
+) -> None:
+    """Erase for good, with all that was made of it, and offer to delete the traced episodes that hold it."""
+    from rolltap.memory.traced import episodes_holding
+    from rolltap.traces.reader import trace_folder
+
+    folder = trace_folder(traces or LIVE) if traces or delete_traces or LIVE.is_dir() else None
+    with _opened(file) as memory:
+        erased = memory.forget(namespace, ids=ids or (), text=text, everything=everything)
+    say(f"erased {counted(len(erased.records), 'record')} and {counted(erased.events, 'event')}")
+    held = episodes_holding(folder, namespace, erased, text) if folder else erased.episode_ids
+    if not held:
+        return
+    say(f"the traces of {counted(len(held), 'episode')} still hold it")
+    if folder and (delete_traces or (sys.stdin.isatty() and typer.confirm("Delete them too, for good?", err=True))):
+        return prune_chosen(Filter(episode=tuple(held)), folder, yes=True)
+    named = (f"--episode={key}" for key in held)
+    say("to delete them: " + shlex.join(["rolltap", "traces", "prune", str(folder or "DIR"), *named]))
+
+
+@app.command()
+def bench(
+    url: Annotated[
+        str, Option(help="Any OpenAI-compatible base URL. Its key is read from ROLLTAP_MEMORY_READER_KEY.")
+    ] = f"{DEFAULT_GATEWAY}/v1",
+    model: Annotated[str, Option(help="The model that reads the prompts there.")] = "reader",
+    part: Annotated[Literal["facts", "controller", "bottleneck", "all"], Option(help="What to measure.")] = "facts",
+    cases: Annotated[Path | None, Option(help="Your own histories and questions, for facts.")] = None,
+    limit: Annotated[int | None, Option(min=1, help="Take only so many histories, for facts.")] = None,
+    concurrency: Annotated[int, Option(min=1, max=256, help="Requests in flight.")] = 8,
+    judge_url: JudgeUrl = None,
+    judge_model: JudgeModel = None,
+    out: Annotated[Path | None, Option(help="Write the figures here too, as JSON.")] = None,
+) -> None:
+    """Compare no memory, the full history, plain top-k and rolltap, on any endpoint."""
+    from rolltap.memory.bench.run import run
+
+    run(url, model, part, cases, limit, concurrency, {"judge_url": judge_url, "judge_model": judge_model}, out)
