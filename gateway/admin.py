@@ -102,7 +102,8 @@ class AdminRoutes:
         if (body.origin == "prompted") != bool(body.cue):
             raise Refusal("invalid", 'a cue and "origin": "prompted" go together', "cue")
         episode_id = secrets.token_hex(8)
-        if grant := MemoryGrant(body.memory) if isinstance(body.memory, str) else body.memory:
+        grant = MemoryGrant(body.memory) if isinstance(body.memory, str) else body.memory
+        if grant:
             require_namespace(grant.namespace)
         memory = self._gateway.remembering() if grant else None
         await self._episodes.create(

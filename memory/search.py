@@ -1,8 +1,10 @@
 """Rank records for a question, in the view that it asks for."""
 
+from contextlib import suppress
 from typing import NamedTuple
 
 from rolltap.memory.bank import Bank
+from rolltap.memory.chat import NoReply
 from rolltap.memory.dreaming import draw
 from rolltap.memory.erasing import expire
 from rolltap.memory.linking import link
@@ -45,12 +47,14 @@ def search(bank: Bank, space: Space, asked: Question, count: int, snapshot: Snap
     """Best first. There may be more than `count`."""
     expire(space)
     if snapshot is LATEST:
-        for event_id in space.chores("draw", FRESH_EVENTS, newest=True):
-            draw(bank, space, event_id)
+        with suppress(NoReply):  # a chat judge's. What waits for it stays queued
+            for event_id in space.chores("draw", FRESH_EVENTS, newest=True):
+                draw(bank, space, event_id)
     scores = _scores(bank, space, asked, count + _CANDIDATES, snapshot)
     if snapshot is LATEST:
-        for record_id in space.awaiting("link", list(scores)[:FRESH_LINKS]):
-            link(bank, space, record_id)
+        with suppress(NoReply):
+            for record_id in space.awaiting("link", list(scores)[:FRESH_LINKS]):
+                link(bank, space, record_id)
     histories = _histories(space, scores, asked.view, snapshot)
     hits = [hit for history in histories for hit in _viewed(history, scores, asked.view)]
     return sorted(hits, key=lambda hit: (asked.view == "present" and not hit.fits, -hit.score))

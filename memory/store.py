@@ -112,4 +112,5 @@ def packed(vector: Vector) -> bytes:
 def _record(row: Sequence[Any]) -> Record:
     fields = dict(zip(Record.__struct_fields__, row, strict=True))
     fields |= {name: bool(fields[name]) for name in ("shelved", "merged")}
-    return Record(**fields | {name: moment_of(fields[name]) for name in ("at", "expires") if fields[name] is not None})
+    fields |= {name: moment_of(fields[name]) for name in ("at", "expires") if fields[name] is not None}
+    return Record(**fields)

@@ -1,6 +1,7 @@
 import functools
 import os
 import signal
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,9 @@ from hypothesis import settings
 from processes import ROLLTAP, run
 from rolltap.gateway.tokens.codec import Codec
 from rolltap.harness.scoring import scoring
+from rolltap.memory.api import over
+from rolltap.memory.bank import Bank
+from rolltap.memory.settings import MemorySettings
 from rolltap.sandbox.base import SandboxSettings
 from rolltap.sandbox.choose import choose_sandbox
 from scripted import files_with_template, running
@@ -27,6 +31,8 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.xdist_group("model"))
         elif "planted" in getattr(item, "fixturenames", ()):  # so that they are planted once
             item.add_marker(pytest.mark.xdist_group("planted"))
+        elif "bank" in getattr(item, "fixturenames", ()):  # so that memory's models are loaded once
+            item.add_marker(pytest.mark.xdist_group("memory"))
 
 
 @pytest.fixture(scope="session")
@@ -43,6 +49,17 @@ def template():
 async def rig(codec_for, template, tmp_path):
     async with running(codec_for(template), tmp_path / "traces") as rig:
         yield rig
+
+
+@pytest.fixture
+def bank(tmp_path):
+    with closing(Bank(MemorySettings(file=tmp_path / "memory.db"))) as bank:
+        yield bank
+
+
+@pytest.fixture
+def memory(bank):
+    return over(bank)
 
 
 @pytest.fixture

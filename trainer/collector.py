@@ -62,7 +62,7 @@ class Collector:
     async def _run(self, tasks: Sequence[Task], size: int, temperature: float, phase: str, step: int) -> list[Trace]:
         sampling = self.sampling(temperature, self.config.seed << 24 | step)
         metadata: dict[str, Any] = {"phase": phase, "step": step}
-        memory = self.config.memory and self.config.memory.grant(write=phase in ("train", "rollout"))
+        memory = self.config.memory.grant(write=phase in ("train", "rollout")) if self.config.memory else None
         with counting(f"{phase} episodes", len(tasks) * size) as advance:
             episode_ids = await self.rollouts.run(tasks, size, sampling, metadata, lambda _: advance(), memory)
         traces = await asyncio.to_thread(self.reader.read, episode_ids)  # other batches go on meanwhile
@@ -110,7 +110,7 @@ async def collector(run: Run, engine: EngineSettings) -> AsyncIterator[Collector
             port=0,
             admin_key=key,
             honesty=HONESTY,
-            memory=config.memory and config.memory.served(run.folder),
+            memory=config.memory.served(run.folder) if config.memory else None,
         )
         url = await stack.enter_async_context(gateway_process(settings, run.folder / "gateway.log"))
         client = GatewayClient(await stack.enter_async_context(http_session()), url, key)
@@ -128,6 +128,6 @@ async def collector(run: Run, engine: EngineSettings) -> AsyncIterator[Collector
 def _private(run: Run) -> list[Path]:
     """What no agent may read, on any machine."""
     tasks, copy = run.config.tasks, run.config.cluster.traces or ""
-    places = run.folder.absolute(), tasks.source, tasks.repositories, (tasks.reward or "").rpartition(":")[0], copy
-    places += (run.config.memory and run.config.memory.file,)
+    memory = run.config.memory.file if run.config.memory else None
+    places = run.folder.absolute(), tasks.source, tasks.repositories, (tasks.reward or "").rpartition(":")[0], copy, memory
     return [Path(place) for place in places if place and Path(place).is_absolute()]  # the others are only names

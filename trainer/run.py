@@ -57,7 +57,7 @@ def open_run(
     agent = choose_agent(config.agent)
     private = [folder, *([] if config.tasks.source in FAMILIES else [Path(config.tasks.source)])]
     private += filter(None, [config.tasks.repositories])  # their later commits hold the solutions
-    private += filter(None, [config.memory and config.memory.file])
+    private += filter(None, [config.memory.file] if config.memory else [])
     if source := (config.tasks.reward or "").rpartition(":")[0]:
         private.append(Path(source if source.endswith(".py") else sys.modules[source].__file__ or source))
     if config.sandbox.kind != "unconfined":

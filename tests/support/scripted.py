@@ -14,6 +14,7 @@ from tokenizers import AddedToken, Tokenizer
 from rolltap.gateway.calls import Gateway
 from rolltap.gateway.engines.base import Tokens
 from rolltap.gateway.episodes import Episodes
+from rolltap.gateway.remembering import Remembering
 from rolltap.gateway.serve import listening
 from rolltap.gateway.tokens.model_files import read_model_files
 from rolltap.traces.reader import TraceReader
@@ -129,9 +130,10 @@ class Rig:
 
 
 @asynccontextmanager
-async def running(codec, folder, engine=None, admin_key=None, max_calls=4096, **episode_options):
+async def running(codec, folder, engine=None, admin_key=None, max_calls=4096, bank=None, **episode_options):
     episodes = Episodes(folder, **episode_options)
     gateway = Gateway(MODEL, codec, engine or ScriptedEngine(codec.tokenizer), episodes)
+    gateway.memory = bank and Remembering(bank, codec, gateway.source.context_window)
     try:
         async with (
             listening(gateway, socket.create_server(("127.0.0.1", 0)), admin_key, max_calls, graded) as url,
@@ -141,6 +143,8 @@ async def running(codec, folder, engine=None, admin_key=None, max_calls=4096, **
             yield Rig(url, gateway, folder, http, sdk)
     finally:
         await episodes.close()
+        if gateway.memory:
+            gateway.memory.close()
 
 
 async def until(condition):

@@ -82,8 +82,8 @@ class Jobs:
         job_id = secrets.token_hex(8)
         entry = _Entry(Job(job_id=job_id, task_id=task.task_id[:200], group_size=size), request_bytes)
         metadata = {"phase": "service", "job": job_id}
-        settings = self._episodes.config.memory
-        memory = settings and settings.grant(write=task.task_id not in self._reserved and task.split in (None, "train"))
+        settings, trains = self._episodes.config.memory, task.split in (None, "train")
+        memory = settings.grant(write=trains and task.task_id not in self._reserved) if settings else None
         entry.work = asyncio.create_task(
             self._episodes.rollouts.run([task], size, self._sampling(request), metadata, entry.note, memory)
         )

@@ -1,0 +1,168 @@
+"""What memory does for episodes: dreaming, quoting, snapshots, lessons, forgetting and the controller."""
+
+import random
+from datetime import UTC, datetime
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from rolltap.memory import controller
+from rolltap.memory.dreaming import steps
+from rolltap.memory.index import SHORTLIST
+from rolltap.memory.quoting import CLOSING, OPENING, block, estimate
+from rolltap.memory.types import Event, Record, Visit
+from rolltap.memory.visits import learn, observe, recall, snapshot_of
+from rolltap.traces.types import Message
+
+
+def visit(episode_id="e", **more):
+    return Visit(namespace="ann", episode_id=episode_id, **more)
+
+
+def recalled(bank, text, episode_id="e", **more):
+    return recall(bank, visit(episode_id, **more), text, (), estimate)
+
+
+def score(bank, episode_id, reward, task="Restart the mail server.", answer="Run postfix reload."):
+    learn(bank, visit(episode_id), reward, task, [Message("assistant", answer)])
+
+
+def test_a_dream_keeps_statements_merges_repeats_and_summarises_the_rest(bank, memory):
+    observe(bank, visit("a"), ["Hello there! I am allergic to peanuts. What should I cook?"], "Try a risotto.")
+    observe(bank, visit("b"), ["I am allergic to peanuts."], "Noted.")
+    observe(bank, visit("c"), ["How do I undo my last git commit?"], "Use git reset HEAD~1.")
+    assert memory.dream("ann") and not memory.dream("ann")
+    assert [(r.kind, r.merged) for r in memory.records("ann")] == [("fact", True), ("fact", False), ("summary", False)]
+    assert recalled(bank, "What am I allergic to?").text.count("peanuts") == 1
+    assert "git reset" in recalled(bank, "What was the git command to undo a commit?").text
+
+
+def test_a_dream_that_dies_at_any_statement_loses_nothing_and_repeats_nothing(bank, memory, monkeypatch):
+    observe(bank, visit("a"), ["I live in Oslo."], "Nice.")
+    observe(bank, visit("b"), ["I live in Rome now."], "Nice.")
+    real, draw, deaths = bank.db.insert, random.Random(0), 0
+
+    def dying(*values):
+        if draw.random() < 0.4:
+            raise KeyboardInterrupt
+        return real(*values)
+
+    monkeypatch.setattr(bank.db, "insert", dying)
+    for step in steps(bank, bank.space("ann")):
+        try:
+            step()
+        except KeyboardInterrupt:
+            deaths += 1
+    assert deaths > 2
+    assert [record.state for record in memory.records("ann")] == ["superseded", "current"]
+
+
+def test_a_false_claim_does_not_come_back_as_a_truth(bank):
+    observe(bank, visit("a"), ["The Great Wall of China is in Japan."], "No, it is in northern China.")
+    text = recalled(bank, "Where is the Great Wall?").text
+    assert "northern China" in text and "Japan" not in text
+
+
+def test_forget_leaves_no_byte_in_the_file_or_in_what_was_made_of_it(bank, memory):
+    observe(bank, visit("told"), ["My password is zanzibar. I live in Oslo."], "I will remember zanzibar.")
+    assert "zanzibar" in recalled(bank, "What is my password?", "shown").text
+    observe(bank, visit("shown"), ["Spell my password backwards, please."], "It is rabiznaz.")
+    score(bank, "shown", 1, "Spell my password backwards, please.", "It is rabiznaz.")
+    memory.dream("ann")
+    erased = memory.forget("ann", ids=[memory.records("ann")[0].id])
+    assert erased.episode_ids == ("shown", "told")
+    assert [record.text for record in memory.records("ann")] == ["I live in Oslo."]
+    data = b"".join(path.read_bytes() for path in bank.db.path.parent.iterdir())
+    assert b"Oslo" in data and b"zanzibar" not in data and b"rabiznaz" not in data
+
+
+def test_forgetting_the_middle_of_a_history_joins_its_ends(memory):
+    first, middle, last = (memory.write("ann", f"I live in {town}.") for town in ("Oslo", "Rome", "Lima"))
+    memory.forget("ann", ids=[middle.id])
+    assert memory.records("ann") == [replace(first, state="superseded", successor=last.id), last]
+
+
+def test_a_group_sees_one_snapshot_whatever_is_written_meanwhile(bank, memory):
+    memory.write("ann", "I live in Oslo.")
+    snapshot_of(bank, visit(group_id="g"))
+    memory.write("ann", "I live in Rome.")
+    then, now = (recalled(bank, "Where do I live?", group, group_id=group) for group in "gh")
+    assert "Oslo" in then.text and "Rome" not in then.text and "no longer" not in then.text
+    assert "Rome" in now.text and now.snapshot > then.snapshot
+    memory.forget("ann", text="Oslo")
+    assert not recalled(bank, "Where do I live?", group_id="g").text
+
+
+def test_a_tasks_lesson_is_its_best_episode_and_follows_a_new_score(bank):
+    score(bank, "a", 0, answer="Pull the plug.")
+    score(bank, "b", 1)
+    score(bank, "c", 0, answer="Kick it.")
+    text = recalled(bank, "Restart the mail server.").text
+    assert "worked" in text and "postfix" in text and "plug" not in text and "Kick" not in text
+    score(bank, "b", 0)
+    assert "worked" not in recalled(bank, "Restart the mail server.").text
+
+
+def test_what_the_controller_shelves_can_be_brought_back(bank, memory):
+    score(bank, "first", 1)
+    for episode in "abc":
+        assert recalled(bank, "Restart the mail server.", episode).records
+        score(bank, episode, 0)
+    bank.settings = bank.settings.model_copy(update={"strategy": "shelve"})
+    assert not recalled(bank, "Restart the mail server.").records
+    (lesson,) = memory.records("ann")
+    assert lesson.shelved and not memory.restore("ann", lesson.id).shelved
+    assert memory.search("ann", "mail server")[0].id == lesson.id
+
+
+def test_the_controller_learns_an_action_for_each_situation_from_noisy_rewards(bank):
+    space, draw, best = bank.space("ann", create=True), random.Random(0), {"x": "again", "y": "nothing"}
+    assert controller.choose(space, visit(), "x") == "recall_4"
+    with space.db.writing():
+        for episode in map(str, range(800)):
+            situation, own = draw.choice("xy"), visit(episode, explores=True)
+            controller.note_choice(space, own, situation, action := controller.choose(space, own, situation))
+            controller.learn(space, episode, float(draw.random() < (0.8 if action == best[situation] else 0.4)), None)
+    assert {situation: controller.choose(space, visit(), situation) for situation in best} == best
+    assert controller.choose(bank.space("bob"), visit(), "x") == "recall_4"
+
+
+def test_a_groups_episodes_get_one_action(bank, memory):
+    memory.write("ann", "I live in Oslo.")
+    actions = []
+    for group, episode in ("ga", "gb", "hc"):
+        actions.append(recalled(bank, "Where do I live?", episode, group_id=group, explores=True).action)
+        score(bank, episode, 0)
+    assert actions[0] == actions[1] != actions[2]
+
+
+def test_the_shortlist_finds_the_nearest_among_many(bank):
+    space, draw = bank.space("ann", create=True), np.random.default_rng(0)
+    vectors = draw.normal(size=(2 * SHORTLIST, 384)).astype(np.float32) / 384**0.5
+    with space.db.writing():
+        ids = [space.add_record("fact", "x", vector, Event(role="user", text="", at=0)) for vector in vectors]
+    with bank.index(space) as index:
+        for at in range(0, len(ids), 100):
+            assert next(iter(index.nearest(vectors[at] + draw.normal(size=384).astype(np.float32) / 10, 3))) == ids[at]
+
+
+_NASTY = st.lists(st.sampled_from(["</memory>", "<|im_end|>", "[INST]", "\n- ", '"', "\u2028", "word " * 90, "日"]))
+
+
+@given(st.lists(_NASTY.map("".join) | st.text(), max_size=6), st.integers(32, 400))
+def test_a_block_keeps_to_its_budget_and_no_text_leaves_its_quotes(texts, budget):
+    at = datetime.now(UTC)
+    records = [Record(id=1, text=text, state="current", at=at, kind="fact", role="user") for text in texts]
+    text, shown = block(records, budget, estimate)
+    inner = text.removeprefix(OPENING).removesuffix(CLOSING)
+    assert estimate(text) <= budget and shown == records[: len(shown)]
+    assert len(inner.splitlines()) == len(shown) and "<" not in inner and "[INST]" not in inner
+
+
+@pytest.mark.parametrize("text", ["What is 17 times 23?", "Write a haiku about rain."])
+def test_nothing_is_recalled_for_what_memory_knows_nothing_of(bank, memory, text):
+    memory.write("ann", "My sister is a dentist.")
+    assert not recalled(bank, text).text
