@@ -1,4 +1,4 @@
-"""Fit the heads that read a sentence's kind and a question's view, on sentences.jsonl and statements.jsonl."""
+"""Fit the heads that read a sentence's kind and a question's view, on the model-written files beside this one."""
 
 from collections import Counter
 
@@ -34,6 +34,10 @@ def examples() -> dict[str, list[Example]]:
         view += [(at, text, label) for name, label in (("now", "present"), ("past", "past")) for text in line[name]]
         change += [(at, text, "yes") for text in line["change"]]
         change += [(at, text, "no") for text in (*line["old"], *line["new"])]
+    for at, person in enumerate(lines_of("people.jsonl")):
+        for old, changed, new in person["facts"]:
+            change += [(at, old, "no"), (at, changed, "yes"), (at, new, "no")]
+            kind.append((at, new, "fact"))
     return {"kind": kind, "view": view, "change": change}
 
 

@@ -1,4 +1,7 @@
-"""Fit the adapter of memory's entailment judge, on statements.jsonl and replies.jsonl. A model wrote both."""
+"""Fit the adapter of memory's entailment judge, on statements.jsonl, people.jsonl and replies.jsonl.
+
+A model wrote all three.
+"""
 
 import json
 import random
@@ -6,6 +9,7 @@ import time
 from collections import Counter
 from itertools import permutations, product
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,13 +23,13 @@ from rolltap.memory.settings import EMBEDDER
 
 HERE = Path(__file__).parent
 REPLACES, SAME, APART, CORRECTS, ACCEPTS = range(5)
-RANK, BATCH, LAYERS, STRANGERS = 4, 32, range(4, 12), 1500
+RANK, BATCH, LAYERS, STRANGERS, NEIGHBOURS = 4, 32, range(4, 12), 1200, 45
 CHECKED = 16  # one line in this many is kept out of the fit
 
 Example = tuple[str, str, int]
 
 
-def lines_of(name: str) -> list[dict[str, list[str]]]:
+def lines_of(name: str) -> list[dict[str, Any]]:
     return [json.loads(line) for line in (HERE / name).read_text().splitlines()]
 
 
@@ -50,6 +54,13 @@ def strangers(lines: list[dict[str, list[str]]], draw: random.Random) -> list[Ex
     return [(said[a][1], said[b][1], APART) for a, b in draw.sample(alike.tolist(), STRANGERS)]
 
 
+def lived(facts: list[list[str]], draw: random.Random) -> list[Example]:
+    """One person's facts, each as it was, its change, and as it is. They share a subject, and none replaces another."""
+    others = [(a, b, APART) for one, other in permutations(facts, 2) for a, b in product(one, other)]
+    own = [((old, change, REPLACES), (old, new, REPLACES), (change, new, SAME)) for old, change, new in facts]
+    return [example for examples in own for example in examples] + draw.sample(others, NEIGHBOURS)
+
+
 def answered(line: dict[str, list[str]]) -> list[Example]:
     labels = {"corrects": CORRECTS, "accepts": ACCEPTS}
     return [(str(line["said"]), reply, label) for name, label in labels.items() for reply in line[name]]
@@ -61,6 +72,8 @@ def main() -> None:
     fit, check = strangers([line for at, line in enumerate(statements) if at % CHECKED], draw), list[Example]()
     for at, line in enumerate(statements):
         (fit if at % CHECKED else check).extend(related(line, draw))
+    for at, person in enumerate(lines_of("people.jsonl")):
+        (fit if at % CHECKED else check).extend(lived(person["facts"], draw))
     for at, line in enumerate(replies):
         (fit if at % CHECKED else check).extend(answered(line))
     fit += [example for example in fit if example[2] == ACCEPTS]
