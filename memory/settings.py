@@ -51,7 +51,9 @@ class RunMemorySettings(_Options):
             raise ValueError(str(error)) from error
 
     def served(self, folder: Path) -> MemorySettings:
-        return MemorySettings.model_validate(self.model_dump(exclude={"namespace"}) | {"file": self.file or folder / "memory.db"})
+        return MemorySettings.model_validate(
+            self.model_dump(exclude={"namespace"}) | {"file": self.file or folder / "memory.db"}
+        )
 
     def grant(self, write: bool) -> MemoryGrant:
         return MemoryGrant(self.namespace, write)

@@ -129,5 +129,12 @@ def _private(run: Run) -> list[Path]:
     """What no agent may read, on any machine."""
     tasks, copy = run.config.tasks, run.config.cluster.traces or ""
     memory = run.config.memory.file if run.config.memory else None
-    places = run.folder.absolute(), tasks.source, tasks.repositories, (tasks.reward or "").rpartition(":")[0], copy, memory
+    places = (
+        run.folder.absolute(),
+        tasks.source,
+        tasks.repositories,
+        (tasks.reward or "").rpartition(":")[0],
+        copy,
+        memory,
+    )
     return [Path(place) for place in places if place and Path(place).is_absolute()]  # the others are only names

@@ -210,7 +210,10 @@ async def test_the_routes(rig):
     assert (status, new["at"]) == (200, "2999-01-02T00:00:00Z")
     assert await rig.post("/memory/ann/dream") == (200, {"steps": 0})
     found = (await rig.post("/memory/ann/search", {"query": WHERE, "k": 5}))[1]["records"]
-    assert [(r["text"], r["state"]) for r in found] == [("I live in Rome.", "current"), ("I live in Oslo.", "superseded")]
+    assert [(r["text"], r["state"]) for r in found] == [
+        ("I live in Rome.", "current"),
+        ("I live in Oslo.", "superseded"),
+    ]
     await say(rig, "/m/ann/e/shown", WHERE)
     await say(rig, "/e/plain", "Repeat: I live in Rome.")
     await say(rig, "/m/bob/e/bobs", "I live in Rome.")

@@ -82,7 +82,9 @@ async def test_the_bench_reports_what_the_reader_said(bank, rig, tmp_path):
 def test_the_benchs_cases_load_and_a_bad_one_is_placed(tmp_path):
     assert len(read_cases(CASES)) == 13
     assert not {task.ask for task in material("train").tasks} & {task.ask for task in material("test").tasks}
-    (path := tmp_path / "cases.jsonl").write_text(f"{json.dumps(CASE)}\n" + json.dumps(CASE).replace("[0, 1]", "[0, 2]"))
+    (path := tmp_path / "cases.jsonl").write_text(
+        f"{json.dumps(CASE)}\n" + json.dumps(CASE).replace("[0, 1]", "[0, 2]")
+    )
     with pytest.raises(RolltapError, match=r"cases.jsonl:2: questions\[0\].turns"):
         read_cases(path)
 

@@ -23,7 +23,9 @@ def states(records):
 def test_a_move_answers_now_and_before_in_whatever_order_it_was_written(memory, order):
     for at in order:
         memory.write("ann", MOVE[at], at=at)
-    assert states(memory.records("ann")) == dict(zip(MOVE.values(), ("superseded", "transition", "current"), strict=True))
+    assert states(memory.records("ann")) == dict(
+        zip(MOVE.values(), ("superseded", "transition", "current"), strict=True)
+    )
     assert memory.search("ann", "Where do I live now?")[0].text == "I live in London."
     assert memory.search("ann", "Where did I live before?")[0].text == "I live in New York."
     assert memory.search("ann", "When did I move?")[0].text == "I moved to London."
@@ -98,7 +100,9 @@ def test_what_has_expired_is_gone_from_the_file(memory, bank, monkeypatch):
     assert not any(b"zebrafish" in path.read_bytes() for path in bank.db.path.parent.iterdir())
 
 
-@pytest.mark.parametrize("text", ["\"; DROP TABLE records; --", "NEAR(a b) OR * ^ col:x", "ß İ 日本語 🙂", "a\0b \ud800"])
+@pytest.mark.parametrize(
+    "text", ['"; DROP TABLE records; --', "NEAR(a b) OR * ^ col:x", "ß İ 日本語 🙂", "a\0b \ud800"]
+)
 def test_any_text_stays_text(memory, text):
     record = memory.write("ann", text)
     assert memory.search("ann", text) == [record]
