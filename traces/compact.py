@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Set
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ import pyarrow as pa
 
 from rolltap.traces.disk import appearing_whole, claim, names_in, partial_path, sync
 from rolltap.traces.errors import RolltapError
-from rolltap.traces.parquet import GROUP_BYTES, TABLES, Damaged, reading, schema, writing
+from rolltap.traces.parquet import GROUP_BYTES, TABLES, Damaged, read_group, reading, schema, writing, written_schema
 
 TIERS = (32 << 10, 256 << 10, 2 << 20)  # the sizes that files stay under. Larger ones are never written again
 FAN_IN = 8  # the ratio of the tiers, so that a merge lifts its rows into the next
@@ -47,13 +48,14 @@ class Compactor:
                         self._merge(table, files)
 
     def compact(self) -> None:
-        """Merge all small files, of whatever tier, and note any file that is not ours."""
+        """Merge all small files, give older files today's columns, and note any file that is not ours."""
         for table in TABLES:
             with self._holding(table, wait=True) as held:
-                for path in (self.folder / table).glob("*.parquet"):
-                    self._is_ours(path)
                 while held and len(files := sorted(f for tier in self._tiers(table).values() for f in tier)) > 1:
                     self._merge(table, files)
+                for path in sorted((self.folder / table).glob("*.parquet")):
+                    if self._is_ours(path) and held and not self._is_rolling(path) and _lacks_columns(path):
+                        self._replace([path], partial(_sorted_runs, [path]))
 
     def without(self, path: Path, episode_ids: Set[str], clean: set[Path]) -> bool:
         """Write a file again without these episodes, and add the new one to `clean`. False if it must wait its turn."""
@@ -62,12 +64,12 @@ class Compactor:
         def kept() -> Iterator[Any]:
             with reading(path) as file:
                 for group in range(file.num_row_groups):
-                    data = file.read_row_group(group, use_threads=False)
+                    data = read_group(file, group, table)
                     if any(keep := [key not in episode_ids for key in data["episode_id"].to_pylist()]):
                         yield data.filter(_mask(keep))
 
         with self._holding(table, wait=True):
-            if (self.folder / "journal" / f"{path.stem}.journal").exists():  # its roll may yet write it again
+            if self._is_rolling(path):
                 return False
             if path.exists() and self._is_ours(path):
                 clean.add(self._replace([path], kept))
@@ -114,8 +116,8 @@ class Compactor:
         """With one file of these rows. It is written even if there are none, since its name marks the work as done."""
         table = inputs[0].parent.name
         merged = self.folder / table / f"{inputs[0].stem.partition('-')[0]}-m{secrets.token_hex(8)}.parquet"
-        with appearing_whole(self._plan_path(table)) as partial:
-            partial.write_bytes(msgspec.json.encode(_Plan(merged.name, [path.name for path in inputs])))
+        with appearing_whole(self._plan_path(table)) as plan:
+            plan.write_bytes(msgspec.json.encode(_Plan(merged.name, [path.name for path in inputs])))
         count = 0
         try:
             with writing(merged) as writer:
@@ -130,10 +132,14 @@ class Compactor:
             merged.unlink(missing_ok=True)  # `datasets` cannot read a file with no rows
         return merged
 
+    def _is_rolling(self, path: Path) -> bool:
+        """Its roll may yet write it again."""
+        return (self.folder / "journal" / f"{path.stem}.journal").exists()
+
     def _is_ours(self, path: Path) -> bool:
         try:
             with reading(path) as file:
-                if not file.schema_arrow.equals(schema(path.parent.name)):
+                if not file.schema_arrow.equals(written_schema(file, path.parent.name)):
                     self.problems[path] = "its columns are not those that this rolltap writes"
         except (Damaged, RolltapError) as error:
             self.problems[path] = str(error)
@@ -162,6 +168,11 @@ class Compactor:
         return self.folder / "journal" / f"{table}.merge"
 
 
+def _lacks_columns(path: Path) -> bool:
+    with reading(path) as file:
+        return len(file.schema_arrow) < len(schema(path.parent.name))
+
+
 def _mask(keep: list[bool]) -> Any:
     """Not by `pa.array`, which would import pandas."""
     return pa.Array.from_buffers(pa.bool_(), len(keep), [None, pa.py_buffer(np.packbits(keep, bitorder="little"))])
@@ -174,7 +185,7 @@ def _sorted_runs(paths: list[Path]) -> Iterator[Any]:
     for path in paths:
         with reading(path) as file:
             for group in range(file.num_row_groups):
-                held.append(file.read_row_group(group, use_threads=False))
+                held.append(read_group(file, group, path.parent.name))
                 size += held[-1].nbytes
                 if size >= SORT_BYTES:
                     yield pa.concat_tables(held).sort_by("episode_id")

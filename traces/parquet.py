@@ -32,6 +32,7 @@ TABLES: dict[str, type[Row]] = {
     "confessions": Confession,
 }
 HISTORY_TABLES = ("calls", "episodes")  # the others hold what was found out afterwards
+LATER_COLUMNS = ("memory",)  # an earlier release's files lack them, and read as if they were null
 VERSION_KEY = b"rolltap.format"
 VERSION_METADATA = {VERSION_KEY: str(FORMAT_VERSION).encode()}
 GROUP_BYTES = 1 << 20  # of a row group before compression: the least that reading an episode decodes
@@ -73,6 +74,21 @@ def _arrow_type(kind: inspect.Type) -> Any:
 @functools.cache
 def schema(table: str) -> Any:
     return pa.schema(_arrow_type(inspect.type_info(TABLES[table])))
+
+
+def written_schema(file: Any, table: str) -> Any:
+    """What a file of ours must hold, given the later columns that it has."""
+    own = file.schema_arrow.names
+    return pa.schema(field for field in schema(table) if field.name in own or field.name not in LATER_COLUMNS)
+
+
+def read_group(file: Any, group: int, table: str) -> Any:
+    """With every column that is written today."""
+    data = file.read_row_group(group, use_threads=False)
+    for at, field in enumerate(schema(table)):
+        if field.name in LATER_COLUMNS and field.name not in data.column_names:
+            data = data.add_column(at, field, pa.nulls(len(data), field.type))
+    return data
 
 
 @contextmanager

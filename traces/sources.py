@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from rolltap.traces.journal import Entry, Scan
-from rolltap.traces.parquet import TABLES, Damaged, blaming, reading, schema
+from rolltap.traces.parquet import TABLES, Damaged, blaming, reading, written_schema
 from rolltap.traces.roll import as_arrow
 
 
@@ -36,7 +36,7 @@ def file_columns(path: Path, names: Sequence[str], problems: dict[Path, str]) ->
 
 
 def require_columns(file: Any, path: Path) -> None:
-    own, wanted = file.schema_arrow, schema(path.parent.name)
+    own, wanted = file.schema_arrow, written_schema(file, path.parent.name)
     if lacking := [f.name for f in wanted if f.name not in own.names or own.field(f.name).type != f.type]:
         raise Damaged(path, f"it has no column {lacking[0]} of the type that rolltap writes")
 

@@ -85,11 +85,10 @@ def main() -> None:
     adapter = [weight for weight in network.layers.parameters() if weight.requires_grad]
 
     def logits(batch: list[Example]) -> tuple[torch.Tensor, torch.Tensor]:
-        with torch.autocast("cpu", torch.bfloat16):
-            pooled = features(*network.states(network.encoded([example[:2] for example in batch])))
+        pooled = features(*network.states(network.encoded([example[:2] for example in batch])))
         labels = torch.tensor([example[2] for example in batch])
         other_task = (torch.arange(5) >= CORRECTS) != (labels >= CORRECTS)[:, None]
-        return head(pooled.float()).masked_fill(other_task, -1e4), labels
+        return head(pooled).masked_fill(other_task, -1e4), labels
 
     fit.sort(key=lambda example: len(example[0] + example[1]) + draw.gauss(0, 6))
     draw.shuffle(batches := [fit[start : start + BATCH] for start in range(0, len(fit), BATCH)])

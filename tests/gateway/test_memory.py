@@ -174,7 +174,8 @@ async def test_a_group_shares_a_snapshot_and_a_read_only_episode_leaves_nothing(
 async def test_when_memory_fails_or_hangs_the_call_goes_on_and_says_so(rig, bank, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("rolltap.gateway.remembering.SECONDS", 0.05)
-        patch.setattr(Bank, "models", property(lambda _, stuck=(free := threading.Event()): stuck.wait()))
+        free = threading.Event()
+        patch.setattr(Bank, "models", property(lambda _: free.wait()))
         await say(rig, "/m/ann/e/slow", WHERE)
         free.set()
     bank.close()
