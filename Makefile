@@ -6,7 +6,7 @@ FOLDERS := configs gateway harness memory sandbox traces trainer verifiers viewe
 TORCH := $(shell grep '^torch==' constraints.txt)
 OFFLINE := bwrap --dev-bind / / --unshare-net --die-with-parent
 
-.PHONY: help setup train test test-gpu bench bench-gateway bench-training bench-gpu bench-faults bench-verifiers bench-inspection lint
+.PHONY: help setup train test test-gpu bench bench-gateway bench-training bench-gpu bench-faults bench-verifiers bench-inspection bench-memory lint
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-15s %s\n", $$1, $$2 }' Makefile
@@ -41,7 +41,8 @@ test-gpu: setup ## Run the tests that need CUDA. They download nothing
 
 build/peers/complete: benchmarks/gateway/peers.txt
 build/verifier-peers/complete: benchmarks/verifier_peers.txt
-build/peers/complete build/verifier-peers/complete:
+build/memory-peers/complete: benchmarks/memory/peers.txt
+build/peers/complete build/verifier-peers/complete build/memory-peers/complete:
 	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install -q --disable-pip-version-check -r $^
 	@touch $@
@@ -75,6 +76,10 @@ bench-inspection: setup ## Measure the viewer, stats and exports on 1,000,000 ca
 	test -d build/million || (rm -rf build/million.partial && $(BIN)/python benchmarks/inspection/million.py build/million.partial && mv build/million.partial build/million)
 	$(BIN)/python benchmarks/inspection/speed.py build/million $(ARGS)
 	PYTHONPATH=tests/support $(BIN)/python benchmarks/inspection/failure_rules.py
+
+bench-memory: setup build/memory-peers/complete ## Time recall among 100,000 records beside Mem0, and kill a gateway that remembers
+	PYTHONPATH=tests/support $(BIN)/python benchmarks/memory/kills.py
+	HF_HUB_OFFLINE=1 $(OFFLINE) $(BIN)/python benchmarks/memory/speed.py
 
 # The folders install as one package. mypy and the import check cannot follow that mapping, so they get a tree of links.
 lint: setup ## Check style, types, and which folder imports which
