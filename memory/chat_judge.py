@@ -29,8 +29,8 @@ class ChatJudge:
     def __init__(self, url: str, model: str) -> None:
         self._chat = Chat(url, model, KEY_VARIABLE, SECONDS)
 
-    def relate(self, pairs: Sequence[tuple[str, str]]) -> list[Relation]:
-        return [_RELATIONS.get(self._verdict(_RELATE, pair, "replaces|same|apart"), "apart") for pair in pairs]
+    def relate(self, pairs: Sequence[tuple[str, str]]) -> list[tuple[Relation, float]]:
+        return [(_RELATIONS.get(self._verdict(_RELATE, pair, "replaces|same|apart"), "apart"), 1) for pair in pairs]
 
     def corrects(self, pairs: Sequence[tuple[str, str]]) -> list[bool]:
         return [self._verdict(_CORRECTS, pair, "yes|no") == "yes" for pair in pairs]

@@ -15,7 +15,6 @@ from rolltap.memory.types import Relation
 MODEL = "cross-encoder/nli-deberta-v3-base"
 ADAPTER = Path(__file__).with_name("judge.safetensors")
 RELATIONS: tuple[Relation, ...] = ("replaces", "same", "apart")  # the head's first outputs. Then: corrects, accepts
-SURE = 0.5  # below this probability, two statements are left apart
 
 
 def features(layers: Sequence[torch.Tensor], mask: torch.Tensor) -> torch.Tensor:
@@ -30,9 +29,9 @@ class EntailmentJudge:
             if f"{name}.up" in weights:
                 weight.data = weight.data + weights[f"{name}.up"] @ weights[f"{name}.down"]
 
-    def relate(self, pairs: Sequence[tuple[str, str]]) -> list[Relation]:
+    def relate(self, pairs: Sequence[tuple[str, str]]) -> list[tuple[Relation, float]]:
         chances = self._logits(pairs)[:, :3].softmax(1)
-        return [RELATIONS[int(row.argmax())] if row.max() >= SURE else "apart" for row in chances]
+        return [(RELATIONS[int(row.argmax())], float(row.max())) for row in chances]
 
     def corrects(self, pairs: Sequence[tuple[str, str]]) -> list[bool]:
         return [bool(row[3] > row[4]) for row in self._logits(pairs)]

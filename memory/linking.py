@@ -5,9 +5,10 @@ from msgspec.structs import replace
 from rolltap.memory.bank import Bank
 from rolltap.memory.database import folded
 from rolltap.memory.store import Space
-from rolltap.memory.types import STATEMENTS, Record, Relation, order_of
+from rolltap.memory.types import STATEMENTS, Record, order_of
 
 GATE = 0.2  # the cosine below which two statements are not judged
+SURE = 1.12  # the least sum of a verdict's probability and the cosine: unlike statements need a surer judge
 JUDGED = 5  # for each statement, at most
 REPEAT = 0.92  # the cosine from which a statement that says the same is shown in the earlier one's place
 
@@ -16,10 +17,12 @@ def link(bank: Bank, space: Space, record_id: int) -> None:
     """A pair is judged when the second of the two is linked, whichever was said first."""
     pairs = _pairs(bank, space, record_id)
     asked = [(early.text, late.text) for early, late, _ in pairs if folded(early.text) != folded(late.text)]
-    relations: dict[tuple[str, str], Relation] = dict(zip(asked, bank.models.judge.relate(asked), strict=True))
+    verdicts = dict(zip(asked, bank.models.judge.relate(asked), strict=True))
     links = []
     for earlier, later, cosine in pairs:
-        relation = relations.get((earlier.text, later.text), "same")
+        relation, chance = verdicts.get((earlier.text, later.text), ("same", 1))
+        if chance + cosine < SURE:
+            continue
         if relation == "replaces":
             links.append(replace(earlier, state="superseded", successor=later.id))
         elif relation == "same" and cosine >= REPEAT and _outlasts(later, earlier):

@@ -10,9 +10,12 @@ from rolltap.memory.entailment import EntailmentJudge
 from rolltap.memory.reading import Heads, features
 from rolltap.memory.settings import EMBEDDER, MemorySettings
 from rolltap.memory.store import Vector
-from rolltap.memory.types import STATEMENTS, Kind, Relation, View
+from rolltap.memory.types import Kind, Relation, View
 
 PASSING = 0.8  # how sure it must be that a sentence will not last. To keep one too many costs less than to lose one
+
+CLAIM = 0.7  # and that one is about the world at large, since a call is not shown those
+BARE = 4  # words, up to which a sentence that reports a change needs the next: "Changed jobs. Started at Adyen."
 
 _VIEWS: tuple[View, ...] = ("present", "past", "change")
 _encoder = cache(Encoder)
@@ -20,8 +23,8 @@ _entailment = cache(EntailmentJudge)
 
 
 class Judge(Protocol):
-    def relate(self, pairs: Sequence[tuple[str, str]]) -> list[Relation]:
-        """Of each later statement to its earlier one."""
+    def relate(self, pairs: Sequence[tuple[str, str]]) -> list[tuple[Relation, float]]:
+        """Of each later statement to its earlier one, with its probability."""
 
     def corrects(self, pairs: Sequence[tuple[str, str]]) -> list[bool]:
         """Whether each reply says that its statement is wrong."""
@@ -36,7 +39,11 @@ class Models:
 
     def lasting(self, sentences: Sequence[str]) -> list[tuple[str, Kind, Vector]]:
         """Those that state something, and are not a request, a question or small talk."""
-        read = [(text, self._heads.chances("kind", row), vector) for text, row, vector in self._read(sentences)]
+        joined = list[str]()
+        for text in sentences:
+            bare = joined and len(joined[-1].split()) <= BARE and self.reports_change(joined[-1])
+            joined.append(f"{joined.pop()} {text}" if bare and not text.endswith("?") else text)
+        read = [(text, self._heads.chances("kind", row), vector) for text, row, vector in self._read(joined)]
         return [(text, _kind(chances), vector) for text, chances, vector in read if chances["none"] < PASSING]
 
     def statement(self, text: str) -> tuple[Kind, Vector]:
@@ -58,4 +65,4 @@ class Models:
 
 
 def _kind(chances: dict[str, float]) -> Kind:
-    return max(STATEMENTS, key=chances.__getitem__)
+    return "claim" if chances["claim"] >= CLAIM else "fact" if chances["fact"] >= chances["preference"] else "preference"

@@ -120,7 +120,13 @@ def _dream_briefly(bank: Bank, space: Space) -> None:
 
 
 def _relevant(bank: Bank, space: Space, asked: Question, snapshot: Snapshot) -> list[Hit]:
-    return [hit for hit in search(bank, space, asked, 8, snapshot) if hit.fits and hit.score >= FLOOR]
+    hits = (hit for hit in search(bank, space, asked, 8, snapshot) if hit.fits and hit.score >= FLOOR)
+    return [hit for hit in hits if asked.view != "present" or not _is_hearsay(hit.record)]
+
+
+def _is_hearsay(record: Record) -> bool:
+    """A claim that slipped by in a conversation. However it is labelled, a model that is shown it tends to agree."""
+    return record.kind == "claim" and not record.correction and record.episode_id is not None
 
 
 def _chosen(
