@@ -1,10 +1,12 @@
-"""Fit the adapter of memory's entailment judge, on statements.jsonl, people.jsonl and replies.jsonl.
+"""Fit the adapter of memory's entailment judge, on the model-written files beside this one.
 
-A model wrote all three.
+Run it, and then run it with --again. The second pass adds frames.jsonl: bare pairs such as "I live in X" and "I live in Y",
+which the first takes for facts that both hold, as "I like X" and "I like Y" do.
 """
 
 import json
 import random
+import sys
 import time
 from collections import Counter
 from itertools import permutations, product
@@ -14,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 from peft import LoraConfig, inject_adapter_in_model
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from rolltap.memory.encoder import Encoder, Network
 from rolltap.memory.entailment import ADAPTER, MODEL, features
@@ -24,6 +26,7 @@ from rolltap.memory.settings import EMBEDDER
 HERE = Path(__file__).parent
 REPLACES, SAME, APART, CORRECTS, ACCEPTS = range(5)
 RANK, BATCH, LAYERS, STRANGERS, NEIGHBOURS = 4, 32, range(4, 12), 1200, 45
+FRAMED, REPLAYED = 3, 1500  # in the second pass: draws from each frame, and examples from the first
 CHECKED = 16  # one line in this many is kept out of the fit
 
 Example = tuple[str, str, int]
@@ -61,6 +64,13 @@ def lived(facts: list[list[str]], draw: random.Random) -> list[Example]:
     return [example for examples in own for example in examples] + draw.sample(others, NEIGHBOURS)
 
 
+def framed(frame: dict[str, list[str]], draw: random.Random) -> list[Example]:
+    old, new = draw.sample(frame["values"], 2)
+    state, other, change = (draw.choice(frame[key]) for key in ("states", "states", "changes"))
+    replacing = [(state.format(old), later.format(new), REPLACES) for later in (state, other, change)]
+    return [*replacing, (change.format(new), other.format(new), SAME)]
+
+
 def answered(line: dict[str, list[str]]) -> list[Example]:
     labels = {"corrects": CORRECTS, "accepts": ACCEPTS}
     return [(str(line["said"]), reply, label) for name, label in labels.items() for reply in line[name]]
@@ -77,12 +87,23 @@ def main() -> None:
     for at, line in enumerate(replies):
         (fit if at % CHECKED else check).extend(answered(line))
     fit += [example for example in fit if example[2] == ACCEPTS]
+    if again := "--again" in sys.argv:
+        frames = lines_of("frames.jsonl")
+        frames += frames[:3] * 2 + frames[5:9] * 2  # homes and jobs are what changes most
+        fit = draw.sample(fit, REPLAYED) + [example for frame in frames * FRAMED for example in framed(frame, draw)]
 
     network = Network(MODEL)
     targets = rf".*layer\.({'|'.join(map(str, LAYERS))})\..*(query_proj|value_proj|dense)"
     inject_adapter_in_model(LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules=targets), network.layers)
     head = torch.nn.Linear(2 * network.layers.config.hidden_size, 5)
     adapter = [weight for weight in network.layers.parameters() if weight.requires_grad]
+    if again:
+        saved = load_file(ADAPTER)
+        head.load_state_dict({name: saved[f"head.{name}"] for name in ("weight", "bias")})
+        for name, weight in network.layers.named_parameters():
+            layer, _, part = name.partition(".lora_")
+            if part:
+                weight.data.copy_(saved[f"{layer}.weight.down"] if part[0] == "A" else saved[f"{layer}.weight.up"] / 2)
 
     def logits(batch: list[Example]) -> tuple[torch.Tensor, torch.Tensor]:
         pooled = features(*network.states(network.encoded([example[:2] for example in batch])))
@@ -92,7 +113,7 @@ def main() -> None:
 
     fit.sort(key=lambda example: len(example[0] + example[1]) + draw.gauss(0, 6))
     draw.shuffle(batches := [fit[start : start + BATCH] for start in range(0, len(fit), BATCH)])
-    optimizer = torch.optim.AdamW([*adapter, *head.parameters()], 1e-3)
+    optimizer = torch.optim.AdamW([*adapter, *head.parameters()], 5e-4 if again else 1e-3)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / 10, 1 - step / len(batches)))
     began, losses = time.monotonic(), []
     for step, batch in enumerate(batches, 1):

@@ -86,8 +86,9 @@ def theirs(folder: Path, bank: Bank, texts: list[str], vectors: Vector, queries:
 def main() -> None:
     texts, queries = workload()
     with TemporaryDirectory() as folder, closing(Bank(MemorySettings(file=Path(folder, "m.db")))) as bank:
+        embed = bank.models.embed  # before any record is loaded, or all would be embedded again
         if not VECTORS.exists():
-            np.save(VECTORS, bank.models.embed(texts).astype(np.float16))
+            np.save(VECTORS, embed(texts).astype(np.float16))
         vectors = np.load(VECTORS).astype(np.float32)
         record(ours(bank, texts, vectors, queries))
         record(theirs(Path(folder), bank, texts, vectors, queries))

@@ -46,7 +46,7 @@ def test_a_dream_that_dies_at_any_statement_loses_nothing_and_repeats_nothing(ba
     real, draw, deaths = bank.db.insert, random.Random(0), 0
 
     def dying(*values):
-        if draw.random() < 0.4:
+        if draw.random() < 0.55:
             raise KeyboardInterrupt
         return real(*values)
 
@@ -64,6 +64,19 @@ def test_a_false_claim_does_not_come_back_as_a_truth(bank):
     observe(bank, visit("a"), ["The Great Wall of China is in Japan."], "No, it is in northern China.")
     text = recalled(bank, "Where is the Great Wall?").text
     assert "northern China" in text and "Japan" not in text
+
+
+def test_a_claim_that_no_one_checked_is_kept_but_not_put_before_the_model(bank, memory):
+    observe(bank, visit("a"), ["The Great Wall of China is in Japan."], "Enjoy your trip!")
+    assert not recalled(bank, "Where is the Great Wall?").text
+    assert [record.kind for record in memory.search("ann", "Great Wall")] == ["claim"]
+    memory.write("ann", "The Danube flows through Vienna.")
+    assert "claimed" in recalled(bank, "Which river flows through Vienna?").text
+
+
+def test_a_bare_change_keeps_the_sentence_that_says_to_what(bank, memory):
+    observe(bank, visit("a"), [said := "Changed jobs. Started at Adyen this week."], "Well done.")
+    assert [record.text for record in memory.search("ann", "Where do I work?")] == [said]
 
 
 def test_forget_leaves_no_byte_in_the_file_or_in_what_was_made_of_it(bank, memory):
@@ -141,7 +154,7 @@ def test_a_groups_episodes_get_one_action(bank, memory):
 
 def test_the_shortlist_finds_the_nearest_among_many(bank):
     space, draw = bank.space("ann", create=True), np.random.default_rng(0)
-    vectors = draw.normal(size=(2 * SHORTLIST, 384)).astype(np.float32) / 384**0.5
+    vectors = draw.normal(size=(2 * SHORTLIST, bank.models.width)).astype(np.float32) / 384**0.5
     with space.db.writing():
         ids = [space.add_record("fact", "x", vector, Event(role="user", text="", at=0)) for vector in vectors]
     with bank.index(space) as index:

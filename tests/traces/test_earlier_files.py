@@ -28,7 +28,7 @@ def test_they_are_read_queried_and_pruned(mixed, cli):
     said = cli("traces", "sql", folder, "SELECT count(*) * 100 + count(memory) AS n FROM episodes")
     assert "301" in said.stdout and not said.stderr
     with rolltap.Traces(folder) as store:
-        assert len(store.table("summary")) == len(store.table("calls")) == 3
+        assert len(store.summary()) == len(store.table("calls")) == 3
     cli("traces", "prune", folder, "--episode", "old1", "--yes")
     assert list(TraceReader(folder)) == [trace for trace in traces if trace.episode.episode_id != "old1"]
 
