@@ -50,6 +50,10 @@ def draw(bank: Bank, space: Space, event_id: int) -> None:
     lasting = bank.models.lasting(sentences(event.text)) if event else []
     reply = next(iter(space.events("answers = ?", event_id)), None)
     corrections = corrections_of(bank, [text for text, _, _ in lasting], reply.text if reply else "")
+    lasting = [
+        (text, bank.models.corrected_kind(text) if correction else kind, vector)
+        for (text, kind, vector), correction in zip(lasting, corrections, strict=True)
+    ]
     with space.db.writing():
         if not (space.finish("draw", event_id) and event):
             return

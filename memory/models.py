@@ -15,6 +15,7 @@ from rolltap.memory.types import Kind, Relation, View
 PASSING = 0.8  # how sure it must be that a sentence will not last. To keep one too many costs less than to lose one
 
 CLAIM = 0.7  # and that one is about the world at large, since a call is not shown those
+CORRECTED_CLAIM = 0.15  # the same, once a reply has said that it is wrong
 BARE = 4  # words, up to which a sentence that reports a change needs the next: "Changed jobs. Started at Adyen."
 
 _VIEWS: tuple[View, ...] = ("present", "past", "change")
@@ -50,6 +51,9 @@ class Models:
         ((_, row, vector),) = self._read([text])
         return _kind(self._heads.chances("kind", row)), vector
 
+    def corrected_kind(self, text: str) -> Kind:
+        return _kind(self._heads.chances("kind", features(self._reader, [text])[0][0]), CORRECTED_CLAIM)
+
     def asking(self, text: str) -> tuple[Vector, View]:
         ((_, row, vector),) = self._read([text])
         return vector, max(_VIEWS, key=self._heads.chances("view", row).__getitem__)
@@ -64,5 +68,7 @@ class Models:
         return list(zip(texts, rows, vectors if self.embed is self._reader else self.embed(texts), strict=True))
 
 
-def _kind(chances: dict[str, float]) -> Kind:
-    return "claim" if chances["claim"] >= CLAIM else "fact" if chances["fact"] >= chances["preference"] else "preference"
+def _kind(chances: dict[str, float], claim: float = CLAIM) -> Kind:
+    if chances["claim"] >= claim:
+        return "claim"
+    return "fact" if chances["fact"] >= chances["preference"] else "preference"

@@ -94,7 +94,9 @@ def _viewed(history: list[Record], scores: dict[int, float], view: View) -> list
     head, shown = history[0], [record for record in history if not record.merged]
     score = max(scores.get(record.id, -1) for record in history) - SUMMARY * (head.kind == "summary")
     if view != "present" and any(record.state == "superseded" for record in shown):
-        return [Hit(r, score + HISTORY, True) for r in sorted(shown, key=lambda r: _FIRST[view].index(r.state))]
+        shown.sort(key=lambda r: _FIRST[view].index(r.state))
+        # Asked about the past and shown both, a small model gives the present, whatever the labels say.
+        return [Hit(r, score + HISTORY, view == "change" or r.state == "superseded") for r in shown]
 
     def fits(record: Record) -> bool:
         tells_more = record.successor == head.id and scores.get(record.id, -1) > scores.get(head.id, -1)
