@@ -18,13 +18,13 @@ TOKEN_COST = 0.001  # so that 100 recalled tokens must raise success by 6 points
 TRUSTED = 3  # tries, before an action is taken where nothing is explored
 
 
-def situation(hits: Sequence[Hit], view: View) -> str:
-    """What the best record is, how well it matches, and whether it stands out."""
+def situation(hits: Sequence[Hit], view: View, leads_on: bool) -> str:
+    """What the best record is, how well it matches, and whether it stands out or leads to another."""
     best = hits[0]
     kind = "statement" if best.record.kind in STATEMENTS else best.record.kind
     crowded = any(0 < best.score - hit.score < 0.1 for hit in hits)
     match = ("weak", "fair", "strong")[bisect((0.45, 0.65), best.score)]
-    return f"{view}/{kind}/{match}/{'crowded' if crowded else 'clear'}"
+    return f"{view}/{kind}/{match}/{'crowded' if crowded else 'clear'}/{'leads' if leads_on else 'ends'}"
 
 
 def choose(space: Space, visit: Visit, situation: str) -> Action:

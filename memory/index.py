@@ -15,6 +15,7 @@ from rolltap.memory.types import Snapshot
 
 SHORTLIST = 1536  # among more records than this, the signs of the vectors choose those that are compared in full
 COMMON = 200  # a word in more records than this tells none apart
+RARE = 3  # a word in no more records than this, such as a name, leads from one of them to the others
 
 _MAX_WORDS = 12
 _SHOWN = np.iinfo(np.int64).max
@@ -73,19 +74,26 @@ class Index:
 
         FTS5's own rank would count words over all namespaces, and over what was written after a snapshot.
         """
-        space, shares, total = self._space, defaultdict[int, float](float), 0.0
+        shares, total = defaultdict[int, float](float), 0.0
         records = int(np.count_nonzero(self._hidden_at[: self._end(snapshot)]))
-        for word in sorted(dict.fromkeys(re.findall(r"[^\W_]{2,64}", query.lower())), key=len)[-_MAX_WORDS:]:
-            rows = space.db.column(
-                "SELECT rowid FROM words WHERE words MATCH ? AND rowid BETWEEN ? AND ? LIMIT ?",
-                *(f'"{word}"', space.word_row(0), space.word_row(snapshot.last_record), COMMON + 1),
-            )
-            if len(rows) <= COMMON:
-                total += (weight := math.log(1 + (records + 1) / (len(rows) + 1)))
-                for row in rows:
-                    shares[row - space.word_row(0)] += weight
+        for word in _words(query)[-_MAX_WORDS:]:
+            if len(keys := self._holding(word, COMMON + 1, snapshot)) <= COMMON:
+                total += (weight := math.log(1 + (records + 1) / (len(keys) + 1)))
+                for key in keys:
+                    shares[key] += weight
         best = sorted(shares, key=lambda key: (-shares[key], -key))
         return {key: shares[key] / total for key in islice(best, count)}
+
+    def leads(self, text: str, query: str, snapshot: Snapshot = LATEST) -> set[int]:
+        """The records that hold a rare word which the text has and the query has not."""
+        asked = set(_words(query))
+        words = [word for word in _words(text) if word not in asked][-_MAX_WORDS:]
+        return {key for word in words if len(keys := self._holding(word, RARE + 1, snapshot)) <= RARE for key in keys}
+
+    def _holding(self, word: str, limit: int, snapshot: Snapshot) -> list[int]:
+        first, last = self._space.word_row(0), self._space.word_row(snapshot.last_record)
+        query = "SELECT rowid - ?2 FROM words WHERE words MATCH ?1 AND rowid BETWEEN ?2 AND ?3 LIMIT ?4"
+        return self._space.db.column(query, f'"{word}"', first, last, limit)
 
     def _end(self, snapshot: Snapshot) -> int:
         return int(np.searchsorted(self._ids[: self.size], snapshot.last_record, "right"))
@@ -113,3 +121,8 @@ class Index:
         vectors = np.frombuffer(b"".join(data for _, data in rows), "<f2").reshape(len(rows), -1)
         self._ids[start:end], self._hidden_at[start:end] = [key for key, _ in rows], _SHOWN
         self._vectors[start:end], self._signs[:, start:end], self.size = vectors, self._signs_of(vectors), end
+
+
+def _words(text: str) -> list[str]:
+    """Shortest first."""
+    return sorted(dict.fromkeys(re.findall(r"[^\W_]{2,64}", text.lower())), key=len)

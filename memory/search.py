@@ -60,6 +60,14 @@ def search(bank: Bank, space: Space, asked: Question, count: int, snapshot: Snap
     return sorted(hits, key=lambda hit: (asked.view == "present" and not hit.fits, -hit.score))
 
 
+def leads(bank: Bank, space: Space, asked: Question, record: Record, snapshot: Snapshot) -> list[Record]:
+    """The current records that a rare word of this one leads to, the closest to the question first."""
+    with bank.index(space) as index:
+        found = space.get(index.leads(record.text, asked.text, snapshot) - {record.id}, snapshot)
+        cosines = index.cosines([r.id for r in found.values() if r.state == "current" and not r.shelved], asked.vector)
+    return [found[key] for key in sorted(cosines, key=lambda key: -cosines[key]) if key in found]
+
+
 def _scores(bank: Bank, space: Space, asked: Question, count: int, snapshot: Snapshot) -> dict[int, float]:
     with bank.index(space) as index:
         if not (cosines := index.nearest(asked.vector, count, snapshot)):

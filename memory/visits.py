@@ -14,7 +14,7 @@ from rolltap.memory.dreaming import steps
 from rolltap.memory.erasing import discard
 from rolltap.memory.lessons import embedded_part, lesson_text
 from rolltap.memory.quoting import Count, block
-from rolltap.memory.search import Hit, Question, question, search
+from rolltap.memory.search import Hit, Question, leads, question, search
 from rolltap.memory.store import LATEST, Space
 from rolltap.memory.types import MAX_TEXT, STATEMENTS, Action, Event, Record, Snapshot, Visit, storable
 from rolltap.traces.rewards import PASS_MARK
@@ -53,7 +53,8 @@ def recall(bank: Bank, visit: Visit, text: str, known: Collection[int], count: C
     asked = question(bank, _bounded(text))
     if not (hits := _relevant(bank, space, asked, snapshot)):
         return Recalled(snapshot=version)
-    situation, strategy = controller.situation(hits, asked.view), bank.settings.strategy
+    further = [record for record in leads(bank, space, asked, hits[0].record, snapshot) if not _is_hearsay(record)]
+    situation, strategy = controller.situation(hits, asked.view, bool(further)), bank.settings.strategy
     with space.db.lock:  # a group's first choice is noted before its second is made
         action = controller.choose(space, visit, situation) if strategy == "controller" else strategy
         if strategy == "controller" and not trial:
@@ -61,7 +62,7 @@ def recall(bank: Bank, visit: Visit, text: str, known: Collection[int], count: C
     if action in ("dream", "shelve") and visit.writes and not trial:
         _dream_briefly(bank, space) if action == "dream" else _shelve(space, hits)
         hits = _relevant(bank, space, asked, snapshot)
-    chosen = _chosen(bank, space, asked, hits, action, snapshot)
+    chosen = _chosen(bank, space, asked, hits, further, action, snapshot)
     fresh = [r for r in chosen if r.id not in known and not (r.kind in STATEMENTS and r.text in text)]
     quoted, shown = block(fresh, bank.settings.budget_tokens, count)
     if shown and not trial:
@@ -130,16 +131,17 @@ def _is_hearsay(record: Record) -> bool:
 
 
 def _chosen(
-    bank: Bank, space: Space, asked: Question, hits: list[Hit], action: Action, snapshot: Snapshot
+    bank: Bank, space: Space, asked: Question, hits: list[Hit], further: list[Record], action: Action, snapshot: Snapshot
 ) -> list[Record]:
     if action == "nothing" or not hits:
         return []
     if action == "plan":
         return [hit.record for hit in hits if (hit.record.reward or 0) >= PASS_MARK][:1]
-    if action == "again":  # what the best record leads to
-        further = question(bank, f"{asked.text} {hits[0].record.text}", asked.view)
-        found = [hits[0].record, *(hit.record for hit in _relevant(bank, space, further, snapshot))]
-        return list(dict.fromkeys(found))[:3]
+    if action == "again":
+        if not further:
+            wider = question(bank, f"{asked.text} {hits[0].record.text}", asked.view)
+            further = [hit.record for hit in _relevant(bank, space, wider, snapshot)]
+        return list(dict.fromkeys([hits[0].record, *further]))[:3]
     depth = int(action.removeprefix("recall_")) if action.startswith("recall_") else 4
     return [hit.record for hit in hits[:depth] if hit.score >= hits[0].score - MARGIN[depth]]
 

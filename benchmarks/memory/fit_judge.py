@@ -1,7 +1,7 @@
 """Fit the adapter of memory's entailment judge, on the model-written files beside this one.
 
-Run it, and then run it with --again. The second pass adds frames.jsonl: bare pairs such as "I live in X" and "I live in Y",
-which the first takes for facts that both hold, as "I like X" and "I like Y" do.
+Run it, and then run it with --again. The second pass adds frames.jsonl: pairs that differ in one word, on which the first
+errs. "I live in Y" replaces "I live in X", but "Y lives in Rome" does not replace "X lives in Rome".
 """
 
 import json
@@ -65,6 +65,8 @@ def lived(facts: list[list[str]], draw: random.Random) -> list[Example]:
 
 
 def framed(frame: dict[str, list[str]], draw: random.Random) -> list[Example]:
+    if "both" in frame:
+        return [(*map(text.format, draw.sample(frame["values"], 2)), APART) for text in frame["both"] * 2]
     old, new = draw.sample(frame["values"], 2)
     state, other, change = (draw.choice(frame[key]) for key in ("states", "states", "changes"))
     replacing = [(state.format(old), later.format(new), REPLACES) for later in (state, other, change)]

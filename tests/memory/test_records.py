@@ -38,6 +38,8 @@ def test_a_move_answers_now_and_before_in_whatever_order_it_was_written(memory, 
         ("I have a dog called Rex.", "I have a cat called Tom."),
         ("I speak French.", "I speak German."),
         ("My sister lives in Rome.", "I live in Oslo."),
+        ("Amara lives in Lisbon.", "Umar lives in Lisbon."),
+        ("I packed a towel for the garden party.", "I packed a towel for the terrace party."),
         ("I like pizza.", "I like sushi."),
     ],
 )

@@ -131,6 +131,12 @@ def test_what_the_controller_shelves_can_be_brought_back(bank, memory):
     assert memory.search("ann", "mail server")[0].id == lesson.id
 
 
+def test_asking_again_follows_a_name_to_the_record_that_the_question_does_not_match(bank, memory):
+    written = [memory.write("ann", text) for text in ("My dentist is Okoro.", "I like tea.", "Okoro shuts on Fridays.")]
+    bank.settings = bank.settings.model_copy(update={"strategy": "again"})
+    assert recalled(bank, "When can I not see my dentist?").records == (written[0].id, written[2].id)
+
+
 def test_the_controller_learns_an_action_for_each_situation_from_noisy_rewards(bank):
     space, draw, best = bank.space("ann", create=True), random.Random(0), {"x": "again", "y": "nothing"}
     assert controller.choose(space, visit(), "x") == "recall_4"
