@@ -8,7 +8,7 @@ from rolltap.memory.store import Space
 from rolltap.memory.types import STATEMENTS, Record, order_of
 
 GATE = 0.2  # the cosine below which two statements are not judged
-SURE = 1.12  # the least sum of a verdict's probability and the cosine: unlike statements need a surer judge
+SURE = 1.2  # the least sum of a verdict's probability and the cosine: unlike statements need a surer judge
 JUDGED = 5  # for each statement, at most
 REPEAT = 0.92  # the cosine from which a statement that says the same is shown in the earlier one's place
 
