@@ -131,7 +131,13 @@ def _is_hearsay(record: Record) -> bool:
 
 
 def _chosen(
-    bank: Bank, space: Space, asked: Question, hits: list[Hit], further: list[Record], action: Action, snapshot: Snapshot
+    bank: Bank,
+    space: Space,
+    asked: Question,
+    hits: list[Hit],
+    further: list[Record],
+    action: Action,
+    snapshot: Snapshot,
 ) -> list[Record]:
     if action == "nothing" or not hits:
         return []

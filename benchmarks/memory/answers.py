@@ -9,7 +9,6 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from peer import mem0
-
 from rolltap.memory.bench.cases import CASES, Case, read_cases, time_of
 from rolltap.memory.bench.facts import TOP_K
 from rolltap.memory.bench.figures import Table, rate
@@ -45,7 +44,9 @@ def main(url: str) -> None:
         progress(f"infer={(infer := extracts(memory, cases[0]))}")
         for number, case in enumerate(cases):
             for at, turn in enumerate(case.history):
-                memory.add(dialogue(turn.user, turn.assistant), user_id=f"u{number}", metadata={"turn": at}, infer=infer)
+                memory.add(
+                    dialogue(turn.user, turn.assistant), user_id=f"u{number}", metadata={"turn": at}, infer=infer
+                )
             hits = [found(memory, f"u{number}", question.ask) for question in case.questions]
             asked = zip(hits, case.questions, strict=True)
             replies = reader.answers([dialogue(block(own, 1 << 20, estimate)[0] + q.ask) for own, q in asked])

@@ -1,7 +1,7 @@
 """Fit the adapter of memory's entailment judge, on the model-written files beside this one.
 
-Run it, and then run it with --again. The second pass adds frames.jsonl: pairs that differ in one word, on which the first
-errs. "I live in Y" replaces "I live in X", but "Y lives in Rome" does not replace "X lives in Rome".
+Run it, and then run it with --again. The second pass adds frames.jsonl: pairs that differ in one word, on which the
+first errs. "I live in Y" replaces "I live in X", but "Y lives in Rome" does not replace "X lives in Rome".
 """
 
 import json

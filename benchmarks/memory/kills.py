@@ -13,9 +13,8 @@ from tempfile import TemporaryDirectory
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
-from figures import record
-
 import scripted
+from figures import record
 from processes import serving
 from rolltap.gateway.dreamer import IDLE_SECONDS
 from rolltap.memory.api import over

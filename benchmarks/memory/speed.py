@@ -11,9 +11,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
+
 from figures import record
 from peer import mem0
-
 from rolltap.memory.api import over
 from rolltap.memory.bank import Bank
 from rolltap.memory.quoting import estimate

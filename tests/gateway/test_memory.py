@@ -88,7 +88,9 @@ async def test_recall_breaks_no_chain_earns_no_loss_and_is_in_the_trace(rig, mem
     assert [message.content for call in firsts for message in call.messages] == texts[::2]
     assert rig.prompt_text().count("Oslo") == 1 and f"{firsts[1].added[-1].content}{texts[2]}" in rig.prompt_text()
     assert (*rig.engine.seen[-1][0].prompt_ids, *rig.engine.seen[-1][1]) in [own.input_ids for own in samples(trace)]
-    assert sum(sum(sample.loss_mask) for sample in samples(trace)) == 6 * n and not check(TraceReader(rig.folder)).problems
+    assert (
+        sum(sum(sample.loss_mask) for sample in samples(trace)) == 6 * n and not check(TraceReader(rig.folder)).problems
+    )
     assert f"memory: ann, recall_4, records {dog.id}" in "\n".join(transcript(trace))
 
 
