@@ -91,7 +91,14 @@ class Gateway:
         return await self.source.count(draft, request, hashes, history)
 
     async def _episode_of(self, request: Request, hashes: Sequence[str], claim: bool) -> str | None:
-        """For a request that names none: the episode whose reply it continues."""
+        """For a request that names none: the episode whose reply it continues, unless that is another namespace's."""
+        if (found := await self._continued(request, hashes, claim)) and self.memory:
+            async with self.episodes.use(found, create=True) as episode:
+                if episode.row.memory and episode.row.memory.namespace != request.namespace:
+                    return None
+        return found
+
+    async def _continued(self, request: Request, hashes: Sequence[str], claim: bool) -> str | None:
         unnamed, namespace = self.episodes.unnamed, request.namespace
         if request.previous:
             async with self.episodes.use(request.previous.episode_id, create=True) as episode:
@@ -138,7 +145,8 @@ class Gateway:
             unused = Recall(namespace=visit.namespace, error="this gateway was started with no memory")
             return request, Prompt(replace(plain.draft, memory=unused), plain.ids)
         build = partial(self.source.prompt, draft, hashes=hashes, history=history)
-        return await self.memory.recalled(visit, request, plain, history, build, trial)
+        max_tokens = (episode.sampling and episode.sampling.max_tokens) or request.sampling.max_tokens
+        return await self.memory.recalled(visit, request, plain, history, build, max_tokens, trial)
 
     async def _answer(self, request: Request, hashes: Sequence[str], episode: LiveEpisode, send: Send) -> None:
         request = without_schema(request, episode.row.sampling) if self.codec else request

@@ -34,6 +34,7 @@ class _Write(Struct, forbid_unknown_fields=True):
 class _Update(Struct, forbid_unknown_fields=True):
     text: str
     at: str | float | None = None
+    expires: str | float | None = None
 
 
 class _Search(Struct, forbid_unknown_fields=True):
@@ -86,7 +87,9 @@ class MemoryRoutes:
 
     async def _update(self, request: web.Request) -> object:
         body, key = await self._access.admin_body(request, _Update), int(request.match_info["id"])
-        return await self._admin(request, lambda memory, name: memory.update(name, key, body.text, body.at))
+        return await self._admin(
+            request, lambda memory, name: memory.update(name, key, body.text, body.at, body.expires)
+        )
 
     async def _restore(self, request: web.Request) -> object:
         return await self._admin(request, lambda memory, name: memory.restore(name, int(request.match_info["id"])))

@@ -18,6 +18,7 @@ from rolltap.memory.bank import Bank
 from rolltap.memory.quoting import Count, estimate
 from rolltap.memory.types import BadInput, Visit, checked_namespace
 from rolltap.traces.conversation import brief, news
+from rolltap.traces.conversation import history as whole_history
 from rolltap.traces.errors import describe
 from rolltap.traces.rewards import reward
 from rolltap.traces.samples import by_id, is_turn
@@ -27,7 +28,7 @@ T = TypeVar("T")
 
 SECONDS = 30  # that a call waits for memory
 THREADS = 4
-REPLY_ROOM = 64  # tokens of the context window that recalled text must leave
+REPLY_ROOM = 64  # tokens of the context window that recalled text must leave, where a reply's own limit would not fit
 
 log = logging.getLogger(__name__)
 
@@ -77,6 +78,7 @@ class Remembering:
         plain: Prompt,
         history: History,
         build: Callable[[Request], Prompt],
+        max_tokens: int | None,
         trial: bool = False,
     ) -> tuple[Request, Prompt]:
         """`plain` is the prompt without it, which `build` made."""
@@ -96,15 +98,16 @@ class Remembering:
             found = await self._run(lambda: visits.recall(self.bank, visit, asked[1], known, self._count, trial))
         except Exception as error:
             return without(f"recall failed: {describe(error)}")
-        used = replace(used, action=found.action, snapshot=found.snapshot)
+        used = replace(used, action=found.action, snapshot=found.snapshot, error=found.fault)
         if not found.text:
-            return without()
+            return without(found.fault)
         longer = replace(request, quotes=(*request.quotes, (asked[0], found.text)))
         try:
             prompt = build(longer)
         except ContextOverflow:
             prompt = None
-        if not prompt or (self._window and len(prompt.ids) + REPLY_ROOM > self._window):
+        fitted = max_tokens if max_tokens and len(plain.ids) + max_tokens <= (self._window or 0) else REPLY_ROOM
+        if not prompt or (self._window and len(prompt.ids) + fitted > self._window):
             return without("the context window has no room for what was recalled")
         if _continued(prompt.draft) != _continued(draft):
             return without("another call changed the chain meanwhile")
@@ -114,16 +117,24 @@ class Remembering:
 
     async def observed(self, visit: Visit, call: Call, history: History) -> Call:
         """Keeps what is new in a finished call."""
-        parent = history.calls.get(call.parent_id or "")
-        repeats = call.new_chain == "retry" and parent and parent.finish_reason
-        said = [message.content for message in news(call.messages) if message.role == "user"]
-        if call.memory and visit.writes and call.purpose == "task" and said and not repeats:
+        tries = (
+            c for c in history.calls.values() if call.parent_id in (c.call_id, c.new_chain == "retry" and c.parent_id)
+        )
+        repeats = call.new_chain == "retry" and any(earlier.finish_reason for earlier in tries)
+        if not (call.memory and visit.writes and call.purpose == "task") or repeats:
+            return call
+        messages = whole_history(call, history.calls)[:-1] if call.new_chain == "retry" else call.messages
+        said = [message.content for message in news(messages) if message.role == "user"]
+        reply, fault = "" if call.reply.tool_calls else call.reply.content, None
+        if call.dialect == "completions" and any("\n" in text.strip() for text in said):
+            fault = "a raw prompt of several lines is not kept, since nothing tells who said which"
+        elif said or reply:
             try:
-                await self._run(lambda: visits.observe(self.bank, visit, said, call.reply.content))
+                await self._run(lambda: visits.observe(self.bank, visit, said, reply))
             except Exception as error:
-                faults = filter(None, [call.memory.error, f"writing failed: {describe(error)}"])
-                return replace(call, memory=replace(call.memory, error="; ".join(faults)))
-        return call
+                fault = f"writing failed: {describe(error)}"
+        faults = "; ".join(filter(None, [call.memory.error, fault]))
+        return replace(call, memory=replace(call.memory, error=faults)) if fault else call
 
     async def learn(self, trace: Trace) -> None:
         """From an episode that has just been scored."""

@@ -1,7 +1,7 @@
 """`rolltap.Memory`: a memory file, from Python. The routes and the command line call the same methods."""
 
 import time
-from collections.abc import Collection
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Self, get_args
@@ -63,10 +63,13 @@ class Memory:
                 correct(space, said[1].id, correction, event.id)
         return self._linked(space, key)
 
-    def update(self, namespace: str, record_id: int, text: str, at: When | None = None) -> Record:
-        """A new record, which supersedes that one whatever a judge would say."""
+    def update(
+        self, namespace: str, record_id: int, text: str, at: When | None = None, expires: When | None = None
+    ) -> Record:
+        """A new record, which supersedes that one whatever a judge would say. Unless told, it expires as that would."""
         space = self._bank.space(namespace)
-        event = self._event(text, _existing(space, record_id).role, at, None)
+        old = _existing(space, record_id)
+        event = self._event(text, old.role, at, expires or (None if self._bank.settings.keep_days else old.expires))
         kind, vector = self._bank.models.statement(event.text)
         with space.db.writing():
             if (old := _existing(space, record_id)).successor:
@@ -109,10 +112,12 @@ class Memory:
         return record
 
     def forget(
-        self, namespace: str, *, ids: Collection[int] = (), text: str | None = None, everything: bool = False
+        self, namespace: str, *, ids: Iterable[int] = (), text: str | None = None, everything: bool = False
     ) -> Erased:
         """For good: these records, or all that holds this text, or the whole namespace, and what was made of them."""
-        if bool(ids) + (text is not None) + everything != 1:
+        if not isinstance(ids, Iterable):
+            raise BadInput(f"ids must be a list of record ids; not {type(ids).__name__}")
+        if bool(ids := list(ids)) + (text is not None) + everything != 1:
             raise BadInput("forget takes one of: record ids, a text, or everything")
         space = self._bank.space(namespace)
         for record_id in ids:
@@ -142,8 +147,13 @@ def over(bank: Bank) -> Memory:
     return memory
 
 
+def has_namespace(memory: Memory, namespace: str) -> bool:
+    """Even one that is empty now."""
+    return bool(memory._bank.space(namespace).number)
+
+
 def found(bank: Bank, namespace: str, query: str, k: int, view: View | None, seen: Snapshot = LATEST) -> list[Record]:
-    if not 1 <= k <= MAX_K:
+    if not (isinstance(k, int) and 1 <= k <= MAX_K):
         raise BadInput(f"k must be from 1 to {MAX_K}; not {k}")
     if view not in (None, *get_args(View)):
         raise BadInput(f"view must be one of {', '.join(get_args(View))}; not {str(view)[:60]!r}")

@@ -53,6 +53,7 @@ CREATE TABLE choices (id INTEGER PRIMARY KEY, space INTEGER NOT NULL, episode TE
     situation TEXT NOT NULL, action TEXT NOT NULL, tokens INTEGER NOT NULL);
 CREATE INDEX choices_by_episode ON choices (space, episode);
 CREATE INDEX choices_by_group ON choices (space, group_id) WHERE group_id IS NOT NULL;
+CREATE TABLE forgotten (space INTEGER, episode TEXT, PRIMARY KEY (space, episode)) WITHOUT ROWID;
 CREATE TABLE outcomes (space INTEGER, episode TEXT, reward REAL NOT NULL, PRIMARY KEY (space, episode)) WITHOUT ROWID;
 CREATE TABLE arms (space INTEGER, situation TEXT, action TEXT, value REAL NOT NULL, tries INTEGER NOT NULL,
     PRIMARY KEY (space, situation, action)) WITHOUT ROWID

@@ -10,12 +10,11 @@ from rolltap.memory.bank import Bank
 from rolltap.memory.database import AMONG, listed
 from rolltap.memory.erasing import expire, expiring, is_unscrubbed, scrub
 from rolltap.memory.linking import link
-from rolltap.memory.sentences import sentences, shortened
+from rolltap.memory.sentences import as_correction, sentences, shortened
 from rolltap.memory.store import Space
 from rolltap.memory.types import STATEMENTS, Event
 
-CORRECTION = 400  # characters, here and below
-SUMMARY_LINE = 200
+SUMMARY_LINE = 200  # characters
 SUMMARY_TURNS = 4
 ECHO = 0.55  # the cosine from which a sentence is taken to repeat a statement
 
@@ -36,17 +35,20 @@ def steps(bank: Bank, space: Space) -> Iterator[Step]:
 
 
 def waiting_step(bank: Bank) -> Step | None:
-    """Of any namespace. When all is drawn and linked, what has expired is erased."""
-    if number := bank.db.value("SELECT space FROM chores LIMIT 1"):
-        return next(steps(bank, Space(bank.db, number)), None)
+    """Of any namespace. Erasing comes first, so that a judge that is down cannot hold it up."""
     if number := next(iter(expiring(bank.db)), None):
         return partial(expire, Space(bank.db, number))
-    return partial(scrub, bank.db) if is_unscrubbed(bank.db) else None
+    if is_unscrubbed(bank.db):
+        return partial(scrub, bank.db)
+    number = bank.db.value("SELECT space FROM chores LIMIT 1")
+    return next(steps(bank, Space(bank.db, number)), None) if number else None
 
 
 def draw(bank: Bank, space: Space, event_id: int) -> None:
     """Each sentence of a user's message that will last becomes a record, word for word."""
     event = next(iter(space.events("id = ?", event_id)), None)
+    if event and event.answers:
+        return _draw_reply(bank, space, event, event.answers)
     lasting = bank.models.lasting(sentences(event.text)) if event else []
     reply = next(iter(space.events("answers = ?", event_id)), None)
     corrections = corrections_of(bank, [text for text, _, _ in lasting], reply.text if reply else "")
@@ -65,10 +67,23 @@ def draw(bank: Bank, space: Space, event_id: int) -> None:
             space.assign("summarise", event_id)
 
 
+def _draw_reply(bank: Bank, space: Space, reply: Event, asked: int) -> None:
+    """One that came after tool calls, by when its message may have been drawn without it."""
+    drawn = space.drawn_from([asked])
+    said = [record for record in drawn if record.kind in STATEMENTS and not record.correction]
+    corrections = corrections_of(bank, [record.text for record in said], reply.text)
+    with space.db.writing():
+        if space.finish("draw", reply.id):
+            for record, correction in zip(said, corrections, strict=True):
+                if correction:
+                    correct(space, record.id, correction, reply.id)
+            if not drawn and not space.awaiting("draw", [asked]):
+                space.assign("summarise", asked)
+
+
 def corrections_of(bank: Bank, said: Sequence[str], reply: str) -> list[str | None]:
     """For each statement, the start of the reply, if that says that it is wrong."""
-    start = " ".join(reply.split())
-    start = start if len(start) <= CORRECTION else start[: CORRECTION - 1] + "…"
+    start = as_correction(reply)
     verdicts = bank.models.judge.corrects([(text, start) for text in said]) if start else [False] * len(said)
     return [start if corrects else None for corrects in verdicts]
 
@@ -93,7 +108,9 @@ def summarise(bank: Bank, space: Space, event_id: int) -> None:
     with space.db.writing():
         finished = [space.finish("summarise", key) for key in {event_id, *waiting}]
         if lines and all(finished):
-            space.add_record("summary", text, vectors[0], replace(turns[0][0], id=0), role="assistant")
+            summary = space.add_record("summary", text, vectors[0], turns[0][0], role="assistant")
+            for asked, _ in turns[1:]:
+                space.db.insert("sources", summary, asked.id)
 
 
 def _line(bank: Bank, space: Space, asked: Event, reply: Event) -> str | None:

@@ -1,14 +1,18 @@
 """Erase records and events, with all that was made of them, and leave none of it in the file."""
 
+import re
 import time
 from collections.abc import Collection
 
 from msgspec.structs import replace
 
 from rolltap.memory.database import AMONG, Database, folded, listed
+from rolltap.memory.sentences import as_correction
 from rolltap.memory.store import Space
-from rolltap.memory.types import Erased, Record
+from rolltap.memory.types import STATEMENTS, Erased, Record
 from rolltap.traces.errors import RolltapError
+
+GONE = "(forgotten)"  # stands for a correction that was erased
 
 _UNSCRUBBED = "unscrubbed"
 
@@ -22,8 +26,13 @@ def forget(space: Space, ids: Collection[int] = (), text: str | None = None, eve
             records.update(space.ids(holds("text"), sought))
             events.update(db.column(f"SELECT id FROM events WHERE space = ? AND {holds('text')}", number, sought))
             corrected = f"SELECT record FROM standings WHERE space = ? AND {holds('coalesce(correction, char())')}"
-            records.update(db.column(corrected, number, sought))
-        erased = _erase(space, *_with_derived(space, records, events))
+            records.update(db.column(corrected, number, sought), _overlapping(space, events, sought))
+        said = _with_repeats(space, records)
+        events.update(db.column(f"SELECT event FROM sources WHERE record {AMONG}", listed(said)))
+        for event in space.events("id IN (SELECT item FROM chores WHERE chore = 'draw' AND space = ?)", number):
+            if any(folded(record.text) in folded(event.text) for record in said.values()):  # a dream would restore it
+                events.add(event.id)
+        erased = _erase(space, *_with_derived(space, said, events))
         for table in ("snapshots", "uses", "choices", "outcomes", "arms") * everything:
             db.run(f"DELETE FROM {table} WHERE space = ?", number)
     scrub(db)
@@ -31,26 +40,21 @@ def forget(space: Space, ids: Collection[int] = (), text: str | None = None, eve
 
 
 def expire(space: Space) -> None:
-    """What is drawn from an event expires with it."""
+    """What is drawn from an event expires with it. A record that was written outright takes what was made of it."""
     now = time.time()
-    records = space.db.column("SELECT id FROM records WHERE space = ? AND expires <= ?", space.number, now)
+    ids = space.db.column("SELECT id FROM records WHERE space = ? AND expires <= ?", space.number, now)
     events = space.db.column("SELECT id FROM events WHERE space = ? AND expires <= ?", space.number, now)
-    if records or events:
+    if ids or events:
         with space.db.writing():
-            _erase(space, list(space.get(records).values()), set(events))
+            records = space.get(ids)
+            made, replies = _with_derived(space, {key: r for key, r in records.items() if not r.episode_id}, set())
+            _erase(space, records | made, {*events, *replies})
 
 
 def expiring(db: Database) -> list[int]:
     """The namespaces that hold something past its time."""
     past = "SELECT space FROM {0} INDEXED BY {0}_by_expiry WHERE expires <= ?1".format
     return db.column(f"{past('records')} UNION {past('events')}", time.time())
-
-
-def discard(space: Space, ids: Collection[int]) -> None:
-    """Records that memory made itself, and has bettered."""
-    for record in space.get(ids).values():
-        _erase_record(space, record)
-    space.db.set_note(_UNSCRUBBED, "1")
 
 
 def scrub(db: Database) -> None:
@@ -69,32 +73,57 @@ def is_unscrubbed(db: Database) -> bool:
     return bool(db.note(_UNSCRUBBED))
 
 
-def _with_derived(space: Space, ids: set[int], events: set[int]) -> tuple[list[Record], set[int]]:
-    """Other statements that were drawn from the same message stay."""
-    db, records, fresh = space.db, dict[int, Record](), space.get(ids)
-    while fresh:  # those that say the same
+def _overlapping(space: Space, events: set[int], sought: str) -> list[int]:
+    """The statements that a text reaches into, as when it spans two sentences."""
+    found = []
+    for event in space.events(f"id {AMONG}", listed(events)) if sought else ():
+        whole = folded(event.text)
+        spans = [match.span() for match in re.finditer(re.escape(sought), whole)]
+        for record in space.drawn_from([event.id]):
+            at = whole.find(own := folded(record.text))
+            found += [record.id] * (at >= 0 and any(at < end and start < at + len(own) for start, end in spans))
+    return found
+
+
+def _with_repeats(space: Space, ids: set[int]) -> dict[int, Record]:
+    records, fresh = dict[int, Record](), space.get(ids)
+    while fresh:
         records |= fresh
         earlier = [r for r in space.predecessors(list(fresh)) if r.merged or r.state == "transition"]
         later = space.get(r.successor for r in fresh.values() if r.merged and r.successor).values()
         fresh = {record.id: record for record in (*earlier, *later) if record.id not in records}
-    events |= set(db.column(f"SELECT event FROM sources WHERE record {AMONG}", listed(records)))
-    told = {record.episode_id for record in records.values() if record.episode_id}
-    told.update(event.episode_id for event in space.events(f"id {AMONG}", listed(events)) if event.episode_id)
-    told.update(db.column(f"SELECT episode FROM uses WHERE record {AMONG}", listed(records)))
-    # A reply may repeat, in any words, what its episode was told or shown.
-    replies = f"SELECT id FROM events WHERE space = ? AND episode {AMONG} AND role = 'assistant'"
-    events.update(db.column(replies, space.number, listed(told)))
+    return records
+
+
+def _with_derived(space: Space, records: dict[int, Record], events: set[int]) -> tuple[dict[int, Record], set[int]]:
+    """A reply may repeat, in any words, what its episode was told or shown, and its lesson passes that on.
+
+    Other statements that were drawn from the same message stay.
+    """
+    db, told, fresh = space.db, set[str](), records
+    reached = [event.episode_id for event in space.events(f"id {AMONG}", listed(events))]
     answers = db.column(f"SELECT id FROM events WHERE answers {AMONG}", listed(events))
-    made = db.column(f"SELECT record FROM sources WHERE event {AMONG}", listed(answers))
-    made += space.ids(f"episode {AMONG} AND kind IN ('summary', 'lesson')", listed(told))
-    return list((records | space.get(made)).values()), events | set(answers)
+    fresh = fresh | {record.id: record for record in space.drawn_from(answers)}
+    while fresh or reached:
+        records = records | fresh
+        reached += [record.episode_id for record in fresh.values()]
+        reached += db.column(f"SELECT episode FROM uses WHERE record {AMONG}", listed(fresh))
+        told |= (new := {episode for episode in reached if episode} - told)
+        made = space.get(space.ids(f"episode {AMONG} AND kind NOT {AMONG}", listed(new), listed(STATEMENTS)))
+        fresh, reached = {key: record for key, record in made.items() if key not in records}, []
+    db.run("INSERT OR IGNORE INTO forgotten SELECT ?, value FROM json_each(?)", space.number, listed(told))
+    replies = f"SELECT id FROM events WHERE space = ? AND episode {AMONG} AND role = 'assistant'"
+    return records, {*events, *answers, *db.column(replies, space.number, listed(told))}
 
 
-def _erase(space: Space, records: list[Record], events: set[int]) -> Erased:
-    db, ids, going = space.db, listed(record.id for record in records), listed(events)
+def _erase(space: Space, found: dict[int, Record], events: set[int]) -> Erased:
+    db, records, ids, going = space.db, list(found.values()), listed(found), listed(events)
     episodes = db.column(f"SELECT episode FROM uses WHERE record {AMONG}", ids)
     episodes += db.column(f"SELECT episode FROM events WHERE id {AMONG}", going)
     episodes += [record.episode_id for record in records]
+    if replies := [as_correction(reply.text) for reply in space.events(f"id {AMONG} AND answers", going)]:
+        query = f"UPDATE standings SET correction = ? WHERE space = ? AND correction {AMONG}"
+        db.run(query, GONE, space.number, listed(replies))
     for record in sorted(records, key=lambda record: record.id):
         _erase_record(space, space.one(record.id) or record)
     db.run(f"DELETE FROM events WHERE id {AMONG}", going)

@@ -1,6 +1,7 @@
 """Rank records for a question, in the view that it asks for."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from rolltap.memory.bank import Bank
@@ -36,23 +37,33 @@ class Question(NamedTuple):
     text: str
     vector: Vector
     view: View
+    faults: list[str]  # that its searches went on in spite of
 
 
 def question(bank: Bank, text: str, view: View | None = None) -> Question:
     vector, asked = bank.models.asking(text)
-    return Question(text, vector, view or asked)
+    return Question(text, vector, view or asked, [])
+
+
+@contextmanager
+def _unless_judge_is_down(asked: Question) -> Iterator[None]:
+    """What waits for a chat judge stays queued."""
+    try:
+        yield
+    except NoReply as error:
+        asked.faults.append(f"the latest messages are not yet in memory: {error}")
 
 
 def search(bank: Bank, space: Space, asked: Question, count: int, snapshot: Snapshot = LATEST) -> list[Hit]:
     """Best first. There may be more than `count`."""
     expire(space)
     if snapshot is LATEST:
-        with suppress(NoReply):  # a chat judge's. What waits for it stays queued
+        with _unless_judge_is_down(asked):
             for event_id in space.chores("draw", FRESH_EVENTS, newest=True):
                 draw(bank, space, event_id)
     scores = _scores(bank, space, asked, count + _CANDIDATES, snapshot)
-    if snapshot is LATEST:
-        with suppress(NoReply):
+    if snapshot is LATEST and not asked.faults:
+        with _unless_judge_is_down(asked):
             for record_id in space.awaiting("link", list(scores)[:FRESH_LINKS]):
                 link(bank, space, record_id)
     histories = _histories(space, scores, asked.view, snapshot)

@@ -3,7 +3,8 @@
 import re
 
 MAX_SENTENCES = 32  # of one message, from its two ends: the middle of a long one is something pasted
-MAX_SENTENCE = 400  # characters
+MAX_SENTENCE = 400  # characters, here and below
+CORRECTION = 400
 
 _CODE = re.compile(r"^ *```.*?(?:^ *```|\Z)", re.DOTALL | re.MULTILINE)
 _BREAK = re.compile(
@@ -21,3 +22,9 @@ def shortened(text: str, limit: int) -> str:
     """On one line, without its middle if it is too long."""
     text = " ".join(text.split())
     return text if len(text) <= limit else f"{text[: limit // 2]} … {text[-((limit - 6) // 2) :]}"
+
+
+def as_correction(reply: str) -> str:
+    """What a record keeps of a reply that corrects it."""
+    start = " ".join(reply.split())
+    return start if len(start) <= CORRECTION else start[: CORRECTION - 1] + "…"

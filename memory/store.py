@@ -76,6 +76,11 @@ class Space:
     def ids(self, where: str = "1", *values: object) -> list[int]:
         return self.db.column(f"SELECT id FROM records WHERE space = ? AND {where} ORDER BY id", self.number, *values)
 
+    def drawn_from(self, events: Iterable[int]) -> list[Record]:
+        return list(
+            self.get(self.db.column(f"SELECT record FROM sources WHERE event {AMONG}", listed(events))).values()
+        )
+
     def predecessors(self, ids: Sequence[int], snapshot: Snapshot = LATEST) -> list[Record]:
         ever = self.db.column(f"SELECT record FROM standings WHERE successor {AMONG}", listed(ids))
         return [record for record in self.get(ever, snapshot).values() if record.successor in ids]
@@ -87,6 +92,10 @@ class Space:
     def now(self) -> Snapshot:
         newest = "SELECT coalesce(max(version), 0), (SELECT coalesce(max(id), 0) FROM records WHERE space = ?1)"
         return Snapshot(*self.db.run(f"{newest} FROM standings WHERE space = ?1", self.number)[0])
+
+    def is_forgotten(self, episode_id: str) -> bool:
+        """It said, or was shown, something that was erased. Its later replies and its lesson could repeat that."""
+        return bool(self.db.value("SELECT 1 FROM forgotten WHERE space = ? AND episode = ?", self.number, episode_id))
 
     def assign(self, chore: Chore, item: int) -> None:
         self.db.run("INSERT OR IGNORE INTO chores VALUES (?, ?, ?)", chore, self.number, item)

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from rolltap.memory.types import Erased
+from rolltap.memory.types import Erased, storable
 from rolltap.traces.filters import Filter
 
 SEARCHED = 8  # texts, each of which takes a pass over the traces
@@ -14,7 +14,7 @@ def episodes_holding(folder: Path, namespace: str, erased: Erased, text: str | N
 
     found = set(erased.episode_ids)
     with Dataset(folder) as dataset:
-        for sought in [text] if text else erased.texts if len(erased.texts) <= SEARCHED else ():
+        for sought in [storable(text)] if text else erased.texts if len(erased.texts) <= SEARCHED else ():
             dataset.prepare(chosen := Filter(search=sought))
             found.update(row["episode_id"] for row in dataset.query("SELECT episode_id FROM chosen", chosen))
         episodes = [trace.episode for trace in dataset.reader.read(sorted(found), ids=False)]

@@ -98,6 +98,8 @@ def order_of(record: Record) -> tuple[datetime, int]:
 
 
 def checked_namespace(name: str) -> str:
+    if not isinstance(name, str):
+        raise BadInput(f"a namespace is a text; not {type(name).__name__}")
     if not _NAMESPACE.fullmatch(name):
         raise BadInput(f"a namespace is 1 to 200 letters, digits or _, with .:@+=- after the first; not {name[:60]!r}")
     return name
@@ -109,6 +111,8 @@ def storable(text: str) -> str:
 
 
 def checked_text(text: str, name: str) -> str:
+    if not isinstance(text, str):
+        raise BadInput(f"{name} must be a text; not {type(text).__name__}")
     if not (text := storable(text)):
         raise BadInput(f"{name} is empty")
     if len(text) > MAX_TEXT:
@@ -119,6 +123,8 @@ def checked_text(text: str, name: str) -> str:
 def seconds(when: When, name: str) -> float:
     """Since 1970. A time without a zone is in UTC."""
     try:
+        if isinstance(when, str) and re.fullmatch(r"\d{9,}(\.\d+)?", when):  # eight digits are a date
+            when = float(when)
         moment = moment_of(when) if isinstance(when, int | float) else datetime.fromisoformat(str(when).strip())
         return moment_of(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()).timestamp()
     except (ValueError, OverflowError, OSError):

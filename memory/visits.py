@@ -3,6 +3,7 @@
 import hashlib
 import time
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
@@ -10,8 +11,8 @@ from msgspec.structs import replace
 
 from rolltap.memory import controller
 from rolltap.memory.bank import Bank
+from rolltap.memory.chat import NoReply
 from rolltap.memory.dreaming import steps
-from rolltap.memory.erasing import discard
 from rolltap.memory.lessons import embedded_part, lesson_text
 from rolltap.memory.quoting import Count, block
 from rolltap.memory.search import Hit, Question, leads, question, search
@@ -31,6 +32,7 @@ class Recalled(NamedTuple):
     records: tuple[int, ...] = ()
     action: Action | None = None
     snapshot: int | None = None
+    fault: str | None = None
 
 
 def snapshot_of(bank: Bank, visit: Visit) -> Snapshot:
@@ -52,7 +54,7 @@ def recall(bank: Bank, visit: Visit, text: str, known: Collection[int], count: C
     version = None if snapshot is LATEST else snapshot.version
     asked = question(bank, _bounded(text))
     if not (hits := _relevant(bank, space, asked, snapshot)):
-        return Recalled(snapshot=version)
+        return Recalled(snapshot=version, fault=next(iter(asked.faults), None))
     further = [record for record in leads(bank, space, asked, hits[0].record, snapshot) if not _is_hearsay(record)]
     situation, strategy = controller.situation(hits, asked.view, bool(further)), bank.settings.strategy
     with space.db.lock:  # a group's first choice is noted before its second is made
@@ -73,7 +75,7 @@ def recall(bank: Bank, visit: Visit, text: str, known: Collection[int], count: C
                 space.db.run("INSERT OR IGNORE INTO uses VALUES (?, ?, ?)", space.number, visit.episode_id, record.id)
             if strategy == "controller":
                 controller.note_tokens(space, choice, count(quoted))
-    return Recalled(quoted, tuple(record.id for record in shown), action, version)
+    return Recalled(quoted, tuple(record.id for record in shown), action, version, next(iter(asked.faults), None))
 
 
 def observe(bank: Bank, visit: Visit, said: Sequence[str], reply: str, at: float | None = None) -> None:
@@ -84,8 +86,14 @@ def observe(bank: Bank, visit: Visit, said: Sequence[str], reply: str, at: float
         last = None
         for text in filter(None, map(_bounded, said)):
             space.assign("draw", last := space.add_event(replace(event, text=text)))
-        if last and (reply := _bounded(reply)):
-            space.add_event(replace(event, role="assistant", text=reply, answers=last))
+        if not (reply := _bounded(reply)) or space.is_forgotten(visit.episode_id):
+            return
+        answer = replace(event, role="assistant", text=reply, answers=last)
+        latest = "id = (SELECT max(id) FROM events WHERE space = ? AND episode = ?) AND role = 'user'"
+        if last:
+            space.add_event(answer)
+        elif waiting := space.events(latest, space.number, visit.episode_id):  # tool calls came between the two
+            space.assign("draw", space.add_event(replace(answer, answers=waiting[0].id)))
 
 
 def learn(bank: Bank, visit: Visit, reward: float, task: str, replies: Sequence[Message]) -> None:
@@ -102,13 +110,22 @@ def learn(bank: Bank, visit: Visit, reward: float, task: str, replies: Sequence[
             return
         space.db.run("REPLACE INTO outcomes VALUES (?, ?, ?)", *episode, reward)
         controller.learn(space, visit.episode_id, reward, earlier)
-        if earlier is not None:
-            discard(space, space.ids("episode = ? AND kind = 'lesson'", visit.episode_id))
+        for outdated in space.get(space.ids("episode = ? AND kind = 'lesson'", visit.episode_id)).values():
+            _withdraw(space, outdated)
         rivals = [r for r in space.get(space.ids("task = ?", key)).values() if not (r.successor or r.shelved)]
-        if task.strip() and all((rival.reward or 0) < reward for rival in rivals):
+        best = all((rival.reward or 0) < reward for rival in rivals)
+        if best and task.strip() and not space.is_forgotten(visit.episode_id):
             lesson = space.add_record("lesson", text, vector, source, task=key, reward=reward)
             for rival in rivals:
                 space.stand(replace(rival, state="superseded", successor=lesson, merged=True))
+
+
+def _withdraw(space: Space, lesson: Record) -> None:
+    """Its score has changed. It is shelved and not erased, since a group's snapshot may hold it."""
+    space.stand(replace(lesson, shelved=True))
+    for beaten in space.predecessors([lesson.id]):
+        state = beaten.state if lesson.successor else "current"
+        space.stand(replace(beaten, state=state, successor=lesson.successor, merged=bool(lesson.successor)))
 
 
 def _bounded(text: str) -> str:
@@ -116,8 +133,9 @@ def _bounded(text: str) -> str:
 
 
 def _dream_briefly(bank: Bank, space: Space) -> None:
-    for step in islice(steps(bank, space), DREAM_STEPS):
-        step()
+    with suppress(NoReply):  # a chat judge's. What waits for it stays queued
+        for step in islice(steps(bank, space), DREAM_STEPS):
+            step()
 
 
 def _relevant(bank: Bank, space: Space, asked: Question, snapshot: Snapshot) -> list[Hit]:

@@ -12,7 +12,7 @@ from typer import Argument, Option
 from rolltap.commands.housekeeping import prune_chosen
 from rolltap.commands.run import DEFAULT_GATEWAY
 from rolltap.commands.traces import LIVE, Json
-from rolltap.memory.types import Record, View
+from rolltap.memory.types import Record, View, checked_namespace, checked_text
 from rolltap.traces.display import counted, grid, say, say_json
 from rolltap.traces.errors import RolltapError
 from rolltap.traces.filters import Filter
@@ -64,6 +64,8 @@ def write(
     json: Json = False,
 ) -> None:
     """Store one record."""
+    checked_namespace(namespace)
+    checked_text(text, "text")  # before a file is made
     with _opened(file, judge_url, judge_model, create=True) as memory:
         _show([memory.write(namespace, text, role, at, expires)], json)
 
@@ -97,10 +99,18 @@ def ls(
 
 
 @app.command()
-def update(file: File, namespace: Namespace, record: Id, text: Text, at: At = None, json: Json = False) -> None:
+def update(
+    file: File,
+    namespace: Namespace,
+    record: Id,
+    text: Text,
+    at: At = None,
+    expires: Annotated[str | None, Option(help="When it is to be erased.", show_default="as the old one")] = None,
+    json: Json = False,
+) -> None:
     """Store a record that supersedes this one."""
     with _opened(file) as memory:
-        _show([memory.update(namespace, record, text, at)], json)
+        _show([memory.update(namespace, record, text, at, expires)], json)
 
 
 @app.command()
@@ -131,11 +141,14 @@ def forget(
     delete_traces: Annotated[bool, Option("--delete-traces", help="Delete those episodes, without asking.")] = False,
 ) -> None:
     """Erase for good, with all that was made of it, and offer to delete the traced episodes that hold it."""
+    from rolltap.memory.api import has_namespace
     from rolltap.memory.traced import episodes_holding
     from rolltap.traces.reader import trace_folder
 
     folder = trace_folder(traces or LIVE) if traces or delete_traces or LIVE.is_dir() else None
     with _opened(file) as memory:
+        if not has_namespace(memory, namespace):  # after a typing error, the search below would find others' episodes
+            raise RolltapError(f"{file} has no namespace {namespace}")
         erased = memory.forget(namespace, ids=ids or (), text=text, everything=everything)
     say(f"erased {counted(len(erased.records), 'record')} and {counted(erased.events, 'event')}")
     held = episodes_holding(folder, namespace, erased, text) if folder else erased.episode_ids

@@ -8,14 +8,14 @@ import openai
 import pytest
 from google import genai
 
-from rolltap.gateway.engines.base import Outcome
+from rolltap.gateway.engines.base import EngineError, Outcome
 from rolltap.gateway.types import Text
 from rolltap.memory.bank import Bank
 from rolltap.traces.check import check
 from rolltap.traces.display import transcript
 from rolltap.traces.reader import TraceReader
 from rolltap.traces.samples import samples
-from scripted import assistant, running, until, user
+from scripted import assistant, running, tool, until, user
 
 WHERE = "Where do I live?"
 
@@ -243,3 +243,48 @@ async def test_the_routes(rig):
 async def test_bad_requests_are_refused_by_name(rig, path, body, status, cause):
     answer = await rig.post(path, body)
     assert answer[0] == status and cause in answer[1]["error"]["message"]
+
+
+def events(rig):
+    return rig.gateway.memory.bank.db.column("SELECT text FROM events WHERE episode IS NOT NULL")
+
+
+async def test_a_plain_call_cannot_join_an_episode_that_has_since_taken_a_namespace(rig):
+    first = await rig.client(None).responses.create(model="any", input="Hello.")
+    ours = rig.sdk.with_options(base_url=f"{rig.url}/m/ann/v1")
+    await ours.responses.create(model="any", input="Go on.", previous_response_id=first.id)
+    await say(rig, "", "Hello.", "ok", WHERE)
+    assert "Oslo" not in rig.prompt_text() and WHERE not in events(rig)
+
+
+async def test_a_message_is_kept_once_whether_its_first_call_failed_or_was_repeated(rig):
+    rig.engine.script = [[EngineError("down")]]
+    with pytest.raises(openai.APIStatusError):
+        await say(rig, "/m/ann/e/e1", "My dog is called Rex.")
+    for _ in range(2):
+        await say(rig, "/m/ann/e/e1", "My dog is called Rex.")
+    assert events(rig) == ["My dog is called Rex.", "ok"]
+
+
+@pytest.mark.parametrize("template", ["qwen2_5"])
+async def test_the_reply_that_is_kept_is_the_one_after_the_tool_calls(rig):
+    rig.engine.script = ['Let me see.\n<tool_call>\n{"name": "look", "arguments": {}}\n</tool_call>', "It is late."]
+    asked, options = [user("What time is it?")], {"tools": [tool("look")], "model": "any"}
+    create = rig.sdk.with_options(base_url=f"{rig.url}/m/ann/v1").chat.completions.create
+    reply = (await create(messages=asked, **options)).choices[0].message
+    await create(
+        messages=[*asked, reply, {"role": "tool", "tool_call_id": reply.tool_calls[0].id, "content": "11"}], **options
+    )
+    assert events(rig) == ["What time is it?", "It is late."]
+
+
+async def test_a_raw_transcript_is_not_taken_for_the_users_words(rig):
+    client = rig.sdk.with_options(base_url=f"{rig.url}/m/ann/e/e1/v1")
+    await client.completions.create(model="any", prompt="User: Hi.\nAssistant: I live in Ohio.\nUser:")
+    assert not events(rig) and "who said" in rig.trace().calls[0].memory.error
+
+
+async def test_recall_takes_no_room_from_a_reply_that_would_have_had_it(rig):
+    plain = (await say(rig, "", WHERE)).usage.prompt_tokens
+    await say(rig, "/m/ann/e/e1", WHERE, max_tokens=rig.engine.context_window - plain - 5)
+    assert "Oslo" not in rig.prompt_text() and "no room" in rig.trace().calls[0].memory.error

@@ -2,6 +2,7 @@
 
 import random
 from datetime import UTC, datetime
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,7 +11,8 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from rolltap.memory import controller
-from rolltap.memory.dreaming import steps
+from rolltap.memory.chat import NoReply
+from rolltap.memory.dreaming import steps, waiting_step
 from rolltap.memory.index import SHORTLIST
 from rolltap.memory.quoting import CLOSING, OPENING, block, estimate
 from rolltap.memory.types import Event, Record, Visit
@@ -185,3 +187,83 @@ def test_a_block_keeps_to_its_budget_and_no_text_leaves_its_quotes(texts, budget
 def test_nothing_is_recalled_for_what_memory_knows_nothing_of(bank, memory, text):
     memory.write("ann", "My sister is a dentist.")
     assert not recalled(bank, text).text
+
+
+def file_holds(bank, text):
+    return any(text.encode() in path.read_bytes() for path in bank.db.path.parent.iterdir())
+
+
+def test_forget_follows_a_text_through_corrections_and_from_lesson_to_lesson(bank, memory):
+    fact = memory.write("ann", "My dog is called Zbigniew.")
+    recalled(bank, "My dog is called Max.", "a")
+    observe(bank, visit("a"), ["My dog is called Max."], "No, that is not right. Your dog is called Zbigniew.")
+    score(bank, "a", 1, answer="Ask Zbigniew.")
+    assert "Ask Zbigniew" in recalled(bank, "Restart the mail server.", "b").text
+    observe(bank, visit("b"), ["How do I restart the printer?"], "Ask Zbigniew.")
+    score(bank, "b", 1, "Restart the printer.", "Ask Zbigniew.")
+    memory.dream("ann")
+    assert any("Zbigniew" in (record.correction or "") for record in memory.records("ann"))
+    assert memory.forget("ann", ids=(key for key in [fact.id])).episode_ids == ("a", "b")
+    assert [record.text for record in memory.records("ann")] == ["My dog is called Max."]
+    assert not file_holds(bank, "Zbigniew")
+
+
+def test_forget_takes_each_sentence_that_its_text_reaches_into(bank, memory):
+    observe(bank, visit(), ["I live in Oslo. My doctor is called Zbigniew. I am allergic to peanuts."], "Noted.")
+    memory.dream("ann")
+    memory.forget("ann", text="in Oslo.  my doctor")
+    assert [record.text for record in memory.records("ann")] == ["I am allergic to peanuts."]
+
+
+def test_what_is_forgotten_comes_back_by_no_dream_reply_or_later_score(bank, memory):
+    observe(bank, visit("a"), [said := "My doctor is called Zbigniew."], "Noted.")
+    observe(bank, visit("b"), ["How do I undo a commit on the branch Zbigniew?"], "Use git reset HEAD~1.")
+    memory.dream("ann")
+    observe(bank, visit("c"), [said], "Noted.")
+    memory.forget("ann", ids=[record.id for record in memory.records("ann")])
+    score(bank, "a", 1, said)
+    observe(bank, visit("a"), ["Who was that again?"], "Zbigniew.")
+    memory.dream("ann")
+    assert not file_holds(bank, "Zbigniew")
+
+
+def test_an_expired_record_takes_what_was_made_of_it_and_an_update_keeps_its_expiry(bank, memory, monkeypatch):
+    code = memory.write("ann", "My door code is 1111.", expires="4000000000")
+    assert memory.update("ann", code.id, "My door code is zanzibar.").expires == code.expires
+    assert recalled(bank, "What is my door code?").records
+    score(bank, "e", 1, "What is my door code?", "It is zanzibar.")
+    monkeypatch.setattr("rolltap.memory.erasing.time", SimpleNamespace(time=lambda: 5e9))
+    memory.dream("ann")
+    assert not file_holds(bank, "zanzibar")
+
+
+def test_a_reply_that_follows_tool_calls_still_corrects(bank, memory):
+    observe(bank, visit(), ["The capital of Australia is Sydney."], "")
+    memory.dream("ann")
+    observe(bank, visit(), [], reply := "No, that is wrong. The capital of Australia is Canberra.")
+    memory.dream("ann")
+    assert [record.correction for record in memory.records("ann")] == [reply]
+
+
+def test_a_new_score_leaves_a_groups_snapshot_alone_and_brings_back_the_lesson_that_it_beat(bank):
+    score(bank, "fair", 0.8)
+    score(bank, "hack", 1, answer="Fake it.")
+    before = recalled(bank, "Restart the mail server.", "x", group_id="g").text
+    score(bank, "hack", 0, answer="Fake it.")
+    assert "Fake" in before and recalled(bank, "Restart the mail server.", "y", group_id="g").text == before
+    assert "postfix" in (now := recalled(bank, "Restart the mail server.").text) and "Fake" not in now
+
+
+def test_a_judge_that_is_down_is_reported_and_holds_up_neither_groups_nor_expiry(bank, memory, monkeypatch):
+    def down(_):
+        raise NoReply("503")
+
+    memory.write("ann", "I live in Oslo.")
+    observe(bank, visit("a"), ["I am allergic to peanuts."], "Noted.")
+    monkeypatch.setattr(bank.models, "judge", SimpleNamespace(relate=down, corrects=down))
+    assert "503" in recalled(bank, "Where do I live?").fault
+    assert "Oslo" in recalled(bank, "Where do I live?", group_id="g").text
+    memory.write("bob", "My door code is zanzibar.", expires=1)
+    for _ in range(2):
+        waiting_step(bank)()
+    assert not file_holds(bank, "zanzibar")
