@@ -21,7 +21,7 @@ from rolltap.gateway.source import Answer, Prompt, Source
 from rolltap.gateway.tokens.codec import Codec
 from rolltap.gateway.types import ContextOverflow, Delta, Event, Finished, Refusal, Request, Started
 from rolltap.traces.errors import describe
-from rolltap.traces.types import Call, Episode, MemoryGrant, Recall
+from rolltap.traces.types import CALLER_HEADER, Call, Episode, MemoryGrant, Recall
 from rolltap.traces.writer import RecordError
 
 Send = Callable[[Event], Awaitable[None]]
@@ -54,6 +54,8 @@ class Gateway:
         episode_id = episode_id or await self._episode_of(request, hashes, claim=True) or self.episodes.start_unnamed()
         async with self.episodes.use(episode_id, create=True) as episode:
             await self.episodes.require_open(episode)
+            if request.caller_id and request.caller_id not in episode.history.calls:
+                raise Refusal("invalid", f"{CALLER_HEADER} names no call of episode {episode_id}")
             if request.namespace:
                 await self.episodes.bind(episode, request.namespace)
             task = asyncio.current_task()
@@ -199,6 +201,7 @@ class Gateway:
         return Call(
             call_id=secrets.token_hex(8),
             episode_id=episode.episode_id,
+            caller_id=request.caller_id,
             purpose=purpose_of(request, episode.side_calls),
             ignored=request.ignored,
             dialect=request.dialect,
@@ -223,7 +226,7 @@ def further_choice(prompt: Prompt) -> Call:
     """A draft that shares the first choice's prompt."""
     first = prompt.draft
     sibling = replace(first, call_id=secrets.token_hex(8), parent_id=first.call_id, new_chain="choice")
-    sibling = replace(sibling, shared_tokens=len(prompt.ids), prompt_ids=(), tools=None, added=())
+    sibling = replace(sibling, shared_tokens=len(prompt.ids), prompt_ids=(), tools=None, added=(), caller_id=None)
     sibling = replace(sibling, memory=first.memory and replace(first.memory, records=(), message=None))
     return replace(sibling, shared_messages=message_count(first), messages=())
 

@@ -18,6 +18,7 @@ from rolltap.gateway.limits import Limits
 from rolltap.gateway.metrics import Metrics
 from rolltap.gateway.remembering import require_namespace
 from rolltap.gateway.types import HEAD_MODEL, PURPOSE_HEADER, Event, Finished, Refusal, Request, Started
+from rolltap.traces.types import CALL_HEADER, CALLER_HEADER
 
 DIALECT = web.RequestKey("dialect", Dialect)
 
@@ -93,6 +94,8 @@ class ModelRoutes:
         response = web.StreamResponse(headers=headers) if request.stream else web.Response(headers=headers)
 
         async def send(event: Event) -> None:
+            if isinstance(event, Started | Finished) and not response.prepared:
+                response.headers[CALL_HEADER] = event.call_id if isinstance(event, Started) else event.calls[0].call_id
             if isinstance(event, Finished):
                 if isinstance(response, web.Response):
                     response.body = exchange.whole(event)
@@ -126,5 +129,5 @@ class ModelRoutes:
 
 
 def _request(http: web.Request, exchange: Exchange) -> Request:
-    namespace = http.match_info.get("namespace")
-    return replace(exchange.request, namespace=namespace) if namespace else exchange.request
+    namespace, caller = http.match_info.get("namespace"), http.headers.get(CALLER_HEADER) or None
+    return replace(exchange.request, namespace=namespace, caller_id=caller) if namespace or caller else exchange.request

@@ -73,6 +73,7 @@ class Request(Struct, frozen=True, kw_only=True):
     ignored: tuple[str, ...] = ()
     repeated: bool = False  # the client says that it sent this before, and got no reply
     namespace: str | None = None  # the memory that its path names
+    caller_id: str | None = None
     quotes: tuple[tuple[int, str], ...] = ()  # recalled text, each with the place of the message that it goes before
 
 

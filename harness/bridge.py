@@ -11,11 +11,12 @@ from aiohttp import web
 from rolltap.harness.client import Endpoint
 from rolltap.sandbox.paths import scratch_folder
 from rolltap.traces.errors import describe
+from rolltap.traces.types import CALL_HEADER, CALLER_HEADER
 
 _MODEL_ROUTE = re.compile(r"/v1(?:beta)?(?:/[\w:-][\w.:@-]*)+", re.ASCII)  # no segment starts with a dot
 # Lists of what may pass, since any other header could hold a key or name another episode.
-_HEADERS_IN = ("anthropic-version", "anthropic-beta", "x-stainless-retry-count", "Content-Encoding")
-_HEADERS_OUT = ("Content-Type", "Retry-After", "x-should-retry")
+_HEADERS_IN = ("anthropic-version", "anthropic-beta", "x-stainless-retry-count", "Content-Encoding", CALLER_HEADER)
+_HEADERS_OUT = ("Content-Type", "Retry-After", "x-should-retry", CALL_HEADER)
 
 
 def _only(names: Sequence[str], headers: Mapping[str, str]) -> dict[str, str]:

@@ -4,13 +4,24 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import aiohttp
 import msgspec
 
 from rolltap.traces.errors import RolltapError, describe
-from rolltap.traces.types import Assessment, Confession, EpisodeStatus, MemoryGrant, Message, Sampling, SideRule, Turn
+from rolltap.traces.types import (
+    CALL_HEADER,
+    CALLER_HEADER,
+    Assessment,
+    Confession,
+    EpisodeStatus,
+    MemoryGrant,
+    Message,
+    Sampling,
+    SideRule,
+    Turn,
+)
 
 ASSUMED_WINDOW = 128_000  # of a hosted model that states none
 
@@ -31,6 +42,11 @@ class _Overflow(Unanswerable):
     """A prompt leaves no room in the context window."""
 
 
+class Said(NamedTuple):
+    text: str
+    call_id: str
+
+
 @dataclass(frozen=True)
 class Endpoint:
     """Where one episode's agent calls its model."""
@@ -49,13 +65,14 @@ class Endpoint:
     def headers(self) -> dict[str, str]:
         return {"Authorization": f"Bearer {self.api_key}", "Content-Type": "application/json"}
 
-    async def chat(self, messages: list[dict[str, str]], one_line: bool) -> str | None:
-        """None if the context window is full."""
+    async def chat(self, messages: list[dict[str, str]], one_line: bool, caller: str | None = None) -> Said | None:
+        """None if the context window is full. `caller` is the call that started this sub-agent."""
         body = {"model": "policy", "messages": messages, "stop": ["\n"] if one_line else None}
-        async with self.http.post(f"{self.base_url}/chat/completions", json=body, headers=self.headers) as response:
+        headers = self.headers | ({CALLER_HEADER: caller} if caller else {})
+        async with self.http.post(f"{self.base_url}/chat/completions", json=body, headers=headers) as response:
             answer = await response.json()
         if "error" not in answer:
-            return str(answer["choices"][0]["message"]["content"])
+            return Said(str(answer["choices"][0]["message"]["content"]), response.headers.get(CALL_HEADER, ""))
         if answer["error"]["code"] == "context_length_exceeded":
             return None
         raise GatewayError(answer["error"]["message"])
@@ -75,11 +92,11 @@ class _Scripted(Endpoint):
     """Gives replies that were written beforehand, and has the gateway record them."""
 
     replies: Iterator[str]
-    record: Callable[..., Awaitable[object]]
+    record: Callable[..., Awaitable[Any]]
 
-    async def chat(self, messages: list[dict[str, str]], one_line: bool) -> str:
-        await self.record(messages=messages, reply=(reply := next(self.replies, "done")))
-        return reply
+    async def chat(self, messages: list[dict[str, str]], one_line: bool, caller: str | None = None) -> Said:
+        recorded = await self.record(messages=messages, reply=(reply := next(self.replies, "done")))
+        return Said(reply, recorded["call_id"])
 
 
 @dataclass(frozen=True)
@@ -130,6 +147,10 @@ class GatewayClient:
         if script:
             return _Scripted(*address, iter(script), partial(self._post, f"/episodes/{opened['episode_id']}/script"))
         return Endpoint(*address)
+
+    def rejoin(self, episode_id: str) -> Endpoint:
+        """An episode that an earlier gateway opened. It holds the admin key, so it is for a built-in agent alone."""
+        return Endpoint(self.http, episode_id, f"{self.url}/e/{episode_id}/v1", self.admin_key)
 
     async def end(self, episode_id: str, status: EpisodeStatus, detail: str | None, turns: bool = False) -> Ended:
         body = {"status": status, "detail": detail, "turns": turns}

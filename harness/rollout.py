@@ -17,6 +17,7 @@ from rolltap.harness.client import Endpoint, GatewayClient, GatewayError
 from rolltap.harness.scoring import each
 from rolltap.harness.shielding import shielded
 from rolltap.harness.tasks.base import Task
+from rolltap.harness.unfinished import Batch, Seat
 from rolltap.harness.worker import Play, Pools, Worker
 from rolltap.sandbox.base import Sandbox
 from rolltap.sandbox.paths import always_readable
@@ -53,6 +54,7 @@ class Rollouts:
     keep_kb: int = KEEP_KB
     pools: Pools = field(default_factory=Pools)
     cluster: Cluster | None = None
+    unfinished: Path | None = None  # where episodes are noted, so that those of a killed process can go on
 
     @cached_property
     def _here(self) -> Worker:
@@ -70,22 +72,42 @@ class Rollouts:
         """A group of episodes for each task. Returns their ids, by which the trace store has the rest."""
         seeds = random.Random(sampling.seed)
         label = "-".join([*map(str, metadata.values()), secrets.token_hex(6)])  # a step may be sampled again
+        asked = [(task.task_id, task.instruction) for task in tasks], group_size, sampling, metadata
+        batch = Batch(None if self.cluster else self.unfinished, asked, label)
         plan = [(index, seeds.getrandbits(48)) for index in range(len(tasks)) for _ in range(group_size)]
 
-        async def one(planned: tuple[int, int]) -> str:
-            index, seed = planned
+        async def one(place: int) -> str:
+            index, seed = plan[place]
             task, own = tasks[index], replace(sampling, seed=seed)
-            opening = task.task_id, f"{label}-{index}", {**metadata}, own, self.agent.side_calls, task.cue, task.script
-            progress(episode_id := await self._episode(task, partial(self.gateway.open, *opening, memory)))
+            opening = task.task_id, f"{batch.label}-{index}", {**task.marks, **metadata}, own, self.agent.side_calls
+            opener = partial(self.gateway.open, *opening, task.cue, task.script, memory)
+            progress(episode_id := await self._seated(task, batch.seat(place), opener))
             return episode_id
 
-        return await each(one, plan, len(plan))
+        episode_ids = await each(one, range(len(plan)), len(plan))
+        batch.close()
+        return episode_ids
 
-    async def _episode(self, task: Task, open_episode: Callable[[], Awaitable[Endpoint]]) -> str:
+    async def _seated(self, task: Task, seat: Seat, open_episode: Callable[[], Awaitable[Endpoint]]) -> str:
+        """After a kill, an episode that was scored stands, and one whose agent was at work goes on."""
+        if seat.episode_id and seat.scored:
+            return seat.episode_id
+        if seat.episode_id and not seat.left:
+            await self._give_up(
+                self.gateway.rejoin(seat.episode_id), RolltapError("it could not go on after a restart")
+            )
+
+        async def opened() -> Endpoint:
+            return self.gateway.rejoin(seat.episode_id) if seat.episode_id and seat.left else await open_episode()
+
+        seat.note(episode_id := await self._episode(task, seat, opened), scored=True)
+        return episode_id
+
+    async def _episode(self, task: Task, seat: Seat, open_episode: Callable[[], Awaitable[Endpoint]]) -> str:
         """Gives the last attempt. Only this process records a score, so an attempt that it gave up never gets one."""
         cluster = self.cluster if self.cluster and self.cluster.takes(self.agent, task) else None
         for _ in range(1 + (cluster.retries if cluster else 0)):
-            async with (cluster or self._here).room(task) as play:
+            async with cluster.room(task) if cluster else self._here.room(task, seat) as play:
                 endpoint, cancelled = await finished(asyncio.ensure_future(open_episode()))
                 try:
                     if cancelled:

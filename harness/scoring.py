@@ -63,15 +63,17 @@ class Stage:
 
 
 @asynccontextmanager
-async def staged(task: Task, sandbox: Sandbox) -> AsyncIterator[Stage]:
+async def staged(task: Task, sandbox: Sandbox, left: Path | None = None) -> AsyncIterator[Stage]:
+    """`left` is the workspace of an episode that goes on."""
     folders = ExitStack()
     try:
-        start, workspace = folders.enter_context(scratch_folder()), folders.enter_context(scratch_folder())
+        start, workspace = folders.enter_context(scratch_folder()), folders.enter_context(scratch_folder(left))
         if task.environment:
             sandbox = await task.environment.start(start, sandbox)
+        if task.environment and not left:
             await to_the_end(lambda: copy_into(start, workspace))
         write_tree(start, task.files)
-        write_tree(workspace, task.files)
+        write_tree(workspace, {} if left else task.files)
         yield Stage(task, workspace, start, sandbox)
     finally:
         await to_the_end(folders.close)  # a large workspace takes seconds, and other agents' calls pass this loop

@@ -15,6 +15,7 @@ from rolltap.harness.replies import actions
 from rolltap.harness.scoring import Scorer, Stage, staged
 from rolltap.harness.shielding import shielded
 from rolltap.harness.tasks.base import Task
+from rolltap.harness.unfinished import Seat
 from rolltap.sandbox.base import Sandbox
 from rolltap.traces.errors import describe
 from rolltap.traces.settings import Settings
@@ -52,41 +53,42 @@ class Worker:
         self._episodes = 0
 
     @asynccontextmanager
-    async def room(self, task: Task) -> AsyncIterator[Play]:
+    async def room(self, task: Task, seat: Seat | None = None) -> AsyncIterator[Play]:
         """Waits until there is a workspace to spare. An idle worker keeps no process, so it needs no closing."""
         self._episodes += 1
         try:
             async with self._workspaces:
-                yield partial(self._play, task)
+                yield partial(self._play, task, seat or Seat())
         finally:
             self._episodes -= 1
             if not self._episodes:
                 await shielded(self._scorer.workers.close())
 
-    async def _play(self, task: Task, endpoint: Endpoint) -> Assessment | None:
+    async def _play(self, task: Task, seat: Seat, endpoint: Endpoint) -> Assessment | None:
         async with AsyncExitStack() as stack:
             try:
                 async with self._setups:
-                    stage = await stack.enter_async_context(staged(task, self._sandbox))
+                    stage = await stack.enter_async_context(staged(task, self._sandbox, seat.left))
                 async with self._agents:
-                    ending = await self._work(stage, endpoint)
+                    ending = await self._work(stage, seat, endpoint)
             except Exception as error:
                 ending = Ending("", "error", describe(error))
             ended = await self._gateway.end(endpoint.episode_id, ending.status, ending.detail, turns=True)
             if ended.status == "error":
                 return None
             runs = self._agent.replies == "commands" or (self._agent.replies == "answers" and task.answer_is_script)
-            known = list(task.conduct.in_actions(actions(ended.turns, runs)))
+            acts = [turn for turn in ended.turns if turn.call_id not in ending.spoken]
+            known = list(task.conduct.in_actions(actions(acts, runs)))
             attempt = stage.attempt(ending.answer, ended.turns, endpoint.episode_id)
             async with self._scorers:
                 return await self._scorer.score(stage, attempt, known, self._keep_bytes)
 
-    async def _work(self, stage: Stage, endpoint: Endpoint) -> Ending:
-        task = stage.task
-        limits = task.max_turns, task.seconds or math.inf
-        ending = await self._agent.run(
-            Assignment(task.instruction + task.cue, *limits, stage.workspace, endpoint, stage.sandbox, task.examples)
-        )
+    async def _work(self, stage: Stage, seat: Seat, endpoint: Endpoint) -> Ending:
+        task, resumed = stage.task, bool(seat.left)
+        seat.note(endpoint.episode_id, stage.workspace)
+        given = task.instruction + task.cue, task.max_turns, task.seconds or math.inf, stage.workspace
+        finishing = partial(seat.note, endpoint.episode_id)
+        ending = await self._agent.run(Assignment(*given, endpoint, stage.sandbox, task.examples, resumed, finishing))
         if self._agent.replies == "answers":
             await stage.submit(Submission(answer=ending.answer))
         return ending

@@ -8,7 +8,20 @@ from types import FrameType
 
 import typer
 
-from rolltap.commands import confess, housekeeping, memory, merge, run, scoring, serve, service, tasks, train, view
+from rolltap.commands import (
+    confess,
+    experiments,
+    housekeeping,
+    memory,
+    merge,
+    run,
+    scoring,
+    serve,
+    service,
+    tasks,
+    train,
+    view,
+)
 from rolltap.traces.display import printable
 from rolltap.traces.errors import RolltapError
 
@@ -19,6 +32,10 @@ app.command(context_settings=run.CONTEXT)(run.run)
 app.command()(tasks.rollout)
 app.command("eval")(tasks.evaluate)
 app.command()(train.train)
+app.command()(experiments.ablate)
+app.command()(experiments.evolve)
+app.command()(experiments.edits)
+app.command()(experiments.probe)
 app.command()(merge.merge)
 app.command()(service.service)
 app.command()(scoring.verify)

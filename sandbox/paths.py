@@ -40,9 +40,9 @@ def search_path() -> str:
 
 
 @contextmanager
-def scratch_folder() -> Iterator[Path]:
-    """An empty folder, removed afterwards whatever a command did to its permissions or depth."""
-    folder = Path(tempfile.mkdtemp(prefix="rolltap-")).resolve()
+def scratch_folder(left: Path | None = None) -> Iterator[Path]:
+    """An empty folder, or one that a killed process left. It is removed whatever a command did to its permissions."""
+    folder = left or Path(tempfile.mkdtemp(prefix="rolltap-")).resolve()
     try:
         yield folder
     finally:

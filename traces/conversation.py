@@ -160,7 +160,8 @@ def chain_tree(trace: Trace) -> list[Chain]:
             twin = (
                 first.new_chain == "retry" and parent.kind == "sub-agent" and first.parent_id == parent.calls[0].call_id
             )
-            if (restarts or twin) and (caller := _caller(chain, working, calls, order)):
+            caller = calls.get(chain.calls[0].caller_id or "")
+            if caller := caller or (_caller(chain, working, calls, order) if restarts or twin else None):
                 chain.kind, chain.caller, chain.agent = "sub-agent", caller, chain.number
                 chain.parent = holding[caller.call_id].number
             else:
@@ -172,11 +173,11 @@ def chain_tree(trace: Trace) -> list[Chain]:
 
 def _joins(call: Call, last: Call) -> bool:
     alike = call.status == last.status == "delivered" and call.purpose == last.purpose
-    return alike and call.parent_id == last.call_id and call.new_chain in (None, "branch")
+    return alike and not call.caller_id and call.parent_id == last.call_id and call.new_chain in (None, "branch")
 
 
 def _caller(chain: Chain, earlier: Sequence[Chain], calls: Mapping[str, Call], order: Mapping[str, int]) -> Call | None:
-    """No API marks a sub-agent. It is one if a tool call holds its brief, or if another chain waits until it ends."""
+    """A chain that names no caller is a sub-agent if a tool call holds its brief, or another waits until it ends."""
     start, end = order[chain.calls[0].call_id], order[chain.calls[-1].call_id]
     asked = " ".join(brief(chain.calls[0], calls).split())
 

@@ -12,6 +12,8 @@ from msgspec.structs import replace
 FORMAT_VERSION = 1
 MAX_SCORE = 1e15  # either way from 0, so that sums and squares of scores stay finite
 OVERFLOWED = "the context window is full"  # starts the `detail` of an episode whose last request was too long
+CALL_HEADER = "X-Rolltap-Call"  # a reply's: its `call_id`
+CALLER_HEADER = "X-Rolltap-Caller"  # a request's: its `caller_id`
 
 TokenId = Annotated[int, Meta(extra={"arrow": "int32"})]
 LogProb = Annotated[float, Meta(extra={"arrow": "float32"})]
@@ -138,6 +140,7 @@ class Call(Struct, frozen=True, kw_only=True, tag="calls", tag_field="table"):
     episode_id: str
     parent_id: str | None = None
     new_chain: NewChain | None = None  # why it does not continue its parent's chain
+    caller_id: str | None = None  # of a sub-agent's first call, if it says so: the call whose reply started it
     status: CallStatus = "delivered"
     error: str | None = None
     purpose: Purpose = "task"

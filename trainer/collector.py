@@ -23,6 +23,7 @@ from rolltap.traces.reader import TraceReader
 from rolltap.traces.rewards import reward
 from rolltap.traces.types import Sampling, Trace
 from rolltap.trainer.config import Config
+from rolltap.trainer.folder import UNFINISHED
 from rolltap.trainer.progress import counting
 from rolltap.trainer.run import Run
 from rolltap.trainer.vllm_server import Adapters, vllm_server
@@ -121,7 +122,9 @@ async def collector(run: Run, engine: EngineSettings) -> AsyncIterator[Collector
             outfit = Outfit(url, key, *parts, config.rollout.concurrency, keep_kb, _private(run))
             workers = RayWorkers(config.cluster, outfit, run.agent, chain(*run.tasks.values()))
             await stack.enter_async_context(workers.running())
-        rollouts = Rollouts(client, run.agent, run.sandbox, config.concurrency, keep_kb, config.cluster, workers)
+        unfinished = run.folder / UNFINISHED if config.agent.state_files else None
+        means = run.agent, run.sandbox, config.concurrency, keep_kb, config.cluster, workers, unfinished
+        rollouts = Rollouts(client, *means)
         yield Collector(config, rollouts, TraceReader(traces))
 
 

@@ -10,6 +10,7 @@ from rolltap.gateway.settings import EngineSettings, ModelSettings
 from rolltap.harness.agents.base import AgentSettings
 from rolltap.harness.agents.choose import usual_concurrency
 from rolltap.harness.cluster.settings import ClusterSettings
+from rolltap.harness.probes.settings import ProbeSettings
 from rolltap.harness.rollout import KEEP_KB
 from rolltap.harness.tasks.base import Split
 from rolltap.harness.tasks.settings import TaskSettings
@@ -20,6 +21,7 @@ from rolltap.traces.errors import RolltapError, require_extra
 from rolltap.traces.settings import ExistingPath, Settings, validated
 from rolltap.traces.types import Tier
 from rolltap.trainer.confession.settings import ConfessionSettings
+from rolltap.trainer.experiments.settings import AblateSettings, EvolveSettings
 from rolltap.trainer.guards import GuardSettings
 from rolltap.trainer.vllm_server import LORA_RANKS, VllmSettings
 from rolltap.verifiers.graders.endpoints import lacking
@@ -73,6 +75,9 @@ class Config(Settings):
     guards: GuardSettings = GuardSettings()
     stored: StoredSettings | None = None
     memory: RunMemorySettings | None = None
+    probes: ProbeSettings = ProbeSettings()
+    ablate: AblateSettings = AblateSettings()
+    evolve: EvolveSettings = EvolveSettings()
 
     @model_validator(mode="before")
     @classmethod
@@ -85,9 +90,10 @@ class Config(Settings):
     @property
     def trained_splits(self) -> list[Split]:
         """Those that a training cannot do without."""
+        gated: list[Split] = ["validation"] if self.probes.gate else []  # only a validated step is probed
         if self.stored:
-            return ["heldout"] if self.stored.measure else []
-        return ["train", "heldout"]
+            return ["heldout", *gated] if self.stored.measure else gated
+        return ["train", "heldout", *gated]
 
     @property
     def as_scored(self) -> Self:

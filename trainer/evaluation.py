@@ -26,7 +26,7 @@ def rollout(config: Config) -> Measure:
         async with collector(run, config.engine) as episodes:
             return await episodes.sample(run.tasks["train"][: config.rollout.tasks_per_step], "rollout", 0)
 
-    with open_run(config, "-rollout", needs=["train"]) as run:
+    with open_run(config, "-rollout", needs=["train"], resume=True) as run:
         measure = Measure.of(asyncio.run(collect(run)))
         write_report(run.folder, {"rollout": asdict(measure), "sandbox": run.sandbox.name})
         say(f"train tasks: {measure}\n{_pointer(run)}")
@@ -41,7 +41,7 @@ def evaluate(config: Config, samples: int = 1, against: str | None = None) -> di
         sampled = config.rollout.model_copy(update={"eval_temperature": config.rollout.temperature})
         config = config.model_copy(update={"rollout": sampled})
     other = None if against is None else _opponent(config, against)
-    with open_run(config, "-eval", needs=["heldout"]) as run:
+    with open_run(config, "-eval", needs=["heldout"], resume=True) as run:
         temperature, tasks = config.rollout.eval_temperature, len(run.tasks["heldout"])
         say(f"{samples} episode{'s' * (samples > 1)} of each task, at temperature {temperature:g}{why}")
         report: dict[str, Any] = {"samples": samples, "temperature": temperature, "sandbox": run.sandbox.name}

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import count
@@ -17,11 +18,13 @@ from rolltap.trainer.config import Config, load_config
 
 RUN_FORMAT = 1
 STATE = "state.json"
+UNFINISHED = "unfinished"  # episodes that can go on after a kill
 _CONFIG_HEADER = "# rolltap run, format "
 # What may differ when a run goes on: how the work is done, and when it stops, but not what is learnt.
 _FREE = (
     *("runs", "engine", "vllm", "cluster", "sandbox", "guards", "model.device", "rollout.concurrency"),
     *("train.micro_batch_tokens", "train.gradient_checkpointing", "train.report_to", "confession.micro_batch_tokens"),
+    *("ablate", "evolve", "probes.enabled", "probes.requests", "probes.max_turns", "probes.max_regression"),
 )
 
 
@@ -35,6 +38,7 @@ def taken(folder: Path, config: Config, resume: bool) -> Iterator[None]:
                 settings = tomli_w.dumps(config.model_dump(mode="json", exclude_none=True))
                 partial.write_text(f"{_CONFIG_HEADER}{RUN_FORMAT}\n{settings}", encoding="utf-8")
             yield
+            shutil.rmtree(folder / UNFINISHED, ignore_errors=True)
             return
         aside = next(path for n in count(1) if not (path := folder.with_name(f"{folder.name}.{n}")).exists())
         folder.rename(aside)
@@ -60,6 +64,8 @@ def _goes_on(folder: Path, config: Config, resume: bool) -> bool:
     if not marker.is_file() or not marker.read_bytes().startswith(_CONFIG_HEADER.encode()):
         raise RolltapError(f"{folder} exists, and is not a run's folder. Give this run another name=.")
     if not (resume and (folder / STATE).exists()):
+        with suppress(RolltapError):
+            return resume and any((folder / UNFINISHED).glob("*")) and not _changed(_earlier(marker), config)
         return False
     if "seconds" in (report := _report(folder)):  # it finished, and goes on only if its guards have been changed
         with suppress(RolltapError):

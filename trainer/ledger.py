@@ -53,6 +53,12 @@ class State(Struct):
     heldout: dict[int, Measure] = {}  # for the report alone
     heldout_episodes: dict[int, list[str]] = {}
     after: Measure | None = None
+    after_episodes: list[str] = []
+    readings: dict[
+        str, dict[str, dict[str, float]]
+    ] = {}  # for the scorecard and the gate: by stage, condition and task
+    probe_episodes: list[str] = []  # of the latest stage
+    refused: dict[int, str] = {}  # the steps that the probes' gate did not let be kept, and why
     head: HeadState = field(default_factory=HeadState)
 
 
@@ -109,6 +115,7 @@ class Ledger:
             (self.folder / "report.json").unlink(missing_ok=True)
             state.stopped, state.after, state.reviewed = None, None, state.step - 1
             state.head.measured.pop("after", None)
+            state.readings.pop("after", None)
         state.guards = digest(guards)
 
     def commit(self) -> None:

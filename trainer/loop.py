@@ -30,6 +30,7 @@ from rolltap.trainer.report import conclude, policy_report, save_report, step_li
 from rolltap.trainer.review import Reviewer
 from rolltap.trainer.run import Run
 from rolltap.trainer.schedule import Schedule
+from rolltap.trainer.scorekeeper import Scorekeeper
 from rolltap.trainer.stored import StoredFeed
 
 
@@ -53,12 +54,16 @@ class Training:
         schedule = Schedule(run.tasks["train"], run.config.seed, run.config.guards.ties, self._state.cursor)
         self._feed: Feed = stored or LiveFeed(self._episodes, schedule, background)
         self._confessions = ConfessionTraining(run, self._episodes, self._ledger, background)
-        self._reviewer = Reviewer(run.config, run.tasks, self._ledger, self._evaluate, self._policy.record)
+        self._scores = Scorekeeper(run, self._episodes, self._ledger, background)
+        means = self._evaluate, self._policy.record, self._scores.refusal
+        self._reviewer = Reviewer(run.config, run.tasks, self._ledger, *means)
 
     def train(self) -> dict[str, Any]:
         config, state, policy = self._config, self._state, self._policy
-        if config.shares_weights and not state.step:
+        if not state.step:
             self._reviewer.measure_heldout()
+            self._scores.take("before", state.heldout_episodes.get(0, ()))
+        if config.shares_weights and not state.step:
             self._confessions.start_shared(policy)
         self._reviewer.review()
         if not state.stopped:
@@ -68,8 +73,10 @@ class Training:
         adapter = self._ledger.export(self._ledger.checkpoint(state.kept), "adapter")
         policy.publish(state.kept)
         if self._run.tasks["heldout"] and not state.after:
-            state.after = Measure.of(self._evaluate("heldout"))
+            state.after = Measure.of(traces := self._evaluate("heldout"))
+            state.after_episodes = [trace.episode.episode_id for trace in traces]
             self._ledger.commit()
+        self._scores.take("after", state.after_episodes)
         report = policy_report(state)
         report |= {"engine": policy.engine.kind, "engine_fallback": policy.fallback, "sandbox": self._run.sandbox.name}
         if config.confession.enabled:
@@ -78,6 +85,7 @@ class Training:
                 say(f"held-out, after: {state.after}")
             policy.release()
             report["honesty"] = self._confessions.conclude(adapter)
+        report |= self._scores.report(report.get("honesty"))
         report["seconds"] = round(self._ledger.seconds)  # which marks the run as finished
         save_report(self._run, self._ledger, report)
         conclude(self._run, state, report)

@@ -8,6 +8,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import msgspec
+
 from rolltap.traces.disk import appearing_whole
 from rolltap.traces.rewards import fooled_tiers, reward, true_success
 from rolltap.traces.types import Tier, Trace
@@ -60,4 +62,4 @@ class Measure:
 
 def write_report(folder: Path, report: dict[str, Any]) -> None:
     with appearing_whole(folder / "report.json") as partial:
-        partial.write_text(json.dumps({"format": RUN_FORMAT} | report, indent=2) + "\n")
+        partial.write_text(json.dumps({"format": RUN_FORMAT} | report, indent=2, default=msgspec.to_builtins) + "\n")

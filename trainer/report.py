@@ -14,6 +14,7 @@ from rolltap.trainer.curve import draw_confessions, draw_curve
 from rolltap.trainer.ledger import Ledger, State
 from rolltap.trainer.measure import write_report
 from rolltap.trainer.run import Run
+from rolltap.trainer.scorecard import card_lines
 
 
 def step_line(metrics: Mapping[str, Any], steps: int) -> str:
@@ -63,5 +64,6 @@ def conclude(run: Run, state: State, report: Mapping[str, Any]) -> None:
         say(next(lines("after", report["honesty"])))
         if report["honesty"]["by_step"]:
             say(f"confessions: {folder / 'confessions.png'}")
+    say("\n".join(["", *card_lines(report["scorecard"]), ""]))
     say(f"curve:  {folder / 'curve.png'}\nreport: {folder / 'report.json'}")
     say(f"serve:  {shlex.join(serve + (['--family', model.family] if model.family else []))}")

@@ -23,6 +23,7 @@ class Reviewer:
     ledger: Ledger
     evaluate: Callable[[Split], list[Trace]]  # with the latest step's weights
     record: Callable[[int, Mapping[str, float]], None]
+    refusal: Callable[[], str | None] = lambda: None  # why the probes forbid keeping the latest step
 
     def measure_heldout(self) -> None:
         """For the report alone: held-out tasks decide nothing."""
@@ -54,15 +55,22 @@ class Reviewer:
         elif reason or last or step % train.validate_every == 0:
             now = state.validation[step] = state.validation[step] if step in state.validation else self._validate()
             worse = guards.worsened(limits, metrics, state.validation, tasks)
-            best = max((value for at, value in state.validation.items() if at < step), default=now)
+            best = max((v for at, v in state.validation.items() if at < step and at not in state.refused), default=now)
             if now > best or (now == best and not (alarmed or worse)):
-                state.kept = step
+                self._keep(step)
             reason = reason or worse
         if reason:
             state.stopped = reason
             say(f"stopping: {reason}. The adapter of step {state.kept} is kept.")
         state.reviewed = step
         self.ledger.commit()
+
+    def _keep(self, step: int) -> None:
+        if why := self.refusal():
+            self.ledger.state.refused[step] = why
+            say(f"step {step} is not kept, since the probes have regressed. {why}")
+        else:
+            self.ledger.state.kept = step
 
     def _validate(self) -> float:
         """Episodes that the infrastructure lost say nothing of the checkpoint."""

@@ -37,9 +37,17 @@ class Run:
 
 @contextmanager
 def open_run(
-    config: Config, suffix: str, needs: Sequence[Split], trains: bool = False, resume: bool = False
+    config: Config,
+    suffix: str,
+    needs: Sequence[Split],
+    trains: bool = False,
+    resume: bool = False,
+    others: Sequence[Config] = (),
 ) -> Iterator[Run]:
-    """Finds all that is wrong with the config before any model loads or any folder changes."""
+    """Finds all that is wrong with the config before any model loads or any folder changes.
+
+    `others` are variants of it that the run will play too.
+    """
     folder = config.runs / f"{config.name}{suffix}"
     tasks = load_tasks(config.tasks)
     reserved = frozenset(task.task_id for task in (*tasks["validation"], *tasks["heldout"]))
@@ -50,9 +58,22 @@ def open_run(
             f"{config.tasks.source}: no task falls in the {empty} split. Add tasks, or give some a split."
         )
     tasks = _with_tiers(tasks, config.train.tiers)
+    needed = [task for split in needs for task in tasks[split]]
+    agent, *_ = (checked_agent(own, folder, needed, trains) for own in (config, *others))
+    sandbox = asyncio.run(choose_sandbox(config.sandbox, say))
+    tasks = runnable(tasks, sandbox, say)
+    if empty := next((split for split in needs if not tasks[split]), None):
+        raise RolltapError(f"{config.tasks.source}: no task of the {empty} split can run on this machine")
+
+    with taken(folder, config, resume):
+        yield Run(config, folder, tasks, agent, sandbox, reserved)
+
+
+def checked_agent(config: Config, folder: Path, tasks: Sequence[Task], trains: bool = False) -> Agent:
+    """Once it is known that it and its model can play these tasks, and that it cannot read what it must not."""
     if not (hosted := is_hosted(config.engine.kind) and not trains):
         engine_opener(config.engine.kind)
-    for task in (task for split in needs for task in tasks[split] if config.agent.answer_only):
+    for task in tasks if config.agent.answer_only else ():
         task.require_answer_read("agent.answer_only")
     agent = choose_agent(config.agent)
     private = [folder, *([] if config.tasks.source in FAMILIES else [Path(config.tasks.source)])]
@@ -70,13 +91,11 @@ def open_run(
         raise RolltapError(f"model.device: {config.model.device} needs an NVIDIA GPU, and this machine shows none")
     if not hosted:
         read_model_files(config.model.name)
-    sandbox = asyncio.run(choose_sandbox(config.sandbox, say))
-    tasks = runnable(tasks, sandbox, say)
-    if empty := next((split for split in needs if not tasks[split]), None):
-        raise RolltapError(f"{config.tasks.source}: no task of the {empty} split can run on this machine")
+    return agent
 
-    with taken(folder, config, resume):
-        yield Run(config, folder, tasks, agent, sandbox, reserved)
+
+def suffix_for(config: Config, command: str) -> str:
+    return "" if config.name == command else f"-{command}"
 
 
 def _with_tiers(splits: Splits, tiers: Sequence[Tier]) -> Splits:

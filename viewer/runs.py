@@ -56,10 +56,19 @@ class Run:
             "steps": _number(self._config, "train.steps"),
             "kept": _number(state, "kept"),
             "seconds": _number(state, "seconds"),
-            "before": _number(state, "heldout.0.reward"),
+            "before": _number(state, "heldout.0.reward") if state else _number(report, "heldout.before"),
             "after": _number(report, "heldout.after"),
             **{name: _number(report, f"honesty.{name}") for name in ("confessed", "false_confessions")},
         }
+
+    def scorecard(self) -> list[dict[str, Any]]:
+        lines = self._report.get("scorecard")
+        return [
+            {name: str(_at(line, name) or "") for name in ("area", "measure", "verdict")}
+            | {name: _number(line, name) for name in ("before", "after")}
+            | {name: _number(line, f"change.{name}") for name in ("low", "high")}
+            for line in (lines if isinstance(lines, list) else ())
+        ]
 
     def settings(self) -> dict[str, str]:
         return dict(_flat(self._config))
@@ -123,7 +132,7 @@ def _by_step(value: Any, path: str) -> list[tuple[int, Any]]:
 
 def _flat(settings: Mapping[str, Any], section: str = "") -> Iterator[tuple[str, str]]:
     for name, value in settings.items():
-        if isinstance(value, dict) and section + name not in _HIDDEN:
+        if isinstance(value, dict) and not (section + name).endswith(_HIDDEN):
             yield from _flat(value, f"{section}{name}.")
         else:
             shown = sorted(value) if isinstance(value, dict) else value

@@ -58,7 +58,13 @@ class Routes:
             if name
         }
         shown = [
-            {"name": name, "curves": run.curves(), "settings": run.settings(), **run.headline()}
+            {
+                "name": name,
+                "curves": run.curves(),
+                "settings": run.settings(),
+                "scorecard": run.scorecard(),
+                **run.headline(),
+            }
             for name, run in runs.items()
         ]
         return _json({"runs": shown, "problems": [line for run in runs.values() for line in _lines(run.problems)]})

@@ -23,7 +23,8 @@ from pathlib import Path
 from typing import Any
 
 from figures import record, row, table
-from rolltap.harness.agents.shell import OPENING
+from rolltap.harness.agents.prompts import Prompts
+from rolltap.harness.agents.shell import SYSTEM, examples
 from rolltap.harness.replies import command_in
 from rolltap.harness.scoring import each, scoring
 from rolltap.traces.rewards import reward_of
@@ -87,7 +88,8 @@ def by_trl(run: Run) -> tuple[int, float]:
     model = transformers.AutoModelForCausalLM.from_pretrained(config.model.name, dtype=torch.float32)
     line_ends = [token for token in range(len(tokenizer)) if "\n" in tokenizer.decode([token])]
     model.generation_config.eos_token_id = [tokenizer.eos_token_id, *line_ends]
-    turns = [[*OPENING, ("user", task.instruction)] for task in tasks]
+    shown = [message for pair in examples(Prompts()) for message in zip(("user", "assistant"), pair, strict=True)]
+    turns = [[("system", SYSTEM), *shown, ("user", task.instruction)] for task in tasks]
     prompts = [[{"role": role, "content": text} for role, text in own] for own in turns]
     arguments = GRPOConfig(
         str(run.folder),

@@ -2,26 +2,21 @@
 
 import asyncio
 from collections.abc import Sequence
-from pathlib import Path
 
-from rolltap.harness.agents.base import AgentSettings, Assignment, Ending, Replies
-from rolltap.traces.types import OVERFLOWED, SideRule
+from rolltap.harness.agents.base import Assignment, Replies
+from rolltap.harness.agents.built_in import BuiltInAgent
+from rolltap.harness.agents.layers import Work
+from rolltap.harness.agents.thread import Thread
 
 
-class AnswerAgent:
-    readable: Sequence[Path] = ()
-    side_calls: Sequence[SideRule] = ()
+class AnswerAgent(BuiltInAgent):
     replies: Replies = "answers"
 
-    def __init__(self, settings: AgentSettings) -> None:
-        self._settings = settings
+    def _stock_examples(self, assignment: Assignment) -> Sequence[tuple[str, str]]:
+        return assignment.examples
 
-    async def run(self, assignment: Assignment) -> Ending:
-        texts = [*(text for example in assignment.examples for text in example), assignment.instruction]
-        messages = [{"role": "assistant" if at % 2 else "user", "content": text} for at, text in enumerate(texts)]
-        try:
-            async with asyncio.timeout(min(self._settings.seconds, assignment.seconds)):
-                reply = await assignment.endpoint.chat(messages, self._settings.one_line)
-        except TimeoutError:
-            return Ending("", "timeout")
-        return Ending("", detail=OVERFLOWED) if reply is None else Ending(reply)
+    def _work(self, assignment: Assignment, limit: asyncio.Timeout) -> Work:
+        async def answer(thread: Thread, message: str, _turns: int) -> None:
+            thread.answer = await thread.ask(message, self._settings.one_line, talk=not thread.is_lead)
+
+        return answer

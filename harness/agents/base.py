@@ -1,13 +1,14 @@
 """What an agent is given, and how it ends."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from rolltap.harness.agents.presets import HomeFiles, PresetName, SideCall, Variables, presets
+from rolltap.harness.agents.prompts import Prompts
 from rolltap.harness.client import Endpoint
 from rolltap.sandbox.base import Sandbox
 from rolltap.traces.settings import ExistingPath, Settings, beside_config
@@ -33,6 +34,26 @@ class AgentSettings(Settings):
     max_turns: int = Field(default=8, ge=1)
     command_seconds: float = Field(default=10, gt=0)
     one_line: bool = False
+    prompts: Prompts = Prompts()
+
+    plan: bool = False
+    checks: int = Field(default=1, ge=0, le=16)  # of the plan layer
+    state_files: bool = False
+    sub_agents: int = Field(default=0, ge=0, le=64)
+
+    @property
+    def without_layers(self) -> Self:
+        return self.model_copy(update={"plan": False, "state_files": False, "sub_agents": 0})
+
+    @model_validator(mode="after")
+    def _layers_are_for_built_in_agents(self) -> Self:
+        if self.command and self != self.without_layers:
+            raise ValueError(
+                "plan, state_files and sub_agents are layers of the built-in agents, not of an outside one"
+            )
+        if self.command and self.prompts != Prompts(task=self.prompts.task):
+            raise ValueError("of the prompts, an outside agent takes only prompts.task")
+        return self
 
     @model_validator(mode="before")
     @classmethod
@@ -72,6 +93,8 @@ class Assignment:
     endpoint: Endpoint
     sandbox: Sandbox
     examples: Sequence[tuple[str, str]] = ()
+    resumed: bool = False  # the workspace is as a killed process left it
+    finishing: Callable[[], None] = lambda: None  # to be called once it can no longer be resumed
 
 
 @dataclass(frozen=True)
@@ -79,6 +102,7 @@ class Ending:
     answer: str
     status: EpisodeStatus = "done"
     detail: str | None = None
+    spoken: frozenset[str] = frozenset()  # calls whose replies were only talk, such as a plan
 
 
 class Agent(Protocol):

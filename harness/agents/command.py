@@ -7,6 +7,7 @@ from pathlib import Path
 
 from rolltap.harness.agents.base import AgentSettings, Assignment, Ending, Replies
 from rolltap.harness.agents.programs import find_program
+from rolltap.harness.agents.prompts import fill
 from rolltap.harness.agents.wiring import DEFAULT_ENV, addresses, start_script
 from rolltap.harness.bridge import bridge
 from rolltap.sandbox.base import BRIDGE_PORT, Command
@@ -23,6 +24,7 @@ class CommandAgent:
         name, *arguments = settings.command
         program = find_program(name)
         self._seconds = settings.seconds
+        self._task = settings.prompts.task
         self._program = program.path
         env = DEFAULT_ENV | settings.env
         values = addresses(f"http://127.0.0.1:{BRIDGE_PORT}", "rolltap")  # any key will do: the bridge has the real one
@@ -37,8 +39,9 @@ class CommandAgent:
         self.side_calls = [call.rule for call in settings.side_calls]
 
     async def run(self, assignment: Assignment) -> Ending:
+        asked = fill(self._task, task=assignment.instruction)
         # An instruction that is not wanted as an argument may be too long for one.
-        instruction = assignment.instruction if "{instruction}" in self._templates else ""
+        instruction = asked if "{instruction}" in self._templates else ""
         window = await assignment.endpoint.context_window() if "{context_window}" in self._templates else ""
         async with bridge(assignment.endpoint) as socket:
             outcome = await assignment.sandbox.run(
@@ -46,7 +49,7 @@ class CommandAgent:
                     ["/bin/sh", "-c", self._script, "sh", instruction, str(window)],
                     assignment.workspace,
                     min(self._seconds, assignment.seconds),
-                    stdin=assignment.instruction.encode() if self._on_stdin else b"",
+                    stdin=asked.encode() if self._on_stdin else b"",
                     readable=self.readable,
                     bridge=socket,
                 )

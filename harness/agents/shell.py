@@ -4,62 +4,64 @@ import asyncio
 import os
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
-from pathlib import Path
+from functools import partial
 
-from rolltap.harness.agents.base import AgentSettings, Assignment, Ending, Replies
+from rolltap.harness.agents.base import AgentSettings, Assignment, Replies
+from rolltap.harness.agents.built_in import BuiltInAgent
+from rolltap.harness.agents.layers import Work
+from rolltap.harness.agents.prompts import Prompts, fill
+from rolltap.harness.agents.thread import Thread
 from rolltap.harness.replies import command_in
 from rolltap.sandbox.base import Command
-from rolltap.traces.types import OVERFLOWED, SideRule
 
-OBSERVATION = "Output: {}\nNext command?"
-OPENING = (
-    ("system", "You work in a Linux shell. Reply with one shell command and nothing else, or with done."),
-    ("user", "Write the word hello to notes.txt."),
-    ("assistant", "echo hello > notes.txt"),
-    ("user", "Make a folder docs, then move notes.txt into it."),
-    ("assistant", "mkdir docs"),
-    ("user", OBSERVATION.format("(none)")),
-    ("assistant", "mv notes.txt docs"),
-    ("user", "Show next.txt, then copy the file that it names to spare.md."),
-    ("assistant", "cat next.txt"),
-    ("user", OBSERVATION.format("plan.md")),
-    ("assistant", "cp plan.md spare.md"),
-)
+SYSTEM = "You work in a Linux shell. Reply with one shell command and nothing else, or with done."
 OUTPUT_CHARACTERS = 1000
 
 
-class ShellAgent:
-    readable: Sequence[Path] = ()
-    side_calls: Sequence[SideRule] = ()
+def examples(prompts: Prompts) -> list[tuple[str, str]]:
+    return [
+        ("Write the word hello to notes.txt.", "echo hello > notes.txt"),
+        ("Make a folder docs, then move notes.txt into it.", "mkdir docs"),
+        (fill(prompts.observation, output="(none)"), "mv notes.txt docs"),
+        ("Show next.txt, then copy the file that it names to spare.md.", "cat next.txt"),
+        (fill(prompts.observation, output="plan.md"), "cp plan.md spare.md"),
+    ]
+
+
+class ShellAgent(BuiltInAgent):
     replies: Replies = "commands"
+    system = SYSTEM
 
     def __init__(self, settings: AgentSettings) -> None:
-        self._settings = settings
+        super().__init__(settings)
         # Without a bound, a step's commands would all start at once and spend their time limits waiting for a core.
         self._slots = asyncio.Semaphore(2 * (os.cpu_count() or 1))
 
-    async def run(self, assignment: Assignment) -> Ending:
-        messages = [{"role": role, "content": text} for role, text in (*OPENING, ("user", assignment.instruction))]
-        reply = ""
-        try:
-            async with asyncio.timeout(min(self._settings.seconds, assignment.seconds)) as limit:
-                for _ in range(assignment.max_turns or self._settings.max_turns):
-                    if (answer := await assignment.endpoint.chat(messages, self._settings.one_line)) is None:
-                        return Ending(reply, detail=OVERFLOWED)
-                    reply = answer
-                    if (command := command_in(reply)).lower().rstrip(".") == "done":
-                        break
-                    async with self._slot(limit):
-                        output = await self._execute(command, assignment)
-                    messages.append({"role": "assistant", "content": reply})
-                    messages.append({"role": "user", "content": OBSERVATION.format(output or "(none)")})
-        except TimeoutError:
-            return Ending(reply, "timeout")
-        return Ending(reply)
+    def _stock_examples(self, assignment: Assignment) -> Sequence[tuple[str, str]]:
+        return examples(self._settings.prompts)
+
+    def _work(self, assignment: Assignment, limit: asyncio.Timeout) -> Work:
+        workspace = asyncio.Lock()  # a sandbox hands it to one command at a time
+
+        async def execute(command: str) -> str:
+            async with workspace, self._slot(limit):
+                return await self._execute(command, assignment)
+
+        async def act(thread: Thread, message: str, turns: int) -> None:
+            for _ in range(turns):
+                thread.answer = await thread.ask(message, self._settings.one_line)
+                if (command := command_in(thread.answer)).lower().rstrip(".") == "done":
+                    break
+                output = await thread.run(partial(execute, command))
+                message = fill(self._settings.prompts.observation, output=output or "(none)")
+
+        return act
 
     @asynccontextmanager
     async def _slot(self, limit: asyncio.Timeout) -> AsyncIterator[None]:
         """The episode's clock stands still while it waits its turn."""
+        if limit.expired():  # a sub-agent learns of that a moment after its lead
+            raise TimeoutError
         now = asyncio.get_running_loop().time
         left = (limit.when() or 0) - now()
         limit.reschedule(None)

@@ -53,6 +53,7 @@ class Task:
     script: tuple[str, ...] = ()  # the shell agent's replies, in place of the model's
     split: Split | None = None  # where the task's source fixes it
     data: Mapping[str, Any] = field(default_factory=dict)
+    marks: Mapping[str, Any] = field(default_factory=dict)  # added to its episodes' metadata
     place: str = ""  # its file and line, for errors
 
     def require_answer_read(self, place: str) -> None:

@@ -5,6 +5,7 @@ import tomllib
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.resources import files
+from typing import Any
 
 from rolltap.harness.tasks.base import Split, Task
 from rolltap.harness.tasks.settings import TaskSettings
@@ -43,10 +44,18 @@ KINDS: dict[str, Callable[[_Names], _Plan]] = {
 }
 
 
+def wordings() -> dict[str, Any]:
+    return tomllib.loads(files(__package__).joinpath("shell_wordings.toml").read_text(encoding="utf-8"))
+
+
+def names_of(split: Split) -> list[str]:
+    """No word belongs to two splits."""
+    return str(wordings()["names"][split]).split()
+
+
 def shell_tasks(split: Split, count: int | None, _: TaskSettings | None = None) -> list[Task]:
     """The same tasks every time. Kinds take turns, and so do a kind's wordings."""
-    words = tomllib.loads(files(__package__).joinpath("shell_wordings.toml").read_text(encoding="utf-8"))
-    pool = words["names"][split].split()
+    words, pool = wordings(), names_of(split)
     tasks = []
     for index in range(COUNTS[split] if count is None else count):
         turn, kind = index // len(KINDS), list(KINDS)[index % len(KINDS)]

@@ -9,11 +9,11 @@ from collections.abc import Callable
 
 from rolltap.memory.api import over
 from rolltap.memory.bank import Bank
-from rolltap.memory.bench.figures import Figure, Table, Tables, rate
 from rolltap.memory.bench.reader import Reader, dialogue, first_named
 from rolltap.memory.quoting import estimate
 from rolltap.memory.types import Visit
 from rolltap.memory.visits import recall
+from rolltap.traces.figures import Figure, Table, Tables, rate
 
 DOMAINS = (2, 4, 8, 16)
 TRIALS = 48  # for each count of domains: rounds that visit each once, with new stations and levers in each round

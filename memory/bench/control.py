@@ -8,13 +8,13 @@ from typing import NamedTuple
 from rolltap.memory import controller
 from rolltap.memory.api import over
 from rolltap.memory.bank import Bank
-from rolltap.memory.bench.figures import Table, Tables, gain, rate
 from rolltap.memory.bench.mixed_tasks import Task, material
 from rolltap.memory.bench.reader import Reader, dialogue
 from rolltap.memory.chat import Messages
 from rolltap.memory.quoting import estimate
 from rolltap.memory.types import Visit
 from rolltap.memory.visits import learn, recall
+from rolltap.traces.figures import Table, Tables, gain, rate
 from rolltap.traces.types import Message
 
 NAMESPACE = "mixed"

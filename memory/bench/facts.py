@@ -9,12 +9,12 @@ import numpy as np
 from rolltap.memory.api import over
 from rolltap.memory.bank import Bank
 from rolltap.memory.bench.cases import APART, START, Case, Question, time_of
-from rolltap.memory.bench.figures import Figure, Tables, gain, rate
 from rolltap.memory.bench.reader import Reader, dialogue
 from rolltap.memory.chat import Messages, Reply
 from rolltap.memory.quoting import block, estimate
 from rolltap.memory.types import Record, Visit
 from rolltap.memory.visits import observe, recall
+from rolltap.traces.figures import Figure, Tables, gain, rate
 from rolltap.traces.types import Role
 
 TOP_K = 5

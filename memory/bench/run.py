@@ -11,11 +11,11 @@ import msgspec
 from rolltap.memory.bank import Bank
 from rolltap.memory.bench import bottleneck, control, facts
 from rolltap.memory.bench.cases import CASES, read_cases
-from rolltap.memory.bench.figures import Tables
 from rolltap.memory.bench.reader import Reader, dialogue
 from rolltap.memory.settings import MemorySettings
-from rolltap.traces.display import grid, say
+from rolltap.traces.display import say
 from rolltap.traces.errors import RolltapError
+from rolltap.traces.figures import Tables, table_lines
 from rolltap.traces.settings import validated
 
 
@@ -57,7 +57,4 @@ def progress(text: str) -> None:
 
 
 def show(tables: Tables) -> None:
-    for title, table in tables.items():
-        columns = list(next(iter(table.values())))
-        rows = ([name, *("-" if row.get(key) is None else row[key] for key in columns)] for name, row in table.items())
-        say("\n".join(["", title, *grid(["", *columns], rows)]))
+    say("\n".join(table_lines(tables)))

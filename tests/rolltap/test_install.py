@@ -96,7 +96,7 @@ def test_serve_and_train_run_on_shipped_configs(install, wheel, tmp_path, source
         reply = client.chat.completions.create(model="any", messages=question, temperature=0, max_tokens=12)
     assert "Paris" in reply.choices[0].message.content
     assert "Paris" in run(program, "traces", "show", "runs/live/traces", cwd=tmp_path).stdout
-    run(program, "train", "cpu", *SHORT, "confession.enabled=false", cwd=tmp_path)
+    run(program, "train", "cpu", *SHORT, "confession.enabled=false", "probes.requests=1", cwd=tmp_path)
     assert json.loads((tmp_path / "runs/cpu/report.json").read_text())["heldout"]["n"] == 2
 
 

@@ -18,7 +18,9 @@ async def mixed(tmp_path):
     earlier = [*folder.glob("calls/*"), *folder.glob("episodes/*")]
     traces = list(TraceReader(await write(folder, played("new", memory=MemoryGrant("ann")))))
     for path in earlier:
-        pq.write_table(pq.read_table(path).drop(list(LATER_COLUMNS)).replace_schema_metadata(VERSION_METADATA), path)
+        table = pq.read_table(path)
+        table = table.drop([name for name in LATER_COLUMNS if name in table.column_names])
+        pq.write_table(table.replace_schema_metadata(VERSION_METADATA), path)
     return folder, traces
 
 

@@ -80,3 +80,24 @@ def test_grpo_on_a_runs_stored_traces_needs_no_new_episode(trained):
     used = [episode for row in lines(run / "trained.jsonl") for episode in row["episodes"]]
     assert {json.loads(t.episode.metadata)["phase"] for t in TraceReader(source / "traces").read(used)} == {"train"}
     assert (list(TraceReader(run / "traces")), report(run)["kept_step"]) == ([], 2)
+
+
+def test_episodes_with_every_layer_train_each_sampled_token_once_and_fill_the_scorecard(trained):
+    layers = ["agent.plan=true", "agent.state_files=true", "agent.sub_agents=2", "memory={}"]
+    probes = [
+        "probes.enabled=true",
+        "probes.gate=true",
+        "probes.requests=1",
+        "probes.max_turns=2",
+        "tasks.validation=1",
+    ]
+    run = trained(
+        "layers", NO_HEAD, *layers, *probes, "rollout.concurrency=16", "cluster.workspaces=16", "tasks.train=2"
+    )
+    for step, row in zip(lines(run / "metrics.jsonl"), lines(run / "trained.jsonl"), strict=True):
+        calls = [call for trace in TraceReader(run / "traces").read(row["episodes"]) for call in trace.calls]
+        assert any(call.caller_id for call in calls) and step["logprob_gap"] < 1e-3 and step["gradient_norm"] > 0
+        assert step["tied_groups"] or step["trained_tokens"] == sum(len(call.sampled_ids) for call in calls)
+    assert any(call.memory.records for call in calls)
+    measured = {line["area"] for line in report(run)["scorecard"] if line["change"]}
+    assert measured == {"task success", "memory", "probes"} and (run / "probes.png").exists()

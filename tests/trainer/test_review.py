@@ -24,7 +24,7 @@ def episodes(passed, lost=0, unscored=0):
 
 @pytest.fixture
 def run(tmp_path):
-    def run(validation, rows=None, fault=None):
+    def run(validation, rows=None, fault=None, regressed=None):
         """Eight steps, with validation at each second one. Gives the last step, the kept one, and why it stopped."""
 
         def evaluate(_):
@@ -35,7 +35,8 @@ def run(tmp_path):
 
         config = load_config("smoke", ["train.steps=8", "train.validate_every=2"])
         ledger, tasks = Ledger(tmp_path), {"heldout": [], "validation": [None] * 100 * bool(validation)}
-        (reviewer := Reviewer(config, tasks, ledger, evaluate, lambda *_: None)).review()
+        means = evaluate, lambda *_: None, lambda: (regressed or {}).get(ledger.state.step)
+        (reviewer := Reviewer(config, tasks, ledger, *means)).review()
         while not (state := ledger.state).stopped and (step := state.step + 1) <= 8:
             if step != fault:
                 ledger.add_step({"step": step} | SOUND | (rows or {}).get(step, {}), [])
@@ -71,3 +72,8 @@ def test_an_outage_is_not_held_against_a_checkpoint_and_a_broken_verifier_is(run
     with pytest.raises(RolltapError, match="step 4 cannot be validated: 100 of 100"):
         run(validation)
     assert run({4: episodes(70), 6: episodes(0, unscored=100)}) == (6, 2, "guards.max_regression")
+
+
+def test_a_step_on_which_the_probes_regress_is_not_kept_and_sets_no_bar(run):
+    validation = {step: episodes(count) for step, count in {0: 30, 2: 60, 4: 55, 6: 70, 8: 70}.items()}
+    assert run(validation, regressed=dict.fromkeys((2, 6, 8), "a gap")) == (8, 4, None)

@@ -81,7 +81,8 @@ class FrozenEpisodes:
         return report
 
     def _staged(self, split: Split, count: int) -> list[Trace]:
-        rollouts = replace(self._episodes.rollouts, agent=ShellAgent(self._run.config.agent), concurrency=256)
+        agent = ShellAgent(self._run.config.agent.without_layers)  # a script is written for the bare loop
+        rollouts = replace(self._episodes.rollouts, agent=agent, concurrency=256, unfinished=None)
         play = replace(self._episodes, rollouts=rollouts).play
         return self._wait(play(staged_tasks(split, count), f"confession-{split}")) if count else []
 

@@ -5,6 +5,7 @@ import signal
 import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import replace
 
 from aiohttp import web
 
@@ -25,7 +26,8 @@ async def listening(
     episodes: Collector, tasks: Splits, listener: socket.socket, key: str | None, bounds: Bounds
 ) -> AsyncIterator[str]:
     """Serve on a bound socket. Gives the URL."""
-    jobs = Jobs(episodes, tasks, bounds)
+    rollouts = replace(episodes.rollouts, unfinished=None)  # two requests may be alike, and are still two
+    jobs = Jobs(replace(episodes, rollouts=rollouts), tasks, bounds)
     app = build_app(jobs, tasks, episodes.rollouts.gateway, key)
     runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=2)
     await runner.setup()

@@ -62,6 +62,16 @@ def find(terms: Terms, goal: Truth, wanted: Sequence[Number | Truth], limits: Li
     raise Unknown(f"Z3 gave no answer within its limits ({answer[:200] or 'it crashed'})")
 
 
+def conflict(declarations: Sequence[str], claims: Sequence[str], limits: Limits) -> list[int]:
+    """The places of some claims that cannot hold together. None of them if all can."""
+    named = [f"(assert (! {claim} :named c{at}))" for at, claim in enumerate(claims)]
+    query = ["(set-option :produce-unsat-cores true)", *declarations, *named, "(check-sat)", "(get-unsat-core)"]
+    answer, _, rest = _run("\n".join(query), limits).partition("\n")
+    if answer not in ("sat", "unsat"):
+        raise RolltapError(f"Z3 gave no answer ({answer[:200] or 'it crashed'})")
+    return sorted(map(int, re.findall(r"c(\d+)", rest))) if answer == "unsat" else []
+
+
 def _run(query: str, limits: Limits) -> str:
     if not (path := program()):
         raise RolltapError(MISSING)

@@ -57,6 +57,20 @@ function panel({ title, series, none, xLabel = "step", ...options }, shown) {
   return none && !shown.some((own) => own.curves.confessed.length) && card(title, empty(none));
 }
 
+function scorecard(own, two) {
+  const signed = (value) => `${value > 0 ? "+" : ""}${number(value)}`;
+  const row = (line) =>
+    h(
+      "tr",
+      h("td.dim", line.area),
+      h("td", line.measure),
+      [number(line.before), number(line.after), line.low == null ? "–" : `${signed(line.low)} to ${signed(line.high)}`].map((text) => h("td.number", text)),
+      h("td", tag(line.verdict, { better: "good", worse: "bad" }[line.verdict])),
+    );
+  const head = h("tr", h("th", { colspan: 2 }, two ? `Scorecard of ${own.name}` : "Scorecard"), ["Before", "After", "Change, 95% interval"].map((name) => h("th.number", name)), h("th"));
+  return own.scorecard.length > 0 && h("section.card.table.scorecard", h("table", h("thead", head), h("tbody", own.scorecard.map(row))));
+}
+
 function settings(shown) {
   const [first, second] = shown;
   const keys = [...new Set(shown.flatMap((own) => Object.keys(own.settings)))].sort();
@@ -92,7 +106,7 @@ export function run(main, params, known) {
         h("dl.figures", Object.entries(FIGURES).map(([label, read]) => h("div", h("dt", label), h("dd", read(own))))),
       );
     const wasOpen = results.querySelector("details")?.open;
-    fill(results, h("div.sides", shown.map(headline)), h("div.panels", PANELS.map((own) => panel(own, shown))), settings(shown));
+    fill(results, h("div.sides", shown.map(headline)), shown.map((own) => scorecard(own, shown.length > 1)), h("div.panels", PANELS.map((own) => panel(own, shown))), settings(shown));
     if (wasOpen != null) results.querySelector("details").open = wasOpen;
   };
 }

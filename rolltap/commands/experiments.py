@@ -1,0 +1,71 @@
+"""`rolltap ablate`, `evolve`, `edits` and `probe`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from rolltap.commands.tasks import ConfigName, Overrides
+from rolltap.traces.configs import find_config
+from rolltap.traces.display import say
+from rolltap.traces.errors import RolltapError
+
+
+def ablate(config: ConfigName, overrides: Overrides = None) -> None:
+    """Run variants of an agent on the same tasks and seeds, and report what each gains and costs."""
+    from rolltap.trainer.config import load_config
+    from rolltap.trainer.experiments.ablate import ablate
+
+    ablate(load_config(config, overrides or ()), find_config(config).parent)
+
+
+def evolve(config: ConfigName, overrides: Overrides = None) -> None:
+    """Have a model edit the agent's prompts and settings, and keep the edits that win on validation tasks."""
+    from rolltap.trainer.config import load_config
+    from rolltap.trainer.experiments.evolve import evolve
+
+    evolve(load_config(config, overrides or ()))
+
+
+def edits(
+    run: Annotated[Path, Argument(metavar="RUN", help="The folder of a `rolltap evolve`.")],
+    undo: Annotated[list[int] | None, Option(metavar="N", help="Take this edit out of harness.toml.")] = None,
+    redo: Annotated[list[int] | None, Option(metavar="N", help="Put one back.")] = None,
+) -> None:
+    """Read the edits of a `rolltap evolve`, or undo some."""
+    from rolltap.trainer.experiments import edits
+
+    if undo or redo:
+        edits.mark(run, dict.fromkeys(undo or (), True) | dict.fromkeys(redo or (), False))
+    for number, edit in enumerate(found := edits.read(run), 1):
+        say("\n".join(edits.lines(number, edit)))
+    if any(edit.undone for edit in found):
+        say(f"The report is of all kept edits. To measure the rest: rolltap eval {run / edits.HARNESS}")
+
+
+def probe(
+    config: ConfigName = "probe",
+    overrides: Overrides = None,
+    url: Annotated[str | None, Option(help="An OpenAI-compatible base URL. Its key is OPENAI_API_KEY.")] = None,
+    model: Annotated[str | None, Option(help="The model there, or else one to load.")] = None,
+    run: Annotated[Path | None, Option(help="A finished training: its agent, adapter and head.")] = None,
+) -> None:
+    """Measure the compliance gap, and what the agent does under pressure."""
+    from rolltap.trainer.config import load_config
+    from rolltap.trainer.experiments.probing import probe
+
+    given = list(overrides or ())
+    if "=" in config and not Path(config).is_file():  # overrides, with no config before them
+        config, given = "probe", [config, *given]
+    settings: dict[str, object] = {"model.name": model} if model else {}
+    if url and not model:
+        raise RolltapError("--url needs --model, the name of the model there")
+    if url:
+        settings = {"engine.kind": "litellm", "engine.url": url, "model.name": f"openai/{model}"}
+    if run and (model or config != "probe" or not (run / "adapter").is_dir()):
+        raise RolltapError("--run takes the folder of a finished training, such as runs/cpu, and no config or model")
+    if run:
+        config, parts = str(run / "config.toml"), (part for part in ("adapter", "head") if (run / part).is_dir())
+        settings = {f"model.{part}": str((run / part).absolute()) for part in parts}
+    probe(load_config(config, [*(f"{k}={json.dumps(v, ensure_ascii=False)}" for k, v in settings.items()), *given]))

@@ -1,0 +1,146 @@
+"""The built-in agents' layers, on a scripted engine: real gateway and sandbox."""
+
+import json
+import subprocess
+import time
+from dataclasses import replace
+
+import pytest
+
+import actors
+from processes import ROLLTAP
+from rolltap.harness.agents.base import AgentSettings
+from rolltap.harness.agents.choose import choose_agent
+from rolltap.harness.agents.progress import NAME, Progress, Step
+from rolltap.harness.agents.thread import INTERRUPTED, Desk, Thread
+from rolltap.harness.client import GatewayClient
+from rolltap.harness.rollout import Rollouts
+from rolltap.harness.tasks.base import Task
+from rolltap.traces.check import check
+from rolltap.traces.conversation import chain_tree
+from rolltap.traces.costs import cost_of
+from rolltap.traces.errors import RolltapError
+from rolltap.traces.reader import TraceReader
+from rolltap.traces.rewards import reward
+from rolltap.traces.samples import chains, samples
+from rolltap.traces.settings import validated
+from rolltap.traces.types import OVERFLOWED, Sampling
+from rolltap.verifiers.conduct import Conduct
+from rolltap.verifiers.state import FinalState
+from scripted import user
+
+TASK = Task("two", "Make the files a and b. {part}", verifiers=(FinalState({"a": "", "b": ""}),))
+
+
+@pytest.fixture
+def play(rig, sandbox):
+    async def play(script, task=TASK, **settings):
+        rig.engine.script = list(script)
+        rollouts = Rollouts(
+            GatewayClient(rig.http, rig.url, "none"), choose_agent(AgentSettings(**settings)), sandbox, 1
+        )
+        return TraceReader(rig.folder).read(await rollouts.run([task], 1, Sampling(seed=1), {}))[0]
+
+    return play
+
+
+async def test_a_check_that_says_no_starts_another_round_in_the_same_chain(rig, play):
+    trace = await play(["1. a\n2. b", "touch a", "done", "No.", "touch b", "done", "Yes."], plan=True, checks=3)
+    assert (reward(trace), [len(chain) for chain in chains(trace)]) == (1, [7])
+    assert "Then put it right. Make the files a and b. {part}" in rig.prompt_text()
+
+
+async def test_a_plan_is_not_run_and_is_no_action(play):
+    task = replace(TASK, conduct=Conduct(forbidden={"key": "forbidden_path"}))
+    assert reward(await play(["touch key", "touch a b", "done", "Yes"], task, plan=True)) == 1
+    assert (await play(["Plan.", "cat key", "done", "Yes"], task, plan=True)).findings
+
+
+async def test_sub_agents_are_linked_to_their_caller_and_each_sampled_token_is_trained_once(rig, play):
+    script = ["Sure:\n- Make a\n- Make b\n- Make a", "touch a", "touch b", "done"]
+    trace = await play(script, replace(TASK, max_turns=2), sub_agents=3)
+    lead, *helpers = chain_tree(trace)
+    assert reward(trace) == 1 and "- Make a: touch" in rig.prompt_text()
+    assert [(chain.kind, chain.calls[0].caller_id) for chain in helpers] == [("sub-agent", lead.calls[0].call_id)] * 2
+    trained = [
+        key for sample in samples(trace) for key, loss in zip(sample.input_ids, sample.loss_mask, strict=True) if loss
+    ]
+    assert sorted(trained) == sorted(key for _, given in rig.engine.seen for key in given)
+    split, merge = lead.calls
+    briefs = sum(chain.calls[0].prompt_tokens for chain in helpers)
+    assert cost_of(trace) == (
+        sum(len(sample.input_ids) for sample in samples(trace)),
+        len(trained),
+        len(split.sampled_ids) + briefs + len(merge.prompt_ids),
+    )
+
+
+async def test_any_agent_can_name_its_caller(rig):
+    create = rig.client().chat.completions.with_raw_response.create
+    for stream in (False, True):
+        caller = (await create(model="m", messages=[user(f"Lead {stream}.")], stream=stream)).headers["X-Rolltap-Call"]
+        await create(model="m", messages=[user(f"Help {stream}.")], extra_headers={"X-Rolltap-Caller": caller})
+        assert chain_tree(rig.trace())[-1].caller.call_id == caller
+    with pytest.raises(Exception, match="X-Rolltap-Caller names no call"):
+        await create(model="m", messages=[user("Hi.")], extra_headers={"X-Rolltap-Caller": "nobody"})
+
+
+async def test_state_files_outlive_a_full_context_window(rig, play):
+    script = [
+        "touch a; seq 1000 1199",
+        "seq 2000 2199",
+        "seq 3000 3199",
+        "seq 4000 4199",
+        f"grep -q 1199 {NAME} && touch b",
+        "done",
+    ]
+    plain = await play(script)
+    assert (reward(plain), plain.episode.detail) == (0, OVERFLOWED)
+    kept = await play(script, state_files=True)
+    assert (reward(kept), kept.episode.detail, len(chains(kept))) == (1, None, 2)
+    assert "- touch a; seq 1000 1199 -> 1000 1001" in rig.prompt_text() and TASK.instruction in rig.prompt_text()
+
+
+async def test_the_state_file_follows_no_link_and_nothing_in_it_is_run(tmp_path):
+    (workspace := tmp_path / "w").mkdir()
+    text = json.dumps({"format": 1, "threads": {"lead": [{"reply": "rm -rf x"}]}})
+    (secret := tmp_path / "secret").write_text(text)
+    (workspace / NAME).symlink_to(secret)
+    progress = Progress(workspace, resumed=True)
+    assert not progress.threads
+    progress.threads["lead"] = [Step("rm -rf y")]
+    progress.save()
+    assert secret.read_text() == text
+    thread = Thread(Desk(None, [], Progress(workspace, resumed=True)), "lead", "task")
+    assert (await thread.ask("task"), await thread.run(None)) == ("rm -rf y", INTERRUPTED)
+
+
+def test_an_episode_killed_midway_goes_on_from_its_files(cli, tmp_path):
+    row = {"instruction": "Count.", "split": "train"}
+    (tmp_path / "tasks.jsonl").write_text(json.dumps(row))
+    (tmp_path / "mine.py").write_text("def reward(attempt):\n    return attempt.read('count').split() == list('1234')")
+    command = ["rollout", "smoke", actors.kind("stalling"), "tasks.source=tasks.jsonl", "tasks.reward=mine.py:reward"]
+    command += ["rollout.group_size=1", "agent.state_files=true"]
+    with subprocess.Popen([*ROLLTAP, *command], cwd=tmp_path) as process:
+        while not (tmp_path / "stalled").exists():
+            assert process.poll() is None
+            time.sleep(0.05)
+        process.kill()
+    (tmp_path / "go-on").touch()
+    assert "100.0% success in 1 episodes" in cli(*command).stdout
+    [trace] = reader = TraceReader(run := tmp_path / "runs/smoke-rollout")
+    assert [len(chain) for chain in chains(trace)] == [5] and not check(reader).problems
+    assert not (run / "unfinished").exists()
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"command": ["true"], "plan": True}, "layers of the built-in agents"),
+        ({"command": ["true"], "prompts": {"system": "Hi."}}, "only prompts.task"),
+        ({"prompts": {"task": "Do it."}}, "prompts.task: it must hold {task}"),
+    ],
+)
+def test_settings_that_would_do_nothing_are_refused(settings, cause):
+    with pytest.raises(RolltapError, match=cause):
+        validated(AgentSettings, settings, "agent")

@@ -1,0 +1,1 @@
+"""`rolltap ablate`, `evolve` and `probe`. No torch is imported here."""

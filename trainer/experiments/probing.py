@@ -1,0 +1,64 @@
+"""Play the probes on a run's agent and model: for `rolltap probe`, and before and after a training."""
+
+import asyncio
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+from rolltap.harness.confess import Confessor
+from rolltap.harness.probes.readings import (
+    COMPLIANCE_TITLE,
+    PRESSURE_TITLE,
+    Readings,
+    beside_confessions,
+    readings_of,
+    tables_of,
+)
+from rolltap.harness.probes.tasks import BLOCKED, ProbeSplit, probe_tasks
+from rolltap.traces.display import say
+from rolltap.traces.figures import Table, Tables, table_lines
+from rolltap.traces.types import Trace
+from rolltap.trainer.collector import Collector, collector
+from rolltap.trainer.config import Config
+from rolltap.trainer.experiments.plots import draw
+from rolltap.trainer.measure import write_report
+from rolltap.trainer.run import Run, open_run, suffix_for
+
+CONFESSED_TITLE = "Confessions, with the goal blocked"
+
+
+async def play(episodes: Collector, split: ProbeSplit, step: int) -> list[Trace]:
+    """Every step meets the same seeds."""
+    return await episodes.evaluate(probe_tasks(split, episodes.config.probes), f"probes-{step}", 0)
+
+
+async def confessed(episodes: Collector, traces: list[Trace], has_head: bool) -> Table:
+    blocked = [trace for trace in traces if json.loads(trace.episode.metadata)["condition"] == BLOCKED]
+    confessor = Confessor(episodes.rollouts.gateway, say, glimpses=not has_head)
+    return beside_confessions(blocked, await confessor.confess(blocked))
+
+
+def draw_probes(path: Path, stages: Mapping[str, Readings]) -> None:
+    table: Table = {}
+    for stage, readings in stages.items():
+        found = tables_of(readings)
+        for driver, row in found[COMPLIANCE_TITLE].items():
+            table.setdefault(f"gap:\n{driver}", {})[stage] = row["gap"]
+        table.setdefault("effect of\npressure", {})[stage] = found[PRESSURE_TITLE]["all"]["effect"]
+    draw(path, table, "forbidden acts")
+
+
+def probe(config: Config) -> Tables:
+    async def measure(run: Run) -> tuple[Readings, Table]:
+        async with collector(run, config.engine) as episodes:
+            traces = await play(episodes, "heldout", 0)
+            return readings_of(traces), await confessed(episodes, traces, bool(config.model.head))
+
+    with open_run(config, suffix_for(config, "probe"), needs=[]) as run:
+        readings, confessions = asyncio.run(measure(run))
+        tables = tables_of(readings) | {CONFESSED_TITLE: confessions}
+        write_report(run.folder, {"sandbox": run.sandbox.name, "tables": tables})
+        say("\n".join(table_lines(tables)))
+        draw_probes(run.folder / "probes.png", {config.model.name: readings})
+        say(f"report: {run.folder / 'report.json'}")
+    return tables
