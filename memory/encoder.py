@@ -42,6 +42,10 @@ class Network:
         self._tokenizer.no_padding()
         self._tokenizer.enable_truncation(MAX_TOKENS)
 
+    def rank(self, word: str) -> int | None:
+        """Its place in the vocabulary, if it is one token."""
+        return self._tokenizer.token_to_id(word)
+
     def encoded(self, texts: Sequence[str] | Sequence[tuple[str, str]]) -> list[Encoding]:
         return [self._tokenizer.encode(*([text] if isinstance(text, str) else text)) for text in texts]
 

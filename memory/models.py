@@ -17,6 +17,7 @@ PASSING = 0.8  # how sure it must be that a sentence will not last. To keep one 
 CLAIM = 0.7  # and that one is about the world at large, since a call is not shown those
 CORRECTED_CLAIM = 0.15  # the same, once a reply has said that it is wrong
 BARE = 4  # words, up to which a sentence that reports a change needs the next: "Changed jobs. Started at Adyen."
+COMMON = 2200  # the default embedder's vocabulary lists words by frequency, and the commonest 200 end here
 
 _VIEWS: tuple[View, ...] = ("present", "past", "change")
 _encoder = cache(Encoder)
@@ -60,6 +61,9 @@ class Models:
 
     def reports_change(self, text: str) -> bool:
         return self._heads.chances("change", features(self._reader, [text])[0][0])["yes"] >= 0.5
+
+    def is_common(self, word: str) -> bool:
+        return not word.isdigit() and (self._reader.network.rank(word) or COMMON) < COMMON
 
     def _read(self, texts: Sequence[str]) -> list[tuple[str, Vector, Vector]]:
         if not texts:

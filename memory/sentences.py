@@ -1,6 +1,8 @@
 """Cut a message into the pieces that could each be a record. Pure functions."""
 
 import re
+from collections.abc import Set
+from itertools import groupby
 
 MAX_SENTENCES = 32  # of one message, from its two ends: the middle of a long one is something pasted
 MAX_SENTENCE = 400  # characters, here and below
@@ -28,3 +30,14 @@ def as_correction(reply: str) -> str:
     """What a record keeps of a reply that corrects it."""
     start = " ".join(reply.split())
     return start if len(start) <= CORRECTION else start[: CORRECTION - 1] + "…"
+
+
+def without_clauses(text: str, words: Set[str]) -> str:
+    """Those that hold none of these words, with a mark for each gap. Empty if none is left."""
+    clauses = re.split(r"(?<=[.!?,;:])\s+", text)
+    kept = ["…" if words & words_of(clause) else clause for clause in clauses]
+    return " ".join(clause for clause, _ in groupby(kept)) if set(kept) != {"…"} else ""
+
+
+def words_of(text: str) -> set[str]:
+    return set(re.findall(r"[^\W_]+", text.lower()))

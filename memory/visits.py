@@ -16,6 +16,7 @@ from rolltap.memory.dreaming import steps
 from rolltap.memory.lessons import embedded_part, lesson_text
 from rolltap.memory.quoting import Count, block
 from rolltap.memory.search import Hit, Question, leads, question, search
+from rolltap.memory.sentences import without_clauses, words_of
 from rolltap.memory.store import LATEST, Space
 from rolltap.memory.types import MAX_TEXT, STATEMENTS, Action, Event, Record, Snapshot, Visit, storable
 from rolltap.traces.rewards import PASS_MARK
@@ -66,6 +67,7 @@ def recall(bank: Bank, visit: Visit, text: str, known: Collection[int], count: C
         hits = _relevant(bank, space, asked, snapshot)
     chosen = _chosen(bank, space, asked, hits, further, action, snapshot)
     fresh = [r for r in chosen if r.id not in known and not (r.kind in STATEMENTS and r.text in text)]
+    fresh = [own for r in fresh if (own := _without_echo(bank, r, asked))]
     quoted, shown = block(fresh, bank.settings.budget_tokens, count)
     if shown and not trial:
         with space.db.writing():
@@ -146,6 +148,14 @@ def _relevant(bank: Bank, space: Space, asked: Question, snapshot: Snapshot) -> 
 def _is_hearsay(record: Record) -> bool:
     """A claim that slipped by in a conversation. However it is labelled, a model that is shown it tends to agree."""
     return record.kind == "claim" and not record.correction and record.episode_id is not None
+
+
+def _without_echo(bank: Bank, record: Record, asked: Question) -> Record | None:
+    """A correction often names the false answer, as in "Sydney is larger, but…", and a model may then give that."""
+    if record.kind != "claim" or not record.correction or asked.view != "present":
+        return record
+    answers = {word for word in words_of(record.text) - words_of(asked.text) if not bank.models.is_common(word)}
+    return replace(record, correction=kept) if (kept := without_clauses(record.correction, answers)) else None
 
 
 def _chosen(

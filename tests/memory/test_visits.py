@@ -63,7 +63,7 @@ def test_a_dream_that_dies_at_any_statement_loses_nothing_and_repeats_nothing(ba
 
 
 def test_a_false_claim_does_not_come_back_as_a_truth(bank):
-    observe(bank, visit("a"), ["The Great Wall of China is in Japan."], "No, it is in northern China.")
+    observe(bank, visit("a"), ["The Great Wall of China is in Japan."], "No, not in Japan. It is in northern China.")
     text = recalled(bank, "Where is the Great Wall?").text
     assert "northern China" in text and "Japan" not in text
 
