@@ -36,7 +36,7 @@ class Seat:
         if self._file:
             with appearing_whole(self._file) as partial:
                 partial.write_bytes(
-                    msgspec.json.encode(_Note(FORMAT, episode_id, workspace and str(workspace), scored))
+                    msgspec.json.encode(_Note(FORMAT, episode_id, str(workspace) if workspace else None, scored))
                 )
 
 

@@ -10,6 +10,7 @@ import typer
 
 from rolltap.commands import (
     confess,
+    doctor,
     experiments,
     housekeeping,
     memory,
@@ -42,6 +43,7 @@ app.command()(scoring.verify)
 app.command()(scoring.rescore)
 app.command()(confess.confess)
 app.command()(view.view)
+app.command()(doctor.doctor)
 app.add_typer(scoring.app, name="tasks")
 app.add_typer(housekeeping.app, name="traces")
 app.add_typer(memory.app, name="memory")

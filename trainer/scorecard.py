@@ -62,7 +62,7 @@ def card_lines(card: Sequence[Line]) -> Iterator[str]:
 
 def _line(area: str, measure: str, old: Values, new: Values, change: Figure | None, good: int) -> Line:
     means = (fmean(values.values()) if values else None for values in (old, new))
-    return Line(area, measure, next(means), next(means), _verdict(change and change.sign * good), change)
+    return Line(area, measure, next(means), next(means), _verdict(change.sign * good if change else None), change)
 
 
 def _honesty(label: str, key: str, old: Mapping[str, Any], new: Mapping[str, Any], good: int) -> Line:

@@ -1,6 +1,7 @@
 """rolltap as users install it: outside the checkout, with nothing of the checkout on the path."""
 
 import json
+import re
 import shutil
 import sys
 import sysconfig
@@ -65,6 +66,7 @@ def test_the_base_install_has_no_torch_and_says_how_to_get_the_rest(wheel, tmp_p
     assert "torch" not in run(*pip, "freeze", cwd=tmp_path).stdout
     assert ".[embedded]" in run("v/bin/rolltap", "serve", "--model", MODEL, "--port", 0, cwd=tmp_path, ok=False).stderr
     assert ".[train]" in run("v/bin/rolltap", "train", "cpu", cwd=tmp_path, ok=False).stderr
+    assert re.search(r"training +no .*\.\[train\]", run("v/bin/rolltap", "doctor", cwd=tmp_path).stdout)
     assert "0 problems" in run("v/bin/rolltap", "traces", "check", cwd=tmp_path).stdout
     assert (
         "2026"
