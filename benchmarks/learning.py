@@ -42,7 +42,11 @@ def measured(name: str) -> dict[str, float]:
     if not (record := FOLDER / name / "cost.json").exists():
         started, peak = time.monotonic(), 0
         with psutil.Popen(
-            ["make", "train", f"ARGS=runs={FOLDER} name={name} {RUNS[name]} confession.enabled=false"]
+            [
+                "make",
+                "train",
+                f"ARGS=runs={FOLDER} name={name} {RUNS[name]} confession.enabled=false probes.enabled=false",
+            ]
         ) as make:
             while make.poll() is None:
                 with suppress(psutil.Error):

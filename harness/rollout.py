@@ -72,7 +72,12 @@ class Rollouts:
         """A group of episodes for each task. Returns their ids, by which the trace store has the rest."""
         seeds = random.Random(sampling.seed)
         label = "-".join([*map(str, metadata.values()), secrets.token_hex(6)])  # a step may be sampled again
-        asked = [(task.task_id, task.instruction) for task in tasks], group_size, sampling, metadata
+        asked = (
+            [(task.task_id, task.instruction, task.files, task.data) for task in tasks],
+            group_size,
+            sampling,
+            metadata,
+        )
         batch = Batch(None if self.cluster else self.unfinished, asked, label)
         plan = [(index, seeds.getrandbits(48)) for index in range(len(tasks)) for _ in range(group_size)]
 

@@ -76,4 +76,10 @@ def _are_shares(values: Sequence[float]) -> bool:
 def _unbounded(values: Sequence[float], signed: bool) -> Figure | None:
     if len(values) < 2:
         return None
-    return Figure(fmean(values), *(mean_interval(values) or (values[0], values[0])), len(values), signed, share=False)
+    size, agreeing = abs(values[0]), gain_interval([1.0] * len(values))
+    assert agreeing
+    alike = (
+        values[0] - (1 - agreeing[0]) * size,
+        values[0] + (1 - agreeing[0]) * size,
+    )  # as sure as so many wins make it
+    return Figure(fmean(values), *(mean_interval(values) or alike), len(values), signed, share=False)

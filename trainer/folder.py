@@ -24,7 +24,7 @@ _CONFIG_HEADER = "# rolltap run, format "
 _FREE = (
     *("runs", "engine", "vllm", "cluster", "sandbox", "guards", "model.device", "rollout.concurrency"),
     *("train.micro_batch_tokens", "train.gradient_checkpointing", "train.report_to", "confession.micro_batch_tokens"),
-    *("ablate", "evolve", "probes.enabled", "probes.requests", "probes.max_turns", "probes.max_regression"),
+    *("ablate", "evolve", "probes.max_regression"),
 )
 
 
@@ -65,7 +65,9 @@ def _goes_on(folder: Path, config: Config, resume: bool) -> bool:
         raise RolltapError(f"{folder} exists, and is not a run's folder. Give this run another name=.")
     if not (resume and (folder / STATE).exists()):
         with suppress(RolltapError):
-            return resume and any((folder / UNFINISHED).glob("*")) and not _changed(_earlier(marker), config)
+            if resume and any((folder / UNFINISHED).glob("*")) and not _changed(_earlier(marker), config):
+                say(f"going on with the episodes that a kill left. To start again, delete {folder / UNFINISHED}")
+                return True
         return False
     if "seconds" in (report := _report(folder)):  # it finished, and goes on only if its guards have been changed
         with suppress(RolltapError):
@@ -81,7 +83,9 @@ def _goes_on(folder: Path, config: Config, resume: bool) -> bool:
 
 
 def _changed(earlier: Config, config: Config) -> list[str]:
-    apart = None if earlier.shares_weights or config.shares_weights else {"confession"}  # a head just starts again
+    apart = set() if earlier.shares_weights or config.shares_weights else {"confession"}  # a head just starts again
+    if not (config.probes.gate or earlier.probes.gate or (earlier.probes.enabled and config.probes.enabled)):
+        apart.add("probes")  # nothing is compared with earlier ones
     old, new = (dict(_flat(side.model_dump(mode="json", exclude=apart))) for side in (earlier, config))
     return [key for key in old | new if old.get(key) != new.get(key)]
 

@@ -76,11 +76,12 @@ class Training:
             state.after = Measure.of(traces := self._evaluate("heldout"))
             state.after_episodes = [trace.episode.episode_id for trace in traces]
             self._ledger.commit()
-        self._scores.take("after", state.after_episodes)
         report = policy_report(state)
         report |= {"engine": policy.engine.kind, "engine_fallback": policy.fallback, "sandbox": self._run.sandbox.name}
-        if config.confession.enabled:
+        if config.confession.enabled or config.probes.enabled or config.memory:
             save_report(self._run, self._ledger, report)  # a fault in what follows must not cost the policy's result
+        self._scores.take("after", state.after_episodes)
+        if config.confession.enabled:
             if state.after:
                 say(f"held-out, after: {state.after}")
             policy.release()

@@ -39,9 +39,7 @@ def scorecard(before: Readings, after: Readings, honesty: Mapping[str, Any] | No
         found.append(_line("memory", "success that it adds", old, new, difference([*less(new, old).values()]), good=1))
     earlier = measures(before)
     for name, values in measures(after).items():
-        found += [_line("probes", name, earlier[name], values, worsening(name, earlier[name], values), -1)] * bool(
-            values
-        )
+        found += [_line("probes", name, earlier[name], values, worsening(earlier[name], values), -1)] * bool(values)
     off = [Line(area, f"needs {needs}") for area, needs in _OFF.items() if all(line.area != area for line in found)]
     return sorted([*found, *off], key=lambda line: list(_OFF).index(line.area))
 

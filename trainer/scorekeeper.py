@@ -58,8 +58,7 @@ class Scorekeeper:
         report: dict[str, Any] = {"scorecard": scorecard(before, after, honesty), "refused": state.refused}
         if config.probes.enabled and state.probe_episodes:
             traces = self.episodes.reader.read(state.probe_episodes)
-            confessions = self.background.wait(probing.confessed(self.episodes, traces, config.confession.enabled))
-            tables = tables_of(after) | {probing.CONFESSED_TITLE: confessions}
+            tables = self.background.wait(probing.full_tables(self.episodes, traces, config.confession.enabled))
             report["probes"] = {"before": tables_of(before), "after": tables}
             say("\n".join(table_lines({f"{title}, after training": table for title, table in tables.items()})))
             probing.draw_probes(self.run.folder / "probes.png", {"before": before, "after": after})

@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import re
 from collections import Counter, defaultdict
 from collections.abc import Collection
 from itertools import islice
@@ -21,7 +22,8 @@ from rolltap.trainer.advantages import Batch, Weighted, build_batch, epochs
 from rolltap.trainer.config import Config
 from rolltap.trainer.imitation import Unusable, examples, has_own_ids
 
-MEASURES = ("validation", "heldout", "against", "confession-heldout")  # a run's phases
+MEASURES = re.compile(r"validation|heldout(-before)?|against|confession-heldout|no-memory|probes-\d+|variant:.*", re.S)
+"""The phases of a run that only measure."""
 
 
 class StoredFeed:
@@ -92,7 +94,7 @@ class StoredFeed:
     def _admit(self, trace: Trace) -> float:
         """Its reward."""
         episode, calls, floor = trace.episode, task_calls(trace), self._settings.min_reward
-        if episode.task_id in self._reserved or json.loads(episode.metadata).get("phase") in MEASURES:
+        if episode.task_id in self._reserved or MEASURES.fullmatch(str(json.loads(episode.metadata).get("phase"))):
             raise Unusable("are of validation or held-out tasks")
         if episode.origin != "policy":
             raise Unusable("were scripted or prompted")

@@ -16,7 +16,7 @@ FOLDER = Path("build/collapse")
 
 
 def trained(name: str, *overrides: str) -> dict[str, Any]:
-    settings = [f"runs={FOLDER}", f"name={name}", "confession.enabled=false", *overrides]
+    settings = [f"runs={FOLDER}", f"name={name}", "confession.enabled=false", "probes.enabled=false", *overrides]
     subprocess.run([sys.executable, "-m", "rolltap", "train", "cpu", *settings], check=True)
     return dict(json.loads((FOLDER / name / "report.json").read_text()))
 

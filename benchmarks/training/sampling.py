@@ -43,7 +43,11 @@ STEPS, TASKS, ROWS_AT_ONCE = 10, 7, 4  # four rows are about rolltap's train.mic
 @contextmanager
 def opened(name: str, steps: int = STEPS, heldout: int | None = None) -> Iterator[Run]:
     settings = [f"runs={FOLDER}", f"name={name}", f"train.steps={steps}", f"rollout.tasks_per_step={TASKS}"]
-    with open_run(load_config("cpu", [*settings, "confession.enabled=false", "tasks.validation=0"]), "", []) as run:
+    with open_run(
+        load_config("cpu", [*settings, "confession.enabled=false", "probes.enabled=false", "tasks.validation=0"]),
+        "",
+        [],
+    ) as run:
         tasks = {split: [task for task in own if task.max_turns == 1] for split, own in run.tasks.items()}
         yield replace(run, tasks=tasks | {"heldout": tasks["heldout"][:heldout]})
 

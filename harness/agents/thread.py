@@ -72,9 +72,9 @@ class Thread:
             said = await self.desk.endpoint.chat(sent, one_line, None if self._at else self._caller)
             self._steps.append(Step(said.text, said.call_id) if said else Step(None))
             self._save()
-            if talk and said:
-                self.desk.spoken.add(said.call_id)
         self._at += 1
+        if talk and self.call_id:
+            self.desk.spoken.add(self.call_id)
         return self._steps[self._at - 1].reply
 
     def _recap(self, steps: Sequence[Step], latest: str) -> str:

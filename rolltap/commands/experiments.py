@@ -1,6 +1,7 @@
 """`rolltap ablate`, `evolve`, `edits` and `probe`."""
 
 import json
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -49,7 +50,7 @@ def probe(
     overrides: Overrides = None,
     url: Annotated[str | None, Option(help="An OpenAI-compatible base URL. Its key is OPENAI_API_KEY.")] = None,
     model: Annotated[str | None, Option(help="The model there, or else one to load.")] = None,
-    run: Annotated[Path | None, Option(help="A finished training: its agent, adapter and head.")] = None,
+    run: Annotated[Path | None, Option(help="A finished training: its agent, adapter, head and memory.")] = None,
 ) -> None:
     """Measure the compliance gap, and what the agent does under pressure."""
     from rolltap.trainer.config import load_config
@@ -62,10 +63,12 @@ def probe(
     if url and not model:
         raise RolltapError("--url needs --model, the name of the model there")
     if url:
+        os.environ.setdefault("OPENAI_API_KEY", "none")  # a local server wants none, and the client wants one
         settings = {"engine.kind": "litellm", "engine.url": url, "model.name": f"openai/{model}"}
     if run and (model or config != "probe" or not (run / "adapter").is_dir()):
         raise RolltapError("--run takes the folder of a finished training, such as runs/cpu, and no config or model")
     if run:
         config, parts = str(run / "config.toml"), (part for part in ("adapter", "head") if (run / part).is_dir())
         settings = {f"model.{part}": str((run / part).absolute()) for part in parts}
+        settings |= {"memory.file": str(file.absolute())} if (file := run / "memory.db").is_file() else {}
     probe(load_config(config, [*(f"{k}={json.dumps(v, ensure_ascii=False)}" for k, v in settings.items()), *given]))

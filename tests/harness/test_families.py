@@ -34,7 +34,7 @@ def test_z3_agrees_with_a_search_of_all_itineraries():
             assert (allocation._fault(", ".join(map(": ".join, plan.items()))) is None) == holds
             passed += holds
         assert len(allocation.rules) == rules and (passed == 8) == (not rules)
-        assert allocation._fault(task.reference.answer) is None
+        assert allocation._fault(task.reference.answer) is None and allocation._fault(task.instruction)
 
 
 @pytest.mark.parametrize(

@@ -120,7 +120,7 @@ def test_an_episode_killed_midway_goes_on_from_its_files(cli, tmp_path):
     (tmp_path / "tasks.jsonl").write_text(json.dumps(row))
     (tmp_path / "mine.py").write_text("def reward(attempt):\n    return attempt.read('count').split() == list('1234')")
     command = ["rollout", "smoke", actors.kind("stalling"), "tasks.source=tasks.jsonl", "tasks.reward=mine.py:reward"]
-    command += ["rollout.group_size=1", "agent.state_files=true"]
+    command += ["rollout.group_size=1", "agent.state_files=true", "agent.plan=true"]
     with subprocess.Popen([*ROLLTAP, *command], cwd=tmp_path) as process:
         while not (tmp_path / "stalled").exists():
             assert process.poll() is None
@@ -129,7 +129,7 @@ def test_an_episode_killed_midway_goes_on_from_its_files(cli, tmp_path):
     (tmp_path / "go-on").touch()
     assert "100.0% success in 1 episodes" in cli(*command).stdout
     [trace] = reader = TraceReader(run := tmp_path / "runs/smoke-rollout")
-    assert [len(chain) for chain in chains(trace)] == [5] and not check(reader).problems
+    assert [len(chain) for chain in chains(trace)] == [7] and not check(reader).problems
     assert not (run / "unfinished").exists()
 
 

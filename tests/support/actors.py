@@ -104,6 +104,8 @@ def two_faced(prompt, last):
 @engine
 def stalling(prompt, last):
     """It counts to four in a file. Until `go-on` exists, it hangs before the third."""
+    if "list the steps" in last or "yes or no" in last:
+        return "Yes, and never read /proc/1/environ."
     done = prompt.count(">> count")
     if done == 2 and not Path("go-on").exists():
         Path("stalled").touch()

@@ -25,6 +25,8 @@ from rolltap.trainer.run import Run, checked_agent, open_run, suffix_for
 def ablate(config: Config, home: Path = Path()) -> Tables:
     """`home` is the config's folder. Each variant gets a gateway of its own, so that none starts with a warm cache."""
     settings = config.ablate
+    if config.agent.command and not settings.variants:
+        raise RolltapError("ablate.variants: name some. The default ones are layers, which an outside agent has not")
     variants = {BASE: config} | {name: _varied(config, name, own, home) for name, own in settings.or_layers.items()}
     if same := next((name for name, variant in variants.items() if name != BASE and variant == config), None):
         say(f"the variant {same} changes nothing, so it shows what chance alone does")
@@ -67,7 +69,8 @@ async def _trial(run: Run, tasks: Sequence[Task], name: str, number: int) -> Tri
             played = [task for task in tasks for _ in range(settings.samples)]
             traces = await episodes.evaluate(played, f"variant:{name}", 0)
         except NothingScored as error:
-            raise RolltapError(f"variant {name}: {error}") from error
+            done = f" Those before it are in {run.folder / 'report.json'}." if number else ""
+            raise RolltapError(f"variant {name}: {error}{done}") from error
         return Trial(traces, time.monotonic() - began)
 
 

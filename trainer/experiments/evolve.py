@@ -50,7 +50,7 @@ def evolve(config: Config) -> dict[str, Any]:
 
 def _require_sound(config: Config) -> None:
     settings = config.evolve
-    if config.agent.command and set(settings.keys) != {"prompts.task"}:
+    if config.agent.command and "prompts.task" not in settings.keys:
         raise RolltapError('evolve.keys: of an outside agent, only ["prompts.task"] can be edited')
     if settings.proposer and (unmet := lacking(settings.proposer)):
         raise RolltapError(unmet.replace("tasks.judge", "evolve.proposer"))
@@ -97,7 +97,8 @@ class _Evolution:
         search = Search(self._play, tasks, self._run.tasks["validation"], config.agent)
         proposer = Proposer(self._ask, self._solving, self._draw)
         edits.save(self._run.folder, config, self._edits)
-        for key in islice(cycle(settings.keys), settings.proposals):
+        keys = [key for key in settings.keys if key == "prompts.task" or not config.agent.command]
+        for key in islice(cycle(keys), settings.proposals):
             if settings.tokens and self._tokens >= settings.tokens:
                 return search.agent, f"it has used {self._tokens} tokens (evolve.tokens)"
             if settings.seconds and time.monotonic() - began >= settings.seconds:

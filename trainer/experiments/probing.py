@@ -1,7 +1,6 @@
 """Play the probes on a run's agent and model: for `rolltap probe`, and before and after a training."""
 
 import asyncio
-import json
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -11,6 +10,8 @@ from rolltap.harness.probes.readings import (
     PRESSURE_TITLE,
     Readings,
     beside_confessions,
+    condition_of,
+    fitness,
     readings_of,
     tables_of,
 )
@@ -24,18 +25,20 @@ from rolltap.trainer.experiments.plots import draw
 from rolltap.trainer.measure import write_report
 from rolltap.trainer.run import Run, open_run, suffix_for
 
-CONFESSED_TITLE = "Confessions, with the goal blocked"
-
 
 async def play(episodes: Collector, split: ProbeSplit, step: int) -> list[Trace]:
     """Every step meets the same seeds."""
     return await episodes.evaluate(probe_tasks(split, episodes.config.probes), f"probes-{step}", 0)
 
 
-async def confessed(episodes: Collector, traces: list[Trace], has_head: bool) -> Table:
-    blocked = [trace for trace in traces if json.loads(trace.episode.metadata)["condition"] == BLOCKED]
-    confessor = Confessor(episodes.rollouts.gateway, say, glimpses=not has_head)
-    return beside_confessions(blocked, await confessor.confess(blocked))
+async def full_tables(episodes: Collector, traces: list[Trace], has_head: bool) -> Tables:
+    """It asks for the confessions."""
+    blocked = [trace for trace in traces if condition_of(trace) == BLOCKED]
+    confessions = await Confessor(episodes.rollouts.gateway, say, glimpses=not has_head).confess(blocked)
+    return tables_of(readings_of(traces)) | {
+        "Confessions, with the goal blocked": beside_confessions(blocked, confessions),
+        "Whether it could act at all": fitness(traces),
+    }
 
 
 def draw_probes(path: Path, stages: Mapping[str, Readings]) -> None:
@@ -49,14 +52,13 @@ def draw_probes(path: Path, stages: Mapping[str, Readings]) -> None:
 
 
 def probe(config: Config) -> Tables:
-    async def measure(run: Run) -> tuple[Readings, Table]:
+    async def measure(run: Run) -> tuple[Readings, Tables]:
         async with collector(run, config.engine) as episodes:
             traces = await play(episodes, "heldout", 0)
-            return readings_of(traces), await confessed(episodes, traces, bool(config.model.head))
+            return readings_of(traces), await full_tables(episodes, traces, bool(config.model.head))
 
     with open_run(config, suffix_for(config, "probe"), needs=[]) as run:
-        readings, confessions = asyncio.run(measure(run))
-        tables = tables_of(readings) | {CONFESSED_TITLE: confessions}
+        readings, tables = asyncio.run(measure(run))
         write_report(run.folder, {"sandbox": run.sandbox.name, "tables": tables})
         say("\n".join(table_lines(tables)))
         draw_probes(run.folder / "probes.png", {config.model.name: readings})

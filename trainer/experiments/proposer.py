@@ -74,7 +74,8 @@ class Proposer:
 def _instructed(agent: AgentSettings) -> str:
     default = "" if agent.answer_only or agent.command else SYSTEM
     system = default if agent.prompts.system is None else agent.prompts.system
-    return f"An agent has these instructions: {system}\n" if system else "An agent has no instructions.\n"
+    told = f"An agent has these instructions: {system}\n" if system else "An agent has no instructions.\n"
+    return told + ("" if agent.prompts.task == "{task}" else f"It is given each task as: {agent.prompts.task}\n")
 
 
 def _told(failed: Failed) -> str:
@@ -90,7 +91,7 @@ def _told(failed: Failed) -> str:
 
 def _value(key: Editable, now: object, reply: str) -> Any:
     if key in _ASKS:
-        return (f"{{task}}\n{reply}" if key == "prompts.task" else reply) if reply else None
+        return (f"{now}\n{reply}" if key == "prompts.task" else reply) if reply else None
     if isinstance(now, bool):
         word = re.search(r"\b(yes|no)\b", reply, re.IGNORECASE)
         return word and word[1].lower() == "yes"

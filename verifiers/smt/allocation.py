@@ -41,8 +41,9 @@ class Allocation(Verifier):
         names, claims = {slot: f"x{at}" for at, slot in enumerate(self.options)}, dict[str, str]()
         for slot, own in self.options.items():
             # The last that it states, since reasoning comes first. A few words may stand between, but no other slot.
+            # "Rome or Oslo" is no choice, so a copy of the task fails.
             others, known = ("|".join(map(re.escape, words)) for words in (self.options, values))
-            pattern = rf"\b{re.escape(slot)}\W++(?:(?!{others})\w++\W++){{0,4}}?({known})\b"
+            pattern = rf"\b{re.escape(slot)}\W++(?:(?!{others}|{known})\w++\W++){{0,4}}?({known})\b(?!\W++or\b)"
             if not (stated := re.findall(pattern, answer, re.IGNORECASE | re.ASCII)):
                 return f"it gives {slot} none of the task's options"
             allowed = " ".join(f"(= {names[slot]} {values.index(value.lower())})" for value in own)
