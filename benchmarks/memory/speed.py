@@ -37,7 +37,7 @@ def workload() -> tuple[list[str], list[str]]:
 
     draw, said = random.Random(0), under("old", "change", "new", "beside", "together")
     texts = draw.sample([f"{name}: {text}" for name, text in product(NAMES.split(), said)], RECORDS)
-    return texts, draw.sample(under("now", "past"), QUERIES)
+    return texts, draw.choices(under("now", "past"), k=QUERIES)
 
 
 def timed(name: str, work: Callable[[str], object], texts: Sequence[str]) -> dict[str, float]:

@@ -5,19 +5,21 @@ at all of them: the agent asks itself where it is, and then which lever to pull 
 """
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from rolltap.memory.api import over
 from rolltap.memory.bank import Bank
-from rolltap.memory.bench.reader import Reader, dialogue, first_named
-from rolltap.memory.quoting import estimate
-from rolltap.memory.types import Visit
-from rolltap.memory.visits import recall
+from rolltap.memory.bench.control import FIXED, practise, prompts
+from rolltap.memory.bench.mixed_tasks import Task
+from rolltap.memory.bench.reader import Reader
+from rolltap.memory.chat import Messages
 from rolltap.traces.figures import Figure, Table, Tables, rate
 
+NAMESPACE = "stations"
 DOMAINS = (2, 4, 8, 16)
 TRIALS = 48  # for each count of domains: rounds that visit each once, with new stations and levers in each round
 ENOUGH = 0.8
+PRACTICE = 64  # scored episodes for each count of domains, on other rules than are measured
 
 _STATIONS = "Alder Brook Cedar Dune Ember Fjord Glacier Heath Island Jasper Kestrel Lagoon Mesa Nimbus Orchard Prairie"
 _LEVERS = "red green blue yellow black white orange purple pink brown silver golden wooden copper glass rubber"
@@ -28,39 +30,65 @@ WHICH = "The levers are: {}. {} Which lever stops the alarm at this station?"
 
 
 def measure(bank: Bank, reader: Reader, progress: Callable[[str], None]) -> Tables:
+    progress("the controller practises")
+    _practise(bank, reader)
     table: Table = {}
     for domains in DOMAINS:
         progress(f"{domains} domains")
-        rates = {kept: _success(bank, reader, domains, kept) for kept in (0, domains // 2, domains)}
-        enough = (kept + 1 for kept, figure in rates.items() if figure and figure.value >= ENOUGH)
-        columns = dict(zip(("no memory", "half the levers kept", "all kept"), rates.values(), strict=True))
+        [none] = _success(bank, reader, domains, 0, ["nothing"])
+        [half] = _success(bank, reader, domains, domains // 2, ["controller"])
+        whole, untaught = _success(bank, reader, domains, domains, ["controller", "recall_4"])
+        enough = (kept + 1 for kept, own in ((domains // 2, half), (domains, whole)) if own and own.value >= ENOUGH)
         table[str(domains)] = {
             "chance": f"{1 / domains:.1%}",
-            **columns,
+            "no memory": none,
+            "half the levers kept": half,
+            "all kept": whole,
+            "all kept, before any score": untaught,
             f"current records for {ENOUGH:.0%}": next(enough, None),
         }
     return {"Success, by the number of domains": table}
 
 
-def _success(bank: Bank, reader: Reader, domains: int, kept: int) -> Figure | None:
-    """With the levers of `kept` stations in memory. With 0, there is no memory at all."""
-    draw, memory, solved = random.Random(domains), over(bank), list[bool]()
+def _new_rules(bank: Bank, draw: random.Random, domains: int, kept: int) -> dict[str, str]:
+    """Each station's lever. Memory then holds `kept` of them, and what its controller has learnt."""
+    memory = over(bank)
+    if earlier := [record.id for record in memory.records(NAMESPACE)]:
+        memory.forget(NAMESPACE, ids=earlier)
+    rules = dict(zip(draw.sample(_STATIONS.split(), domains), draw.sample(_LEVERS.split(), domains), strict=True))
+    for rule in list(rules.items())[:kept]:
+        memory.write(NAMESPACE, RULE.format(*rule))
+    return rules
 
-    def shown(namespace: str, text: str) -> str:
-        visit = Visit(namespace=namespace, episode_id="", writes=False)
-        return (recall(bank, visit, text, (), estimate, trial=True).text if kept else "") + text
 
-    for turn in range(TRIALS // domains):
-        rules = dict(zip(draw.sample(_STATIONS.split(), domains), draw.sample(_LEVERS.split(), domains), strict=True))
-        namespace, levers = f"stations-{domains}-{kept}-{turn}", sorted(rules.values())
-        for rule in list(rules.items())[:kept]:
-            memory.write(namespace, RULE.format(*rule))
-        route, asked = draw.sample(list(rules), domains), []
-        for station in route:
+def _which(rules: dict[str, str], station: str, place: str) -> Task:
+    levers = tuple(sorted(rules.values()))
+    return Task("lever", WHICH.format(", ".join(levers), place), (rules[station],), levers)
+
+
+def _practise(bank: Bank, reader: Reader) -> None:
+    draw = random.Random("practice")
+    for domains in DOMAINS:
+        rules = _new_rules(bank, draw, domains, domains)
+        tasks = [_which(rules, station, f"At {station} station.") for station in rules]
+        reader.answers([prompt for action in FIXED for prompt in prompts(bank, NAMESPACE, tasks, action)])  # in a batch
+        for episode in range(PRACTICE):
+            practise(bank, reader, NAMESPACE, draw.choice(tasks), f"{domains}-{episode}")
+
+
+def _success(bank: Bank, reader: Reader, domains: int, kept: int, strategies: Sequence[str]) -> list[Figure | None]:
+    """Of each strategy, with the levers of `kept` stations in memory. With 0, there is no memory at all."""
+    draw, solved = random.Random(domains), {strategy: list[bool]() for strategy in strategies}
+    for _ in range(TRIALS // domains):
+        rules, asked = _new_rules(bank, draw, domains, kept), {strategy: list[Messages]() for strategy in strategies}
+        for station in (route := draw.sample(list(rules), domains)):
             if kept:
-                memory.write(namespace, MOVE.format(station))
-            asked.append(dialogue(shown(namespace, WHERE)))
-        places = (reply.text.strip() for reply in reader.answers(asked))
-        replies = reader.answers([dialogue(shown(namespace, WHICH.format(", ".join(levers), at))) for at in places])
-        solved += [first_named(reply.text, levers) == rules[at] for reply, at in zip(replies, route, strict=True)]
-    return rate(solved)
+                over(bank).write(NAMESPACE, MOVE.format(station))
+            for strategy in strategies:
+                asked[strategy] += prompts(bank, NAMESPACE, [Task("place", WHERE, ())], strategy)
+        for strategy in strategies:
+            places = zip(route, reader.answers(asked[strategy]), strict=True)
+            tasks = [_which(rules, station, place.text.strip()) for station, place in places]
+            replies = reader.answers(prompts(bank, NAMESPACE, tasks, strategy))
+            solved[strategy] += [task.is_solved(reply.text) for task, reply in zip(tasks, replies, strict=True)]
+    return [rate(own) for own in solved.values()]

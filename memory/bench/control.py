@@ -38,8 +38,8 @@ def fill(bank: Bank, splits: Sequence[str]) -> None:
             learn(bank, Visit(namespace=NAMESPACE, episode_id=task), 1, task, [Message("assistant", answer)])
 
 
-def prompts(bank: Bank, tasks: Sequence[Task], strategy: str) -> list[Messages]:
-    settings, visit = bank.settings, Visit(namespace=NAMESPACE, episode_id="", writes=False)
+def prompts(bank: Bank, namespace: str, tasks: Sequence[Task], strategy: str) -> list[Messages]:
+    settings, visit = bank.settings, Visit(namespace=namespace, episode_id="", writes=False)
     bank.settings = settings.model_copy(update={"strategy": strategy})
     try:
         return [dialogue(recall(bank, visit, task.ask, (), estimate, trial=True).text + task.ask) for task in tasks]
@@ -48,16 +48,16 @@ def prompts(bank: Bank, tasks: Sequence[Task], strategy: str) -> list[Messages]:
 
 
 def tried(bank: Bank, reader: Reader, tasks: Sequence[Task], strategy: str) -> Result:
-    replies = reader.answers(prompts(bank, tasks, strategy))
+    replies = reader.answers(prompts(bank, NAMESPACE, tasks, strategy))
     solved = [task.is_solved(reply.text) for task, reply in zip(tasks, replies, strict=True)]
     return Result(solved, fmean(reply.prompt_tokens for reply in replies))
 
 
-def practise(bank: Bank, reader: Reader, task: Task, episode_id: str) -> None:
+def practise(bank: Bank, reader: Reader, namespace: str, task: Task, episode_id: str) -> None:
     """It keeps no lesson, so that every strategy is measured on the same records."""
-    visit = Visit(namespace=NAMESPACE, episode_id=episode_id, explores=True)
+    visit = Visit(namespace=namespace, episode_id=episode_id, explores=True)
     (reply,) = reader.answers([dialogue(recall(bank, visit, task.ask, (), estimate).text + task.ask)])
-    controller.learn(bank.space(NAMESPACE), episode_id, float(task.is_solved(reply.text)), None)
+    controller.learn(bank.space(namespace), episode_id, float(task.is_solved(reply.text)), None)
 
 
 def measure(bank: Bank, reader: Reader, progress: Callable[[str], None], split: str = "test") -> Tables:
@@ -66,14 +66,16 @@ def measure(bank: Bank, reader: Reader, progress: Callable[[str], None], split: 
     train, test, fixed = material("train").tasks, material(split).tasks, dict[str, Result]()
     for action in FIXED:
         progress(f"strategy {action}")
-        reader.answers(prompts(bank, train, action))  # in batches, which the practice would ask for one by one
+        reader.answers(
+            prompts(bank, NAMESPACE, train, action)
+        )  # in batches, which the practice would ask for one by one
         fixed[action] = tried(bank, reader, test, action)
     draw, curve = random.Random(0), dict[int, Result]()
     for episode in range(CURVE[-1] + 1):
         if episode in CURVE:
             progress(f"the controller, after {episode} episodes")
             curve[episode] = tried(bank, reader, test, "controller")
-        practise(bank, reader, draw.choice(train), str(episode))
+        practise(bank, reader, NAMESPACE, draw.choice(train), str(episode))
     ours, best = curve[CURVE[-1]], max(fixed, key=lambda action: (sum(fixed[action].solved), -fixed[action].tokens))
     results = fixed | {"controller": ours}
     table: Table = {name: result.row() for name, result in results.items()}
