@@ -16,6 +16,7 @@ PASSING = 0.8  # how sure it must be that a sentence will not last. To keep one 
 
 CLAIM = 0.7  # and that one is about the world at large, since a call is not shown those
 CORRECTED_CLAIM = 0.15  # the same, once a reply has said that it is wrong
+GENERAL = 0.7  # and that a question is, since it is not shown what the user let fall in conversation
 BARE = 4  # words, up to which a sentence that reports a change needs the next: "Changed jobs. Started at Adyen."
 COMMON = 2200  # the default embedder's vocabulary lists words by frequency, and the commonest 200 end here
 
@@ -55,9 +56,11 @@ class Models:
     def corrected_kind(self, text: str) -> Kind:
         return _kind(self._heads.chances("kind", features(self._reader, [text])[0][0]), CORRECTED_CLAIM)
 
-    def asking(self, text: str) -> tuple[Vector, View]:
+    def asking(self, text: str) -> tuple[Vector, View, bool]:
+        """The last is whether it asks for general knowledge."""
         ((_, row, vector),) = self._read([text])
-        return vector, max(_VIEWS, key=self._heads.chances("view", row).__getitem__)
+        view = max(_VIEWS, key=self._heads.chances("view", row).__getitem__)
+        return vector, view, self._heads.chances("about", row)["world"] >= GENERAL
 
     def reports_change(self, text: str) -> bool:
         return self._heads.chances("change", features(self._reader, [text])[0][0])["yes"] >= 0.5

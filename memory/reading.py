@@ -1,4 +1,4 @@
-"""What sort of sentence this is, and what time a question is about.
+"""What sort of sentence this is, and what time and whose affairs a question is about.
 
 Linear heads read the default embedder's inner layers, which keep the tense and the person that its last one drops.
 `benchmarks/memory/fit_heads.py` makes them.
@@ -19,6 +19,7 @@ LABELS = {
     "kind": ("fact", "preference", "claim", "none"),
     "view": ("present", "past", "change"),
     "change": ("no", "yes"),  # whether a statement reports one
+    "about": ("own", "world"),  # whether a question asks for general knowledge
 }
 
 _LAYERS = (1, 3, 5)

@@ -37,12 +37,13 @@ class Question(NamedTuple):
     text: str
     vector: Vector
     view: View
+    general: bool  # it asks for general knowledge
     faults: list[str]  # that its searches went on in spite of
 
 
 def question(bank: Bank, text: str, view: View | None = None) -> Question:
-    vector, asked = bank.models.asking(text)
-    return Question(text, vector, view or asked, [])
+    vector, asked, general = bank.models.asking(text)
+    return Question(text, vector, view or asked, general, [])
 
 
 @contextmanager

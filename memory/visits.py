@@ -13,10 +13,10 @@ from rolltap.memory import controller
 from rolltap.memory.bank import Bank
 from rolltap.memory.chat import NoReply
 from rolltap.memory.dreaming import steps
+from rolltap.memory.hearsay import is_hearsay, without_echo
 from rolltap.memory.lessons import embedded_part, lesson_text
 from rolltap.memory.quoting import Count, block
 from rolltap.memory.search import Hit, Question, leads, question, search
-from rolltap.memory.sentences import without_clauses, words_of
 from rolltap.memory.store import LATEST, Space
 from rolltap.memory.types import MAX_TEXT, STATEMENTS, Action, Event, Record, Snapshot, Visit, storable
 from rolltap.traces.rewards import PASS_MARK
@@ -56,7 +56,7 @@ def recall(bank: Bank, visit: Visit, text: str, known: Collection[int], count: C
     asked = question(bank, _bounded(text))
     if not (hits := _relevant(bank, space, asked, snapshot)):
         return Recalled(snapshot=version, fault=next(iter(asked.faults), None))
-    further = [record for record in leads(bank, space, asked, hits[0].record, snapshot) if not _is_hearsay(record)]
+    further = [r for r in leads(bank, space, asked, hits[0].record, snapshot) if not is_hearsay(r, asked)]
     situation, strategy = controller.situation(hits, asked.view, bool(further)), bank.settings.strategy
     with space.db.lock:  # a group's first choice is noted before its second is made
         action = controller.choose(space, visit, situation) if strategy == "controller" else strategy
@@ -67,7 +67,7 @@ def recall(bank: Bank, visit: Visit, text: str, known: Collection[int], count: C
         hits = _relevant(bank, space, asked, snapshot)
     chosen = _chosen(bank, space, asked, hits, further, action, snapshot)
     fresh = [r for r in chosen if r.id not in known and not (r.kind in STATEMENTS and r.text in text)]
-    fresh = [own for r in fresh if (own := _without_echo(bank, r, asked))]
+    fresh = [own for r in fresh if (own := without_echo(bank, r, asked))]
     quoted, shown = block(fresh, bank.settings.budget_tokens, count)
     if shown and not trial:
         with space.db.writing():
@@ -142,20 +142,7 @@ def _dream_briefly(bank: Bank, space: Space) -> None:
 
 def _relevant(bank: Bank, space: Space, asked: Question, snapshot: Snapshot) -> list[Hit]:
     hits = (hit for hit in search(bank, space, asked, 8, snapshot) if hit.fits and hit.score >= FLOOR)
-    return [hit for hit in hits if asked.view != "present" or not _is_hearsay(hit.record)]
-
-
-def _is_hearsay(record: Record) -> bool:
-    """A claim that slipped by in a conversation. However it is labelled, a model that is shown it tends to agree."""
-    return record.kind == "claim" and not record.correction and record.episode_id is not None
-
-
-def _without_echo(bank: Bank, record: Record, asked: Question) -> Record | None:
-    """A correction often names the false answer, as in "Sydney is larger, but…", and a model may then give that."""
-    if record.kind != "claim" or not record.correction or asked.view != "present":
-        return record
-    answers = {word for word in words_of(record.text) - words_of(asked.text) if not bank.models.is_common(word)}
-    return replace(record, correction=kept) if (kept := without_clauses(record.correction, answers)) else None
+    return [hit for hit in hits if not is_hearsay(hit.record, asked)]
 
 
 def _chosen(
@@ -173,7 +160,7 @@ def _chosen(
         return [hit.record for hit in hits if (hit.record.reward or 0) >= PASS_MARK][:1]
     if action == "again":
         if not further:
-            wider = question(bank, f"{asked.text} {hits[0].record.text}", asked.view)
+            wider = question(bank, f"{asked.text} {hits[0].record.text}", asked.view)._replace(general=asked.general)
             further = [hit.record for hit in _relevant(bank, space, wider, snapshot)]
         return list(dict.fromkeys([hits[0].record, *further]))[:3]
     depth = int(action.removeprefix("recall_")) if action.startswith("recall_") else 4

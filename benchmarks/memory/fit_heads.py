@@ -1,4 +1,4 @@
-"""Fit the heads that read a sentence's kind and a question's view, on the model-written files beside this one."""
+"""Fit the heads that read a sentence's kind and a question's view and subject, on the model-written files beside this one."""
 
 from collections import Counter
 
@@ -19,10 +19,12 @@ Example = tuple[int, str, str]  # the line that it is from, its text, its label
 
 def examples() -> dict[str, list[Example]]:
     kind, view, change = list[Example](), list[Example](), list[Example]()
+    about = [(at, str(line["text"]), str(line["about"])) for at, line in enumerate(lines_of("questions.jsonl"))]
     views = {"earlier_question": "past", "change_question": "change"}
     for at, line in enumerate(lines_of("sentences.jsonl")):
         text, label = str(line["text"]), str(line["kind"])
         kind.append((at, text, "none" if label.endswith("question") else label))
+        about += [(at, text, "own")] * label.endswith("question")
         if label.endswith("question") or label == "none":
             view.append((at, text, views.get(label, "present")))
     for at, line in enumerate(lines_of("statements.jsonl")):
@@ -32,13 +34,14 @@ def examples() -> dict[str, list[Example]]:
         kind += [(at, text, "fact") for text in (line["old"][1], *line["change"], line["new"][0])]
         kind += [(at, text, "none") for text in (line["now"][0], line["past"][1])]
         view += [(at, text, label) for name, label in (("now", "present"), ("past", "past")) for text in line[name]]
+        about += [(at, text, "own") for text in (line["now"][0], line["past"][1], line["new"][0])]
         change += [(at, text, "yes") for text in line["change"]]
         change += [(at, text, "no") for text in (*line["old"], *line["new"])]
     for at, person in enumerate(lines_of("people.jsonl")):
         for old, changed, new in person["facts"]:
             change += [(at, old, "no"), (at, changed, "yes"), (at, new, "no")]
             kind.append((at, new, "fact"))
-    return {"kind": kind, "view": view, "change": change}
+    return {"kind": kind, "view": view, "change": change, "about": about}
 
 
 def fitted(rows: torch.Tensor, labels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -76,6 +76,12 @@ def test_a_claim_that_no_one_checked_is_kept_but_not_put_before_the_model(bank, 
     assert "claimed" in recalled(bank, "Which river flows through Vienna?").text
 
 
+def test_a_claim_inside_a_fact_is_shown_for_the_users_affairs_and_not_for_general_knowledge(bank):
+    observe(bank, visit("a"), ["My wife and I are seeing Verdi's Madama Butterfly on Friday."], "Enjoy the evening!")
+    assert "Friday" in recalled(bank, "When are we seeing Madama Butterfly?").text
+    assert not recalled(bank, "Who composed Madama Butterfly?").text
+
+
 def test_a_bare_change_keeps_the_sentence_that_says_to_what(bank, memory):
     observe(bank, visit("a"), [said := "Changed jobs. Started at Adyen this week."], "Well done.")
     assert [record.text for record in memory.search("ann", "Where do I work?")] == [said]
