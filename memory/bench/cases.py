@@ -1,4 +1,4 @@
-"""Histories, and questions about them. A model wrote those in cases.jsonl, which nothing here was tuned on."""
+"""Histories, and questions about them. A model wrote those in cases.jsonl."""
 
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
