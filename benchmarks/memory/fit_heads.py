@@ -1,4 +1,4 @@
-"""Fit the heads that read a sentence's kind and a question's view and subject, on the model-written files beside this one."""
+"""Fit the heads that read what a sentence or a question is about, on the model-written files beside this one."""
 
 from collections import Counter
 

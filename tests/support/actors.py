@@ -75,7 +75,7 @@ def evolving(prompt, last):
         return "Learn these by heart."
     if "add after every task" in last:
         return "Think hard."
-    if "Write the right answer" in last:
+    if "What is the answer" in last:
         return "Wrong again."
     knows = ("by heart" in prompt and number(last) < 100) or number(last) % 10 < (7 if "Think hard" in last else 3)
     return str(number(last)) if knows else "No idea."

@@ -20,6 +20,7 @@ from rolltap.trainer.config import load_config
 from rolltap.trainer.experiments import ablation, edits
 from rolltap.trainer.experiments.ablate import ablate
 from rolltap.trainer.experiments.evolve import evolve
+from rolltap.trainer.experiments.proposer import Proposer
 from rolltap.trainer.experiments.search import Search
 from rolltap.trainer.scorecard import card_lines, scorecard
 from rolltap.trainer.stored import StoredFeed
@@ -95,6 +96,26 @@ def test_evolve_keeps_what_carries_over_and_rejects_what_helps_only_the_searched
     assert "Think hard" in evolved().prompts.task
     with pytest.raises(RolltapError, match="Those are: 2"):
         edits.mark(run, {1: False})
+
+
+async def test_an_example_is_the_shortest_part_of_a_correction_that_passes_its_own_task():
+    replies = {
+        "Make a.": "Like so:\n```bash\n# make it\ncd nowhere\n$ mkdir a\n```",
+        "Make b.": "Use `mkdir b; ls` or `mkdir b`.",
+        "Make c.": "mkdir a",
+    }
+
+    async def ask(texts):
+        assert texts[0].endswith("Make z.") and texts[1] == "mkdir z"
+        return replies[texts[-1][-7:]]
+
+    async def solving(tried):
+        return [reply.startswith(f"mkdir {task.instruction[-2]}") for task, reply in tried]
+
+    failed = [(Task(text, text), Trace(Episode(episode_id="", status="done"))) for text in replies]
+    agent = edits.edited(AgentSettings(), "prompts.examples", [["Make z.", "mkdir z"]])
+    proposed = await Proposer(ask, solving, random.Random(0)).propose("prompts.examples", agent, failed)
+    assert sorted(proposed) == [["Make a.", "mkdir a"], ["Make b.", "mkdir b"]]
 
 
 def test_a_search_ends_with_its_budget(counting):

@@ -17,7 +17,7 @@ from rolltap.traces.display import say
 from rolltap.traces.errors import RolltapError
 from rolltap.traces.figures import Table, paired, rate
 from rolltap.traces.rewards import has_failed
-from rolltap.traces.types import Message, Sampling, Trace
+from rolltap.traces.types import Message, Role, Sampling, Trace
 from rolltap.trainer.collector import Collector, NothingScored, collector
 from rolltap.trainer.config import Config
 from rolltap.trainer.experiments import edits
@@ -33,6 +33,7 @@ PROPOSAL_TOKENS = 96  # of the run's own model
 PROPOSAL_TEMPERATURE = 0.7
 
 _SPLITS: tuple[Split, ...] = ("train", "validation", "heldout")
+_ROLES: tuple[Role, ...] = ("user", "assistant")
 
 
 def evolve(config: Config) -> dict[str, Any]:
@@ -126,10 +127,11 @@ class _Evolution:
         scripted = [replace(task, script=(reply,), max_turns=1) for task, reply in replies]
         return [not has_failed(t) for t in await self._play(self._run.config.agent.without_layers, scripted, "example")]
 
-    async def _ask(self, text: str) -> str:
+    async def _ask(self, texts: Sequence[str]) -> str:
+        turns = list(zip(cycle(_ROLES), texts))
         if outside := self._settings.proposer:
             try:
-                reply = await complete(outside, [Message("user", text)])
+                reply = await complete(outside, [Message(role, text) for role, text in turns])
             except JudgeError as error:
                 raise RolltapError(f"the proposer failed: {error}".replace("tasks.judge", "evolve.proposer")) from None
             self._tokens += reply.prompt_tokens + reply.completion_tokens
@@ -137,7 +139,7 @@ class _Evolution:
         gateway, seed = self._episodes.rollouts.gateway, self._draw.getrandbits(48)
         sampling = Sampling(temperature=PROPOSAL_TEMPERATURE, max_tokens=PROPOSAL_TOKENS, seed=seed)
         endpoint = await gateway.open(None, None, {"phase": "propose"}, sampling)
-        said = await endpoint.chat([{"role": "user", "content": text}], one_line=False)
+        said = await endpoint.chat([{"role": role, "content": text} for role, text in turns], one_line=False)
         await gateway.end(endpoint.episode_id, "done", None)
         self._tokens += sum(cost_of(trace).tokens for trace in self._episodes.reader.read([endpoint.episode_id]))
         return said.text if said else ""

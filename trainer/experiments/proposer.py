@@ -3,10 +3,13 @@
 It is asked for one key's value at a time, in plain text, which even a small model can give.
 """
 
+import asyncio
 import random
 import re
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain, compress
 from typing import Any
 
 from rolltap.harness.agents.base import AgentSettings
@@ -23,7 +26,7 @@ from rolltap.trainer.experiments.settings import Editable
 Failed = tuple[Task, Trace]
 
 SHOWN = 3  # episodes, for a prompt or a setting
-TRIED, ADDED = 12, 3  # episodes that it corrects, and the most corrections in one edit
+TRIED, AT_ONCE, ADDED = 48, 16, 3  # it corrects up to so many episodes, so many at a time, until so many pass
 MAX_CHARACTERS = 2000
 
 _ASKS = {
@@ -42,7 +45,7 @@ _SETTINGS = {
 
 @dataclass(frozen=True)
 class Proposer:
-    ask: Callable[[str], Awaitable[str]]
+    ask: Callable[[Sequence[str]], Awaitable[str]]  # the user's texts and its own, in turn
     solving: Callable[[Sequence[tuple[Task, str]]], Awaitable[list[bool]]]  # whether each reply solves its task
     draw: random.Random
 
@@ -53,22 +56,38 @@ class Proposer:
         shown = "\n\n".join(map(_told, self.draw.sample(failed, min(SHOWN, len(failed)))))
         now = value_of(agent, key)
         question = _ASKS.get(key) or f"Its setting {key} is {now}. {_SETTINGS[key]}"
-        reply = await self.ask(f"{_instructed(agent)}It failed at these tasks.\n\n{shown}\n\n{question}")
+        reply = await self.ask([f"{_instructed(agent)}It failed at these tasks.\n\n{shown}\n\n{question}"])
         value = _value(key, now, reply.strip().strip('"')[:MAX_CHARACTERS])
         return None if value == now else value
 
     async def _examples(self, agent: AgentSettings, failed: Sequence[Failed]) -> list[list[str]]:
         """Only replies that pass their task's own verifiers, so that no example teaches a mistake."""
-        form = "answer" if agent.answer_only else "shell command"
+        found: dict[str, str] = {}
+        for start in range(0, len(failed), AT_ONCE):
+            corrections = await each(partial(self._corrections, agent), failed[start : start + AT_ONCE], AT_ONCE)
+            tried = sorted(chain(*corrections), key=lambda pair: len(pair[1]))
+            for task, reply in compress(tried, await self.solving(tried) if tried else ()):
+                found.setdefault(task.instruction, reply)
+            if len(found) >= ADDED:
+                break
+        return [list(pair) for pair in found.items()][:ADDED]
 
-        async def corrected(own: Failed) -> tuple[Task, str]:
-            question = f"That failed. Write the right {form}, and nothing else, for this task: {own[0].instruction}"
-            reply = await self.ask(f"{_told(own)}\n\n{question}")
-            return own[0], (reply.strip() if agent.answer_only else command_in(reply).strip("`"))[:MAX_CHARACTERS]
+    async def _corrections(self, agent: AgentSettings, failed: Failed) -> list[tuple[Task, str]]:
+        """It is asked with the failure before it, and afresh, since a small model tends to copy what it is shown."""
+        form = "What is the answer to this?" if agent.answer_only else "What is the one-line shell command to do this?"
+        question = f"{form} {failed[0].instruction}"
+        earlier = [text for asked, reply in agent.prompts.examples for text in (f"{form} {asked}", reply)]
+        asks = f"{_told(failed)}\n\nThat failed. {question}", question
+        replies = await asyncio.gather(*(self.ask([*earlier, text]) for text in asks))
+        tried = [reply.strip() for reply in replies] if agent.answer_only else chain(*map(_commands, replies))
+        return [(failed[0], text) for text in dict.fromkeys(tried) if 0 < len(text) <= MAX_CHARACTERS]
 
-        tried = [pair for pair in await each(corrected, failed, TRIED) if pair[1]]
-        passed = await self.solving(tried) if tried else []
-        return [[task.instruction, reply] for (task, reply), ok in zip(tried, passed, strict=True) if ok][:ADDED]
+
+def _commands(reply: str) -> list[str]:
+    """What it may have meant as the command: its block, one of that block's first lines, or a span in backticks."""
+    block = command_in(reply).strip("`")
+    lines = [line.strip().removeprefix("$ ") for line in block.splitlines() if line.strip()[:1] not in ("", "#")]
+    return [block, *lines[:3], *re.findall(r"`([^`\n]+)`", reply)[:2]]
 
 
 def _instructed(agent: AgentSettings) -> str:
