@@ -1,6 +1,6 @@
 """Mem0 on the cases of `rolltap memory bench`, with the same embedder, reader, prompt form and marking.
 
-Usage: answers.py URL, where the reader is served.
+Usage: answers.py URL [CASES], where the reader is served at URL.
 """
 
 import sys
@@ -37,8 +37,9 @@ def found(memory: Any, user: str, ask: str) -> list[Record]:
     return [Record(id=at, text=text, state="current", at=time_of(at), kind="fact", role=by) for at, text, by in said]
 
 
-def main(url: str) -> None:
-    cases, reader, marks = read_cases(CASES), Reader(url, "reader", 8), dict[str, list[tuple[bool, bool, bool]]]()
+def main(url: str, path: str | Path = CASES) -> None:
+    cases, reader = read_cases(Path(path)), Reader(url, "reader", 32)
+    marks = dict[str, list[tuple[bool, bool, bool]]]()
     with TemporaryDirectory() as folder:
         memory = mem0(Path(folder), Encoder(EMBEDDER), url)
         progress(f"infer={(infer := extracts(memory, cases[0]))}")
@@ -63,4 +64,4 @@ def main(url: str) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

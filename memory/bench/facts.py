@@ -61,8 +61,8 @@ def measure(bank: Bank, reader: Reader, cases: Sequence[Case], progress: Callabl
     for number, case in enumerate(cases, 1):
         progress(f"history {number} of {len(cases)}")
         done += (own := trials(bank, f"case-{number}", case))
+        reader.answers([own[0].prompts[FULL]])  # alone, so that an engine has the history cached for the rest
         for way in WAYS:
-            reader.answers([own[0].prompts[way]])  # alone, so that an engine has the history cached for the rest
             replies[way] += reader.answers([trial.prompts[way] for trial in own])
     return tables(done, replies)
 
