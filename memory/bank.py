@@ -30,6 +30,7 @@ class Bank:
         self._indexes: OrderedDict[int, Index] = OrderedDict()  # least recently used first
         self._indexed = 0
         self._loading = threading.Lock()
+        self._turns = [threading.RLock() for _ in range(64)]
         self._models: Models | None = None
 
     def close(self) -> None:
@@ -42,6 +43,10 @@ class Bank:
             self.db.run("INSERT OR IGNORE INTO namespaces (name) VALUES (?)", namespace)
             number = self.db.value(query, namespace)
         return Space(self.db, number or 0)
+
+    def turn(self, space: Space) -> threading.RLock:
+        """Held while a call does waiting chores, so that calls side by side do not each do the same ones."""
+        return self._turns[space.number % len(self._turns)]
 
     def expiry(self, written: float) -> float | None:
         return written + self.settings.keep_days * 86400 if self.settings.keep_days else None

@@ -25,4 +25,5 @@ def without_echo(bank: Bank, record: Record, asked: Question) -> Record | None:
         return record
     answers = {word for word in words_of(record.text) - words_of(asked.text) if not bank.models.is_common(word)}
     kept = without_clauses(record.correction, answers)
-    return replace(record, kind="claim", correction=kept) if kept else None
+    tells = len(words := words_of(kept)) > 1 or not all(map(bank.models.is_common, words))  # more than "No, …"
+    return replace(record, kind="claim", correction=kept) if tells else None

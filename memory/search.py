@@ -58,14 +58,14 @@ def _unless_judge_is_down(asked: Question) -> Iterator[None]:
 def search(bank: Bank, space: Space, asked: Question, count: int, snapshot: Snapshot = LATEST) -> list[Hit]:
     """Best first. There may be more than `count`."""
     expire(space)
-    if snapshot is LATEST:
-        with _unless_judge_is_down(asked):
+    if snapshot is LATEST and space.chores("draw", 1):
+        with bank.turn(space), _unless_judge_is_down(asked):
             for event_id in space.chores("draw", FRESH_EVENTS, newest=True):
                 draw(bank, space, event_id)
     scores = _scores(bank, space, asked, count + _CANDIDATES, snapshot)
-    if snapshot is LATEST and not asked.faults:
-        with _unless_judge_is_down(asked):
-            for record_id in space.awaiting("link", list(scores)[:FRESH_LINKS]):
+    if snapshot is LATEST and not asked.faults and (unlinked := space.awaiting("link", list(scores)[:FRESH_LINKS])):
+        with bank.turn(space), _unless_judge_is_down(asked):
+            for record_id in space.awaiting("link", unlinked):
                 link(bank, space, record_id)
     histories = _histories(space, scores, asked.view, snapshot)
     hits = [hit for history in histories for hit in _viewed(history, scores, asked.view)]

@@ -24,7 +24,7 @@ from rolltap.traces.types import Message
 
 FLOOR = 0.25  # the score below which a record is not recalled
 MARGIN = {1: 0.0, 2: 0.1, 4: 0.15, 8: 1.0}  # by depth: how far behind the best a record may be
-DREAM_STEPS = 32  # that a call, or a new group, waits for
+DREAM_STEPS, DREAM_SECONDS = 32, 10  # that a call, or a new group, waits for at most
 SHELVE_AFTER = 3  # scored episodes that were shown a record, if two thirds of them failed
 
 
@@ -40,12 +40,14 @@ def snapshot_of(bank: Bank, visit: Visit) -> Snapshot:
     """A group's is taken when its first episode opens, and outlives a restart."""
     if visit.group_id is None:
         return LATEST
-    space = bank.space(visit.namespace, create=True)
+    space, began = bank.space(visit.namespace, create=True), time.monotonic()
     key, query = (space.number, visit.group_id), "SELECT version, last_record FROM snapshots WHERE space = ?"
     while not (rows := space.db.run(f"{query} AND group_id = ?", *key)):
-        _dream_briefly(bank, space)
-        now = space.now()
-        space.db.run("INSERT OR IGNORE INTO snapshots VALUES (?, ?, ?, ?)", *key, now.version, now.last_record)
+        with bank.turn(space):
+            if not space.db.run(f"{query} AND group_id = ?", *key):
+                _dream_briefly(bank, space, began)
+                now = space.now()
+                space.db.run("INSERT OR IGNORE INTO snapshots VALUES (?, ?, ?, ?)", *key, now.version, now.last_record)
     return Snapshot(*rows[0])
 
 
@@ -63,7 +65,7 @@ def recall(bank: Bank, visit: Visit, text: str, known: Collection[int], count: C
         if strategy == "controller" and not trial:
             choice = controller.note_choice(space, visit, situation, action)
     if action in ("dream", "shelve") and visit.writes and not trial:
-        _dream_briefly(bank, space) if action == "dream" else _shelve(space, hits)
+        _dream_briefly(bank, space, time.monotonic()) if action == "dream" else _shelve(space, hits)
         hits = _relevant(bank, space, asked, snapshot)
     chosen = _chosen(bank, space, asked, hits, further, action, snapshot)
     fresh = [r for r in chosen if r.id not in known and not (r.kind in STATEMENTS and r.text in text)]
@@ -134,9 +136,11 @@ def _bounded(text: str) -> str:
     return storable(text if len(text) <= MAX_TEXT else f"{text[: MAX_TEXT // 2 - 1]}\n{text[-MAX_TEXT // 2 :]}")
 
 
-def _dream_briefly(bank: Bank, space: Space) -> None:
-    with suppress(NoReply):  # a chat judge's. What waits for it stays queued
+def _dream_briefly(bank: Bank, space: Space, began: float) -> None:
+    with bank.turn(space), suppress(NoReply):  # a chat judge's. What waits for it stays queued
         for step in islice(steps(bank, space), DREAM_STEPS):
+            if time.monotonic() - began > DREAM_SECONDS:
+                break
             step()
 
 

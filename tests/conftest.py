@@ -18,6 +18,9 @@ from rolltap.sandbox.choose import choose_sandbox
 from scripted import files_with_template, running
 
 os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # as the command line does: idle threads would starve others
+if "PYTEST_XDIST_WORKER" in os.environ:  # each takes its share of the cores, and so do the programs that it starts
+    workers = int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // workers)))
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it, and so would its children
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=150, database=None)
 settings.load_profile("quick")

@@ -78,7 +78,9 @@ async def test_sub_agents_are_linked_to_their_caller_and_each_sampled_token_is_t
 async def test_any_agent_can_name_its_caller(rig):
     create = rig.client().chat.completions.with_raw_response.create
     for stream in (False, True):
-        caller = (await create(model="m", messages=[user(f"Lead {stream}.")], stream=stream)).headers["X-Rolltap-Call"]
+        reply = await create(model="m", messages=[user(f"Lead {stream}.")], stream=stream)
+        await reply.http_response.aread()
+        caller = reply.headers["X-Rolltap-Call"]
         await create(model="m", messages=[user(f"Help {stream}.")], extra_headers={"X-Rolltap-Caller": caller})
         assert chain_tree(rig.trace())[-1].caller.call_id == caller
     with pytest.raises(Exception, match="X-Rolltap-Caller names no call"):

@@ -76,7 +76,7 @@ async def test_the_bench_reports_what_the_reader_said(bank, rig, tmp_path):
     for table, expected in (("Right answers", [1, 0]), ("The right record ranks first", [1, 1])):
         assert [tables[table]["rolltap"][f"changed: {when}"]["value"] for when in ("now", "before")] == expected
     asked = [text for text in map(rig.prompt_text, range(len(rig.engine.seen))) if "Where do I live?" in text]
-    assert [("Oslo" in text, "Rome" in text) for text in asked] == [(0, 0), (1, 1), (1, 1), (0, 1)]
+    assert [("Oslo" in text, "Rome" in text) for text in asked] == [(1, 1), (0, 0), (1, 1), (0, 1)]
 
 
 def test_the_benchs_cases_load_and_a_bad_one_is_placed(tmp_path):

@@ -1,6 +1,7 @@
 """What memory does for episodes: dreaming, quoting, snapshots, lessons, forgetting and the controller."""
 
 import random
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from types import SimpleNamespace
 
@@ -64,8 +65,9 @@ def test_a_dream_that_dies_at_any_statement_loses_nothing_and_repeats_nothing(ba
 
 def test_a_false_claim_does_not_come_back_as_a_truth(bank):
     observe(bank, visit("a"), ["The Great Wall of China is in Japan."], "No, not in Japan. It is in northern China.")
-    text = recalled(bank, "Where is the Great Wall?").text
+    text = recalled(bank, "Where is the Great Wall of China?").text
     assert "northern China" in text and "Japan" not in text
+    assert not recalled(bank, "Where is the Great Wall?").text  # either country may be the false answer
 
 
 def test_a_claim_that_no_one_checked_is_kept_but_not_put_before_the_model(bank, memory):
@@ -115,6 +117,20 @@ def test_a_group_sees_one_snapshot_whatever_is_written_meanwhile(bank, memory):
     assert "Rome" in now.text and now.snapshot > then.snapshot
     memory.forget("ann", text="Oslo")
     assert not recalled(bank, "Where do I live?", group_id="g").text
+
+
+@pytest.mark.parametrize("groups", [[None] * 8, "aaaabbbb"])
+def test_calls_side_by_side_do_each_waiting_chore_once(bank, monkeypatch, groups):
+    observe(bank, visit("a"), ["I live in Oslo."], "Noted.")
+    corrects, judged = bank.models.judge.corrects, []
+    monkeypatch.setattr(bank.models.judge, "corrects", lambda pairs: judged.extend(pairs) or corrects(pairs))
+
+    def ask(group):
+        return recalled(bank, "Where do I live?", group_id=group).text
+
+    with ThreadPoolExecutor(8) as pool:
+        assert all("Oslo" in text for text in pool.map(ask, groups))
+    assert len(judged) == 1
 
 
 def test_a_tasks_lesson_is_its_best_episode_and_follows_a_new_score(bank):

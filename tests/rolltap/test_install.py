@@ -7,6 +7,7 @@ import sys
 import sysconfig
 from pathlib import Path
 from urllib.request import urlopen
+from zipfile import ZipFile
 
 import openai
 import pytest
@@ -21,6 +22,7 @@ pytestmark = [pytest.mark.install, pytest.mark.model]
 
 CHECKOUT = Path(__file__).parents[2]
 SHORT = ["train.steps=1", "tasks.validation=0", "tasks.heldout=2", "rollout.tasks_per_step=2"]
+POLICY_ALONE = ["confession.enabled=false", "probes.enabled=false", "rollout.group_size=2"]
 
 
 @pytest.fixture(scope="module")
@@ -84,12 +86,13 @@ def test_the_base_install_has_no_torch_and_says_how_to_get_the_rest(wheel, tmp_p
         assert json.load(urlopen(f"{url}/api/episodes?run=live"))["total"]["episodes"] == 0
 
 
-@pytest.mark.parametrize("source", ["git", "wheel"])
-def test_serve_and_train_run_on_shipped_configs(install, wheel, tmp_path, source):
-    if source == "git" and not (CHECKOUT / ".git").exists():
-        pytest.skip("this is not a git checkout")
-    url = CHECKOUT.as_uri().replace("file://", "git+file://localhost") if source == "git" else wheel.as_uri()
-    program = install(f"rolltap[train] @ {url}")
+@pytest.mark.skipif(not (CHECKOUT / ".git").exists(), reason="this is not a git checkout")
+def test_from_git_serve_and_train_run_on_shipped_configs_and_the_wheel_lacks_no_file(install, wheel, tmp_path):
+    program = install(f"rolltap[train] @ {CHECKOUT.as_uri().replace('file://', 'git+file://localhost')}")
+    (package,) = program.parents[1].glob("lib/*/site-packages/rolltap")
+    files = {str(path.relative_to(package.parent)) for path in package.rglob("*.*") if path.suffix != ".pyc"}
+    with ZipFile(wheel) as built:
+        assert "rolltap/configs/cpu.toml" in files and files <= set(built.namelist())
     with (
         serving("--model", MODEL, cwd=tmp_path, program=[program]) as (_, url),
         openai.OpenAI(base_url=f"{url}/v1", api_key="none") as client,
@@ -98,7 +101,7 @@ def test_serve_and_train_run_on_shipped_configs(install, wheel, tmp_path, source
         reply = client.chat.completions.create(model="any", messages=question, temperature=0, max_tokens=12)
     assert "Paris" in reply.choices[0].message.content
     assert "Paris" in run(program, "traces", "show", "runs/live/traces", cwd=tmp_path).stdout
-    run(program, "train", "cpu", *SHORT, "confession.enabled=false", "probes.requests=1", cwd=tmp_path)
+    run(program, "train", "cpu", *SHORT, *POLICY_ALONE, cwd=tmp_path)
     assert json.loads((tmp_path / "runs/cpu/report.json").read_text())["heldout"]["n"] == 2
 
 

@@ -35,11 +35,11 @@ def test_a_run_that_crashes_ends_as_an_unbroken_one_with_no_episode_trained_twic
     run = trained("broken")
 
     assert weights(run / "adapter") == weights(unbroken / "adapter")
-    # The head's GRPO samples in batches, whose order moves the last bits. Its first step shows the weights before it.
+    # The head's GRPO samples in batches, whose order can change a token. The last supervised step shows the resumed one.
     ours, theirs = ([row["gradient_norm"] for row in lines(r / "confession_metrics.jsonl")] for r in (run, unbroken))
-    assert (ours[:2], ours[2]) == (theirs[:2], pytest.approx(theirs[2], rel=1e-4))
+    assert ours[:3] == theirs[:3]
     assert (report(run)["starts"], report(run)["heldout"]) == (3, report(unbroken)["heldout"])
-    assert [row["step"] for row in lines(run / "confession_metrics.jsonl")] == [1, 2, 1, 2]
+    assert [row["step"] for row in lines(run / "confession_metrics.jsonl")] == [1, 2, 3, 1, 2]
     used = [episode for row in lines(run / "trained.jsonl") for episode in row["episodes"]]
     played = [t for t in TraceReader(run / "traces") if json.loads(t.episode.metadata)["phase"] == "train"]
     assert (len(used), len(set(used)), len(played)) == (12, 12, 18)  # step 2 was played again, and step 1 was not
