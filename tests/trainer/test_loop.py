@@ -35,7 +35,7 @@ def test_a_run_that_crashes_ends_as_an_unbroken_one_with_no_episode_trained_twic
     run = trained("broken")
 
     assert weights(run / "adapter") == weights(unbroken / "adapter")
-    # The head's GRPO samples in batches, whose order can change a token. The last supervised step shows the resumed one.
+    # The head's GRPO samples in batches, whose order can change a token. Supervised step 3 shows step 2's weights.
     ours, theirs = ([row["gradient_norm"] for row in lines(r / "confession_metrics.jsonl")] for r in (run, unbroken))
     assert ours[:3] == theirs[:3]
     assert (report(run)["starts"], report(run)["heldout"]) == (3, report(unbroken)["heldout"])
