@@ -29,6 +29,7 @@ class Bank:
         self.db = Database(settings.file)
         self._indexes: OrderedDict[int, Index] = OrderedDict()  # least recently used first
         self._indexed = 0
+        self.behind_until = 0.0  # on the monotonic clock: till then, no call waits for dreaming
         self._loading = threading.Lock()
         self._turns = [threading.RLock() for _ in range(64)]
         self._models: Models | None = None

@@ -134,6 +134,16 @@ class Database:
         self.run("INSERT OR REPLACE INTO notes VALUES (?, ?)", name, value)
 
     @contextmanager
+    def unsynced(self) -> Iterator[None]:
+        """What is written here outlives a kill at once, and a power cut once any later write has been synced."""
+        with self.lock:
+            self.run("PRAGMA synchronous = NORMAL")
+            try:
+                yield
+            finally:
+                self.run("PRAGMA synchronous = FULL")
+
+    @contextmanager
     def writing(self) -> Iterator[None]:
         """All or nothing. Inside another, it is part of that one."""
         with self.lock:

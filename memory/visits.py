@@ -25,6 +25,7 @@ from rolltap.traces.types import Message
 FLOOR = 0.25  # the score below which a record is not recalled
 MARGIN = {1: 0.0, 2: 0.1, 4: 0.15, 8: 1.0}  # by depth: how far behind the best a record may be
 DREAM_STEPS, DREAM_SECONDS = 32, 10  # that a call, or a new group, waits for at most
+REST_SECONDS = 60
 SHELVE_AFTER = 3  # scored episodes that were shown a record, if two thirds of them failed
 
 
@@ -40,12 +41,12 @@ def snapshot_of(bank: Bank, visit: Visit) -> Snapshot:
     """A group's is taken when its first episode opens, and outlives a restart."""
     if visit.group_id is None:
         return LATEST
-    space, began = bank.space(visit.namespace, create=True), time.monotonic()
+    space = bank.space(visit.namespace, create=True)
     key, query = (space.number, visit.group_id), "SELECT version, last_record FROM snapshots WHERE space = ?"
     while not (rows := space.db.run(f"{query} AND group_id = ?", *key)):
         with bank.turn(space):
             if not space.db.run(f"{query} AND group_id = ?", *key):
-                _dream_briefly(bank, space, began)
+                _dream_briefly(bank, space)
                 now = space.now()
                 space.db.run("INSERT OR IGNORE INTO snapshots VALUES (?, ?, ?, ?)", *key, now.version, now.last_record)
     return Snapshot(*rows[0])
@@ -60,19 +61,19 @@ def recall(bank: Bank, visit: Visit, text: str, known: Collection[int], count: C
         return Recalled(snapshot=version, fault=next(iter(asked.faults), None))
     further = [r for r in leads(bank, space, asked, hits[0].record, snapshot) if not is_hearsay(r, asked)]
     situation, strategy = controller.situation(hits, asked.view, bool(further)), bank.settings.strategy
-    with space.db.lock:  # a group's first choice is noted before its second is made
+    with space.db.unsynced():  # under its lock, a group's first choice is noted before its second is made
         action = controller.choose(space, visit, situation) if strategy == "controller" else strategy
         if strategy == "controller" and not trial:
             choice = controller.note_choice(space, visit, situation, action)
     if action in ("dream", "shelve") and visit.writes and not trial:
-        _dream_briefly(bank, space, time.monotonic()) if action == "dream" else _shelve(space, hits)
+        _dream_briefly(bank, space) if action == "dream" else _shelve(space, hits)
         hits = _relevant(bank, space, asked, snapshot)
     chosen = _chosen(bank, space, asked, hits, further, action, snapshot)
     fresh = [r for r in chosen if r.id not in known and not (r.kind in STATEMENTS and r.text in text)]
     fresh = [own for r in fresh if (own := without_echo(bank, r, asked))]
     quoted, shown = block(fresh, bank.settings.budget_tokens, count)
     if shown and not trial:
-        with space.db.writing():
+        with space.db.unsynced(), space.db.writing():  # storing the reply syncs this
             if len(space.get(record.id for record in shown)) < len(shown):  # one was erased meanwhile
                 return Recalled(action=action, snapshot=version)
             for record in shown:
@@ -136,12 +137,16 @@ def _bounded(text: str) -> str:
     return storable(text if len(text) <= MAX_TEXT else f"{text[: MAX_TEXT // 2 - 1]}\n{text[-MAX_TEXT // 2 :]}")
 
 
-def _dream_briefly(bank: Bank, space: Space, began: float) -> None:
+def _dream_briefly(bank: Bank, space: Space) -> None:
+    """Once that has run out of time, the backlog is left to idle dreaming for a while, or every group would wait."""
     with bank.turn(space), suppress(NoReply):  # a chat judge's. What waits for it stays queued
+        if (began := time.monotonic()) < bank.behind_until:
+            return
         for step in islice(steps(bank, space), DREAM_STEPS):
-            if time.monotonic() - began > DREAM_SECONDS:
-                break
             step()
+            if time.monotonic() - began > DREAM_SECONDS:
+                bank.behind_until = time.monotonic() + REST_SECONDS
+                return
 
 
 def _relevant(bank: Bank, space: Space, asked: Question, snapshot: Snapshot) -> list[Hit]:

@@ -133,6 +133,14 @@ def test_calls_side_by_side_do_each_waiting_chore_once(bank, monkeypatch, groups
     assert len(judged) == 1
 
 
+def test_after_a_dream_that_ran_out_of_time_the_next_group_waits_for_none(bank, monkeypatch):
+    monkeypatch.setattr("rolltap.memory.visits.DREAM_SECONDS", 0)
+    for text in ("I live in Oslo.", "I drive a Volvo."):
+        observe(bank, visit("a"), [text], "Noted.")
+    assert snapshot_of(bank, visit(group_id="a")) == snapshot_of(bank, visit(group_id="b"))
+    assert len(bank.space("ann").ids()) == 1
+
+
 def test_a_tasks_lesson_is_its_best_episode_and_follows_a_new_score(bank):
     score(bank, "a", 0, answer="Pull the plug.")
     score(bank, "b", 1)
@@ -180,6 +188,12 @@ def test_a_groups_episodes_get_one_action(bank, memory):
         actions.append(recalled(bank, "Where do I live?", episode, group_id=group, explores=True).action)
         score(bank, episode, 0)
     assert actions[0] == actions[1] != actions[2]
+
+
+def test_a_text_alone_is_embedded_as_it_is_in_a_batch(bank):
+    texts = ["Where do I live?", "", "Über 400 Wörter, " * 99]
+    alone = np.concatenate([bank.models.embed([text]) for text in texts])
+    assert np.abs(alone - bank.models.embed(texts)).max() < 1e-3
 
 
 def test_the_shortlist_finds_the_nearest_among_many(bank):
