@@ -12,8 +12,10 @@ from rolltap.traces.types import Message
 
 def lesson_text(task: str, replies: Sequence[Message]) -> str:
     lines = [f"Task: {shortened(task, 400)}"]
-    if calls := [f"{call.name}({shortened(call.arguments, 100)})" for reply in replies for call in reply.tool_calls]:
-        lines.append(f"Steps: {shortened('; '.join(calls), 400)}")
+    calls = [f"{call.name}({shortened(call.arguments, 100)})" for reply in replies for call in reply.tool_calls]
+    # An agent without tools acts through its replies.
+    if steps := calls or [shortened(reply.content, 100) for reply in replies[:-1] if reply.content.strip()]:
+        lines.append(f"Steps: {shortened('; '.join(steps), 400)}")
     return storable("\n".join([*lines, f"Answer: {shortened(replies[-1].content, 300)}"]))
 
 

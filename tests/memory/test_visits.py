@@ -15,6 +15,7 @@ from rolltap.memory import controller
 from rolltap.memory.chat import NoReply
 from rolltap.memory.dreaming import steps, waiting_step
 from rolltap.memory.index import SHORTLIST
+from rolltap.memory.lessons import lesson_text
 from rolltap.memory.quoting import CLOSING, OPENING, block, estimate
 from rolltap.memory.types import Event, Record, Visit
 from rolltap.memory.visits import learn, observe, recall, snapshot_of
@@ -227,6 +228,11 @@ def test_nothing_is_recalled_for_what_memory_knows_nothing_of(bank, memory, text
 
 def file_holds(bank, text):
     return any(text.encode() in path.read_bytes() for path in bank.db.path.parent.iterdir())
+
+
+def test_the_lesson_of_an_agent_without_tools_keeps_its_commands():
+    replies = [Message("assistant", text) for text in ("mkdir d", "mv a d", "done")]
+    assert lesson_text("Nest a.", replies) == "Task: Nest a.\nSteps: mkdir d; mv a d\nAnswer: done"
 
 
 def test_forget_follows_a_text_through_corrections_and_from_lesson_to_lesson(bank, memory):
