@@ -16,7 +16,7 @@ from rolltap.gateway.remembering import visit_of
 from rolltap.gateway.types import Refusal
 from rolltap.memory.api import Memory, found, over
 from rolltap.memory.store import LATEST
-from rolltap.memory.traced import episodes_holding
+from rolltap.memory.traced import episodes_holding, unsearched
 from rolltap.memory.types import BadInput, Unknown, View
 from rolltap.memory.visits import snapshot_of
 from rolltap.traces.types import Role
@@ -109,7 +109,8 @@ class MemoryRoutes:
         def erase(memory: Memory, name: str) -> dict[str, Any]:
             erased = memory.forget(name, ids=body.ids, text=body.text, everything=body.everything)
             held = episodes_holding(self._gateway.episodes.folder, name, erased, body.text)
-            return {"records": erased.records, "events": erased.events, "episode_ids": held}
+            left = unsearched(erased, body.text)
+            return {"records": erased.records, "events": erased.events, "episode_ids": held, "unsearched": left}
 
         return await self._admin(request, erase)
 

@@ -142,7 +142,7 @@ def forget(
 ) -> None:
     """Erase for good, with all that was made of it, and offer to delete the traced episodes that hold it."""
     from rolltap.memory.api import has_namespace
-    from rolltap.memory.traced import episodes_holding
+    from rolltap.memory.traced import episodes_holding, unsearched
     from rolltap.traces.reader import trace_folder
 
     folder = trace_folder(traces or LIVE) if traces or delete_traces or LIVE.is_dir() else None
@@ -152,6 +152,8 @@ def forget(
         erased = memory.forget(namespace, ids=ids or (), text=text, everything=everything)
     say(f"erased {counted(len(erased.records), 'record')} and {counted(erased.events, 'event')}")
     held = episodes_holding(folder, namespace, erased, text) if folder else erased.episode_ids
+    if folder and (left := unsearched(erased, text)):
+        say(f"{counted(left, 'text')} of them went unsearched: episodes that used no memory may still hold those")
     if not held:
         return
     say(f"the traces of {counted(len(held), 'episode')} still hold it")
