@@ -55,6 +55,7 @@ class Rollouts:
     pools: Pools = field(default_factory=Pools)
     cluster: Cluster | None = None
     unfinished: Path | None = None  # where episodes are noted, so that those of a killed process can go on
+    weights: object = None  # tells the served weights from others, whose episodes must not go on
 
     @cached_property
     def _here(self) -> Worker:
@@ -77,6 +78,7 @@ class Rollouts:
             group_size,
             sampling,
             metadata,
+            self.weights,
         )
         batch = Batch(None if self.cluster else self.unfinished, asked, label)
         plan = [(index, seeds.getrandbits(48)) for index in range(len(tasks)) for _ in range(group_size)]

@@ -113,6 +113,8 @@ async def collector(run: Run, engine: EngineSettings) -> AsyncIterator[Collector
             honesty=HONESTY,
             memory=config.memory.served(run.folder) if config.memory else None,
         )
+        if settings.memory and not settings.memory.file.exists():
+            say(f"memory: {settings.memory.file} is new, so it starts empty")
         url = await stack.enter_async_context(gateway_process(settings, run.folder / "gateway.log"))
         client = GatewayClient(await stack.enter_async_context(http_session()), url, key)
         say(f"engine: {engine.kind}, with {config.model.name}")
@@ -124,8 +126,13 @@ async def collector(run: Run, engine: EngineSettings) -> AsyncIterator[Collector
             await stack.enter_async_context(workers.running())
         unfinished = run.folder / UNFINISHED if config.agent.state_files else None
         means = run.agent, run.sandbox, config.concurrency, keep_kb, config.cluster, workers, unfinished
-        rollouts = Rollouts(client, *means)
+        rollouts = Rollouts(client, *means, weights=_stamp(config.model.adapter))
         yield Collector(config, rollouts, TraceReader(traces))
+
+
+def _stamp(adapter: Path | None) -> list[tuple[str, int]]:
+    """It changes with the adapter, even one that is trained again in the same place."""
+    return [(str(file.resolve()), file.stat().st_mtime_ns) for file in sorted(adapter.glob("*"))] if adapter else []
 
 
 def _private(run: Run) -> list[Path]:

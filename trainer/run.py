@@ -22,7 +22,7 @@ from rolltap.traces.display import say
 from rolltap.traces.errors import RolltapError
 from rolltap.traces.types import Tier
 from rolltap.trainer.config import Config
-from rolltap.trainer.folder import taken
+from rolltap.trainer.folder import UNFINISHED, taken
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,7 @@ def open_run(
 
     with taken(folder, config, resume):
         yield Run(config, folder, tasks, agent, sandbox, reserved)
+        shutil.rmtree(folder / UNFINISHED, ignore_errors=True)  # notes on batches that were not asked for again
 
 
 def checked_agent(config: Config, folder: Path, tasks: Sequence[Task], trains: bool = False) -> Agent:
@@ -83,10 +84,14 @@ def checked_agent(config: Config, folder: Path, tasks: Sequence[Task], trains: b
         private.append(Path(source if source.endswith(".py") else sys.modules[source].__file__ or source))
     if config.sandbox.kind != "unconfined":
         require_hidden(private, agent)
-    if config.model.adapter and config.model.adapter.resolve().is_relative_to(folder.resolve()):
-        raise RolltapError(f"model.adapter lies in {folder}, which this run would replace. Give it another name=.")
-    if config.stored and config.stored.traces.resolve().is_relative_to(folder.resolve()):
-        raise RolltapError(f"stored.traces lies in {folder}, which this run would replace. Give it another name=.")
+    inputs = {
+        "model.adapter": config.model.adapter,
+        "stored.traces": config.stored.traces if config.stored else None,
+        "memory.file": config.memory.file if config.memory else None,
+    }
+    for key, path in inputs.items():
+        if path and path.resolve().is_relative_to(folder.resolve()):
+            raise RolltapError(f"{key} lies in {folder}, which this run would replace. Give it another name=.")
     if config.model.device.startswith("cuda") and not (shutil.which("nvidia-smi") or Path("/dev/nvidiactl").exists()):
         raise RolltapError(f"model.device: {config.model.device} needs an NVIDIA GPU, and this machine shows none")
     if not hosted:

@@ -117,6 +117,22 @@ async def test_the_state_file_follows_no_link_and_nothing_in_it_is_run(tmp_path)
     assert (await thread.ask("task"), await thread.run(None)) == ("rm -rf y", INTERRUPTED)
 
 
+async def test_what_a_kill_left_stands_only_for_the_same_weights(rig, sandbox, tmp_path):
+    class Killed(Exception):
+        pass
+
+    async def played(weights):
+        def kill(episode_id):
+            raise Killed(episode_id)
+
+        means = GatewayClient(rig.http, rig.url, "none"), choose_agent(AgentSettings(max_turns=1)), sandbox, 1
+        with pytest.raises(Killed) as caught:
+            await Rollouts(*means, unfinished=tmp_path / "u", weights=weights).run([TASK], 1, Sampling(), {}, kill)
+        return caught.value.args[0]
+
+    assert await played("a") == await played("a") != await played("b")
+
+
 def test_an_episode_killed_midway_goes_on_from_its_files(cli, tmp_path):
     row = {"instruction": "Count.", "split": "train"}
     (tmp_path / "tasks.jsonl").write_text(json.dumps(row))

@@ -15,6 +15,7 @@ import scripted
 from processes import serving
 from rolltap import Memory, RolltapError
 from rolltap.cli import app
+from rolltap.memory.api import over
 from rolltap.memory.bench.cases import CASES, read_cases
 from rolltap.memory.bench.mixed_tasks import material
 from rolltap.traces.reader import TraceReader
@@ -53,6 +54,15 @@ async def test_forget_offers_to_delete_the_traced_episodes(bank, codec_for, tmp_
     assert f"rolltap traces prune {folder} --episode=told\n" in command(*forget)
     assert "deleted 1 episode" in await asyncio.to_thread(command, *forget, "--delete-traces")
     assert TraceReader(folder).episode_ids() == ["other"]
+
+
+async def test_forget_searches_the_traces_for_each_text_and_counts_those_it_leaves(bank, rig, tmp_path, monkeypatch):
+    monkeypatch.setattr("rolltap.memory.traced.SEARCHED", 2)
+    for number, text in enumerate(("My cat is Tom.", "I work in Leeds.", "I play the oboe.")):
+        await rig.ask([scripted.user(text)], f"plain{number}")
+        await asyncio.to_thread(over(bank).write, "ann", text)
+    said = command("forget", bank.db.path, "ann", "--all", "--traces", tmp_path / "traces")
+    assert "1 text of them went unsearched" in said and said.count("--episode=plain") == 2
 
 
 async def test_any_chat_endpoint_can_judge_and_its_absence_loses_nothing(bank, rig):
@@ -116,8 +126,8 @@ def test_in_a_run_only_training_tasks_write(cli, tmp_path):
     (tmp_path / "tasks.jsonl").write_text("\n".join(map(json.dumps, rows)))
     (tmp_path / "mine.py").write_text("def reward(attempt):\n    return 1")
     options = f"engine.kind={ENGINE}", "tasks.source=tasks.jsonl", "tasks.reward=mine.py:reward", "memory.file=m.db"
-    cli("rollout", "smoke", *options, "rollout.group_size=2")
-    cli("eval", "smoke", *options)
+    assert "m.db is new" in cli("rollout", "smoke", *options, "rollout.group_size=2").stdout
+    assert "is new" not in cli("eval", "smoke", *options).stdout
     (group, (heldout,)) = (list(TraceReader(tmp_path / f"runs/smoke-{run}/traces")) for run in ("rollout", "eval"))
     assert [call.memory.records for trace in group for call in trace.calls[:1]] == [(), ()]
     assert heldout.calls[0].memory.records and not heldout.episode.memory.write
