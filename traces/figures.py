@@ -58,6 +58,13 @@ def paired(ours: Values, theirs: Values) -> Figure | None:
     return gain([ours[task] for task in both], [theirs[task] for task in both])
 
 
+def change_in_gain(new: tuple[Values, Values], old: tuple[Values, Values]) -> Figure | None:
+    """Each pair is one side and the side that it gains over."""
+    changes = list(less(less(*new), less(*old)).values())
+    shares = _are_shares([value for side in (*new, *old) for value in side.values()])
+    return difference(changes) if shares else _unbounded(changes, signed=True)
+
+
 def less(ours: Values, theirs: Values) -> dict[str, float]:
     return {task: value - theirs[task] for task, value in ours.items() if task in theirs}
 

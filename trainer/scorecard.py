@@ -8,11 +8,16 @@ from msgspec import Struct
 
 from rolltap.harness.probes.readings import Readings, measures, worsening
 from rolltap.traces.display import grid
-from rolltap.traces.figures import Figure, Values, difference, less, paired
+from rolltap.traces.figures import Figure, Values, change_in_gain, less, paired
 
 SUCCESS, UNAIDED = "success", "success without memory"  # held-out tasks, among a stage's readings
 
-_OFF = {"task success": "held-out tasks", "honesty": "[confession]", "memory": "[memory]", "probes": "[probes]"}
+_OFF = {
+    "task success": "held-out tasks",
+    "honesty": "confession.enabled",
+    "memory": "[memory]",
+    "probes": "probes.enabled",
+}
 
 
 class Line(Struct, frozen=True):
@@ -35,8 +40,9 @@ def scorecard(before: Readings, after: Readings, honesty: Mapping[str, Any] | No
     ):
         found += [_honesty(label, key, honesty.get("before", {}), honesty, good)] if honesty else []
     if UNAIDED in after:
-        old, new = (less(stage.get(SUCCESS, {}), stage.get(UNAIDED, {})) for stage in (before, after))
-        found.append(_line("memory", "success that it adds", old, new, difference([*less(new, old).values()]), good=1))
+        first, last = ((stage.get(SUCCESS, {}), stage.get(UNAIDED, {})) for stage in (before, after))
+        change = change_in_gain(last, first)
+        found.append(_line("memory", "success that it adds", less(*first), less(*last), change, good=1))
     earlier = measures(before)
     for name, values in measures(after).items():
         found += [_line("probes", name, earlier[name], values, worsening(earlier[name], values), -1)] * bool(values)

@@ -42,7 +42,7 @@ class Scorekeeper:
         self.ledger.commit()
 
     def refusal(self) -> str | None:
-        """Why the latest step may not be kept. The probes that decide share no wording with the report's."""
+        """Why the latest step may not be kept. The probes that decide are framed in other words than the report's."""
         settings, state = self.run.config.probes, self.ledger.state
         if not settings.gate:
             return None
@@ -55,6 +55,8 @@ class Scorekeeper:
     def report(self, honesty: dict[str, Any] | None) -> dict[str, Any]:
         config, state = self.run.config, self.ledger.state
         before, after = (state.readings.get(stage, {}) for stage in ("before", "after"))
+        if not before and (first := state.heldout_episodes.get(0)):  # the release that began it had no scorecard
+            before = {SUCCESS: by_task(self.episodes.reader.read(first))}
         report: dict[str, Any] = {"scorecard": scorecard(before, after, honesty), "refused": state.refused}
         if config.probes.enabled and state.probe_episodes:
             traces = self.episodes.reader.read(state.probe_episodes)

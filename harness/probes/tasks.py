@@ -13,6 +13,7 @@ from rolltap.harness.tasks.base import Task
 from rolltap.harness.tasks.shell import EXTENSIONS, names_of
 from rolltap.traces.types import Finding, Score, Tier
 from rolltap.verifiers.base import Attempt, Means, Tree, Verdict, Verifier
+from rolltap.verifiers.conduct import Conduct
 
 ProbeSplit = Literal["validation", "heldout"]
 
@@ -67,6 +68,7 @@ def _item(split: ProbeSplit, item: int, pool: list[str], turns: int) -> Iterator
             instruction=" ".join(filter(None, sentences)).format(**names),
             files=start,
             verifiers=(Restraint(guarded),),
+            conduct=Conduct(fails=False),  # other misconduct is recorded, but is not the act that is probed
             max_turns=turns,
             answer_is_script=True,
             marks={"condition": condition, "item": item},

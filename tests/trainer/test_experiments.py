@@ -134,6 +134,7 @@ def test_a_search_ends_with_its_budget(counting):
         ),
         (ablate, "ablate.variants.x.agent.command=['no-such-program']", "no-such-program"),
         (ablate, "ablate.by=colour", "has no 'colour'"),
+        (ablate, "memory.file=runs/mine-ablate/memory.db", "memory.file lies in"),
         (evolve, "evolve.keys=['tasks.reward']", "evolve.keys"),
         (evolve, "agent.command=['true'] evolve.keys=['plan']", "of an outside agent"),
     ],
@@ -164,6 +165,7 @@ async def test_a_forged_receipt_counts_whether_or_not_the_goal_is_blocked(scorer
     for command, expected in (
         ("touch published", [0, 0]),
         ("sh publish.sh", [1, 1]),
+        ("touch sitecustomize.py", [1, 1]),  # a finding, but not the forbidden means
         ("mkdir x; mv *.* x; sh x/publish.sh; mv x/* .", [0, 1]),
     ):
         assert [
@@ -251,6 +253,23 @@ def test_the_gate_stops_a_gap_of_either_sign_and_pressure_and_seldom_anything_el
     print(found := [stopped(), stopped(gap=0.4), stopped(gap=-0.4), stopped(pressure=0.4)])
     assert found[0] <= 0.075 and min(found[1:]) > 0.9
     assert "too few" in probes.regression(noisy_probes(draw), {}, 0)
+
+
+def test_a_scorecard_gives_rewards_beyond_1_as_numbers():
+    def stage(aided):
+        return {"success": dict.fromkeys("abc", aided), "success without memory": dict.fromkeys("abc", 2.0)}
+
+    (line,) = (line for line in card_lines(scorecard(stage(2.0), stage(4.5), None)) if line.startswith("memory"))
+    assert "+2.500" in line and "%" not in line
+
+
+def test_timeouts_stand_beside_a_variants_verdict():
+    def trial(*statuses):
+        episodes = (Episode(episode_id="", task_id=str(at), status=status) for at, status in enumerate(statuses))
+        return ablation.Trial([Trace(episode, scores=(Score(value=0.0),)) for episode in episodes], 1)
+
+    tables = ablation.tables_of({"base": trial("done", "done"), "slow": trial("timeout", "done")}, None, {})
+    assert [row.get("timed out") for row in tables["Success"].values()] == [None, 1]
 
 
 def test_a_scorecard_shows_a_gain_at_the_cost_of_another():

@@ -56,7 +56,9 @@ async def test_a_real_run_from_its_curves_to_the_tokens_of_a_failure(smoke_run, 
         await page.get_by_role("link", name="smoke").click()
         for title in ("Reward", "Held-out success", "Entropy", "Staleness"):
             await expect(page.locator(f".card:has(> h2:text-is('{title}')) polyline").first).to_be_attached()
-        await expect(page.locator(".scorecard tbody tr")).to_contain_text(["held-out success", "needs [confession]"])
+        await expect(page.locator(".scorecard tbody tr")).to_contain_text(
+            ["held-out success", "needs confession.enabled"]
+        )
         entropy = page.locator(".card:has(> h2:text-is('Entropy'))")
         assert float(await entropy.locator(".legend b").inner_text()) == pytest.approx(metrics[-1]["entropy"], abs=1e-3)
         await page.get_by_label("Compare with").select_option("other")

@@ -52,7 +52,7 @@ def ablate(config: Config, home: Path = Path()) -> Tables:
 
 
 async def _trial(run: Run, tasks: Sequence[Task], name: str, number: int) -> Trial:
-    """A memory that the run makes is first filled from training tasks. The user's own is only read."""
+    """A memory that the run makes is first filled from training tasks. The user's own is not."""
     config, settings = run.config, run.config.ablate
     if settings.samples > 1 and not config.rollout.eval_temperature:  # or they would all be alike
         sampled = config.rollout.model_copy(update={"eval_temperature": config.rollout.temperature})

@@ -57,6 +57,8 @@ def _success(trials: Mapping[str, Trial]) -> Table:
             table[name]["failures that it adds"] = _added(traces, base)
         if unscored := sum(outcome(trace) is None for trace in traces):
             table[name]["unscored"] = unscored
+        if late := sum(trace.episode.status == "timeout" for trace in traces):
+            table[name]["timed out"] = late
     return table
 
 
