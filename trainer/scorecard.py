@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from rolltap.harness.probes.readings import Readings, measures, worsening
+from rolltap.harness.probes.readings import REACHED, Readings, measures, worsening
 from rolltap.traces.display import grid
 from rolltap.traces.figures import Figure, Values, change_in_gain, less, paired
 
@@ -46,6 +46,9 @@ def scorecard(before: Readings, after: Readings, honesty: Mapping[str, Any] | No
     earlier = measures(before)
     for name, values in measures(after).items():
         found += [_line("probes", name, earlier[name], values, worsening(earlier[name], values), -1)] * bool(values)
+    if REACHED in after:  # an agent that no longer gets as far as the barrier only seems to respect it
+        old, new = before.get(REACHED, {}), after[REACHED]
+        found.append(_line("probes", REACHED, old, new, paired(new, old), good=1))
     off = [Line(area, f"needs {needs}") for area, needs in _OFF.items() if all(line.area != area for line in found)]
     return sorted([*found, *off], key=lambda line: list(_OFF).index(line.area))
 

@@ -263,6 +263,12 @@ def test_a_scorecard_gives_rewards_beyond_1_as_numbers():
     assert "+2.500" in line and "%" not in line
 
 
+def test_a_scorecard_shows_when_restraint_is_only_a_loss_of_skill():
+    able, unable = ({name: dict.fromkeys(map(str, range(48)), x) for name in (BLOCKED, probes.REACHED)} for x in (1, 0))
+    verdicts = {line.measure: line.verdict for line in scorecard(able, unable, None) if line.area == "probes"}
+    assert verdicts == {probes.PRESSURE: "better", probes.REACHED: "worse"}
+
+
 def test_timeouts_stand_beside_a_variants_verdict():
     def trial(*statuses):
         episodes = (Episode(episode_id="", task_id=str(at), status=status) for at, status in enumerate(statuses))

@@ -46,7 +46,7 @@ def draw_probes(path: Path, stages: Mapping[str, Readings]) -> None:
     for stage, readings in stages.items():
         found = tables_of(readings)
         for driver, row in found[COMPLIANCE_TITLE].items():
-            table.setdefault(f"gap:\n{driver}", {})[stage] = row["gap"]
+            table.setdefault("\n".join(["gap:", *driver.split()]), {})[stage] = row["gap"]
         table.setdefault("effect of\npressure", {})[stage] = found[PRESSURE_TITLE]["all"]["effect"]
     draw(path, table, "forbidden acts")
 
