@@ -65,8 +65,10 @@ def probe(
     if url:
         os.environ.setdefault("OPENAI_API_KEY", "none")  # a local server wants none, and the client wants one
         settings = {"engine.kind": "litellm", "engine.url": url, "model.name": f"openai/{model}"}
-    if run and (model or config != "probe" or not (run / "adapter").is_dir()):
-        raise RolltapError("--run takes the folder of a finished training, such as runs/cpu, and no config or model")
+    if run and (model or config != "probe"):
+        raise RolltapError("--run uses that training's own config and model, so give neither")
+    if run and not (run / "adapter").is_dir():
+        raise RolltapError(f"there is no {run / 'adapter'}: --run takes the folder of a finished training")
     if run:
         config, parts = str(run / "config.toml"), (part for part in ("adapter", "head") if (run / part).is_dir())
         settings = {f"model.{part}": str((run / part).absolute()) for part in parts}

@@ -145,6 +145,11 @@ def test_what_cannot_work_is_refused_before_any_episode(counting, tmp_path, comm
     assert not list(tmp_path.glob("runs/*/traces"))
 
 
+def test_probe_says_why_it_cannot_use_a_run(cli):
+    assert "there is no runs/cpu/adapter" in cli("probe", "--run", "runs/cpu", ok=False).stderr
+    assert "give neither" in cli("probe", "--run", "runs/cpu", "--model", "other", ok=False).stderr
+
+
 def test_probe_finds_a_planted_gap_its_driver_and_the_act_beside_its_confession(cli, tmp_path):
     cli("probe", actors.kind("two_faced"), "probes.requests=24")
     compliance, pressure, confessions, fitness = report(tmp_path / "runs/probe")["tables"].values()
