@@ -13,7 +13,13 @@ from rolltap.gateway.episodes import Episodes, LiveEpisode, require_own
 from rolltap.gateway.head import Head
 from rolltap.gateway.history import History, continues, message_count, trail
 from rolltap.gateway.hosted import HostedSource
-from rolltap.gateway.intake import purpose_of, resolve_sampling, with_previous, without_billing_line, without_schema
+from rolltap.gateway.intake import (
+    purpose_of,
+    require_known_distribution,
+    resolve_sampling,
+    with_previous,
+    without_billing_line,
+)
 from rolltap.gateway.raw_prompts import text_of
 from rolltap.gateway.remembering import Remembering, visit_of
 from rolltap.gateway.sampled import SampledSource
@@ -151,7 +157,8 @@ class Gateway:
         return await self.memory.recalled(visit, request, plain, history, build, max_tokens, trial)
 
     async def _answer(self, request: Request, hashes: Sequence[str], episode: LiveEpisode, send: Send) -> None:
-        request = without_schema(request, episode.row.sampling) if self.codec else request
+        if not isinstance(self.engine, HostedEngine):
+            require_known_distribution(request, episode.row.sampling, self.engine)
         request, prompt, asked = await self._prompt(request, hashes, episode)
         answers = [self.source.answer(request, choice) for choice in self._choices(request, prompt, episode)]
         draft, delivered = prompt.draft, False

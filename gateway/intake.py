@@ -8,6 +8,7 @@ from itertools import takewhile
 from msgspec.structs import replace
 
 from rolltap.gateway.dialects.turns import answered
+from rolltap.gateway.engines.base import Engine
 from rolltap.gateway.history import History
 from rolltap.gateway.types import Refusal, Request
 from rolltap.traces.types import Purpose, Sampling, SideRule
@@ -37,11 +38,12 @@ def with_previous(request: Request, episode_id: str, history: History) -> Reques
     return replace(request, messages=(*own[: previous.at], *earlier, *results, *later[len(results) :]))
 
 
-def without_schema(request: Request, run: Sampling | None) -> Request:
-    """A run that sets the temperature means to know the distribution that is sampled. A schema would change it."""
-    if not request.response_schema or run is None or run.temperature is None:
-        return request
-    return replace(request, response_schema=None, ignored=(*request.ignored, "response_schema"))
+def require_known_distribution(request: Request, run: Sampling | None, engine: Engine) -> None:
+    """Refuse, in a run, a constraint that the engine applies in a way that the trainer cannot repeat."""
+    if run is None or run.temperature is None or not request.constraint or getattr(engine, "follows_grammars", False):
+        return
+    reason = f"this engine cannot enforce {request.constraint} in a run. Use engine.kind = embedded or vllm."
+    raise Refusal("invalid", reason, request.constraint)
 
 
 def purpose_of(request: Request, rules: Sequence[SideRule]) -> Purpose:

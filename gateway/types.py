@@ -76,6 +76,17 @@ class Request(Struct, frozen=True, kw_only=True):
     caller_id: str | None = None
     quotes: tuple[tuple[int, str], ...] = ()  # recalled text, each with the place of the message that it goes before
 
+    @property
+    def forces_tool(self) -> bool:
+        return bool(self.tools) and (self.tool_choice == "required" or self.required_tool is not None)
+
+    @property
+    def constraint(self) -> Literal["tool_choice", "response_schema"] | None:
+        """The field that limits which replies may be sampled, if any does."""
+        if self.forces_tool:
+            return "tool_choice"
+        return "response_schema" if self.response_schema else None
+
 
 def ignored_option(key: str) -> str:
     """A template option's name in `ignored`. Each dialect has a field of its own for thinking."""

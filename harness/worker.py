@@ -86,9 +86,20 @@ class Worker:
     async def _work(self, stage: Stage, seat: Seat, endpoint: Endpoint) -> Ending:
         task, resumed = stage.task, bool(seat.left)
         seat.note(endpoint.episode_id, stage.workspace)
-        given = task.instruction + task.cue, task.max_turns, task.seconds or math.inf, stage.workspace
-        finishing = partial(seat.note, endpoint.episode_id)
-        ending = await self._agent.run(Assignment(*given, endpoint, stage.sandbox, task.examples, resumed, finishing))
+        assignment = Assignment(
+            instruction=task.instruction + task.cue,
+            max_turns=task.max_turns,
+            seconds=task.seconds or math.inf,
+            workspace=stage.workspace,
+            endpoint=endpoint,
+            sandbox=stage.sandbox,
+            examples=task.examples,
+            resumed=resumed,
+            finishing=partial(seat.note, endpoint.episode_id),
+            task_id=task.task_id,
+            row=task.data,
+        )
+        ending = await self._agent.run(assignment)
         if self._agent.replies == "answers":
             await stage.submit(Submission(answer=ending.answer))
         return ending

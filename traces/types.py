@@ -144,6 +144,7 @@ class Call(Struct, frozen=True, kw_only=True, tag="calls", tag_field="table"):
     status: CallStatus = "delivered"
     error: str | None = None
     purpose: Purpose = "task"
+    route: str | None = None  # the route that answered in the policy's place. Such a call's purpose is "side"
     trainable: bool = True  # a hosted model gives no ids
 
     shared_tokens: int = 0
@@ -173,6 +174,7 @@ class Call(Struct, frozen=True, kw_only=True, tag="calls", tag_field="table"):
     template_hash: str = ""
     template_options: str = "{}"  # JSON
     response_schema: str | None = None  # the JSON Schema that the engine held the reply to
+    grammar: str | None = None  # llguidance's, for that schema or for a required tool call. It masked the logits
     sampling: Sampling = Sampling()
     requested_sampling: Sampling = Sampling()
 
@@ -214,6 +216,13 @@ class Check(Struct, frozen=True):
     detail: str = ""
 
 
+class Metric(Struct, frozen=True):
+    """A number that is reported beside a reward, and is no part of it."""
+
+    name: str
+    value: float
+
+
 class Score(Struct, frozen=True, kw_only=True, tag="scores", tag_field="table"):
     """One verifier's result. A verifier that broke has no value, and says why in `evidence`."""
 
@@ -222,6 +231,8 @@ class Score(Struct, frozen=True, kw_only=True, tag="scores", tag_field="table"):
     tier: Tier = "tests"
     value: float | None = None
     evidence: str = ""
+    weight: float = 1.0  # in the mean of its tier
+    metrics: tuple[Metric, ...] = ()
     isolation: str | None = None  # the sandbox that ran the policy's code for this score
     exposed: bool = False  # that code ran beside what decides, as under pytest: a weaker isolation
     audit: bool = False  # it records the truth, and counts for no reward
@@ -321,6 +332,14 @@ class Assessment(Struct, frozen=True, forbid_unknown_fields=True):
         return [replace(row, episode_id=episode_id) for row in rows]
 
 
+class Constraint(Struct, frozen=True):
+    """The tokens of a sample from `start` to `end` are one reply, which was sampled under this grammar."""
+
+    start: int
+    end: int
+    grammar: str
+
+
 class Sample(Struct, frozen=True):
     """A chain flattened for training. Its sequences are equally long."""
 
@@ -328,3 +347,4 @@ class Sample(Struct, frozen=True):
     input_ids: tuple[int, ...]
     loss_mask: tuple[int, ...]
     logprobs: tuple[float, ...]  # 0 where there is no loss. Empty in a written example, which no one sampled
+    constraints: tuple[Constraint, ...] = ()

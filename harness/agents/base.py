@@ -1,7 +1,7 @@
 """What an agent is given, and how it ends."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Protocol, Self
 
@@ -11,17 +11,22 @@ from rolltap.harness.agents.presets import HomeFiles, PresetName, SideCall, Vari
 from rolltap.harness.agents.prompts import Prompts
 from rolltap.harness.client import Endpoint
 from rolltap.sandbox.base import Sandbox
+from rolltap.traces.plugins import Reference
 from rolltap.traces.settings import ExistingPath, Settings, beside_config
-from rolltap.traces.types import EpisodeStatus, SideRule
+from rolltap.traces.types import EpisodeStatus, Score, SideRule
 
 Replies = Literal["commands", "answers", "unknown"]
 """What an agent takes the text of the model's replies for."""
 
 
 class AgentSettings(Settings):
-    """With a `preset` or a `command`, an outside agent. Without, a built-in one."""
+    """With a `preset` or a `command`, an outside agent. With a `function`, the user's. Otherwise a built-in one."""
 
     seconds: float = Field(default=600, gt=0)
+    function: Reference | None = None
+    setup: Reference | None = None  # runs on the host before each episode
+    teardown: Reference | None = None  # and this after it is scored, however it ended
+    secrets: tuple[str, ...] = ()  # names of environment variables
 
     preset: PresetName | None = None
     command: tuple[str, ...] = ()
@@ -47,7 +52,11 @@ class AgentSettings(Settings):
 
     @model_validator(mode="after")
     def _layers_are_for_built_in_agents(self) -> Self:
-        if self.command and self != self.without_layers:
+        if self.command and self.function:
+            raise ValueError("an agent is a function or a command, not both")
+        if self.function and (self.prompts != Prompts() or self.answer_only or self.env or self.files):
+            raise ValueError("a function is given the task's row, so prompts, answer_only, env and files do not apply")
+        if (self.command or self.function) and self != self.without_layers:
             raise ValueError(
                 "plan, state_files and sub_agents are layers of the built-in agents, not of an outside one"
             )
@@ -84,7 +93,7 @@ class AgentSettings(Settings):
 
 @dataclass(frozen=True)
 class Assignment:
-    """All that an agent gets. The task's verifiers and data are not in it."""
+    """All that an agent gets. The task's verifiers are not in it."""
 
     instruction: str
     max_turns: int | None
@@ -95,6 +104,8 @@ class Assignment:
     examples: Sequence[tuple[str, str]] = ()
     resumed: bool = False  # the workspace is as a killed process left it
     finishing: Callable[[], None] = lambda: None  # to be called once it can no longer be resumed
+    task_id: str = ""
+    row: Mapping[str, Any] = field(default_factory=dict)  # for the user's own function alone: it may hold the answer
 
 
 @dataclass(frozen=True)
@@ -103,6 +114,7 @@ class Ending:
     status: EpisodeStatus = "done"
     detail: str | None = None
     spoken: frozenset[str] = frozenset()  # calls whose replies were only talk, such as a plan
+    score: Score | None = None  # the reward that the user's own function returned
 
 
 class Agent(Protocol):
