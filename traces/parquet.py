@@ -32,7 +32,8 @@ TABLES: dict[str, type[Row]] = {
     "confessions": Confession,
 }
 HISTORY_TABLES = ("calls", "episodes")  # the others hold what was found out afterwards
-LATER_COLUMNS = ("memory", "caller_id")  # an earlier release's files lack them, and read as if they were null
+# An earlier release's files lack these, and read as if they were null.
+LATER_COLUMNS = ("memory", "caller_id", "route", "grammar", "weight", "metrics")
 VERSION_KEY = b"rolltap.format"
 VERSION_METADATA = {VERSION_KEY: str(FORMAT_VERSION).encode()}
 GROUP_BYTES = 1 << 20  # of a row group before compression: the least that reading an episode decodes

@@ -231,8 +231,8 @@ class Score(Struct, frozen=True, kw_only=True, tag="scores", tag_field="table"):
     tier: Tier = "tests"
     value: float | None = None
     evidence: str = ""
-    weight: float = 1.0  # in the mean of its tier
-    metrics: tuple[Metric, ...] = ()
+    weight: float | None = None  # in the mean of its tier. None: 1
+    metrics: tuple[Metric, ...] | None = None
     isolation: str | None = None  # the sandbox that ran the policy's code for this score
     exposed: bool = False  # that code ran beside what decides, as under pytest: a weaker isolation
     audit: bool = False  # it records the truth, and counts for no reward
