@@ -1,11 +1,13 @@
 """What a gateway serves, and where."""
 
+import re
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import Field, ValidationInfo, field_validator
+from pydantic import AfterValidator, Field, ValidationInfo, field_validator, model_validator
 
+from rolltap.gateway.types import HEAD_MODEL
 from rolltap.memory.settings import MemorySettings
 from rolltap.traces.plugins import Reference
 from rolltap.traces.settings import ExistingPath, Settings, beside_config
@@ -13,6 +15,36 @@ from rolltap.traces.settings import ExistingPath, Settings, beside_config
 Family = Literal["hermes", "qwen_xml", "llama3", "fallback"]
 
 MAX_CALLS = 4096
+POLICY_MODEL = "policy"  # the model name that rolltap's own agents and the presets ask for
+
+
+def _check_address(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError("expected an address such as http://127.0.0.1:8001")
+    if "@" in parts.netloc or parts.query or parts.fragment:
+        raise ValueError("an address is shown and saved, so it takes no user, query or fragment")
+    return url
+
+
+def _check_variable_name(name: str) -> str:
+    """The error does not quote the name, which may be a key given by mistake."""
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+        raise ValueError("expected the name of an environment variable, such as OPENAI_API_KEY, and not its value")
+    return name
+
+
+def _check_route_name(name: str) -> str:
+    if not name.strip():
+        raise ValueError("a route needs a name: the model that its calls ask for")
+    if name in (POLICY_MODEL, HEAD_MODEL):
+        raise ValueError(f"rolltap itself asks for the model {name!r}. Give the route another name.")
+    return name
+
+
+Address = Annotated[str, AfterValidator(_check_address)]
+VariableName = Annotated[str, AfterValidator(_check_variable_name)]
+RouteName = Annotated[str, AfterValidator(_check_route_name)]
 
 
 class ModelSettings(Settings):
@@ -49,14 +81,42 @@ class EngineSettings(Settings):
     @field_validator("url")
     @classmethod
     def _addresses(cls, urls: tuple[str, ...]) -> tuple[str, ...]:
-        for parts in map(urlsplit, urls):
-            if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-                raise ValueError("expected an address such as http://127.0.0.1:8001")
-            if "@" in parts.netloc or parts.query or parts.fragment:
-                raise ValueError("an address is shown and saved, so it takes no user, query or fragment")
+        for url in urls:
+            _check_address(url)
         if len({url.rstrip("/").removesuffix("/v1") for url in urls}) < len(urls):
             raise ValueError("a server is listed twice")
         return urls
+
+
+class RouteSettings(Settings):
+    """Where calls that ask for one model name go. With no `url` and no `model`, to the untrained weights."""
+
+    url: Address | None = None  # the base URL of an OpenAI-compatible API
+    model: str | None = Field(default=None, min_length=1)  # its name at `url`. With no `url`, LiteLLM's name for it
+    api_key_env: VariableName | None = None
+    # Where one of these is not set, the caller's own holds.
+    temperature: float | None = Field(default=None, ge=0, le=2)
+    top_p: float | None = Field(default=None, gt=0, le=1)
+    max_tokens: int | None = Field(default=None, ge=1, le=2**63 - 1)
+    seed: int | None = Field(default=None, ge=0, le=2**63 - 1)
+
+    @property
+    def is_frozen(self) -> bool:
+        """Whether the served model answers, with the weights that the gateway started with."""
+        return self.url is None and self.model is None
+
+    @model_validator(mode="after")
+    def _key_has_an_endpoint(self) -> Self:
+        if self.api_key_env and self.is_frozen:
+            raise ValueError("api_key_env needs a url or a model. Without them the route is the untrained weights.")
+        return self
+
+
+class UpstreamSettings(Settings):
+    """The API that gets the requests which the gateway does not serve, such as embeddings."""
+
+    url: Address  # a base URL, such as https://api.openai.com/v1
+    api_key_env: VariableName | None = None
 
 
 class GatewaySettings(Settings):
@@ -64,6 +124,9 @@ class GatewaySettings(Settings):
     engine: EngineSettings = EngineSettings()
     traces: Path = Path("runs/live/traces")
     memory: MemorySettings | None = None
+    routes: dict[RouteName, RouteSettings] = {}
+    upstream: UpstreamSettings | None = None
+    secrets: tuple[VariableName, ...] = ()  # environment variables, whose values are masked in all that is recorded
     host: str = "127.0.0.1"
     port: int = Field(default=8000, ge=0, le=65535)
     max_calls: int = Field(default=MAX_CALLS, ge=1)
