@@ -14,6 +14,7 @@ import tomli_w
 from rolltap.traces.disk import appearing_whole, claim, partial_path
 from rolltap.traces.display import say
 from rolltap.traces.errors import RolltapError
+from rolltap.traces.reader import TraceReader
 from rolltap.trainer.config import Config, load_config
 
 RUN_FORMAT = 1
@@ -30,21 +31,87 @@ _FREE = (
 
 @contextmanager
 def taken(folder: Path, config: Config, resume: bool) -> Iterator[None]:
-    """Any other run of this name is kept under a number. Anything else in the way is left alone."""
-    marker = folder / "config.toml"
+    """Lock a run's folder and write its config there.
+
+    An earlier run of this name is kept under a number, and comes back if the new one fails to start.
+    Anything else in the way is left alone.
+    """
     with _locked(folder):
-        if not set(folder.iterdir()) - {partial_path(marker)} or _goes_on(folder, config, resume):
-            with appearing_whole(marker) as partial:
-                settings = tomli_w.dumps(config.model_dump(mode="json", exclude_none=True))
-                partial.write_text(f"{_CONFIG_HEADER}{RUN_FORMAT}\n{settings}", encoding="utf-8")
+        is_empty = not set(folder.iterdir()) - {partial_path(folder / "config.toml")}
+        in_place = is_empty or _goes_on(folder, config, resume)
+        with _keeping_report(folder) if in_place else _replacing(folder):
+            _write_config(folder, config)
             yield
             shutil.rmtree(folder / UNFINISHED, ignore_errors=True)
-            return
-        aside = next(path for n in count(1) if not (path := folder.with_name(f"{folder.name}.{n}")).exists())
-        folder.rename(aside)
-    say(f"the earlier {folder} is now {aside}")
-    with taken(folder, config, resume=False):
+
+
+def _write_config(folder: Path, config: Config) -> None:
+    settings = tomli_w.dumps(config.model_dump(mode="json", exclude_none=True))
+    with appearing_whole(folder / "config.toml") as partial:
+        partial.write_text(f"{_CONFIG_HEADER}{RUN_FORMAT}\n{settings}", encoding="utf-8")
+
+
+@contextmanager
+def _keeping_report(folder: Path) -> Iterator[None]:
+    """Give a stopped run its report and config back, if it is resumed and fails before it commits anything."""
+    paths = [folder / name for name in (STATE, "config.toml", "report.json")]
+    before = {path: path.read_bytes() for path in paths if path.exists()}
+    try:
         yield
+    except BaseException:
+        if len(before) == len(paths) and (folder / STATE).read_bytes() == before[folder / STATE]:
+            for path, content in before.items():
+                with appearing_whole(path) as partial:
+                    partial.write_bytes(content)
+        raise
+
+
+@contextmanager
+def _replacing(folder: Path) -> Iterator[None]:
+    """Move the earlier run aside and lock a new folder in its place. Undo that if the new run fails to start."""
+    numbered = (folder.with_name(f"{folder.name}.{number}") for number in count(1))
+    aside = next(path for path in numbered if not path.exists())
+    folder.rename(aside)
+    with _locked(folder):
+        try:
+            say(f"the earlier {folder} is now {aside}")
+            yield
+        except BaseException as error:
+            if not _has_started(folder):
+                _put_back(aside, folder, error)
+            raise
+
+
+def _has_started(folder: Path) -> bool:
+    """Tell whether a run has committed its state, written a report, or had a reply from its model."""
+    if (folder / STATE).exists() or (folder / "report.json").exists():
+        return True
+    if not (folder / "traces" / "calls").is_dir():
+        return False
+    for trace in TraceReader(folder):
+        is_trial = json.loads(trace.episode.metadata).get("phase") == "trial"  # a test of the engine: part of the start
+        if not is_trial and any(call.status == "delivered" for call in trace.calls):
+            return True
+    return False
+
+
+def _put_back(aside: Path, folder: Path, error: BaseException) -> None:
+    """Give the earlier run its name back. What the failed start wrote is kept beside it, until the next such start."""
+    failed = folder.with_name(f".{folder.name}.failed")
+    shutil.rmtree(failed, ignore_errors=True)
+    folder.rename(failed)
+    aside.rename(folder)
+    if isinstance(error, RolltapError):
+        for log in failed.glob("*.log"):
+            error.args = (str(error).replace(str(folder / log.name), str(log)),)
+
+    message = f"this run did not start, so {aside} is {folder} again"
+    written = [path for path in failed.rglob("*") if path.is_file() and path.stat().st_size]
+    if str(failed) in str(error) or any(path.name != "config.toml" for path in written):
+        message += f". The failed start's logs are in {failed}"
+    else:
+        shutil.rmtree(failed)
+    say(message)
 
 
 @contextmanager
