@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, StrictInt
 
 from rolltap.harness.tasks.base import Split, Task
+from rolltap.harness.tasks.content import row_text, without_numpy
 from rolltap.harness.tasks.rows import Files, OneOrMore, Row, Text
 from rolltap.traces.errors import RolltapError
 from rolltap.verifiers.base import Submission
@@ -20,6 +21,13 @@ FORMATS = {
     "FAIL_TO_PASS": "swebench:swebench_task",
 }
 """By the field that tells a format. Each takes a `Row`, and gives a `Task`."""
+
+_PUBLISHED = (
+    ("entry_point", "task_id", "prompt", "test"),
+    ("test_list", "task_id", "code"),
+    ("FAIL_TO_PASS", "instance_id", "base_commit"),
+)
+"""Columns that, all together, show a row to be HumanEval's, MBPP's or SWE-bench's and not the user's own."""
 
 ADDITIONS = {
     "image": "images:with_image",
@@ -65,15 +73,39 @@ def reader(name: str) -> Callable[..., Any]:
 
 def task_of(row: Row) -> Task:
     if not (name := next((name for key, name in FORMATS.items() if row.data.get(key) is not None), None)):
+        columns = ", ".join(map(str, row.data))
         raise RolltapError(
             f"{row.place}: a task needs an `instruction`, or the fields of HumanEval, MBPP or SWE-bench. This has "
-            f"{', '.join(row.data)[:200] or 'none'}. To use one of those, set tasks.columns.instruction to its name."
+            f"{columns[:200] or 'none'}. To use one of those, set tasks.columns.instruction to its name."
         )
     try:
         task: Task = reader(name)(row)
     except RecursionError:
         raise RolltapError(f"{row.place}: its code is nested too deeply to be read") from None
     return replace(task, data=row.data, place=row.place, split=row.fields(_Placed).split or task.split)
+
+
+def function_task(row: Row) -> Task:
+    """Read a row for the user's own function, which needs no `instruction`.
+
+    Without one the columns are the user's, whatever their names. Only the id, `split`, an `expected_answer` that is
+    text or a number, and the fields that `tasks.columns` names are read.
+    """
+    given = {key: without_numpy(value) for key, value in row.data.items() if value is not None}
+    if "instruction" in given or any(given.keys() >= set(columns) for columns in _PUBLISHED):
+        return task_of(row)
+    read = {"split", *row.settings.columns}
+    answer = given.get("expected_answer")
+    if isinstance(answer, str | int | float) and not isinstance(answer, bool):
+        read |= {"expected_answer", "match"}
+    fields = {key: value for key, value in given.items() if key in read}
+    fields["task_id"] = str(given.get("task_id", given.get("id", row.number)))
+    fields["instruction"] = "-"  # the row's text replaces it, and is not held to an instruction's length
+    task = task_of(replace(row, data=fields))
+    try:
+        return replace(task, instruction=row_text(row.data), data=row.data)
+    except RecursionError:
+        raise RolltapError(f"{row.place}: one of its values holds itself, or is nested too deeply") from None
 
 
 def own_task(row: Row) -> Task:

@@ -12,6 +12,7 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
 
+from rolltap.harness.tasks.content import without_numpy
 from rolltap.harness.tasks.settings import TaskSettings
 from rolltap.traces.errors import RolltapError
 from rolltap.traces.settings import validated
@@ -31,7 +32,7 @@ class Row:
 
     def fields(self, kind: type[M]) -> M:
         """A null counts as no value, since a table has every column in every row."""
-        given = {key: value for key, value in self.data.items() if value is not None}
+        given = {key: without_numpy(value) for key, value in self.data.items() if value is not None}
         return validated(kind, given, self.place, self.folder)
 
     def python(self, source: str, key: str) -> ast.Module:
