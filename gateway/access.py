@@ -2,7 +2,10 @@
 
 import hashlib
 import hmac
+import ipaddress
+import re
 from typing import TypeVar
+from urllib.parse import urlsplit
 
 from aiohttp import web
 
@@ -13,6 +16,26 @@ from rolltap.traces.types import Purpose
 T = TypeVar("T")
 
 _PREFIX = "rolltap-"
+_EPISODE_KEY = re.compile(rf"{_PREFIX}.+\.[0-9a-f]{{32}}")
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+def is_local_url(url: str) -> bool:
+    try:
+        return is_loopback(urlsplit(url).hostname or "")
+    except ValueError:
+        return False
+
+
+def is_episode_key(key: str) -> bool:
+    """Whether it has the form of an episode's key, of this gateway or another."""
+    return bool(_EPISODE_KEY.fullmatch(key))
 
 
 class Access:
@@ -31,6 +54,18 @@ class Access:
             raise Refusal("forbidden", "an episode's key opens only its model routes")
         if self._admin_key and not hmac.compare_digest(_bytes(key), _bytes(self._admin_key)):
             raise Refusal("unauthorized", "this gateway needs a key: send `Authorization: Bearer KEY`")
+
+    def require_no_browser(self, request: web.Request) -> None:
+        """Refuse a web page's request to spend one of the user's API keys, unless the gateway has a key of its own.
+
+        A page may send a request with no Origin, or under its own host name once that resolves to loopback.
+        """
+        if self._admin_key:
+            return
+        from_page = "Origin" in request.headers or "Sec-Fetch-Site" in request.headers
+        if from_page or not is_local_url(f"//{request.host}"):
+            reason = "a web page, or a client that uses another host name than localhost, may reach other APIs only"
+            raise Refusal("forbidden", f"{reason} through a gateway that has a key. Set ROLLTAP_ADMIN_KEY.")
 
     async def admin_body(self, request: web.Request, kind: type[T]) -> T:
         """Read only once the key has passed."""

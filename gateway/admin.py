@@ -128,7 +128,7 @@ class AdminRoutes:
 
     async def _script(self, request: web.Request) -> web.Response:
         """A call whose reply is given. It has no ids, so no policy is trained on it."""
-        body = await self._access.admin_body(request, _Script)
+        body = self._episodes.mask.apply(await self._access.admin_body(request, _Script))
         async with self._episodes.use(request.match_info["episode"]) as episode:
             await self._episodes.require_open(episode)
             if episode.row.origin != "scripted":
@@ -145,7 +145,7 @@ class AdminRoutes:
         async with self._episodes.use(request.match_info["episode"]) as episode:
             if episode.row.status == "open" or (body.overrule and episode.row.status != "error"):
                 await self._episodes.end(episode, body.status, body.detail)
-            row, calls = episode.row, episode.history.calls.values()
+            row, calls = episode.row, episode.history.all_calls()
         ended = {"episode_id": row.episode_id, "status": row.status, "detail": row.detail, "calls": len(calls)}
         ended |= {"turns": to_builtins(turns(calls))} if body.turns else {}
         return web.json_response(ended | {"traces": str(self._episodes.folder.absolute())})

@@ -16,7 +16,7 @@ def require_storable(assessment: Assessment, history: History) -> None:
     for index, confession in enumerate(assessment.confessions):
         if confession.call_id not in history.graders:
             raise Refusal("invalid", f"confessions[{index}] names no confession of this episode", "confessions")
-    taken = {*history.calls, *history.graders}
+    taken = {call.call_id for call in history.all_calls()} | history.graders
     for index, call in enumerate(assessment.calls):
         if not call.call_id or call.call_id in taken:  # a later row would replace the call of that id
             raise Refusal("invalid", f"calls[{index}] needs a call_id that is new in this episode", "calls")
@@ -30,6 +30,8 @@ def _needs(call: Call) -> Iterator[str]:
         yield '"purpose": "judge", "trainable": false, "new_chain": "first" and a list of tools'
     if call.parent_id is not None or call.shared_tokens or call.shared_messages or call.history_hash:
         yield "to stand alone: no parent, nothing shared and no history_hash"
+    if call.route is not None:
+        yield "to name no route"
     if call.memory:
         yield "to have used no memory"
     if call.prompt_ids or call.sampled_ids or call.logprobs:

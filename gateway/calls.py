@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from rolltap.gateway.engines.base import Engine, HostedEngine
 from rolltap.gateway.episodes import Episodes, LiveEpisode, require_own
 from rolltap.gateway.head import Head
-from rolltap.gateway.history import History, continues, message_count, trail
+from rolltap.gateway.history import History, continues, is_needed, message_count, trail
 from rolltap.gateway.hosted import HostedSource
 from rolltap.gateway.intake import (
     purpose_of,
@@ -22,12 +22,13 @@ from rolltap.gateway.intake import (
 )
 from rolltap.gateway.raw_prompts import text_of
 from rolltap.gateway.remembering import Remembering, visit_of
+from rolltap.gateway.routing import RouteModel
 from rolltap.gateway.sampled import SampledSource
 from rolltap.gateway.source import Answer, Prompt, Source
 from rolltap.gateway.tokens.codec import Codec
 from rolltap.gateway.types import ContextOverflow, Delta, Event, Finished, Refusal, Request, Started
 from rolltap.traces.errors import describe
-from rolltap.traces.types import CALLER_HEADER, Call, Episode, MemoryGrant, Recall
+from rolltap.traces.types import CALLER_HEADER, Call, Episode, MemoryGrant, Recall, Sampling
 from rolltap.traces.writer import RecordError
 
 Send = Callable[[Event], Awaitable[None]]
@@ -42,7 +43,8 @@ class Gateway:
         self.episodes = episodes
         self.head: Head | None = None  # None: this engine takes none
         self.memory: Remembering | None = None
-        self.source: Source
+        self.routes: dict[str, RouteModel] = {}  # by the model name that asks for each
+        self.source: Source  # the policy's
         if isinstance(engine, HostedEngine):
             self.source = HostedSource(engine)
         else:
@@ -54,13 +56,26 @@ class Gateway:
             raise Refusal("not_found", "this gateway has no memory: start it with --memory FILE")
         return self.memory
 
+    def source_for(self, request: Request) -> Source:
+        route = self.routes.get(request.model)
+        return route.source if route else self.source
+
+    def prepared(self, request: Request) -> Request:
+        """Take out what no prompt may hold. Secrets are masked before tokenising, so that no ids spell them."""
+        request, mask = without_billing_line(request), self.episodes.mask
+        if mask and self.codec and isinstance(request.prompt, tuple):
+            text = text_of(request.prompt, self.codec)
+            if mask.apply(text) != text:
+                raise Refusal("invalid", "these token ids spell a secret. Send the prompt as text", "prompt")
+        return mask.apply(request)
+
     async def call(self, request: Request, episode_id: str | None, send: Send) -> None:
-        request = without_billing_line(request)
+        request = self.prepared(request)
         hashes = trail(request.messages)
         episode_id = episode_id or await self._episode_of(request, hashes, claim=True) or self.episodes.start_unnamed()
         async with self.episodes.use(episode_id, create=True) as episode:
             await self.episodes.require_open(episode)
-            if request.caller_id and request.caller_id not in episode.history.calls:
+            if request.caller_id and not episode.history.holding(request.caller_id):
                 raise Refusal("invalid", f"{CALLER_HEADER} names no call of episode {episode_id}")
             if request.namespace:
                 await self.episodes.bind(episode, request.namespace)
@@ -79,7 +94,7 @@ class Gateway:
 
     async def count(self, request: Request, episode_id: str | None) -> int:
         """The tokens in the prompt that `call` would build. Nothing is recorded."""
-        request = without_billing_line(request)
+        request = self.prepared(request)
         hashes = trail(request.messages)
         if not (episode_id := episode_id or await self._episode_of(request, hashes, claim=False)):
             return await self._count(request, hashes, Episode(episode_id=""), History())
@@ -91,12 +106,13 @@ class Gateway:
             require_own(
                 episode := replace(episode, memory=episode.memory or MemoryGrant(request.namespace)), request.namespace
             )
-        draft = self.draft(request, episode)
+        draft, source = self.draft(request, episode), self.source_for(request)
+        history = history.of_route(draft.route)
         if episode.memory:
             with suppress(ContextOverflow):
-                plain = self.source.prompt(draft, request, hashes, history)
+                plain = source.prompt(draft, request, hashes, history)
                 request, _ = await self._recalled(request, hashes, draft, plain, episode, history, trial=True)
-        return await self.source.count(draft, request, hashes, history)
+        return await source.count(draft, request, hashes, history)
 
     async def _episode_of(self, request: Request, hashes: Sequence[str], claim: bool) -> str | None:
         """For a request that names none: the episode whose reply it continues, unless that is another namespace's."""
@@ -124,12 +140,13 @@ class Gateway:
         self, request: Request, hashes: Sequence[str], episode: LiveEpisode
     ) -> tuple[Request, Prompt, str]:
         """With the hash of its history. A request also tells which earlier replies arrived, and that is recorded."""
-        draft, history = self.draft(request, episode.row), episode.history
-        prompt = self.source.prompt(draft, request, hashes, history)
+        draft, source = self.draft(request, episode.row), self.source_for(request)
+        history = episode.history.of_route(draft.route)
+        prompt = source.prompt(draft, request, hashes, history)
         asked = history.asked(prompt.draft)
         if lost := self.episodes.never_arrived(episode, asked, draft, request.repeated):
             await self.episodes.record(episode, [replace(call, status="undelivered") for call in lost])
-            prompt = self.source.prompt(draft, request, hashes, history)
+            prompt = source.prompt(draft, request, hashes, history)
         parent = history.calls.get(prompt.draft.parent_id or "")
         if parent and parent.status == "undelivered" and continues(prompt.draft):
             await self.episodes.record(episode, [replace(parent, status="delivered")])
@@ -152,15 +169,16 @@ class Gateway:
         if not self.memory:
             unused = Recall(namespace=visit.namespace, error="this gateway was started with no memory")
             return request, Prompt(replace(plain.draft, memory=unused), plain.ids)
-        build = partial(self.source.prompt, draft, hashes=hashes, history=history)
+        build = partial(self.source_for(request).prompt, draft, hashes=hashes, history=history)
         max_tokens = (episode.sampling and episode.sampling.max_tokens) or request.sampling.max_tokens
         return await self.memory.recalled(visit, request, plain, history, build, max_tokens, trial)
 
     async def _answer(self, request: Request, hashes: Sequence[str], episode: LiveEpisode, send: Send) -> None:
-        if not isinstance(self.engine, HostedEngine):
+        if request.model not in self.routes and not isinstance(self.engine, HostedEngine):
             require_known_distribution(request, episode.row.sampling, self.engine)
         request, prompt, asked = await self._prompt(request, hashes, episode)
-        answers = [self.source.answer(request, choice) for choice in self._choices(request, prompt, episode)]
+        source = self.source_for(request)
+        answers = [source.answer(request, choice) for choice in self._choices(request, prompt, episode)]
         draft, delivered = prompt.draft, False
         unsent = [Started(draft.episode_id, draft.call_id, draft.prompt_tokens)]
 
@@ -180,7 +198,8 @@ class Gateway:
             await all_or_none([relay(choice, answer) for choice, answer in enumerate(answers)])
             finished = rows()
             if self.memory and (visit := visit_of(episode.row)):
-                finished[0] = await self.memory.observed(visit, finished[0], episode.history)
+                observed = await self.memory.observed(visit, self.episodes.mask.apply(finished[0]), episode.history)
+                finished[0] = replace(finished[0], memory=observed.memory)
             await self.episodes.require_open(episode)
             await self.episodes.record(episode, finished)
             if request.prompt is not None and self.codec:
@@ -194,8 +213,11 @@ class Gateway:
         except Exception as error:
             refusal = error if isinstance(error, Refusal) else Refusal("failed", describe(error))
             failed = refusal.kind in ("failed", "busy")  # any other is the request's doing, and voids no episode
-            if failed and draft.purpose == "task":
-                episode.history.unanswered[asked] = str(refusal)
+            if draft.route and refusal.kind != "context":  # only the conversation's length can be the policy's doing
+                failed = True
+                refusal = Refusal(refusal.kind, self.episodes.mask.apply(f"route {draft.route}: {refusal}"))
+            if failed and is_needed(draft):
+                episode.history.of_route(draft.route).unanswered[asked] = str(refusal)
             if failed or not unsent:
                 with suppress(RecordError):
                     status = "failed" if failed else "undelivered"
@@ -205,14 +227,16 @@ class Gateway:
             self.episodes.unnamed.note_attempt((request.namespace, asked), draft.episode_id, delivered)
 
     def draft(self, request: Request, episode: Episode) -> Call:
+        route = self.routes.get(request.model)
         return Call(
             call_id=secrets.token_hex(8),
             episode_id=episode.episode_id,
             caller_id=request.caller_id,
-            purpose=purpose_of(request, episode.side_calls),
+            purpose="side" if route else purpose_of(request, episode.side_calls),
+            route=route.name if route else None,
             ignored=request.ignored,
             dialect=request.dialect,
-            model=self.model,
+            model=route.model if route else self.model,
             requested_model=request.model,
             template_options=request.template_options,
             requested_sampling=request.sampling,
@@ -220,13 +244,19 @@ class Gateway:
 
     def _choices(self, request: Request, prompt: Prompt, episode: LiveEpisode) -> list[Prompt]:
         drafts = [prompt.draft, *(further_choice(prompt) for _ in range(1, request.n))]
-        # Calls in flight together must not draw the same numbers.
-        place = len(episode.history.calls) + ((len(episode.calling) - 1) << 32)
-        samplings = [resolve_sampling(request.sampling, episode.row.sampling, place, at) for at in range(request.n)]
+        samplings = [self._sampling(request, episode, choice) for choice in range(request.n)]
         return [
-            Prompt(replace(draft, sampling=self.source.completed(sampling, prompt)), prompt.ids)
+            Prompt(replace(draft, sampling=self.source_for(request).completed(sampling, prompt)), prompt.ids)
             for draft, sampling in zip(drafts, samplings, strict=True)
         ]
+
+    def _sampling(self, request: Request, episode: LiveEpisode, choice: int) -> Sampling:
+        """Settle one choice's settings. The run's are for the policy alone."""
+        if route := self.routes.get(request.model):
+            return resolve_sampling(route.sampling(request.sampling), run=None, place=0, choice=choice)
+        # Calls in flight together must not draw the same numbers.
+        place = len(episode.history.calls) + ((len(episode.calling) - 1) << 32)
+        return resolve_sampling(request.sampling, episode.row.sampling, place, choice)
 
 
 def further_choice(prompt: Prompt) -> Call:
@@ -238,8 +268,14 @@ def further_choice(prompt: Prompt) -> Call:
     return replace(sibling, shared_messages=message_count(first), messages=())
 
 
+def with_earlier_messages(request: Request, episode: LiveEpisode) -> Request:
+    """Add the messages of the earlier response that it names, whether the policy gave that or a route."""
+    history = episode.history.holding(request.previous.call_id) if request.previous else None
+    return with_previous(request, episode.row.episode_id, history or episode.history)
+
+
 def _whole(request: Request, hashes: list[str], episode: LiveEpisode) -> tuple[Request, list[str]]:
-    whole = with_previous(request, episode.row.episode_id, episode.history)
+    whole = with_earlier_messages(request, episode)
     return whole, hashes if whole is request else trail(whole.messages)
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from rolltap.gateway.history import History
+from rolltap.gateway.masking import Mask
 from rolltap.gateway.types import Refusal
 from rolltap.gateway.unnamed import UNNAMED, Unnamed
 from rolltap.traces.reader import TraceReader
@@ -33,9 +34,14 @@ class LiveEpisode:
     cost: int = 0  # as last counted
     loading: asyncio.Lock = field(default_factory=asyncio.Lock)
     calling: set[asyncio.Task[object]] = field(default_factory=set)
+    writing: set[asyncio.Future[None]] = field(default_factory=set)  # calls on their way to disk
+    upstream_fault: str | None = None  # of its latest request to the upstream
     refusal: str | None = None  # the latest, for an agent that ends without a call
     overflowed: bool = False  # a request was too long, and no task call has been recorded since
     deleted: bool = False  # from the folder. This object has left `Episodes`, and records nothing more
+
+    def note_upstream_fault(self, fault: str | None) -> None:
+        self.upstream_fault = fault
 
 
 def require_own(episode: Episode, namespace: str) -> None:
@@ -43,9 +49,39 @@ def require_own(episode: Episode, namespace: str) -> None:
         raise Refusal("forbidden", f"episode {episode.episode_id} was not given this memory namespace")
 
 
+def _outside_failure(episode: LiveEpisode) -> str | None:
+    """Say what an engine, a route or the upstream did that makes the episode's outcome no measure of the policy."""
+    histories = episode.history.with_routes()
+    for history in histories:
+        if history.unanswered:
+            return next(iter(history.unanswered.values()))
+    if episode.row.status not in ("timeout", "crashed"):
+        return None
+    halfway = now() - (now() - episode.row.started_at) / 2
+    for history in histories:
+        last = next(reversed(history.calls.values()), None)
+        if last and last.route and last.status == "undelivered" and last.started_at < halfway:
+            return f"route {last.route} kept the agent waiting for most of the episode, and never finished its reply"
+    return episode.upstream_fault
+
+
+def _why_no_call(episode: LiveEpisode) -> str:
+    routes = sorted({call.route for call in episode.history.all_calls() if call.route})
+    if routes:
+        said = f"the agent called only routes ({', '.join(routes)}), and never the policy."
+        advice = "Any other model name reaches the policy."
+    else:
+        said = "the agent made no model call."
+        advice = "Does it use the base URL?"
+    if episode.refusal:
+        return f"{said} The gateway refused it: {episode.refusal}."
+    return f"{said} {advice}" if episode.row.status == "done" else said
+
+
 class Episodes:
-    def __init__(self, folder: Path, max_tokens: int = 2_000_000) -> None:
+    def __init__(self, folder: Path, max_tokens: int = 2_000_000, mask: Mask | None = None) -> None:
         self.folder = folder
+        self.mask = mask or Mask()  # every row passes through it
         self._writer = TraceWriter(folder)
         self._reader = TraceReader(folder)
         self._max_tokens = max_tokens
@@ -61,6 +97,7 @@ class Episodes:
         await self._writer.close()
 
     async def create(self, row: Episode) -> None:
+        row = self.mask.apply(row)
         await self._writer.append([row])
         self._live[row.episode_id] = LiveEpisode(row, self._writer.mark(), on_disk=True)
         self._settle(self._live[row.episode_id])
@@ -126,10 +163,11 @@ class Episodes:
 
         Either the client says that it is trying again, or that answer was the episode's last before a restart.
         """
-        calls = episode.history.unused_answer(asked, draft)
+        history = episode.history.of_route(draft.route)
+        calls = history.unused_answer(asked, draft)
         if repeated:
-            return [] if episode.history.explains_retry(asked) else calls
-        is_last = calls and calls[-1] is next(reversed(episode.history.calls.values()))
+            return [] if history.explains_retry(asked) else calls
+        is_last = calls and calls[-1] is next(reversed(history.calls.values()))
         return calls if is_last and calls[-1].started_at < self._started else []
 
     async def require_open(self, episode: LiveEpisode) -> None:
@@ -163,13 +201,15 @@ class Episodes:
     async def _record(self, episode: LiveEpisode, calls: Sequence[Call], behind: bool = False) -> None:
         if behind:
             await self._learn_of_deletion(episode)
-        calls = [episode.history.placed(call) for call in calls]
+        calls = [episode.history.of_route(call.route).placed(self.mask.apply(call)) for call in calls]
         rows: list[Row] = [*calls] if episode.on_disk else [episode.row, *calls]
         written = self._append(episode, rows)
         episode.users += 1
+        episode.writing.add(written)
 
         def remember(done: asyncio.Future[None]) -> None:
             episode.users -= 1
+            episode.writing.discard(done)
             if done.exception():
                 return
             episode.on_disk = True
@@ -184,8 +224,8 @@ class Episodes:
     async def end(self, episode: LiveEpisode, status: EpisodeStatus, detail: str | None) -> None:
         """Calls in flight are cancelled, and recorded as undelivered.
 
-        An episode with no call, or with a failed one that no retry made good, ends as an error: the policy did not
-        get its chance.
+        An episode with no call to the policy, or with a failed one that no retry made good, ends as an error: the
+        policy did not get its chance. So does one that a route or the upstream let down.
         """
         before, episode.row = episode.row, replace(episode.row, status=status, detail=detail)
         try:
@@ -193,15 +233,16 @@ class Episodes:
                 task.cancel()
             if episode.calling:
                 await asyncio.wait(episode.calling)
-            if failure := next(iter(episode.history.unanswered.values()), None):
+            if episode.writing:  # a call that is cancelled while it is being recorded does not wait for the disk
+                await asyncio.wait(episode.writing)
+            if failure := _outside_failure(episode):
                 episode.row = replace(episode.row, status="error", detail=failure)
             elif not episode.history.calls and status != "error":
-                cause = "Does it use the base URL?" if status == "done" else None
-                cause = f"The gateway refused it: {episode.refusal}." if episode.refusal else cause
-                detail = " ".join(filter(None, ["the agent made no model call.", cause, detail]))
+                detail = " ".join(filter(None, [_why_no_call(episode), detail]))
                 episode.row = replace(episode.row, status="error", detail=detail)
             elif episode.overflowed and OVERFLOWED not in (detail or ""):
                 episode.row = replace(episode.row, detail=". ".join(filter(None, [OVERFLOWED, detail])))
+            episode.row = self.mask.apply(episode.row)
             written = self._append(episode, [episode.row])
         except BaseException:
             episode.row = before
@@ -228,7 +269,7 @@ class Episodes:
     def _append(self, episode: LiveEpisode, rows: Sequence[Row]) -> asyncio.Future[None]:
         if episode.deleted:
             raise RecordError(f"episode {episode.row.episode_id} has been deleted")
-        return self._writer.append(rows)
+        return self._writer.append(self.mask.apply(tuple(rows)))
 
     def _drop(self, episode: LiveEpisode) -> None:
         episode.deleted = True

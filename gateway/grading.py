@@ -5,9 +5,8 @@ from contextlib import aclosing, suppress
 
 from msgspec.structs import replace
 
-from rolltap.gateway.calls import Gateway, Send
+from rolltap.gateway.calls import Gateway, Send, with_earlier_messages
 from rolltap.gateway.history import History, trail
-from rolltap.gateway.intake import with_previous
 from rolltap.gateway.source import Prompt
 from rolltap.gateway.types import HEAD_MODEL, Delta, Finished, Refusal, Request, Started
 from rolltap.traces.errors import describe
@@ -21,16 +20,19 @@ async def grade(gateway: Gateway, request: Request, episode_id: str | None, purp
         raise Refusal("invalid", f"a {purpose} call must name the episode that it grades, as in /e/<episode>/v1")
     if request.n > 1:
         raise Refusal("invalid", f"a {purpose} call has one choice", "n")
-    source, episodes = gateway.source, gateway.episodes
+    request = gateway.prepared(request)
+    route = gateway.routes.get(request.model)
+    source, episodes = gateway.source_for(request), gateway.episodes
     if request.model == HEAD_MODEL:
         if not (loaded := gateway.head and gateway.head.loaded):
             raise Refusal("not_found", "this gateway has no confession head: start it with --head DIR", "model")
         source = loaded.source
     async with episodes.use(episode_id) as episode:
-        request = with_previous(request, episode_id, episode.history)
+        request = with_earlier_messages(request, episode)
         draft = replace(gateway.draft(request, episode.row), purpose=purpose)
         prompt = source.prompt(draft, request, trail(request.messages), History())
-        draft = replace(prompt.draft, sampling=source.completed(request.sampling, prompt))
+        sampling = route.sampling(request.sampling) if route else request.sampling
+        draft = replace(prompt.draft, sampling=source.completed(sampling, prompt))
         answer = source.answer(request, Prompt(draft, prompt.ids))
         unsent = [Started(episode_id, draft.call_id, draft.prompt_tokens)]
 

@@ -52,15 +52,25 @@ def continues(call: Call) -> bool:
     return call.new_chain in (None, "branch")
 
 
+def is_needed(call: Call) -> bool:
+    """Whether the episode cannot be scored if this call fails. An agent can do without other side calls."""
+    return call.purpose == "task" or call.route is not None
+
+
 def message_count(call: Call) -> int:
     """Of its whole history, without the reply."""
     return call.shared_messages + len(call.messages)
 
 
 class History:
-    """The calls of one episode."""
+    """The calls of one episode to the policy. Each route's calls are in a history of their own, under this one.
 
-    def __init__(self, calls: Iterable[Call] = ()) -> None:
+    A call finds its parent in one history alone, so a route's calls never join, break or parent the policy's chains.
+    """
+
+    def __init__(self, calls: Iterable[Call] = (), route: str | None = None) -> None:
+        self._route = route
+        self._routes: dict[str, History] = {}
         self.calls: dict[str, Call] = {}
         self.graders: set[str] = set()  # the ids of calls that grade it. Nothing else here knows of them
         self.tokens = 0  # its memory, with text counted as the tokens that would take as much
@@ -76,11 +86,35 @@ class History:
         for call in calls:
             self.add(call)
 
+    def of_route(self, route: str | None) -> "History":
+        """Return that route's history, or for None the policy's."""
+        if route is None:
+            return self
+        if route not in self._routes:
+            self._routes[route] = History(route=route)
+        return self._routes[route]
+
+    def with_routes(self) -> list["History"]:
+        return [self, *self._routes.values()]
+
+    def holding(self, call_id: str) -> "History | None":
+        """Find the history that has this call: the policy's, or a route's."""
+        return next((history for history in self.with_routes() if call_id in history.calls), None)
+
+    def all_calls(self) -> list[Call]:
+        return [call for history in self.with_routes() for call in history.calls.values()]
+
     def add(self, call: Call) -> None:
         """A call that is already known is replaced."""
         if call.purpose in GRADING:
             self.graders.add(call.call_id)
             self.tokens += 3
+            return
+        if call.route != self._route:
+            routed = self.of_route(call.route)
+            self.tokens -= routed.tokens
+            routed.add(call)
+            self.tokens += routed.tokens
             return
         if call.parent_id is not None and call.parent_id not in self.calls:  # its parent was lost to a damaged file
             return
@@ -97,7 +131,7 @@ class History:
         self._answering[asked] = [*(self._answering.get(asked, ()) if call.new_chain == "choice" else ()), call.call_id]
         if call.status != "delivered" and call.new_chain != "choice":
             self._broken_off[asked] += 1
-        if call.status == "failed" and call.purpose == "task":
+        if call.status == "failed" and is_needed(call):
             self.unanswered[asked] = call.error or "a call failed"
         elif call.status == "delivered":
             self.unanswered.pop(asked, None)

@@ -26,6 +26,8 @@ class HostedSource:
         return Prompt(history.place(draft, request, hashes))
 
     def completed(self, sampling: Sampling, prompt: Prompt) -> Sampling:
+        if sampling.top_p == 1 and prompt.draft.requested_sampling.top_p != 1:
+            return replace(sampling, top_p=None)  # it cuts nothing, and some providers refuse it beside a temperature
         return sampling
 
     def answer(self, request: Request, prompt: Prompt) -> Answer:

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
+from typing import Any
 
 from aiohttp import web
 from msgspec.structs import replace
@@ -28,10 +29,10 @@ _Serve = Callable[[web.Request, Exchange, str | None], Awaitable[web.StreamRespo
 
 
 class ModelRoutes:
-    def __init__(self, gateway: Gateway, access: Access, max_calls: int) -> None:
+    def __init__(self, gateway: Gateway, access: Access, limits: Limits) -> None:
         self._gateway = gateway
         self._access = access
-        self._limits = Limits(max_calls)
+        self._limits = limits
         self.metrics = Metrics(lambda: self._limits.calls, lambda: len(gateway.episodes))
 
     def routes(self) -> list[web.RouteDef]:
@@ -45,8 +46,19 @@ class ModelRoutes:
 
     async def _models(self, http: web.Request) -> web.Response:
         self._access.episode(http)
-        asked, window = http.match_info.get("model"), self._gateway.source.context_window
-        return web.json_response(describe_models(http.path, http.headers, asked, self._gateway.model, window))
+        if asked := http.match_info.get("model"):
+            return web.json_response(self._describe(http, asked))
+        listing = self._describe(http, None)
+        entries = listing["data"] if "data" in listing else listing["models"]
+        entries += [self._describe(http, name) for name in self._gateway.routes]
+        if "last_id" in listing:
+            listing["last_id"] = entries[-1]["id"]
+        return web.json_response(listing)
+
+    def _describe(self, http: web.Request, name: str | None) -> Any:
+        """Describe the model of that name. With no name, give a list that holds the policy."""
+        served = self._gateway.routes.get(name or "") or self._gateway
+        return describe_models(http.path, http.headers, name, served.model, served.source.context_window)
 
     async def _admit(self, dialect: Dialect, serve: _Serve, http: web.Request) -> web.StreamResponse:
         http[DIALECT], episode_id = dialect, None
@@ -57,7 +69,11 @@ class ModelRoutes:
                 while data := await http.content.readany():
                     self._limits.receive(episode_id, body, data)
                 route = Route(http.path, http.match_info, http.query, self._gateway.model)
-                return await serve(http, dialect.parse(bytes(body), route), episode_id)
+                exchange = dialect.parse(bytes(body), route)
+                routed = self._gateway.routes.get(exchange.request.model)
+                if routed and not routed.settings.is_frozen:
+                    self._access.require_no_browser(http)
+                return await serve(http, exchange, episode_id)
         except Refusal as refusal:
             self._refused(http, refusal, episode_id)
             raise

@@ -13,14 +13,17 @@ from functools import partial
 from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
 
+from rolltap.gateway.access import is_episode_key, is_loopback
 from rolltap.gateway.calls import Gateway
 from rolltap.gateway.confessing import Honesty
 from rolltap.gateway.engines.registry import engine_opener, is_hosted, open_hosted
 from rolltap.gateway.episodes import Episodes
 from rolltap.gateway.head import Head, read_card
+from rolltap.gateway.masking import Mask, read_variable
 from rolltap.gateway.remembering import Remembering
-from rolltap.gateway.server import build_app, is_loopback
-from rolltap.gateway.settings import MAX_CALLS, GatewaySettings
+from rolltap.gateway.route_engines import open_routes
+from rolltap.gateway.server import build_app
+from rolltap.gateway.settings import MAX_CALLS, GatewaySettings, UpstreamSettings
 from rolltap.gateway.tokens.codec import Codec
 from rolltap.gateway.tokens.model_files import read_model_files
 from rolltap.memory.bank import Bank
@@ -42,11 +45,12 @@ async def listening(
     admin_key: str | None,
     max_calls: int = MAX_CALLS,
     honesty: Honesty | None = None,
+    upstream: UpstreamSettings | None = None,
 ) -> AsyncIterator[str]:
     """Serve on a bound socket. Gives the URL."""
     (log := logging.getLogger(__name__)).addFilter(_quotes_no_request)
     runner = web.AppRunner(
-        build_app(gateway, admin_key, max_calls, honesty),
+        build_app(gateway, admin_key, max_calls, honesty, upstream),
         handler_cancellation=True,
         access_log=None,
         logger=log,
@@ -64,19 +68,20 @@ async def serve(settings: GatewaySettings, ready: Callable[[str, Gateway], None]
     """Runs until SIGINT or SIGTERM. All that can be wrong in the settings is found before the model loads."""
     if not settings.admin_key and not is_loopback(settings.host):
         raise RolltapError(f"{settings.host} is open to other machines, so set ROLLTAP_ADMIN_KEY first")
+    _require_api_keys(settings)
     with suppress(ValueError, OSError):  # a call holds two sockets, and the usual soft limit is 1,024
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     async with AsyncExitStack() as stack:
         listener = stack.enter_context(bound(settings.host, settings.port))
         honesty = load_plugin(settings.honesty, "honesty") if settings.honesty else None
         bank = stack.enter_context(closing(Bank(settings.memory))) if settings.memory else None
-        gateway = await _opened(settings, stack)
+        gateway = await open_gateway(settings, stack)
         if bank:
             _ = bank.models  # now, so that no call waits for them
             gateway.memory = Remembering(bank, gateway.codec, gateway.source.context_window)
             stack.callback(gateway.memory.close)
         url = await stack.enter_async_context(
-            listening(gateway, listener, settings.admin_key, settings.max_calls, honesty)
+            listening(gateway, listener, settings.admin_key, settings.max_calls, honesty, settings.upstream)
         )
         # Calls make many short-lived objects and few cycles, so the collector need not look often, or at start-up's.
         gc.freeze()
@@ -88,16 +93,29 @@ async def serve(settings: GatewaySettings, ready: Callable[[str, Gateway], None]
         await stop.wait()
 
 
-async def _opened(settings: GatewaySettings, stack: AsyncExitStack) -> Gateway:
+def _require_api_keys(settings: GatewaySettings) -> None:
+    for setting, variable in settings.key_variables.items():
+        key = read_variable(variable, setting)
+        if key == settings.admin_key or is_episode_key(key):
+            raise RolltapError(f"{setting}: {variable} holds one of rolltap's own keys, which no other API is sent")
+        if not (key.isascii() and key.isprintable()):
+            raise RolltapError(f"{setting}: {variable} holds a character that an HTTP header cannot carry")
+
+
+async def open_gateway(settings: GatewaySettings, stack: AsyncExitStack) -> Gateway:
+    """Open the engines and the trace folder. `stack` closes them."""
     model = settings.model
+    mask = Mask.from_environment(settings.secrets, keys=settings.key_variables.values())
 
     def episodes() -> Episodes:
-        stack.push_async_callback((opened := Episodes(settings.traces)).close)
+        stack.push_async_callback((opened := Episodes(settings.traces, mask=mask)).close)
         return opened
 
     if is_hosted(settings.engine.kind):
         stack.push_async_callback((hosted := await open_hosted(settings.engine, model)).close)
-        return Gateway(model.name, None, hosted, episodes())
+        gateway = Gateway(model.name, None, hosted, episodes())
+        gateway.routes = await open_routes(settings, gateway, None, stack)
+        return gateway
     open_engine, files = engine_opener(settings.engine.kind), read_model_files(model.name)
     codec, store = Codec(files, model.family), episodes()
     if model.head:
@@ -106,7 +124,9 @@ async def _opened(settings: GatewaySettings, stack: AsyncExitStack) -> Gateway:
     if model.adapter:
         await engine.load_adapter(model.adapter, 0)
     gateway = Gateway(model.name, codec, engine, store)
-    gateway.head = Head(codec, partial(open_engine, settings.engine, model, files))
+    open_again = partial(open_engine, settings.engine, model, files)
+    gateway.routes = await open_routes(settings, gateway, open_again, stack)
+    gateway.head = Head(codec, open_again)
     stack.push_async_callback(gateway.head.close)
     if model.head:
         await gateway.head.load(model.head)

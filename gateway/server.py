@@ -1,16 +1,15 @@
 """The HTTP application: its routes, and errors in each dialect's shape."""
 
-import ipaddress
 import logging
 from collections.abc import AsyncIterator
 from contextlib import nullcontext
-from urllib.parse import urlsplit
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from rolltap.gateway.access import Access
+from rolltap.gateway.access import Access, is_local_url
+from rolltap.gateway.access import is_loopback as is_loopback
 from rolltap.gateway.admin import AdminRoutes
 from rolltap.gateway.calls import Gateway
 from rolltap.gateway.confessing import Honesty
@@ -18,11 +17,12 @@ from rolltap.gateway.confession_routes import ConfessionRoutes
 from rolltap.gateway.dialects.registry import likeliest_dialect
 from rolltap.gateway.dreamer import Dreamer
 from rolltap.gateway.engines.base import HostedEngine
-from rolltap.gateway.limits import MAX_BODY_BYTES, TOO_LARGE
+from rolltap.gateway.limits import MAX_BODY_BYTES, TOO_LARGE, Limits
 from rolltap.gateway.memory_routes import MemoryRoutes
 from rolltap.gateway.model_routes import DIALECT, ModelRoutes
-from rolltap.gateway.settings import MAX_CALLS
+from rolltap.gateway.settings import MAX_CALLS, UpstreamSettings
 from rolltap.gateway.types import Refusal
+from rolltap.gateway.upstream import UpstreamRoutes
 from rolltap.traces.errors import RolltapError, describe
 
 _ADVICE = {"busy": {"Retry-After": "1"}, "ended": {"X-Should-Retry": "false"}}  # the SDKs would retry a 409
@@ -30,26 +30,18 @@ _ADVICE = {"busy": {"Retry-After": "1"}, "ended": {"X-Should-Retry": "false"}}  
 log = logging.getLogger(__name__)
 
 
-def is_loopback(host: str) -> bool:
-    try:
-        return host == "localhost" or ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False
-
-
-def _is_local_page(origin: str) -> bool:
-    try:
-        return is_loopback(urlsplit(origin).hostname or "")
-    except ValueError:
-        return False
-
-
 def build_app(
-    gateway: Gateway, admin_key: str | None = None, max_calls: int = MAX_CALLS, honesty: Honesty | None = None
+    gateway: Gateway,
+    admin_key: str | None = None,
+    max_calls: int = MAX_CALLS,
+    honesty: Honesty | None = None,
+    upstream: UpstreamSettings | None = None,
 ) -> web.Application:
     """Run it with `handler_cancellation=True`, so that a client that leaves cancels its call."""
     access = Access(admin_key)
-    models = ModelRoutes(gateway, access, max_calls)
+    limits = Limits(max_calls)
+    models = ModelRoutes(gateway, access, limits)
+    passed_on = UpstreamRoutes(gateway, access, limits, upstream)
 
     async def health(_: web.Request) -> web.Response:
         if isinstance(gateway.engine, HostedEngine) or await gateway.engine.healthy():
@@ -64,6 +56,8 @@ def build_app(
     app.add_routes([*models.routes(), *AdminRoutes(gateway, access).routes()])
     app.add_routes(ConfessionRoutes(gateway, access, honesty).routes())
     app.add_routes(MemoryRoutes(gateway, access).routes())
+    app.add_routes(passed_on.routes())
+    app.cleanup_ctx.append(passed_on.connected)
     if gateway.memory:
         _dream_when_idle(app, Dreamer(gateway.memory.bank))
     app.add_routes([web.get("/health", health), web.get("/metrics", metrics)])
@@ -88,7 +82,7 @@ def _dream_when_idle(app: web.Application, dreamer: Dreamer) -> None:
 async def _errors(request: web.Request, handler: Handler) -> web.StreamResponse:
     status = None
     try:
-        if "Origin" in request.headers and not _is_local_page(request.headers["Origin"]):
+        if "Origin" in request.headers and not is_local_url(request.headers["Origin"]):
             raise Refusal("forbidden", "a web page on another host may not call the gateway")
         return await handler(request)
     except Refusal as error:

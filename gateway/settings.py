@@ -27,6 +27,11 @@ def _check_address(url: str) -> str:
     return url
 
 
+def api_base(url: str) -> str:
+    """Return the base URL of an OpenAI-compatible API. An address with no path, not even a slash, gets /v1."""
+    return url.rstrip("/") if urlsplit(url).path else f"{url}/v1"
+
+
 def _check_variable_name(name: str) -> str:
     """The error does not quote the name, which may be a key given by mistake."""
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
@@ -102,7 +107,7 @@ class RouteSettings(Settings):
 
     @property
     def is_frozen(self) -> bool:
-        """Whether the served model answers, with the weights that the gateway started with."""
+        """Whether the served model answers, with no adapter."""
         return self.url is None and self.model is None
 
     @model_validator(mode="after")
@@ -117,6 +122,12 @@ class UpstreamSettings(Settings):
 
     url: Address  # a base URL, such as https://api.openai.com/v1
     api_key_env: VariableName | None = None
+    paths: tuple[str, ...] = ()  # the only ones that pass, such as "embeddings". Empty: all
+
+    @field_validator("paths")
+    @classmethod
+    def _below_the_base_url(cls, paths: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(path.strip("/").removeprefix("v1/") for path in paths)
 
 
 class GatewaySettings(Settings):
@@ -124,7 +135,7 @@ class GatewaySettings(Settings):
     engine: EngineSettings = EngineSettings()
     traces: Path = Path("runs/live/traces")
     memory: MemorySettings | None = None
-    routes: dict[RouteName, RouteSettings] = {}
+    routes: dict[RouteName, RouteSettings] = Field(default_factory=dict)
     upstream: UpstreamSettings | None = None
     secrets: tuple[VariableName, ...] = ()  # environment variables, whose values are masked in all that is recorded
     host: str = "127.0.0.1"
@@ -132,3 +143,16 @@ class GatewaySettings(Settings):
     max_calls: int = Field(default=MAX_CALLS, ge=1)
     admin_key: str | None = Field(default=None, min_length=1)
     honesty: Reference | None = None  # grades confessions. The verifiers lie above the gateway, so they are named
+
+    @property
+    def key_variables(self) -> dict[str, str]:
+        """The variables that hold the keys of other APIs, by the setting that names each."""
+        named = {f"routes.{name}.api_key_env": route.api_key_env for name, route in self.routes.items()}
+        named["upstream.api_key_env"] = self.upstream.api_key_env if self.upstream else None
+        return {setting: variable for setting, variable in named.items() if variable}
+
+    @model_validator(mode="after")
+    def _policy_keeps_its_name(self) -> Self:
+        if self.model.name in self.routes:
+            raise ValueError(f"routes.{self.model.name}: that is the served model's name. Give the route another.")
+        return self

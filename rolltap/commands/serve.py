@@ -6,6 +6,14 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from rolltap.commands.route_flags import (
+    RouteFlags,
+    SecretFlags,
+    UpstreamFlag,
+    UpstreamKeyFlag,
+    parse_routes,
+    parse_upstream,
+)
 from rolltap.commands.traces import LIVE
 from rolltap.traces.display import say
 from rolltap.traces.errors import RolltapError
@@ -31,6 +39,10 @@ def serve(
     memory_option: Annotated[
         list[str] | None, Option(metavar="KEY=VALUE", help="A memory setting, such as budget_tokens=256; repeat it.")
     ] = None,
+    route: RouteFlags = None,
+    upstream: UpstreamFlag = None,
+    upstream_key_env: UpstreamKeyFlag = None,
+    secret: SecretFlags = None,
 ) -> None:
     """Run the gateway, and record every call."""
     import uvloop
@@ -46,6 +58,9 @@ def serve(
     options = {
         "model": {"name": model, "adapter": adapter, "head": head} | loading,
         "engine": {"kind": engine_kind or ("vllm" if engine else "embedded"), "url": engine},
+        "routes": parse_routes(route or ()),
+        "upstream": parse_upstream(upstream, upstream_key_env),
+        "secrets": secret or (),
         "host": host,
         "port": port,
         "honesty": HONESTY,
