@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from rolltap.traces.dataset import Dataset
 from rolltap.traces.reader import TraceReader
 from rolltap.traces.types import Call, Trace
 
@@ -16,12 +17,16 @@ class Checked:
 
 
 def check(reader: TraceReader) -> Checked:
+    """Read every row as training does, and then open the folder as the commands and the viewer do."""
     result = Checked()
     for trace in reader:
         result.episodes += 1
         result.calls += len(trace.calls)
         result.problems += _faults(trace)
-    result.problems += [f"{path}: {problem}" for path, problem in reader.problems.items()]
+    with Dataset(reader.folder) as dataset:
+        dataset.prepare()
+        damaged = dataset.problems | reader.problems
+    result.problems += [f"{path}: {problem}" for path, problem in damaged.items()]
     return result
 
 

@@ -12,7 +12,7 @@ from rolltap.traces.failures.rules import failures
 from rolltap.traces.filters import Filter, conditions
 from rolltap.traces.parquet import records
 from rolltap.traces.reader import TraceReader, trace_folder
-from rolltap.traces.search import Search
+from rolltap.traces.search import Search, containing
 from rolltap.traces.types import Trace
 
 BATCH_TOKENS = 2_000_000  # about 100 MB as Python's numbers
@@ -33,6 +33,7 @@ class Dataset:
         self.problems = self.catalog.problems
         self._database = self.catalog.database
         self._search: Search | None = None
+        self._sought: str | None = None
         self._database.run("CREATE TABLE found (episode_id VARCHAR)")
 
     def __enter__(self) -> Self:
@@ -54,8 +55,9 @@ class Dataset:
             self._database.run("TRUNCATE found")
             return 1
         if chosen.search:
-            if not self._search or self._search.text != chosen.search:
-                self._search = Search(self.catalog, chosen.search)
+            if not self._search or self._sought != chosen.search:
+                self._search = Search(self.catalog, containing(chosen.search))
+                self._sought = chosen.search
             found, left = self._search.advance(deadline)
             self._database.run("CREATE OR REPLACE TABLE found AS SELECT unnest(?::VARCHAR[]) AS episode_id", [*found])
         if not left and (chosen.failure or classify):

@@ -12,11 +12,12 @@ import zlib
 from binascii import a2b_base64, b2a_base64
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from rolltap.traces.errors import RolltapError
 from rolltap.traces.types import FORMAT_VERSION, Call, Row
@@ -49,12 +50,9 @@ def encode_commit(rows: Sequence[Row]) -> bytes:
 
 
 def _encode_row(row: Row) -> bytes:
-    for sampling in filter(None, (getattr(row, "sampling", None), getattr(row, "requested_sampling", None))):
-        if not all(-(1 << 63) <= (number or 0) < 1 << 63 for number in (sampling.seed, sampling.max_tokens)):
-            raise ValueError("a seed or token limit exceeds 64 bits")  # JSON would take it, and then Parquet would not
     if not isinstance(row, Call):
-        return _encode(row)
-    parts = [_encode(replace(row, **_EMPTIED))]
+        return _checked_json(row)
+    parts = [_checked_json(replace(row, **_EMPTIED))]
     for name, code in PACKED.items():
         numbers = getattr(row, name)
         try:
@@ -62,6 +60,30 @@ def _encode_row(row: Row) -> bytes:
         except struct.error as error:
             raise ValueError(f"{name}: {error}") from error
     return b" ".join(parts)
+
+
+def _checked_json(row: Row) -> bytes:
+    """Encode a row. Raises ValueError for what JSON would take, and Parquet or a reader would not."""
+    text = _encode(row)
+    _decode_row(text)
+    _check_ranges(astuple(row))
+    return text
+
+
+def _check_ranges(values: Sequence[object]) -> None:
+    for value in values:
+        if not value or isinstance(value, str):
+            continue
+        if isinstance(value, int):
+            if not -(1 << 63) <= value < 1 << 63:
+                raise ValueError("a number, such as a seed or a count of tokens, exceeds 64 bits")
+        elif isinstance(value, tuple | list):
+            _check_ranges(value)
+        elif isinstance(value, datetime):
+            if value.tzinfo is None:
+                raise ValueError(f"the time {value} has no zone")
+        elif isinstance(value, msgspec.Struct):
+            _check_ranges(astuple(value))
 
 
 def read_parts(file: BinaryIO, entry: Entry) -> tuple[bytes, list[bytes]]:

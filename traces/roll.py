@@ -1,12 +1,14 @@
-"""Turn finished journals into Parquet, one row group at a time and with no Python object for any field."""
+"""Turn finished journals into Parquet, one row group at a time."""
 
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from datetime import datetime
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.json
@@ -15,6 +17,8 @@ from rolltap.traces.disk import claim, sync
 from rolltap.traces.errors import describe
 from rolltap.traces.journal import PACKED, Entry, Scan, read_parts
 from rolltap.traces.parquet import GROUP_BYTES, TABLES, schema, writing
+
+LARGE_ROW_BYTES = GROUP_BYTES // 2  # such a row is a group of its own, so that reading its neighbours stays cheap
 
 log = logging.getLogger(__name__)
 
@@ -36,43 +40,83 @@ def roll_journals(folder: Path) -> int:
 def _roll(path: Path, file: BinaryIO) -> None:
     """The files take the journal's name, so a roll that a crash cut short can be done again."""
     scan = Scan()
+    unfit: list[Entry] = []
     entries = sorted(scan.advance(file), key=attrgetter("episode_id"))  # an episode lies in few row groups
     for table in TABLES:
         if own := [entry for entry in entries if entry.table == table]:
             with writing(path.parent.parent / table / f"{path.stem}.parquet") as writer:
-                for data in as_arrow(file, table, own):
+                for data in as_arrow(file, table, own, unfit):
                     writer.write_table(data)
-    if scan.damaged_lines:
-        log.warning("%s is damaged at line %d; it is kept as .damaged", path, scan.damaged_lines[0])
+    if problem := scan.damage or unfit_problem(unfit):
+        log.warning("%s is kept as .damaged: %s", path, problem)
         path.rename(path.with_suffix(".damaged"))
     else:
         path.unlink()
     sync(path.parent)  # were it to come back after a power cut, with its files merged, its rows would be there twice
 
 
-def as_arrow(file: BinaryIO, table: str, entries: Sequence[Entry]) -> Iterator[Any]:
-    """A journal's rows of one table, a row group at a time."""
+def as_arrow(file: BinaryIO, table: str, entries: Sequence[Entry], unfit: list[Entry]) -> Iterator[Any]:
+    """Read a journal's rows of one table, a row group at a time. Those that its columns cannot hold go to `unfit`."""
     for group in _groups(entries):
-        yield _to_arrow(table, [read_parts(file, entry) for entry in group])
+        rows = [read_parts(file, entry) for entry in group]
+        try:
+            data = _parsed_by_arrow(table, [text for text, _ in rows])
+        except pa.ArrowException:  # its JSON parser takes no row of over 1 MB, whatever the block size
+            pieces = []
+            for entry, (text, packed) in zip(group, rows, strict=True):
+                try:
+                    pieces.append(_with_packed(_parsed_in_python(table, text), [packed]))
+                except (ValueError, TypeError, OverflowError):
+                    unfit.append(entry)
+            if pieces:
+                yield pa.concat_tables(pieces)
+        else:
+            yield _with_packed(data, [packed for _, packed in rows])
 
 
-def _groups(entries: Sequence[Entry]) -> Iterator[Sequence[Entry]]:
-    start = size = 0
-    for end, entry in enumerate(entries, 1):
-        size += entry.size
-        if size >= GROUP_BYTES or end == len(entries):
-            yield entries[start:end]
-            start, size = end, 0
+def unfit_problem(unfit: Sequence[Entry]) -> str | None:
+    """Describe the rows that `as_arrow` left out, if there are any."""
+    if not unfit:
+        return None
+    return f"a row of episode {unfit[0].episode_id} holds a value that its column cannot; its other rows were read"
 
 
-def _to_arrow(table: str, rows: list[tuple[bytes, list[bytes]]]) -> Any:
-    text = b"\n".join(text for text, _ in rows)
-    data = pyarrow.json.read_json(
-        pa.BufferReader(text),
-        pyarrow.json.ReadOptions(use_threads=False, block_size=len(text) + 1),
+def _groups(entries: Sequence[Entry]) -> Iterator[list[Entry]]:
+    group: list[Entry] = []
+    size = 0
+    for entry in entries:
+        is_large = entry.size >= LARGE_ROW_BYTES
+        if group and (is_large or size >= GROUP_BYTES):
+            yield group
+            group, size = [], 0
+        if is_large:
+            yield [entry]
+        else:
+            group.append(entry)
+            size += entry.size
+    if group:
+        yield group
+
+
+def _parsed_by_arrow(table: str, texts: list[bytes]) -> Any:
+    """Parse rows of JSON the fast way, with no Python object for any field."""
+    lines = b"\n".join(texts)
+    return pyarrow.json.read_json(
+        pa.BufferReader(lines),
+        pyarrow.json.ReadOptions(use_threads=False, block_size=len(lines) + 1),
         pyarrow.json.ParseOptions(explicit_schema=schema(table), unexpected_field_behavior="ignore"),
     )
-    for (name, code), parts in zip(PACKED.items(), zip(*(packed for _, packed in rows), strict=True), strict=False):
+
+
+def _parsed_in_python(table: str, text: bytes) -> Any:
+    """Parse one row of any size. pyarrow imports pandas for this, where that is installed."""
+    row = msgspec.json.decode(text, type=TABLES[table])
+    return pa.Table.from_pylist([msgspec.to_builtins(row, builtin_types=[datetime])], schema(table))
+
+
+def _with_packed(data: Any, packed: list[list[bytes]]) -> Any:
+    """Fill in the calls' ids and log-probabilities. Other tables' rows have none."""
+    for (name, code), parts in zip(PACKED.items(), zip(*packed, strict=True), strict=False):
         place = data.schema.get_field_index(name)
         data = data.set_column(place, name, _lists(parts, np.dtype(f"<{code}"), data.field(place).type))
     return data

@@ -1,7 +1,7 @@
-"""Find the episodes that hold a text. There is no index: each file is read once for each text."""
+"""Find the episodes that hold a text. There is no index: each search reads every file once."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rolltap.traces.catalog import THREADS, Catalog, readers
-from rolltap.traces.sources import JournalTail, file_columns
+from rolltap.traces.sources import JournalTail, group_columns
 
 TEXT = {
     "calls": ("call_id", "messages", "added", "reply", "error"),
@@ -22,11 +22,21 @@ TEXT = {
     "confessions": ("text",),
 }
 _LABELS = ("role", "kind", "outcome", "id", "tool_call_id", "url")  # fields that are no one's text
+_IDS = ("episode_id", "call_id", "task_id", "group_id")
+
+Matcher = Callable[[Any], Any]
+"""Takes an Arrow array of strings, and gives the places of those that match."""
+
+
+def containing(text: str) -> Matcher:
+    """Match the strings that contain the text, in either case."""
+    return lambda strings: np.from_dlpack(pc.indices_nonzero(pc.match_substring(strings, text, ignore_case=True)))
 
 
 class Search:
-    def __init__(self, catalog: Catalog, text: str) -> None:
-        self.text = text
+    def __init__(self, catalog: Catalog, matching: Matcher, in_ids: bool = True) -> None:
+        self._matching = matching
+        self._skipped = () if in_ids else _IDS
         self._catalog = catalog
         self._in_files: dict[int, set[str]] = {}
         self._in_journals: dict[int, tuple[JournalTail, set[str]]] = {}
@@ -60,14 +70,15 @@ class Search:
 
     def _in_file(self, path: Path) -> set[str] | None:
         with suppress(FileNotFoundError):
-            pieces = file_columns(path, ["episode_id", *TEXT[path.parent.name]], self._catalog.problems)
+            pieces = group_columns(path, ["episode_id", *TEXT[path.parent.name]], self._catalog.problems)
             return set().union(*map(self._in, pieces))
         return None
 
     def _in(self, data: Any) -> set[str]:
         found: set[str] = set()
         for batch in data.to_batches():
-            hits = [rows for column in batch.columns for rows in self._rows(column, np.arange(len(batch)))]
+            columns = [batch[name] for name in batch.schema.names if name not in self._skipped]
+            hits = [rows for column in columns for rows in self._rows(column, np.arange(len(batch)))]
             keys = batch["episode_id"].to_pylist()
             found.update(keys[row] for rows in hits for row in rows.tolist())
         return found
@@ -75,7 +86,7 @@ class Search:
     def _rows(self, array: Any, rows: Any) -> Iterator[Any]:
         """`rows` has the row of each of the array's items."""
         if pa.types.is_string(array.type):
-            yield rows[np.from_dlpack(pc.indices_nonzero(pc.match_substring(array, self.text, ignore_case=True)))]
+            yield rows[self._matching(array)]
         elif pa.types.is_list(array.type) and len(items := array.flatten()):
             yield from self._rows(items, rows[np.from_dlpack(pc.list_parent_indices(array))])
         elif pa.types.is_struct(array.type):

@@ -1,6 +1,6 @@
 """Chosen columns of a trace folder's files and journals, as Arrow tables. Damage is noted, and spares the rest."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -9,30 +9,38 @@ import numpy as np
 import pyarrow as pa
 
 from rolltap.traces.journal import Entry, Scan
-from rolltap.traces.parquet import TABLES, Damaged, blaming, reading, written_schema
-from rolltap.traces.roll import as_arrow
+from rolltap.traces.parquet import TABLES, Damaged, blaming, reading, with_later_columns, written_schema
+from rolltap.traces.roll import as_arrow, unfit_problem
 
 
 def file_columns(path: Path, names: Sequence[str], problems: dict[Path, str]) -> list[Any]:
-    """With one more, `part`: the row's group. Raises FileNotFoundError if its rows have moved."""
-    pieces = []
+    """Read small columns at once, with one more, `part`: the row's group. Raises FileNotFoundError if it has gone."""
     try:
         with reading(path) as file:
             require_columns(file, path)
             groups = range(file.num_row_groups)
             counts = [file.metadata.row_group(group).num_rows for group in groups]
-            with suppress(Damaged), blaming(path):
-                return [_with_parts(file.read(names, use_threads=False), np.repeat(groups, counts))]
-            for group in groups:
+            data = with_later_columns(file.read(names, use_threads=False), path.parent.name, names)
+            return [_with_parts(data, np.repeat(groups, counts))]
+    except Damaged:
+        return list(group_columns(path, names, problems))
+
+
+def group_columns(path: Path, names: Sequence[str], problems: dict[Path, str]) -> Iterator[Any]:
+    """Read as `file_columns` does, a row group at a time: a small file's text can unpack to gigabytes."""
+    try:
+        with reading(path) as file:
+            require_columns(file, path)
+            for group in range(file.num_row_groups):
                 try:
                     with blaming(path):
                         data = file.read_row_group(group, names, use_threads=False)
-                    pieces.append(_with_parts(data, np.full(len(data), group)))
                 except Damaged as damage:
                     problems[path] = str(damage)
+                else:
+                    yield _with_parts(with_later_columns(data, path.parent.name, names), np.full(len(data), group))
     except Damaged as damage:
         problems[path] = str(damage)
-    return pieces
 
 
 def require_columns(file: Any, path: Path) -> None:
@@ -48,6 +56,7 @@ class JournalTail:
         self.path = path
         self.entries: list[Entry] = []
         self._scan = Scan()
+        self._unfit: list[Entry] = []
 
     def has_shrunk(self) -> bool:
         """A commit that failed is taken back, and rows that were read may be among it."""
@@ -61,13 +70,15 @@ class JournalTail:
                 start = len(self.entries)
                 self.entries += self._scan.advance(file)
                 for table in TABLES:
-                    if parts := [at for at in range(start, len(self.entries)) if self.entries[at].table == table]:
-                        data = pa.concat_tables(as_arrow(file, table, [self.entries[at] for at in parts]))
-                        found[table] = _with_parts(data, np.array(parts))
+                    parts = [at for at in range(start, len(self.entries)) if self.entries[at].table == table]
+                    if pieces := list(as_arrow(file, table, [self.entries[at] for at in parts], self._unfit)):
+                        unfit = set(self._unfit)
+                        parts = [at for at in parts if self.entries[at] not in unfit]
+                        found[table] = _with_parts(pa.concat_tables(pieces), np.array(parts))
         except Damaged as damage:
             problems[self.path] = str(damage)
-        if self._scan.damage:
-            problems[self.path] = self._scan.damage
+        if problem := self._scan.damage or unfit_problem(self._unfit):
+            problems[self.path] = problem
         return found
 
 

@@ -31,6 +31,7 @@ KEYS = {
     "confessions": "episode_id, call_id",
 }
 _ATTEMPTS = 8
+_SCAN_BYTES = 256 << 20  # a larger file is scanned by row groups: an Arrow array holds only 2 GB of text
 
 # Through Arrow, since DuckDB's own reader does not check the pages' checksums.
 _FORMAT = ds.ParquetFileFormat(
@@ -54,8 +55,7 @@ def run_sql(dataset: Dataset, query: str, **tables: Any) -> Any:
                 for name, data in tables.items():
                     database.connection.register(name, data)
                 _open_views(database, dataset.folder, named, dataset.problems, careful, files)
-                result = database.connection.sql(query)
-                return pa.table({}) if result is None else result.to_arrow_table()
+                return _result(database, query)
         except FileNotFoundError:
             continue
         except duckdb.Error as error:
@@ -64,6 +64,20 @@ def run_sql(dataset: Dataset, query: str, **tables: Any) -> Any:
                     raise RolltapError(_explained(error)) from error
                 careful = True
     raise RolltapError(f"the files of {dataset.folder} were merged during each of {_ATTEMPTS} tries. Try again")
+
+
+def _result(database: Database, query: str) -> Any:
+    """Run a query. Its strings come as Arrow's large ones if a column holds over 2 GB of them."""
+    result = database.connection.sql(query)
+    if result is None:
+        return pa.table({})
+    try:
+        return result.to_arrow_table()
+    except duckdb.Error as error:
+        if "arrow_large_buffer_size" not in str(error):
+            raise
+    database.run("SET arrow_large_buffer_size = true")
+    return database.table(query)
 
 
 def plain_rows(data: Any) -> tuple[list[str], Iterator[list[Any]]]:
@@ -128,16 +142,18 @@ def _open_view(database: Database, table: str, has_doomed: bool) -> None:
 
 def _sound_parts(path: Path, problems: dict[Path, str], careful: bool) -> list[Any]:
     """With `careful`, after a query met damage, every page is read to find it."""
-    groups = None
     try:
         with reading(path) as file:
             require_columns(file, path)
+            groups = list(range(file.num_row_groups))
             if careful:
-                groups = [group for group in range(file.num_row_groups) if _is_sound(file, group, path, problems)]
+                groups = [group for group in groups if _is_sound(file, group, path, problems)]
+            size = sum(file.metadata.row_group(group).total_byte_size for group in groups)
     except Damaged as damage:
         problems[path] = str(damage)
         return []
-    return [] if groups == [] else [_FORMAT.make_fragment(str(path.absolute()), LocalFileSystem(), row_groups=groups)]
+    scans = [[group] for group in groups] if size > _SCAN_BYTES else [groups]
+    return [_FORMAT.make_fragment(str(path.absolute()), LocalFileSystem(), row_groups=scan) for scan in scans if scan]
 
 
 def _is_sound(file: Any, group: int, path: Path, problems: dict[Path, str]) -> bool:

@@ -169,7 +169,7 @@ def export(
     secret: Annotated[list[str] | None, Option(metavar="REGEX", help="Mask this too. It may be repeated.")] = None,
     json: Json = False,
 ) -> None:
-    """Write the episodes for a trainer or another tool."""
+    """Write the episodes for a trainer or another tool, and exit with 1 if some could not be read."""
     from rolltap.traces.exports.base import Export
     from rolltap.traces.exports.formats import FORMATS, write_export
     from rolltap.traces.exports.secrets import Masker
@@ -182,3 +182,5 @@ def export(
         say_json(result) if json else say(f"wrote {done.rows:,} {FORMATS[format].unit} to {out}{masked}")
         for warning in warnings:
             warn(warning)
+        if not done.is_complete:
+            raise RolltapError(f"{out} is incomplete: part of {folder} cannot be read, as the warnings say")

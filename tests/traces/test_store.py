@@ -185,13 +185,22 @@ async def test_an_export_leaves_out_an_episode_that_lost_a_call_and_names_the_da
     orphan = replace(SECOND, episode_id="orphan", parent_id="gone")
     await (await written(tmp_path / "t", [*ROWS, orphan])).close()
     (tmp_path / "t/journal/old.damaged").touch()
-    warnings = cli("traces", "export", "t", "--out", "out.parquet").stderr
+    warnings = cli("traces", "export", "t", "--out", "out.parquet", ok=False).stderr
     assert "episode orphan is left out" in warnings and "old.damaged" in warnings
     assert pd.read_parquet(tmp_path / "out.parquet").episode_id.tolist() == ["e"]
 
 
 @pytest.mark.parametrize(
-    "facts", [{"prompt_ids": (1 << 40,)}, {"error": "\ud800"}, {"sampling": Sampling(seed=1 << 63)}]
+    "facts",
+    [
+        {"prompt_ids": (1 << 40,)},
+        {"error": "\ud800"},
+        {"sampling": Sampling(seed=1 << 63)},
+        {"prompt_tokens": 1 << 63},
+        {"prompt_tokens": 1.5},
+        {"finish_reason": "filtered"},
+        {"started_at": datetime(2026, 1, 1)},
+    ],
 )
 async def test_a_row_that_cannot_be_stored_fails_with_its_commit_and_no_other(tmp_path, facts):
     writer = TraceWriter(tmp_path)

@@ -11,6 +11,7 @@ from rolltap.traces.conversation import missing_call, parsed
 from rolltap.traces.dataset import Dataset
 from rolltap.traces.exports.secrets import Masker
 from rolltap.traces.filters import Filter
+from rolltap.traces.parquet import hiding_rows
 from rolltap.traces.types import Tool, ToolCall, Trace
 
 encode = msgspec.json.Encoder().encode
@@ -25,6 +26,11 @@ class Export:
     left_out: Counter[str] = field(default_factory=Counter)  # episodes, by why
     notes: Counter[str] = field(default_factory=Counter)  # likewise, by a sentence with {} for their number
     broken: list[str] = field(default_factory=list)
+
+    @property
+    def is_complete(self) -> bool:
+        """Tell whether everything could be read so far."""
+        return not self.broken and not hiding_rows(self.dataset.problems)
 
     def traces(self, ids: bool = False) -> Iterator[Trace]:
         return self.usable(self.dataset.traces(self.chosen, ids and not self.masker))
