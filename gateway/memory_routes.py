@@ -16,7 +16,7 @@ from rolltap.gateway.remembering import visit_of
 from rolltap.gateway.types import Refusal
 from rolltap.memory.api import Memory, found, over
 from rolltap.memory.store import LATEST
-from rolltap.memory.traced import episodes_holding, unsearched
+from rolltap.memory.traced import episodes_holding
 from rolltap.memory.types import BadInput, Unknown, View
 from rolltap.memory.visits import snapshot_of
 from rolltap.traces.types import Role
@@ -47,6 +47,7 @@ class _Forget(Struct, forbid_unknown_fields=True):
     ids: tuple[int, ...] = ()
     text: str | None = None
     everything: bool = False
+    dry_run: bool = False
 
 
 class MemoryRoutes:
@@ -107,10 +108,17 @@ class MemoryRoutes:
         """The answer names the traced episodes that still hold the text."""
 
         def erase(memory: Memory, name: str) -> dict[str, Any]:
-            erased = memory.forget(name, ids=body.ids, text=body.text, everything=body.everything)
-            held = episodes_holding(self._gateway.episodes.folder, name, erased, body.text)
-            left = unsearched(erased, body.text)
-            return {"records": erased.records, "events": erased.events, "episode_ids": held, "unsearched": left}
+            erased = memory.forget(name, ids=body.ids, text=body.text, everything=body.everything, dry_run=body.dry_run)
+            traced = episodes_holding(self._gateway.episodes.folder, name, erased, body.text)
+            answer = {
+                "records": erased.records,
+                "events": erased.events,
+                "episode_ids": traced.episode_ids,
+                "unsearched": len(traced.unreadable),
+            }
+            if body.dry_run:
+                return answer | {"texts": erased.texts, "messages": erased.messages}
+            return answer
 
         return await self._admin(request, erase)
 

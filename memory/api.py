@@ -112,9 +112,18 @@ class Memory:
         return record
 
     def forget(
-        self, namespace: str, *, ids: Iterable[int] = (), text: str | None = None, everything: bool = False
+        self,
+        namespace: str,
+        *,
+        ids: Iterable[int] = (),
+        text: str | None = None,
+        everything: bool = False,
+        dry_run: bool = False,
     ) -> Erased:
-        """For good: these records, or all that holds this text, or the whole namespace, and what was made of them."""
+        """Erase for good these records, or all that holds this text as whole words, or the whole namespace.
+
+        What was made of them goes too. With `dry_run`, it only returns what would go.
+        """
         if not isinstance(ids, Iterable):
             raise BadInput(f"ids must be a list of record ids; not {type(ids).__name__}")
         if bool(ids := list(ids)) + (text is not None) + everything != 1:
@@ -122,7 +131,9 @@ class Memory:
         space = self._bank.space(namespace)
         for record_id in ids:
             _existing(space, record_id)
-        return erasing.forget(space, ids, None if text is None else checked_text(text, "text"), everything)
+        if text is not None:
+            text = checked_text(text, "text")
+        return erasing.forget(space, ids=ids, text=text, everything=everything, dry_run=dry_run)
 
     def _event(self, text: str, role: Role, at: When | None, expires: When | None) -> Event:
         if role not in get_args(Role):

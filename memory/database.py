@@ -84,7 +84,6 @@ class Database:
         self._is_new()  # before any pragma changes a file that is not ours
         for pragma in ("journal_mode = WAL", "synchronous = FULL", "secure_delete = ON", "temp_store = MEMORY"):
             self.run(f"PRAGMA {pragma}")
-        self._sql.create_function("folded", 1, folded, deterministic=True)
         if self._is_new():
             with self.writing():
                 if self._is_new():
@@ -144,8 +143,8 @@ class Database:
                 self.run("PRAGMA synchronous = FULL")
 
     @contextmanager
-    def writing(self) -> Iterator[None]:
-        """All or nothing. Inside another, it is part of that one."""
+    def writing(self, dry_run: bool = False) -> Iterator[None]:
+        """Write all or nothing. Inside another transaction, it is part of that one. A dry run is rolled back."""
         with self.lock:
             if self._writing:
                 yield
@@ -154,7 +153,7 @@ class Database:
             self._writing = True
             try:
                 yield
-                self.run("COMMIT")
+                self.run("ROLLBACK" if dry_run else "COMMIT")
             except BaseException:
                 self._sql.rollback()
                 raise
@@ -165,8 +164,3 @@ class Database:
 def listed(items: Iterable[int | str]) -> str:
     """The value for `AMONG`, which holds any number of items."""
     return json.dumps(list(items))
-
-
-def folded(text: str) -> str:
-    """Blind to case and to runs of white space."""
-    return " ".join(text.casefold().split())

@@ -1,12 +1,12 @@
 """Erase records and events, with all that was made of them, and leave none of it in the file."""
 
-import re
 import time
 from collections.abc import Collection
 
 from msgspec.structs import replace
 
-from rolltap.memory.database import AMONG, Database, folded, listed
+from rolltap.memory.database import AMONG, Database, listed
+from rolltap.memory.phrases import Phrases, reaches_into
 from rolltap.memory.sentences import as_correction
 from rolltap.memory.store import Space
 from rolltap.memory.types import STATEMENTS, Erased, Record
@@ -17,25 +17,30 @@ GONE = "(forgotten)"  # stands for a correction that was erased
 _UNSCRUBBED = "unscrubbed"
 
 
-def forget(space: Space, ids: Collection[int] = (), text: str | None = None, everything: bool = False) -> Erased:
+def forget(
+    space: Space, ids: Collection[int] = (), text: str | None = None, everything: bool = False, dry_run: bool = False
+) -> Erased:
+    """Erase these records, or all that holds the text as whole words, or everything. A dry run changes nothing."""
     db, number = space.db, space.number
-    with db.writing():
+    with db.writing(dry_run=dry_run):
         records, events = set(ids), set[int]()
-        if text or everything:
-            holds, sought = "instr(folded({}), ?)".format, folded(text or "")
-            records.update(space.ids(holds("text"), sought))
-            events.update(db.column(f"SELECT id FROM events WHERE space = ? AND {holds('text')}", number, sought))
-            corrected = f"SELECT record FROM standings WHERE space = ? AND {holds('coalesce(correction, char())')}"
-            records.update(db.column(corrected, number, sought), _overlapping(space, events, sought))
+        if everything:
+            records = set(space.ids())
+            events = set(db.column("SELECT id FROM events WHERE space = ?", number))
+        elif text:
+            records, events = _holding(space, text)
         said = _with_repeats(space, records)
         events.update(db.column(f"SELECT event FROM sources WHERE record {AMONG}", listed(said)))
+        statements = Phrases(record.text for record in said.values())
         for event in space.events("id IN (SELECT item FROM chores WHERE chore = 'draw' AND space = ?)", number):
-            if any(folded(record.text) in folded(event.text) for record in said.values()):  # a dream would restore it
+            if statements.found_in(event.text):  # a dream would restore it
                 events.add(event.id)
         erased = _erase(space, *_with_derived(space, said, events))
-        for table in ("snapshots", "uses", "choices", "outcomes", "arms") * everything:
-            db.run(f"DELETE FROM {table} WHERE space = ?", number)
-    scrub(db)
+        if everything:
+            for table in ("snapshots", "uses", "choices", "outcomes", "arms"):
+                db.run(f"DELETE FROM {table} WHERE space = ?", number)
+    if not dry_run:
+        scrub(db)
     return erased
 
 
@@ -73,16 +78,21 @@ def is_unscrubbed(db: Database) -> bool:
     return bool(db.note(_UNSCRUBBED))
 
 
-def _overlapping(space: Space, events: set[int], sought: str) -> list[int]:
-    """The statements that a text reaches into, as when it spans two sentences."""
-    found = []
-    for event in space.events(f"id {AMONG}", listed(events)) if sought else ():
-        whole = folded(event.text)
-        spans = [match.span() for match in re.finditer(re.escape(sought), whole)]
+def _holding(space: Space, text: str) -> tuple[set[int], set[int]]:
+    """Find the ids of the records and of the events that hold the text as whole words."""
+    sought = Phrases([text])
+
+    def matching(query: str) -> set[int]:
+        return {key for key, own in space.db.run(query, space.number) if sought.found_in(own)}
+
+    records = matching("SELECT id, text FROM records WHERE space = ?")
+    records |= matching("SELECT record, correction FROM standings WHERE space = ?")
+    events = matching("SELECT id, text FROM events WHERE space = ?")
+    for event in space.events(f"id {AMONG}", listed(events)):  # the text may span two sentences
         for record in space.drawn_from([event.id]):
-            at = whole.find(own := folded(record.text))
-            found += [record.id] * (at >= 0 and any(at < end and start < at + len(own) for start, end in spans))
-    return found
+            if reaches_into(text, part=record.text, whole=event.text):
+                records.add(record.id)
+    return records, events
 
 
 def _with_repeats(space: Space, ids: set[int]) -> dict[int, Record]:
@@ -119,6 +129,7 @@ def _with_derived(space: Space, records: dict[int, Record], events: set[int]) ->
 def _erase(space: Space, found: dict[int, Record], events: set[int]) -> Erased:
     db, records, ids, going = space.db, list(found.values()), listed(found), listed(events)
     episodes = db.column(f"SELECT episode FROM uses WHERE record {AMONG}", ids)
+    messages = tuple(event.text for event in space.events(f"id {AMONG} ORDER BY id", going))
     episodes += db.column(f"SELECT episode FROM events WHERE id {AMONG}", going)
     episodes += [record.episode_id for record in records]
     if replies := [as_correction(reply.text) for reply in space.events(f"id {AMONG} AND answers", going)]:
@@ -131,8 +142,13 @@ def _erase(space: Space, found: dict[int, Record], events: set[int]) -> Erased:
     db.run(f"DELETE FROM chores WHERE chore != 'link' AND space = ? AND item {AMONG}", space.number, going)
     if records or events:
         db.set_note(_UNSCRUBBED, "1")
-    texts = tuple(dict.fromkeys(record.text for record in records))
-    return Erased(tuple(sorted(r.id for r in records)), len(events), texts, tuple(sorted(filter(None, set(episodes)))))
+    return Erased(
+        records=tuple(sorted(found)),
+        events=len(events),
+        texts=tuple(dict.fromkeys(found[key].text for key in sorted(found))),
+        episode_ids=tuple(sorted(filter(None, set(episodes)))),
+        messages=messages,
+    )
 
 
 def _erase_record(space: Space, record: Record) -> None:

@@ -3,7 +3,6 @@
 from msgspec.structs import replace
 
 from rolltap.memory.bank import Bank
-from rolltap.memory.database import folded
 from rolltap.memory.store import Space
 from rolltap.memory.types import STATEMENTS, Record, order_of
 
@@ -16,7 +15,7 @@ REPEAT = 0.92  # the cosine from which a statement that says the same is shown i
 def link(bank: Bank, space: Space, record_id: int) -> None:
     """A pair is judged when the second of the two is linked, whichever was said first."""
     pairs = _pairs(bank, space, record_id)
-    asked = [(early.text, late.text) for early, late, _ in pairs if folded(early.text) != folded(late.text)]
+    asked = [(early.text, late.text) for early, late, _ in pairs if _folded(early.text) != _folded(late.text)]
     verdicts = dict(zip(asked, bank.models.judge.relate(asked), strict=True))
     links = []
     for earlier, later, cosine in pairs:
@@ -71,3 +70,8 @@ def _stand(space: Space, linked: Record) -> None:
     space.stand(replace(earlier, state=linked.state, successor=later.id, merged=linked.merged))
     if linked.merged and earlier.correction and not later.correction:  # saying it again does not shed the correction
         space.stand(replace(later, correction=earlier.correction))
+
+
+def _folded(text: str) -> str:
+    """Make a text blind to case and to runs of white space."""
+    return " ".join(text.casefold().split())

@@ -1,25 +1,43 @@
-"""Find the traced episodes that still hold what memory has erased."""
+"""Find the traced episodes that hold what memory erases."""
 
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from rolltap.memory.types import Erased, storable
+from rolltap.memory.phrases import Phrases
+from rolltap.memory.types import Erased
 from rolltap.traces.filters import Filter
 
-SEARCHED = 64  # texts, each of which takes a pass over the traces
+
+class Traced(NamedTuple):
+    episode_ids: list[str]
+    unreadable: dict[Path, str]  # damaged files, which may hold more
 
 
-def unsearched(erased: Erased, text: str | None) -> int:
-    return 0 if text else max(0, len(erased.texts) - SEARCHED)
+def episodes_holding(folder: Path, namespace: str, erased: Erased, text: str | None) -> Traced:
+    """Find the episodes that said it, were shown it, or hold it as whole words. None is of another namespace.
 
-
-def episodes_holding(folder: Path, namespace: str, erased: Erased, text: str | None) -> list[str]:
-    """Those that said it or were shown it, and those in which a search finds it, but none of another namespace."""
+    A `text` may be a common word, so it counts only in the namespace's own episodes. Without one, the erased records'
+    whole texts are sought, also in episodes that used no memory.
+    """
     from rolltap.traces.dataset import Dataset
+    from rolltap.traces.parquet import hiding_rows
+    from rolltap.traces.search import Search
 
-    found = set(erased.episode_ids)
+    phrases = Phrases([text] if text else erased.texts)
+
+    def matching(strings: Any) -> list[int]:
+        return [place for place, string in enumerate(strings.to_pylist()) if phrases.found_in(string)]
+
     with Dataset(folder) as dataset:
-        for sought in [storable(text)] if text else erased.texts[:SEARCHED]:
-            dataset.prepare(chosen := Filter(search=sought))
-            found.update(row["episode_id"] for row in dataset.query("SELECT episode_id FROM chosen", chosen))
-        episodes = [trace.episode for trace in dataset.reader.read(sorted(found), ids=False)]
-    return sorted(e.episode_id for e in episodes if not e.memory or e.memory.namespace == namespace)
+        found, _ = Search(dataset.catalog, matching, in_ids=False).advance(deadline=None)
+        found.update(erased.episode_ids)
+        episode_ids = []
+        for trace in dataset.traces(Filter(episode=tuple(found)), ids=False):
+            episode = trace.episode
+            if episode.memory:
+                counts = episode.memory.namespace == namespace
+            else:
+                counts = not text or episode.episode_id in erased.episode_ids
+            if counts:
+                episode_ids.append(episode.episode_id)
+        return Traced(sorted(episode_ids), hiding_rows(dataset.problems))

@@ -91,6 +91,7 @@ class Erased(Struct, frozen=True):
     events: int
     texts: tuple[str, ...]  # of the records, so that traces can be searched for them
     episode_ids: tuple[str, ...]  # those that said it, or were shown it
+    messages: tuple[str, ...] = ()  # the texts of the events
 
 
 def order_of(record: Record) -> tuple[datetime, int]:

@@ -2,18 +2,20 @@
 
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 from typer import Argument, Option
 
-from rolltap.commands.housekeeping import prune_chosen
+from rolltap.commands.housekeeping import DryRun, Yes, prune_chosen
 from rolltap.commands.run import DEFAULT_GATEWAY
 from rolltap.commands.traces import LIVE, Json
-from rolltap.memory.types import Record, View, checked_namespace, checked_text
-from rolltap.traces.display import counted, grid, say, say_json
+from rolltap.memory.sentences import shortened
+from rolltap.memory.types import Erased, Record, View, checked_namespace, checked_text
+from rolltap.traces.display import counted, grid, say, say_json, warn
 from rolltap.traces.errors import RolltapError
 from rolltap.traces.filters import Filter
 from rolltap.traces.types import Role
@@ -135,32 +137,79 @@ def forget(
     file: File,
     namespace: Namespace,
     ids: Annotated[list[int] | None, Option("--id", min=1, max=2**62, help="A record; repeat it for several.")] = None,
-    text: Annotated[str | None, Option(help="All that holds this text, in either case.")] = None,
+    text: Annotated[str | None, Option(help="All that holds these whole words, in either case.")] = None,
     everything: Annotated[bool, Option("--all", help="The whole namespace.")] = False,
     traces: Annotated[Path | None, Option(help="Where to look for the text too.", show_default=str(LIVE))] = None,
-    delete_traces: Annotated[bool, Option("--delete-traces", help="Delete those episodes, without asking.")] = False,
+    delete_traces: Annotated[bool, Option("--delete-traces", help="Delete the episodes that hold it too.")] = False,
+    yes: Yes = False,
+    dry_run: DryRun = False,
 ) -> None:
-    """Erase for good, with all that was made of it, and offer to delete the traced episodes that hold it."""
+    """Erase for good, with all that was made of it, and offer to delete the traced episodes that hold it.
+
+    With --text, it first shows what will go, and asks.
+    """
     from rolltap.memory.api import has_namespace
-    from rolltap.memory.traced import episodes_holding, unsearched
+    from rolltap.memory.traced import episodes_holding
     from rolltap.traces.reader import trace_folder
 
     folder = trace_folder(traces or LIVE) if traces or delete_traces or LIVE.is_dir() else None
+
+    def episodes_of(erased: Erased) -> Sequence[str]:
+        if not folder:
+            return erased.episode_ids
+        traced = episodes_holding(folder, namespace, erased, text)
+        for path, problem in traced.unreadable.items():
+            warn(f"{path} was not searched whole, and may hold it too: {problem}")
+        return traced.episode_ids
+
     with _opened(file) as memory:
         if not has_namespace(memory, namespace):  # after a typing error, the search below would find others' episodes
             raise RolltapError(f"{file} has no namespace {namespace}")
-        erased = memory.forget(namespace, ids=ids or (), text=text, everything=everything)
-    say(f"erased {counted(len(erased.records), 'record')} and {counted(erased.events, 'event')}")
-    held = episodes_holding(folder, namespace, erased, text) if folder else erased.episode_ids
-    if folder and (left := unsearched(erased, text)):
-        say(f"{counted(left, 'text')} of them went unsearched: episodes that used no memory may still hold those")
+        erase = partial(memory.forget, namespace, ids=ids or (), text=text, everything=everything)
+        planned = erase(dry_run=True)
+        held = episodes_of(planned)  # before erasing, so that a search that fails can be run again
+        going = held if delete_traces else ()
+        if text or dry_run:
+            _show_plan(planned, going)
+        if dry_run:
+            return
+        if text and not yes and (planned.records or planned.events or going):
+            _confirm_plan(planned, replan=partial(erase, dry_run=True))
+        erased = erase()
+    say(f"erased {_amount(erased)}")
+    if erased != planned:  # a gateway wrote meanwhile
+        held = episodes_of(erased)
     if not held:
         return
     say(f"the traces of {counted(len(held), 'episode')} still hold it")
-    if folder and (delete_traces or (sys.stdin.isatty() and typer.confirm("Delete them too, for good?", err=True))):
+    may_ask = sys.stdin.isatty() and not yes
+    if folder and (delete_traces or (may_ask and typer.confirm("Delete them too, for good?", err=True))):
         return prune_chosen(Filter(episode=tuple(held)), folder, yes=True)
     named = (f"--episode={key}" for key in held)
     say("to delete them: " + shlex.join(["rolltap", "traces", "prune", str(folder or "DIR"), *named]))
+
+
+def _amount(erased: Erased) -> str:
+    return f"{counted(len(erased.records), 'record')} and {counted(erased.events, 'event')}"
+
+
+def _show_plan(planned: Erased, episode_ids: Sequence[str]) -> None:
+    say(f"to erase: {_amount(planned)}")
+    for text in planned.texts:
+        say(f"  record: {shortened(text, 200)}")
+    for text in planned.messages:
+        say(f"  event: {shortened(text, 200)}")
+    for episode_id in episode_ids:
+        say(f"  traced episode: {episode_id}")
+
+
+def _confirm_plan(planned: Erased, replan: Callable[[], Erased]) -> None:
+    """Ask the user, and make sure that what was shown is still all that would go."""
+    if not sys.stdin.isatty():
+        raise RolltapError("nothing is erased: there is no terminal to ask on. To erase what is listed, add --yes")
+    typer.confirm("Erase these, for good?", abort=True, err=True)
+    if replan() != planned:
+        raise RolltapError("nothing is erased: the memory changed after that list was shown. Run the command again")
 
 
 @app.command()

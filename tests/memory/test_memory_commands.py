@@ -15,7 +15,6 @@ import scripted
 from processes import serving
 from rolltap import Memory, RolltapError
 from rolltap.cli import app
-from rolltap.memory.api import over
 from rolltap.memory.bench.cases import CASES, read_cases
 from rolltap.memory.bench.mixed_tasks import material
 from rolltap.traces.reader import TraceReader
@@ -50,19 +49,10 @@ async def test_forget_offers_to_delete_the_traced_episodes(bank, codec_for, tmp_
     async with scripted.running(codec_for("smollm2"), folder := tmp_path / "traces", bank=bank) as rig:
         await rig.ask([scripted.user("My password is zanzibar.")], "told/m/ann")
         await rig.ask([scripted.user("Hello.")], "other/m/ann")
-    forget = "forget", bank.db.path, "ann", "--text", "ZANZIBAR", "--traces", folder
+    forget = "forget", bank.db.path, "ann", "--text", "ZANZIBAR", "--traces", folder, "--yes"
     assert f"rolltap traces prune {folder} --episode=told\n" in command(*forget)
     assert "deleted 1 episode" in await asyncio.to_thread(command, *forget, "--delete-traces")
     assert TraceReader(folder).episode_ids() == ["other"]
-
-
-async def test_forget_searches_the_traces_for_each_text_and_counts_those_it_leaves(bank, rig, tmp_path, monkeypatch):
-    monkeypatch.setattr("rolltap.memory.traced.SEARCHED", 2)
-    for number, text in enumerate(("My cat is Tom.", "I work in Leeds.", "I play the oboe.")):
-        await rig.ask([scripted.user(text)], f"plain{number}")
-        await asyncio.to_thread(over(bank).write, "ann", text)
-    said = command("forget", bank.db.path, "ann", "--all", "--traces", tmp_path / "traces")
-    assert "1 text of them went unsearched" in said and said.count("--episode=plain") == 2
 
 
 async def test_any_chat_endpoint_can_judge_and_its_absence_loses_nothing(bank, rig):

@@ -1,0 +1,122 @@
+"""Forgetting a text: whole words, one namespace, and only after asking."""
+
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+from typer.testing import CliRunner
+
+import scripted
+from folders import played, write
+from rolltap import RolltapError
+from rolltap.cli import app
+from rolltap.memory.phrases import Phrases
+from rolltap.memory.types import Visit
+from rolltap.memory.visits import observe
+from rolltap.traces.reader import TraceReader
+from rolltap.traces.types import MemoryGrant
+
+OTHERS = ["I am planning a trip.", "I cannot swim."]
+TEXTS = ["My sister is called Ann.", *OTHERS]
+
+
+def texts(memory):
+    return [record.text for record in memory.records("home")]
+
+
+def forget(bank, *arguments, answer=None):
+    line = ["memory", "forget", bank.db.path, "home", *arguments]
+    return CliRunner().invoke(app, list(map(str, line)), input=answer, catch_exceptions=False)
+
+
+@pytest.fixture
+def home(memory):
+    for text in TEXTS:
+        memory.write("home", text)
+    return memory
+
+
+@pytest.fixture
+def folder(tmp_path):
+    ours, theirs = MemoryGrant("home"), MemoryGrant("work")
+    episodes = [
+        played("named", asked="Call ANN, please.", memory=ours),
+        played("ann-1", asked="Fix the scanner.", memory=ours, task_id="ann"),
+        played("theirs", asked="Call Ann.", memory=theirs),
+        played("plain", asked="Call Ann."),
+    ]
+    return asyncio.run(write(tmp_path / "traces", *episodes))
+
+
+@pytest.mark.parametrize(
+    ("phrase", "holding", "lacking"),
+    [
+        ("Ann", ["ann", "Ann's", "(ANN)", "_Ann_", "我叫Ann。", r'{"to": "Hi,\nAnn"}'], ["planning", "Anna", "Joann"]),
+        ("Don", ["Don\u2019s hat"], ["I don't", "I don\u2019t"]),
+        ("Jose", ["jose."], ["José", "Jose\u0301"]),
+        ("José", ["JOSE\u0301", r'"Jos\u00e9"'], ["Joséphine"]),
+        ("Tom", [r"C:\Users\tom"], ["atom"]),
+        ("राम", ["मैं राम हूँ"], ["रामायण"]),
+        ("田中", ["私は田中です"], ["中田"]),
+        ("4711", ["PIN: 4711."], ["47110"]),
+        ("C++", ["I like c++."], ["C", "ObjC++"]),
+        ("New  York", ["in new\nyork"], ["New Yorker", "York New"]),
+    ],
+)
+def test_a_phrase_is_found_as_whole_words(phrase, holding, lacking):
+    for phrases in (Phrases([phrase]), Phrases([phrase, *(f"other{number}" for number in range(50))])):
+        assert [text for text in holding + lacking if phrases.found_in(text)] == holding
+
+
+def test_the_method_erases_whole_words_and_a_dry_run_nothing(home):
+    planned = home.forget("home", text="Ann", dry_run=True)
+    assert planned.texts == (TEXTS[0],) and texts(home) == TEXTS
+    assert home.forget("home", text="Ann") == planned
+    assert texts(home) == OTHERS
+
+
+def test_the_other_sentences_of_a_message_stay(bank, memory):
+    observe(bank, Visit(namespace="home", episode_id="e"), [" ".join([OTHERS[0], TEXTS[0], OTHERS[1]])], "Noted.")
+    memory.dream("home")
+    memory.forget("home", text="Ann")
+    assert texts(memory) == OTHERS
+
+
+def test_with_no_terminal_the_command_needs_yes(bank, home, folder):
+    arguments = "--text", "Ann", "--traces", folder, "--delete-traces"
+    with pytest.raises(RolltapError, match="add --yes"):
+        forget(bank, *arguments)
+    assert TEXTS[0] in forget(bank, *arguments, "--dry-run").stdout
+    assert texts(home) == TEXTS and len(TraceReader(folder).episode_ids()) == 4
+    forget(bank, *arguments, "--yes")
+    assert texts(home) == OTHERS
+    assert sorted(TraceReader(folder).episode_ids()) == ["ann-1", "plain", "theirs"]
+
+
+@pytest.mark.parametrize(("answer", "left", "episodes"), [("n\n", TEXTS, 4), ("y\n", OTHERS, 3)])
+def test_on_a_terminal_it_shows_what_will_go_and_asks(bank, home, folder, monkeypatch, answer, left, episodes):
+    monkeypatch.setattr("rolltap.commands.memory.sys", SimpleNamespace(stdin=SimpleNamespace(isatty=lambda: True)))
+    said = forget(bank, "--text", "Ann", "--traces", folder, "--delete-traces", answer=answer).stdout
+    assert f"record: {TEXTS[0]}" in said and "traced episode: named" in said and "planning" not in said
+    assert texts(home) == left and len(TraceReader(folder).episode_ids()) == episodes
+
+
+async def test_the_route_erases_whole_words_and_names_its_own_episodes(bank, home, codec_for, folder):
+    async with scripted.running(codec_for("smollm2"), folder, bank=bank) as rig:
+        for dry_run, left in ((True, TEXTS), (False, OTHERS)):
+            body = {"text": "Ann", "dry_run": dry_run}
+            async with rig.http.post(f"{rig.url}/memory/home/forget", json=body) as response:
+                answer = await response.json()
+            assert (answer["records"], answer["episode_ids"], answer["unsearched"]) == ([1], ["named"], 0)
+            assert texts(home) == left
+
+
+def test_all_of_70_texts_are_found_in_the_traces(bank, memory, tmp_path, monkeypatch):
+    monkeypatch.setattr("rolltap.memory.api.link", lambda *_: None)  # judging them would only take time
+    notes = [f"My locker is number {number}" for number in range(70)]
+    for note in notes:
+        memory.write("home", note)
+    episodes = [played(f"e{number}", asked=f"Repeat: {note}.") for number, note in enumerate(notes)]
+    folder = asyncio.run(write(tmp_path / "traces", *episodes, played("other", asked="My locker is number 700.")))
+    forget(bank, "--all", "--traces", folder, "--delete-traces")
+    assert TraceReader(folder).episode_ids() == ["other"]
