@@ -1,12 +1,13 @@
 """What a sandbox is asked to run, and what comes of it."""
 
+import re
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Annotated, Any, Literal, NamedTuple, Protocol, Self
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from rolltap.traces.errors import RolltapError
 from rolltap.traces.settings import Settings
@@ -21,6 +22,39 @@ class SandboxError(RolltapError):
     """The sandbox failed. The command is not to blame."""
 
 
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    @classmethod
+    def of(cls, host: str, port: int) -> Self:
+        """Build an address in the one spelling that settings are compared with."""
+        host = host.lower().removesuffix(".")
+        return cls("127.0.0.1" if host in ("localhost", "::1") else host, port)
+
+    def __str__(self) -> str:
+        return f"{self.host}:{self.port}"
+
+    @property
+    def is_loopback(self) -> bool:
+        return self.host == "127.0.0.1"
+
+
+def _checked_port(port: int) -> int:
+    if not 1024 <= port <= 65535:
+        raise ValueError("give a port from 1024 to 65535: a sandbox has no right to serve a lower one")
+    return port
+
+
+def _checked_host(host: str) -> str:
+    parsed = re.fullmatch(r"([a-z0-9_-]+(?:\.[a-z0-9_-]+)*)(?::([1-9][0-9]*))?", host.lower())
+    if not parsed or int(parsed[2] or 0) > 65535:
+        raise ValueError(f"{host!r} is no host. Write api.example.com or api.example.com:8443, with no scheme or *")
+    if Address.of(parsed[1], 0).is_loopback:
+        raise ValueError(f"{host!r} is this machine. Name its port in sandbox.ports")
+    return parsed[0]
+
+
 class SandboxSettings(Settings):
     kind: Literal["auto", "bubblewrap", "landlock", "unconfined"] = "auto"
     memory_mb: int = Field(default=2048, ge=32)
@@ -31,6 +65,20 @@ class SandboxSettings(Settings):
     files: int = Field(default=200_000, ge=1)
     engine: Literal["auto", "docker", "podman", "none"] = "auto"  # for tasks that name an image
     pull: bool = False
+    ports: tuple[Annotated[int, AfterValidator(_checked_port)], ...] = ()  # of the host's loopback
+    hosts: tuple[Annotated[str, AfterValidator(_checked_host)], ...] = ()  # with no port, 80 and 443
+
+    def allows(self, address: Address) -> bool:
+        """Tell whether `ports` or `hosts` names this address."""
+        if address.is_loopback:
+            return address.port in self.ports
+        return str(address) in self.hosts or (address.host in self.hosts and address.port in (80, 443))
+
+
+class Forks(Protocol):
+    """A fork server, as a sandbox sees it."""
+
+    def request(self, confinement: Mapping[str, Any], descriptors: Sequence[int]) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -53,7 +101,7 @@ class Command:
     readable: Sequence[Path] = ()
     """Beside the system's programs and this Python."""
     bridge: Path | None = None
-    """A Unix socket: all that it can reach."""
+    """A Unix socket, which it reaches at BRIDGE_PORT."""
     pass_fds: Sequence[int] = ()
     workdir: str | None = None
     """The absolute path at which it sees the workspace."""
@@ -61,6 +109,12 @@ class Command:
     """Under root it runs as another user, so one that is not writable must be readable by all."""
     mapped_mb: int = 0
     """Room beside the limit on memory for what a program maps but does not allocate, as Lean does its library."""
+    network: bool = False
+    """Whether it may reach `sandbox.ports` and `sandbox.hosts`. Only the agent may."""
+    secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """Further variables, whose values are put on no command line and in no file."""
+    fork_server: Forks | None = None
+    """For a command that runs launcher.py. Bubblewrap and Landlock use it."""
 
     @property
     def writable(self) -> list[Path]:
@@ -73,6 +127,10 @@ class Outcome:
     stdout: str
     stderr: str
     exceeded: Limit | None = None
+    refused: Sequence[Address] = ()
+    """What it tried to reach and may not, as far as the proxy and launcher.py saw."""
+    unreachable: Sequence[Address] = ()
+    """What it was allowed to reach, and did not answer."""
 
 
 class Sandbox(Protocol):

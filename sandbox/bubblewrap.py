@@ -8,16 +8,16 @@ from dataclasses import replace
 from pathlib import Path
 
 from rolltap.sandbox.base import Command, Mount, Outcome, SandboxError, SandboxSettings
-from rolltap.sandbox.launching import limited, script, with_port
+from rolltap.sandbox.forking import Fork, forked
+from rolltap.sandbox.launching import SOCKETS, limited, relay_arguments, resource_limits, script, wired
+from rolltap.sandbox.network import Network, own_loopback
 from rolltap.sandbox.paths import HERE, always_readable, search_path
 from rolltap.sandbox.places import around, misplaced
 from rolltap.sandbox.seccomp import unmetered_calls
 from rolltap.sandbox.supervise import Launch, announced, supervise, tree
 from rolltap.sandbox.users import leased_user
 
-PORT = 8000  # each sandbox has a loopback of its own
 WORKSPACE = "/workspace"
-SOCKET = "/run/bridge.sock"
 
 
 class Bubblewrap:
@@ -34,19 +34,27 @@ class Bubblewrap:
         self._readable = always_readable()
 
     async def run(self, command: Command) -> Outcome:
-        argv, env = with_port(command, PORT if command.bridge else None, "/tmp")
+        async with own_loopback(command, self.limits) as network:
+            with leased_user(*command.writable) if self._as_root else nullcontext() as uid:
+                limits = resource_limits(self.limits, command.mapped_mb)
+                with forked(command, {"uid": uid, "seccomp": unmetered_calls().hex(), "limits": limits}) as fork:
+                    return network.report(await self._run(fork, network, uid))
+
+    async def _run(self, fork: Fork, network: Network, uid: int | None) -> Outcome:
+        command = fork.command
+        argv, env = wired(command, network, "/tmp")
         # The command's own variables, such as LD_PRELOAD, are set only once it is confined.
         argv = ["env", *(f"{key}={value}" for key, value in env.items()), *announced(argv)]
-        if command.bridge:
-            argv = [*script("relay.py"), str(PORT), SOCKET, *argv]
-        with (
-            leased_user(*command.writable) if self._as_root else nullcontext() as uid,
-            _etc(uid) as made_up,
-            _holding(unmetered_calls()) as seccomp,
-        ):
-            outer = [self._program, *self._isolation(), *self._files(command, made_up)]
+        if network.sockets:
+            argv = [*script("relay.py"), *relay_arguments(network), *argv]
+        with _etc(uid) as made_up, _holding(unmetered_calls()) as seccomp:
+            outer = [self._program, *self._isolation(), *self._files(command, network, made_up)]
             outer += ["--seccomp", str(seccomp), "--", *_becoming(uid)]
-            launch = Launch([*outer, *limited(self.limits, command.mapped_mb), *argv], {"PATH": search_path()}, tree)
+            launch = Launch(
+                [*outer, *limited(self.limits, command.mapped_mb), *argv],
+                {"PATH": search_path()},
+                members=lambda pid: tree(pid) + fork.processes(),
+            )
             return await supervise(
                 launch, replace(command, pass_fds=[*command.pass_fds, *made_up, seccomp]), self.limits
             )
@@ -59,12 +67,12 @@ class Bubblewrap:
         # Enough to enter the workspace and change user. setpriv gives them up before the command starts.
         return options + [f for c in ("SETUID", "SETGID", "DAC_READ_SEARCH") for f in ("--cap-add", f"CAP_{c}")]
 
-    def _files(self, command: Command, made_up: dict[int, str]) -> Iterator[str]:
+    def _files(self, command: Command, network: Network, made_up: dict[int, str]) -> Iterator[str]:
         yield from ("--proc", "/proc", "--dev", "/dev")
         for folder in ("/tmp", "/dev/shm"):
             yield from ("--perms", "1777", "--size", str(self.limits.file_mb << 20), "--tmpfs", folder)
         mounts = [Mount(command.workspace, command.workdir or WORKSPACE, writable=True), *command.mounts]
-        readable = {*self._readable, *command.readable, *([HERE / "relay.py"] if command.bridge else [])}
+        readable = {*self._readable, *command.readable, *([HERE / "relay.py"] if network.sockets else [])}
         if (command.workdir or command.mounts) and (fault := misplaced([m.target for m in mounts], readable)):
             raise SandboxError(fault)
         outermost = sorted(path for path in readable if readable.isdisjoint(path.parents))
@@ -81,8 +89,8 @@ class Bubblewrap:
                 yield from ("--bind" if mount.writable else "--ro-bind", str(mount.source), mount.target)
         for descriptor, name in made_up.items():
             yield from ("--perms", "0644", "--file", str(descriptor), name)
-        if command.bridge:
-            yield from ("--dir", "/run", "--ro-bind", str(command.bridge), SOCKET)
+        for port, path in network.sockets.items():
+            yield from ("--dir", "/run", "--dir", SOCKETS, "--ro-bind", str(path), f"{SOCKETS}/{port}.sock")
         yield from ("--chdir", mounts[0].target, "--remount-ro", "/dev", "--remount-ro", "/")
 
 

@@ -32,6 +32,8 @@ async def choose_sandbox(settings: SandboxSettings, say: Callable[[str], None]) 
                 faults[name] = describe(error)
             else:
                 say(f"sandbox: {name}" + "".join(f" ({k}: {why})" for k, why in faults.items() if k != name))
+                if name == "landlock" and settings.ports:
+                    say("sandbox.ports: Landlock filters by number, so these ports are open on other machines too")
                 return sandbox
     causes = "; ".join(f"{name}: {why}" for name, why in faults.items())
     raise SandboxError(f"no sandbox works here ({causes}). To run model-written code without one, choose unconfined.")

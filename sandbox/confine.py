@@ -11,6 +11,10 @@ import signal
 import struct
 import sys
 
+TYPE_CHECKING = False  # `typing` is slow to import, and this runs before every command
+if TYPE_CHECKING:
+    from typing import Any
+
 _libc = ctypes.CDLL(None, use_errno=True)
 
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
@@ -50,14 +54,14 @@ def _syscall(number: int, *arguments: int | bytes | None) -> int:
     return int(_libc.syscall(number, *(ctypes.c_long(a) if isinstance(a, int) else a for a in arguments)))
 
 
-def _prctl(*arguments: int) -> None:
+def prctl(*arguments: int) -> None:
     _checked(_libc.prctl(*map(ctypes.c_ulong, (*arguments, 0, 0, 0)[:5])), "prctl")
 
 
-def _ruleset(readable: list[str], writable: list[str], port: int | None) -> int:
+def _ruleset(readable: list[str], writable: list[str], ports: list[int]) -> int:
     version = _checked(_syscall(_CREATE_RULESET, None, 0, 1), "this kernel offers no Landlock")
-    if port and version < 4:
-        sys.exit("an outside agent under Landlock needs Linux 6.7 or later, which can confine it to one port")
+    if ports and version < 4:
+        sys.exit("under Landlock, agent.command, sandbox.ports and sandbox.hosts need Linux 6.7 or later")
     handled = (1 << {1: 13, 2: 14}.get(version, 15)) - 1
     attributes = struct.pack("QQ", handled, _BIND_TCP | _CONNECT_TCP)[: 16 if version >= 4 else 8]
     ruleset = _checked(_syscall(_CREATE_RULESET, attributes, len(attributes), 0), "Landlock")
@@ -66,7 +70,8 @@ def _ruleset(readable: list[str], writable: list[str], port: int | None) -> int:
             descriptor = os.open(path, os.O_PATH)
             allowed = rights if os.path.isdir(path) else rights & _FILE_RIGHTS
             _checked(_syscall(_ADD_RULE, ruleset, 1, struct.pack("=Qi", allowed, descriptor), 0), path)
-    if port:
+            os.close(descriptor)
+    for port in ports:
         _checked(_syscall(_ADD_RULE, ruleset, 2, struct.pack("QQ", _CONNECT_TCP, port), 0), "Landlock")
     return ruleset
 
@@ -110,34 +115,46 @@ def _closed_to_others(path: str) -> bool:
     return parent != path and (not os.stat(parent).st_mode & 1 or _closed_to_others(parent))
 
 
-def _become(uid: int, keep_search: bool) -> None:
-    """Python often lives under /root. To pass through it the user keeps CAP_DAC_OVERRIDE, which Landlock bounds."""
+def become(uid: int | None, keep_search: bool) -> None:
+    """Give up all capabilities, and change to this user if one is given.
+
+    Python often lives under /root. To pass through it the user keeps CAP_DAC_OVERRIDE, which Landlock bounds.
+    """
     if keep_search:
-        _prctl(28, 4)  # PR_SET_SECUREBITS, SECBIT_NO_SETUID_FIXUP: access(2) then honours the capability too
-    os.setgroups([])
-    os.setresgid(uid, uid, uid)
-    os.setresuid(uid, uid, uid)
+        prctl(28, 4)  # PR_SET_SECUREBITS, SECBIT_NO_SETUID_FIXUP: access(2) then honours the capability too
+    if uid is not None:
+        os.setgroups([])
+        os.setresgid(uid, uid, uid)
+        os.setresuid(uid, uid, uid)
     kept = 1 << 1 if keep_search else 0
     header = ctypes.create_string_buffer(struct.pack("Ii", 0x20080522, 0))
     _checked(_libc.capset(header, struct.pack("6I", kept, kept, kept, 0, 0, 0)), "capset")
     if keep_search:
-        _prctl(47, 2, 1)  # PR_CAP_AMBIENT_RAISE
+        prctl(47, 2, 1)  # PR_CAP_AMBIENT_RAISE
+
+
+def install_filter(code: bytes) -> None:
+    """Put this process and its descendants under a seccomp program."""
+    prctl(38, 1)  # PR_SET_NO_NEW_PRIVS
+    instructions = ctypes.create_string_buffer(code)
+    program = ctypes.create_string_buffer(struct.pack("HP", len(code) // 8, ctypes.addressof(instructions)))
+    prctl(22, 2, ctypes.addressof(program))  # PR_SET_SECCOMP
+
+
+def confine(settings: "dict[str, Any]") -> None:
+    """Become the sandbox's user, with only its paths and ports."""
+    ruleset = _ruleset(settings["readable"], settings["writable"], settings["ports"])
+    paths = filter(os.path.exists, settings["readable"] + settings["writable"])
+    keep_search = any(_closed_to_others(path) or _closed_to_others(os.path.realpath(path)) for path in paths)
+    become(settings["uid"], keep_search)
+    prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
+    install_filter(_filter(tcp=bool(settings["ports"])))
+    _checked(_syscall(_RESTRICT_SELF, ruleset, 0), "Landlock")
+    os.close(ruleset)
 
 
 def _main(settings_json: str, *command: str) -> None:
-    settings = json.loads(settings_json)
-    ruleset = _ruleset(settings["readable"], settings["writable"], settings["port"])
-    paths = filter(os.path.exists, settings["readable"] + settings["writable"])
-    _become(
-        settings["uid"], any(_closed_to_others(path) or _closed_to_others(os.path.realpath(path)) for path in paths)
-    )
-    _prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
-    _prctl(38, 1)  # PR_SET_NO_NEW_PRIVS
-    _checked(_syscall(_RESTRICT_SELF, ruleset, 0), "Landlock")
-    code = _filter(tcp=bool(settings["port"]))
-    instructions = ctypes.create_string_buffer(code)
-    program = ctypes.create_string_buffer(struct.pack("HP", len(code) // 8, ctypes.addressof(instructions)))
-    _prctl(22, 2, ctypes.addressof(program))  # PR_SET_SECCOMP
+    confine(json.loads(settings_json))
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and the command would inherit that
         signal.signal(number, signal.SIG_DFL)
     os.execvp(command[0], command)

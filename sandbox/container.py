@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rolltap.sandbox.base import Command, Mount, Outcome, SandboxError, SandboxSettings
-from rolltap.sandbox.bubblewrap import PORT, SOCKET
 from rolltap.sandbox.engine import Engine
-from rolltap.sandbox.launching import THREADS_PER_PROCESS, with_port
+from rolltap.sandbox.launching import SOCKETS, THREADS_PER_PROCESS, relay_arguments, wired
+from rolltap.sandbox.network import Network, own_loopback
 from rolltap.sandbox.paths import HERE, program_paths
 from rolltap.sandbox.places import misplaced
 from rolltap.sandbox.supervise import Launch, announced, supervise
@@ -57,13 +57,17 @@ class Container:
     async def run(self, command: Command) -> Outcome:
         if command.pass_fds:
             raise SandboxError("a container cannot be handed descriptors, so function tests cannot run in an image")
-        argv, env = with_port(command, PORT if command.bridge else None, "/tmp")
+        async with own_loopback(command, self.limits) as network:
+            return network.report(await self._run(command, network))
+
+    async def _run(self, command: Command, network: Network) -> Outcome:
+        argv, env = wired(command, network, "/tmp")
         variables = [f"--env={key}={value}" for key, value in env.items() if key != "PATH" or key in command.env]
         argv = announced(argv)
-        if command.bridge:
+        if network.sockets:
             relay = f'exec "$(command -v python3 || echo {shlex.quote(sys.executable)})" -I -S {_RELAY} "$@"'
-            argv = ["/bin/sh", "-c", relay, "sh", str(PORT), SOCKET, *argv]
-        options = [*self._isolation(), *self._files(command), *variables]
+            argv = ["/bin/sh", "-c", relay, "sh", *relay_arguments(network), *argv]
+        options = [*self._isolation(), *self._files(command, network), *variables]
         async with created(self.engine, *options, self.image, *argv[1:]) as name:
             start = [self.engine.program, "start", "--attach", "--interactive", name]
             outcome = await supervise(Launch(start, os.environ, members=lambda _: []), command, self.limits)
@@ -86,15 +90,16 @@ class Container:
         if self.engine.name == "podman":
             yield "--http-proxy=false"  # else it passes the host's proxy variables, which may hold a password
 
-    def _files(self, command: Command) -> Iterator[str]:
+    def _files(self, command: Command, network: Network) -> Iterator[str]:
         mounts = [Mount(command.workspace, command.workdir or self.workdir, writable=True), *command.mounts]
-        readable = {*command.readable, *(program_paths(Path(sys.executable)) if command.bridge else ())} - _IMAGES_OWN
+        readable = {*command.readable, *(program_paths(Path(sys.executable)) if network.sockets else ())} - _IMAGES_OWN
         readable = {path for path in readable if readable.isdisjoint(path.parents) and not _is_systems(path)}
         if fault := misplaced([mount.target for mount in mounts], readable):
             raise SandboxError(fault)
         mounts += [Mount(path, str(path)) for path in sorted(readable)]
-        if command.bridge:
-            mounts += [Mount(command.bridge, SOCKET), Mount(HERE / "relay.py", _RELAY)]
+        if network.sockets:
+            mounts.append(Mount(HERE / "relay.py", _RELAY))
+            mounts += [Mount(path, f"{SOCKETS}/{port}.sock") for port, path in network.sockets.items()]
         yield f"--workdir={mounts[0].target}"
         for mount in mounts:
             if set(',"\n') & set(f"{mount.source}{mount.target}"):

@@ -1,6 +1,7 @@
-"""Runs inside bubblewrap: listens on the sandbox's own loopback, and relays to the bridge's Unix socket.
+"""Runs inside a sandbox: listens on ports of its own loopback, and relays each to a Unix socket.
 
-Usage: relay.py PORT SOCKET COMMAND...   Standard library only.
+Usage: relay.py FOLDER PORT,PORT... COMMAND...   The socket for a port is FOLDER/PORT.sock.
+It may run on an image's Python, so it keeps to the standard library and the syntax of Python 3.5.
 """
 
 import os
@@ -12,32 +13,45 @@ from contextlib import suppress
 
 
 def _pump(source: socket.socket, sink: socket.socket) -> None:
-    with suppress(OSError):
-        while data := source.recv(1 << 16):
+    try:
+        for data in iter(lambda: source.recv(1 << 16), b""):
             sink.sendall(data)
-    with suppress(OSError):
-        sink.shutdown(socket.SHUT_RDWR)
+        sink.shutdown(socket.SHUT_WR)  # an answer may still come the other way
+    except OSError:
+        with suppress(OSError):
+            sink.shutdown(socket.SHUT_RDWR)
 
 
 def _relay(client: socket.socket, path: str) -> None:
-    with client, socket.socket(socket.AF_UNIX) as bridge, suppress(OSError):
+    with client, socket.socket(socket.AF_UNIX) as host, suppress(OSError):
         client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        bridge.connect(path)
-        back = threading.Thread(target=_pump, args=(bridge, client))
+        host.connect(path)
+        back = threading.Thread(target=_pump, args=(host, client))
         back.start()
-        _pump(client, bridge)
+        _pump(client, host)
         back.join()
 
 
-def _main(port: str, path: str, *command: str) -> None:
-    listener = socket.create_server(("127.0.0.1", int(port)))
+def _accept(listener: socket.socket, path: str) -> None:
+    while True:
+        threading.Thread(target=_relay, args=(listener.accept()[0], path)).start()
+
+
+def _main(folder: str, ports: str, *command: str) -> None:
+    listeners = {}
+    for port in ports.split(","):
+        listener = socket.socket()
+        listener.bind(("127.0.0.1", int(port)))
+        listener.listen(128)
+        listeners[os.path.join(folder, port + ".sock")] = listener
     if os.fork():
         for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and the command would inherit that
             signal.signal(number, signal.SIG_DFL)
         os.execvp(command[0], command)
     threading.stack_size(1 << 18)
-    while True:
-        threading.Thread(target=_relay, args=(listener.accept()[0], path)).start()
+    for path, listener in listeners.items():
+        threading.Thread(target=_accept, args=(listener, path)).start()
+    threading.Event().wait()  # no thread can start once the main one has ended
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import asyncio
 import math
 import os
+import shlex
 import signal
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -33,8 +34,21 @@ class Launch:
 
 
 def announced(argv: Sequence[str]) -> list[str]:
-    """Waits for a line from `supervise`, then writes a byte, which tells a failed sandbox from a failed command."""
-    return ["/bin/sh", "-c", 'read -r _; printf "\\001" >&2; exec "$@"', "sh", *argv]
+    """Wrap a command so that it first runs a line from `supervise`, which sets its secrets, and then writes a byte.
+
+    The byte tells a failed sandbox from a failed command.
+    """
+    script = '_newline="\n"; read -r _line; eval "$_line"; printf "\\001" >&2; exec "$@"'
+    return ["/bin/sh", "-c", script, "sh", *argv]
+
+
+def _export_line(secrets: Mapping[str, str]) -> bytes:
+    """Standard input carries the secrets: arguments show in `ps`, and an engine stores a container's variables."""
+    exports = []
+    for name, value in secrets.items():
+        quoted = '"$_newline"'.join(map(shlex.quote, value.split("\n")))
+        exports.append(f"export {name}={quoted}")
+    return os.fsencode("; ".join(exports) + "\n")
 
 
 def tree(pid: int) -> list[Any]:
@@ -111,7 +125,7 @@ async def supervise(launch: Launch, command: Command, limits: SandboxSettings, c
         for pipe in pipes:
             with suppress(ValueError):  # it has already closed
                 os.fchmod(pipe.get_extra_info("pipe").fileno(), 0o666)  # so that another user can open /dev/stdout
-        pipes[0].write(b"\n" + command.stdin)
+        pipes[0].write(_export_line(command.secrets) + command.stdin)
         pipes[0].close()
         if not await _happens(watch.over, command.seconds):
             exceeded = "time"

@@ -1,5 +1,6 @@
 """What an agent is given, and how it ends."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,8 +8,9 @@ from typing import Any, Literal, Protocol, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from rolltap.harness.agents.presets import HomeFiles, PresetName, SideCall, Variables, presets
+from rolltap.harness.agents.presets import HomeFiles, PresetName, SideCall, VariableName, Variables, presets
 from rolltap.harness.agents.prompts import Prompts
+from rolltap.harness.agents.wiring import DEFAULT_ENV, require_text_stays_text
 from rolltap.harness.client import Endpoint
 from rolltap.sandbox.base import Sandbox
 from rolltap.traces.plugins import Reference
@@ -18,6 +20,16 @@ from rolltap.traces.types import EpisodeStatus, Score, SideRule
 Replies = Literal["commands", "answers", "unknown"]
 """What an agent takes the text of the model's replies for."""
 
+_INTERPRETER = re.compile(r"python[\d.]*|node|deno|bun|tsx|ruby|perl|php|uv|(ba|da|z)?sh")
+
+
+class Anchored(str):
+    """The absolute path of a file that `agent.command` named by a relative one."""
+
+    written: str
+    folder: Path  # that it counted from
+    is_script: bool  # the file that an interpreter runs, or the program itself
+
 
 class AgentSettings(Settings):
     """With a `preset` or a `command`, an outside agent. With a `function`, the user's. Otherwise a built-in one."""
@@ -26,7 +38,7 @@ class AgentSettings(Settings):
     function: Reference | None = None
     setup: Reference | None = None  # runs on the host before each episode
     teardown: Reference | None = None  # and this after it is scored, however it ended
-    secrets: tuple[str, ...] = ()  # names of environment variables
+    secrets: tuple[VariableName, ...] = ()  # passed on from rolltap's environment
 
     preset: PresetName | None = None
     command: tuple[str, ...] = ()
@@ -34,6 +46,8 @@ class AgentSettings(Settings):
     files: HomeFiles = Field(default_factory=dict)
     side_calls: tuple[SideCall, ...] = ()
     readable: tuple[ExistingPath, ...] = ()
+    project: ExistingPath | None = Field(default=None, validate_default=True)  # a Python agent's folder
+    preload: bool = True  # whether a Python agent's libraries are imported once, for all episodes
 
     answer_only: bool = False
     max_turns: int = Field(default=8, ge=1)
@@ -64,6 +78,16 @@ class AgentSettings(Settings):
             raise ValueError("of the prompts, an outside agent takes only prompts.task")
         return self
 
+    @model_validator(mode="after")
+    def _text_and_secrets_arrive_unchanged(self) -> Self:
+        require_text_stays_text(self.command, self.files)
+        for name in self.secrets if self.command else ():
+            if name in DEFAULT_ENV:
+                raise ValueError(f"secrets: rolltap sets {name} for the episode. Export the secret under another name")
+            if name in self.env:
+                raise ValueError(f"secrets: {name} is in env too. Take it out of env, whose values are stored")
+        return self
+
     @model_validator(mode="before")
     @classmethod
     def _over_preset(cls, own: Any) -> Any:
@@ -84,11 +108,31 @@ class AgentSettings(Settings):
                 return part
             try:
                 path = beside_config(part, info)
-                return str(path) if (index or "/" in part) and path.is_file() else part
+                if Path(part).is_absolute() or not ((index or "/" in part) and path.is_file()):
+                    return part
             except (OSError, ValueError, RuntimeError):
                 return part  # no path at all
+            found = Anchored(path)
+            found.written = part
+            found.folder = path.parents[len(Path(part).parts) - 1] if not part.startswith("~") else path.parent
+            is_first = all(earlier.startswith("-") or earlier == "run" for earlier in command[1:index])
+            found.is_script = not index or (is_first and bool(_INTERPRETER.fullmatch(Path(command[0]).name)))
+            return found
 
         return tuple(anchored(index, part) for index, part in enumerate(command))
+
+    @field_validator("project")
+    @classmethod
+    def _beside_package(cls, project: Path | None, info: ValidationInfo) -> Path | None:
+        """For `python -m package`, default to the config's folder if the package lies there."""
+        command = info.data.get("command", ())
+        if project or "-m" not in command[1:-1] or not Path(command[0]).name.startswith("python"):
+            return project
+        top = command[command.index("-m") + 1].partition(".")[0]
+        for name in (top, f"{top}.py", f"src/{top}") if top.isidentifier() else ():
+            if (path := beside_config(name, info)).exists():
+                return path.parents[name.count("/")]
+        return None
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,8 @@ def _inside_home(name: str) -> str:
 
 
 HomeFiles = dict[Annotated[str, AfterValidator(_inside_home)], str]
-Variables = dict[Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")], str]
+VariableName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
+Variables = dict[VariableName, str]
 
 
 class SideCall(Settings):

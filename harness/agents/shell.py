@@ -10,6 +10,8 @@ from rolltap.harness.agents.base import AgentSettings, Assignment, Replies
 from rolltap.harness.agents.built_in import BuiltInAgent
 from rolltap.harness.agents.layers import Work
 from rolltap.harness.agents.prompts import Prompts, fill
+from rolltap.harness.agents.refusals import RefusalWatch
+from rolltap.harness.agents.secrets import masked, read_secrets
 from rolltap.harness.agents.thread import Thread
 from rolltap.harness.replies import command_in
 from rolltap.sandbox.base import Command
@@ -36,6 +38,8 @@ class ShellAgent(BuiltInAgent):
         super().__init__(settings)
         # Without a bound, a step's commands would all start at once and spend their time limits waiting for a core.
         self._slots = asyncio.Semaphore(2 * (os.cpu_count() or 1))
+        self._secrets = read_secrets(settings.secrets)
+        self._refusals = RefusalWatch()
 
     def _stock_examples(self, assignment: Assignment) -> Sequence[tuple[str, str]]:
         return examples(self._settings.prompts)
@@ -73,9 +77,17 @@ class ShellAgent(BuiltInAgent):
         if len(command.encode()) > 120_000:
             return "the command is too long"
         outcome = await assignment.sandbox.run(
-            Command(["bash", "-c", "--", command], assignment.workspace, self._settings.command_seconds)
+            Command(
+                ["bash", "-c", "--", command],
+                assignment.workspace,
+                self._settings.command_seconds,
+                network=True,
+                secrets=self._secrets,
+            )
         )
-        output = (outcome.stdout + outcome.stderr).strip()
+        self._refusals.read(outcome, assignment.sandbox.limits, crashed=False)  # only to warn: the policy wrote it
+        cut = outcome.exceeded == "output"
+        output = (masked(outcome.stdout, self._secrets, cut) + masked(outcome.stderr, self._secrets, cut)).strip()
         if len(output) > OUTPUT_CHARACTERS:
             output = f"{output[: OUTPUT_CHARACTERS // 2]}\n[...]\n{output[-OUTPUT_CHARACTERS // 2 :]}"
         return f"{output}\n(stopped: over the limit on {outcome.exceeded})".strip() if outcome.exceeded else output

@@ -141,7 +141,7 @@ async def test_an_agent_reaches_its_own_model_routes_and_nothing_else(rig, episo
     closed, own, env = json.loads(answers[0])
     assert (closed, own, len(trace.calls)) == ([404] * len(paths), 200, 1)
     assert TraceReader(rig.folder).episode_ids() == [trace.episode.episode_id]
-    assert trace.episode.episode_id not in str(env)
+    assert env["ROLLTAP_EPISODE_ID"] == trace.episode.episode_id
     assert KEY not in str(env)
 
 
