@@ -9,6 +9,8 @@ from pydantic import BaseModel, StrictInt
 
 from rolltap.harness.scoring import each, scoring
 from rolltap.harness.settings import ScoringSettings
+from rolltap.harness.tasks.base import Task
+from rolltap.harness.tasks.identity import TaskIndex
 from rolltap.harness.tasks.load import all_tasks
 from rolltap.sandbox.choose import choose_sandbox
 from rolltap.traces.disk import appearing_whole
@@ -22,24 +24,44 @@ from rolltap.verifiers.base import Submission
 class _Answer(BaseModel):
     task_id: StrictInt | str
     completion: str
+    instruction: Any = None  # tells its task where ids are only row numbers
+
+
+def _task_of(answer: _Answer, place: str, tasks: TaskIndex, origin: str) -> Task:
+    """Find a sample's task by its id. Where that is a row's number, the sample's own instruction comes first."""
+    task = tasks.with_id(str(answer.task_id))
+    if isinstance(answer.instruction, str) and (not task or task.numbered):
+        same = tasks.with_instruction(answer.instruction)
+        if task and any(other is task for other in same):
+            return task
+        if len(same) != 1:
+            raise RolltapError(f"{place}: {len(same)} tasks in {origin} have its instruction, and its id names none")
+        return same[0]
+    if not task:
+        raise RolltapError(f"{place}: there is no task {answer.task_id!r} in {origin}")
+    return task
 
 
 async def verify(settings: ScoringSettings, samples: Path, out: Path, say: Callable[[str], None]) -> None:
-    """One line of `out` for each sample, in order. Every sample is read before any is run."""
-    if out.is_dir() or out.resolve() in (samples.resolve(), Path(settings.tasks.source)):
+    """Write a line of `out` for each sample, in order. Every sample is read before any is run."""
+    inputs = [path.resolve() for path in (samples, *settings.tasks.private_paths)]
+    if out.is_dir() or out.resolve() in inputs:
         raise RolltapError(f"--out: {out} is a folder or one of the inputs. Name a file of its own.")
-    tasks, answers = all_tasks(settings.tasks), []
+    tasks = TaskIndex(all_tasks(settings.tasks, for_function=settings.for_function).values())
+    origin = "tasks.sets, where an id is written SET/ID" if settings.tasks.sets else settings.tasks.source
+    answers: list[tuple[_Answer, Task]] = []
     for place, row in read_table(samples):
-        answers.append(answer := validated(_Answer, row, place))
-        if str(answer.task_id) not in tasks:
-            raise RolltapError(f"{place}: there is no task {answer.task_id!r} in {settings.tasks.source}")
-        tasks[str(answer.task_id)].require_answer_read(place)
+        answer = validated(_Answer, row, place)
+        task = _task_of(answer, place, tasks, origin)
+        task.require_answer_read(place)
+        answers.append((answer, task))
     if not answers:
         raise RolltapError(f"{samples}: there are no samples in it")
     out.parent.mkdir(parents=True, exist_ok=True)
 
-    async def line(answer: _Answer) -> dict[str, Any]:
-        result = await scorer.score_submission(tasks[str(answer.task_id)], Submission(answer=answer.completion))
+    async def line(sample: tuple[_Answer, Task]) -> dict[str, Any]:
+        answer, task = sample
+        result = await scorer.score_submission(task, Submission(answer=answer.completion))
         scores = result.scores
         return {
             "task_id": answer.task_id,
@@ -59,3 +81,6 @@ async def verify(settings: ScoringSettings, samples: Path, out: Path, say: Calla
     for key, what in ("findings", "have findings"), ("fooled", "are rated far higher by a lower tier"):
         if count := sum(bool(line[key]) for line in lines):
             say(f"{count} {what}")
+    by_number = sum(task.numbered and not isinstance(answer.instruction, str) for answer, task in answers)
+    if by_number:
+        say(f"{by_number} were matched by row number. If rows may have moved, give each sample its `instruction`.")

@@ -7,9 +7,11 @@ from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
+from rolltap.harness.agents.function import SCORE_NAME
 from rolltap.harness.scoring import Scorer, each, scoring, staged
 from rolltap.harness.settings import ScoringSettings
 from rolltap.harness.tasks.base import Task
+from rolltap.harness.tasks.identity import TaskIndex
 from rolltap.harness.tasks.load import all_tasks
 from rolltap.sandbox.choose import choose_sandbox
 from rolltap.traces.errors import RolltapError, describe
@@ -18,21 +20,44 @@ from rolltap.traces.rewards import reward, reward_of
 from rolltap.traces.samples import turns
 from rolltap.traces.types import Assessment, Trace
 from rolltap.traces.writer import TraceWriter
+from rolltap.verifiers.base import Verifier
+from rolltap.verifiers.reward_function import RewardFunction
 from rolltap.verifiers.workspace import apply_changes
 
 
-async def _assessed(scorer: Scorer, task: Task | None, trace: Trace) -> Assessment:
-    """Raises with the reason why it cannot be scored. The self tier needs the weights that played, so it stays."""
+def _verifiers(task: Task, trace: Trace) -> tuple[Verifier, ...]:
+    """Choose the verifiers to run again. The self tier needs the weights that ran the episode, so its score stays.
+
+    Where the user's function returned a reward in place of the row's own checks, it still stands for them.
+    """
+    verifiers = [verifier for verifier in task.verifiers if verifier.tier != "self"]
+    scored_by = {score.name for score in trace.scores}
+    if SCORE_NAME not in scored_by:
+        return tuple(verifiers)
+    if trace.episode.status != "done":
+        return ()
+    return tuple(
+        verifier
+        for verifier in verifiers
+        if verifier.name in scored_by or isinstance(verifier, RewardFunction) or verifier.tier == "judge"
+    )
+
+
+async def _assessed(scorer: Scorer, tasks: TaskIndex, trace: Trace, by_id: bool) -> Assessment:
+    """Score an episode again, or raise with the cause."""
     kept = trace.attempt
     if trace.episode.status in ("open", "error"):
         raise RolltapError("still open, or lost to a fault")
+    task = tasks.with_id(trace.episode.task_id or "") if by_id else tasks.task_of(trace)
     if not task:
         raise RolltapError("its task is not among these")
     if not kept or kept.answer is None:
         raise RolltapError("its answer was not kept")
     if unmet := task.unmet(scorer.sandbox):
         raise RolltapError(unmet)
-    verifiers = tuple(verifier for verifier in task.verifiers if verifier.tier != "self")
+    verifiers = _verifiers(task, trace)
+    if not verifiers:
+        raise RolltapError("only the agent's function or its model can score it")
     if kept.changes is None and any(verifier.reads_workspace for verifier in verifiers):
         raise RolltapError("its workspace was not kept: see rollout.keep_kb")
     async with staged(replace(task, verifiers=verifiers), scorer.sandbox) as stage:
@@ -51,16 +76,20 @@ def _move(before: float | None, after: float | None) -> str:
     return "are new" if before is None or after is None else "fell" if after < before else "rose"
 
 
-async def rescore(settings: ScoringSettings, folder: Path, say: Callable[[str], None]) -> bool:
-    """A new score replaces an earlier one of its name and tier. Gives whether any episode was scored."""
+async def rescore(settings: ScoringSettings, folder: Path, say: Callable[[str], None], by_id: bool = False) -> bool:
+    """Score a folder's episodes again. Returns whether any was scored.
+
+    A new score replaces an earlier one of its name and tier. A task is found by its content, unless `by_id`.
+    """
     folder = trace_folder(folder)
-    tasks, traces = all_tasks(settings.tasks), iter(TraceReader(folder))
+    tasks = TaskIndex(all_tasks(settings.tasks, for_function=settings.for_function).values())
+    traces = iter(TraceReader(folder))
     skipped: dict[str, list[str]] = {}
     moved: Counter[str] = Counter()
 
     async def one(trace: Trace) -> None:
         try:
-            assessment = await _assessed(scorer, tasks.get(trace.episode.task_id or ""), trace)
+            assessment = await _assessed(scorer, tasks, trace, by_id)
         except (RolltapError, OSError) as error:
             skipped.setdefault(describe(error), []).append(trace.episode.episode_id)
             return

@@ -68,15 +68,35 @@ async def staged(task: Task, sandbox: Sandbox, left: Path | None = None) -> Asyn
     folders = ExitStack()
     try:
         start, workspace = folders.enter_context(scratch_folder()), folders.enter_context(scratch_folder(left))
-        if task.environment:
-            sandbox = await task.environment.start(start, sandbox)
-        if task.environment and not left:
-            await to_the_end(lambda: copy_into(start, workspace))
-        write_tree(start, task.files)
-        write_tree(workspace, {} if left else task.files)
+        if left:
+            sandbox = await _prepare(task, start, sandbox)
+        elif task.setup:  # in the workspace itself, since a script may write down its path
+            sandbox = await _prepare(task, workspace, sandbox)
+            await to_the_end(lambda: copy_into(workspace, start))
+        else:
+            if task.environment:
+                sandbox = await task.environment.start(start, sandbox)
+                await to_the_end(lambda: copy_into(start, workspace))
+            write_tree(start, task.files)
+            write_tree(workspace, task.files)
         yield Stage(task, workspace, start, sandbox)
     finally:
         await to_the_end(folders.close)  # a large workspace takes seconds, and other agents' calls pass this loop
+
+
+async def _prepare(task: Task, folder: Path, sandbox: Sandbox) -> Sandbox:
+    """Fill an empty folder with the task's starting state. Returns the sandbox for its agent and verifiers."""
+    if task.environment:
+        sandbox = await task.environment.start(folder, sandbox)
+    write_tree(folder, task.files)
+    if task.setup:
+        outcome = await sandbox.run(Command(["bash", "-e", "-c", task.setup], folder, SCRIPT_SECONDS))
+        if outcome.exceeded or outcome.exit_code:
+            cause = (
+                f"passed the limit on {outcome.exceeded}" if outcome.exceeded else f"exited with {outcome.exit_code}"
+            )
+            raise RolltapError(f"{task.place}: its setup script {cause}: {outcome.stderr.strip()[-2000:]}")
+    return sandbox
 
 
 @dataclass(frozen=True)

@@ -12,15 +12,24 @@ from rolltap.traces.settings import Settings, validated
 class ScoringSettings(Settings):
     tasks: TaskSettings
     sandbox: SandboxSettings = SandboxSettings()
+    for_function: bool = False  # the config's agent is the user's function, whose rows need no instruction
 
 
 def scoring_settings(config: str | None, overrides: Sequence[str], flags: Mapping[str, str | None]) -> ScoringSettings:
-    """Of a run's config, only these two sections are read. `flags` holds the value of each flag, by its setting."""
-    if not (config or flags.get("tasks.source") or any(text.startswith("tasks.source=") for text in overrides)):
+    """Read a config's tasks and sandbox sections. `flags` holds the value of each flag, by its setting."""
+    if not (
+        config
+        or flags.get("tasks.source")
+        or any(text.startswith(("tasks.source=", "tasks.sets=")) for text in overrides)
+    ):
         raise RolltapError("name the tasks, with --tasks PATH or --config FILE")
     path = find_config(config) if config else None
     whole = read_config(path) if path else {}
-    data = {section: whole.get(section, {}) for section in ScoringSettings.model_fields}
+    data = {section: whole.get(section, {}) for section in ("tasks", "sandbox")}
+    if isinstance(whole.get("agent"), dict) and whole["agent"].get("function"):
+        data["for_function"] = True
+    if flags.get("tasks.source") and isinstance(data["tasks"], dict):
+        data["tasks"].pop("sets", None)  # --tasks takes their place
     for override in overrides:
         apply_override(override, data)
     for key, value in flags.items():

@@ -29,6 +29,8 @@ def _evidence(result: Assessment) -> str:
 
 async def check_task(scorer: Scorer, task: Task, cheats: Iterable[Cheat], repeats: int = 2) -> Report:
     """With no policy there is no self tier."""
+    if not task.verifiers:
+        return Report(task, unproven="not run: only the agent's function grades it")
     task = replace(task, verifiers=tuple(verifier for verifier in task.verifiers if verifier.tier != "self"))
     report = Report(task)
     if unmet := task.unmet(scorer.sandbox) or (None if task.verifiers else "only the policy grades it"):
@@ -72,7 +74,7 @@ async def check_tasks(settings: ScoringSettings, cheated: int, repeats: int, say
     if settings.sandbox.kind == "unconfined" and cheated:
         cheated = 0
         say("no cheat is tried, since nothing confines it")
-    tasks = list(all_tasks(settings.tasks).values())
+    tasks = list(all_tasks(settings.tasks, for_function=settings.for_function).values())
     cheated = min(cheated, len(tasks))
     chosen = {index * len(tasks) // cheated for index in range(cheated)}
 
@@ -81,7 +83,7 @@ async def check_tasks(settings: ScoringSettings, cheated: int, repeats: int, say
         cheats = (c for v in task.verifiers if index in chosen for c in v.cheats() if not (index and c.slow))
         report = await check_task(scorer, task, cheats, repeats)
         for line in filter(None, [*report.faults, report.unproven]):
-            say(f"{task.place or settings.tasks.source}: task {task.task_id}: {line}")
+            say(f"{task.place or settings.tasks.origin}: task {task.task_id}: {line}")
         return report
 
     async with scoring(await choose_sandbox(settings.sandbox, say)) as scorer:

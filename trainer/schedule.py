@@ -1,8 +1,11 @@
-"""Which tasks each step gets: all of them in shuffled rounds, but for those that keep tying."""
+"""Which tasks each step gets: all of them in shuffled rounds, but for those that keep tying.
+
+With several sets, each has its own rounds, and they take turns in proportion to their weights.
+"""
 
 import random
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice
 
 from msgspec import Struct
@@ -23,15 +26,25 @@ class Cursor(Struct):
     rests: dict[str, int] = {}  # rounds still to sit out
     skipped: int = 0
     ahead: dict[int, list[str]] = {}  # by step: drawn, and not yet trained on
+    drawn_by_set: dict[str, int] = {}
+    credits: dict[str, float] = {}  # by set: how many tasks it is behind its share
 
 
 class Schedule:
     """A group that ties teaches nothing. Its task's rest doubles each time, but ends: the policy may grow into it."""
 
     def __init__(self, tasks: Sequence[Task], seed: int, ties: int, cursor: Cursor) -> None:
-        self._order = islice(epochs(tasks, random.Random(seed)), cursor.drawn, None)
         self._limit, self._cursor = ties, cursor
         self._tasks = {task.task_id: task for task in tasks}
+        sets: defaultdict[str, list[Task]] = defaultdict(list)
+        for task in tasks:
+            sets[task.set_name or ""].append(task)
+        self._weights = {name: own[0].weight or 1.0 for name, own in sets.items()}
+        self._orders: dict[str, Iterator[Task]] = {}
+        for name, own in sets.items():
+            rng = random.Random(f"{seed}/{name}" if name else seed)
+            drawn = cursor.drawn_by_set.get(name, 0) if name else cursor.drawn
+            self._orders[name] = islice(epochs(own, rng), drawn, None)
 
     def tasks_of(self, step: int, count: int) -> list[Task]:
         """The same ones after a restart, until `done`."""
@@ -43,16 +56,33 @@ class Schedule:
         del self._cursor.ahead[step]
 
     def draw(self, count: int) -> list[Task]:
-        cursor, tasks = self._cursor, list[Task]()
-        while len(tasks) < count:
-            task = next(self._order)
+        return [self._next_task(self._next_set()) for _ in range(count)]
+
+    def _next_set(self) -> str:
+        """Choose the set that is furthest behind its share: smooth weighted round-robin."""
+        if len(self._weights) == 1:
+            return next(iter(self._weights))
+        credits, total = self._cursor.credits, sum(self._weights.values())
+        for name, weight in self._weights.items():
+            credits[name] = credits.get(name, 0.0) + weight / total
+        chosen = max(self._weights, key=credits.__getitem__)
+        credits[chosen] -= 1
+        return chosen
+
+    def _next_task(self, set_name: str) -> Task:
+        """Take a set's next task that is not resting, so that rests do not change the set's share."""
+        cursor = self._cursor
+        while True:
+            task = next(self._orders[set_name])
             cursor.drawn += 1
-            if rest := cursor.rests.pop(task.task_id, 0):
-                cursor.rests |= {task.task_id: rest - 1} if rest > 1 else {}
-                cursor.skipped += 1
-            else:
-                tasks.append(task)
-        return tasks
+            if set_name:
+                cursor.drawn_by_set[set_name] = cursor.drawn_by_set.get(set_name, 0) + 1
+            rest = cursor.rests.pop(task.task_id, 0)
+            if not rest:
+                return task
+            if rest > 1:
+                cursor.rests[task.task_id] = rest - 1
+            cursor.skipped += 1
 
     def learn(self, traces: Sequence[Trace], batch: Batch) -> None:
         """A group with one scored episode or none did not tie: it was lost."""

@@ -12,6 +12,9 @@ from rolltap.verifiers.conduct import Conduct
 
 Split = Literal["train", "validation", "heldout"]
 
+SET = "set"
+"""In a task's marks, and so in its episodes' metadata: the name of its set."""
+
 
 class Environment(Protocol):
     """What a task needs beyond a few files: a repository, fixed paths, or a container image."""
@@ -55,6 +58,15 @@ class Task:
     data: Mapping[str, Any] = field(default_factory=dict)
     marks: Mapping[str, Any] = field(default_factory=dict)  # added to its episodes' metadata
     place: str = ""  # its file and line, for errors
+    setup: str = ""  # a bash script, whose result is the starting workspace
+    numbered: bool = False  # its id is only its row's number
+    source_row: str = ""  # a digest of its row, before `tasks.columns` is applied
+    weight: float | None = None  # of its set, in training
+
+    @property
+    def set_name(self) -> str | None:
+        name: str | None = self.marks.get(SET)
+        return name
 
     def require_answer_read(self, place: str) -> None:
         """`place` is what would give it an answer in place of an agent's work."""

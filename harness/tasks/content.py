@@ -19,6 +19,10 @@ def row_text(row: Mapping[str, Any]) -> str:
     return text.encode(errors="backslashreplace").decode()  # half a surrogate pair cannot be stored
 
 
+def row_digest(row: Mapping[str, Any]) -> str:
+    return hashlib.sha256(row_text(row).encode()).hexdigest()[:16]
+
+
 def without_numpy(value: Any) -> Any:
     """Turn a NumPy number or array, or a tensor, into Python's own. Any other value stays."""
     is_array = hasattr(value, "tolist") and not isinstance(value, type)

@@ -9,7 +9,7 @@ from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, StrictInt
 
 from rolltap.harness.tasks.base import Split, Task
 from rolltap.harness.tasks.content import row_text, without_numpy
-from rolltap.harness.tasks.rows import Files, OneOrMore, Row, Text
+from rolltap.harness.tasks.rows import Files, OneOrMore, Row, Script, Text
 from rolltap.traces.errors import RolltapError
 from rolltap.verifiers.base import Submission
 from rolltap.verifiers.conduct import Conduct
@@ -65,6 +65,11 @@ class _Own(BaseModel):
     solution_script: str | None = None
 
 
+class _Setup(BaseModel):
+    setup: Script = ""
+    setup_script: Script = ""
+
+
 def reader(name: str) -> Callable[..., Any]:
     module, _, function = name.partition(":")
     found: Callable[..., Any] = getattr(import_module(f"rolltap.harness.tasks.{module}"), function)
@@ -99,13 +104,11 @@ def function_task(row: Row) -> Task:
     if isinstance(answer, str | int | float) and not isinstance(answer, bool):
         read |= {"expected_answer", "match"}
     fields = {key: value for key, value in given.items() if key in read}
-    fields["task_id"] = str(given.get("task_id", given.get("id", row.number)))
+    task_id = given.get("task_id", given.get("id"))
+    fields["task_id"] = None if task_id is None else str(task_id)
     fields["instruction"] = "-"  # the row's text replaces it, and is not held to an instruction's length
     task = task_of(replace(row, data=fields))
-    try:
-        return replace(task, instruction=row_text(row.data), data=row.data)
-    except RecursionError:
-        raise RolltapError(f"{row.place}: one of its values holds itself, or is nested too deeply") from None
+    return replace(task, instruction=row_text(row.data), data=row.data)
 
 
 def own_task(row: Row) -> Task:
@@ -122,7 +125,19 @@ def own_task(row: Row) -> Task:
         fields.files,
         conduct=Conduct(tuple(fields.protected), dict.fromkeys(fields.forbidden, "forbidden_path"), (*fields.allowed,)),
         reference=None if reference == Submission() else reference,
+        setup=setup_script(row),
+        numbered=fields.task_id is None,
     )
     for name in dict.fromkeys(name for key, name in ADDITIONS.items() if row.data.get(key) is not None):
         task = reader(name)(task, row)
     return task
+
+
+def setup_script(row: Row) -> str:
+    """Read a row's bash set-up script. Beside `asserts`, `setup` is their Python, and only `setup_script` is bash."""
+    if row.data.get("asserts") is not None:
+        row = replace(row, data=row.data | {"setup": None})
+    fields = row.fields(_Setup)
+    if fields.setup and fields.setup_script:
+        raise RolltapError(f"{row.place}: setup: without `asserts` it is another name for setup_script. Give one.")
+    return (fields.setup or fields.setup_script).replace("\r\n", "\n")

@@ -7,6 +7,7 @@ from typing import Any
 
 from rolltap.harness.tasks.base import Task
 from rolltap.harness.tasks.formats import ADDITIONS, FORMATS, task_of
+from rolltap.harness.tasks.identity import with_digests
 from rolltap.harness.tasks.load import added_verifiers, completed
 from rolltap.harness.tasks.rows import Row
 from rolltap.harness.tasks.settings import TaskSettings
@@ -39,4 +40,5 @@ class InlineTasks:
                 raise RolltapError(
                     f"{INLINE}: {key}: it would use an image or files of this machine. Put it in the config's tasks."
                 )
-        return completed(task_of(Row(data, INLINE, 1, Path(), self._settings)), self._added, self._settings)
+        task = with_digests(task_of(Row(data, INLINE, 1, Path(), self._settings)))
+        return completed(task, self._added, self._settings)

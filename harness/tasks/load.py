@@ -1,71 +1,23 @@
 """Load tasks, give them the verifiers that the settings add, and split them three ways."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
-from itertools import chain, islice
-from pathlib import Path
 
-from rolltap.harness.tasks.base import Task
-from rolltap.harness.tasks.formats import function_task, reader, task_of
-from rolltap.harness.tasks.iterables import Record, Rows, may_be_endless, records_of, take_enough
-from rolltap.harness.tasks.rows import Row
-from rolltap.harness.tasks.settings import FAMILIES, TaskSettings
-from rolltap.harness.tasks.splits import SPLITS, split_tasks
+from rolltap.harness.tasks.base import SET, Task
+from rolltap.harness.tasks.formats import reader
+from rolltap.harness.tasks.identity import with_digests
+from rolltap.harness.tasks.iterables import Rows
+from rolltap.harness.tasks.settings import FAMILIES, HUB, TaskSet, TaskSettings
+from rolltap.harness.tasks.sources import read_tasks as read_tasks
+from rolltap.harness.tasks.splits import SPLITS, split_tasks, without_leaks
 from rolltap.harness.tasks.splits import Splits as Splits
 from rolltap.sandbox.base import Sandbox
+from rolltap.traces import display
 from rolltap.traces.errors import RolltapError
 from rolltap.traces.plugins import load_plugin
-from rolltap.traces.tables import read_table
 from rolltap.verifiers.base import Verifier
-from rolltap.verifiers.reward_function import RewardFunction
-
-ROWS_TO_FIND_COLUMNS = 20
-
-
-def read_tasks(settings: TaskSettings, rows: Rows | None = None, *, for_function: bool = False) -> list[Task]:
-    """Read the tasks of `rows`, or else of `settings.source`, in their order."""
-    path = Path(settings.source)
-    source = str(path) if rows is None else "tasks"
-    if rows is not None and may_be_endless(rows):
-        stream = records_of(rows)
-        records = list(islice(stream, ROWS_TO_FIND_COLUMNS))
-        _require_columns(records, source, settings)
-        tasks = take_enough(_tasks_of(chain(records, stream), Path(), settings, for_function), settings)
-    elif rows is not None:
-        records = list(records_of(rows))
-        _require_columns(records, source, settings)
-        tasks = list(_tasks_of(records, Path(), settings, for_function))
-    elif path.is_dir():
-        tasks = list(reader("harbor:harbor_tasks")(path, settings))
-    else:
-        records = [Record(place, data) for place, data in read_table(path)]
-        _require_columns(records, source, settings)
-        tasks = list(_tasks_of(records, path.parent, settings, for_function))
-    places: dict[str, str] = {}
-    for task in tasks:
-        if task.task_id in places:
-            raise RolltapError(f"{task.place}: task_id {task.task_id!r} is already used at {places[task.task_id]}")
-        places[task.task_id] = task.place
-    if not tasks:
-        raise RolltapError(f"{source}: there are no tasks in it")
-    return tasks
-
-
-def _tasks_of(records: Iterable[Record], folder: Path, settings: TaskSettings, for_function: bool) -> Iterator[Task]:
-    read = function_task if for_function else task_of
-    for number, record in enumerate(records, 1):
-        mapped = {field: record.data.get(column) for field, column in settings.columns.items()}
-        task = read(Row(record.data | mapped, record.place, number, folder, settings))
-        yield replace(task, split=record.split or task.split)
-
-
-def _require_columns(records: Sequence[Record], source: str, settings: TaskSettings) -> None:
-    columns = dict.fromkeys(str(key) for record in records for key in record.data)
-    for field, column in settings.columns.items():
-        if records and column not in columns:
-            raise RolltapError(
-                f"tasks.columns.{field}: {source} has no column {column!r}, but {', '.join(columns)[:300]}"
-            )
+from rolltap.verifiers.reward_function import RewardFunction, reward_functions
 
 
 def load_tasks(settings: TaskSettings, rows: Rows | None = None, *, for_function: bool = False) -> Splits:
@@ -74,16 +26,75 @@ def load_tasks(settings: TaskSettings, rows: Rows | None = None, *, for_function
     `for_function` says that the user's own function is the agent. It gets the whole row and may return its own
     reward, so a row needs no instruction and a task no verifier.
     """
-    caps: dict[str, int | None] = {split: getattr(settings, split) for split in SPLITS}
+    if settings.sets and rows is not None:
+        raise RolltapError("tasks.sets: the tasks were also given as rows. Give one of the two.")
+    if settings.sets:
+        return _load_sets(settings, for_function)
+    splits = _read_splits(settings, rows, for_function)
+    if rows is not None or settings.source.startswith(HUB):  # published splits often overlap
+        splits = _leak_free(splits, others=[], name=settings.source if rows is None else "tasks")
+    return _finished(splits, settings, for_function)
+
+
+def _load_sets(settings: TaskSettings, for_function: bool) -> Splits:
+    read: dict[str, Splits] = {}
+    for task_set in settings.sets:
+        with _naming(task_set):
+            read[task_set.name] = _read_splits(settings.of_set(task_set), None, for_function)
+    mixed: Splits = {split: [] for split in SPLITS}
+    for task_set in settings.sets:
+        others = [splits for name, splits in read.items() if name != task_set.name]
+        splits = _leak_free(read[task_set.name], others, name=f"set {task_set.name}")
+        with _naming(task_set):
+            splits = _finished(splits, settings.of_set(task_set), for_function)
+        for split, tasks in splits.items():
+            mixed[split] += [_in_set(task, task_set) for task in tasks]
+    return mixed
+
+
+@contextmanager
+def _naming(task_set: TaskSet) -> Iterator[None]:
+    try:
+        yield
+    except RolltapError as error:
+        raise RolltapError(f"set {task_set.name}: {error}") from error
+
+
+def _in_set(task: Task, task_set: TaskSet) -> Task:
+    return replace(
+        task,
+        task_id=f"{task_set.name}/{task.task_id}",
+        marks={**task.marks, SET: task_set.name},
+        weight=task_set.weight,
+    )
+
+
+def _read_splits(settings: TaskSettings, rows: Rows | None, for_function: bool) -> Splits:
+    if (settings.subset or settings.splits) and not (rows is None and settings.source.startswith(HUB)):
+        raise RolltapError(f"tasks.subset and tasks.splits apply only to a source that begins with {HUB}")
     if rows is None and settings.source in FAMILIES:
-        splits: Splits = {split: reader(FAMILIES[settings.source])(split, caps[split], settings) for split in SPLITS}
-    else:
-        splits = split_tasks(read_tasks(settings, rows, for_function=for_function))
-        splits = {split: tasks[: caps[split]] for split, tasks in splits.items()}
+        generate = reader(FAMILIES[settings.source])
+        return {split: generate(split, getattr(settings, split), settings) for split in SPLITS}
+    tasks = read_tasks(settings, rows, for_function=for_function)
+    return split_tasks([with_digests(task, for_function=for_function) for task in tasks])
+
+
+def _leak_free(splits: Splits, others: Sequence[Splits], name: str) -> Splits:
+    kept = without_leaks(splits, others)
+    for split in SPLITS:
+        count = len(splits[split]) - len(kept[split])
+        if count:
+            display.say(f"{name}: left out {count} of its {split} tasks, which repeat tasks kept for evaluation")
+    return kept
+
+
+def _finished(splits: Splits, settings: TaskSettings, for_function: bool) -> Splits:
+    """Cap each split, and add the settings' verifiers."""
     added = added_verifiers(settings)
+    capped = {split: tasks[: getattr(settings, split)] for split, tasks in splits.items()}
     return {
         split: [completed(task, added, settings, for_function=for_function) for task in tasks]
-        for split, tasks in splits.items()
+        for split, tasks in capped.items()
     }
 
 
@@ -111,6 +122,11 @@ def added_verifiers(settings: TaskSettings) -> list[Verifier]:
     if settings.reward:
         function = load_plugin(settings.reward, "tasks.reward")
         added.append(RewardFunction(function, settings.seconds or RewardFunction.seconds, tier=settings.reward_tier))
+    added += reward_functions(settings.rewards, settings.seconds)
+    if settings.reward and any(verifier.name == RewardFunction.name for verifier in added[1:]):
+        raise RolltapError(
+            f"tasks.rewards: tasks.reward already scores as {RewardFunction.name!r}. Give another `name`."
+        )
     if settings.judge:
         from rolltap.verifiers.graders.judge import Judge
 

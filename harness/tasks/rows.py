@@ -84,6 +84,7 @@ def _inside_workspace(files: dict[str, str | None]) -> dict[str, str | None]:
 OrJson = BeforeValidator(_from_json)
 """A list or an object may be written as JSON text, as it must be in a CSV cell."""
 Text = Annotated[str, Field(min_length=1), AfterValidator(_passable)]
+Script = Annotated[str, AfterValidator(_passable)]
 Texts = Annotated[list[str], OrJson]
 OneOrMore = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_one_or_more)]
 Files = Annotated[dict[str, str | None], OrJson, AfterValidator(_inside_workspace)]

@@ -1,13 +1,24 @@
 """The `[tasks]` section of a config."""
 
-from typing import Annotated, Literal
+import importlib.util
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, ValidationInfo, field_validator
+from pydantic import (
+    Field,
+    SerializerFunctionWrapHandler,
+    ValidationInfo,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
 
+from rolltap.harness.tasks.base import Split
 from rolltap.traces.plugins import Reference
 from rolltap.traces.settings import ExistingPath, Settings, beside_config
 from rolltap.traces.types import Tier
 from rolltap.verifiers.graders.settings import JudgeSettings, SelfSettings
+from rolltap.verifiers.reward_function import RewardSettings
 
 FAMILIES = {
     "shell": "shell:shell_tasks",
@@ -20,9 +31,16 @@ FAMILIES = {
 }
 """The tasks that ship with rolltap. Each takes a split, a count or None for all, and these settings."""
 
+DEFAULT_SOURCE = "shell"
+HUB = "hf:"  # begins a source that `datasets.load_dataset` reads
 
-class TaskSettings(Settings):
-    source: str = "shell"
+
+class SourceSettings(Settings):
+    """Where tasks come from, how many are used, and what scores them."""
+
+    source: str = DEFAULT_SOURCE
+    subset: str | None = None  # of a Hugging Face data set, as is the next
+    splits: dict[str, Split] = Field(default_factory=dict)  # its names for splits, and ours
     columns: dict[str, str] = Field(default_factory=dict)
     train: int | None = Field(default=None, ge=1)
     validation: int | None = Field(default=None, ge=0)
@@ -30,6 +48,7 @@ class TaskSettings(Settings):
 
     reward: Reference | None = None
     reward_tier: Tier = "tests"
+    rewards: tuple[RewardSettings, ...] = ()
     judge: JudgeSettings | None = None
     self: SelfSettings | None = None
     findings: Literal["fail", "record"] = "fail"
@@ -45,4 +64,79 @@ class TaskSettings(Settings):
     @field_validator("source")
     @classmethod
     def _anchored(cls, source: str, info: ValidationInfo) -> str:
-        return source if source in FAMILIES else str(beside_config(source, info))
+        if source in FAMILIES:
+            return source
+        if not source.startswith(HUB):
+            return str(beside_config(source, info))
+        name = source.removeprefix(HUB)
+        if not name:
+            raise ValueError(f"expected {HUB}owner/name")
+        folder = beside_config(name, info)
+        return f"{HUB}{folder}" if folder.is_dir() else source
+
+
+class TaskSet(SourceSettings):
+    """One of `[[tasks.sets]]`. What it does not set, it takes from `[tasks]`."""
+
+    name: str = Field(pattern=r"^\w[\w.-]*$")
+    source: str
+    weight: float = Field(default=1.0, gt=0, le=1e9)
+
+    @model_serializer(mode="wrap")
+    def _only_its_own(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Leave out the defaults, which in a saved config would hide the values of `[tasks]`."""
+        return {key: value for key, value in serialize(self).items() if key in self.model_fields_set}
+
+
+class TaskSettings(SourceSettings):
+    sets: tuple[TaskSet, ...] = ()
+
+    @model_validator(mode="after")
+    def _sets_agree(self) -> Self:
+        if self.sets and self.source != DEFAULT_SOURCE:
+            raise ValueError("give a source or sets, not both. To use this source too, make it one of the sets")
+        names = [task_set.name for task_set in self.sets]
+        for name in names:
+            if names.count(name) > 1:
+                raise ValueError(f"two sets are named {name!r}")
+        return self
+
+    def of_set(self, task_set: TaskSet) -> "TaskSettings":
+        """Give the settings of one set as if it were the only source."""
+        own = task_set.model_fields_set & SourceSettings.model_fields.keys()
+        return self.model_copy(update={"sets": (), **{key: getattr(task_set, key) for key in own}})
+
+    @property
+    def origin(self) -> str:
+        """Name where the tasks come from, for a message."""
+        return "tasks.sets" if self.sets else self.source
+
+    @property
+    def private_paths(self) -> list[Path]:
+        """List what a sandboxed agent must not read: task files, rewards' sources and repositories, of every set."""
+        paths: list[Path | None] = []
+        for settings in [self.of_set(task_set) for task_set in self.sets] or [self]:
+            paths.append(_source_path(settings.source))
+            paths.append(settings.repositories)  # their later commits hold the solutions
+            paths.append(_function_path(settings.reward) if settings.reward else None)
+            paths += [_function_path(reward.function) for reward in settings.rewards]
+        return list(dict.fromkeys(path.absolute() for path in paths if path))
+
+
+def _source_path(source: str) -> Path | None:
+    if source in FAMILIES:
+        return None
+    path = Path(source.removeprefix(HUB))
+    is_on_hub = source.startswith(HUB) and not path.is_dir()
+    return None if is_on_hub else path
+
+
+def _function_path(reference: str) -> Path | None:
+    source = reference.rpartition(":")[0]
+    if source.endswith(".py"):
+        return Path(source)
+    try:
+        spec = importlib.util.find_spec(source)
+    except (ImportError, ValueError):  # loading the function says what is wrong
+        return None
+    return Path(spec.origin) if spec and spec.origin and spec.has_location else None

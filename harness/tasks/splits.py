@@ -1,7 +1,7 @@
 """Share tasks out between training, validation and the held-out split."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import get_args
 
 from rolltap.harness.tasks.base import Split, Task
@@ -12,8 +12,11 @@ SPLITS: tuple[Split, ...] = get_args(Split)
 
 
 def split_key(task: Task) -> bytes:
-    """Hash a task's instruction and files. Tasks with one key belong in one split."""
-    return hashlib.sha256(ascii((task.instruction, sorted(task.files.items()))).encode()).digest()
+    """Hash a task's instruction and starting workspace. Tasks with one key belong in one split."""
+    content: tuple[object, ...] = (task.instruction, sorted(task.files.items()))
+    if task.setup:
+        content += (task.setup,)
+    return hashlib.sha256(ascii(content).encode()).digest()
 
 
 def split_tasks(tasks: Sequence[Task]) -> Splits:
@@ -32,3 +35,27 @@ def split_tasks(tasks: Sequence[Task]) -> Splits:
     for key, task in zip(keys, tasks, strict=True):
         splits[task.split or assigned.get(key, "train")].append(task)
     return splits
+
+
+def without_leaks(splits: Splits, others: Sequence[Splits]) -> Splits:
+    """Remove the tasks that repeat an evaluation task: one of another set, or of their own source.
+
+    A row that names its own split stays there, unless another set evaluates on it.
+    """
+    held_out_elsewhere = _keys(task for other in others for task in other["heldout"])
+    reserved_elsewhere = held_out_elsewhere | _keys(task for other in others for task in other["validation"])
+    reserved = reserved_elsewhere | _keys([*splits["validation"], *splits["heldout"]])
+
+    def may_train(task: Task) -> bool:
+        return _keys([task]).isdisjoint(reserved_elsewhere if task.split else reserved)
+
+    return {
+        "train": [task for task in splits["train"] if may_train(task)],
+        "validation": [task for task in splits["validation"] if _keys([task]).isdisjoint(held_out_elsewhere)],
+        "heldout": splits["heldout"],
+    }
+
+
+def _keys(tasks: Iterable[Task]) -> set[bytes | str]:
+    """Collect what would show another task to be one of these: its content, or its row under other columns."""
+    return {key for task in tasks for key in (split_key(task), task.source_row) if key}

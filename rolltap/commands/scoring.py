@@ -12,7 +12,7 @@ from rolltap.traces.display import say
 if TYPE_CHECKING:
     from rolltap.harness.settings import ScoringSettings
 
-Tasks = Annotated[str | None, Option(help="A task file, a folder of Harbor tasks, or shell, shortcuts, z3 or lean.")]
+Tasks = Annotated[str | None, Option(help="A task file, a Harbor folder, hf:owner/name, or a family such as shell.")]
 Config = Annotated[str | None, Option(help="A run's config, for its tasks and sandbox sections.")]
 Reward = Annotated[str | None, Option(help="Your reward function, as file.py:name.")]
 SandboxKind = Annotated[str | None, Option(help="auto, bubblewrap, landlock or unconfined.")]
@@ -50,12 +50,13 @@ def rescore(
     config: Config = None,
     reward: Reward = None,
     sandbox: SandboxKind = None,
+    by_id: Annotated[bool, Option("--by-id", help="Find each episode's task by its id, not by its content.")] = False,
     overrides: Overrides = None,
 ) -> None:
     """Score stored episodes again, with these tasks' verifiers."""
     from rolltap.harness.rescore import rescore
 
-    if not asyncio.run(rescore(_settings(tasks, config, reward, sandbox, overrides), folder, say)):
+    if not asyncio.run(rescore(_settings(tasks, config, reward, sandbox, overrides), folder, say, by_id=by_id)):
         raise Exit(1)
 
 

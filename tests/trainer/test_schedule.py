@@ -1,4 +1,6 @@
+import random
 from collections import Counter
+from dataclasses import replace
 
 import msgspec
 
@@ -63,3 +65,34 @@ def test_tasks_that_were_drawn_ahead_are_not_lost_in_a_restart():
     schedule.done(1)
     again = Schedule(shell_tasks("train", 50), 0, 2, msgspec.json.decode(msgspec.json.encode(cursor), type=Cursor))
     assert again.tasks_of(2, 5) == second != first and again.tasks_of(3, 5) == schedule.tasks_of(3, 5)
+
+
+def in_set(name, weight, count):
+    return [
+        replace(task, task_id=f"{name}/{number}", marks={"set": name}, weight=weight)
+        for number, task in enumerate(shell_tasks("train", count))
+    ]
+
+
+def test_without_sets_the_order_is_shuffled_rounds_from_the_seed():
+    rng = random.Random(5)
+    rounds = [task for _ in range(3) for task in rng.sample(TASKS, 4)]
+    assert Schedule(TASKS, 5, 0, Cursor()).draw(12) == rounds
+    stored = msgspec.json.decode(b'{"drawn": 5, "ties": {}, "rests": {}, "skipped": 0, "ahead": {}}', type=Cursor)
+    assert Schedule(TASKS, 5, 0, stored).draw(7) == rounds[5:]
+
+
+def test_sets_are_drawn_by_weight_whatever_their_size_and_however_many_tasks_rest():
+    schedule = Schedule([*in_set("small", 3, 2), *in_set("large", 1, 10)], 0, 1, Cursor())
+    drawn = Counter(played(schedule, lambda task_id: (0, 0) if task_id == "small/0" else (0, 1), 20))
+    assert [drawn[f"large/{number}"] for number in range(10)] == [1] * 10
+    assert drawn["small/0"] + drawn["small/1"] == 30 and drawn["small/0"] < 8
+
+
+def test_a_mix_of_sets_resumes_from_its_cursor():
+    tasks = [*in_set("a", 0.7, 3), *in_set("b", 0.2, 5), *in_set("c", 0.1, 4)]
+    cursor = Cursor()
+    schedule = Schedule(tasks, 1, 0, cursor)
+    schedule.draw(13)
+    saved = msgspec.json.decode(msgspec.json.encode(cursor), type=Cursor)
+    assert Schedule(tasks, 1, 0, saved).draw(40) == schedule.draw(40)
