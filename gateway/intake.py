@@ -8,7 +8,7 @@ from itertools import takewhile
 from msgspec.structs import replace
 
 from rolltap.gateway.dialects.turns import answered
-from rolltap.gateway.engines.base import Engine
+from rolltap.gateway.engines.base import Engine, follows_grammars
 from rolltap.gateway.history import History
 from rolltap.gateway.types import Refusal, Request
 from rolltap.traces.types import Purpose, Sampling, SideRule
@@ -40,7 +40,7 @@ def with_previous(request: Request, episode_id: str, history: History) -> Reques
 
 def require_known_distribution(request: Request, run: Sampling | None, engine: Engine) -> None:
     """Refuse, in a run, a constraint that the engine applies in a way that the trainer cannot repeat."""
-    if run is None or run.temperature is None or not request.constraint or getattr(engine, "follows_grammars", False):
+    if run is None or run.temperature is None or not request.constraint or follows_grammars(engine):
         return
     reason = f"this engine cannot enforce {request.constraint} in a run. Use engine.kind = embedded or vllm."
     raise Refusal("invalid", reason, request.constraint)

@@ -5,12 +5,13 @@ from contextlib import aclosing
 
 from msgspec.structs import replace
 
-from rolltap.gateway.engines.base import Engine, EngineError, Generation
+from rolltap.gateway.engines.base import Engine, EngineError, Generation, follows_grammars
 from rolltap.gateway.history import History, continues, message_count
 from rolltap.gateway.quotes import quoted
 from rolltap.gateway.raw_prompts import raw_prompt
 from rolltap.gateway.source import Answer, Prompt
 from rolltap.gateway.tokens.codec import Codec
+from rolltap.gateway.tokens.grammar import reply_grammar
 from rolltap.gateway.tokens.reply import Reply
 from rolltap.gateway.types import ContextOverflow, Part, Refusal, Request
 from rolltap.traces.samples import shared_length, token_ids
@@ -55,18 +56,23 @@ class SampledSource:
     def answer(self, request: Request, prompt: Prompt) -> Answer:
         draft, sampling = prompt.draft, prompt.draft.sampling
         assert sampling.max_tokens and sampling.temperature is not None and sampling.top_p is not None
+        reasoning = request.prompt is None and self._codec.opens_reasoning(prompt.ids)
+        if request.constraint and follows_grammars(self._engine):
+            draft = replace(draft, grammar=reply_grammar(request, self._codec, prompt.ids))
+        elif draft.response_schema:
+            reasoning = False  # the engine holds the whole reply to the schema
         generation = Generation(
-            prompt.ids,
-            sampling.max_tokens,
-            self._codec.stop_ids,
-            sampling.temperature,
-            sampling.top_p,
-            sampling.seed,
-            draft.response_schema,
-            draft.episode_id,
+            prompt_ids=prompt.ids,
+            max_tokens=sampling.max_tokens,
+            stop_ids=self._codec.stop_ids,
+            temperature=sampling.temperature,
+            top_p=sampling.top_p,
+            seed=sampling.seed,
+            schema=None if draft.grammar else draft.response_schema,
+            episode_id=draft.episode_id,
             stream=request.stream or bool(sampling.stop),  # stop strings are found here, not by the engine
+            grammar=draft.grammar,
         )
-        reasoning = request.prompt is None and not draft.response_schema and self._codec.opens_reasoning(prompt.ids)
         return _Sampled(draft, self._engine, generation, Reply(self._codec, request, reasoning))
 
     async def count(self, draft: Call, request: Request, hashes: Sequence[str], history: History) -> int:
@@ -81,10 +87,12 @@ class SampledSource:
             raise Refusal("invalid", reason, "messages")
         options, unread = self._codec.options(request)
         ignored = [*self._codec.ignored(request), *unread]
-        if request.tool_choice == "required" or request.required_tool:
+        by_grammar = follows_grammars(self._engine)
+        if (request.tool_choice == "required" or request.required_tool) and not (by_grammar and request.tools):
             ignored.append("tool_choice")
-        # A reply that is held to a schema could not call a tool.
-        can_hold = self._engine.follows_schemas and not (request.tools and request.tool_choice != "none")
+        # A reply that is held to a schema alone could not call a tool.
+        may_call = bool(request.tools) and request.tool_choice != "none"
+        can_hold = by_grammar or (self._engine.follows_schemas and not may_call)
         if request.response_schema and not can_hold:
             ignored.append("response_schema")
         return replace(

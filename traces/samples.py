@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from rolltap.traces.errors import RolltapError
-from rolltap.traces.types import Call, Sample, Trace, Turn
+from rolltap.traces.types import Call, Constraint, Sample, Trace, Turn
 
 
 def by_id(trace: Trace) -> dict[str, Call]:
@@ -59,7 +59,7 @@ def chains(trace: Trace) -> list[list[Call]]:
 
 
 def samples(trace: Trace) -> list[Sample]:
-    """One for each chain. Only the tokens that the chain's own calls sampled carry loss."""
+    """One for each chain. Only the tokens that the chain's own calls sampled, and no grammar forced, carry loss."""
     calls = by_id(trace)
     return [sample_of(chain, calls) for chain in chains(trace)]
 
@@ -68,6 +68,10 @@ def sample_of(chain: Sequence[Call], calls: Mapping[str, Call]) -> Sample:
     ids = token_ids(chain[-1], calls)
     mask, logprobs = [0] * len(ids), [0.0] * len(ids)
     for call in chain:
-        mask[call.prompt_length : call.length] = [1] * len(call.sampled_ids)
-        logprobs[call.prompt_length : call.length] = call.logprobs
-    return Sample(chain[-1].episode_id, tuple(ids), tuple(mask), tuple(logprobs))
+        reply = slice(call.prompt_length, call.length)
+        mask[reply] = [1] * len(call.sampled_ids)
+        logprobs[reply] = call.logprobs
+        if call.grammar:
+            mask[reply] = [int(logprob != 0) for logprob in call.logprobs]  # a forced token was certain
+    constraints = tuple(Constraint(call.prompt_length, call.length, call.grammar) for call in chain if call.grammar)
+    return Sample(chain[-1].episode_id, tuple(ids), tuple(mask), tuple(logprobs), constraints)

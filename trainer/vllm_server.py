@@ -53,6 +53,7 @@ def arguments(settings: VllmSettings, model: ModelSettings, adapters: Adapters, 
         "--max-model-len": model.context_window,
         "--logprobs-mode": "processed_logprobs",
         "--generation-config": "vllm",
+        "--structured-outputs-config": '{"backend": "guidance"}',  # the trainer repeats this backend's masks
         "--max-lora-rank": next(rank for rank in LORA_RANKS if rank >= min(lora_rank + head_rank, LORA_RANKS[-1])),
         "--max-loras": 2 + adapters.staleness + bool(head_rank),  # calls in flight finish on older adapters
     }

@@ -25,13 +25,15 @@ class Generation(Struct, frozen=True):
     schema: str | None = None  # JSON Schema for the reply. Set only if the engine `follows_schemas`
     episode_id: str = ""  # an episode's calls share a prefix, so they do best on one server
     stream: bool = True  # False: nothing waits on single tokens, so the reply may come in one piece
+    grammar: str | None = None  # llguidance's, in place of `schema`. Set only if the engine `follows_grammars`
 
 
 class Tokens(Struct, frozen=True):
     """The next piece of a reply. A stop token is included, since it was sampled.
 
     Log-probabilities are those of the distribution that was sampled from, after temperature and `top_p`.
-    At temperature 0 they are the model's own.
+    At temperature 0 they are the model's own. Under a grammar they are among the tokens that it allows, so a token
+    that it forces has exactly 0.
     """
 
     ids: Sequence[int]
@@ -54,6 +56,11 @@ class Engine(Protocol):
         """Whether it can take a call now. Answers within seconds, and never raises."""
 
     async def close(self) -> None: ...
+
+
+def follows_grammars(engine: Engine) -> bool:
+    """Whether it masks its logits as llguidance does, which the trainer can repeat. It says so by an attribute."""
+    return getattr(engine, "follows_grammars", False)
 
 
 class Outcome(Struct, frozen=True):

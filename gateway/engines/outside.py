@@ -91,7 +91,7 @@ class OutsideEngine(ABC):
             raise EngineError(f"the reply of {self} broke off after {count} tokens")
         except EngineError as error:
             self._doubted = True
-            if generation.schema and isinstance(error, Rejected) and _blames_schema(error):
+            if (generation.schema or generation.grammar) and isinstance(error, Rejected) and _blames_schema(error):
                 raise Refusal("invalid", f"the engine cannot follow this JSON Schema: {error}") from error
             raise
         finally:

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from rolltap.gateway.engines.base import Engine, EngineError, Generation, Tokens
+from rolltap.gateway.engines.base import Engine, EngineError, Generation, Tokens, follows_grammars
 from rolltap.gateway.engines.outside import later_seed
 
 T = TypeVar("T")
@@ -64,6 +64,7 @@ class Pool:
     ) -> None:
         self.context_window = min(engine.context_window for engine in engines)
         self.follows_schemas = all(engine.follows_schemas for engine in engines)
+        self.follows_grammars = all(map(follows_grammars, engines))
         self._members = [_Member(engine) for engine in engines]
         self._homes: OrderedDict[str, _Member] = OrderedDict()  # where each episode's prefix is cached
         self._remembered = remembered
@@ -99,7 +100,7 @@ class Pool:
             if len(ids) >= generation.max_tokens:
                 yield Tokens([], [], version, "length")
                 return
-            if ids and generation.schema:
+            if ids and (generation.schema or generation.grammar):
                 break  # another server would start the schema again
             untried.remove(member)
         if ids:

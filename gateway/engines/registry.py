@@ -13,6 +13,7 @@ from rolltap.gateway.engines.pool import Pool
 from rolltap.gateway.engines.sglang import SglangEngine
 from rolltap.gateway.engines.vllm import VllmEngine
 from rolltap.gateway.settings import EngineSettings, ModelSettings
+from rolltap.gateway.tokens.codec import Codec
 from rolltap.gateway.tokens.model_files import ModelFiles
 from rolltap.traces.errors import RolltapError, describe, require_extra
 from rolltap.traces.plugins import load_plugin
@@ -26,7 +27,7 @@ Opener = Callable[[EngineSettings, ModelSettings, ModelFiles], Awaitable[Engine]
 async def _embedded(engine: EngineSettings, model: ModelSettings, files: ModelFiles) -> Engine:
     if engine.url:
         raise RolltapError("engine.url is set, but engine.kind is embedded. Name the server's kind, such as vllm.")
-    require_extra("embedded", "torch", "transformers", "peft")
+    require_extra("embedded", "torch", "transformers", "peft", "llguidance")
     from rolltap.gateway.engines.embedded.engine import EmbeddedEngine
     from rolltap.gateway.engines.embedded.models import load_model
 
@@ -36,7 +37,8 @@ async def _embedded(engine: EngineSettings, model: ModelSettings, files: ModelFi
             loaded = loader.submit(load_model, model.name, model.device, model.dtype).result()
     except Exception as error:
         raise RolltapError(f"cannot load model {model.name!r}: {describe(error)[:400]}") from error
-    return EmbeddedEngine(loaded, model.context_window or min(files.context_window or EMBEDDED_WINDOW, EMBEDDED_WINDOW))
+    window = model.context_window or min(files.context_window or EMBEDDED_WINDOW, EMBEDDED_WINDOW)
+    return EmbeddedEngine(loaded, window, codec=Codec(files, model.family))
 
 
 def _outside(client: Callable[[str, ModelFiles], OutsideEngine]) -> Opener:
@@ -67,7 +69,8 @@ def is_hosted(kind: str) -> bool:
     return kind == HOSTED
 
 
-async def open_hosted(engine: EngineSettings, model: ModelSettings) -> HostedEngine:
+async def open_hosted(engine: EngineSettings, model: ModelSettings, api_key: str | None = None) -> HostedEngine:
+    """Open a model through LiteLLM. With no `api_key`, that reads the provider's usual variable."""
     if len(engine.url) > 1:
         raise RolltapError(f"the {HOSTED} engine takes one address at most")
     if model.adapter or model.head:
@@ -75,7 +78,7 @@ async def open_hosted(engine: EngineSettings, model: ModelSettings) -> HostedEng
     require_extra("hosted", "litellm")
     from rolltap.gateway.engines.litellm import LiteLlmEngine  # it takes seconds, and 200 MB
 
-    return LiteLlmEngine(model.name, next(iter(engine.url), None), model.context_window)
+    return LiteLlmEngine(model.name, next(iter(engine.url), None), model.context_window, api_key)
 
 
 def engine_opener(kind: str) -> Opener:

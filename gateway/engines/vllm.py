@@ -77,6 +77,9 @@ class VllmReader:
 
 
 class VllmEngine(OutsideEngine):
+    follows_schemas = False
+    follows_grammars = True  # its `guidance` backend is llguidance
+
     def __init__(self, url: str) -> None:
         super().__init__(Link("vLLM", url, os.environ.get("VLLM_API_KEY")))
         self._served_name = ""
@@ -104,7 +107,7 @@ class VllmEngine(OutsideEngine):
             "presence_penalty": 0.0,
             "frequency_penalty": 0.0,
             "watermarking": False,
-            "structured_outputs": {"json": generation.schema} if generation.schema else None,
+            "structured_outputs": {"grammar": generation.grammar} if generation.grammar else None,
             "logprobs": 0,
             "return_token_ids": True,
             "cache_salt": adapter.name if adapter else None,

@@ -69,7 +69,7 @@ class Codec:
         end_of_turn = self._special.match(self._after_reply([Message("user", "x")], (), "{}"))
         ends = [files.named_tokens.get("eos_token", ""), end_of_turn[0] if end_of_turn else ""]
         self.stop_ids = files.eos_ids | {special[token] for token in ends if token in special}
-        self._end_id = next(
+        self.end_id = next(
             (special[token] for token in reversed(ends) if token in special), min(self.stop_ids, default=0)
         )
 
@@ -110,7 +110,7 @@ class Codec:
     def written(self, reply: str, prompt_ids: Sequence[int]) -> list[int]:
         """The ids of a reply that no model sampled, with its end of turn: an example to imitate."""
         opening = "\n</think>\n\n" if self.opens_reasoning(prompt_ids) else ""
-        return [*self._encode(opening + self._defused(reply, self._control), None, midway=True), self._end_id]
+        return [*self._encode(opening + self._defused(reply, self._control), None, midway=True), self.end_id]
 
     def encode_raw(self, text: str, window: int, midway: bool = False, quote: str = "") -> list[int]:
         """With no template. A whole text gets what the tokenizer adds, such as a start token, unless it has that.
@@ -131,6 +131,9 @@ class Codec:
 
     def opens_reasoning(self, prompt_ids: Sequence[int]) -> bool:
         return self.reasons and self.decode(prompt_ids[-8:]).rstrip().endswith("<think>")
+
+    def closes_reasoning(self, prompt_ids: Sequence[int]) -> bool:
+        return self.decode(prompt_ids[-8:]).rstrip().endswith("</think>")
 
     def _with_system_shown(self, messages: Sequence[Message]) -> list[Message]:
         """Where a template has no place for a later system message, one joins those that open, or is the user's."""

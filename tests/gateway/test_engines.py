@@ -55,9 +55,10 @@ async def test_settings_reach_the_server_and_log_probabilities_are_those_after_t
 async def test_a_schema_is_passed_on_and_one_that_is_rejected_is_the_requests_fault(served, stream):
     rig, server = served
     await rig.ask([user("hi")], stream=stream, **held_to({"type": "integer"}))
-    assert "integer" in server.backend.seen[0][0].schema
+    [(generation, _)] = server.backend.seen
+    assert "integer" in (generation.schema or generation.grammar)
     with pytest.raises(openai.BadRequestError, match="cannot follow"):
-        await rig.ask([user("hi")], stream=stream, **held_to({"patternProperties": {}}))
+        await rig.ask([user("hi")], stream=stream, **held_to({"patternProperties": {}, "uniqueItems": True}))
 
 
 async def test_tokens_that_have_arrived_come_as_one_piece(served):

@@ -126,10 +126,10 @@ async def test_metadata_counts_towards_memory(codec_for, tmp_path):
         assert len(rig.gateway.episodes) == 1
 
 
-async def test_a_run_s_sampling_wins_over_a_schema(rig):
+async def test_a_run_refuses_a_schema_that_the_trainer_could_not_repeat(rig):
     rig.engine.follows_schemas = True
     key = (await rig.post("/episodes", {"sampling": {"temperature": 1}}))[1]["episode_id"]
-    for episode in ("e1", key):
-        await rig.ask(HI, episode, response_format={"type": "json_object"})
-    assert [generation.schema for generation, _ in rig.engine.seen] == ['{"type": "object"}', None]
-    assert rig.trace(key).calls[0].ignored == ("response_schema",)
+    await rig.ask(HI, "e1", response_format={"type": "json_object"})
+    with pytest.raises(openai.BadRequestError, match="cannot enforce response_schema in a run"):
+        await rig.ask(HI, key, response_format={"type": "json_object"})
+    assert [generation.schema for generation, _ in rig.engine.seen] == ['{"type": "object"}']

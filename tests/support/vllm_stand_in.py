@@ -11,6 +11,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from aiohttp import web
+from llguidance import LLMatcher, grammar_from
 
 from rolltap.gateway.engines.base import Generation
 
@@ -53,14 +54,14 @@ def build(engine, name, tamper=lambda chunk: chunk):
             return error(400, "Stream options can only be defined when `stream=True`.")
         if not 0 < body["top_p"] <= 1:
             return error(400, f"top_p must be in (0, 1], got {body['top_p']}.")
-        schema = (body.get("structured_outputs") or {}).get("json")
-        if schema and "patternProperties" in schema:
-            refused = error(400, "The provided JSON schema contains features not supported by xgrammar.")
+        grammar = (body.get("structured_outputs") or {}).get("grammar")
+        if grammar and (fault := LLMatcher.validate_grammar(grammar_from("grammar", grammar))):  # as vLLM's backend
+            refused = error(400, f"Grammar error: {fault}")
             # It checks a schema as the work starts, which is after a stream's status has gone out.
             return web.Response(text=f"data: {refused.text}\n\ndata: [DONE]\n\n") if body["stream"] else refused
         prompt, stops = body["prompt"], frozenset(body["stop_token_ids"])
         sampling = body["temperature"], body["top_p"], body["seed"]
-        generation = Generation(prompt, body["max_tokens"], stops, *sampling, schema, stream=body["stream"])
+        generation = Generation(prompt, body["max_tokens"], stops, *sampling, stream=body["stream"], grammar=grammar)
         ids, logprobs = [], []
 
         def chunk(start, finish):

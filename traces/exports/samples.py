@@ -22,6 +22,7 @@ SAMPLES = pa.schema(
         "input_ids": pa.list_(pa.int32()),
         "loss_mask": pa.list_(pa.int8()),
         "logprobs": pa.list_(pa.float32()),
+        "constraints": pa.list_(pa.struct({"start": pa.int64(), "end": pa.int64(), "grammar": pa.string()})),
     },
     metadata=VERSION_METADATA,
 )
@@ -51,7 +52,8 @@ def _rows(export: Export) -> Iterator[dict[str, Any]]:
         hosted = any(not call.trainable and call.purpose == "task" for call in trace.calls)
         labels = {"task_id": episode.task_id, "group_id": episode.group_id, "reward": reward(trace)}
         for chain in (found := chains(trace)):
-            yield labels | asdict(sample_of(chain, calls))
+            sample = sample_of(chain, calls)
+            yield labels | asdict(sample) | {"constraints": [asdict(span) for span in sample.constraints]}
         if found:
             export.notes["left out a hosted model's calls from {}: they have no token ids"] += hosted
         elif episode.origin == "scripted":

@@ -207,6 +207,6 @@ def _episode_of(trace: Trace) -> JobEpisode:
     calls, samples = by_id(trace), []
     for chain in chains(trace):
         sample, versions = sample_of(chain, calls), tuple(call.weight_version for call in chain)
-        samples.append(JobSample(sample.input_ids, sample.loss_mask, sample.logprobs, versions))
+        samples.append(JobSample(sample.input_ids, sample.loss_mask, sample.logprobs, versions, sample.constraints))
     detail = trace.episode.detail if (value := reward(trace)) is not None else why_unscored(trace)
     return JobEpisode(trace.episode.episode_id, trace.episode.status, value, detail, tuple(samples))

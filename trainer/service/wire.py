@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from rolltap.traces.types import EpisodeStatus
+from rolltap.traces.types import Constraint, EpisodeStatus
 
 MAX_GROUP = 1024
 MAX_WAIT_SECONDS = 60
@@ -49,6 +49,7 @@ class JobSample(Struct, frozen=True):
     loss_mask: tuple[int, ...]
     logprobs: tuple[float, ...]
     weight_versions: tuple[int, ...]  # one for each of the chain's calls, in order
+    constraints: tuple[Constraint, ...] = ()
 
 
 class JobEpisode(Struct, frozen=True):

@@ -12,13 +12,17 @@ import peft
 import torch
 
 from rolltap.gateway.engines.base import EngineError, Generation, Tokens
+from rolltap.gateway.engines.embedded.masks import GrammarError, Grammars, Matcher, masked, only_token
 from rolltap.gateway.engines.embedded.models import supports_tree_mask
 from rolltap.gateway.engines.embedded.runners import Decoding, PlainRunner, Runner, TreeRunner
 from rolltap.gateway.engines.embedded.sampler import sample
+from rolltap.gateway.tokens.codec import Codec
+from rolltap.gateway.types import Refusal
 from rolltap.traces.errors import describe
 
 MAX_BATCH = 256
 _WORKER = ThreadPoolExecutor(1, "engine")  # for the head too: OpenMP keeps a pool for each thread, and two are slow
+_COMPILER = ThreadPoolExecutor(1, "grammars")
 
 
 @dataclass(eq=False)
@@ -26,14 +30,46 @@ class _Job:
     generation: Generation
     sequence: Decoding
     random: random.Random
+    matcher: Matcher | None = None
+    mask: bytes | None = None  # for the next token
+    logprobs: list[float] = field(default_factory=list)  # of the last tokens of `sequence`, which are not yet sent
+    finish: Literal["stop", "length"] | None = None
     output: asyncio.Queue[Tokens | EngineError] = field(default_factory=asyncio.Queue)
+
+    def add(self, token: int, logprob: float) -> None:
+        self.sequence.ids.append(token)
+        self.logprobs.append(logprob)
+        if token in self.generation.stop_ids:
+            self.finish = "stop"
+        elif len(self.sequence.ids) - len(self.generation.prompt_ids) >= self.generation.max_tokens:
+            self.finish = "length"
+        elif self.matcher:
+            self.matcher.advance(token)
+
+    def add_forced(self) -> None:
+        """Add tokens for as long as the grammar allows only one. They need no logits, so they share a pass."""
+        while self.matcher and not self.finish:
+            self.mask = self.matcher.mask()
+            token = only_token(self.mask)
+            if token is None:
+                return
+            self.add(token, 0.0)
+
+    def take(self, version: int) -> Tokens:
+        logprobs, self.logprobs = self.logprobs, []
+        return Tokens(self.sequence.ids[-len(logprobs) :], logprobs, version, self.finish)
 
 
 class EmbeddedEngine:
     follows_schemas = False
 
-    def __init__(self, model: Any, context_window: int, runner: Runner | None = None) -> None:
+    def __init__(
+        self, model: Any, context_window: int, runner: Runner | None = None, codec: Codec | None = None
+    ) -> None:
+        """With the model's `codec`, it follows grammars."""
         self.context_window = context_window
+        self.follows_grammars = codec is not None
+        self._grammars = Grammars(codec, model.get_output_embeddings().out_features) if codec else None
         self._model = model
         self._merges = model.dtype == torch.float32  # faster, but fewer bits would round a small adapter away
         self._runner = runner or (
@@ -45,8 +81,13 @@ class EmbeddedEngine:
         self._gate = asyncio.Lock()  # held while weights change; new calls wait at it
 
     async def generate(self, generation: Generation) -> AsyncGenerator[Tokens, None]:
+        job = _Job(generation, Decoding(list(generation.prompt_ids)), random.Random(generation.seed))
+        if generation.grammar:
+            await asyncio.get_running_loop().run_in_executor(_COMPILER, self._constrain, job, generation.grammar)
+        if job.finish:
+            yield job.take(self._version)
+            return
         async with self._gate:
-            job = _Job(generation, Decoding(list(generation.prompt_ids)), random.Random(generation.seed))
             self._jobs.append(job)
             if self._driver is None or self._driver.done():
                 self._driver = asyncio.create_task(self._drive())
@@ -75,6 +116,14 @@ class EmbeddedEngine:
         if self._driver:
             await self._driver
 
+    def _constrain(self, job: _Job, grammar: str) -> None:
+        assert self._grammars
+        try:
+            job.matcher = self._grammars.matcher(grammar)
+            job.add_forced()
+        except GrammarError as error:
+            raise Refusal("invalid", f"the engine cannot follow this JSON Schema: {error}") from error
+
     async def _drive(self) -> None:
         while self._jobs:
             try:
@@ -85,7 +134,7 @@ class EmbeddedEngine:
                 continue
             for job, tokens in results:
                 job.output.put_nowait(tokens)
-                if tokens.finish:
+                if isinstance(tokens, EngineError) or tokens.finish:
                     self._remove(job)
 
     def _remove(self, job: _Job) -> None:
@@ -98,25 +147,24 @@ class EmbeddedEngine:
         self._jobs.clear()
 
     @torch.inference_mode()
-    def _step(self, jobs: list[_Job]) -> list[tuple[_Job, Tokens]]:
+    def _step(self, jobs: list[_Job]) -> list[tuple[_Job, Tokens | EngineError]]:
         job_of = {job.sequence: job for job in jobs}
         sequences, logits = self._runner.step(self._model, list(job_of))
         ready = [job_of[sequence] for sequence in sequences]
         ids, logprobs = sample(
-            logits,
+            masked(logits, [job.mask for job in ready]),
             [job.generation.temperature for job in ready],
             [job.generation.top_p for job in ready],
             [job.random.random() for job in ready],
         )
-        results = []
+        results: list[tuple[_Job, Tokens | EngineError]] = []
         for job, token, logprob in zip(ready, ids, logprobs, strict=True):
-            job.sequence.ids.append(token)
-            finish: Literal["stop", "length"] | None = None
-            if token in job.generation.stop_ids:
-                finish = "stop"
-            elif len(job.sequence.ids) - len(job.generation.prompt_ids) >= job.generation.max_tokens:
-                finish = "length"
-            results.append((job, Tokens([token], [logprob], self._version, finish)))
+            try:
+                job.add(token, logprob)
+                job.add_forced()
+                results.append((job, job.take(self._version)))
+            except GrammarError as error:
+                results.append((job, EngineError(f"the reply's grammar failed: {error}")))
         return results
 
     def _load(self, path: Path, version: int) -> None:

@@ -23,6 +23,7 @@ class Decoding:
     ids: list[int]
     slots: list[int] = field(default_factory=list)
     cache: Any = None
+    cached: int = 0  # how many tokens `cache` holds
 
     @property
     def pending(self) -> int:
@@ -182,13 +183,16 @@ class PlainRunner:
     def step(self, model: Any, sequences: list[Decoding]) -> tuple[list[Decoding], torch.Tensor]:
         logits = []
         for sequence in sequences:
-            new = sequence.ids if sequence.cache is None else sequence.ids[-1:]
-            output = model(
-                input_ids=torch.tensor([new], device=model.device),
-                cache=sequence.cache,
-                use_cache=True,
-                logits_to_keep=1,
-            )
-            sequence.cache = output.get("cache")
+            while sequence.cached < len(sequence.ids):
+                # Not every cache takes several tokens once it has begun, so forced ones go in singly.
+                new = [sequence.ids[sequence.cached]] if sequence.cached else sequence.ids
+                output = model(
+                    input_ids=torch.tensor([new], device=model.device),
+                    cache=sequence.cache,
+                    use_cache=True,
+                    logits_to_keep=1,
+                )
+                sequence.cache = output.get("cache")
+                sequence.cached += len(new)
             logits.append(output.logits[0, -1])
         return sequences, torch.stack(logits)

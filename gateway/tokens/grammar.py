@@ -1,0 +1,119 @@
+"""Write the grammar, in llguidance's Lark syntax, for a request that requires a tool call or a response schema.
+
+Markup and white space have one spelling, so the model chooses only the tool and the values. Pure functions.
+"""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from rolltap.gateway.tokens.codec import Codec
+from rolltap.gateway.types import Request
+from rolltap.traces.types import Tool
+
+_ANY_TEXT = r"/(.|\n)*/"
+_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
+_MARK = re.compile(r"(</?(?:tool_call|think)>)")
+
+
+def reply_grammar(request: Request, codec: Codec, prompt_ids: Sequence[int]) -> str:
+    """The grammar of a whole reply. A model that reasons may do so first, unless the prompt has closed that."""
+    rules = _Rules(codec)
+    choices = []
+    if request.tools and request.tool_choice != "none":
+        choices.append(rules.tool_calls(request))
+    if request.response_schema and not request.forces_tool:
+        choices.append(_json(json.loads(request.response_schema)))
+    reasoning = ""
+    if codec.reasons and request.prompt is None and not codec.closes_reasoning(prompt_ids):
+        reasoning = rules.reasoning(already_open=codec.opens_reasoning(prompt_ids))
+    return "\n".join([f"start: {reasoning} ({' | '.join(choices)})", *rules.lines])
+
+
+class _Rules:
+    """Each method returns an expression, and adds to `lines` the rules that it names."""
+
+    def __init__(self, codec: Codec) -> None:
+        self.lines: list[str] = []
+        self._codec = codec
+
+    def reasoning(self, already_open: bool) -> str:
+        if self._codec.tokenizer.token_to_id("</think>") is None:
+            thought = self._text_until("</think>")
+        else:
+            thought = f"{_ANY_TEXT} {self._literal('</think>')}"
+        thought += r" /\n{0,2}/"
+        return thought if already_open else f"({self._literal('<think>')} {thought})?"
+
+    def tool_calls(self, request: Request) -> str:
+        tools = [tool for tool in request.tools if request.required_tool in (None, tool.name)]
+        call = self._rule(" | ".join(map(self._tool_call, tools)))
+        if request.required_tool or "parallel_tool_calls" in request.ignored or self._codec.family == "llama3":
+            return call
+        return rf'{call} ("\n" {call})*'
+
+    def _tool_call(self, tool: Tool) -> str:
+        schema = _arguments_schema(tool)
+        name, arguments = json.dumps(tool.name, ensure_ascii=False), _json(schema, lenient=True)
+        parts: Sequence[tuple[str, str]]  # each a literal text, and the expression that follows it
+        match self._codec.family:
+            case "llama3":
+                parts = [(f'{{"name": {name}, "parameters": ', arguments), ("}", "")]
+            case "hermes":
+                parts = [(f'<tool_call>\n{{"name": {name}, "arguments": ', arguments), ("}\n</tool_call>", "")]
+            case "fallback":
+                parts = [(f'<tool_call>{{"name": {name}, "arguments": ', arguments), ("}</tool_call>", "")]
+            case "qwen_xml":
+                parameters = " ".join(self._xml_parameters(schema))
+                parts = [(f"<tool_call>\n<function={tool.name}>\n", parameters), ("</function>\n</tool_call>", "")]
+        return " ".join(f"{self._literal(text)} {expression}" for text, expression in parts)
+
+    def _xml_parameters(self, schema: dict[str, Any]) -> Iterator[str]:
+        """This form writes a string bare, and any other value as JSON."""
+        closer = "\n</parameter>\n"
+        definitions = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
+        for name, declared in schema.get("properties", {}).items():
+            declared = declared if isinstance(declared, dict) else {}
+            kinds = [option.get("type", ()) for option in declared.get("anyOf", [declared])]
+            if not any("string" in kind for kind in kinds):
+                value = f"{_json(declared | definitions, lenient=True)} {_string(closer)}"
+            elif "enum" in declared:
+                value = f"({' | '.join(_string(str(choice)) for choice in declared['enum'])}) {_string(closer)}"
+            else:
+                value = self._text_until(closer)
+            parameter = _string(f"<parameter={name}>\n") + " " + value
+            yield parameter if name in schema.get("required", ()) else f"({parameter})?"
+
+    def _literal(self, text: str) -> str:
+        """Markup that has a token of its own must be named by that token's id."""
+        pieces = []
+        for piece in filter(None, _MARK.split(text)):
+            token = self._codec.tokenizer.token_to_id(piece) if _MARK.fullmatch(piece) else None
+            pieces.append(_string(piece) if token is None else f"<[{token}]>")
+        return " ".join(pieces)
+
+    def _text_until(self, end: str) -> str:
+        return self._rule(f"{_ANY_TEXT} {_string(end)}", options="[lazy]")
+
+    def _rule(self, expression: str, options: str = "") -> str:
+        name = f"rule_{len(self.lines)}"
+        self.lines.append(f"{name}{options}: {expression}")
+        return name
+
+
+def _arguments_schema(tool: Tool) -> dict[str, Any]:
+    """A tool takes an object, and only the arguments that it lists, unless it says otherwise."""
+    schema = json.loads(tool.parameters or "{}")
+    lists_arguments = "properties" in schema or schema.keys() <= {"type", "title", "description"}
+    closed = {"additionalProperties": False} if lists_arguments else {}
+    return closed | dict(schema) | {"type": "object"}
+
+
+def _json(schema: dict[str, Any], lenient: bool = False) -> str:
+    """With `lenient`, keywords that no grammar can express, such as `uniqueItems`, are left for the tool to check."""
+    return "%json " + json.dumps(schema | {"x-guidance": _JSON_STYLE | {"lenient": lenient}})
+
+
+def _string(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
