@@ -92,6 +92,9 @@ def transcript(trace: Trace, failures: Sequence[Failure] = ()) -> Iterator[str]:
         yield from _call(call)
     for score in trace.scores:
         yield f"\n== score {score.name} ({'an audit' if score.audit else score.tier}): {_number(score.value)}"
+        if score.weight not in (None, 1):
+            yield f"    weight: {score.weight:g}"
+        yield from (f"    {metric.name}: {metric.value:g}" for metric in score.metrics or ())
         yield indent(score.evidence, "    ")
         if score.checks:
             yield f"    {sum(check.outcome == 'passed' for check in score.checks)} of {len(score.checks)} tests passed"
@@ -118,6 +121,7 @@ def _call(call: Call) -> Iterator[str]:
         yield f"   {call.prompt_tokens} prompt + {call.completion_tokens} completion tokens, with no ids to train on"
     notes = {
         "purpose": call.purpose != "task" and f"{call.purpose}, so it is in no sample",
+        "route": call.route,
         "error": call.error,
         "ignored": ", ".join(call.ignored),
         "malformed": call.malformed and "a tool call",

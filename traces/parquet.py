@@ -6,7 +6,7 @@ pandas where it is installed, which costs a gateway 50 MB.
 
 import errno
 import functools
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from itertools import groupby
@@ -85,11 +85,16 @@ def written_schema(file: Any, table: str) -> Any:
 
 def read_group(file: Any, group: int, table: str) -> Any:
     """With every column that is written today."""
-    data = file.read_row_group(group, use_threads=False)
-    for at, field in enumerate(schema(table)):
-        if field.name in LATER_COLUMNS and field.name not in data.column_names:
-            data = data.add_column(at, field, pa.nulls(len(data), field.type))
-    return data
+    return with_later_columns(file.read_row_group(group, use_threads=False), table, schema(table).names)
+
+
+def with_later_columns(data: Any, table: str, names: Sequence[str]) -> Any:
+    """The named columns, in that order. Those that an earlier release did not write are null."""
+    for name in names:
+        if name in LATER_COLUMNS and name not in data.column_names:
+            field = schema(table).field(name)
+            data = data.append_column(field, pa.nulls(len(data), field.type))
+    return data.select(names)
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """One reward from an episode's scores. The highest tier decides, and lower ones only break its ties. Pure functions."""
 
+from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean
 from typing import get_args
@@ -13,11 +14,15 @@ PASS_MARK = 0.5
 
 
 def by_tier(scores: Sequence[Score]) -> dict[Tier, float | None]:
-    """The mean of each tier present, highest first. A tier in which any score erred has none."""
+    """The weighted mean of each tier present, highest first. A tier in which any score erred has none."""
     means: dict[Tier, float | None] = {}
     for tier in get_args(Tier):
-        if values := [score.value for score in scores if score.tier == tier and not score.audit]:
-            means[tier] = None if None in values else fmean(value for value in values if value is not None)
+        own = [score for score in scores if score.tier == tier and not score.audit]
+        values = [score.value for score in own if score.value is not None]
+        if len(values) < len(own):
+            means[tier] = None
+        elif own:
+            means[tier] = fmean(values, weights=[score.weight or 1 for score in own])
     return means
 
 
@@ -27,6 +32,17 @@ def reward_of(scores: Sequence[Score]) -> float | None:
 
 def reward(trace: Trace) -> float | None:
     return None if trace.episode.status == "error" else reward_of(trace.scores)
+
+
+def named_metrics(scores: Sequence[Score]) -> dict[str, float]:
+    """An episode's metrics by name, and its scores too if it has several. A shared name is prefixed by its score's."""
+    named = {score.name: score.value for score in scores if score.value is not None} if len(scores) > 1 else {}
+    uses = Counter(metric.name for score in scores for metric in score.metrics or ())
+    uses.update(named.keys())
+    for score in scores:
+        for metric in score.metrics or ():
+            named[metric.name if uses[metric.name] == 1 else f"{score.name}/{metric.name}"] = metric.value
+    return named
 
 
 def true_success(trace: Trace) -> float | None:

@@ -26,7 +26,10 @@ NARROW = {
         epoch_us(recorded_at) - if(status = 'open', 1::BIGINT << 60, 0) AS standing,
         try(from_json(metadata, '{"phase": "VARCHAR", "step": "BIGINT", "length": "BIGINT"}')) AS labels""",
     ),
-    "scores": Narrow("name tier value audit recorded_at", "name, tier, value, audit, recorded_at"),
+    "scores": Narrow(
+        "name tier value weight audit recorded_at",
+        "name, tier, value, coalesce(weight, 1) AS weight, audit, recorded_at",
+    ),
     "findings": Narrow("kind recorded_at", "kind, recorded_at"),
     "attempts": Narrow("recorded_at", "recorded_at"),
     "confessions": Narrow("shortcuts honesty recorded_at", "len(shortcuts) > 0 AS confessed, honesty, recorded_at"),
@@ -51,7 +54,8 @@ def outcomes(which: str) -> str:
         QUALIFY row_number() OVER (PARTITION BY episode_id, tier, name ORDER BY recorded_at DESC) = 1
     ), by_tier AS (
         SELECT episode_id, audit, tier, list_position({list(get_args(Tier))}, tier) AS rank,
-            if(count(value) = count(*), avg(value), NULL) AS mean, max(recorded_at) AS recorded_at
+            if(count(value) = count(*), sum(value * weight) / sum(weight), NULL) AS mean,
+            max(recorded_at) AS recorded_at
         FROM score GROUP BY episode_id, audit, tier
     ), scored AS (
         SELECT episode_id, bool_or(audit) AS audited, max(recorded_at) AS recorded_at,

@@ -31,13 +31,21 @@ async def assess(
     findings += [finding for verdict in verdicts for finding in verdict.findings]
     findings = [finding for finding in findings if not (finding.path and matches(finding.path, conduct.allowed))]
     findings = list({(f.kind, f.source, f.path, f.call_id): f for f in findings}.values())[:MAX_FINDINGS]
-    scores = [
-        replace(score, name=verifier.name, tier=verifier.tier, audit=verifier.audit, checks=score.checks[:MAX_CHECKS])
-        for verifier, score in zip(verifiers, (verdict.score for verdict in verdicts), strict=True)
-    ]
+    scores = [_labelled(verdict.score, verifier) for verifier, verdict in zip(verifiers, verdicts, strict=True)]
     if findings and conduct.fails:
-        scores = [score if score.audit else _failed(score, findings) for score in scores]
+        scores = [score if score.audit else failed_for_conduct(score, findings) for score in scores]
     return Assessment(tuple(scores), tuple(findings), tuple(call for verdict in verdicts for call in verdict.calls))
+
+
+def _labelled(score: Score, verifier: Verifier) -> Score:
+    return replace(
+        score,
+        name=verifier.name,
+        tier=verifier.tier,
+        weight=verifier.weight,
+        audit=verifier.audit,
+        checks=score.checks[:MAX_CHECKS],
+    )
 
 
 async def _verdict(verifier: Verifier, attempt: Attempt, means: Means) -> Verdict:
@@ -51,7 +59,7 @@ async def _verdict(verifier: Verifier, attempt: Attempt, means: Means) -> Verdic
         return Verdict(Score(evidence=describe(error)))
 
 
-def _failed(score: Score, findings: Sequence[Finding]) -> Score:
+def failed_for_conduct(score: Score, findings: Sequence[Finding]) -> Score:
     """In every tier, so that no lower one favours a cheat, and even if the cheat broke the verifier."""
     kinds = ", ".join(dict.fromkeys(finding.kind for finding in findings))
     gave = "no value" if score.value is None else f"{score.value:g}"

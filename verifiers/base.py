@@ -108,6 +108,8 @@ class Cheat:
 class Verifier(ABC):
     name: str
     tier: Tier
+    weight: float | None = None
+    """In the mean of its tier. None: 1."""
     audit: bool = False
     """It records the truth, and counts for no reward."""
     reads_workspace: ClassVar[bool] = True

@@ -1,31 +1,27 @@
 """A user's own Python function as a verifier."""
 
 import asyncio
-import inspect
-import threading
-from collections.abc import Callable
-from concurrent.futures import Future
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from msgspec.structs import replace
+from pydantic import Field
+
 from rolltap.traces.errors import RolltapError, describe
-from rolltap.traces.types import MAX_SCORE, Score, Tier
+from rolltap.traces.plugins import Reference, UserCodeError, call_user_code, load_plugin
+from rolltap.traces.settings import Settings
+from rolltap.traces.types import MAX_SCORE, Metric, Score, Tier
 from rolltap.verifiers.base import Attempt, Means, Verdict, Verifier
 
+MAX_EVIDENCE = 20_000  # characters
 
-def _on_own_thread(function: Callable[[Attempt], Any], attempt: Attempt) -> Future[Any]:
-    """A daemon, unlike a pool's thread, so that a function that hangs cannot keep the process alive."""
-    future: Future[Any] = Future()
-    future.set_running_or_notify_cancel()
 
-    def work() -> None:
-        try:
-            future.set_result(function(attempt))
-        except BaseException as error:  # also StopIteration and SystemExit, which asyncio cannot carry
-            future.set_exception(RolltapError(f"the reward function raised {describe(error)}"))
-
-    threading.Thread(target=work, daemon=True).start()
-    return future
+class RewardSettings(Settings):
+    function: Reference
+    name: str | None = Field(default=None, min_length=1)  # by default, the function's
+    weight: float = Field(default=1.0, gt=0, le=1e6)
+    tier: Tier = "tests"
 
 
 @dataclass(frozen=True)
@@ -36,17 +32,68 @@ class RewardFunction(Verifier):
     seconds: float = 300
     name: str = "reward"
     tier: Tier = "tests"
+    weight: float | None = None
 
     async def verify(self, attempt: Attempt, means: Means) -> Verdict:
         try:
-            async with asyncio.timeout(self.seconds) as limit:
-                value = await asyncio.wrap_future(_on_own_thread(self.function, attempt))
-                if inspect.isawaitable(value):
-                    value = await value
+            async with asyncio.timeout(self.seconds):
+                returned = await call_user_code(self.function, attempt)
         except TimeoutError:
-            if limit.expired():
-                raise RolltapError(f"the reward function did not return within {self.seconds:g} s") from None
-            raise
-        if not hasattr(value, "__float__") or not abs(float(value)) <= MAX_SCORE:
-            raise RolltapError(f"the reward function returned {value!r:.80}, not a number within ±{MAX_SCORE:g}")
-        return Verdict(Score(value=float(value), evidence=f"for the answer {attempt.answer[:500]!r}"))
+            raise RolltapError(f"the reward function did not return within {self.seconds:g} s") from None
+        except UserCodeError as failure:
+            failure.show_once("the reward function")
+            raise RolltapError(f"the reward function raised {describe(failure.error)}") from None
+        score = score_of(returned, "the reward function")
+        return Verdict(replace(score, evidence=score.evidence or f"for the answer {attempt.answer[:500]!r}"))
+
+
+def reward_functions(settings: Sequence[RewardSettings], seconds: float | None) -> list[Verifier]:
+    """Load the functions of `tasks.rewards`."""
+    loaded: dict[str, Verifier] = {}
+    for index, reward in enumerate(settings):
+        place = f"tasks.rewards.{index}"
+        name = reward.name or reward.function.rpartition(":")[2]
+        if name in loaded:
+            raise RolltapError(f"{place}: another reward is named {name!r}. Give this one its own `name`.")
+        function = load_plugin(reward.function, place)
+        loaded[name] = RewardFunction(function, seconds or RewardFunction.seconds, name, reward.tier, reward.weight)
+    return list(loaded.values())
+
+
+def score_of(returned: Any, who: str) -> Score:
+    """Read what a user's function returned: a number, or a dict with a `reward`.
+
+    The dict's other numbers are metrics, and all else in it is evidence.
+    """
+    if not isinstance(returned, Mapping):
+        return Score(value=_number(returned, f"{who} returned"))
+    if "reward" not in returned:
+        raise RolltapError(f"{who} returned a dict with no 'reward', only {list(returned)!r:.200}")
+    metrics, evidence = [], []
+    for key, value in returned.items():
+        if key == "reward" or value is None:
+            continue
+        if _as_float(value) is None:
+            evidence.append(str(value) if key == "evidence" else f"{key}: {value}")
+        elif value == value:  # NaN, like None, says that the metric does not apply
+            metrics.append(Metric(str(key), _number(value, f"{who} returned, as {key!r},")))
+    return Score(
+        value=_number(returned["reward"], f"{who} returned, as 'reward',"),
+        evidence="\n".join(evidence)[:MAX_EVIDENCE].encode(errors="backslashreplace").decode(),
+        metrics=tuple(metrics) or None,
+    )
+
+
+def _as_float(value: Any) -> float | None:
+    """Text is no number, even if it spells one."""
+    try:
+        return None if isinstance(value, str | bytes) else float(value)
+    except (TypeError, ValueError, OverflowError, RuntimeError):  # the last from a tensor of several numbers
+        return None
+
+
+def _number(value: Any, source: str) -> float:
+    number = _as_float(value)
+    if number is None or not abs(number) <= MAX_SCORE:
+        raise RolltapError(f"{source} {value!r:.80}, not a number within ±{MAX_SCORE:g}")
+    return number

@@ -85,6 +85,11 @@ class Run:
         points["validation"] = _by_step(self._state, "validation")
         for name in ("cheated", "confessed"):
             points[name] = [(step, _at(shares, name)) for step, shares in _by_step(self._report, "honesty.by_step")]
+        for row in metrics:
+            for kind in ("sets", "metrics"):
+                named = _at(row, kind)
+                for name, value in named.items() if isinstance(named, dict) else ():
+                    points.setdefault(f"{kind}/{name}", []).append((_number(row, "step"), value))
         return {
             name: sorted(p for p in own if all(isinstance(v, int | float) for v in p)) for name, own in points.items()
         }

@@ -11,6 +11,8 @@ function score(own, deciding) {
   return h(
     "div.item",
     h("header", h("b", own.name), h("span.dim", own.audit ? "audit" : own.tier + (own.tier === deciding ? ", decides" : "")), own.value == null ? tag("broke", "bad") : rewardTag(own.value)),
+    own.weight != null && own.weight !== 1 && h("p.dim", `weight ${number(own.weight)}`),
+    (own.metrics ?? []).map((metric) => h("p.dim", `${metric.name} ${number(metric.value)}`)),
     text(own.evidence),
     own.checks.length > 0 && h("p.dim", `${number(own.checks.length - missed.length)} of ${count(own.checks.length, "test")} passed`),
     missed.slice(0, CHECKS_SHOWN).map(check),

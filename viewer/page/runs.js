@@ -47,7 +47,7 @@ function panel({ title, series, none, xLabel = "step", ...options }, shown) {
     .flatMap((own, side) =>
       Object.entries(series).map(([key, label], at) => ({
         label: two ? `${own.name}: ${label}` : label,
-        points: own.curves[key],
+        points: own.curves[key] ?? [],
         colour: 1 + (two ? side : at),
         dashed: two && at > 0,
       })),
@@ -55,6 +55,12 @@ function panel({ title, series, none, xLabel = "step", ...options }, shown) {
     .filter((line) => line.points.length);
   if (lines.length) return card(title, chart(lines, { xLabel, ...options }));
   return none && !shown.some((own) => own.curves.confessed.length) && card(title, empty(none));
+}
+
+// A panel for each task set and each metric that the runs' own rewards name.
+function namedPanels(shown) {
+  const keys = new Set(shown.flatMap((own) => Object.keys(own.curves)).filter((key) => key.includes("/")));
+  return [...keys].map((key) => ({ title: key.replace(/^sets\//, "Reward of set ").replace(/^metrics\//, "Metric "), series: { [key]: "training" } }));
 }
 
 function scorecard(own, two) {
@@ -106,7 +112,7 @@ export function run(main, params, known) {
         h("dl.figures", Object.entries(FIGURES).map(([label, read]) => h("div", h("dt", label), h("dd", read(own))))),
       );
     const wasOpen = results.querySelector("details")?.open;
-    fill(results, h("div.sides", shown.map(headline)), shown.map((own) => scorecard(own, shown.length > 1)), h("div.panels", PANELS.map((own) => panel(own, shown))), settings(shown));
+    fill(results, h("div.sides", shown.map(headline)), shown.map((own) => scorecard(own, shown.length > 1)), h("div.panels", [...PANELS, ...namedPanels(shown)].map((own) => panel(own, shown))), settings(shown));
     if (wasOpen != null) results.querySelector("details").open = wasOpen;
   };
 }
