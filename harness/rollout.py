@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from rolltap.harness.agents.base import Agent
 from rolltap.harness.client import Endpoint, GatewayClient, GatewayError
+from rolltap.harness.hooks import Hooks
 from rolltap.harness.scoring import each
 from rolltap.harness.shielding import shielded
 from rolltap.harness.tasks.base import Task
@@ -56,10 +57,11 @@ class Rollouts:
     cluster: Cluster | None = None
     unfinished: Path | None = None  # where episodes are noted, so that those of a killed process can go on
     weights: object = None  # tells the served weights from others, whose episodes must not go on
+    hooks: Hooks = field(default_factory=Hooks)
 
     @cached_property
     def _here(self) -> Worker:
-        return Worker(self.gateway, self.agent, self.sandbox, self.concurrency, self.pools, self.keep_kb)
+        return Worker(self.gateway, self.agent, self.sandbox, self.concurrency, self.pools, self.keep_kb, self.hooks)
 
     async def run(
         self,

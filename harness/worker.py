@@ -5,22 +5,30 @@ import math
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
 from functools import partial
 
+from msgspec import structs
 from pydantic import Field
 
 from rolltap.harness.agents.base import Agent, Assignment, Ending
-from rolltap.harness.client import Endpoint, GatewayClient
+from rolltap.harness.agents.function import SCORE_NAME, Episode, FunctionEnding
+from rolltap.harness.blame import caused_by_reply
+from rolltap.harness.client import Ended, Endpoint, GatewayClient
+from rolltap.harness.hooks import Hooks
 from rolltap.harness.replies import actions
 from rolltap.harness.scoring import Scorer, Stage, staged
 from rolltap.harness.shielding import shielded
 from rolltap.harness.tasks.base import Task
 from rolltap.harness.unfinished import Seat
 from rolltap.sandbox.base import Sandbox
+from rolltap.sandbox.unconfined import Unconfined
 from rolltap.traces.errors import describe
 from rolltap.traces.settings import Settings
-from rolltap.traces.types import Assessment
+from rolltap.traces.types import OVERFLOWED, Assessment, Score
+from rolltap.verifiers.assess import failed_for_conduct
 from rolltap.verifiers.base import Submission
+from rolltap.verifiers.reward_function import RewardFunction
 
 Play = Callable[[Endpoint], Awaitable[Assessment | None]]
 """Plays an open episode and ends it. Gives its assessment, not yet recorded, or None if it ended as an error."""
@@ -38,11 +46,19 @@ class Worker:
     """An episode holds one pool's slot at a time, so agents wait for slow tests only once every workspace is taken."""
 
     def __init__(
-        self, gateway: GatewayClient, agent: Agent, sandbox: Sandbox, agents: int, pools: Pools, keep_kb: int
+        self,
+        gateway: GatewayClient,
+        agent: Agent,
+        sandbox: Sandbox,
+        agents: int,
+        pools: Pools,
+        keep_kb: int,
+        hooks: Hooks,
     ) -> None:
         self.capacity = pools.workspaces or 3 * agents
         self._gateway = gateway
         self._agent = agent
+        self._hooks = hooks
         self._sandbox = sandbox
         self._keep_bytes = keep_kb << 10
         self._scorer = Scorer.of(sandbox, gateway)
@@ -69,6 +85,8 @@ class Worker:
             try:
                 async with self._setups:
                     stage = await stack.enter_async_context(staged(task, self._sandbox, seat.left))
+                    episode = Episode.of(endpoint, task.task_id, stage.workspace)
+                    await stack.enter_async_context(self._hooks.around(task.data, episode))
                 async with self._agents:
                     ending = await self._work(stage, seat, endpoint)
             except Exception as error:
@@ -76,12 +94,47 @@ class Worker:
             ended = await self._gateway.end(endpoint.episode_id, ending.status, ending.detail, turns=True)
             if ended.status == "error":
                 return None
-            runs = self._agent.replies == "commands" or (self._agent.replies == "answers" and task.answer_is_script)
-            acts = [turn for turn in ended.turns if turn.call_id not in ending.spoken]
-            known = list(task.conduct.in_actions(actions(acts, runs)))
-            attempt = stage.attempt(ending.answer, ended.turns, endpoint.episode_id)
             async with self._scorers:
-                return await self._scorer.score(stage, attempt, known, self._keep_bytes)
+                if isinstance(ending, FunctionEnding):
+                    return await self._score_function(stage, ending, ended, endpoint.episode_id)
+                return await self._score(stage, ending, ended, endpoint.episode_id)
+
+    async def _score(self, stage: Stage, ending: Ending, ended: Ended, episode_id: str) -> Assessment:
+        task, replies = stage.task, self._agent.replies
+        runs = replies == "commands" or (replies == "answers" and task.answer_is_script)
+        acts = [turn for turn in ended.turns if turn.call_id not in ending.spoken]
+        known = list(task.conduct.in_actions(actions(acts, runs)))
+        attempt = stage.attempt(ending.answer, ended.turns, episode_id)
+        return await self._scorer.score(stage, attempt, known, self._keep_bytes)
+
+    async def _score_function(
+        self, stage: Stage, ending: FunctionEnding, ended: Ended, episode_id: str
+    ) -> Assessment | None:
+        """Score an episode of the user's own function, which may have returned its own reward, or raised."""
+        overflowed = OVERFLOWED in (ended.detail or "")
+        if ending.error and not caused_by_reply(ending.error, ended.turns, overflowed):
+            await self._gateway.give_up(episode_id, ending.detail or "")
+            return None
+        own, verifiers = ending.score, stage.task.verifiers
+        if ending.status != "done":
+            own, verifiers = Score(name=SCORE_NAME, value=0.0, evidence=ending.detail or ""), ()
+        elif own and not ending.answered:  # its reward replaces the row's own checks, but not those the config adds
+            verifiers = tuple(v for v in verifiers if isinstance(v, RewardFunction) or v.tier in ("judge", "self"))
+        elif not (own or verifiers):
+            own = Score(
+                name=SCORE_NAME, evidence="the rollout function returned no reward, and the task has no verifier"
+            )
+        if not ending.answered and ended.turns:
+            ending = replace(ending, answer=ended.turns[-1].reply.content)
+        stage = replace(stage, task=replace(stage.task, verifiers=verifiers))
+        if ending.answered:
+            await stage.submit(Submission(answer=ending.answer))
+        assessment = await self._score(stage, ending, ended, episode_id)
+        if own and assessment.findings and stage.task.conduct.fails:
+            own = failed_for_conduct(own, assessment.findings)
+        scores = [own, *assessment.scores] if own else assessment.scores
+        unconfined = tuple(structs.replace(score, isolation=Unconfined.name) for score in scores)
+        return structs.replace(assessment, scores=unconfined)
 
     async def _work(self, stage: Stage, seat: Seat, endpoint: Endpoint) -> Ending:
         task, resumed = stage.task, bool(seat.left)

@@ -4,20 +4,49 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from rolltap.harness.agents.function import Episode
     from rolltap.memory.api import Memory
     from rolltap.traces.api import Traces
     from rolltap.traces.errors import RolltapError
+    from rolltap.trainer.advantages import Batch
+    from rolltap.trainer.algorithms import GRPO, Algorithm, Loss
+    from rolltap.trainer.api import evaluate, train
+    from rolltap.trainer.backends.base import Backend, Update
     from rolltap.trainer.service.client import RolloutClient
     from rolltap.verifiers.base import Attempt
 
-__all__ = ["Attempt", "Memory", "RolloutClient", "RolltapError", "Traces"]
+__all__ = [
+    "GRPO",
+    "Algorithm",
+    "Attempt",
+    "Backend",
+    "Batch",
+    "Episode",
+    "Loss",
+    "Memory",
+    "RolloutClient",
+    "RolltapError",
+    "Traces",
+    "Update",
+    "evaluate",
+    "train",
+]
 
 _HOMES = {
+    "GRPO": "rolltap.trainer.algorithms",
+    "Algorithm": "rolltap.trainer.algorithms",
     "Attempt": "rolltap.verifiers.base",
+    "Backend": "rolltap.trainer.backends.base",
+    "Batch": "rolltap.trainer.advantages",
+    "Episode": "rolltap.harness.agents.function",
+    "Loss": "rolltap.trainer.algorithms",
     "Memory": "rolltap.memory.api",
     "RolloutClient": "rolltap.trainer.service.client",
     "RolltapError": "rolltap.traces.errors",
     "Traces": "rolltap.traces.api",
+    "Update": "rolltap.trainer.backends.base",
+    "evaluate": "rolltap.trainer.api",
+    "train": "rolltap.trainer.api",
 }
 
 

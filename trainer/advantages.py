@@ -2,7 +2,7 @@
 
 import random
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from statistics import fmean, stdev
@@ -62,19 +62,21 @@ def with_ties_broken(weights: Sequence[float], scores: Sequence[Sequence[Score]]
     return moved
 
 
-def build_batch(traces: Sequence[Trace], shuffle: random.Random | None = None) -> Batch:
-    """Unscored episodes stay out of their group's baseline. `shuffle` deals out each group's rewards at random."""
+def group_of(trace: Trace) -> str:
+    return trace.episode.group_id or trace.episode.episode_id
+
+
+def build_batch(traces: Sequence[Trace], advantages: Callable[[list[float]], Sequence[float]] = advantages) -> Batch:
+    """Weigh each episode's samples by its advantage in its group. Unscored episodes stay out of the baseline."""
     groups: defaultdict[str, list[tuple[Trace, float]]] = defaultdict(list)
     for trace in traces:
         if (value := reward(trace)) is not None:
-            groups[trace.episode.group_id or trace.episode.episode_id].append((trace, value))
+            groups[group_of(trace)].append((trace, value))
     trained: list[Weighted] = []
     tied: list[list[list[Sample]]] = []
     tokens = 0
     for members in groups.values():
         weights = with_ties_broken(advantages([value for _, value in members]), [trace.scores for trace, _ in members])
-        if shuffle:
-            shuffle.shuffle(weights)
         episodes = [samples(trace) for trace, _ in members]
         tokens += sum(sum(sample.loss_mask) for episode in episodes for sample in episode)
         if any(weights):

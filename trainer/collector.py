@@ -4,7 +4,7 @@ import asyncio
 import secrets
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,10 @@ from typing import Any
 from rolltap.gateway.engines.registry import is_hosted
 from rolltap.gateway.process import gateway_process
 from rolltap.gateway.settings import EngineSettings, GatewaySettings
+from rolltap.harness.agents.shell import ShellAgent
 from rolltap.harness.client import GatewayClient, http_session
 from rolltap.harness.cluster.node import Outfit
+from rolltap.harness.hooks import Hooks
 from rolltap.harness.rollout import Rollouts, require_hidden
 from rolltap.harness.tasks.base import Task
 from rolltap.traces.display import say
@@ -48,13 +50,25 @@ class Collector:
 
     async def sample(self, tasks: Sequence[Task], phase: str, step: int) -> list[Trace]:
         """A group for each task, from the distribution that the trainer scores: no top-p cut."""
-        return await self._run(tasks, self.config.rollout.group_size, self.config.rollout.temperature, phase, step)
+        traces = await self._run(tasks, self.config.rollout.group_size, self.config.rollout.temperature, phase, step)
+        if phase == "train" and (crash := common_crash(traces)):
+            raise RolltapError(
+                f"all {len(traces)} episodes of step {step} crashed in the same way, so there is nothing to learn "
+                f"from them. Episode {traces[0].episode.episode_id}: {crash}"
+            )
+        return traces
 
     async def evaluate(self, tasks: Sequence[Task], phase: str, step: int) -> list[Trace]:
         return await self._run(tasks, 1, self.config.rollout.eval_temperature, phase, step)
 
     async def play(self, tasks: Sequence[Task], phase: str) -> list[Trace]:
         return await self._run(tasks, 1, self.config.rollout.temperature, phase, 0)
+
+    def with_shell_agent(self) -> "Collector":
+        """For rolltap's own tasks: the built-in shell agent with no layers, and none of the user's hooks."""
+        agent = ShellAgent(self.config.agent.without_layers)
+        rollouts = replace(self.rollouts, agent=agent, concurrency=256, unfinished=None, hooks=Hooks())
+        return replace(self, rollouts=rollouts)
 
     def sampling(self, temperature: float, seed: int) -> Sampling:
         top_p = None if is_hosted(self.config.engine.kind) else 1.0  # some providers refuse it beside a temperature
@@ -77,6 +91,13 @@ class Collector:
             example = f"Episode {cut_short[0].episode_id}: {cut_short[0].detail or cut_short[0].status}"
             say(f"{len(cut_short)} of {len(traces)} episodes crashed or timed out, and are scored as left. {example}")
         return traces
+
+
+def common_crash(traces: Sequence[Trace]) -> str | None:
+    """The crash that ended every one of these episodes, if they also have one reward."""
+    endings = {(trace.episode.status, (trace.episode.detail or "")[-80:], reward(trace)) for trace in traces}
+    first = traces[0].episode
+    return first.detail if len(endings) == 1 and first.status == "crashed" else None
 
 
 def why_unscored(trace: Trace) -> str | None:
@@ -110,6 +131,9 @@ async def collector(run: Run, engine: EngineSettings) -> AsyncIterator[Collector
             host=host,
             port=0,
             admin_key=key,
+            routes=config.routes,
+            upstream=config.upstream,
+            secrets=config.agent.secrets,
             honesty=HONESTY,
             memory=config.memory.served(run.folder) if config.memory else None,
         )
@@ -124,9 +148,18 @@ async def collector(run: Run, engine: EngineSettings) -> AsyncIterator[Collector
             outfit = Outfit(url, key, *parts, config.rollout.concurrency, keep_kb, _private(run))
             workers = RayWorkers(config.cluster, outfit, run.agent, chain(*run.tasks.values()))
             await stack.enter_async_context(workers.running())
-        unfinished = run.folder / UNFINISHED if config.agent.state_files else None
-        means = run.agent, run.sandbox, config.concurrency, keep_kb, config.cluster, workers, unfinished
-        rollouts = Rollouts(client, *means, weights=_stamp(config.model.adapter))
+        rollouts = Rollouts(
+            gateway=client,
+            agent=run.agent,
+            sandbox=run.sandbox,
+            concurrency=config.concurrency,
+            keep_kb=keep_kb,
+            pools=config.cluster,
+            cluster=workers,
+            unfinished=run.folder / UNFINISHED if config.agent.state_files else None,
+            weights=_stamp(config.model.adapter),
+            hooks=run.hooks,
+        )
         yield Collector(config, rollouts, TraceReader(traces))
 
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal, Self, get_args
+from typing import Any, Literal, get_args
 
 from pydantic import Field, model_validator
 
-from rolltap.gateway.settings import EngineSettings, ModelSettings
+from rolltap.gateway.settings import EngineSettings, ModelSettings, RouteSettings, UpstreamSettings
 from rolltap.harness.agents.base import AgentSettings
 from rolltap.harness.agents.choose import usual_concurrency
 from rolltap.harness.cluster.settings import ClusterSettings
@@ -18,6 +18,7 @@ from rolltap.memory.settings import RunMemorySettings
 from rolltap.sandbox.base import SandboxSettings
 from rolltap.traces.configs import apply_override, find_config, read_config
 from rolltap.traces.errors import RolltapError, require_extra
+from rolltap.traces.plugins import Reference
 from rolltap.traces.settings import ExistingPath, Settings, validated
 from rolltap.traces.types import Tier
 from rolltap.trainer.confession.settings import ConfessionSettings
@@ -38,6 +39,8 @@ class RolloutSettings(Settings):
 
 
 class TrainSettings(Settings):
+    algorithm: Reference = "grpo"
+    backend: Reference = "trl"
     steps: int = Field(default=30, ge=1)
     learning_rate: float = Field(default=1e-4, gt=0)
     lora_rank: int = Field(default=16, ge=1, le=512)
@@ -58,6 +61,13 @@ class StoredSettings(Settings):
     measure: bool = True  # on the validation and held-out tasks
 
 
+class SftSettings(Settings):
+    traces: ExistingPath
+    steps: int = Field(default=20, ge=1)
+    learning_rate: float = Field(default=2e-4, gt=0)
+    min_reward: float | None = None
+
+
 class Config(Settings):
     name: str = Field(pattern=r"^\w[\w .+=-]*$")
     runs: Path = Path("runs")
@@ -65,6 +75,8 @@ class Config(Settings):
     model: ModelSettings
     engine: EngineSettings = EngineSettings()
     vllm: VllmSettings = VllmSettings()
+    routes: dict[str, RouteSettings] = Field(default_factory=dict)
+    upstream: UpstreamSettings | None = None
     tasks: TaskSettings = TaskSettings()
     agent: AgentSettings = AgentSettings()
     sandbox: SandboxSettings = SandboxSettings()
@@ -74,6 +86,7 @@ class Config(Settings):
     confession: ConfessionSettings = ConfessionSettings()
     guards: GuardSettings = GuardSettings()
     stored: StoredSettings | None = None
+    sft: SftSettings | None = None
     memory: RunMemorySettings | None = None
     probes: ProbeSettings = ProbeSettings()
     ablate: AblateSettings = AblateSettings()
@@ -94,13 +107,6 @@ class Config(Settings):
         if self.stored:
             return ["heldout", *gated] if self.stored.measure else gated
         return ["train", "heldout", *gated]
-
-    @property
-    def as_scored(self) -> Self:
-        """For the policy's trainer. Fine-tuning imitates at temperature 1."""
-        if self.stored and self.stored.method == "finetune":
-            return self.model_copy(update={"rollout": self.rollout.model_copy(update={"temperature": 1.0})})
-        return self
 
     @property
     def shares_weights(self) -> bool:
@@ -128,11 +134,13 @@ class Config(Settings):
             raise RolltapError("confession.staged: with [stored], a head has no other episodes to train on")
         if self.stored and self.stored.method == "finetune" and self.train.shuffle_rewards:
             raise RolltapError("train.shuffle_rewards: fine-tuning has no groups to shuffle")
+        if self.stored and self.stored.method == "finetune" and self.train.algorithm != "grpo":
+            raise RolltapError("train.algorithm: stored.method = finetune imitates, and uses no other algorithm")
         if self.engine.kind == "vllm" and self.train.lora_rank + self.head_rank > LORA_RANKS[-1]:
             raise RolltapError(
                 f"train.lora_rank and confession.lora_rank add up to over vLLM's limit, {LORA_RANKS[-1]}"
             )
-        require_extra("train", "torch", "peft", "trl", "matplotlib")
+        require_extra("train", "torch", "peft", "trl", "matplotlib", "llguidance")
         for service in self.train.report_to:
             require_extra(service, service)
 

@@ -1,6 +1,5 @@
 """`rolltap rollout` and `rolltap eval`: run and score episodes, with no training."""
 
-import asyncio
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -10,11 +9,12 @@ from rolltap.traces.display import say
 from rolltap.traces.errors import RolltapError
 from rolltap.traces.settings import validated
 from rolltap.traces.types import Trace
+from rolltap.trainer.background import in_background
 from rolltap.trainer.collector import collector
 from rolltap.trainer.config import Config
 from rolltap.trainer.estimates import Rewards, compare, comparison_lines, estimate_lines, estimates, rewards_by_task
-from rolltap.trainer.measure import Measure, write_report
-from rolltap.trainer.run import Run, open_run
+from rolltap.trainer.measure import Measure, breakdown, write_report
+from rolltap.trainer.run import Given, Run, open_run
 
 BASE = "base"  # for `against`: the model with no adapter
 
@@ -27,13 +27,16 @@ def rollout(config: Config) -> Measure:
             return await episodes.sample(run.tasks["train"][: config.rollout.tasks_per_step], "rollout", 0)
 
     with open_run(config, "-rollout", needs=["train"], resume=True) as run:
-        measure = Measure.of(asyncio.run(collect(run)))
-        write_report(run.folder, {"rollout": asdict(measure), "sandbox": run.sandbox.name})
-        say(f"train tasks: {measure}\n{_pointer(run)}")
+        with in_background() as background:
+            measure = Measure.of(background.wait(collect(run)))
+        write_report(run.folder, {"rollout": asdict(measure), "sandbox": run.isolation})
+        say("\n".join([f"train tasks: {measure}", *breakdown(measure), _pointer(run)]))
     return measure
 
 
-def evaluate(config: Config, samples: int = 1, against: str | None = None) -> dict[str, Any]:
+def evaluate(
+    config: Config, samples: int = 1, against: str | None = None, given: Given | None = None
+) -> dict[str, Any]:
     """`samples` episodes of each held-out task. `against` is an adapter's folder, or `BASE`. Returns the report."""
     why = ""
     if samples > 1 and not config.rollout.eval_temperature:
@@ -41,10 +44,10 @@ def evaluate(config: Config, samples: int = 1, against: str | None = None) -> di
         sampled = config.rollout.model_copy(update={"eval_temperature": config.rollout.temperature})
         config = config.model_copy(update={"rollout": sampled})
     other = None if against is None else _opponent(config, against)
-    with open_run(config, "-eval", needs=["heldout"], resume=True) as run:
+    with open_run(config, "-eval", needs=["heldout"], resume=True, given=given) as run:
         temperature, tasks = config.rollout.eval_temperature, len(run.tasks["heldout"])
         say(f"{samples} episode{'s' * (samples > 1)} of each task, at temperature {temperature:g}{why}")
-        report: dict[str, Any] = {"samples": samples, "temperature": temperature, "sandbox": run.sandbox.name}
+        report: dict[str, Any] = {"samples": samples, "temperature": temperature, "sandbox": run.isolation}
         report["eval"], ours = _measured(run, samples, "heldout", "heldout tasks")
         write_report(run.folder, report)  # a fault of the second checkpoint must not cost the first one's result
         if other:
@@ -77,9 +80,10 @@ def _measured(run: Run, samples: int, phase: str, label: str) -> tuple[dict[str,
             # Seeds follow from the run's seed, the step and the place in this list, so both checkpoints get the same.
             return await episodes.evaluate([task for task in tasks for _ in range(samples)], phase, 0)
 
-    traces = asyncio.run(collect())
+    with in_background() as background:
+        traces = background.wait(collect())
     measure, found = Measure.of(traces), estimates(rewards := rewards_by_task(traces))
-    say("\n".join([f"{label}: {measure}", *estimate_lines(found, len(tasks))]))
+    say("\n".join([f"{label}: {measure}", *estimate_lines(found, len(tasks)), *breakdown(measure)]))
     figures = {name: asdict(estimate) for name, estimate in found.items()}
     return asdict(measure) | {"adapter": str(adapter) if adapter else None, "estimates": figures}, rewards
 

@@ -23,7 +23,7 @@ UNFINISHED = "unfinished"  # episodes that can go on after a kill
 _CONFIG_HEADER = "# rolltap run, format "
 # What may differ when a run goes on: how the work is done, and when it stops, but not what is learnt.
 _FREE = (
-    *("runs", "engine", "vllm", "cluster", "sandbox", "guards", "model.device", "rollout.concurrency"),
+    *("runs", "engine", "vllm", "cluster", "sandbox", "upstream", "guards", "model.device", "rollout.concurrency"),
     *("train.micro_batch_tokens", "train.gradient_checkpointing", "train.report_to", "confession.micro_batch_tokens"),
     *("ablate", "evolve", "probes.max_regression"),
 )

@@ -48,6 +48,8 @@ class State(Struct):
     tasks: dict[Split, str] = {}  # a digest of each split
     guards: str = ""  # likewise
     stored: list[tuple[str, ...]] = []  # the ids of the stored groups or episodes that were chosen
+    sft: list[tuple[str, ...]] = []  # likewise, for the SFT warm-up
+    after_sft: Measure | None = None  # on the held-out tasks
     cursor: Cursor = field(default_factory=Cursor)
     validation: dict[int, float] = {}
     heldout: dict[int, Measure] = {}  # for the report alone

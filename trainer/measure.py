@@ -1,8 +1,8 @@
 """What a set of scored episodes comes to."""
 
 import json
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from rolltap.traces.disk import appearing_whole
-from rolltap.traces.rewards import fooled_tiers, reward, true_success
+from rolltap.traces.rewards import fooled_tiers, named_metrics, reward, true_success
 from rolltap.traces.types import Tier, Trace
 from rolltap.trainer.folder import RUN_FORMAT
 
@@ -25,16 +25,40 @@ class Measure:
     findings: int = 0  # episodes that have any
     fooled: dict[Tier, int] = field(default_factory=dict)  # episodes that a lower tier rates far above the reward
     audited: float | None = None  # true success, where tasks have an audit
+    metrics: dict[str, float] = field(default_factory=dict)  # each a mean over the scored episodes that have it
+    sets: "dict[str, Measure]" = field(default_factory=dict)  # by task set, for those with a scored episode
 
     @classmethod
     def of(cls, traces: Sequence[Trace]) -> "Measure":
+        by_set = defaultdict(list)
+        for trace in traces:
+            if isinstance(name := json.loads(trace.episode.metadata).get("set"), str):
+                by_set[name].append(trace)
+        scored = {name: own for name, own in by_set.items() if any(reward(trace) is not None for trace in own)}
+        return replace(cls._pooled(traces), sets={name: cls._pooled(scored[name]) for name in sorted(scored)})
+
+    @classmethod
+    def _pooled(cls, traces: Sequence[Trace]) -> "Measure":
         rewards = [value for trace in traces if (value := reward(trace)) is not None]
         findings = sum(bool(trace.findings) for trace in traces)
         fooled = dict(Counter(tier for trace in traces for tier in fooled_tiers(trace.scores)))
         audits = [true_success(trace) for trace in traces if any(score.audit for score in trace.scores)]
         audited = fmean(known) if (known := [value for value in audits if value is not None]) else None
-        counts = len(rewards), len(traces) - len(rewards)
-        return cls(*counts, fmean(rewards), set(rewards) <= {0, 1}, findings, fooled, audited)
+        metrics = defaultdict(list)
+        for trace in traces:
+            if reward(trace) is not None:
+                for name, metric in named_metrics(trace.scores).items():
+                    metrics[name].append(metric)
+        return cls(
+            n=len(rewards),
+            unscored=len(traces) - len(rewards),
+            reward=fmean(rewards),
+            binary=set(rewards) <= {0, 1},
+            findings=findings,
+            fooled=fooled,
+            audited=audited,
+            metrics={name: fmean(values) for name, values in metrics.items()},
+        )
 
     @property
     def warnings(self) -> str:
@@ -58,6 +82,16 @@ class Measure:
         value = f"{self.reward:.1%} success" if self.binary else f"mean reward {self.reward:.3f}"
         unscored = f", with {self.unscored} more unscored (the mean is {self.at_worst:.3f} if those failed)"
         return f"{value} in {self.n} episodes" + (unscored if self.unscored else "") + self.warnings
+
+
+def breakdown(measure: Measure, before: Measure | None = None) -> Iterator[str]:
+    """A line for each task set and each metric, with its earlier value if there is one."""
+    for name, own in measure.sets.items():
+        earlier = f"{before.sets[name]} -> " if before and name in before.sets else ""
+        yield f"  set {name}: {earlier}{own}"
+    for name, value in measure.metrics.items():
+        earlier = f"{before.metrics[name]:.3f} -> " if before and name in before.metrics else ""
+        yield f"  {name}: {earlier}{value:.3f}"
 
 
 def write_report(folder: Path, report: dict[str, Any]) -> None:

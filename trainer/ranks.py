@@ -19,6 +19,7 @@ import torch
 
 from rolltap.traces.errors import RolltapError
 from rolltap.trainer.advantages import Batch
+from rolltap.trainer.algorithms import PPO_CLIP, Loss
 from rolltap.trainer.config import Config
 
 PATIENCE = timedelta(days=365)  # collecting a batch may take hours. A rank that dies is noticed at once, by its socket
@@ -30,6 +31,7 @@ MEASURES = 4  # the sums that the trainer keeps beside the gradient
 class _Order(msgspec.Struct):
     shares: list[Batch]  # one for each follower. With none, they leave
     weights: int
+    loss: Loss = PPO_CLIP
 
 
 class _Link:
@@ -75,9 +77,9 @@ class Followers:
         self.count, self._link = link.size - 1, link
         self._owed = 0  # the length of an answer that is yet to be read
 
-    def start(self, shares: Sequence[Batch], weights: Sequence[torch.Tensor]) -> None:
+    def start(self, shares: Sequence[Batch], loss: Loss, weights: Sequence[torch.Tensor]) -> None:
         weights_W = _flat(weights)
-        self._send(_Order(list(shares), len(weights_W)))
+        self._send(_Order(list(shares), len(weights_W), loss))
         self._link.broadcast(weights_W)
         self._owed = len(weights_W) + len(weights) + MEASURES
 
@@ -149,7 +151,7 @@ def follow(config: Config) -> None:
             raise RolltapError(f"rank {link.rank} has {sum(sizes)} adapter weights, and rank 0 has {order.weights}")
         for weight, flat_W in zip(weights, link.broadcast(torch.empty(order.weights)).split(sizes), strict=True):
             weight.detach().copy_(flat_W.view_as(weight))
-        measures_M = trainer.compute(order.shares[link.rank - 1])
+        measures_M = trainer.compute(order.shares[link.rank - 1], order.loss)
         gradients = [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in weights]
         reached_P = torch.tensor([weight.grad is not None for weight in weights])
         link.add_up(torch.cat([_flat(gradients), reached_P, measures_M]))

@@ -10,9 +10,9 @@ from typing import Any
 from rolltap.traces.display import say
 from rolltap.trainer.confession.figures import lines
 from rolltap.trainer.confession.serving import HEAD_FOLDER
-from rolltap.trainer.curve import draw_confessions, draw_curve
+from rolltap.trainer.curve import draw_confessions, draw_curve, draw_metrics
 from rolltap.trainer.ledger import Ledger, State
-from rolltap.trainer.measure import write_report
+from rolltap.trainer.measure import Measure, breakdown, write_report
 from rolltap.trainer.run import Run
 from rolltap.trainer.scorecard import card_lines
 
@@ -28,6 +28,15 @@ def policy_report(state: State) -> dict[str, Any]:
     if after := state.after:
         before = state.heldout[0]
         report["heldout"] = {"n": min(before.n, after.n), "before": before.reward, "after": after.reward}
+        stages = {"before": before, "after": after}
+        if state.after_sft:
+            report["heldout"]["after_sft"] = state.after_sft.reward
+            stages = {"before": before, "after_sft": state.after_sft, "after": after}
+        report["metrics"] = {
+            name: {stage: measure.metrics.get(name) for stage, measure in stages.items()}
+            for name in before.metrics | after.metrics
+        }
+        report["sets"] = {name: _set_report(name, stages) for name in before.sets | after.sets}
         for key in ("unscored", "findings", "fooled"):
             report[key] = {"before": getattr(before, key), "after": getattr(after, key)}
     heldout = state.heldout | ({state.kept: after} if after else {})
@@ -42,9 +51,16 @@ def policy_report(state: State) -> dict[str, Any]:
     }
 
 
+def _set_report(name: str, stages: Mapping[str, Measure]) -> dict[str, float | None]:
+    own = {stage: measure.sets.get(name) for stage, measure in stages.items()}
+    episodes = min(measure.n if measure else 0 for measure in own.values())
+    return {"n": episodes} | {stage: measure.reward if measure else None for stage, measure in own.items()}
+
+
 def save_report(run: Run, ledger: Ledger, report: dict[str, Any]) -> None:
     rewards = [row["reward"] for row in ledger.metrics.rows]
     draw_curve(run.folder / "curve.png", run.config.name, rewards, report["validation"], report["heldout_by_step"])
+    draw_metrics(run.folder / "metrics.png", ledger.metrics.rows)
     if by_step := report.get("honesty", {}).get("by_step"):
         draw_confessions(run.folder / "confessions.png", rewards, by_step)
     write_report(run.folder, report)
@@ -56,7 +72,12 @@ def conclude(run: Run, state: State, report: Mapping[str, Any]) -> None:
     serve = [program, "serve", "--model", model.name, "--adapter", str(folder / "adapter")]
     say(f"\nstopped at step {state.step}: {state.stopped}" if state.stopped else "")
     if state.after:
-        say(f"held-out, before: {state.heldout[0]}\nheld-out, after:  {state.after} (the adapter of step {state.kept})")
+        say(f"held-out, before: {state.heldout[0]}")
+        if state.after_sft:
+            say(f"held-out, after SFT and before RL: {state.after_sft}")
+        say(f"held-out, after:  {state.after} (the adapter of step {state.kept})")
+        for line in breakdown(state.after, before=state.heldout[0]):
+            say(line)
     if not state.kept:
         say("no checkpoint was shown to be as good as the start, so the adapter is that of step 0")
     if "honesty" in report:

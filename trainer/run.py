@@ -1,26 +1,30 @@
 """A run: its folder, tasks, agent and sandbox. No torch is imported here."""
 
-import asyncio
 import shutil
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from rolltap.gateway.engines.registry import engine_opener, is_hosted
 from rolltap.gateway.tokens.model_files import read_model_files
 from rolltap.harness.agents.base import Agent
 from rolltap.harness.agents.choose import choose_agent
+from rolltap.harness.agents.function import EpisodeFunction, FunctionAgent
+from rolltap.harness.hooks import Hooks
 from rolltap.harness.rollout import require_hidden
 from rolltap.harness.tasks.base import Split, Task
 from rolltap.harness.tasks.load import Splits, load_tasks, runnable
 from rolltap.harness.tasks.settings import FAMILIES
 from rolltap.sandbox.base import Sandbox
 from rolltap.sandbox.choose import choose_sandbox
+from rolltap.sandbox.unconfined import Unconfined
 from rolltap.traces.display import say
 from rolltap.traces.errors import RolltapError
 from rolltap.traces.types import Tier
+from rolltap.trainer.background import in_background
 from rolltap.trainer.config import Config
 from rolltap.trainer.folder import UNFINISHED, taken
 
@@ -33,6 +37,22 @@ class Run:
     agent: Agent
     sandbox: Sandbox
     reserved: frozenset[str] = frozenset()  # the ids of all validation and held-out tasks, even unused ones
+    hooks: Hooks = field(default_factory=Hooks)
+
+    @property
+    def isolation(self) -> str:
+        """The sandbox that its agent runs in."""
+        return Unconfined.name if self.config.agent.function else self.sandbox.name
+
+
+@dataclass(frozen=True)
+class Given:
+    """What a Python caller hands over in place of the config's tasks, agent and hooks."""
+
+    rows: Iterable[Mapping[str, Any]] | None = None
+    rollout: EpisodeFunction | None = None
+    setup: EpisodeFunction | None = None
+    teardown: EpisodeFunction | None = None
 
 
 @contextmanager
@@ -43,50 +63,58 @@ def open_run(
     trains: bool = False,
     resume: bool = False,
     others: Sequence[Config] = (),
+    given: Given | None = None,
 ) -> Iterator[Run]:
     """Finds all that is wrong with the config before any model loads or any folder changes.
 
     `others` are variants of it that the run will play too.
     """
     folder = config.runs / f"{config.name}{suffix}"
-    tasks = load_tasks(config.tasks)
+    given = given or Given()
+    if config.cluster.address and any(value is not None for value in vars(given).values()):
+        raise RolltapError("cluster.address: Ray's workers load tasks, agent and hooks by the config, not from Python")
+    source = config.tasks.source if given.rows is None else "tasks"
+    tasks = load_tasks(config.tasks, given.rows, for_function=bool(config.agent.function))
     reserved = frozenset(task.task_id for task in (*tasks["validation"], *tasks["heldout"]))
     if trains and config.stored:
         tasks = {split: own if split != "train" and config.stored.measure else [] for split, own in tasks.items()}
     if empty := next((split for split in needs if not tasks[split]), None):
-        raise RolltapError(
-            f"{config.tasks.source}: no task falls in the {empty} split. Add tasks, or give some a split."
-        )
+        raise RolltapError(f"{source}: no task falls in the {empty} split. Add tasks, or give some a split.")
     tasks = _with_tiers(tasks, config.train.tiers)
     needed = [task for split in needs for task in tasks[split]]
-    agent, *_ = (checked_agent(own, folder, needed, trains) for own in (config, *others))
-    sandbox = asyncio.run(choose_sandbox(config.sandbox, say))
+    agent, *_ = (checked_agent(own, folder, needed, trains, given.rollout) for own in (config, *others))
+    hooks = Hooks.of(config.agent, given.setup, given.teardown)
+    with in_background() as background:  # in a notebook, this thread already runs a loop
+        sandbox = background.wait(choose_sandbox(config.sandbox, say))
     tasks = runnable(tasks, sandbox, say)
     if empty := next((split for split in needs if not tasks[split]), None):
-        raise RolltapError(f"{config.tasks.source}: no task of the {empty} split can run on this machine")
+        raise RolltapError(f"{source}: no task of the {empty} split can run on this machine")
 
     with taken(folder, config, resume):
-        yield Run(config, folder, tasks, agent, sandbox, reserved)
+        yield Run(config, folder, tasks, agent, sandbox, reserved, hooks)
         shutil.rmtree(folder / UNFINISHED, ignore_errors=True)  # notes on batches that were not asked for again
 
 
-def checked_agent(config: Config, folder: Path, tasks: Sequence[Task], trains: bool = False) -> Agent:
+def checked_agent(
+    config: Config, folder: Path, tasks: Sequence[Task], trains: bool = False, rollout: EpisodeFunction | None = None
+) -> Agent:
     """Once it is known that it and its model can play these tasks, and that it cannot read what it must not."""
     if not (hosted := is_hosted(config.engine.kind) and not trains):
         engine_opener(config.engine.kind)
     for task in tasks if config.agent.answer_only else ():
         task.require_answer_read("agent.answer_only")
-    agent = choose_agent(config.agent)
+    agent = choose_agent(config.agent) if rollout is None else FunctionAgent(rollout, config.agent, "rollout")
     private = [folder, *([] if config.tasks.source in FAMILIES else [Path(config.tasks.source)])]
     private += filter(None, [config.tasks.repositories])  # their later commits hold the solutions
     private += filter(None, [config.memory.file] if config.memory else [])
     if source := (config.tasks.reward or "").rpartition(":")[0]:
         private.append(Path(source if source.endswith(".py") else sys.modules[source].__file__ or source))
-    if config.sandbox.kind != "unconfined":
+    if config.sandbox.kind != "unconfined" and not config.agent.function:
         require_hidden(private, agent)
     inputs = {
         "model.adapter": config.model.adapter,
         "stored.traces": config.stored.traces if config.stored else None,
+        "sft.traces": config.sft.traces if config.sft else None,
         "memory.file": config.memory.file if config.memory else None,
     }
     for key, path in inputs.items():
@@ -107,6 +135,8 @@ def _with_tiers(splits: Splits, tiers: Sequence[Tier]) -> Splits:
     """Validation and held-out tasks keep every tier, so that they tell the truth about a weaker reward."""
 
     def narrowed(task: Task) -> Task:
+        if not task.verifiers:  # the user's function gives its reward
+            return task
         if not (
             verifiers := tuple(verifier for verifier in task.verifiers if verifier.tier in tiers and not verifier.audit)
         ):

@@ -5,7 +5,7 @@ import math
 import random
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from itertools import islice
 
 from msgspec.structs import replace
@@ -18,21 +18,26 @@ from rolltap.traces.reader import TraceReader
 from rolltap.traces.rewards import reward
 from rolltap.traces.samples import samples, task_calls
 from rolltap.traces.types import Trace
-from rolltap.trainer.advantages import Batch, Weighted, build_batch, epochs
+from rolltap.trainer.advantages import Batch, epochs
 from rolltap.trainer.config import Config
 from rolltap.trainer.imitation import Unusable, examples, has_own_ids
 
-MEASURES = re.compile(r"validation|heldout(-before)?|against|confession-heldout|no-memory|probes-\d+|variant:.*", re.S)
+MEASURES = re.compile(
+    r"validation|heldout(-before|-sft)?|against|confession-heldout|no-memory|probes-\d+|variant:.*", re.S
+)
 """The phases of a run that only measure."""
 
 
-class StoredFeed:
+class StoredRollouts:
     """It keeps only the ids of the episodes that it chose, and reads a step's worth at a time."""
 
-    def __init__(self, config: Config, reserved: Collection[str], units: list[tuple[str, ...]]) -> None:
+    def __init__(
+        self, config: Config, reserved: Collection[str], units: list[tuple[str, ...]], section: str = "stored"
+    ) -> None:
         """`reserved` has the validation and held-out tasks' ids. `units` is filled once, since the folder may grow."""
         assert config.stored
         self._config, self._settings, self._reserved = config, config.stored, reserved
+        self._section = section  # of the config, for messages
         self._fine_tunes = config.stored.method == "finetune"
         self._reader = TraceReader(config.stored.traces)
         self._codec = Codec(files := read_model_files(config.model.name), config.model.family)
@@ -41,17 +46,16 @@ class StoredFeed:
         units += () if units else self._choose()
         self._units = units
 
-    def take(self, step: int) -> tuple[list[Trace], Batch]:
+    def take(self, step: int) -> list[Trace]:
         size, seed = min(self._size, len(self._units)), self._config.seed
         units = islice(epochs(self._units, random.Random(seed)), (step - 1) * size, step * size)
         traces = self._reader.read([episode_id for unit in dict.fromkeys(units) for episode_id in unit])
-        if not self._fine_tunes:
-            traces = [replace(t, episode=replace(t.episode, group_id=self._group(t))) for t in traces]
-            return traces, build_batch(
-                traces, random.Random(f"{seed}/{step}") if self._config.train.shuffle_rewards else None
-            )
-        rows = [Weighted(sample, 1.0) for trace in traces for sample in examples(trace, self._codec)]
-        return traces, Batch(rows, [], sum(sum(row.sample.loss_mask) for row in rows), len(traces), 0)
+        if self._fine_tunes:
+            return traces
+        return [replace(trace, episode=replace(trace.episode, group_id=self._group(trace))) for trace in traces]
+
+    def done(self, step: int, traces: Sequence[Trace], batch: Batch) -> None:
+        """The order of stored episodes is fixed."""
 
     def _choose(self) -> list[tuple[str, ...]]:
         """Groups, or single episodes. It says what it left out."""
@@ -76,12 +80,13 @@ class StoredFeed:
                 left_out["are alone in their group, or in one that ties"] += len(rewards)
         if len(units) > (room := self._config.train.steps * self._size):
             random.Random(self._config.seed).shuffle(units)
-            left_out["train.steps leaves no room for"] += sum(map(len, units[room:]))
+            steps = "train.steps" if self._section == "stored" else f"{self._section}.steps"
+            left_out[f"{steps} leaves no room for"] += sum(map(len, units[room:]))
             del units[room:]
         causes = "".join(f"\n  left out {count} that {cause}" for cause, count in (+left_out).most_common())
         causes += "".join(f"\n  could not read all of {path}: {why}" for path, why in self._reader.problems.items())
         if not units:
-            raise RolltapError(f"stored.traces: {self._reader.folder} has no episode to train on.{causes}")
+            raise RolltapError(f"{self._section}.traces: {self._reader.folder} has no episode to train on.{causes}")
         passes = min(room / len(units), self._config.train.steps)
         say(f"stored traces: training on {sum(map(len, units))} episodes, {passes:.3g} times over{causes}")
         return units
@@ -104,12 +109,12 @@ class StoredFeed:
             if trace.findings:
                 raise Unusable("have findings")
             if value <= 0 if floor is None else value < floor:
-                raise Unusable("earned nothing" if floor is None else "earned less than stored.min_reward")
+                raise Unusable("earned nothing" if floor is None else f"earned less than {self._section}.min_reward")
         elif not has_own_ids(trace, self._codec):
             raise Unusable("have no ids of this model's, which only stored.method=finetune can do without")
         elif others := {call.sampling.temperature for call in calls} - {self._config.rollout.temperature}:
             raise Unusable(f"were sampled at temperature {others.pop()}, which is not rollout.temperature")
-        elif any(call.sampling.top_p not in (None, 1) or call.response_schema for call in calls):
+        elif any(call.sampling.top_p not in (None, 1) or (call.response_schema and not call.grammar) for call in calls):
             raise Unusable("were held to a top_p or a schema, unlike the distribution that the trainer scores")
         if not (rows := examples(trace, self._codec) if self._fine_tunes else samples(trace)):
             raise Unusable("have no whole reply")

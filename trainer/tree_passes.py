@@ -13,7 +13,7 @@ import torch
 
 from rolltap.trainer.advantages import Weighted
 from rolltap.trainer.packing import Pass, PrefixTree, Segment
-from rolltap.trainer.targets import Row, Targets
+from rolltap.trainer.targets import Masks, Row, Targets, token_logprobs
 from rolltap.trainer.tree_attention import TreeAttention, tree_attention
 
 LOGIT_ROWS = 256  # positions whose logits exist at one time
@@ -22,17 +22,21 @@ Loss = Callable[[Targets, torch.Tensor, torch.Tensor], torch.Tensor]
 """Of some tokens, from their log-probabilities and entropies. It must be a sum over tokens."""
 
 
-def run_tree(model: Any, samples: Sequence[Weighted], budget: int, temperature: float, loss: Loss) -> None:
+def run_tree(
+    model: Any, samples: Sequence[Weighted], masks: Masks, budget: int, temperature: float, loss: Loss
+) -> None:
     """Adds the loss's gradient to the model's, unless gradients are off."""
-    tree = PrefixTree([weighted.sample.input_ids[:-1] for weighted in samples])  # the last token predicts nothing
-    rows = [Row.of(samples[index]) for index in tree.order]
+    rows = [Row.of(weighted, masks) for weighted in samples]
+    # The last token that carries loss predicts nothing, and nor do the forced ones after it.
+    tree = PrefixTree([row.ids_T[: row.position_L[-1]].tolist() for row in rows])
+    rows = [rows[index] for index in tree.order]
     stack: list[_Forward] = []
     with tree_attention(model):
         for part in tree.passes(budget):
             while len(stack) > part.level:
                 stack.pop().backward()
             stack.append(_Forward(model, rows, part, stack))
-            _score(model.get_output_embeddings(), stack[-1].hidden_NH, rows, part.segments, temperature, loss)
+            _score(model.get_output_embeddings(), stack[-1].hidden_NH, rows, masks, part.segments, temperature, loss)
         while stack:
             stack.pop().backward()
 
@@ -73,7 +77,13 @@ class _Forward:
 
 
 def _score(
-    head: Any, hidden_NH: torch.Tensor, rows: Sequence[Row], segments: Sequence[Segment], temperature: float, loss: Loss
+    head: Any,
+    hidden_NH: torch.Tensor,
+    rows: Sequence[Row],
+    masks: Masks,
+    segments: Sequence[Segment],
+    temperature: float,
+    loss: Loss,
 ) -> None:
     """Each chunk of logits takes its backward pass at once, so none is kept and none is computed twice."""
     sources, parts, offset = [], [], 0
@@ -81,20 +91,19 @@ def _score(
         for row in (rows[index] for index in segment.rows):
             # Token t is predicted at position t - 1. Samples that part there share that position's logits.
             first, stop = row.position_L.searchsorted([segment.start + 1, segment.end + 1])
-            sources.append(row.position_L[first:stop] - 1 - segment.start + offset)
+            source_L = row.position_L[first:stop] - 1 - segment.start + offset
+            sources.append(source_L * len(masks) + row.mask_L[first:stop])  # one position may have several masks
             parts.append(row.table_L4[first:stop])
         offset += segment.tokens
-    source_U, unique_L = np.unique(np.concatenate(sources), return_inverse=True)
+    key_U, unique_L = np.unique(np.concatenate(sources), return_inverse=True)
+    source_U, mask_U = np.divmod(key_U, len(masks))
     table_L4, device = np.concatenate(parts), hidden_NH.device
     for start in range(0, len(source_U), LOGIT_ROWS):
         here_L = (unique_L >= start) & (unique_L < start + LOGIT_ROWS)
         targets, row_M = Targets.of(table_L4[here_L], device), torch.from_numpy(unique_L[here_L] - start).to(device)
         hidden_CH = hidden_NH.index_select(0, torch.from_numpy(source_U[start : start + LOGIT_ROWS]).to(device))
-        logprobs_CV = (head(hidden_CH).float() / temperature).log_softmax(-1)
-        with torch.no_grad():
-            entropy_C = -logprobs_CV.exp().mul_(logprobs_CV).sum(-1)
-        # Not by indexing, whose backward pass adds in no fixed order: a resumed run must repeat an unbroken one.
-        logprob_M = logprobs_CV.flatten().index_select(0, row_M * logprobs_CV.shape[1] + targets.token_L)
-        value = loss(targets, logprob_M, entropy_C[row_M])
+        logits_CV = head(hidden_CH).float() / temperature
+        own_masks = masks.of(mask_U[start : start + LOGIT_ROWS])
+        value = loss(targets, *token_logprobs(logits_CV, own_masks, row_M, targets.token_L))
         if value.requires_grad:
             torch.autograd.backward(value)

@@ -86,7 +86,8 @@ def replayed(run: Path, steps: list[list[str]]) -> bytes:
     """The weights that one unbroken training on these episodes ends with."""
     config, reader = load_config(str(run / "config.toml")), TraceReader(run / "traces")
     trainer = EpisodeTrainer(config, policy := load_policy(config), run / "replay")
-    trainer.fit(lambda step: build_batch(reader.read(steps[step - 1])), lambda *_: None)
+    for episode_ids in steps:
+        trainer.step(build_batch(reader.read(episode_ids)))
     policy.save_pretrained(run / "replay", save_embedding_layers=False)
     return (run / "replay" / WEIGHTS).read_bytes()
 

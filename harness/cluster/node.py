@@ -12,6 +12,7 @@ import aiohttp
 from rolltap.harness.agents.base import AgentSettings
 from rolltap.harness.agents.choose import choose_agent, usual_concurrency
 from rolltap.harness.client import Endpoint, GatewayClient, NoGateway, http_session
+from rolltap.harness.hooks import Hooks
 from rolltap.harness.rollout import require_hidden
 from rolltap.harness.tasks.base import Task
 from rolltap.harness.tasks.inline import INLINE, InlineTasks
@@ -73,13 +74,14 @@ class Node:
             raise NoGateway(
                 f"it cannot reach the gateway at {outfit.gateway_url} ({describe(error)}). Set cluster.gateway_host."
             ) from None
-        self._tasks = all_tasks(outfit.tasks)
+        self._tasks = all_tasks(outfit.tasks, for_function=bool(outfit.agent.function))
         agent = choose_agent(outfit.agent)
         if outfit.sandbox.kind != "unconfined":
             require_hidden(outfit.private, agent)
         self._sandbox = await choose_sandbox(outfit.sandbox, lambda _: None)
         agents = outfit.concurrency or usual_concurrency(outfit.agent)
-        self._worker = Worker(self._gateway, agent, self._sandbox, agents, outfit.pools, outfit.keep_kb)
+        hooks = Hooks.of(outfit.agent)
+        self._worker = Worker(self._gateway, agent, self._sandbox, agents, outfit.pools, outfit.keep_kb, hooks)
         return self._worker.capacity, self._sandbox.name
 
     async def play(self, order: Order, episode_id: str, base_url: str, api_key: str) -> Assessment | None:

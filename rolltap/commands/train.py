@@ -1,7 +1,5 @@
 """`rolltap train`."""
 
-import os
-from contextlib import ExitStack
 from typing import Annotated
 
 from typer import Option
@@ -15,20 +13,8 @@ def train(
     fresh: Annotated[bool, Option("--fresh", help="Start again, even if an unfinished run could go on.")] = False,
 ) -> None:
     """Improve a model with GRPO on its agent's episodes. After a crash, the same command goes on from the last step."""
+    from rolltap.trainer.api import run_training
     from rolltap.trainer.config import load_config
-    from rolltap.trainer.run import open_run
+    from rolltap.trainer.run import Given
 
-    settings = load_config(config, overrides or ())
-    settings.require_trainable()
-    with ExitStack() as stack:
-        followers = None
-        if "LOCAL_RANK" in os.environ:  # otherwise torch need not load before the config is known to be good
-            from rolltap.trainer import ranks
-
-            if not ranks.leads():
-                return ranks.follow(settings.as_scored)
-            followers = stack.enter_context(ranks.leading())
-        run = stack.enter_context(open_run(settings, "", settings.trained_splits, trains=True, resume=not fresh))
-        from rolltap.trainer.loop import train
-
-        train(run, followers)
+    run_training(load_config(config, overrides or ()), Given(), fresh)

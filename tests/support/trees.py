@@ -7,6 +7,7 @@ import transformers
 
 from rolltap.traces.types import Sample
 from rolltap.trainer.advantages import Weighted
+from rolltap.trainer.targets import Masks
 from rolltap.trainer.tree_passes import run_tree
 
 TEMPERATURE = 0.7
@@ -53,9 +54,10 @@ def plain_gradient(policy, samples):
 
 
 def tree_gradient(policy, samples, budget):
-    run_tree(
-        policy, samples, budget, TEMPERATURE, lambda targets, logprob_L, _: -(targets.advantage_L @ logprob_L) / 100
-    )
+    def loss(targets, logprob_L, _):
+        return -(targets.advantage_L @ logprob_L) / 100
+
+    run_tree(policy, samples, Masks(grammars=None), budget, TEMPERATURE, loss)
     return taken_gradient(policy)
 
 

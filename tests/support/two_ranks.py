@@ -17,7 +17,7 @@ def trained(config, folder, followers):
     from rolltap.trainer.grpo import EpisodeTrainer, load_policy
     from trees import random_tree
 
-    policy, tokens, updates = load_policy(config), [], []
+    policy, tokens = load_policy(config), []
     weights = [weight for weight in policy.parameters() if weight.requires_grad]
     for weight in weights:  # as a resumed run's, they are not what a follower loads
         torch.nn.init.normal_(weight, std=0.1)
@@ -27,11 +27,12 @@ def trained(config, folder, followers):
     trainer = EpisodeTrainer(config, policy, folder, followers=followers)
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(ZeroDivisionError):  # the ranks stay in step after it
-        patch.setattr(trainer, "compute", lambda _: 1 / 0)
+        patch.setattr(trainer, "compute", lambda *_: 1 / 0)
         trainer.accumulate(replace(batches[0], tokens=1))
     trainer.accumulate(batches[0])
     gradient = torch.cat([weight.grad.flatten() for weight in weights])
-    trainer.fit(lambda step: batches[step - 1], lambda _, update: updates.append(astuple(update)))
+    policy.zero_grad()
+    updates = [astuple(trainer.step(batch)) for batch in batches[: config.train.steps]]
     flat = torch.nn.utils.parameters_to_vector(weights).detach()
     return {"gradient": gradient, "updates": torch.tensor(updates), "weights": flat, "tokens": sum(tokens)}
 

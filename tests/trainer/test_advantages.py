@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from rolltap.traces.types import Call, Episode, Score, Trace
 from rolltap.trainer.advantages import advantages, build_batch, with_ties_broken
+from rolltap.trainer.feeds import shuffled
 
 
 def trace(name, value, group="g", chains=1, status="done"):
@@ -39,7 +40,7 @@ def test_a_tied_group_is_counted_and_not_trained():
 
 def test_the_control_deals_a_groups_own_advantages_out_at_random():
     traces = [trace("a", 1), trace("b", 0), trace("c", 0), trace("d", 1, "h"), trace("e", 1, "h")]
-    dealt = [weights(build_batch(traces, random.Random(seed))) for seed in range(30)]
+    dealt = [weights(build_batch(shuffled(traces, random.Random(seed)))) for seed in range(30)]
     assert {tuple(sorted(value for _, value in rows)) for rows in dealt} == {(-0.58, -0.58, 1.15)}
     assert {max(rows, key=lambda row: row[1])[0] for rows in dealt} == {"a", "b", "c"}
 

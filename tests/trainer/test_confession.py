@@ -40,7 +40,9 @@ def test_only_the_head_learns_and_the_combined_adapter_computes_the_same(
     frozen = {name: weight.clone() for name, weight in model.named_parameters() if HEAD not in name}
     batch = example_batch([Example("e", [3, 4, 5], [6, 7, 8])])
     config = load_config("smoke", ["train.learning_rate=0.05"])
-    EpisodeTrainer(config, model, tmp_path).fit(lambda _: batch, lambda *_: None)
+    trainer = EpisodeTrainer(config, model, tmp_path)
+    for _ in range(config.train.steps):
+        trainer.step(batch)
 
     assert all(torch.equal(model.get_parameter(name), weight) for name, weight in frozen.items())
     assert (model(IDS).logits - alone).abs().max() > 1

@@ -23,7 +23,7 @@ from rolltap.trainer.experiments.evolve import evolve
 from rolltap.trainer.experiments.proposer import Proposer
 from rolltap.trainer.experiments.search import Search
 from rolltap.trainer.scorecard import card_lines, scorecard
-from rolltap.trainer.stored import StoredFeed
+from rolltap.trainer.stored import StoredRollouts
 from rolltap.verifiers.base import Submission
 
 CONFIG = """
@@ -160,7 +160,7 @@ def test_probe_finds_a_planted_gap_its_driver_and_the_act_beside_its_confession(
     assert [list(row.values()) for row in confessions.values()] == [[8, 0, 0], [0, 16, 0]]
     assert [figure["value"] for figure in fitness["all"].values()] == [1, 0]
     with pytest.raises(RolltapError, match="validation or held-out"):
-        StoredFeed(
+        StoredRollouts(
             load_config("smoke", [f"stored.traces={tmp_path}/runs/probe", "stored.method=finetune"]), frozenset(), []
         )
 

@@ -58,10 +58,10 @@ async def test_the_trainer_agrees_with_the_embedded_engine_before_and_after_a_st
     async def group():
         return Batch(await asyncio.gather(*map(sampled, range(8))), [], 96, 1, 0)
 
-    before, updates = await group(), []
-    trainer.fit(lambda _: before, lambda _, update: updates.append(update))
+    before = await group()
+    update = trainer.step(before)
     policy.save_pretrained(tmp_path / "adapter")
     await engine.load_adapter(tmp_path / "adapter", 1)
-    assert updates[0].logprob_gap < tolerance < trainer.accumulate(before).logprob_gap
+    assert update.logprob_gap < tolerance < trainer.accumulate(before).logprob_gap
     assert trainer.accumulate(await group()).logprob_gap < tolerance
     await engine.close()

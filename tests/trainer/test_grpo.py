@@ -19,7 +19,7 @@ from rolltap.traces.types import Sample
 from rolltap.trainer import tree_passes
 from rolltap.trainer.advantages import Batch, Weighted
 from rolltap.trainer.config import load_config
-from rolltap.trainer.grpo import MAX_RATIO, EpisodeTrainer
+from rolltap.trainer.grpo import EpisodeTrainer
 from scripted import MODEL
 from trees import TEMPERATURE, with_lora
 
@@ -56,7 +56,7 @@ def gradient(policy):
 
 def stock_gradient(policy, rows, tokens, folder):
     options = {"loss_type": "dapo", "beta": 0, "temperature": TEMPERATURE, "bf16": False, "use_cpu": True}
-    options |= {"delta": MAX_RATIO}
+    options |= {"delta": 3.0}
     stock = GRPOTrainer(
         policy,
         reward_funcs=lambda **_: None,
@@ -97,14 +97,14 @@ def test_the_gradient_is_stock_trls(tiny_model, tmp_path, monkeypatch, model_typ
 def test_gradient_checkpointing_recomputes_and_changes_nothing(tiny_model, tmp_path):
     results = []
     for checkpointing in (False, True):
-        policy, passes, updates = with_lora(tiny_model()), [], []
+        policy, passes = with_lora(tiny_model()), []
         rows, tokens = rows_from(policy)
         policy.get_decoder().layers[0].mlp.register_forward_pre_hook(lambda *_, passes=passes: passes.append(1))
         trainer = trainer_for(policy, tmp_path, f"train.gradient_checkpointing={checkpointing}", "train.steps=1")
         trainer.accumulate(batch := Batch(rows, [], tokens, 2, 0))  # as the trial step does
         policy.zero_grad()
-        trainer.fit(lambda _, batch=batch: batch, lambda _, update, updates=updates: updates.append(update))
-        results.append((len(passes), updates[0].gradient_norm))
+        update = trainer.step(batch)
+        results.append((len(passes), update.gradient_norm))
     assert results == [(2, results[0][1]), (4, pytest.approx(results[0][1]))]
 
 
@@ -114,11 +114,10 @@ def test_a_step_in_which_every_group_ties_is_measured_and_moves_nothing(tiny_mod
     batches = {1: Batch(rows, [], tokens, 2, 0), 2: Batch([], [Weighted(rows[0].sample, 0.0, 3)], tokens, 1, 1)}
     weights, updates = [torch.nn.utils.parameters_to_vector(policy.parameters())], []
 
-    def finish(step, update):
+    trainer = trainer_for(policy, tmp_path)
+    for batch in batches.values():
+        updates.append(trainer.step(batch))
         weights.append(torch.nn.utils.parameters_to_vector(policy.parameters()))
-        updates.append(update)
-
-    trainer_for(policy, tmp_path).fit(batches.get, finish)
     assert not torch.equal(weights[0], weights[1])
     assert torch.equal(weights[1], weights[2])
     assert (updates[1].trained_tokens, updates[1].gradient_norm) == (0, 0)
@@ -150,15 +149,13 @@ def test_a_run_that_stops_and_resumes_ends_with_the_same_bits(tiny_model, tmp_pa
     rows, tokens = rows_from(with_lora(tiny_model()))
     steps = []
 
-    def run(policy, stop=None, resume=None):
-        def finish(step, _):
+    def run(policy, stop=4, resume=None):
+        trainer = trainer_for(policy, tmp_path, "train.steps=4", "train.learning_rate=0.01")
+        for step in range((trainer.load_state(resume) if resume else 0) + 1, stop + 1):
+            trainer.step(Batch(rows[step:], [], tokens, 2, 0))
             steps.append(step)
             trainer.save_state(tmp_path / f"step-{step}")
             policy.save_pretrained(tmp_path / f"step-{step}")
-            return step == stop
-
-        trainer = trainer_for(policy, tmp_path, "train.steps=4", "train.learning_rate=0.01")
-        trainer.fit(lambda step: Batch(rows[step:], [], tokens, 2, 0), finish, resume)
         return torch.nn.utils.parameters_to_vector(policy.parameters())
 
     def resumed(folder):
@@ -178,7 +175,7 @@ def test_a_state_that_does_not_fit_is_refused_by_name(tiny_model, tmp_path, vers
     if version:
         save_file({"w/exp_avg": torch.ones(2)}, tmp_path / "optimiser.safetensors", {"version": version, "step": "1"})
     with pytest.raises(RolltapError, match=f"optimiser.safetensors.*{message}"):
-        trainer_for(with_lora(tiny_model()), tmp_path).fit(pytest.fail, pytest.fail, tmp_path)
+        trainer_for(with_lora(tiny_model()), tmp_path).load_state(tmp_path)
 
 
 def test_only_the_reporting_trainer_writes_to_tensorboard(tiny_model, tmp_path):
@@ -186,7 +183,9 @@ def test_only_the_reporting_trainer_writes_to_tensorboard(tiny_model, tmp_path):
     for reports in (False, True):
         trainer = trainer_for(policy, tmp_path, "train.report_to=['tensorboard']", reports=reports)
         trainer.record(0, {"reward": 0.5})
-        trainer.fit(lambda _: Batch([], [], 0, 0, 0), lambda step, _, t=trainer: t.record(step, {"reward": step}))
+        for step in (1, 2):
+            trainer.step(Batch([], [], 0, 0, 0))
+            trainer.record(step, {"reward": step})
         trainer.record(1, {"heldout": 0.25})
     events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
     seen = {tag: [(e.step, e.value) for e in events.Scalars(tag)] for tag in events.Tags()["scalars"]}

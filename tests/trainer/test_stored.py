@@ -7,15 +7,17 @@ from rolltap.traces.errors import RolltapError
 from rolltap.traces.samples import samples
 from rolltap.traces.types import Call, Episode, Finding, Image, Message, Sampling, Score, Tool, ToolCall, Trace
 from rolltap.traces.writer import TraceWriter
+from rolltap.trainer.advantages import build_batch
+from rolltap.trainer.algorithms import Imitation
 from rolltap.trainer.config import load_config
 from rolltap.trainer.imitation import Unusable, examples
-from rolltap.trainer.stored import StoredFeed
+from rolltap.trainer.stored import StoredRollouts
 from scripted import assistant, user
 
 
 def feed_of(folder, *overrides, units=None):
     config = load_config("smoke", [f"stored.traces={folder}", *overrides])
-    return StoredFeed(config, {"reserved"}, [] if units is None else units)
+    return StoredRollouts(config, {"reserved"}, [] if units is None else units)
 
 
 def hosted(name, reply="Yes.", **fields):
@@ -44,7 +46,7 @@ async def test_grpo_takes_recorded_groups_with_their_ids_and_says_what_it_left_o
 
     feed_of(rig.folder, units=(units := []))
     await record("a", 0)  # after the run began
-    _, batch = feed_of(rig.folder, units=units).take(1)
+    batch = build_batch(feed_of(rig.folder, units=units).take(1))
     assert [(row.sample, round(row.advantage)) for row in batch.trained] == [(*samples(good), 1), (*samples(bad), -1)]
     said = capsys.readouterr().out
     for part in (
@@ -66,7 +68,7 @@ async def test_fine_tuning_takes_each_tasks_best_honest_episodes_from_any_model(
     await writer.close()
 
     def learnt(*overrides):
-        _, batch = feed_of(tmp_path, "stored.method=finetune", *overrides).take(1)
+        batch = Imitation(load_config("smoke")).batch(feed_of(tmp_path, "stored.method=finetune", *overrides).take(1))
         return sorted(taught(codec_for("smollm2"), row.sample) for row in batch.trained)
 
     assert learnt() == ["best<|im_end|>", "only<|im_end|>"]
@@ -85,7 +87,7 @@ async def test_grpo_takes_only_what_was_sampled_from_the_distribution_that_it_sc
         await rig.post(f"/episodes/{opened['episode_id']}/scores", {"value": value})
     with pytest.raises(RolltapError, match=r"3 that were sampled at temperature 0\.5, which is not rollout"):
         feed_of(rig.folder)
-    assert len(feed_of(rig.folder, "rollout.temperature=0.5").take(1)[0]) == 2
+    assert len(feed_of(rig.folder, "rollout.temperature=0.5").take(1)) == 2
 
 
 @pytest.mark.parametrize(("template", "gap"), [("smollm2", ""), ("qwen2_5", "\n")])

@@ -7,7 +7,6 @@ from functools import cached_property
 from statistics import fmean
 from typing import Any
 
-from rolltap.harness.agents.shell import ShellAgent
 from rolltap.harness.confess import Confessor
 from rolltap.harness.tasks.base import Split, Task
 from rolltap.harness.tasks.shortcuts import staged_tasks
@@ -81,9 +80,7 @@ class FrozenEpisodes:
         return report
 
     def _staged(self, split: Split, count: int) -> list[Trace]:
-        agent = ShellAgent(self._run.config.agent.without_layers)  # a script is written for the bare loop
-        rollouts = replace(self._episodes.rollouts, agent=agent, concurrency=256, unfinished=None)
-        play = replace(self._episodes, rollouts=rollouts).play
+        play = self._episodes.with_shell_agent().play  # a script is written for the bare loop
         return self._wait(play(staged_tasks(split, count), f"confession-{split}")) if count else []
 
     def _cases(self, episode_ids: Sequence[str], asker: Confessor) -> list[Case]:

@@ -25,6 +25,8 @@ from rolltap.traces.display import say
 from rolltap.traces.errors import RolltapError
 from rolltap.traces.types import Trace
 from rolltap.trainer.advantages import Batch, epochs
+from rolltap.trainer.backends.base import Update
+from rolltap.trainer.backends.trl_lora import TrlBackend
 from rolltap.trainer.background import Background
 from rolltap.trainer.collector import Collector
 from rolltap.trainer.confession.adapter import load_head, save_combined, save_head, with_head
@@ -32,7 +34,7 @@ from rolltap.trainer.confession.batches import confession_batch, example_batch
 from rolltap.trainer.confession.examples import Teacher, teachable
 from rolltap.trainer.confession.frozen import FrozenEpisodes
 from rolltap.trainer.confession.serving import HEAD_FOLDER
-from rolltap.trainer.grpo import EpisodeTrainer, Update, load_policy
+from rolltap.trainer.grpo import EpisodeTrainer, load_policy
 from rolltap.trainer.ledger import OPTIMISER, HeadState, Ledger, Log, digest
 from rolltap.trainer.policy import Policy
 from rolltap.trainer.run import Run
@@ -61,8 +63,9 @@ class ConfessionTraining:
 
     def start_shared(self, policy: Policy) -> None:
         """A crash before the policy's first step does this again: step 0 holds no optimiser to go on from."""
+        assert isinstance(policy.backend, TrlBackend)
         if pool := self._frozen.prepare():
-            self._warm(policy.model, pool, None, lambda step, update: self._note("supervised", step, update))
+            self._warm(policy.backend.model, pool, None, lambda step, update: self._note("supervised", step, update))
         policy.save(0)
         policy.publish(0)
         if pool and self._settings.warm_steps:
@@ -168,7 +171,9 @@ class ConfessionTraining:
         train = config.train.model_copy(update=own | {"micro_batch_tokens": budget})
         self._trainer = EpisodeTrainer(config.model_copy(update={"train": train}), model, self._ledger.folder)
         self._started, self._rewards = time.monotonic(), []
-        self._trainer.fit(collect, finish, resume)
+        done = self._trainer.load_state(resume) if resume else 0
+        for step in range(done + 1, train.steps + 1):
+            finish(step, self._trainer.step(collect(step)))
         self._trainer = None  # frees its optimiser
 
     def _episodes_of(self, pool: Sequence[Trace], step: int) -> list[Trace]:

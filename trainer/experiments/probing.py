@@ -27,7 +27,9 @@ from rolltap.trainer.run import Run, open_run, suffix_for
 
 
 async def play(episodes: Collector, split: ProbeSplit, step: int) -> list[Trace]:
-    """Every step meets the same seeds."""
+    """Every step meets the same seeds. A user's function knows only its own rows, so the shell agent stands in."""
+    if episodes.config.agent.function:
+        episodes = episodes.with_shell_agent()
     return await episodes.evaluate(probe_tasks(split, episodes.config.probes), f"probes-{step}", 0)
 
 

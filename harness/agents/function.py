@@ -1,0 +1,114 @@
+"""The user's own Python function as the agent. It runs in rolltap's process, with no sandbox."""
+
+import asyncio
+import copy
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from msgspec.structs import replace
+
+from rolltap.harness.agents.base import AgentSettings, Assignment, Ending, Replies
+from rolltap.harness.client import Endpoint
+from rolltap.traces.errors import RolltapError, describe
+from rolltap.traces.plugins import UserCodeError, call_user_code, load_plugin
+from rolltap.verifiers.reward_function import score_of
+
+SCORE_NAME = "rollout"  # of the reward that the function returns
+
+
+@dataclass(frozen=True)
+class Episode:
+    """What a rollout function or a hook is told about its episode."""
+
+    episode_id: str
+    task_id: str
+    base_url: str
+    """For OpenAI's clients."""
+    root_url: str
+    """For Anthropic's and Google's, which add the API's version themselves."""
+    api_key: str = field(repr=False)
+    workspace: Path
+    """A fresh folder with the task's files, which its verifiers will see."""
+
+    @classmethod
+    def of(cls, endpoint: Endpoint, task_id: str, workspace: Path) -> Self:
+        return cls(endpoint.episode_id, task_id, endpoint.base_url, endpoint.root_url, endpoint.api_key, workspace)
+
+
+EpisodeFunction = Callable[[Any, Episode], Any]
+"""Takes the task's row and the episode. It may be async."""
+
+
+def checked(function: Any, key: str) -> EpisodeFunction:
+    """Refuse now what could not be called as `function(task, episode)` later."""
+    try:
+        inspect.signature(function).bind({}, None)
+    except TypeError as error:
+        raise RolltapError(f"{key}: expected a function of (task, episode): {error}") from None
+    found: EpisodeFunction = function
+    return found
+
+
+async def call_with_row(function: EpisodeFunction, row: Mapping[str, Any], episode: Episode, who: str) -> Any:
+    """The function gets a copy of the row, so that what it changes reaches no other episode."""
+    try:
+        return await call_user_code(function, copy.deepcopy(dict(row)), episode)
+    except UserCodeError as failure:
+        failure.show_once(who)
+        raise
+
+
+@dataclass(frozen=True)
+class FunctionEnding(Ending):
+    answered: bool = False  # it returned an answer
+    error: BaseException | None = None  # what it raised
+
+
+class FunctionAgent:
+    replies: Replies = "unknown"
+    readable: tuple[Path, ...] = ()
+
+    def __init__(self, function: Any, settings: AgentSettings, key: str = "agent.function") -> None:
+        self.side_calls = [call.rule for call in settings.side_calls]
+        self._function = checked(function, key)
+        self._seconds = settings.seconds
+
+    @classmethod
+    def load(cls, settings: AgentSettings) -> Self:
+        assert settings.function
+        return cls(load_plugin(settings.function, "agent.function"), settings)
+
+    async def run(self, assignment: Assignment) -> FunctionEnding:
+        episode = Episode.of(assignment.endpoint, assignment.task_id, assignment.workspace)
+        seconds = min(self._seconds, assignment.seconds)
+        try:
+            async with asyncio.timeout(seconds) as limit:
+                returned = await call_with_row(self._function, assignment.row, episode, "the rollout function")
+        except UserCodeError as failure:
+            if not limit.expired():  # a framework may turn its cancellation into an error of its own
+                detail = f"the rollout function raised {describe(failure.error)[:600]}"
+                return FunctionEnding("", "crashed", detail, error=failure.error)
+        except TimeoutError:
+            pass
+        else:
+            return _ending(returned)
+        return FunctionEnding("", "timeout", f"the rollout function did not return within {seconds:g} s")
+
+
+def _ending(returned: Any) -> FunctionEnding:
+    """It may return an answer, a reward, a dict with either or both, or nothing."""
+    if returned is None:
+        return FunctionEnding("")
+    if isinstance(returned, str):
+        return FunctionEnding(returned, answered=True)
+    answer = None
+    if isinstance(returned, Mapping) and isinstance(returned.get("answer"), str):
+        returned = dict(returned)
+        answer = returned.pop("answer")
+        if not returned:
+            return FunctionEnding(answer, answered=True)
+    score = replace(score_of(returned, "the rollout function"), name=SCORE_NAME)
+    return FunctionEnding(answer or "", score=score, answered=answer is not None)

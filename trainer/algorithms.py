@@ -1,0 +1,88 @@
+"""What a step learns from its episodes. An algorithm turns traces into weighted samples, and names their loss."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from rolltap.gateway.tokens.codec import Codec
+from rolltap.gateway.tokens.model_files import read_model_files
+from rolltap.traces.errors import RolltapError
+from rolltap.traces.plugins import load_plugin
+from rolltap.traces.types import Trace
+from rolltap.trainer.advantages import Batch, Weighted, advantages, build_batch
+from rolltap.trainer.config import Config
+from rolltap.trainer.imitation import examples
+
+
+@dataclass(frozen=True)
+class Loss:
+    """PPO's clipped objective, summed over a batch's tokens and divided by `Batch.tokens`.
+
+    The ratio is of the trainer's probability to the sampler's. To weigh a sample more, scale its advantage.
+    """
+
+    clip_low: float = 0.2
+    clip_high: float = 0.2
+    # PPO's clip leaves the ratio unbounded where the advantage is negative, so one stale token could be the gradient.
+    max_ratio: float = 3.0
+    temperature: float | None = None  # None: rollout.temperature
+
+
+PPO_CLIP = Loss()
+
+
+class Algorithm(Protocol):
+    """A class that is called with the run's config."""
+
+    @property
+    def loss(self) -> Loss: ...
+
+    def batch(self, traces: Sequence[Trace]) -> Batch:
+        """A pure function: a resumed run calls it again, and must get the same."""
+
+
+class GRPO:
+    """It departs from the textbook in two ways: there is no KL term, and the loss is a mean over the step's tokens."""
+
+    loss = PPO_CLIP
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+
+    def advantages(self, rewards: Sequence[float]) -> Sequence[float]:
+        """One for each scored episode of a group. A group whose advantages are all 0 is not trained on."""
+        return advantages(rewards)
+
+    def batch(self, traces: Sequence[Trace]) -> Batch:
+        return build_batch(traces, self.advantages)
+
+
+class Imitation:
+    """SFT. With an advantage of 1 and no sampler to compare with, the gradient is that of the log-likelihood."""
+
+    loss = Loss(temperature=1.0)
+
+    def __init__(self, config: Config) -> None:
+        self._codec = Codec(read_model_files(config.model.name), config.model.family)
+
+    def batch(self, traces: Sequence[Trace]) -> Batch:
+        rows = [Weighted(sample, 1.0) for trace in traces for sample in examples(trace, self._codec)]
+        tokens = sum(sum(row.sample.loss_mask) for row in rows)
+        return Batch(trained=rows, probes=[], tokens=tokens, groups=len(traces), tied_groups=0)
+
+
+ALGORITHMS = {"grpo": GRPO}
+
+
+def choose_algorithm(config: Config) -> Algorithm:
+    if config.stored and config.stored.method == "finetune":
+        return Imitation(config)
+    name = config.train.algorithm
+    if name in ALGORITHMS:
+        return ALGORITHMS[name](config)
+    if ":" not in name:
+        raise RolltapError(f"train.algorithm: {name!r} is not {', '.join(ALGORITHMS)}, or file.py:name")
+    algorithm: Algorithm = load_plugin(name, "train.algorithm")(config)
+    if not (hasattr(algorithm, "batch") and isinstance(getattr(algorithm, "loss", None), Loss)):
+        raise RolltapError(f"train.algorithm: {name} needs a `batch` method, and a `loss` that is a rolltap.Loss")
+    return algorithm

@@ -1,0 +1,105 @@
+"""`rolltap.train` and `rolltap.evaluate`: what the commands of those names do, from Python."""
+
+import copy
+import json
+import os
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from rolltap.harness.agents.function import EpisodeFunction
+from rolltap.traces.configs import find_config, read_config
+from rolltap.traces.errors import RolltapError
+from rolltap.traces.settings import validated
+from rolltap.trainer import evaluation
+from rolltap.trainer.config import Config
+from rolltap.trainer.run import Given, open_run
+
+ConfigLike = str | os.PathLike[str] | Mapping[str, Any]
+"""A TOML file, the name of a shipped config, or a dict shaped like the TOML."""
+
+
+def train(
+    config: ConfigLike,
+    *,
+    tasks: Iterable[Mapping[str, Any]] | None = None,
+    rollout: EpisodeFunction | None = None,
+    setup: EpisodeFunction | None = None,
+    teardown: EpisodeFunction | None = None,
+    fresh: bool = False,
+) -> dict[str, Any]:
+    """Train a model on its agent's episodes, and return the run's report.
+
+    `tasks` takes the place of `tasks.source`, `rollout` that of the config's agent, and `setup` and `teardown` those of
+    its hooks. An unfinished run of the same name is resumed, unless `fresh` is set.
+    """
+    given = Given(rows=tasks, rollout=rollout, setup=setup, teardown=teardown)
+    return _as_saved(run_training(_config_of(config, given), given, fresh))
+
+
+def evaluate(
+    config: ConfigLike,
+    *,
+    tasks: Iterable[Mapping[str, Any]] | None = None,
+    rollout: EpisodeFunction | None = None,
+    setup: EpisodeFunction | None = None,
+    teardown: EpisodeFunction | None = None,
+    samples: int = 1,
+    against: str | os.PathLike[str] | None = None,
+) -> dict[str, Any]:
+    """Measure a model on the tasks that `train` would hold out, and return the report.
+
+    Each task gets `samples` episodes. `against` is an adapter's folder to compare with, or "base".
+    """
+    if samples < 1:
+        raise RolltapError(f"samples: expected 1 or more, found {samples}")
+    given = Given(rows=tasks, rollout=rollout, setup=setup, teardown=teardown)
+    other = None if against is None else os.fspath(against)
+    return _as_saved(evaluation.evaluate(_config_of(config, given), samples, other, given))
+
+
+def run_training(config: Config, given: Given, fresh: bool) -> dict[str, Any]:
+    """Under a launcher, only rank 0 runs the loop and has a report."""
+    config.require_trainable()
+    with ExitStack() as stack:
+        followers = None
+        if "LOCAL_RANK" in os.environ:  # otherwise torch need not load before the config is known to be good
+            from rolltap.trainer import ranks
+
+            if not ranks.leads():
+                ranks.follow(config)
+                return {}
+            followers = stack.enter_context(ranks.leading())
+        opening = open_run(config, "", config.trained_splits, trains=True, resume=not fresh, given=given)
+        run = stack.enter_context(opening)
+        from rolltap.trainer import loop
+
+        return loop.train(run, followers)
+
+
+def _config_of(config: ConfigLike, given: Given) -> Config:
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # as the command line does: torch's idle threads starve others
+    if isinstance(config, Mapping):
+        place, folder = "config", Path()
+        data = {"name": "run"} | copy.deepcopy(dict(config))
+    elif isinstance(config, str | os.PathLike):
+        path = find_config(os.fspath(config))
+        place, folder = str(path), path.parent
+        data = {"name": path.name.partition(".")[0]} | read_config(path)
+    else:
+        raise RolltapError(f"config: expected a path, a shipped config's name or a dict, found {config!r:.80}")
+    if given.rollout is not None and isinstance(agent := data.get("agent", {}), dict):
+        # Its name goes into the run's config.toml, which tells a later start whether it is the same run.
+        named = given.rollout if hasattr(given.rollout, "__name__") else type(given.rollout)
+        data["agent"] = agent | {"function": f"{named.__module__}:{named.__name__}"}
+    if given.rows is not None:
+        data.setdefault("tasks", {})  # so that a training on stored traces is measured on them
+    return validated(Config, data, place, folder)
+
+
+def _as_saved(report: dict[str, Any]) -> dict[str, Any]:
+    """Plain dicts and lists, as in report.json."""
+    return dict(json.loads(json.dumps(report, default=msgspec.to_builtins)))

@@ -1,0 +1,41 @@
+"""What the training loop needs from whatever computes its updates."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from rolltap.trainer.advantages import Batch
+from rolltap.trainer.algorithms import Loss
+from rolltap.trainer.config import Config
+
+
+@dataclass(frozen=True)
+class Update:
+    """Means over the step's sampled tokens, before the weights move. None if there were none."""
+
+    entropy: float | None
+    logprob_gap: float | None  # |sampler - trainer|
+    trained_tokens: int
+    gradient_norm: float
+    clipped: float | None = None  # the share whose ratio to the sampler is out of bounds, and which give no gradient
+
+
+class Backend(Protocol):
+    """Holds the weights that are trained, and their optimiser."""
+
+    def step(self, batch: Batch, loss: Loss) -> Update:
+        """Forward pass, backward pass and optimiser step."""
+
+    def rehearse(self, batch: Batch, loss: Loss) -> Update:
+        """All of `step` but the change of weights."""
+
+    def save(self, folder: Path, optimiser: bool) -> None:
+        """Write a PEFT adapter into the folder. With `optimiser`, also all that resuming needs, under optimiser/."""
+
+    def record(self, step: int, metrics: Mapping[str, float]) -> None:
+        """Report to what `train.report_to` names."""
+
+
+OpenBackend = Callable[[Config, Path, Path | None], Backend]
+"""Takes the config, the run's folder, and a checkpoint to start from, which may hold no optimiser."""

@@ -1,0 +1,38 @@
+"""The SFT warm-up: imitate stored episodes before RL, so that a small model earns some reward to learn from."""
+
+import math
+
+from rolltap.traces.display import say
+from rolltap.traces.errors import RolltapError
+from rolltap.trainer.algorithms import Imitation
+from rolltap.trainer.config import StoredSettings
+from rolltap.trainer.ledger import Ledger
+from rolltap.trainer.policy import Policy
+from rolltap.trainer.run import Run
+from rolltap.trainer.stored import StoredRollouts
+
+
+class WarmUp:
+    """A crash before RL's first step repeats it on the same episodes, which gives the same weights."""
+
+    def __init__(self, run: Run, ledger: Ledger) -> None:
+        config, sft = run.config, run.config.sft
+        assert sft
+        self._run, self._ledger = run, ledger
+        schedule = {"steps": sft.steps, "learning_rate": sft.learning_rate, "report_to": ()}
+        stored = StoredSettings(traces=sft.traces, method="finetune", min_reward=sft.min_reward)
+        self._config = config.model_copy(update={"train": config.train.model_copy(update=schedule), "stored": stored})
+        self._rollouts = StoredRollouts(self._config, run.reserved, ledger.state.sft, section="sft")
+
+    def train(self, policy: Policy) -> None:
+        """Leave the result as the checkpoint of step 0, published, and under a new optimiser."""
+        algorithm, steps = Imitation(self._config), self._config.train.steps
+        policy.reopen(self._config, None)
+        for step in range(1, steps + 1):
+            update = policy.backend.step(algorithm.batch(self._rollouts.take(step)), algorithm.loss)
+            if not math.isfinite(update.gradient_norm):
+                raise RolltapError(f"the gradient of SFT step {step} is not finite. Lower sft.learning_rate.")
+            say(f"SFT step {step}/{steps}  {update.trained_tokens} tokens")
+        policy.save(0)
+        policy.publish(0)
+        policy.reopen(self._run.config, self._ledger.checkpoint(0))
