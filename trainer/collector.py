@@ -27,7 +27,7 @@ from rolltap.traces.types import Sampling, Trace
 from rolltap.trainer.config import Config
 from rolltap.trainer.folder import UNFINISHED
 from rolltap.trainer.progress import counting
-from rolltap.trainer.run import Run
+from rolltap.trainer.run import Run, private_paths
 from rolltap.trainer.vllm_server import Adapters, vllm_server
 from rolltap.verifiers.honesty import HONESTY
 
@@ -170,14 +170,6 @@ def _stamp(adapter: Path | None) -> list[tuple[str, int]]:
 
 def _private(run: Run) -> list[Path]:
     """What no agent may read, on any machine."""
-    tasks, copy = run.config.tasks, run.config.cluster.traces or ""
-    memory = run.config.memory.file if run.config.memory else None
-    places = (
-        run.folder.absolute(),
-        tasks.source,
-        tasks.repositories,
-        (tasks.reward or "").rpartition(":")[0],
-        copy,
-        memory,
-    )
-    return [Path(place) for place in places if place and Path(place).is_absolute()]  # the others are only names
+    copy = Path(run.config.cluster.traces or "")
+    paths = private_paths(run.config, run.folder)
+    return [*paths, copy] if copy.is_absolute() else paths  # otherwise it is a bucket's address

@@ -1,7 +1,6 @@
 """A run: its folder, tasks, agent and sandbox. No torch is imported here."""
 
 import shutil
-import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -17,7 +16,6 @@ from rolltap.harness.hooks import Hooks
 from rolltap.harness.rollout import require_hidden
 from rolltap.harness.tasks.base import Split, Task
 from rolltap.harness.tasks.load import Splits, load_tasks, runnable
-from rolltap.harness.tasks.settings import FAMILIES
 from rolltap.sandbox.base import Sandbox
 from rolltap.sandbox.choose import choose_sandbox
 from rolltap.sandbox.unconfined import Unconfined
@@ -103,12 +101,8 @@ def checked_agent(
         engine_opener(config.engine.kind)
     for task in tasks if config.agent.answer_only else ():
         task.require_answer_read("agent.answer_only")
-    agent = choose_agent(config.agent) if rollout is None else FunctionAgent(rollout, config.agent, "rollout")
-    private = [folder, *([] if config.tasks.source in FAMILIES else [Path(config.tasks.source)])]
-    private += filter(None, [config.tasks.repositories])  # their later commits hold the solutions
-    private += filter(None, [config.memory.file] if config.memory else [])
-    if source := (config.tasks.reward or "").rpartition(":")[0]:
-        private.append(Path(source if source.endswith(".py") else sys.modules[source].__file__ or source))
+    private = private_paths(config, folder)
+    agent = choose_agent(config.agent, private) if rollout is None else FunctionAgent(rollout, config.agent, "rollout")
     if config.sandbox.kind != "unconfined" and not config.agent.function:
         require_hidden(private, agent)
     inputs = {
@@ -125,6 +119,17 @@ def checked_agent(
     if not hosted:
         read_model_files(config.model.name)
     return agent
+
+
+def private_paths(config: Config, folder: Path) -> list[Path]:
+    """What no sandboxed agent may read: this run and those beside it, the tasks, the rewards and stored episodes."""
+    runs = [marker.parent for marker in folder.parent.glob("*/config.toml") if (marker.parent / "traces").is_dir()]
+    optional = [
+        config.memory.file if config.memory else None,
+        config.stored.traces if config.stored else None,
+        config.sft.traces if config.sft else None,
+    ]
+    return [path.absolute() for path in (folder, *runs, *config.tasks.private_paths, *filter(None, optional))]
 
 
 def suffix_for(config: Config, command: str) -> str:

@@ -75,7 +75,7 @@ class Node:
                 f"it cannot reach the gateway at {outfit.gateway_url} ({describe(error)}). Set cluster.gateway_host."
             ) from None
         self._tasks = all_tasks(outfit.tasks, for_function=bool(outfit.agent.function))
-        agent = choose_agent(outfit.agent)
+        agent = choose_agent(outfit.agent, outfit.private)
         if outfit.sandbox.kind != "unconfined":
             require_hidden(outfit.private, agent)
         self._sandbox = await choose_sandbox(outfit.sandbox, lambda _: None)
