@@ -113,3 +113,16 @@ def test_the_guides_example_trains_a_users_own_agent_tasks_and_reward(install, w
     assert {reward(trace) for trace in traces} == {0, 1}
     assert json.loads((folder / "runs/tickets/metrics.jsonl").read_text())["gradient_norm"] > 0
     assert (folder / "runs/tickets/adapter/adapter_model.safetensors").exists()
+
+
+def test_the_readmes_example_trains_from_python_in_twenty_lines(install, wheel, tmp_path):
+    example = (CHECKOUT / "examples" / "quickstart" / "train.py").read_text()
+    assert f"```python\n{example}```" in (CHECKOUT / "README.md").read_text()
+    assert len(example.splitlines()) <= 20
+    shortened = example.replace("size=1500", "size=30").replace('{"model":', '{"train": {"steps": 2}, "model":')
+    (tmp_path / "train.py").write_text(shortened)
+    run(install(f"{wheel}[train]").with_name("python"), "train.py", cwd=tmp_path)
+    report = json.loads((tmp_path / "runs/run/report.json").read_text())
+    assert (report["steps"], report["heldout"]["n"], report["unscored"]) == (2, 6, {"before": 0, "after": 0})
+    for step in map(json.loads, (tmp_path / "runs/run/metrics.jsonl").read_text().splitlines()):
+        assert step["gradient_norm"] > 0 and step["logprob_gap"] < 1e-3
