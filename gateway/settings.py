@@ -110,6 +110,15 @@ class RouteSettings(Settings):
         """Whether the served model answers, with no adapter."""
         return self.url is None and self.model is None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, table: object) -> object:
+        """List the keys, since `--route` is written with no example of them at hand."""
+        for key in table if isinstance(table, dict) else ():
+            if key not in cls.model_fields:
+                raise ValueError(f"unknown key {key}. A route takes {', '.join(cls.model_fields)}.")
+        return table
+
     @model_validator(mode="after")
     def _key_has_an_endpoint(self) -> Self:
         if self.api_key_env and self.is_frozen:

@@ -41,9 +41,12 @@ def _import_litellm() -> Any:
 
 
 class LiteLlmEngine:
-    def __init__(self, model: str, api_base: str | None, context_window: int | None) -> None:
+    def __init__(
+        self, model: str, api_base: str | None, context_window: int | None, api_key: str | None = None
+    ) -> None:
         self._litellm = _import_litellm()
         self._model, self._api_base, self._window = model, api_base, context_window
+        self._api_key = api_key
         try:
             self._name, self._provider, *_ = self._litellm.get_llm_provider(model, api_base=api_base)
         except Exception:
@@ -62,7 +65,13 @@ class LiteLlmEngine:
             streaming = {"stream": True, "stream_options": {"include_usage": True}} if request.stream else {}
             # No retries: the agent has its own, and each call that it pays for is then on record.
             answer = await self._litellm.acompletion(
-                model=self._model, api_base=self._api_base, max_retries=0, **conversation(request), **taken, **streaming
+                model=self._model,
+                api_base=self._api_base,
+                api_key=self._api_key,
+                max_retries=0,
+                **conversation(request),
+                **taken,
+                **streaming,
             )
             if request.stream:
                 async with aclosing(answer):
@@ -113,7 +122,8 @@ class LiteLlmEngine:
             window = self._limits.get("max_input_tokens") or tokens
             return ContextOverflow(max(tokens, window), window)
         if status == 401:  # not in its own words, which quote part of the key
-            return EngineError(f"{self._provider} got no valid key. Set the provider's key where the gateway runs.")
+            advice = "Check api_key_env." if self._api_key else "Set the provider's key where the gateway runs."
+            return EngineError(f"{self._provider} got no valid key. {advice}")
         if status == 429:
             return Refusal("busy", f"{self._provider} limits the rate of calls: {said}")
         if status in (400, 413, 422):
