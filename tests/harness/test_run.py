@@ -17,7 +17,8 @@ from aiohttp.test_utils import TestServer
 import scripted
 from processes import ROLLTAP
 from rolltap.traces.reader import TraceReader
-from scripted import MODEL, running
+from rolltap.traces.rewards import reward
+from scripted import MODEL, running, until
 
 KEY = "the-admin-key"
 CALL = """
@@ -109,6 +110,51 @@ async def test_a_signal_reaches_the_command_and_the_episode_still_ends(rig, star
     assert only_trace(rig.folder).episode.status == "crashed"
 
 
+async def test_an_interrupted_command_with_calls_in_flight_gets_one_true_line_and_no_score(rig, start):
+    rig.engine.default = [asyncio.Event()]
+    source = "import threading\nfor n in range(12): threading.Thread(target=call, args=[str(n)]).start()"
+    process = await start(rig.url, "--task", "a", "--reward", "0", *python(source))
+    await until(lambda: rig.engine.running == 12)
+    process.terminate()
+    _, _, err = await finish(process)
+    trace = only_trace(rig.folder)
+    assert (trace.episode.status, len(trace.calls), trace.scores) == ("crashed", 12, ())
+    assert "recorded 12 calls" in err and "it was interrupted" in err and "no model call" not in err
+
+
+async def test_a_reward_function_scores_what_the_command_printed_for_its_row(rig, start, tmp_path):
+    (tmp_path / "tasks.jsonl").write_text(json.dumps({"id": "t1", "instruction": "Say ok.", "worth": 0.25}))
+    (tmp_path / "reward.py").write_text(
+        "def score(attempt):\n"
+        "    print('thinking')\n"
+        "    assert attempt.turns[0].messages[0].content == attempt.instruction == 'Say ok.'\n"
+        "    return attempt.data['worth'] * (attempt.answer == f'ok t1 {attempt.episode_id}')\n"
+    )
+    source = "print(call(sys.argv[1]), sys.argv[2], os.environ['ROLLTAP_EPISODE_ID'])"
+    flags = "--task", "t1", "--tasks", "tasks.jsonl", "--reward", "reward.py:score"
+    code, out, err = await finish(await start(rig.url, *flags, *python(source), "{instruction}", "{task_id}"))
+    trace = only_trace(rig.folder)
+    assert (code, out) == (0, f"ok t1 {trace.episode.episode_id}\n")
+    assert (trace.episode.task_id, reward(trace), trace.attempt.answer) == ("t1", 0.25, out.strip())
+    assert "recorded 1 call, with reward 0.25" in err
+
+
+async def test_a_rows_expected_answer_scores_it_and_a_held_out_row_is_marked(rig, start, tmp_path):
+    row = {"id": "t1", "instruction": "Say ok.", "expected_answer": "ok", "split": "heldout"}
+    (tmp_path / "tasks.jsonl").write_text(json.dumps(row))
+    await finish(await start(rig.url, "--task", "t1", "--tasks", "tasks.jsonl", *python("print(call())")))
+    trace = only_trace(rig.folder)
+    assert (reward(trace), json.loads(trace.episode.metadata)["phase"]) == (1, "heldout")
+
+
+async def test_a_broken_reward_function_leaves_no_score_and_all_of_the_output(rig, start, tmp_path):
+    (tmp_path / "reward.py").write_text("def score(attempt):\n    raise KeyError(len(attempt.answer))\n")
+    flags = "--task", "t1", "--reward", "reward.py:score"
+    code, out, err = await finish(await start(rig.url, *flags, *python("print(call() * 500_000)")))
+    assert (code, len(out), reward(only_trace(rig.folder))) == (0, 1_000_001, None)
+    assert "has no score: the reward function raised KeyError: 1000000" in err
+
+
 async def test_ctrl_c_at_a_terminal_reaches_the_command_once(rig, start):
     source = """
 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
@@ -158,6 +204,11 @@ async def test_a_gateway_that_goes_away_leaves_the_commands_status(codec_for, st
         (["--context-window", "9", "true"], "--context-window needs --model"),
         (["--preset", "claude", "true"], "There are: codex"),
         (["no-such-program"], "there is no program"),
+        (["--route", "user", "true"], "--route needs --model"),
+        (["--reward", "1", "true"], "--reward needs --task"),
+        (["--task", "a", "--reward", "missing.py:score", "true"], "--reward: cannot load missing.py"),
+        (["--task", "a", "--instruction", "b", "sh", "-c", "echo {instruction}"], "as code"),
+        (["--task", "a", "echo", "{instruction}"], "Give --instruction"),
     ],
 )
 async def test_a_mistake_is_one_line_and_opens_no_episode(rig, start, arguments, message):
@@ -172,3 +223,38 @@ def test_with_a_model_it_starts_its_own_gateway_and_says_how_to_look(cli):
     assert result.stdout == "A reply of several tokens, to stream.\n"
     _, *show = shlex.split(result.stderr.partition("To look: ")[2])
     assert "A reply of several tokens" in cli(*show).stdout
+
+
+async def test_with_a_model_embeddings_go_where_the_environment_sent_them(tmp_path):
+    keys = []
+
+    async def embed(request):
+        keys.append(request.headers["Authorization"])
+        return web.json_response({"data": [{"index": 0, "embedding": [0.5]}]})
+
+    source = """
+import openai
+client = openai.OpenAI()
+print(client.embeddings.create(model="small", input="text").data[0].embedding)
+client.chat.completions.create(model="user", messages=[{"role": "user", "content": "hi"}])
+call(os.environ["SHOP_KEY"])
+"""
+    app = web.Application()
+    app.router.add_post("/embeddings", embed)
+    flags = "--model", MODEL, "--engine-kind", f"{scripted.__file__}:open_engine", "--traces", str(tmp_path)
+    async with TestServer(app) as server:
+        own = {
+            "OPENAI_BASE_URL": str(server.make_url("")),
+            "OPENAI_API_KEY": "the-users-key",
+            "SHOP_KEY": "open-sesame",
+        }
+        process = await asyncio.create_subprocess_exec(
+            *(*ROLLTAP, "run", *flags, "--route", "user,temperature=0", "--secret", "SHOP_KEY", *python(source)),
+            stdout=asyncio.subprocess.PIPE,
+            stderr=asyncio.subprocess.PIPE,
+            env=os.environ | own,
+        )
+        code, out, err = await finish(process)
+    assert (code, out, keys) == (0, "[0.5]\n", ["Bearer the-users-key"]), err
+    routed, asked = only_trace(tmp_path).calls
+    assert (routed.route, routed.sampling.temperature, asked.messages[0].content) == ("user", 0, "[secret:SHOP_KEY]")
