@@ -18,6 +18,8 @@ import signal
 import socket
 import struct
 import sys
+import sysconfig
+import tempfile
 from contextlib import suppress
 from typing import Any, NoReturn
 
@@ -25,8 +27,8 @@ WARNING = "rolltap cannot fork: "
 
 # What these libraries import only at their first request.
 _IMPORTED_LATE = {
-    "openai": ("openai.resources.chat", "openai.resources.responses"),
-    "anthropic": ("anthropic.resources",),
+    "openai": ("openai.resources.chat:Completions", "openai.resources.responses:Responses"),
+    "anthropic": ("anthropic.resources:Messages",),
     "httpx": ("httpcore",),
     "httpx2": ("httpcore2",),
     "anyio": ("anyio._backends._asyncio",),
@@ -74,6 +76,9 @@ class Preloader:
             self._read.add(os.fsdecode(name))
             return getitem(environ, name)
 
+        sysconfig.get_config_vars()  # it reads HOME, for a folder that no sandbox has
+        find_temporary_folder = vars(tempfile)["_get_default_tempdir"]  # it would write a trial file
+        vars(tempfile)["_get_default_tempdir"] = lambda: os.environ["TMPDIR"]
         descriptors = os.listdir("/proc/self/fd")
         sys.addaudithook(self._watch)
         environ_type.__getitem__ = noting
@@ -89,6 +94,7 @@ class Preloader:
         finally:
             self._watching = False
             environ_type.__getitem__ = getitem
+            vars(tempfile)["_get_default_tempdir"] = find_temporary_folder
 
         gc.collect()
         if self._wrote:

@@ -151,6 +151,8 @@ class _Finder:
             if not self._is_installed(found) and found.parent not in self._project.import_roots:
                 self._project.import_roots.append(found.parent)
             return found.with_name(found.name.partition(".")[0])
+        if self._command.kind == "-c":  # its neighbours are the workspace's files
+            return None
         # A folder with no __init__.py, or a module in a folder that the agent adds to sys.path.
         places = (root / name for root in (*self._roots, self._folder))
         return next((place for place in places if _module_file(place) or _has_code(place)), None)

@@ -45,9 +45,8 @@ class PythonAgent:
         self._secrets = secrets
         self._fork_server: ForkServer | None = None
 
-        folder = command.target.folder if isinstance(command.target, Anchored) else Path.cwd()
         env = {"PYTHONNOUSERSITE": "1", "PYTHONPATH": settings.env.get("PYTHONPATH", "")}
-        self._project = find_project(command, settings.project or folder, env, private)
+        self._project = find_project(command, settings.project or _usual_folder(command), env, private)
         self.literals = self._project.literals
 
         self.readable = [_LAUNCHER]
@@ -98,3 +97,10 @@ class PythonAgent:
             env=env,
             readable=[*always_readable(), *self._program.readable, *self._settings.readable, *self.readable],
         )
+
+
+def _usual_folder(command: PythonCommand) -> Path:
+    """Give the config's folder if the script counts from it. Otherwise the script's own, or the current one."""
+    if isinstance(command.target, Anchored):
+        return command.target.folder
+    return Path(command.target).parent if command.kind == "script" else Path.cwd()
