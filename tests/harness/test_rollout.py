@@ -84,6 +84,19 @@ async def test_running_out_of_turns_time_or_context_is_scored_on_what_was_left(r
     assert (context.episode.detail, reward(context)) == ("the context window is full", 0)
 
 
+async def test_the_shell_agents_commands_reach_a_named_port(rig, episodes):
+    async def greet(_, writer):
+        writer.write(b"from the service")
+        writer.close()
+
+    async with await asyncio.start_server(greet, "127.0.0.1", 0) as server:
+        port = server.sockets[0].getsockname()[1]
+        rig.engine.script = [f"cat < /dev/tcp/127.0.0.1/{port}", "done"]
+        sandbox = await choose_sandbox(SandboxSettings(ports=[port]), lambda _: None)
+        await episodes(ShellAgent(AgentSettings()), sandbox=sandbox)
+    assert "from the service" in rig.prompt_text()
+
+
 async def test_waiting_for_a_core_does_not_use_up_an_episodes_time(rig, episodes, monkeypatch):
     monkeypatch.setattr("os.cpu_count", lambda: 0.5)  # one command at a time
     rig.engine.default = "sleep 1"

@@ -26,6 +26,7 @@ def start(name):
     words = json.loads((state / name).read_text())
     at = next(i for i in range(words.index("--entrypoint") + 2, len(words)) if not words[i].startswith("--"))
     options = ["--unshare-all", "--clearenv", "--setenv", "PATH", "/image/bin:/usr/bin:/bin", "--tmpfs", "/tmp"]
+    options += ["--ro-bind", "/etc/hosts", "/etc/hosts"]  # an engine writes one that names localhost
     options += ["--proc", "/proc", "--dev", "/dev"]
     for path in [*filter(Path.exists, map(Path, ("/usr", "/bin", "/lib", "/lib64"))), *image(words[at]).iterdir()]:
         options += ["--ro-bind", str(path), f"/{path.name}"]
