@@ -83,14 +83,13 @@ class MemoryRoutes:
 
     async def _write(self, request: web.Request) -> object:
         body = await self._access.admin_body(request, _Write)
-        given = body.text, body.role or "user", body.at, body.expires
+        given = self._gateway.episodes.mask.apply(body.text), body.role or "user", body.at, body.expires
         return await self._admin(request, lambda memory, name: memory.write(name, *given))
 
     async def _update(self, request: web.Request) -> object:
         body, key = await self._access.admin_body(request, _Update), int(request.match_info["id"])
-        return await self._admin(
-            request, lambda memory, name: memory.update(name, key, body.text, body.at, body.expires)
-        )
+        text = self._gateway.episodes.mask.apply(body.text)
+        return await self._admin(request, lambda memory, name: memory.update(name, key, text, body.at, body.expires))
 
     async def _restore(self, request: web.Request) -> object:
         return await self._admin(request, lambda memory, name: memory.restore(name, int(request.match_info["id"])))

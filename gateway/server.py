@@ -9,7 +9,6 @@ from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from rolltap.gateway.access import Access, is_local_url
-from rolltap.gateway.access import is_loopback as is_loopback
 from rolltap.gateway.admin import AdminRoutes
 from rolltap.gateway.calls import Gateway
 from rolltap.gateway.confessing import Honesty

@@ -23,6 +23,7 @@ from rolltap.traces.errors import RolltapError, require_extra
 from rolltap.traces.mirror import mirroring
 from rolltap.traces.reader import TraceReader
 from rolltap.traces.rewards import reward
+from rolltap.traces.settings import validated
 from rolltap.traces.types import Sampling, Trace
 from rolltap.trainer.config import Config
 from rolltap.trainer.folder import UNFINISHED
@@ -124,19 +125,20 @@ async def collector(run: Run, engine: EngineSettings) -> AsyncIterator[Collector
             server = vllm_server(config.vllm, config.model, adapters, run.folder / "vllm.log", say)
             engine = EngineSettings(kind="vllm", url=(await stack.enter_async_context(server),))
         key = secrets.token_urlsafe(24)
-        settings = GatewaySettings(
-            model=config.model,
-            engine=engine,
-            traces=traces,
-            host=host,
-            port=0,
-            admin_key=key,
-            routes=config.routes,
-            upstream=config.upstream,
-            secrets=config.agent.secrets,
-            honesty=HONESTY,
-            memory=config.memory.served(run.folder) if config.memory else None,
-        )
+        served = {
+            "model": config.model,
+            "engine": engine,
+            "traces": traces,
+            "host": host,
+            "port": 0,
+            "admin_key": key,
+            "routes": config.routes,
+            "upstream": config.upstream,
+            "secrets": config.agent.secrets,
+            "honesty": HONESTY,
+            "memory": config.memory.served(run.folder) if config.memory else None,
+        }
+        settings = validated(GatewaySettings, served, "")
         if settings.memory and not settings.memory.file.exists():
             say(f"memory: {settings.memory.file} is new, so it starts empty")
         url = await stack.enter_async_context(gateway_process(settings, run.folder / "gateway.log"))

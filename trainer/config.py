@@ -6,7 +6,7 @@ from typing import Any, Literal, get_args
 
 from pydantic import Field, model_validator
 
-from rolltap.gateway.settings import EngineSettings, ModelSettings, RouteSettings, UpstreamSettings
+from rolltap.gateway.settings import EngineSettings, ModelSettings, RouteName, RouteSettings, UpstreamSettings
 from rolltap.harness.agents.base import AgentSettings
 from rolltap.harness.agents.choose import usual_concurrency
 from rolltap.harness.cluster.settings import ClusterSettings
@@ -75,7 +75,7 @@ class Config(Settings):
     model: ModelSettings
     engine: EngineSettings = EngineSettings()
     vllm: VllmSettings = VllmSettings()
-    routes: dict[str, RouteSettings] = Field(default_factory=dict)
+    routes: dict[RouteName, RouteSettings] = Field(default_factory=dict)
     upstream: UpstreamSettings | None = None
     tasks: TaskSettings = TaskSettings()
     agent: AgentSettings = AgentSettings()

@@ -8,9 +8,8 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from rolltap.gateway.access import Access
+from rolltap.gateway.access import Access, is_loopback
 from rolltap.gateway.bodies import read_json, typed
-from rolltap.gateway.server import is_loopback
 from rolltap.gateway.types import Refusal
 from rolltap.harness.client import GatewayClient, GatewayError, NoGateway
 from rolltap.harness.tasks.load import Splits

@@ -9,8 +9,8 @@ from dataclasses import replace
 
 from aiohttp import web
 
+from rolltap.gateway.access import is_loopback
 from rolltap.gateway.serve import bound, url_of
-from rolltap.gateway.server import is_loopback
 from rolltap.harness.tasks.load import Splits
 from rolltap.traces.display import say
 from rolltap.traces.errors import RolltapError
