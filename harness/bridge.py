@@ -15,7 +15,14 @@ from rolltap.traces.types import CALL_HEADER, CALLER_HEADER
 
 _MODEL_ROUTE = re.compile(r"/v1(?:beta)?(?:/[\w:-][\w.:@-]*)+", re.ASCII)  # no segment starts with a dot
 # Lists of what may pass, since any other header could hold a key or name another episode.
-_HEADERS_IN = ("anthropic-version", "anthropic-beta", "x-stainless-retry-count", "Content-Encoding", CALLER_HEADER)
+_HEADERS_IN = (
+    "anthropic-version",
+    "anthropic-beta",
+    "x-stainless-retry-count",
+    "Content-Encoding",
+    "Content-Type",
+    CALLER_HEADER,
+)
 _HEADERS_OUT = ("Content-Type", "Retry-After", "x-should-retry", CALL_HEADER)
 
 
@@ -48,7 +55,7 @@ async def bridge(endpoint: Endpoint) -> AsyncIterator[Path]:
             endpoint.root_url + request.path,
             params=[(name, value) for name, value in request.query.items() if name != "key"],
             data=request.content if request.can_read_body else None,
-            headers=_only(_HEADERS_IN, request.headers) | endpoint.headers,
+            headers=endpoint.headers | _only(_HEADERS_IN, request.headers),
             allow_redirects=False,
         ) as upstream:
             response = web.StreamResponse(status=upstream.status, headers=_only(_HEADERS_OUT, upstream.headers))

@@ -52,6 +52,8 @@ def load_policy(config: Config, adapter: Path | None = None) -> Any:
 
 
 class EpisodeTrainer(GRPOTrainer):
+    args: GRPOConfig
+
     def __init__(
         self, config: Config, policy: Any, folder: Path, *, reports: bool = False, followers: Followers | None = None
     ) -> None:
@@ -150,7 +152,8 @@ class EpisodeTrainer(GRPOTrainer):
 
     def compute(self, batch: Batch, loss: Loss) -> torch.Tensor:
         """One process's part of `accumulate`. Returns its sums of tokens, entropy, gap and clipped tokens."""
-        self.epsilon_low, self.epsilon_high, self.args.delta = loss.clip_low, loss.clip_high, loss.max_ratio
+        self.epsilon_low, self.epsilon_high = loss.clip_low, loss.clip_high
+        self.args.delta = self._max_ratio = loss.max_ratio
         self.temperature = loss.temperature or self._config.rollout.temperature
         self._policy.train()
         self._sums_M.zero_()
@@ -205,7 +208,7 @@ class EpisodeTrainer(GRPOTrainer):
         recorded_L = own_L.where(targets.recorded_L.isnan(), targets.recorded_L)
         ratio_L, all_L = (own_L - recorded_L).exp(), torch.ones_like(own_L)
         clipped_L = (advantage_L > 0) & (ratio_L > 1 + self.epsilon_high)
-        clipped_L |= (advantage_L < 0) & ((ratio_L < 1 - self.epsilon_low) | (ratio_L > self.args.delta))
+        clipped_L |= (advantage_L < 0) & ((ratio_L < 1 - self.epsilon_low) | (ratio_L > self._max_ratio))
         measures_ML = torch.stack([all_L, entropy_L, (own_L - recorded_L).abs(), clipped_L])
         self._sums_M += (measures_ML * targets.stands_for_L).sum(1)
         inputs = {

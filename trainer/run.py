@@ -71,7 +71,7 @@ def open_run(
     given = given or Given()
     if config.cluster.address and any(value is not None for value in vars(given).values()):
         raise RolltapError("cluster.address: Ray's workers load tasks, agent and hooks by the config, not from Python")
-    source = config.tasks.source if given.rows is None else "tasks"
+    source = config.tasks.origin if given.rows is None else "tasks"
     tasks = load_tasks(config.tasks, given.rows, for_function=bool(config.agent.function))
     reserved = frozenset(task.task_id for task in (*tasks["validation"], *tasks["heldout"]))
     if trains and config.stored:

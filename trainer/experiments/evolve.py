@@ -26,7 +26,7 @@ from rolltap.trainer.experiments.plots import draw
 from rolltap.trainer.experiments.proposer import Proposer
 from rolltap.trainer.experiments.search import Search
 from rolltap.trainer.measure import write_report
-from rolltap.trainer.run import Run, open_run, suffix_for
+from rolltap.trainer.run import Run, open_run, private_paths, suffix_for
 from rolltap.verifiers.graders.endpoints import JudgeError, complete, lacking
 
 PROPOSAL_TOKENS = 96  # of the run's own model
@@ -113,7 +113,8 @@ class _Evolution:
 
     async def _play(self, agent: AgentSettings, tasks: Sequence[Task], phase: str) -> list[Trace]:
         """In this process, since a cluster's workers hold the config's own agent."""
-        rollouts = replace(self._episodes.rollouts, agent=choose_agent(agent), cluster=None, unfinished=None)
+        edited = choose_agent(agent, private_paths(self._run.config, self._run.folder))
+        rollouts = replace(self._episodes.rollouts, agent=edited, cluster=None, unfinished=None)
         try:
             traces = await replace(self._episodes, rollouts=rollouts).evaluate(tasks, phase, 0)
         except NothingScored as error:
