@@ -48,6 +48,6 @@ def _as_json(value: Any) -> Any:
             return {field.name: _as_json(getattr(value, field.name)) for field in dataclasses.fields(value)}
         if hasattr(value, "tobytes"):  # an image
             return _as_json(value.tobytes())
-    if type(value).__repr__ is object.__repr__ and type(value).__str__ is object.__str__:
+    if str(value) == object.__repr__(value):  # which tells only its class and its address
         return {type(value).__name__: _as_json(getattr(value, "__dict__", {}))}
     return _ADDRESS.sub("", str(value))
