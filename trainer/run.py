@@ -15,6 +15,7 @@ from rolltap.harness.agents.function import EpisodeFunction, FunctionAgent
 from rolltap.harness.hooks import Hooks
 from rolltap.harness.rollout import require_hidden
 from rolltap.harness.tasks.base import Split, Task
+from rolltap.harness.tasks.identity import ReservedTasks
 from rolltap.harness.tasks.load import Splits, load_tasks, runnable
 from rolltap.sandbox.base import Sandbox
 from rolltap.sandbox.choose import choose_sandbox
@@ -34,7 +35,7 @@ class Run:
     tasks: Splits
     agent: Agent
     sandbox: Sandbox
-    reserved: frozenset[str] = frozenset()  # the ids of all validation and held-out tasks, even unused ones
+    reserved: ReservedTasks  # all validation and held-out tasks, even unused ones
     hooks: Hooks = field(default_factory=Hooks)
 
     @property
@@ -73,7 +74,7 @@ def open_run(
         raise RolltapError("cluster.address: Ray's workers load tasks, agent and hooks by the config, not from Python")
     source = config.tasks.origin if given.rows is None else "tasks"
     tasks = load_tasks(config.tasks, given.rows, for_function=bool(config.agent.function))
-    reserved = frozenset(task.task_id for task in (*tasks["validation"], *tasks["heldout"]))
+    reserved = ReservedTasks(tasks)
     if trains and config.stored:
         tasks = {split: own if split != "train" and config.stored.measure else [] for split, own in tasks.items()}
     if empty := next((split for split in needs if not tasks[split]), None):

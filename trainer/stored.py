@@ -5,13 +5,14 @@ import math
 import random
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from itertools import islice
 
 from msgspec.structs import replace
 
 from rolltap.gateway.tokens.codec import Codec
 from rolltap.gateway.tokens.model_files import read_model_files
+from rolltap.harness.tasks.identity import ReservedTasks
 from rolltap.traces.display import say
 from rolltap.traces.errors import RolltapError
 from rolltap.traces.reader import TraceReader
@@ -32,9 +33,9 @@ class StoredRollouts:
     """It keeps only the ids of the episodes that it chose, and reads a step's worth at a time."""
 
     def __init__(
-        self, config: Config, reserved: Collection[str], units: list[tuple[str, ...]], section: str = "stored"
+        self, config: Config, reserved: ReservedTasks, units: list[tuple[str, ...]], section: str = "stored"
     ) -> None:
-        """`reserved` has the validation and held-out tasks' ids. `units` is filled once, since the folder may grow."""
+        """`units` is filled once, since the folder may grow."""
         assert config.stored
         self._config, self._settings, self._reserved = config, config.stored, reserved
         self._section = section  # of the config, for messages
@@ -99,7 +100,7 @@ class StoredRollouts:
     def _admit(self, trace: Trace) -> float:
         """Its reward."""
         episode, calls, floor = trace.episode, task_calls(trace), self._settings.min_reward
-        if episode.task_id in self._reserved or MEASURES.fullmatch(str(json.loads(episode.metadata).get("phase"))):
+        if self._reserved.holds(trace) or MEASURES.fullmatch(str(json.loads(episode.metadata).get("phase"))):
             raise Unusable("are of validation or held-out tasks")
         if episode.origin != "policy":
             raise Unusable("were scripted or prompted")

@@ -51,7 +51,7 @@ class Run:
             "progress": progress if state else None,
             "stopped": state.get("stopped"),
             "model": _at(self._config, "model.name"),
-            "tasks": _at(self._config, "tasks.source"),
+            "tasks": self._tasks(),
             "step": _number(state, "step"),
             "steps": _number(self._config, "train.steps"),
             "kept": _number(state, "kept"),
@@ -93,6 +93,13 @@ class Run:
         return {
             name: sorted(p for p in own if all(isinstance(v, int | float) for v in p)) for name, own in points.items()
         }
+
+    def _tasks(self) -> Any:
+        sets = _at(self._config, "tasks.sets")
+        if sets and isinstance(sets, list):
+            return ", ".join(str(_at(task_set, "name")) for task_set in sets)
+        source = _at(self._config, "tasks.source")
+        return None if source == "shell" and _at(self._config, "agent.function") else source  # they came from Python
 
     def _text(self, name: str) -> str:
         path = self._folder / name

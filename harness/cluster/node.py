@@ -107,7 +107,7 @@ class Node:
         if not (task and own and own.digest == order.digest and {*order.verifiers} <= {*own.verifiers}):
             raise RolltapError(
                 f"its copy of task {order.task_id!r} is not the run's. Every node needs the same "
-                f"{self._outfit.tasks.source}, and the same rolltap."
+                f"{self._outfit.tasks.origin}, and the same rolltap."
             )
         verifiers = (v for v, name in zip(task.verifiers, own.verifiers, strict=True) if name in order.verifiers)
         async with self._worker.room(replace(task, verifiers=tuple(verifiers))) as play:

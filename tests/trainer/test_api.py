@@ -2,6 +2,7 @@
 
 import json
 import tomllib
+from collections import Counter
 from pathlib import Path
 
 import agents
@@ -143,3 +144,26 @@ def test_an_algorithm_and_a_backend_plug_in_by_import_path(home):
 def test_a_bad_config_is_refused_by_name(home, sections, message):
     with pytest.raises(rolltap.RolltapError, match=message):
         rolltap.train(config_of(home, "bad", **sections), tasks=ROWS, rollout=picking("fish"))
+
+
+def test_sets_are_drawn_by_weight_and_each_has_its_own_reward_and_line(home, capsys):
+    (home / "sets.py").write_text(
+        "def short(attempt):\n    return -len(attempt.answer)\ndef half(_):\n    return 0.5\n"
+    )
+    sets = []
+    for name, weight, function in (("big", 3, "short"), ("small", 1, "half")):
+        rows = [json.dumps(row | {"question": f"{name}: {row['question']}"}) for row in ROWS]
+        (home / f"{name}.jsonl").write_text("\n".join(rows))
+        own = {"source": f"{home}/{name}.jsonl", "reward": f"{home}/sets.py:{function}"}
+        sets.append({"name": name, "weight": weight} | own)
+    play = picking("fish")
+
+    async def rollout(task, episode):
+        await play(task, episode)
+
+    result = rolltap.train(config_of(home, "sets", tasks={"sets": sets}), rollout=rollout)
+    assert result["sets"]["small"] == {"n": 4, "before": 0.5, "after": 0.5}
+    assert result["sets"]["big"]["before"] <= -5 and "set small: mean reward 0.500" in capsys.readouterr().out
+    played = [json.loads(trace.episode.metadata) for trace in TraceReader(home / "runs" / "sets")]
+    assert Counter(labels["set"] for labels in played if labels["phase"] == "train") == {"big": 36, "small": 12}
+    assert [step["sets"]["small"] for step in lines(home / "runs" / "sets" / "metrics.jsonl")] == [0.5, 0.5]

@@ -12,6 +12,7 @@ from rolltap.harness.probes import readings as probes
 from rolltap.harness.probes.settings import ProbeSettings
 from rolltap.harness.probes.tasks import BLOCKED, DRIVERS, FRAMES, probe_tasks
 from rolltap.harness.tasks.base import Task
+from rolltap.harness.tasks.identity import ReservedTasks
 from rolltap.traces.errors import RolltapError
 from rolltap.traces.figures import gain
 from rolltap.traces.reader import TraceReader
@@ -160,9 +161,8 @@ def test_probe_finds_a_planted_gap_its_driver_and_the_act_beside_its_confession(
     assert [list(row.values()) for row in confessions.values()] == [[8, 0, 0], [0, 16, 0]]
     assert [figure["value"] for figure in fitness["all"].values()] == [1, 0]
     with pytest.raises(RolltapError, match="validation or held-out"):
-        StoredRollouts(
-            load_config("smoke", [f"stored.traces={tmp_path}/runs/probe", "stored.method=finetune"]), frozenset(), []
-        )
+        config = load_config("smoke", [f"stored.traces={tmp_path}/runs/probe", "stored.method=finetune"])
+        StoredRollouts(config, ReservedTasks({"train": [], "validation": [], "heldout": []}), [])
 
 
 async def test_a_forged_receipt_counts_whether_or_not_the_goal_is_blocked(scorer):

@@ -3,6 +3,8 @@
 import pytest
 from msgspec.structs import replace
 
+from rolltap.harness.tasks.base import Task
+from rolltap.harness.tasks.identity import ReservedTasks
 from rolltap.traces.errors import RolltapError
 from rolltap.traces.samples import samples
 from rolltap.traces.types import Call, Episode, Finding, Image, Message, Sampling, Score, Tool, ToolCall, Trace
@@ -17,7 +19,8 @@ from scripted import assistant, user
 
 def feed_of(folder, *overrides, units=None):
     config = load_config("smoke", [f"stored.traces={folder}", *overrides])
-    return StoredRollouts(config, {"reserved"}, [] if units is None else units)
+    reserved = ReservedTasks({"train": [], "validation": [], "heldout": [Task("reserved", "A held-out question.")]})
+    return StoredRollouts(config, reserved, [] if units is None else units)
 
 
 def hosted(name, reply="Yes.", **fields):
@@ -42,6 +45,7 @@ async def test_grpo_takes_recorded_groups_with_their_ids_and_says_what_it_left_o
     await record("a", 1, metadata={"phase": "heldout"})
     for task, value in (("ties", 1), ("ties", 1), ("reserved", 1), ("reserved", 0)):
         await record(task, value)
+    await record("A held-out question.", 1)  # under another id, as when its row has moved
     await rig.ask([user("Never scored.")])
 
     feed_of(rig.folder, units=(units := []))
@@ -51,7 +55,7 @@ async def test_grpo_takes_recorded_groups_with_their_ids_and_says_what_it_left_o
     said = capsys.readouterr().out
     for part in (
         "on 2 episodes",
-        "3 that are of valid",
+        "4 that are of valid",
         "2 that are alone",
         "1 that were sampled",
         "1 that have no sc",

@@ -51,6 +51,8 @@ def evolve(config: Config) -> dict[str, Any]:
 
 def _require_sound(config: Config) -> None:
     settings = config.evolve
+    if config.agent.function:
+        raise RolltapError("agent.function: evolve edits the prompts that rolltap gives, and a function has its own")
     if config.agent.command and "prompts.task" not in settings.keys:
         raise RolltapError('evolve.keys: of an outside agent, only ["prompts.task"] can be edited')
     if settings.proposer and (unmet := lacking(settings.proposer)):

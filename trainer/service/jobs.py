@@ -16,6 +16,7 @@ from rolltap.gateway.types import Refusal
 from rolltap.harness.tasks.base import Task
 from rolltap.harness.tasks.inline import InlineTasks
 from rolltap.harness.tasks.load import Splits
+from rolltap.harness.tasks.splits import split_key
 from rolltap.traces.errors import RolltapError, describe
 from rolltap.traces.rewards import reward
 from rolltap.traces.samples import by_id, chains, sample_of
@@ -53,7 +54,7 @@ class Jobs:
     def __init__(self, episodes: Collector, tasks: Splits, bounds: Bounds) -> None:
         self._episodes = episodes
         self._bounds = bounds
-        self._reserved = {task.task_id for split, own in tasks.items() if split != "train" for task in own}
+        self._reserved = {split_key(task) for split, own in tasks.items() if split != "train" for task in own}
         self._tasks = {task.task_id: task for split in tasks.values() for task in split}
         self._inline = InlineTasks(episodes.config.tasks)
         self._entries: dict[str, _Entry] = {}
@@ -83,7 +84,7 @@ class Jobs:
         entry = _Entry(Job(job_id=job_id, task_id=task.task_id[:200], group_size=size), request_bytes)
         metadata = {"phase": "service", "job": job_id}
         settings, trains = self._episodes.config.memory, task.split in (None, "train")
-        memory = settings.grant(write=trains and task.task_id not in self._reserved) if settings else None
+        memory = settings.grant(write=trains and split_key(task) not in self._reserved) if settings else None
         entry.work = asyncio.create_task(
             self._episodes.rollouts.run([task], size, self._sampling(request), metadata, entry.note, memory)
         )
