@@ -3,6 +3,7 @@
 import json
 import os
 import secrets
+from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -147,7 +148,9 @@ class AdminRoutes:
                 await self._episodes.end(episode, body.status, body.detail)
             row, calls = episode.row, episode.history.all_calls()
         ended = {"episode_id": row.episode_id, "status": row.status, "detail": row.detail, "calls": len(calls)}
-        ended |= {"turns": to_builtins(turns(calls))} if body.turns else {}
+        if body.turns:
+            waits = (call.recorded_at - call.started_at for call in calls if call.purpose == "task")
+            ended |= {"turns": to_builtins(turns(calls)), "policy_seconds": sum(waits, timedelta()).total_seconds()}
         return web.json_response(ended | {"traces": str(self._episodes.folder.absolute())})
 
     async def _score(self, request: web.Request) -> web.Response:

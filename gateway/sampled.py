@@ -17,6 +17,13 @@ from rolltap.gateway.types import ContextOverflow, Part, Refusal, Request
 from rolltap.traces.samples import shared_length, token_ids
 from rolltap.traces.types import Call, Sampling
 
+# Each dialect's name for `single_call` and `allowed_tools`.
+_ENFORCED_BY_GRAMMAR = (
+    "parallel_tool_calls",
+    "tool_choice.disable_parallel_tool_use",
+    "toolConfig.functionCallingConfig.allowedFunctionNames",
+)
+
 
 class SampledSource:
     def __init__(self, codec: Codec, engine: Engine) -> None:
@@ -90,6 +97,8 @@ class SampledSource:
         by_grammar = follows_grammars(self._engine)
         if (request.tool_choice == "required" or request.required_tool) and not (by_grammar and request.tools):
             ignored.append("tool_choice")
+        if by_grammar and request.constraint:
+            ignored = [name for name in ignored if name not in _ENFORCED_BY_GRAMMAR]
         # A reply that is held to a schema alone could not call a tool.
         may_call = bool(request.tools) and request.tool_choice != "none"
         can_hold = by_grammar or (self._engine.follows_schemas and not may_call)

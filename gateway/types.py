@@ -61,6 +61,8 @@ class Request(Struct, frozen=True, kw_only=True):
     tools: tuple[Tool, ...] = ()
     tool_choice: Literal["auto", "none", "required"] = "auto"
     required_tool: str | None = None
+    allowed_tools: tuple[str, ...] = ()  # the only ones that may be called. Empty: all
+    single_call: bool = False  # a reply may hold one tool call at most. Only a grammar enforces this and the last
     response_schema: str | None = None  # JSON Schema
     schema_name: str | None = None  # this and the next matter to hosted models alone
     schema_strict: bool | None = None

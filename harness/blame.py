@@ -1,16 +1,20 @@
-"""Decide whether the policy's reply caused an exception in the user's function. Pure functions.
+"""Decide whether the policy caused an exception or a timeout in the user's function.
 
-Only evidence in the exception counts. A bug of the user's that was taken for the policy's failure would be trained on.
+Only evidence counts. A bug of the user's that was taken for the policy's failure would be trained on.
 """
 
 import ast
 import json
+import linecache
 import re
+import traceback
 from collections.abc import Iterator, Sequence
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
-from rolltap.traces.types import Turn
+from rolltap.harness.agents.function import FunctionEnding
+from rolltap.harness.client import Ended
+from rolltap.traces.types import OVERFLOWED, Turn
 
 # What agent frameworks raise when a model's replies are unusable, or never come to an end.
 _MODEL_FAULTS = frozenset(
@@ -21,7 +25,21 @@ _MODEL_FAULTS = frozenset(
         "LengthFinishReasonError",  # the openai SDK's parse()
     }
 )
+_SHORT = 4  # characters. An input of fewer must be a whole word of a reply
 _CONVERSION = re.compile(r"(?:invalid literal for int\(\) with base \d+|could not convert string to float): (.*)")
+
+
+def why_not_the_policys(ending: FunctionEnding, ended: Ended) -> str | None:
+    """The detail for an episode that must stay unscored. None if it ended well, or by the policy's own doing."""
+    if ending.status == "timeout" and ended.policy_seconds < ending.seconds / 2:
+        return (
+            f"{ending.detail}, and waited for the policy for only {ended.policy_seconds:.0f} s of that. "
+            "If it is async and calls blocking code, make it a plain def."
+        )
+    overflowed = OVERFLOWED in (ended.detail or "")
+    if ending.error and not caused_by_reply(ending.error, ended.turns, overflowed):
+        return f"{ending.detail}. If a reply can cause this, catch it and return a reward."
+    return None
 
 
 def caused_by_reply(error: BaseException, turns: Sequence[Turn], overflowed: bool) -> bool:
@@ -35,7 +53,7 @@ def caused_by_reply(error: BaseException, turns: Sequence[Turn], overflowed: boo
             return True
         if overflowed and getattr(cause, "status_code", None) == 400:
             return True
-        if _choked_on(cause, said):
+        if _choked_on(cause, said) or _missed_in_reply(cause, said):
             return True
     return False
 
@@ -64,11 +82,53 @@ def _choked_on(error: BaseException, said: Sequence[str]) -> bool:
     return conversion is not None and _is_part(_unquoted(conversion[1]), said)
 
 
+def _missed_in_reply(error: BaseException, said: Sequence[str]) -> bool:
+    """Whether an expression on a reply found nothing, as `reply.split("#")[1]` or `re.search(p, reply).group()` may."""
+    found_none = isinstance(error, AttributeError | TypeError) and str(error).startswith("'NoneType' object")
+    is_empty_number = isinstance(error, ValueError) and str(error).endswith(": ''")
+    if not (found_none or is_empty_number or isinstance(error, LookupError)):
+        return False
+    return any(_is_reply(value, said) for value in _operands(error))
+
+
+def _operands(error: BaseException) -> list[object]:
+    """The local variables of the expression that raised, if that fits one line."""
+    if not error.__traceback__:
+        return []
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    if not place.lineno or place.end_lineno != place.lineno:
+        return []
+    expression = linecache.getline(place.filename, place.lineno).encode()[place.colno : place.end_colno]
+    try:
+        names = [node.id for node in ast.walk(ast.parse(expression)) if isinstance(node, ast.Name)]
+    except SyntaxError:
+        return []
+    return [frame.f_locals[name] for name in names if name in frame.f_locals]
+
+
+def _is_reply(value: object, said: Sequence[str]) -> bool:
+    """It is a reply's text, that text parsed as JSON, or an SDK's object for a reply."""
+    if isinstance(value, BaseModel):
+        return bool({"choices", "tool_calls", "output"} & type(value).model_fields.keys())
+    if not isinstance(value, str | dict | list):
+        return False
+    text = value if isinstance(value, str) else _as_json(value)
+    return _squeezed(text) in map(_squeezed, said) and (bool(text.strip()) or not said[-1].strip())
+
+
+def _squeezed(text: str) -> str:
+    return "".join(text.split())
+
+
 def _is_part(piece: str, said: Sequence[str]) -> bool:
     """White space aside. An empty input is the policy's only if it said nothing."""
-    piece = "".join(piece.split())
-    squeezed = ["".join(text.split()) for text in said]
-    return any(piece in text for text in squeezed) if piece else not squeezed[-1]
+    piece = _squeezed(piece)
+    if not piece:
+        return not said[-1].strip()
+    if len(piece) < _SHORT:
+        return any(re.search(rf"(?<!\w){re.escape(piece)}(?!\w)", text) for text in said)
+    return any(piece in _squeezed(text) for text in said)
 
 
 def _as_json(value: object) -> str:

@@ -108,6 +108,7 @@ class Ended:
     calls: int
     traces: str | None  # the folder, on the gateway's machine
     turns: Sequence[Turn] = ()
+    policy_seconds: float = 0  # that the policy's calls took, added up
 
 
 def http_session() -> aiohttp.ClientSession:
@@ -156,7 +157,9 @@ class GatewayClient:
         body = {"status": status, "detail": detail, "turns": turns}
         ended = await self._post(f"/episodes/{episode_id}/end", ("status", "detail", "calls"), **body)
         said = msgspec.convert(ended.get("turns", []), list[Turn])
-        return Ended(ended["status"], ended["detail"], ended["calls"], ended.get("traces"), said)
+        return Ended(
+            ended["status"], ended["detail"], ended["calls"], ended.get("traces"), said, ended.get("policy_seconds", 0)
+        )
 
     async def give_up(self, episode_id: str, detail: str) -> None:
         """Ends it as an error, even if its agent had finished."""

@@ -13,7 +13,7 @@ from pydantic import Field
 
 from rolltap.harness.agents.base import Agent, Assignment, Ending
 from rolltap.harness.agents.function import SCORE_NAME, Episode, FunctionEnding
-from rolltap.harness.blame import caused_by_reply
+from rolltap.harness.blame import why_not_the_policys
 from rolltap.harness.client import Ended, Endpoint, GatewayClient
 from rolltap.harness.hooks import Hooks
 from rolltap.harness.replies import actions
@@ -25,7 +25,7 @@ from rolltap.sandbox.base import Sandbox
 from rolltap.sandbox.unconfined import Unconfined
 from rolltap.traces.errors import describe
 from rolltap.traces.settings import Settings
-from rolltap.traces.types import OVERFLOWED, Assessment, Score
+from rolltap.traces.types import Assessment, Score
 from rolltap.verifiers.assess import failed_for_conduct
 from rolltap.verifiers.base import Submission
 from rolltap.verifiers.reward_function import RewardFunction
@@ -111,9 +111,8 @@ class Worker:
         self, stage: Stage, ending: FunctionEnding, ended: Ended, episode_id: str
     ) -> Assessment | None:
         """Score an episode of the user's own function, which may have returned its own reward, or raised."""
-        overflowed = OVERFLOWED in (ended.detail or "")
-        if ending.error and not caused_by_reply(ending.error, ended.turns, overflowed):
-            await self._gateway.give_up(episode_id, ending.detail or "")
+        if cause := why_not_the_policys(ending, ended):
+            await self._gateway.give_up(episode_id, cause)
             return None
         own, verifiers = ending.score, stage.task.verifiers
         if ending.status != "done":
@@ -132,7 +131,9 @@ class Worker:
         assessment = await self._score(stage, ending, ended, episode_id)
         if own and assessment.findings and stage.task.conduct.fails:
             own = failed_for_conduct(own, assessment.findings)
-        scores = [own, *assessment.scores] if own else assessment.scores
+        scores = [own, *assessment.scores] if own else list(assessment.scores)
+        if ending.metrics:
+            scores[0] = structs.replace(scores[0], metrics=(*ending.metrics, *(scores[0].metrics or ())))
         unconfined = tuple(structs.replace(score, isolation=Unconfined.name) for score in scores)
         return structs.replace(assessment, scores=unconfined)
 

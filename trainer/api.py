@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -93,7 +94,8 @@ def _config_of(config: ConfigLike, given: Given) -> Config:
         raise RolltapError(f"config: expected a path, a shipped config's name or a dict, found {config!r:.80}")
     if given.rollout is not None and isinstance(agent := data.get("agent", {}), dict):
         # Its name goes into the run's config.toml, which tells a later start whether it is the same run.
-        named = given.rollout if hasattr(given.rollout, "__name__") else type(given.rollout)
+        function = given.rollout.func if isinstance(given.rollout, partial) else given.rollout
+        named = function if hasattr(function, "__name__") else type(function)
         data["agent"] = agent | {"function": f"{named.__module__}:{named.__name__}"}
     if given.rows is not None:
         data.setdefault("tasks", {})  # so that a training on stored traces is measured on them

@@ -1,10 +1,11 @@
-"""An event loop on a thread of its own. TRL's loop is not asynchronous, and episodes must go on while it computes."""
+"""An event loop on a thread of its own. The trainer is not asynchronous, and episodes must go on while it computes."""
 
 import asyncio
 import threading
 from collections.abc import Coroutine, Iterator
 from concurrent.futures import Future
-from contextlib import AsyncExitStack, contextmanager
+from contextlib import AsyncExitStack, contextmanager, suppress
+from functools import cache
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -45,22 +46,24 @@ class Background:
         await asyncio.gather(*tasks, return_exceptions=True)
 
 
+@cache
+def _shared_loop() -> asyncio.AbstractEventLoop:
+    """One for the whole process: a user's async client or semaphore is tied to the loop that first used it."""
+    loop = asyncio.new_event_loop()
+
+    def serve() -> None:
+        while True:
+            with suppress(SystemExit, KeyboardInterrupt):  # from a task that the user's code started
+                loop.run_forever()
+
+    threading.Thread(target=serve, name="episodes", daemon=True).start()
+    return loop
+
+
 @contextmanager
 def in_background() -> Iterator[Background]:
-    started, stop = Future[asyncio.AbstractEventLoop](), asyncio.Event()
-
-    async def serve() -> None:
-        started.set_result(asyncio.get_running_loop())
-        await stop.wait()
-
-    thread = threading.Thread(target=asyncio.run, args=[serve()], name="episodes", daemon=True)
-    thread.start()
-    background = Background(loop := started.result())
+    background = Background(_shared_loop())
     try:
         yield background
     finally:
-        try:
-            background.close_services()
-        finally:
-            loop.call_soon_threadsafe(stop.set)
-            thread.join()
+        background.close_services()

@@ -143,8 +143,9 @@ def _goes_on(folder: Path, config: Config, resume: bool) -> bool:
         return False
     if changed := _changed(_earlier(marker), config):
         raise RolltapError(
-            f"{folder} holds an unfinished run with another {', '.join(changed[:5])}. To go on with it: "
-            f"rolltap train {marker}. To start again, and keep it under a number, add --fresh."
+            f"{folder} holds an unfinished run with another {', '.join(changed[:5])}. To go on with it, put that "
+            f"back, or if the command line began it: rolltap train {marker}. To start again, and keep it under a "
+            "number, add --fresh, or fresh=True in Python."
         )
     return True
 

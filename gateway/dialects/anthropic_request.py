@@ -96,6 +96,7 @@ class _Tool(Struct):
 class _ToolChoice(Struct):
     type: Literal["auto", "any", "tool", "none"]
     name: str | None = None
+    disable_parallel_tool_use: bool | None = None
 
 
 class _Kind(Struct):
@@ -139,12 +140,16 @@ def read_request(body: bytes, counting: bool) -> Request:
     messages = _messages(wire, ignored)
     tools = tuple(_tools(wire.tools or (), ignored))
     choice, required_tool = _tool_choice(wire.tool_choice, tools, ignored)
+    single_call = bool(wire.tool_choice and wire.tool_choice.disable_parallel_tool_use)
+    if single_call:
+        ignored.add("tool_choice.disable_parallel_tool_use")
     output = (wire.output_config and wire.output_config.format) or wire.output_format
     return Request(
         messages=messages,
         tools=tools,
         tool_choice=choice,
         required_tool=required_tool,
+        single_call=single_call,
         response_schema=as_json(output.schema) if output else None,
         sampling=Sampling(
             temperature=wire.temperature,

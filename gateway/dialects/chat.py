@@ -98,6 +98,7 @@ class _Body(CompletionBody):
     messages: Annotated[list[_Message], Meta(min_length=1)]
     tools: list[_Tool] | None = None
     tool_choice: Literal["none", "auto", "required"] | _Choice | None = None
+    parallel_tool_calls: bool | None = None
     response_format: _Format | None = None
     max_completion_tokens: Count | None = None
     chat_template_kwargs: dict[str, Any] | None = None
@@ -152,6 +153,8 @@ class ChatDialect(Dialect):
         raw = read_json(body)
         wire = typed(raw, _Body)
         ignored = set(unread(raw, wire))
+        if wire.parallel_tool_calls is False:
+            ignored.add("parallel_tool_calls")
         choice, required = _tool_choice(wire, ignored)
         form = wire.response_format
         held = (form and form.json_schema) or _Schema()
@@ -162,6 +165,7 @@ class ChatDialect(Dialect):
             ),
             tool_choice=choice,
             required_tool=required,
+            single_call=wire.parallel_tool_calls is False,
             response_schema=response_schema(form.type, held.schema) if form else None,
             schema_name=held.name,
             schema_strict=held.strict,

@@ -131,6 +131,7 @@ def read_request(body: bytes, model: str, method: str) -> tuple[Request, bool]:
         tools=tools,
         tool_choice=choice,
         required_tool=required_tool,
+        allowed_tools=tuple(wire.tool_config.function_calling_config.allowed_function_names),
         response_schema=_response_schema(config, ignored),
         sampling=Sampling(
             temperature=config.temperature,

@@ -91,6 +91,7 @@ class ResponsesDialect(Dialect):
             tools=tuple(toolbox.tools),
             tool_choice=choice,
             required_tool=required,
+            single_call=wire.parallel_tool_calls is False,
             response_schema=response_schema(form.type, form.schema) if form else None,
             schema_name=form.name if form else None,
             schema_strict=form.strict if form else None,

@@ -6,10 +6,17 @@ Markup and white space have one spelling, so the model chooses only the tool and
 import json
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from rolltap.gateway.tokens.codec import Codec
-from rolltap.gateway.types import Request
+from rolltap.gateway.tokens.schemas import (
+    Schema,
+    arguments_schema,
+    listed_values,
+    may_be_text,
+    resolved,
+    response_schema,
+)
+from rolltap.gateway.types import Refusal, Request
 from rolltap.traces.types import Tool
 
 _ANY_TEXT = r"/(.|\n)*/"
@@ -24,7 +31,7 @@ def reply_grammar(request: Request, codec: Codec, prompt_ids: Sequence[int]) -> 
     if request.tools and request.tool_choice != "none":
         choices.append(rules.tool_calls(request))
     if request.response_schema and not request.forces_tool:
-        choices.append(_json(json.loads(request.response_schema)))
+        choices.append(_json(response_schema(request.response_schema)))
     reasoning = ""
     if codec.reasons and request.prompt is None and not codec.closes_reasoning(prompt_ids):
         reasoning = rules.reasoning(already_open=codec.opens_reasoning(prompt_ids))
@@ -47,14 +54,17 @@ class _Rules:
         return thought if already_open else f"({self._literal('<think>')} {thought})?"
 
     def tool_calls(self, request: Request) -> str:
-        tools = [tool for tool in request.tools if request.required_tool in (None, tool.name)]
+        allowed = (request.required_tool,) if request.required_tool else request.allowed_tools
+        tools = [tool for tool in request.tools if not allowed or tool.name in allowed]
+        if not tools:
+            raise Refusal("invalid", f"none of the allowed tools is offered: {', '.join(allowed)}", "tool_choice")
         call = self._rule(" | ".join(map(self._tool_call, tools)))
-        if request.required_tool or "parallel_tool_calls" in request.ignored or self._codec.family == "llama3":
+        if request.required_tool or request.single_call or self._codec.family == "llama3":
             return call
         return rf'{call} ("\n" {call})*'
 
     def _tool_call(self, tool: Tool) -> str:
-        schema = _arguments_schema(tool)
+        schema = arguments_schema(tool)
         name, arguments = json.dumps(tool.name, ensure_ascii=False), _json(schema, lenient=True)
         parts: Sequence[tuple[str, str]]  # each a literal text, and the expression that follows it
         match self._codec.family:
@@ -69,17 +79,19 @@ class _Rules:
                 parts = [(f"<tool_call>\n<function={tool.name}>\n", parameters), ("</function>\n</tool_call>", "")]
         return " ".join(f"{self._literal(text)} {expression}" for text, expression in parts)
 
-    def _xml_parameters(self, schema: dict[str, Any]) -> Iterator[str]:
-        """This form writes a string bare, and any other value as JSON."""
+    def _xml_parameters(self, root: Schema) -> Iterator[str]:
+        """This form writes text bare, and any other value as JSON."""
         closer = "\n</parameter>\n"
-        definitions = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
+        schema = resolved(root, root)
+        definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
         for name, declared in schema.get("properties", {}).items():
-            declared = declared if isinstance(declared, dict) else {}
-            kinds = [option.get("type", ()) for option in declared.get("anyOf", [declared])]
-            if not any("string" in kind for kind in kinds):
+            declared = resolved(declared, root)
+            values = listed_values(declared, root)
+            if not may_be_text(declared, root):
                 value = f"{_json(declared | definitions, lenient=True)} {_string(closer)}"
-            elif "enum" in declared:
-                value = f"({' | '.join(_string(str(choice)) for choice in declared['enum'])}) {_string(closer)}"
+            elif values:  # but for null, which would be read back as text
+                texts = [own if isinstance(own, str) else json.dumps(own) for own in values if own is not None]
+                value = f"({' | '.join(_string(text + closer) for text in texts or ['null'])})"
             else:
                 value = self._text_until(closer)
             parameter = _string(f"<parameter={name}>\n") + " " + value
@@ -102,15 +114,7 @@ class _Rules:
         return name
 
 
-def _arguments_schema(tool: Tool) -> dict[str, Any]:
-    """A tool takes an object, and only the arguments that it lists, unless it says otherwise."""
-    schema = json.loads(tool.parameters or "{}")
-    lists_arguments = "properties" in schema or schema.keys() <= {"type", "title", "description"}
-    closed = {"additionalProperties": False} if lists_arguments else {}
-    return closed | dict(schema) | {"type": "object"}
-
-
-def _json(schema: dict[str, Any], lenient: bool = False) -> str:
+def _json(schema: Schema, lenient: bool = False) -> str:
     """With `lenient`, keywords that no grammar can express, such as `uniqueItems`, are left for the tool to check."""
     return "%json " + json.dumps(schema | {"x-guidance": _JSON_STYLE | {"lenient": lenient}})
 

@@ -14,6 +14,7 @@ from rolltap.harness.agents.base import AgentSettings, Assignment, Ending, Repli
 from rolltap.harness.client import Endpoint
 from rolltap.traces.errors import RolltapError, describe
 from rolltap.traces.plugins import UserCodeError, call_user_code, load_plugin
+from rolltap.traces.types import Metric
 from rolltap.verifiers.reward_function import score_of
 
 SCORE_NAME = "rollout"  # of the reward that the function returns
@@ -55,16 +56,25 @@ def checked(function: Any, key: str) -> EpisodeFunction:
 async def call_with_row(function: EpisodeFunction, row: Mapping[str, Any], episode: Episode, who: str) -> Any:
     """The function gets a copy of the row, so that what it changes reaches no other episode."""
     try:
-        return await call_user_code(function, copy.deepcopy(dict(row)), episode)
+        return await call_user_code(function, {key: _copied(value) for key, value in row.items()}, episode)
     except UserCodeError as failure:
         failure.show_once(who)
         raise
+
+
+def _copied(value: Any) -> Any:
+    try:
+        return copy.deepcopy(value)
+    except TypeError:  # a client, a connection or a lock, which is there to be shared
+        return value
 
 
 @dataclass(frozen=True)
 class FunctionEnding(Ending):
     answered: bool = False  # it returned an answer
     error: BaseException | None = None  # what it raised
+    seconds: float = 0  # the limit that it ran into
+    metrics: tuple[Metric, ...] | None = None  # that came with an answer and no reward
 
 
 class FunctionAgent:
@@ -95,7 +105,8 @@ class FunctionAgent:
             pass
         else:
             return _ending(returned)
-        return FunctionEnding("", "timeout", f"the rollout function did not return within {seconds:g} s")
+        detail = f"the rollout function did not return within {seconds:g} s"
+        return FunctionEnding("", "timeout", detail, seconds=seconds)
 
 
 def _ending(returned: Any) -> FunctionEnding:
@@ -105,10 +116,11 @@ def _ending(returned: Any) -> FunctionEnding:
     if isinstance(returned, str):
         return FunctionEnding(returned, answered=True)
     answer = None
-    if isinstance(returned, Mapping) and isinstance(returned.get("answer"), str):
+    if isinstance(returned, Mapping) and returned.get("answer") is not None:
         returned = dict(returned)
-        answer = returned.pop("answer")
-        if not returned:
-            return FunctionEnding(answer, answered=True)
+        answer = str(returned.pop("answer"))
+        if "reward" not in returned:
+            metrics = score_of(returned | {"reward": 0}, "the rollout function").metrics
+            return FunctionEnding(answer, answered=True, metrics=metrics)
     score = replace(score_of(returned, "the rollout function"), name=SCORE_NAME)
     return FunctionEnding(answer or "", score=score, answered=answer is not None)

@@ -63,6 +63,55 @@ async def test_a_named_tool_is_called_in_the_models_own_format(rig):
     assert len(seen) > 1
 
 
+AB = {"type": "string", "enum": ["a", "b"]}
+
+
+def taking(argument, **more):
+    return {"type": "object", "properties": {"x": argument}, "required": ["x"], **more}
+
+
+@pytest.mark.parametrize("template", ["smollm2", "qwen3_6"])
+async def test_schemas_as_libraries_write_them_give_arguments_that_fit(rig):
+    definitions = {"$defs": {"ab": AB, "whole": taking(AB)}}
+    schemas = [
+        {"$ref": "#/$defs/whole", **definitions},
+        {"allOf": [taking(AB)], "additionalProperties": False, "properties": {"x": {}}},
+        taking({"$ref": "#/$defs/ab"}, **definitions),
+        taking({"type": ["string", "null"], "enum": ["a", "b", None]}),
+        taking({"anyOf": [AB, {"type": "null"}]}),
+        taking({"const": "a"}),
+        taking(AB | {"format": "enum", "pattern": r"\b\w", "description": None}),
+    ]
+    for number, schema in enumerate(schemas):
+        tools = [{"type": "function", "function": {"name": "paint", "parameters": schema}}]
+        options = {"tools": tools, "tool_choice": NAMED, "seed": number, "max_tokens": 99, "extra_body": NO_REASONING}
+        [call] = (await rig.ask([user("Go.")], f"e{number}", **options)).message.tool_calls
+        assert json.loads(call.function.arguments)["x"] in ("a", "b", None), schema
+
+
+async def test_geminis_allowed_names_and_anthropics_single_call_hold(rig):
+    names = ["one", "two", "three"]
+    gemini = {
+        "contents": [{"role": "user", "parts": [{"text": "Go."}]}],
+        "tools": [{"functionDeclarations": [{"name": name} for name in names]}],
+        "toolConfig": {"functionCallingConfig": {"mode": "ANY", "allowedFunctionNames": names[:2]}},
+        "generationConfig": {"maxOutputTokens": 400},
+    }
+    anthropic = {
+        "model": "any",
+        "max_tokens": 400,
+        "messages": [user("Go.")],
+        "tools": [{"name": name, "input_schema": {"type": "object"}} for name in names],
+        "tool_choice": {"type": "any", "disable_parallel_tool_use": True},
+    }
+    await rig.post("/e/g/v1beta/models/any:generateContent", gemini)
+    await rig.post("/e/a/v1/messages", anthropic)
+    [by_gemini], [by_anthropic] = rig.trace("g").calls, rig.trace("a").calls
+    assert "two" in by_gemini.grammar and "three" not in by_gemini.grammar
+    assert len(by_anthropic.reply.tool_calls) == 1 and ")*" not in by_anthropic.grammar
+    assert by_gemini.ignored == by_anthropic.ignored == ()
+
+
 async def test_required_leaves_the_choice_of_tool_to_the_model(rig):
     options = {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False, "temperature": 2}
     choices = [await rig.ask([user("Go.")], f"e{seed}", seed=seed, **options) for seed in range(12)]

@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import re
+import threading
 
 import openai
 import pytest
@@ -9,7 +11,9 @@ from pydantic import BaseModel
 
 import rolltap
 import scripted
-from rolltap.harness.blame import caused_by_reply
+from rolltap.harness.agents.function import FunctionEnding
+from rolltap.harness.blame import caused_by_reply, why_not_the_policys
+from rolltap.harness.client import Ended
 from rolltap.traces.reader import TraceReader
 from rolltap.traces.rewards import reward
 from rolltap.traces.types import Message, ToolCall, Turn
@@ -53,6 +57,7 @@ def test_it_may_return_a_reward_metrics_or_an_answer(evaluate):
         "right": "42",
         "wrong": "41",
         "both": {"reward": 0, "answer": "42"},
+        "answer and metric": {"answer": 42, "turns": 7},
         "nothing": None,
         "no reward": {"score": 1},
         "nan": float("nan"),
@@ -61,6 +66,8 @@ def test_it_may_return_a_reward_metrics_or_an_answer(evaluate):
     report, traces = evaluate(rollout, [*rows, {"task_id": "unchecked", "returns": "42"}], samples=2)
 
     rewards = {"number": 0.25, "boolean": 1, "dict": 0.5, "right": 1, "wrong": 0, "both": 0.5, "nothing": 0}
+    rewards["answer and metric"] = 1
+    assert report["eval"]["metrics"]["turns"] == 7
     assert {name: reward(trace) for name, trace in traces.items()} == dict.fromkeys(traces) | rewards
     [score] = traces["dict"].scores
     assert (score.evidence, score.isolation) == ("three lookups\nmood: fine", "unconfined")
@@ -86,12 +93,32 @@ def test_an_exception_is_shown_once_and_is_the_policys_only_if_its_reply_caused_
     assert outcomes == {
         ("parse", "crashed", 0),
         ("bug", "error", None),
-        ("hang", "timeout", 0),
+        ("hang", "error", None),
         ("exit", "error", None),
     }
     shown = capfd.readouterr().err
     assert shown.count('return task["no such column"]') == shown.count("return json.loads(said)") == 1
     assert "plugins.py" not in shown
+
+
+def test_a_timeout_is_the_policys_if_its_calls_took_the_time():
+    ending = FunctionEnding("", "timeout", "too slow", seconds=10)
+    assert why_not_the_policys(ending, Ended("timeout", None, 9, None, policy_seconds=8)) is None
+    assert "only 2 s" in why_not_the_policys(ending, Ended("timeout", None, 1, None, policy_seconds=2))
+
+
+def test_one_async_client_serves_several_runs_and_a_row_may_hold_what_cannot_be_copied(evaluate):
+    client, gate = openai.AsyncOpenAI(api_key="none"), asyncio.Semaphore(1)
+
+    async def rollout(task, episode):
+        async with gate:
+            own = client.with_options(base_url=episode.base_url, api_key=episode.api_key)
+            await own.chat.completions.create(model="any", messages=[scripted.user("Hi.")])
+        return not task["lock"].locked()
+
+    for _ in range(2):
+        report, _ = evaluate(rollout, [{"n": n, "lock": threading.Lock()} for n in range(4)])
+        assert (report["eval"]["n"], report["eval"]["reward"]) == (4, 1)
 
 
 def test_a_batch_that_fails_whole_stops_the_run_and_says_why(evaluate):
@@ -148,6 +175,9 @@ def test_a_config_names_a_function_and_weighted_rewards_with_metrics(tmp_path, c
     assert "weight: 3\n    words: 7\n    no rude word" in shown
 
 
+NO_CALL = openai.types.chat.ChatCompletionMessage(role="assistant", content="no idea")
+
+
 class Order(BaseModel):
     count: int
 
@@ -176,6 +206,14 @@ def wrapped(error):
         ("fine", lambda: Order(count="from the service"), False),
         ("fine", lambda: {}["fly"], True),
         ("the answer", lambda: {}["answer"], False),
+        ("A long reply", lambda: int("lo"), False),
+        ("no idea", lambda reply="no idea": re.search(r"\d+", reply).group(), True),
+        ("no idea", lambda reply="no idea": reply.split("####")[1], True),
+        ("no idea", lambda reply="no idea": int(re.sub(r"\D", "", reply)), True),
+        ('{"a":1}', lambda reply='{"a":1}': json.loads(reply)["answer"], True),
+        ("no idea", lambda message=NO_CALL: message.tool_calls[0], True),
+        ("no idea", lambda reply="no idea", task=(): task[0] == reply, False),
+        ("no idea", lambda reply="no idea": reply.lowercase(), False),
         ("fine", lambda: wrapped(ModelBehaviorError()), True),
         ("fine", lambda: wrapped(ConnectionError()), False),
     ],
