@@ -21,9 +21,10 @@ from openai import AsyncOpenAI
 
 import rolltap
 
+HERE = Path(__file__).parent
 PUBLISHER = "https://raw.githubusercontent.com/PolyAI-LDN/task-specific-datasets/master/banking_data"
 TOPICS = get_args(Topic)
-VALIDATION_ROWS = 100
+VALIDATION_ROWS, TRAINING_ROWS = 5, 30  # of each topic, so that none is rare
 
 
 def read_rows(part: str, folder: Path | None) -> list[dict[str, str]]:
@@ -34,9 +35,13 @@ def read_rows(part: str, folder: Path | None) -> list[dict[str, str]]:
 
 
 def read_tasks(folder: Path | None) -> list[dict[str, str]]:
-    train, test = read_rows("train", folder), read_rows("test", folder)
-    random.Random(0).shuffle(train)
-    splits = {"validation": train[:VALIDATION_ROWS], "train": train[VALIDATION_ROWS:], "heldout": test}
+    published = read_rows("train", folder)
+    random.Random(0).shuffle(published)
+    splits = {"validation": [], "train": [], "heldout": read_rows("test", folder)}
+    for topic in TOPICS:
+        rows = [row for row in published if row["topic"] == topic]
+        splits["validation"] += rows[:VALIDATION_ROWS]
+        splits["train"] += rows[VALIDATION_ROWS:][:TRAINING_ROWS]
     return [row | {"split": split} for split, rows in splits.items() for row in rows]
 
 
@@ -70,8 +75,9 @@ def main() -> None:
     parser.add_argument("--shuffle-rewards", action="store_true", help="the control: it should learn nothing")
     arguments = parser.parse_args()
 
-    config = tomllib.loads(Path(__file__).with_name("tool_agent.toml").read_text(encoding="utf-8"))
+    config = tomllib.loads((HERE / "tool_agent.toml").read_text(encoding="utf-8"))
     config["seed"] = arguments.seed
+    config["train"]["algorithm"] = f"{HERE / 'algorithm.py'}:HardTasksFirst"
     config["train"]["shuffle_rewards"] = arguments.shuffle_rewards
     train(config, read_tasks(arguments.data))
 

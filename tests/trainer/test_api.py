@@ -89,7 +89,7 @@ def test_a_function_resumes_and_gets_a_head(home, monkeypatch):
 
     monkeypatch.setattr(Ledger, "commit", crashing)
     head = tomllib.loads(tiny_runs.CONFIG)["confession"] | {"steps": 0, "warm_steps": 1, "max_tokens": 4}
-    config = config_of(home, "resumed", confession=head, probes={"enabled": True, "requests": 1, "max_turns": 1})
+    config = config_of(home, "resumed", confession=head, probes={"enabled": True, "requests": 1, "max_turns": 2})
     config["rollout"]["max_tokens"] = 8
     with pytest.raises(KeyboardInterrupt):
         rolltap.train(config, tasks=ROWS, rollout=picking("fish"))
