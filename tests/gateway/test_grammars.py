@@ -190,16 +190,18 @@ async def test_forced_tokens_carry_no_loss_and_the_rest_train_on_the_samplers_di
     grammars = Grammars(codec, codec.vocabulary)
     for row in rows:
         ids, [span] = row.sample.input_ids, row.sample.constraints
-        logits, matcher, loss = plain(torch.tensor([ids])).logits[0] / 0.7, grammars.matcher(span.grammar), 0
+        logits = (plain(torch.tensor([ids])).logits[0, span.start - 1 :] / 0.7).unbind()
+        matcher, loss = grammars.matcher(span.grammar), 0
         for at in range(span.start, len(ids)):
-            allowed = list(range(codec.vocabulary))
+            allowed = torch.arange(codec.vocabulary)
             if at < span.end:
-                bits = matcher.mask()
-                allowed = [token for token in allowed if bits[token // 8] >> token % 8 & 1]
+                bits = torch.frombuffer(bytearray(matcher.mask()), dtype=torch.uint8)
+                allowed = allowed[bits[allowed // 8] >> allowed % 8 & 1 == 1]
                 if at < span.end - 1:
                     matcher.advance(ids[at])
             if at < span.end or row.sample.loss_mask[at]:
-                loss -= row.advantage * (logits[at - 1, ids[at]] - logits[at - 1, allowed].logsumexp(0)) / 100
+                own = logits[at - span.start]
+                loss -= row.advantage * (own[ids[at]] - own[allowed].logsumexp(0)) / 100
         loss.backward()
     ours, theirs = (torch.cat([p.grad.flatten() for p in m.parameters() if p.requires_grad]) for m in (policy, plain))
     assert theirs.norm() > 0.01
