@@ -25,6 +25,8 @@ def response_schema(text: str) -> Schema:
 def arguments_schema(tool: Tool) -> Schema:
     """A tool takes an object, and only the arguments that it lists, unless it says otherwise."""
     schema = _cleaned(json.loads(tool.parameters or "{}"), keep_patterns=False)
+    if "$ref" in schema:
+        schema = resolved(schema, schema)
     properties, required = schema.get("properties", {}), schema.get("required", [])
     if not (isinstance(properties, dict) and isinstance(required, list)):
         raise Refusal("invalid", f"tool {tool.name}: properties must be an object, and required a list", "tools")
