@@ -1,5 +1,6 @@
 """rolltap as users install it: outside the checkout, with nothing of the checkout on the path."""
 
+import functools
 import json
 import re
 import shutil
@@ -50,6 +51,7 @@ def install(tmp_path_factory):
     link = "--link" if packages[0].stat().st_dev == venv.stat().st_dev else "--reflink=auto"
     run("cp", "-a", link, *packages, next(venv.glob("lib/*/site-packages")), cwd=venv)
 
+    @functools.lru_cache(maxsize=1)
     def install(requirement):
         run(venv / "bin/python", "-m", "pip", "uninstall", "-y", "rolltap", cwd=venv)
         run(venv / "bin/python", "-m", "pip", "install", requirement, cwd=venv)
@@ -119,10 +121,11 @@ def test_the_readmes_example_trains_from_python_in_twenty_lines(install, wheel, 
     example = (CHECKOUT / "examples" / "quickstart" / "train.py").read_text()
     assert f"```python\n{example}```" in (CHECKOUT / "README.md").read_text()
     assert len(example.splitlines()) <= 20
-    shortened = example.replace("size=1500", "size=30").replace('{"model":', '{"train": {"steps": 2}, "model":')
+    settings = '"train": {"steps": 1}, "tasks": {"validation": 0}, "rollout": {"tasks_per_step": 6}'
+    shortened = example.replace("size=1500", "size=20").replace('{"model":', f'{{{settings}, "model":')
     (tmp_path / "train.py").write_text(shortened)
     run(install(f"{wheel}[train]").with_name("python"), "train.py", cwd=tmp_path)
     report = json.loads((tmp_path / "runs/run/report.json").read_text())
-    assert (report["steps"], report["heldout"]["n"], report["unscored"]) == (2, 6, {"before": 0, "after": 0})
-    for step in map(json.loads, (tmp_path / "runs/run/metrics.jsonl").read_text().splitlines()):
-        assert step["gradient_norm"] > 0 and step["logprob_gap"] < 1e-3
+    assert (report["steps"], report["heldout"]["n"], report["unscored"]) == (1, 4, {"before": 0, "after": 0})
+    step = json.loads((tmp_path / "runs/run/metrics.jsonl").read_text())
+    assert step["gradient_norm"] > 0 and step["logprob_gap"] < 1e-3

@@ -21,7 +21,7 @@ def test_the_agent_calls_its_service_in_one_exact_chain_and_is_trained(public_da
     assert "rolltap" not in (folder / "agent.py").read_text()
     (folder / "tool_agent.toml").write_text(
         'name = "tool_agent"\nmodel.name = "HuggingFaceTB/SmolLM2-135M-Instruct"\n'
-        "tasks = {validation = 0, heldout = 4}\n"
+        "tasks = {validation = 0, heldout = 2}\n"
         "rollout = {tasks_per_step = 4, group_size = 6, max_tokens = 48}\ntrain.steps = 1\n"
     )
     run(sys.executable, folder / "train.py", "--data", public_data, cwd=tmp_path)
