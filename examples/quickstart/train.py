@@ -1,20 +1,20 @@
-from typing import Literal
-
 import reasoning_gym
-from pydantic_ai import Agent
+from pydantic import constr
+from pydantic_ai import Agent, NativeOutput
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
 import rolltap
 
-puzzles = reasoning_gym.create_dataset("family_relationships", size=1500, seed=0, max_family_size=4)
-tasks = [{"instruction": puzzle["question"], "answer": puzzle["answer"]} for puzzle in puzzles]
-agent = Agent(output_type=Literal[*sorted({task["answer"] for task in tasks})])
+agent = Agent(output_type=NativeOutput(constr(max_length=20)))
+puzzles = reasoning_gym.create_dataset("needle_haystack", size=1000, seed=0, min_num_statements=3, max_num_statements=4)
 
 
 async def rollout(task, episode):
     model = OpenAIChatModel("policy", provider=OpenAIProvider(episode.base_url, episode.api_key))
-    return (await agent.run(task["instruction"], model=model)).output == task["answer"]
+    result = await agent.run(task["question"], model=model)
+    return puzzles.score_answer(result.output, task)
 
 
-rolltap.train({"model": {"name": "HuggingFaceTB/SmolLM2-135M-Instruct"}}, tasks=tasks, rollout=rollout)
+config = {"model": {"name": "HuggingFaceTB/SmolLM2-135M-Instruct"}, "train": {"steps": 10, "learning_rate": 5e-4}}
+rolltap.train(config, tasks=puzzles, rollout=rollout)

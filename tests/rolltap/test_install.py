@@ -121,8 +121,7 @@ def test_the_readmes_example_trains_from_python_in_twenty_lines(install, wheel, 
     example = (CHECKOUT / "examples" / "quickstart" / "train.py").read_text()
     assert f"```python\n{example}```" in (CHECKOUT / "README.md").read_text()
     assert len(example.splitlines()) <= 20
-    settings = '"train": {"steps": 1}, "tasks": {"validation": 0}, "rollout": {"tasks_per_step": 6}'
-    shortened = example.replace("size=1500", "size=20").replace('{"model":', f'{{{settings}, "model":')
+    shortened = example.replace("size=1000", "size=20").replace('"steps": 10', '"steps": 1')
     (tmp_path / "train.py").write_text(shortened)
     run(install(f"{wheel}[train]").with_name("python"), "train.py", cwd=tmp_path)
     report = json.loads((tmp_path / "runs/run/report.json").read_text())
