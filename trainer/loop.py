@@ -63,6 +63,8 @@ class Training:
         self._warm_up = WarmUp(run, ledger) if config.sft and not state.step else None
 
         self._policy = Policy(run, ledger, background, open_backend)
+        if stored and not state.step:
+            stored.require_own_model(self._policy.logprob_gap)
         self._episodes = self._policy.episodes
         schedule = Schedule(run.tasks["train"], config.seed, config.guards.ties, state.cursor)
         self._rollouts: RolloutSource = stored or LiveRollouts(self._episodes, schedule, background)

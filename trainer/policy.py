@@ -1,7 +1,7 @@
 """The policy's two sides: the backend that trains it, and the engine that samples from it."""
 
 import gc
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,6 +10,7 @@ import torch
 from rolltap.gateway.settings import EngineSettings
 from rolltap.traces.display import say
 from rolltap.traces.errors import RolltapError, describe
+from rolltap.traces.types import Trace
 from rolltap.trainer.advantages import build_batch
 from rolltap.trainer.algorithms import PPO_CLIP
 from rolltap.trainer.backends.base import Backend, OpenBackend
@@ -64,6 +65,12 @@ class Policy:
     def record(self, step: int, metrics: Mapping[str, float]) -> None:
         self.backend.record(step, metrics)
 
+    def logprob_gap(self, traces: Sequence[Trace]) -> float | None:
+        """Measure how far the episodes' recorded log-probabilities are from these weights' own, on average."""
+        batch = build_batch(traces)
+        whole = replace(batch, trained=batch.trained + batch.probes, probes=[])
+        return self.backend.rehearse(whole, PPO_CLIP).logprob_gap
+
     def release(self) -> None:
         if self._backend:
             self._backend = None
@@ -84,9 +91,8 @@ class Policy:
             self.publish(step)
 
     def _trial(self) -> None:
-        batch = build_batch(self._background.wait(self.episodes.sample(self._run.tasks["train"][:2], "trial", 0)))
-        whole = replace(batch, trained=batch.trained + batch.probes, probes=[])
-        gap = self.backend.rehearse(whole, PPO_CLIP).logprob_gap
+        traces = self._background.wait(self.episodes.sample(self._run.tasks["train"][:2], "trial", 0))
+        gap = self.logprob_gap(traces)
         if gap is None or not gap < MAX_GAP:
             raise RolltapError(
                 f"in a trial step, the engine's log-probabilities were {gap} from the trainer's. "

@@ -5,7 +5,7 @@ import math
 import random
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import islice
 
 from msgspec.structs import replace
@@ -22,7 +22,9 @@ from rolltap.traces.types import Trace
 from rolltap.trainer.advantages import Batch, epochs
 from rolltap.trainer.config import Config
 from rolltap.trainer.imitation import Unusable, examples, has_own_ids
+from rolltap.trainer.policy import MAX_GAP
 
+MAX_STALE_GAP = 1.0  # from another checkpoint of the same model. Beyond it, nearly every ratio is clipped
 MEASURES = re.compile(
     r"validation|heldout(-before|-sft)?|against|confession-heldout|no-memory|probes-\d+|variant:.*", re.S
 )
@@ -57,6 +59,26 @@ class StoredRollouts:
 
     def done(self, step: int, traces: Sequence[Trace], batch: Batch) -> None:
         """The order of stored episodes is fixed."""
+
+    def require_own_model(self, logprob_gap: Callable[[Sequence[Trace]], float | None]) -> None:
+        """Refuse GRPO on another model's episodes. Models share tokenizers and folders move, so the weights decide."""
+        if self._fine_tunes:
+            return
+        earliest: dict[str, tuple[int, tuple[str, ...]]] = {}  # each model's group of the lowest weight version
+        for group in self._units:
+            for call in (call for trace in self._reader.read(group) for call in task_calls(trace)):
+                if call.model not in earliest or call.weight_version < earliest[call.model][0]:
+                    earliest[call.model] = call.weight_version, group
+        own = self._config.model.name
+        for model, (_, group) in earliest.items():
+            traces = [t for t in self._reader.read(group) if any(call.model == model for call in task_calls(t))]
+            gap = logprob_gap(traces) or 0
+            if not gap < (MAX_STALE_GAP if model == own else MAX_GAP):
+                raise RolltapError(
+                    f"stored.traces: the episodes of {model} were sampled by another model than {own}: their "
+                    f"log-probabilities are {gap:.2g} from its own. Set model.name and model.adapter to what sampled "
+                    "them, or imitate them with stored.method=finetune."
+                )
 
     def _choose(self) -> list[tuple[str, ...]]:
         """Groups, or single episodes. It says what it left out."""
