@@ -55,17 +55,23 @@ class Access:
         if self._admin_key and not hmac.compare_digest(_bytes(key), _bytes(self._admin_key)):
             raise Refusal("unauthorized", "this gateway needs a key: send `Authorization: Bearer KEY`")
 
-    def require_no_browser(self, request: web.Request) -> None:
-        """Refuse a web page's request to spend one of the user's API keys, unless the gateway has a key of its own.
+    def require_local_client(self, request: web.Request) -> None:
+        """Refuse a web page on another host, including one that has pointed its own name at loopback.
 
-        A page may send a request with no Origin, or under its own host name once that resolves to loopback.
+        Such a page sends no Origin when it reads, so only the Host header gives it away. It cannot know a key.
         """
-        if self._admin_key:
-            return
+        if "Origin" in request.headers and not is_local_url(request.headers["Origin"]):
+            raise Refusal("forbidden", "a web page on another host may not call rolltap")
+        if not self._admin_key and not is_local_url(f"//{request.host}"):
+            advice = "Call it as 127.0.0.1 or localhost, or set ROLLTAP_ADMIN_KEY."
+            raise Refusal("forbidden", f"with no key, rolltap answers to no other host name than loopback's. {advice}")
+
+    def require_no_browser(self, request: web.Request) -> None:
+        """Refuse any web page's request to spend one of the user's API keys, unless the gateway has its own key."""
         from_page = "Origin" in request.headers or "Sec-Fetch-Site" in request.headers
-        if from_page or not is_local_url(f"//{request.host}"):
-            reason = "a web page, or a client that uses another host name than localhost, may reach other APIs only"
-            raise Refusal("forbidden", f"{reason} through a gateway that has a key. Set ROLLTAP_ADMIN_KEY.")
+        if from_page and not self._admin_key:
+            reason = "a web page may reach other APIs only through a gateway that has a key"
+            raise Refusal("forbidden", f"{reason}. Set ROLLTAP_ADMIN_KEY.")
 
     async def admin_body(self, request: web.Request, kind: type[T]) -> T:
         """Read only once the key has passed."""

@@ -5,7 +5,7 @@ from contextlib import aclosing
 
 from msgspec.structs import replace
 
-from rolltap.gateway.engines.base import Engine, EngineError, Generation, follows_grammars
+from rolltap.gateway.engines.base import Engine, EngineError, Generation, Tokens, follows_grammars
 from rolltap.gateway.history import History, continues, message_count
 from rolltap.gateway.quotes import quoted
 from rolltap.gateway.raw_prompts import raw_prompt
@@ -23,6 +23,8 @@ _ENFORCED_BY_GRAMMAR = (
     "tool_choice.disable_parallel_tool_use",
     "toolConfig.functionCallingConfig.allowedFunctionNames",
 )
+
+_ROUNDING = 2e-3  # how far above 0 the log-probability of a certain token may come out
 
 
 class SampledSource:
@@ -80,7 +82,7 @@ class SampledSource:
             stream=request.stream or bool(sampling.stop),  # stop strings are found here, not by the engine
             grammar=draft.grammar,
         )
-        return _Sampled(draft, self._engine, generation, Reply(self._codec, request, reasoning))
+        return _Sampled(draft, self._engine, generation, Reply(self._codec, request, reasoning), self._codec.vocabulary)
 
     async def count(self, draft: Call, request: Request, hashes: Sequence[str], history: History) -> int:
         try:
@@ -113,16 +115,26 @@ class SampledSource:
         )
 
 
+def _require_possible(tokens: Tokens, vocabulary: int) -> None:
+    """Refuse what this model's sampler cannot have given, so that it is never trained on."""
+    if tokens.ids and not 0 <= min(tokens.ids) <= max(tokens.ids) < vocabulary:
+        raise EngineError(f"the engine gave an id outside the vocabulary of {vocabulary}. Does it serve another model?")
+    if max(tokens.logprobs, default=0) > _ROUNDING:
+        raise EngineError("the engine gave a log-probability above 0. Is it set to return logits?")
+
+
 class _Sampled:
-    def __init__(self, draft: Call, engine: Engine, generation: Generation, reply: Reply) -> None:
+    def __init__(self, draft: Call, engine: Engine, generation: Generation, reply: Reply, vocabulary: int) -> None:
         self._draft = draft
         self._engine = engine
         self._generation = generation
         self._reply = reply
+        self._vocabulary = vocabulary
 
     async def parts(self) -> AsyncGenerator[Sequence[Part], None]:
         async with aclosing(self._engine.generate(self._generation)) as stream:
             async for tokens in stream:
+                _require_possible(tokens, self._vocabulary)
                 parts = self._reply.feed(tokens)
                 if self._reply.finish:
                     break

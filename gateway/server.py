@@ -8,7 +8,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from rolltap.gateway.access import Access, is_local_url
+from rolltap.gateway.access import Access
 from rolltap.gateway.admin import AdminRoutes
 from rolltap.gateway.calls import Gateway
 from rolltap.gateway.confessing import Honesty
@@ -51,7 +51,12 @@ def build_app(
         access.require_admin(request)
         return web.Response(body=models.metrics.text(), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
-    app = web.Application(middlewares=[_errors], client_max_size=MAX_BODY_BYTES)
+    @web.middleware
+    async def local_clients_only(request: web.Request, handler: Handler) -> web.StreamResponse:
+        access.require_local_client(request)
+        return await handler(request)
+
+    app = web.Application(middlewares=[_errors, local_clients_only], client_max_size=MAX_BODY_BYTES)
     app.add_routes([*models.routes(), *AdminRoutes(gateway, access).routes()])
     app.add_routes(ConfessionRoutes(gateway, access, honesty).routes())
     app.add_routes(MemoryRoutes(gateway, access).routes())
@@ -81,8 +86,6 @@ def _dream_when_idle(app: web.Application, dreamer: Dreamer) -> None:
 async def _errors(request: web.Request, handler: Handler) -> web.StreamResponse:
     status = None
     try:
-        if "Origin" in request.headers and not is_local_url(request.headers["Origin"]):
-            raise Refusal("forbidden", "a web page on another host may not call the gateway")
         return await handler(request)
     except Refusal as error:
         refusal = error

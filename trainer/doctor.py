@@ -1,7 +1,6 @@
 """What this machine can run, and how to get the rest. It loads no model, and downloads nothing."""
 
 import asyncio
-import shutil
 import subprocess
 from collections.abc import Iterator
 from contextlib import suppress
@@ -9,6 +8,7 @@ from typing import NamedTuple
 
 from rolltap.sandbox.base import SandboxError, SandboxSettings
 from rolltap.sandbox.choose import choose_sandbox
+from rolltap.sandbox.engine import find_engine
 from rolltap.traces.errors import RolltapError, require_extra
 from rolltap.verifiers.lean.toolchain import missing_toolchain
 from rolltap.verifiers.smt.solver import MISSING, program
@@ -18,7 +18,7 @@ _EXTRAS = {
     "training": ("train", "torch", "peft", "trl", "matplotlib"),
     "memory": ("memory", "torch", "transformers"),
     "hosted models": ("hosted", "litellm"),
-    "pytest and mathematical answers": ("verify", "pytest", "math_verify"),
+    "pytest suites": ("verify", "pytest"),
     "several machines": ("ray", "ray"),
 }
 
@@ -39,8 +39,7 @@ def parts() -> Iterator[Part]:
             yield Part(name, False, str(error))
     yield Part("Z3", bool(z3 := program()), z3 or MISSING)
     yield Part("Lean", not (missing := missing_toolchain()), missing or "")
-    engine = shutil.which("docker") or shutil.which("podman")
-    yield Part("tasks that name an image", bool(engine), engine or "Install Docker or Podman.")
+    yield _containers()
     yield Part("a GPU", bool(gpu := _gpu()), gpu or "nvidia-smi lists none, so `make train` uses the CPU.")
 
 
@@ -51,6 +50,13 @@ def _sandbox() -> Part:
     except SandboxError as error:
         return Part("the sandbox", False, f"{error} Or run `apt install bubblewrap`.")
     return Part("the sandbox", True, said[0].removeprefix("sandbox: "))
+
+
+def _containers() -> Part:
+    engine = find_engine("auto")
+    if isinstance(engine, str):
+        return Part("tasks that name an image", False, engine)
+    return Part("tasks that name an image", True, engine.program)
 
 
 def _gpu() -> str | None:

@@ -107,6 +107,9 @@ class EpisodeTrainer(GRPOTrainer):
         self._scored: tuple[torch.Tensor, ...] = ()
         self._sums_M = torch.zeros(MEASURES, device=policy.device)  # tokens, entropy, gap, clipped
 
+    def _send_telemetry(self) -> None:
+        """Send nothing. TRL would report the model's architecture and the hardware to the model hub."""
+
     def step(self, batch: Batch, loss: Loss = PPO_CLIP) -> Update:
         """Update the weights on one batch."""
         assert self.optimizer and self.lr_scheduler

@@ -70,7 +70,12 @@ async def vllm_server(
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     say(f"starting vLLM on {settings.memory_share:.0%} of the GPU's memory; its log is {log}")
-    env = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1", "PATH": f"{program.parent}:{os.environ.get('PATH', '')}"}
+    env = {
+        "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
+        "VLLM_NO_USAGE_STATS": "1",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "PATH": f"{program.parent}:{os.environ.get('PATH', '')}",
+    }
     with log.open("ab") as output:
         process = await asyncio.create_subprocess_exec(
             *("/bin/sh", "-c", _TETHER, "sh", str(program), *arguments(settings, model, adapters, port)),

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import AsyncGenerator
+from contextlib import aclosing
 from typing import Any
 
 import msgspec
@@ -37,6 +38,7 @@ class _Chunk(Struct, gc=False):
 
 
 _ECHO = b'"prompt_token_ids":['  # no JSON string holds this: its quotes would be escaped
+_PROBE_PROMPTS = ([100], [101], [102], [103])  # several, since a tie for the likeliest token may keep both
 _decode = msgspec.json.Decoder(_Chunk).decode
 
 
@@ -76,6 +78,11 @@ class VllmReader:
         raise EngineError(f"vLLM ended a reply with {reason!r}")
 
 
+def _reshapes_distribution(generation: Generation) -> bool:
+    """Whether the distribution that is sampled from differs from the model's own, which vLLM reports by default."""
+    return generation.temperature not in (0, 1) or generation.top_p < 1 or bool(generation.grammar)
+
+
 class VllmEngine(OutsideEngine):
     follows_schemas = False
     follows_grammars = True  # its `guidance` backend is llguidance
@@ -83,13 +90,35 @@ class VllmEngine(OutsideEngine):
     def __init__(self, url: str) -> None:
         super().__init__(Link("vLLM", url, os.environ.get("VLLM_API_KEY")))
         self._served_name = ""
+        self._has_processed_logprobs = False  # until a probe shows it
 
     async def _inspect(self, model: str) -> Served:
         self._served_name, served = await find_model(self._link, model)
+        self._has_processed_logprobs = False  # it may have been started again, with other flags
         return served
 
-    def _sample(self, generation: Generation, adapter: Adapter | None) -> AsyncGenerator[Piece, None]:
+    async def _sample(self, generation: Generation, adapter: Adapter | None) -> AsyncGenerator[Piece, None]:
+        if _reshapes_distribution(generation) and not self._has_processed_logprobs:
+            await self._require_processed_logprobs(adapter)
+        async with aclosing(self._complete(generation, adapter)) as pieces:
+            async for piece in pieces:
+                yield piece
+
+    def _complete(self, generation: Generation, adapter: Adapter | None) -> AsyncGenerator[Piece, None]:
         return read_reply(self._link, "/v1/completions", self._body(generation, adapter), VllmReader(generation))
+
+    async def _require_processed_logprobs(self, adapter: Adapter | None) -> None:
+        """Sample with a `top_p` that leaves one token. Its log-probability is 0 only if it is taken after that."""
+        for prompt in _PROBE_PROMPTS:
+            probe = Generation(prompt, max_tokens=1, stop_ids=frozenset(), top_p=MIN_TOP_P, stream=False)
+            logprobs = [value async for _, values, _ in self._complete(probe, adapter) for value in values]
+            if logprobs and abs(logprobs[0]) < 1e-6:
+                self._has_processed_logprobs = True
+                return
+        raise EngineError(
+            f"{self} gives log-probabilities before temperature and top_p, so this call could not be trained on. "
+            "Start it with --logprobs-mode processed_logprobs."
+        )
 
     def _body(self, generation: Generation, adapter: Adapter | None) -> dict[str, Any]:
         return {

@@ -33,6 +33,7 @@ class ModelFiles:
     eos_ids: frozenset[int]
     context_window: int | None
     family: Family | None = None  # that a merged model was trained in
+    logits: int = 0  # many models have more outputs than their tokenizer has tokens
 
 
 def read_model_files(name: str) -> ModelFiles:
@@ -80,4 +81,5 @@ def read_model_files(name: str) -> ModelFiles:
         eos_ids=frozenset([eos] if isinstance(eos, int) else eos),
         context_window=config.get("max_position_embeddings"),
         family=family,
+        logits=config.get("vocab_size") or 0,
     )

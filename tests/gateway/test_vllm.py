@@ -28,3 +28,19 @@ async def test_a_short_or_aborted_answer_is_an_error(codec_for, tmp_path, change
         with pytest.raises(openai.APIError, match=message):
             await rig.ask([user("hi")], stream=stream)
         assert samples(rig.trace()) == []
+
+
+@pytest.mark.parametrize("sampling", [{"temperature": 0.7}, {"top_p": 0.9}])
+async def test_raw_log_probabilities_fail_only_the_calls_for_which_they_are_wrong(codec_for, tmp_path, sampling):
+    async with behind("vllm", codec_for("smollm2"), tmp_path, logprobs_mode="raw_logprobs") as (rig, server):
+        await rig.ask([user("hi")], "plain")
+        await rig.ask([user("hi")], "greedy", temperature=0)
+        with pytest.raises(openai.APIError, match="--logprobs-mode processed_logprobs"):
+            await rig.ask([user("hi")], "reshaped", **sampling)
+        assert [len(samples(rig.trace(name))) for name in ("plain", "greedy", "reshaped")] == [1, 1, 0]
+
+        await server.die()
+        server.options = {}
+        await server.start()
+        await rig.ask([user("hi")], "restarted", **sampling)
+        assert samples(rig.trace("restarted"))

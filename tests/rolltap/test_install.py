@@ -1,5 +1,6 @@
 """rolltap as users install it: outside the checkout, with nothing of the checkout on the path."""
 
+import asyncio
 import functools
 import json
 import re
@@ -14,16 +15,21 @@ import openai
 import pytest
 
 from processes import run, serving
+from rolltap.gateway.types import Request
 from rolltap.traces.reader import TraceReader
 from rolltap.traces.rewards import reward
-from rolltap.traces.samples import chains
+from rolltap.traces.samples import chains, samples
 from scripted import MODEL, user
+from stand_ins import StandIn
 
 pytestmark = [pytest.mark.install, pytest.mark.model]
 
 CHECKOUT = Path(__file__).parents[2]
+GIT_URL = CHECKOUT.as_uri().replace("file://", "git+file://localhost")
 SHORT = ["train.steps=1", "tasks.validation=0", "tasks.heldout=2", "rollout.tasks_per_step=2"]
 POLICY_ALONE = ["confession.enabled=false", "probes.enabled=false", "rollout.group_size=2"]
+
+needs_git = pytest.mark.skipif(not (CHECKOUT / ".git").exists(), reason="this is not a git checkout")
 
 
 @pytest.fixture(scope="module")
@@ -63,11 +69,50 @@ def install(tmp_path_factory):
     shutil.rmtree(venv)
 
 
-def test_the_base_install_has_no_torch_and_says_how_to_get_the_rest(wheel, tmp_path):
-    run(sys.executable, "-m", "venv", "--without-pip", "v", cwd=tmp_path)
-    pip = (sys.executable, "-m", "pip", "--python", "v/bin/python")
-    run(*pip, "install", "--no-compile", "-c", CHECKOUT / "constraints.txt", wheel, cwd=tmp_path)
-    assert "torch" not in run(*pip, "freeze", cwd=tmp_path).stdout
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    """Installs into an empty environment with no constraints, so each dependency is the newest that is admitted."""
+    venv = tmp_path_factory.mktemp("base")
+    run(sys.executable, "-m", "venv", "--without-pip", venv, cwd=venv)
+    pip = (sys.executable, "-m", "pip", "--python", venv / "bin/python")
+
+    @functools.lru_cache(maxsize=1)
+    def install(requirement):
+        run(*pip, "uninstall", "-y", "rolltap", cwd=venv)
+        run(*pip, "install", "--no-compile", requirement, cwd=venv)
+        assert "torch" not in run(*pip, "freeze", cwd=venv).stdout
+        return venv / "bin/rolltap"
+
+    yield install
+    shutil.rmtree(venv)
+
+
+@pytest.mark.parametrize("source", [pytest.param("git", marks=needs_git), "wheel"])
+async def test_the_base_install_records_a_call_with_the_newest_dependencies(base, wheel, source, codec_for, tmp_path):
+    def record(engine_url):
+        program = base(GIT_URL if source == "git" else wheel)
+        with (
+            serving("--model", MODEL, "--engine", engine_url, cwd=tmp_path, program=[program]) as (_, url),
+            openai.OpenAI(base_url=f"{url}/v1", api_key="none") as client,
+        ):
+            reply = client.chat.completions.create(model="any", messages=[user("Count, s'il vous plaît.")])
+        return reply.choices[0].message.content, run(program, "traces", "show", "runs/live/traces", cwd=tmp_path).stdout
+
+    engine = StandIn("vllm", codec_for("smollm2").tokenizer)
+    await engine.start()
+    try:
+        reply, shown = await asyncio.to_thread(record, f"http://127.0.0.1:{engine.port}")
+    finally:
+        await engine.die()
+    assert reply == "one two three" and reply in shown
+    [trace] = TraceReader(tmp_path / "runs/live/traces")
+    [(generation, sampled)] = engine.backend.seen
+    assert list(samples(trace)[0].input_ids) == generation.prompt_ids + sampled
+    assert generation.prompt_ids == codec_for("smollm2").render(Request(messages=trace.calls[0].messages))
+
+
+def test_the_base_install_opens_traces_and_says_how_to_get_the_rest(base, wheel, tmp_path):
+    (tmp_path / "v").symlink_to(base(wheel).parents[1])
     assert ".[embedded]" in run("v/bin/rolltap", "serve", "--model", MODEL, "--port", 0, cwd=tmp_path, ok=False).stderr
     assert ".[train]" in run("v/bin/rolltap", "train", "cpu", cwd=tmp_path, ok=False).stderr
     assert re.search(r"training +no .*\.\[train\]", run("v/bin/rolltap", "doctor", cwd=tmp_path).stdout)
@@ -88,9 +133,9 @@ def test_the_base_install_has_no_torch_and_says_how_to_get_the_rest(wheel, tmp_p
         assert json.load(urlopen(f"{url}/api/episodes?run=live"))["total"]["episodes"] == 0
 
 
-@pytest.mark.skipif(not (CHECKOUT / ".git").exists(), reason="this is not a git checkout")
+@needs_git
 def test_from_git_serve_and_train_run_on_shipped_configs_and_the_wheel_lacks_no_file(install, wheel, tmp_path):
-    program = install(f"rolltap[train] @ {CHECKOUT.as_uri().replace('file://', 'git+file://localhost')}")
+    program = install(f"rolltap[train] @ {GIT_URL}")
     (package,) = program.parents[1].glob("lib/*/site-packages/rolltap")
     files = {str(path.relative_to(package.parent)) for path in package.rglob("*.*") if path.suffix != ".pyc"}
     with ZipFile(wheel) as built:

@@ -18,7 +18,7 @@ from rolltap.gateway.engines.base import Generation
 SAMPLING = {"temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"}
 
 
-def build(engine, name, tamper=lambda chunk: chunk):
+def build(engine, name, tamper=lambda chunk: chunk, logprobs_mode="processed_logprobs"):
     """Its engine holds one adapter at a time: the latest loaded."""
     adapters = []
 
@@ -75,6 +75,10 @@ def build(engine, name, tamper=lambda chunk: chunk):
         def usage():
             return {"prompt_tokens": len(prompt), "completion_tokens": len(ids), "total_tokens": len(prompt) + len(ids)}
 
+        if body["max_tokens"] == len(prompt) == 1 and body["top_p"] < 1e-6:  # a script's replies are kept for others
+            ids.append(prompt[0])
+            logprobs.append(0.0 if logprobs_mode == "processed_logprobs" else -2.5)
+            return web.json_response(chunk(0, "length"))
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         if body["stream"]:
             await response.prepare(request)
@@ -112,6 +116,7 @@ if __name__ == "__main__":
     options = dict(pairwise(flags))
     assert command == "serve" and "--enable-lora" in flags and os.environ["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] == "1"
     assert options["--logprobs-mode"] == "processed_logprobs"
+    assert os.environ["VLLM_NO_USAGE_STATS"] == "1"
     print(f"pid {os.getpid()}", flush=True)
     engine = EmbeddedEngine(load_model(model, "cpu", "float32"), 2048)
     app, _ = build(engine, model, _off_by_one if "--wrong-logprobs" in flags else lambda chunk: chunk)

@@ -190,3 +190,13 @@ def test_only_the_reporting_trainer_writes_to_tensorboard(tiny_model, tmp_path):
     events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
     seen = {tag: [(e.step, e.value) for e in events.Scalars(tag)] for tag in events.Tags()["scalars"]}
     assert seen == {"train/reward": [(0, 0.5), (1, 1), (2, 2)], "train/heldout": [(1, 0.25)]}
+
+
+def test_trl_sends_no_usage_report(tiny_model, tmp_path, monkeypatch):
+    sent = []
+    monkeypatch.delenv("CI", raising=False)
+    monkeypatch.setattr("trl.trainer.base_trainer.send_telemetry", lambda *report, **_: sent.append(report))
+    trainer = trainer_for(with_lora(tiny_model()), tmp_path)
+    assert sent == []
+    GRPOTrainer._send_telemetry(trainer)
+    assert len(sent) == 1

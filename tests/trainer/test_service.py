@@ -33,12 +33,17 @@ TASKS = {"train": [Task("touch", "Make a.", verifiers=(FinalState({"a": ""}),))]
 
 
 @pytest.fixture
-async def url(rig, sandbox):
+def key():
+    return KEY
+
+
+@pytest.fixture
+async def url(rig, sandbox, key):
     config = load_config("smoke", ["agent.max_turns=1", "rollout.group_size=2"])
     rollouts = Rollouts(GatewayClient(rig.http, rig.url, "none"), ShellAgent(config.agent), sandbox, 4)
     episodes = Collector(config, rollouts, TraceReader(rig.folder))
     bounds = Bounds(running_episodes=3, running_bytes=10_000, kept_episodes=3, callback_pauses=(0, 0))
-    async with listening(episodes, TASKS, socket.create_server(("127.0.0.1", 0)), KEY, bounds) as url:
+    async with listening(episodes, TASKS, socket.create_server(("127.0.0.1", 0)), key, bounds) as url:
         yield url
 
 
@@ -151,3 +156,10 @@ print(job.status, [episode.reward for episode in client.episodes(job.job_id)], {
         finally:
             process.terminate()
     assert process.returncode == 0
+
+
+@pytest.mark.parametrize("key", [None])
+@pytest.mark.parametrize(("host", "status"), [("localhost:1", 200), ("page.example", 403), ("[::2]:80", 403)])
+async def test_a_keyless_service_answers_only_to_loopbacks_names(rig, url, host, status):
+    async with rig.http.get(f"{url}/tasks", headers={"Host": host}) as response:
+        assert response.status == status

@@ -1,5 +1,8 @@
 """Which stored episodes are trained on, and as which tokens."""
 
+import shutil
+from contextlib import nullcontext
+
 import pytest
 from msgspec.structs import replace
 
@@ -123,3 +126,21 @@ def test_what_must_not_be_imitated_is_not(codec_for):
     assert of(finish_reason="length") == of(malformed=True) == of(purpose="side") == of(status="undelivered") == []
     with pytest.raises(Unusable, match="image"):
         of(messages=(Message("user", "See.", images=(Image("data:image/png;base64,"),)),))
+
+
+@pytest.mark.xdist_group("tiny_runs")
+@pytest.mark.parametrize(("seed", "refused"), [(None, False), (1, True)])
+def test_another_models_traces_are_refused_and_a_moved_models_are_not(trained, tmp_path, seed, refused):
+    import transformers
+
+    source = trained("on")
+    folder = shutil.copytree(source.parents[1] / "model", tmp_path / "model")
+    if seed:
+        transformers.set_seed(seed)
+        shape = transformers.AutoConfig.from_pretrained(folder)
+        transformers.AutoModelForCausalLM.from_config(shape).save_pretrained(folder)
+    settings = ["confession.enabled=false", "stored.measure=false", "train.steps=1"]
+    settings += [f"model.name={folder}", f"stored.traces={source / 'traces'}"]
+    with pytest.raises(RolltapError, match="sampled by another model") if refused else nullcontext():
+        trained(f"stored-{seed}", *settings)
+    assert (source.parent / f"stored-{seed}/adapter").exists() != refused

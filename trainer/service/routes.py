@@ -8,7 +8,7 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from rolltap.gateway.access import Access, is_loopback
+from rolltap.gateway.access import Access
 from rolltap.gateway.bodies import read_json, typed
 from rolltap.gateway.types import Refusal
 from rolltap.harness.client import GatewayClient, GatewayError, NoGateway
@@ -36,9 +36,9 @@ def build_app(jobs: Jobs, tasks: Splits, gateway: GatewayClient, key: str | None
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
-            # With no key, a page in the user's browser could otherwise submit code, or read under a name of its own.
-            if "Origin" in request.headers or not (key or is_loopback(request.url.host or "")):
-                raise Refusal("forbidden", "no web page may call the service, and with no key only loopback names do")
+            access.require_local_client(request)
+            if "Origin" in request.headers:  # even a local page could otherwise submit code
+                raise Refusal("forbidden", "no web page may call the service")
             if request.path != "/health":
                 access.require_admin(request)
             return await handler(request)
