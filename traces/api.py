@@ -8,7 +8,7 @@ from typing import Any, Self
 from rolltap.traces.conversation import missing_call
 from rolltap.traces.dataset import EVERY, Dataset
 from rolltap.traces.errors import RolltapError
-from rolltap.traces.filters import Filter, read_filter
+from rolltap.traces.filters import Filter, for_training, read_filter
 from rolltap.traces.parquet import TABLES, schema
 from rolltap.traces.samples import samples
 from rolltap.traces.sql import run_sql
@@ -60,9 +60,12 @@ class Traces:
         return run_sql(self._dataset, query)
 
     def samples(self, **filters: Any) -> Iterator[Sample]:
-        """One for each chain that has token ids: `episode_id`, `input_ids`, `loss_mask` and `logprobs`."""
-        whole = (trace for trace in self._dataset.traces(self._prepared(filters)) if not missing_call(trace))
-        return (sample for trace in whole for sample in samples(trace))
+        """Give one for each chain that has token ids: `episode_id`, `input_ids`, `loss_mask` and `logprobs`.
+
+        Evaluation episodes give none, unless `evaluation="include"` or their `phase` asks for them.
+        """
+        traces = self._dataset.traces(for_training(self._prepared(filters)))
+        return (sample for trace in traces if not missing_call(trace) for sample in samples(trace))
 
     def _prepared(self, filters: dict[str, Any]) -> Filter:
         self._dataset.prepare(chosen := read_filter(filters))

@@ -18,7 +18,7 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from rolltap.traces.disk import appearing_whole, claim, names_in, partial_path, sync
+from rolltap.traces.disk import appearing_whole, claim, make_private_folders, names_in, partial_path, sync
 from rolltap.traces.errors import RolltapError
 from rolltap.traces.parquet import GROUP_BYTES, TABLES, Damaged, read_group, reading, schema, writing, written_schema
 
@@ -80,8 +80,7 @@ class Compactor:
 
     @contextmanager
     def _holding(self, table: str, wait: bool) -> Iterator[bool]:
-        for name in (table, "journal"):
-            (self.folder / name).mkdir(exist_ok=True)
+        make_private_folders(self.folder, [table, "journal"])
         descriptor = os.open(self.folder / table, os.O_RDONLY)
         try:
             if held := claim(descriptor, wait):
@@ -116,7 +115,7 @@ class Compactor:
         """With one file of these rows. It is written even if there are none, since its name marks the work as done."""
         table = inputs[0].parent.name
         merged = self.folder / table / f"{inputs[0].stem.partition('-')[0]}-m{secrets.token_hex(8)}.parquet"
-        with appearing_whole(self._plan_path(table)) as plan:
+        with appearing_whole(self._plan_path(table), private=True) as plan:
             plan.write_bytes(msgspec.json.encode(_Plan(merged.name, [path.name for path in inputs])))
         count = 0
         try:
@@ -141,7 +140,7 @@ class Compactor:
             with reading(path) as file:
                 if not file.schema_arrow.equals(written_schema(file, path.parent.name)):
                     self.problems[path] = "its columns are not those that this rolltap writes"
-        except (Damaged, RolltapError) as error:
+        except Damaged as error:
             self.problems[path] = str(error)
         return path not in self.problems
 

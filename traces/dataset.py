@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from rolltap.traces.catalog import Catalog
 from rolltap.traces.failures.rules import failures
 from rolltap.traces.filters import Filter, conditions
-from rolltap.traces.parquet import records
+from rolltap.traces.parquet import hiding_rows, records
 from rolltap.traces.reader import TraceReader, trace_folder
 from rolltap.traces.search import Search, containing
 from rolltap.traces.types import Trace
@@ -85,6 +85,8 @@ class Dataset:
         tests = conditions(chosen)
         tests += [("episode_id IN (SELECT episode_id FROM found)", [])] if chosen.search else []
         tests += [("failure = ?", [chosen.failure])] if chosen.failure else []
+        if chosen.evaluation == "exclude" and hiding_rows(self.problems):
+            tests.append(("episode_id IN (SELECT episode_id FROM episodes)", []))  # any other's phase may be unread
         where = " AND ".join(f"({sql})" for sql, _ in tests) or "true"
         query = f"WITH chosen AS NOT MATERIALIZED (SELECT * FROM summary WHERE {where}) {select}"
         return self._database.table(query, *(value for _, own in tests for value in own), *values)

@@ -23,7 +23,7 @@ GRACE_SECONDS = 1.0  # for a row that a gateway had queued just before the list 
 ROLL_SECONDS = 45.0  # a gateway rolls its journal within 30
 
 _LATER = "it still holds some of their rows, which no reader gives. Run `rolltap traces compact` later"
-_DAMAGED = "It may still hold deleted episodes' text: mend or remove it, and run `rolltap traces compact`"
+_DAMAGED = "It may still hold deleted episodes' text. Once it can be read, or is gone, run `rolltap traces compact`"
 
 
 def delete_episodes(
@@ -61,7 +61,7 @@ def finish_deleting(folder: Path, seconds: float = 0, waiting: Callable[[], None
                 waiting()
             time.sleep(0.2)
     damaged = hiding_rows(index.problems | compactor.problems)
-    if not any(path.suffix == ".parquet" for path in damaged):  # else, once mended, it would bring back a part of them
+    if all(path.suffix == ".damaged" for path in damaged):  # any other, once readable, would bring a part of them back
         for path in {journals / name for name in lists} - index.problems.keys():
             with suppress(FileNotFoundError):
                 path.unlink()

@@ -4,9 +4,13 @@ import fcntl
 import os
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+# Traces hold prompts, tool results and whatever secrets those held, so they are their owner's alone.
+PRIVATE_FILE = 0o600
+PRIVATE_FOLDER = 0o700
 
 
 def sync(path: Path) -> None:
@@ -18,10 +22,13 @@ def sync(path: Path) -> None:
 
 
 @contextmanager
-def appearing_whole(path: Path, scratch: Path | None = None) -> Iterator[Path]:
+def appearing_whole(path: Path, scratch: Path | None = None, *, private: bool = False) -> Iterator[Path]:
     """Write to the path given, and `path` appears complete and on disk, or not at all."""
     partial = partial_path(path, scratch)
     try:
+        if private:
+            partial.unlink(missing_ok=True)  # one that a crash left would keep its mode
+            partial.touch(PRIVATE_FILE, exist_ok=False)
         yield partial
         sync(partial)
         partial.replace(path)
@@ -46,6 +53,13 @@ def folder_appearing_whole(path: Path) -> Iterator[Path]:
         shutil.rmtree(partial, ignore_errors=True)
 
 
+def make_private_folders(root: Path, names: Iterable[str] = ()) -> None:
+    """Make a folder, and these inside it, for their owner alone. One that exists keeps its mode."""
+    root.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
+    for name in names:
+        (root / name).mkdir(PRIVATE_FOLDER, exist_ok=True)
+
+
 def partial_path(path: Path, scratch: Path | None = None) -> Path:
     return (scratch or path.parent) / f".{path.name}.partial"
 
@@ -53,7 +67,7 @@ def partial_path(path: Path, scratch: Path | None = None) -> Path:
 def open_locked(path: Path, flags: int, shared: bool = False) -> int:
     """Creates the file if need be. One that is deleted before the lock is won is created again."""
     while True:
-        descriptor = os.open(path, flags | os.O_CREAT, 0o666)
+        descriptor = os.open(path, flags | os.O_CREAT, PRIVATE_FILE)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
             if os.fstat(descriptor).st_nlink:

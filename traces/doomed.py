@@ -9,22 +9,25 @@ from pathlib import Path
 
 import msgspec
 
-from rolltap.traces.disk import appearing_whole
+from rolltap.traces.disk import appearing_whole, make_private_folders
 from rolltap.traces.errors import describe
-from rolltap.traces.journal import check_version
+from rolltap.traces.journal import format_problem
 from rolltap.traces.types import FORMAT_VERSION
 
 SUFFIX = ".delete"
 
 
-class _List(msgspec.Struct):
+class _Versioned(msgspec.Struct):
     format: int
+
+
+class _List(_Versioned):
     episode_ids: list[str]
 
 
 def doom(journals: Path, episode_ids: Collection[str]) -> None:
-    journals.mkdir(exist_ok=True)
-    with appearing_whole(journals / f"{secrets.token_hex(8)}{SUFFIX}") as partial:
+    make_private_folders(journals)
+    with appearing_whole(journals / f"{secrets.token_hex(8)}{SUFFIX}", private=True) as partial:
         partial.write_bytes(msgspec.json.encode(_List(FORMAT_VERSION, sorted(episode_ids))))
 
 
@@ -32,12 +35,13 @@ def doomed_episodes(journals: Path, names: Collection[str], problems: dict[Path,
     found: set[str] = set()
     for path in (journals / name for name in names if name.endswith(SUFFIX)):
         try:
-            listed = msgspec.json.decode(path.read_bytes(), type=_List)
+            content = path.read_bytes()
+            if problem := format_problem(msgspec.json.decode(content, type=_Versioned).format):
+                problems[path] = f"cannot be read: {problem}"
+            else:
+                found.update(msgspec.json.decode(content, type=_List).episode_ids)
         except FileNotFoundError:
             continue
         except (OSError, msgspec.DecodeError) as error:
             problems[path] = f"a damaged list of episodes to delete ({describe(error)}). Remove it, and prune again"
-            continue
-        check_version(listed.format, str(path))
-        found.update(listed.episode_ids)
     return found

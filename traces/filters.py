@@ -7,9 +7,11 @@ from typing import Annotated, Any, get_args
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from rolltap.traces.errors import RolltapError
 from rolltap.traces.failures.kinds import KINDS
+from rolltap.traces.phases import EVALUATION_PATTERN, Phase
 from rolltap.traces.summary import SUSPICIONS
 from rolltap.traces.types import EpisodeStatus, FindingKind, Origin, Tier, now
 
@@ -17,6 +19,7 @@ ANY = "any"
 _Count = Annotated[int, Meta(ge=0, lt=1 << 62)]
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 CHOICES: dict[str, tuple[str, ...]] = {
+    "evaluation": ("include", "exclude", "only"),
     "status": get_args(EpisodeStatus),
     "origin": get_args(Origin),
     "outcome": ("passed", "failed", "unscored"),
@@ -38,6 +41,7 @@ class Filter(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     task: Annotated[str | None, _help("A task's id, in which * stands for any text.")] = None
     group: Annotated[str | None, _help("A group's id.")] = None
     phase: Annotated[str | None, _help("A run's phase, such as train, validation or heldout.")] = None
+    evaluation: Annotated[str | None, _help("Evaluation episodes, which training exports exclude by default")] = None
     step: Annotated[_Count | None, _help("A run's step.")] = None
     status: Annotated[str | None, _help("How it ended")] = None
     origin: Annotated[str | None, _help("Who played it")] = None
@@ -77,6 +81,13 @@ def read_filter(given: dict[str, Any]) -> Filter:
     return chosen
 
 
+def for_training(chosen: Filter) -> Filter:
+    """Exclude evaluation episodes, unless the filter asks for them or names one of their phases."""
+    if chosen.evaluation or Phase(chosen.phase or "").is_evaluation:
+        return chosen
+    return replace(chosen, evaluation="exclude")
+
+
 def conditions(chosen: Filter) -> list[tuple[str, list[object]]]:
     """SQL over `summary`, each with its parameters. `search` and `failure` are not among them."""
     found: list[tuple[str, list[object]]] = []
@@ -90,6 +101,10 @@ def conditions(chosen: Filter) -> list[tuple[str, list[object]]]:
     add("group_id = ?", chosen.group)
     for name in ("phase", "step", "status", "origin", "tier"):
         add(f"{name} = ?", getattr(chosen, name))
+    if chosen.evaluation == "only":
+        add("regexp_full_match(phase, ?)", EVALUATION_PATTERN)
+    elif chosen.evaluation == "exclude":
+        add("phase IS NULL OR NOT regexp_full_match(phase, ?)", EVALUATION_PATTERN)
     add(_OUTCOMES.get(chosen.outcome, ""), chosen.outcome)
     add("reward >= ?", chosen.min_reward)
     add("reward <= ?", chosen.max_reward)

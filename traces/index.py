@@ -155,6 +155,6 @@ class Index:
                 continue
             except Damaged as damage:
                 self.problems[journal.path] = str(damage)
-            if damage_found := journal.scan.damage:
-                self.problems[journal.path] = damage_found
+            if journal.scan.problem:
+                self.problems[journal.path] = journal.scan.problem
             yield journal

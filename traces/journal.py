@@ -7,6 +7,7 @@ A row is JSON. A call's ids and log-probabilities follow it in base64: as JSON n
 of writing it. The keys come first so that a journal can be indexed without decoding any row.
 """
 
+import os
 import struct
 import zlib
 from binascii import a2b_base64, b2a_base64
@@ -19,7 +20,6 @@ from typing import BinaryIO, NamedTuple
 import msgspec
 from msgspec.structs import astuple, replace
 
-from rolltap.traces.errors import RolltapError
 from rolltap.traces.types import FORMAT_VERSION, Call, Row
 
 _MAGIC = b"rolltap-journal "
@@ -112,25 +112,32 @@ class Scan:
     offset: int = 0
     lines: int = 0
     damaged_lines: list[int] = field(default_factory=list)
+    too_new: str | None = None  # why none of its lines is read, if a later rolltap wrote it
 
     @property
-    def damage(self) -> str | None:
-        return f"damaged at line {self.damaged_lines[0]}; its other lines were read" if self.damaged_lines else None
+    def problem(self) -> str | None:
+        if self.too_new:
+            return f"cannot be read: {self.too_new}"
+        if self.damaged_lines:
+            return f"damaged at line {self.damaged_lines[0]}; its other lines were read"
+        return None
 
     def advance(self, file: BinaryIO) -> Iterator[Entry]:
         """A last line with no newline is a write that has not finished. No client knows of it, so it is not damage."""
         file.seek(self.offset)
         for line in file:
-            if not line.endswith(b"\n"):
-                return
+            if self.too_new or not line.endswith(b"\n"):
+                break
             if self.offset == 0 and line.startswith(_MAGIC) and line[len(_MAGIC) : -1].isdigit():
-                check_version(int(line[len(_MAGIC) :]), file.name)
+                self.too_new = format_problem(int(line[len(_MAGIC) :]))
             elif (entries := _entries(line, self.offset)) is None:
                 self.damaged_lines.append(self.lines + 1)
             else:
                 yield from entries
             self.offset += len(line)
             self.lines += 1
+        if self.too_new:
+            self.offset = file.seek(0, os.SEEK_END)
 
 
 def _entries(line: bytes, offset: int) -> list[Entry] | None:
@@ -156,6 +163,8 @@ def journals_among(folder: Path, names: Collection[str], problems: dict[Path, st
     return sorted(name for name in names if name.endswith(".journal"))
 
 
-def check_version(version: int, name: str) -> None:
+def format_problem(version: int) -> str | None:
+    """Say why a file of this format version cannot be read, if that is so."""
     if version > FORMAT_VERSION:
-        raise RolltapError(f"{name} is in trace format {version}, and this rolltap reads {FORMAT_VERSION}. Upgrade it.")
+        return f"it is in trace format {version}, and this rolltap reads {FORMAT_VERSION}. Upgrade rolltap"
+    return None

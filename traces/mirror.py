@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 import pyarrow as pa
 
-from rolltap.traces.disk import appearing_whole, names_in
+from rolltap.traces.disk import appearing_whole, make_private_folders, names_in
 from rolltap.traces.display import warn
 from rolltap.traces.errors import RolltapError, describe
 from rolltap.traces.parquet import TABLES
@@ -34,14 +34,13 @@ class _Folder:
     def __init__(self, target: str, name: str) -> None:
         self._root = Path(target, name)
         self.place = str(self._root)
-        for table in TABLES:
-            (self._root / table).mkdir(parents=True, exist_ok=True)
+        make_private_folders(self._root, TABLES)
 
     def sizes(self, table: str) -> dict[str, int]:
         return {path.name: path.stat().st_size for path in (self._root / table).glob("*.parquet")}
 
     def put(self, name: str, data: bytes) -> None:
-        with appearing_whole(self._root / name) as partial:
+        with appearing_whole(self._root / name, private=True) as partial:
             partial.write_bytes(data)
 
     def delete(self, name: str) -> None:
@@ -75,9 +74,9 @@ class Mirror:
     def __init__(self, folder: Path, target: str, label: str) -> None:
         self._folder = folder
         self._copying = threading.Lock()
-        folder.mkdir(parents=True, exist_ok=True)
+        make_private_folders(folder)
         if not (note := folder / "mirror.id").exists():
-            with appearing_whole(note) as partial:
+            with appearing_whole(note, private=True) as partial:
                 partial.write_text(secrets.token_hex(4))
         name = f"{label}-{note.read_text().strip()}"
         try:

@@ -103,7 +103,7 @@ class Neighbours:
             for entry in scan.advance(file):
                 if entry.table in HISTORY_TABLES:
                     self._note(entry.episode_id)
-            if scan.damaged_lines:
+            if scan.problem:
                 scan.damaged_lines.clear()
                 self._lose_track()
         if rolled:

@@ -20,7 +20,7 @@ from msgspec import inspect
 
 from rolltap.traces.disk import appearing_whole
 from rolltap.traces.errors import describe
-from rolltap.traces.journal import PACKED, check_version
+from rolltap.traces.journal import PACKED, format_problem
 from rolltap.traces.types import FORMAT_VERSION, Call, Confession, Episode, Finding, Kept, Row, Score
 
 TABLES: dict[str, type[Row]] = {
@@ -39,6 +39,7 @@ VERSION_METADATA = {VERSION_KEY: str(FORMAT_VERSION).encode()}
 GROUP_BYTES = 1 << 20  # of a row group before compression: the least that reading an episode decodes
 
 _FOREIGN = "it was not written by rolltap"
+_OUR_SUFFIXES = (".parquet", ".journal", ".damaged", ".delete")
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _PASSING = {errno.EMFILE, errno.ENFILE, errno.ENOMEM}  # these say nothing of the file
 _SCALARS = {
@@ -52,7 +53,7 @@ _SCALARS = {
 
 
 class Damaged(Exception):
-    """A file cannot be read, or is not ours."""
+    """A file cannot be read: it is damaged, in a later format, or not ours."""
 
     def __init__(self, path: Path, why: str) -> None:
         super().__init__(f"cannot be read: {why}")
@@ -109,7 +110,7 @@ def writing(path: Path) -> Iterator[Any]:
     }
     try:
         with (
-            appearing_whole(path, path.parent.parent / "journal") as partial,
+            appearing_whole(path, path.parent.parent / "journal", private=True) as partial,
             pq.ParquetWriter(partial, schema(path.parent.name), **options) as writer,
         ):
             writer.add_key_value_metadata(VERSION_METADATA)
@@ -134,10 +135,11 @@ def blaming(path: Path) -> Iterator[None]:
 def reading(path: Path) -> Iterator[Any]:
     """A table's file, as a ParquetFile."""
     with blaming(path), pq.ParquetFile(path, page_checksum_verification=True, pre_buffer=False) as file:
-        version = (file.metadata.metadata or {}).get(VERSION_KEY, b"")
-        if not version.isdigit():
+        version = (file.metadata.metadata or {}).get(VERSION_KEY)
+        if version is None:
             raise Damaged(path, _FOREIGN)
-        check_version(int(version), str(path))
+        if problem := format_problem(int(version)):
+            raise Damaged(path, problem)
         yield file
 
 
@@ -149,9 +151,9 @@ def table_files(folder: Path, names: Collection[str], problems: dict[Path, str])
 
 
 def hiding_rows(problems: Mapping[Path, str]) -> dict[Path, str]:
-    """Those of the files that may hold rows which cannot be read. A foreign one holds none."""
+    """Pick the files without which the folder's rows are not all known. A foreign one holds none."""
     ours = {path: problem for path, problem in problems.items() if not problem.endswith(_FOREIGN)}
-    return {path: problem for path, problem in ours.items() if path.suffix in (".parquet", ".journal", ".damaged")}
+    return {path: problem for path, problem in ours.items() if path.suffix in _OUR_SUFFIXES}
 
 
 def read_columns(file: Any, group: int, names: list[str]) -> list[list[Any]]:

@@ -1,5 +1,6 @@
 """Read a trace folder: Parquet and journals as one, beside live gateways or after a crash."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
@@ -13,12 +14,23 @@ from typing import Any, TypeVar
 from rolltap.traces.errors import RolltapError
 from rolltap.traces.index import Index, Locator, Place
 from rolltap.traces.journal import read_row
-from rolltap.traces.parquet import HISTORY_TABLES, TABLES, Damaged, blaming, read_columns, read_rows, reading
+from rolltap.traces.parquet import (
+    HISTORY_TABLES,
+    TABLES,
+    Damaged,
+    blaming,
+    hiding_rows,
+    read_columns,
+    read_rows,
+    reading,
+)
 from rolltap.traces.types import Call, Confession, Episode, Finding, Kept, Row, Score, Trace
 
 EPISODES_AT_ONCE = 500
 
 T = TypeVar("T")
+
+log = logging.getLogger(__name__)
 
 
 def trace_folder(path: Path) -> Path:
@@ -33,7 +45,10 @@ class TraceReader:
     """Each method sees every row that was acknowledged before it was called. Threads may share one."""
 
     def __init__(self, folder: Path, locator: Locator | None = None) -> None:
+        """Whoever gives a locator reports its problems. Otherwise each file that hides rows is logged once."""
         self.folder = trace_folder(folder)
+        self._logs_problems = locator is None
+        self._logged: set[Path] = set()
         self._index = locator or Index(self.folder)
         self._indexing = Lock()
         self.problems = self._index.problems
@@ -116,15 +131,25 @@ class TraceReader:
             with self._indexing:
                 places = [place for place in self._index.find(column, values) if place not in seen]
             if not places:
-                return
+                break
             seen.update(places)
             for path, own in groupby(places, itemgetter(0)):
                 try:
                     yield from _read(path, [part for _, part in own], of_row, of_group)
                 except Damaged as damage:
-                    self.problems[path] = str(damage)
+                    with self._indexing:
+                        self.problems[path] = str(damage)
             if values is None and all(path.exists() for path in {path for path, _ in places}):
-                return  # a busy gateway always has a newer row, and a listing needs only those that moved
+                break  # a busy gateway always has a newer row, and a listing needs only those that moved
+        if self.problems and self._logs_problems:
+            self._log_problems()
+
+    def _log_problems(self) -> None:
+        with self._indexing:
+            for path, problem in hiding_rows(self.problems).items():
+                if path not in self._logged:
+                    self._logged.add(path)
+                    log.warning("%s: %s", path, problem)
 
 
 def _read(

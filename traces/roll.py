@@ -42,12 +42,14 @@ def _roll(path: Path, file: BinaryIO) -> None:
     scan = Scan()
     unfit: list[Entry] = []
     entries = sorted(scan.advance(file), key=attrgetter("episode_id"))  # an episode lies in few row groups
+    if scan.too_new:
+        raise ValueError(scan.too_new)
     for table in TABLES:
         if own := [entry for entry in entries if entry.table == table]:
             with writing(path.parent.parent / table / f"{path.stem}.parquet") as writer:
                 for data in as_arrow(file, table, own, unfit):
                     writer.write_table(data)
-    if problem := scan.damage or unfit_problem(unfit):
+    if problem := scan.problem or unfit_problem(unfit):
         log.warning("%s is kept as .damaged: %s", path, problem)
         path.rename(path.with_suffix(".damaged"))
     else:

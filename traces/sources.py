@@ -77,7 +77,7 @@ class JournalTail:
                         found[table] = _with_parts(pa.concat_tables(pieces), np.array(parts))
         except Damaged as damage:
             problems[self.path] = str(damage)
-        if problem := self._scan.damage or unfit_problem(self._unfit):
+        if problem := self._scan.problem or unfit_problem(self._unfit):
             problems[self.path] = problem
         return found
 

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from rolltap.traces.compact import Compactor
 from rolltap.traces.delete import finish_deleting
-from rolltap.traces.disk import open_locked, sync
+from rolltap.traces.disk import make_private_folders, open_locked, sync
 from rolltap.traces.errors import RolltapError, describe
 from rolltap.traces.journal import HEADER, encode_commit
 from rolltap.traces.neighbours import Neighbours
@@ -74,8 +74,7 @@ class TraceWriter:
 
     def __init__(self, folder: Path, roll_bytes: int = 16 << 20, roll_seconds: float = 30) -> None:
         try:
-            for name in FOLDERS:
-                (folder / name).mkdir(parents=True, exist_ok=True)
+            make_private_folders(folder, FOLDERS)
             sync(folder)
             roll_journals(folder)
             self._neighbours = Neighbours(folder / "journal")

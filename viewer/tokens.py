@@ -7,6 +7,7 @@ from typing import Any
 
 from rolltap.traces.conversation import Chain, chain_tree, missing_call
 from rolltap.traces.errors import RolltapError
+from rolltap.traces.phases import Phase
 from rolltap.traces.samples import by_id, shared_length, token_ids
 from rolltap.traces.types import Call, Trace
 
@@ -70,7 +71,8 @@ def chain_tokens(trace: Trace, chain: Chain, tokenizers: Tokenizers) -> dict[str
                 "logprobs": call.logprobs,
             }
         )
-    return {"turns": turns, "loss": chain.is_work, "spelled": tokenizer is not None, "model": last.model}
+    carries_loss = chain.is_work and not Phase.of(trace.episode).is_evaluation
+    return {"turns": turns, "loss": carries_loss, "spelled": tokenizer is not None, "model": last.model}
 
 
 def splits(trace: Trace, tokenizers: Tokenizers) -> dict[int, dict[str, Any]]:

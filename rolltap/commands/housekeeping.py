@@ -1,31 +1,39 @@
 """`rolltap traces`: the commands that look after a folder."""
 
 import sys
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Option
 
 from rolltap.commands.filters import filtered
 from rolltap.commands.traces import LIVE, Folder, Json, app, opened
-from rolltap.traces.display import counted, say, say_json, warn
+from rolltap.traces.display import counted, grid, say, say_json, warn
 from rolltap.traces.errors import RolltapError
 from rolltap.traces.filters import Filter
+
+if TYPE_CHECKING:
+    from rolltap.traces.prune import Choice
 
 __all__ = ["app", "prune_chosen"]
 
 Yes = Annotated[bool, Option("--yes", "-y", help="Do not ask first.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Only say what would go.")]
 
+LISTED = 20  # episodes, before the question. A dry run lists them all
+
 
 @app.command()
 def check(folder: Folder = LIVE, json: Json = False) -> None:
     """Check every file and call, and exit with 1 if any is damaged."""
     from rolltap.traces.check import check
-    from rolltap.traces.reader import TraceReader
+    from rolltap.traces.index import Index
+    from rolltap.traces.reader import TraceReader, trace_folder
 
-    result = check(TraceReader(folder))
+    result = check(TraceReader(folder, Index(trace_folder(folder))))
     total = f"{result.episodes} episodes, {result.calls} calls, {len(result.problems)} problems"
     say_json(result) if json else say("\n".join([*result.problems, total]))
     raise typer.Exit(bool(result.problems))
@@ -52,7 +60,7 @@ def compact(folder: Folder = LIVE, json: Json = False) -> None:
 @app.command()
 @filtered
 def prune(chosen: Filter, folder: Folder, yes: Yes = False, dry_run: DryRun = False, json: Json = False) -> None:
-    """Delete the episodes that the filters choose, whole. Gateways and readers may go on meanwhile."""
+    """Delete the episodes that the filters choose, whole. It first shows them, and asks."""
     prune_chosen(chosen, folder, yes, dry_run, json)
 
 
@@ -60,23 +68,49 @@ def prune_chosen(chosen: Filter, folder: Path, yes: bool, dry_run: bool = False,
     from rolltap.traces.delete import delete_episodes
     from rolltap.traces.prune import choose
 
-    if chosen == Filter():
+    if chosen in (Filter(), Filter(evaluation="include")):
         raise RolltapError("prune needs a filter, such as --older-than 30d or --episode ID")
     with opened(folder, chosen) as dataset:
-        going, calls, spared = choose(dataset, chosen)
-        what, problems = f"{counted(len(going), 'episode')}, with {counted(calls, 'call')}", {}
-        if unknown := set(chosen.episode or ()) - set(going):
+        choice = choose(dataset, chosen)
+        if unknown := set(chosen.episode or ()) - set(choice.episode_ids):
             raise RolltapError(f"nothing is deleted: {folder} has no episode {min(unknown)!r} that meets the filters")
-        if spared:
-            warn(f"{len(spared):,} are spared, since they may still be running or being scored")
-        if going and not (dry_run or yes):
-            if not sys.stdin.isatty():
-                raise RolltapError(f"this would delete {what}, for good. Add --yes")
-            typer.confirm(f"Delete {what}, for good?", abort=True, err=True)
+        if choice.busy:
+            warn(f"{len(choice.busy):,} are spared, since they may still be running or being scored")
+        if choice.rows and not (dry_run or yes):
+            _confirm(choice)
+            dataset.prepare(chosen)  # a gateway may have written while the question stood
+            choice = choose(dataset, chosen).among(choice)
+        problems: dict[Path, str] = {}
         if not dry_run:
-            problems = delete_episodes(dataset.folder, going, lambda: warn("waiting for a gateway to roll its journal"))
+            waiting = partial(warn, "waiting for a gateway to roll its journal")
+            problems = delete_episodes(dataset.folder, choice.episode_ids, waiting)
             dataset.problems.update(problems)
-        result: dict[str, object] = {"deleted": not dry_run, "episode_ids": going, "calls": calls, "spared": spared}
-        result["may_remain_in"] = list(problems)
-        say_json(result) if json else say(f"{'would delete' if dry_run else 'deleted'} {what}")
+        if json:
+            going = {"episode_ids": choice.episode_ids, "calls": choice.calls, "spared": choice.busy}
+            say_json({"deleted": not dry_run, **going, "may_remain_in": list(problems)})
+        elif dry_run:
+            say("\n".join([f"would delete {_amount(choice)}", *_listing(choice, limit=None)]))
+        else:
+            say(f"deleted {_amount(choice)}")
         raise typer.Exit(bool(problems))
+
+
+def _confirm(choice: "Choice") -> None:
+    print("to delete:", *_listing(choice, limit=LISTED), sep="\n", file=sys.stderr, flush=True)
+    if not sys.stdin.isatty():
+        raise RolltapError(f"this would delete {_amount(choice)}, for good. Add --yes")
+    typer.confirm(f"Delete {_amount(choice)}, for good?", abort=True, err=True)
+
+
+def _amount(choice: "Choice") -> str:
+    return f"{counted(len(choice.rows), 'episode')}, with {counted(choice.calls, 'call')}"
+
+
+def _listing(choice: "Choice", limit: int | None) -> Iterator[str]:
+    from rolltap.traces.prune import SHOWN
+
+    rows = choice.rows[:limit]
+    if rows:
+        yield from grid(SHOWN, ([row[name] for name in SHOWN] for row in rows))
+    if len(rows) < len(choice.rows):
+        yield f"and {len(choice.rows) - len(rows):,} more. --dry-run lists them all"

@@ -2,10 +2,22 @@
 
 from contextlib import asynccontextmanager
 
+from typer.testing import CliRunner
+
+from rolltap.cli import app
 from rolltap.traces.types import Call, Episode, Message, Score
 from rolltap.traces.writer import TraceWriter
 from rolltap.viewer.library import Library
 from rolltap.viewer.server import viewing
+
+EXPORTS = {"samples": "parquet", "sft": "jsonl", "dpo": "jsonl", "atif": "jsonl", "otel": "jsonl", "csv": "csv"}
+
+
+def command(*arguments, status=0):
+    """Run `rolltap traces` in this process. A RolltapError is raised, where the program would print it."""
+    result = CliRunner().invoke(app, ["traces", *map(str, arguments)], catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result
 
 
 def played(key, reward=1.0, asked="Do it.", said=("ok",), version=0, **labels):
@@ -26,6 +38,7 @@ def played(key, reward=1.0, asked="Do it.", said=("ok",), version=0, **labels):
                 completion_tokens=1,
                 shared_messages=2 * turn,
                 messages=(Message("user", f"result {turn}" if turn else asked),),
+                tools=None if turn else (),
                 reply=reply if isinstance(reply, Message) else Message("assistant", reply),
                 finish_reason="stop",
                 weight_version=version,

@@ -2,14 +2,18 @@
 
 import asyncio
 import functools
+import io
 import json
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import openai
 import pyarrow.parquet as pq
 import pytest
+import typer
 
 import rolltap
-from folders import played, spoil_pages, write
+from folders import command, played, spoil_pages, write
 from rolltap.traces import delete
 from rolltap.traces.check import check
 from rolltap.traces.compact import Compactor
@@ -18,7 +22,7 @@ from rolltap.traces.delete import delete_episodes, finish_deleting
 from rolltap.traces.filters import Filter
 from rolltap.traces.prune import choose
 from rolltap.traces.reader import TraceReader
-from rolltap.traces.types import Confession, Finding, Kept
+from rolltap.traces.types import Confession, Finding, Kept, Score
 from rolltap.traces.writer import TraceWriter
 from scripted import assistant, running, until, user
 
@@ -61,6 +65,28 @@ def test_prune_asks_first_and_then_leaves_no_row_in_any_table(folder, cli):
         assert len(open_meanwhile.summary()) == 2
     assert (stored(folder), list(TraceReader(folder))) == ({"good", "fine"}, kept)
     assert not [*folder.glob("journal/*"), *folder.glob("findings/*")]
+
+
+async def test_prune_shows_what_will_go_and_deletes_no_more_than_was_shown_and_still_matches(folder, monkeypatch):
+    await write(folder, *(played(f"extra{number:02}", task_id="many") for number in range(25)))
+    listed = command("prune", folder, "--task", "many", "--dry-run").stdout
+    assert all(f"extra{number:02}" in listed for number in range(25))
+
+    async def write_meanwhile():
+        await write(folder, [Score(episode_id="extra00", value=0)], played("unseen", task_id="many"))
+
+    def confirm(*_, **__):
+        shown.append(terminal.stderr.getvalue())
+        with ThreadPoolExecutor() as pool:
+            pool.submit(asyncio.run, write_meanwhile()).result()
+
+    shown = []
+    monkeypatch.setattr(typer, "confirm", confirm)
+    terminal = SimpleNamespace(stdin=SimpleNamespace(isatty=lambda: True), stderr=io.StringIO())
+    monkeypatch.setattr("rolltap.commands.housekeeping.sys", terminal)
+    command("prune", folder, "--task", "many", "--min-reward", 1)
+    assert "extra00" in shown[0] and "and 5 more" in shown[0]
+    assert stored(folder) == {"good", "bad", "fine", "extra00", "unseen"}
 
 
 @pytest.mark.parametrize("files_done", range(0, 8, 2))
@@ -171,8 +197,10 @@ async def test_while_a_gateway_runs_a_filter_spares_what_is_not_yet_scored(tmp_p
     await write(tmp_path, played("scored"), played("ended", None), played("open", None, status="open"))
     with Dataset(tmp_path) as dataset:
         dataset.prepare()
-        assert choose(dataset, Filter(origin="policy")) == (["scored", "ended", "open"], 3, [])
+        choice = choose(dataset, Filter(origin="policy"))
+        assert (choice.episode_ids, choice.calls, choice.busy) == (["scored", "ended", "open"], 3, [])
         writer = TraceWriter(tmp_path)
-        assert choose(dataset, Filter(origin="policy")) == (["scored"], 1, ["ended", "open"])
+        choice = choose(dataset, Filter(origin="policy"))
+        assert (choice.episode_ids, choice.calls, choice.busy) == (["scored"], 1, ["ended", "open"])
         assert choose(dataset, Filter(episode=("open",))).episode_ids == ["open"]
         await writer.close()

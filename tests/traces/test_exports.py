@@ -114,22 +114,20 @@ async def test_trls_trainers_take_a_step_on_conversations_with_tools(codec_for, 
     assert actions[0] in tokenizer.decode(pair["chosen_ids"]) and actions[1] in tokenizer.decode(pair["rejected_ids"])
 
 
-async def test_pairs_need_one_prompt_and_a_difference_and_held_out_episodes_are_pointed_out(tmp_path):
+async def test_pairs_need_one_prompt_and_a_difference(tmp_path):
     def group(name, better, worse):
         return played(f"{name}1", 1, group_id=name, **better), played(f"{name}0", 0, group_id=name, **worse)
 
-    heldout = {"metadata": '{"phase": "heldout"}'}
     groups = (
         group("same", {}, {}),
         group("asked", {"asked": "x"}, {"said": "y"}),
-        group("sound", heldout, {"said": "y"}),
+        group("sound", {}, {"said": "y"}),
     )
     await write(tmp_path / "t", *(rows for pair in groups for rows in pair), played("alone"))
     assert set(export(tmp_path / "t", "dpo", out := tmp_path / "a.jsonl")) == {
         "left out 2 episodes: the two of a pair said just the same",
         "left out 2 episodes: the two of a pair had different prompts or tools",
         "left out 1 episode: a pair needs a reward, and a task or a group",
-        "the filter takes 1 episode of validation or held-out tasks. To leave those out: --phase train",
     }
     assert [(row["chosen_id"], row["rejected_id"]) for row in lines(out)] == [("sound1", "sound0")]
 

@@ -1,7 +1,6 @@
 import asyncio
 import io
 import os
-import shutil
 import sys
 from datetime import UTC, datetime
 
@@ -278,12 +277,7 @@ async def test_check_finds_a_broken_call(tmp_path, call, problem):
     assert problem in found
 
 
-async def test_a_later_format_is_refused_by_name(tmp_path):
-    await TraceWriter(tmp_path).close()
-    (tmp_path / "journal/s.journal").write_bytes(b"rolltap-journal 2\n")
-    with pytest.raises(RolltapError, match="trace format 2"):
-        TraceReader(tmp_path).episode_ids()
-    shutil.rmtree(tmp_path)
+def test_another_folder_is_refused_by_name(tmp_path):
     with pytest.raises(RolltapError, match="not a trace folder"):
         TraceReader(tmp_path)
 

@@ -9,6 +9,7 @@ from typing import Any, BinaryIO
 
 from rolltap.traces.conversation import Chain, Said, answered, chain_tree, conversation, offered, pieces, results_after
 from rolltap.traces.exports.base import Export, arguments, encode, function, present
+from rolltap.traces.phases import Phase
 from rolltap.traces.rewards import reward
 from rolltap.traces.samples import by_id, token_ids
 from rolltap.traces.types import Call, Image, Message, Trace
@@ -75,7 +76,11 @@ class _Episode:
     def _outcome(self) -> dict[str, Any]:
         trace, episode = self._trace, self._trace.episode
         labels = present(
-            task_id=episode.task_id, group_id=episode.group_id, status=episode.status, reward=reward(trace)
+            task_id=episode.task_id,
+            group_id=episode.group_id,
+            phase=str(Phase.of(episode)) or None,
+            status=episode.status,
+            reward=reward(trace),
         )
         return labels | {"scores": trace.scores, "findings": trace.findings, "confessions": trace.confessions}
 

@@ -2,9 +2,11 @@
 
 import gzip
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, cast
+
+from msgspec.structs import replace
 
 from rolltap.traces.disk import appearing_whole
 from rolltap.traces.display import counted
@@ -12,15 +14,18 @@ from rolltap.traces.errors import RolltapError
 from rolltap.traces.exports import atif, chat, otel, samples, spreadsheet
 from rolltap.traces.exports.base import Export
 from rolltap.traces.files import ending
+from rolltap.traces.filters import Filter, for_training
 from rolltap.traces.parquet import TABLES
 
 Write = Callable[[Export, BinaryIO], None]
+
+_EVALUATION = "validation, held-out and probe tasks are not for training. To export them: --evaluation include"
 
 
 class Format(NamedTuple):
     unit: str
     writers: dict[str, Write]  # by the file's ending
-    trains: bool = False
+    trains: bool = False  # it is training data, so evaluation episodes stay out
 
 
 FORMATS = {
@@ -34,34 +39,44 @@ FORMATS = {
 
 
 def write_export(export: Export, form: str, out: Path) -> list[str]:
-    """Gives what the user should be warned of."""
+    """Write the chosen episodes to a file. Returns what the user should be warned of."""
     write = _writer(export, form, out)
     export.dataset.prepare(export.chosen)
-    [counts] = export.dataset.query(
-        """SELECT count(*) AS episodes, count(*) FILTER (failed) AS failed,
-        count(*) FILTER (phase LIKE '%heldout' OR phase LIKE '%validation') AS unseen FROM chosen""",
-        export.chosen,
-    )
-    if ending(out) == ".json" and counts["episodes"] != 1:
-        raise RolltapError(
-            f"--out: a .json file holds one episode, not {counts['episodes']}. Add --episode, or use .jsonl"
-        )
     if FORMATS[form].trains:
-        export.notes["the filter takes {} of validation or held-out tasks. To leave those out: --phase train"] = counts[
-            "unseen"
-        ]
+        _leave_out_evaluation(export)
+    if ending(out) == ".json" and (episodes := _count(export, export.chosen)) != 1:
+        raise RolltapError(f"--out: a .json file holds one episode, not {episodes}. Add --episode, or use .jsonl")
     if form == "sft":
-        export.notes["the filter takes {} that failed. To leave those out: --outcome passed"] = counts["failed"]
+        note = "the filter takes {} that failed. To leave those out: --outcome passed"
+        export.notes[note] = _count(export, export.chosen, condition="failed")
+    with _opened(out) as file:
+        write(export, file)
+    return list(_warnings(export))
+
+
+def _leave_out_evaluation(export: Export) -> None:
+    trainable = for_training(export.chosen)
+    if trainable != export.chosen:
+        export.left_out[_EVALUATION] = _count(export, replace(export.chosen, evaluation="only"))
+        export.chosen = trainable
+
+
+def _count(export: Export, chosen: Filter, condition: str = "true") -> int:
+    [row] = export.dataset.query(f"SELECT count(*) AS episodes FROM chosen WHERE {condition}", chosen)
+    return int(row["episodes"])
+
+
+@contextmanager
+def _opened(out: Path) -> Iterator[BinaryIO]:
     out.parent.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
         in_place = out.exists() and not out.is_file()  # a pipe or a device must not be replaced
-        file: BinaryIO = stack.enter_context(
-            (out if in_place else stack.enter_context(appearing_whole(out))).open("wb")
-        )
+        target = out if in_place else stack.enter_context(appearing_whole(out, private=True))
+        file: BinaryIO = stack.enter_context(target.open("wb"))
         if out.suffix.lower() == ".gz":
-            file = cast(BinaryIO, stack.enter_context(gzip.GzipFile(out.name, "wb", 1, file, 0)))
-        write(export, file)
-    return list(_warnings(export))
+            packed = gzip.GzipFile(out.name, "wb", compresslevel=1, fileobj=file, mtime=0)
+            file = cast(BinaryIO, stack.enter_context(packed))
+        yield file
 
 
 def _writer(export: Export, form: str, out: Path) -> Write:
