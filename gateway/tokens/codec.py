@@ -7,14 +7,13 @@ import secrets
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from tokenizers import Tokenizer
-
 from rolltap.gateway.bodies import parse_arguments
 from rolltap.gateway.settings import Family
 from rolltap.gateway.tokens.encoder import encoder
 from rolltap.gateway.tokens.families import SYNTAX, detect_family, tools_prompt, without_tool_roles
 from rolltap.gateway.tokens.model_files import ModelFiles
 from rolltap.gateway.tokens.template import compile_template
+from rolltap.gateway.tokens.tokenizer import added_tokens, load_tokenizer
 from rolltap.gateway.types import ContextOverflow, Refusal, Request, ignored_option
 from rolltap.traces.errors import RolltapError, describe
 from rolltap.traces.types import Message, Tool
@@ -34,11 +33,9 @@ def _any_of(tokens: Iterable[str]) -> re.Pattern[str]:
 class Codec:
     def __init__(self, files: ModelFiles, family: Family | None = None) -> None:
         try:
-            self.tokenizer = Tokenizer.from_str(files.tokenizer)
+            self.tokenizer = load_tokenizer(files.tokenizer)
         except Exception as error:
             raise RolltapError(f"the model's tokenizer.json does not load: {describe(error)}") from error
-        self.tokenizer.no_truncation()
-        self.tokenizer.no_padding()
         self._ids = encoder(self.tokenizer, files.tokenizer)
         self.vocabulary: int = self.tokenizer.get_vocab_size()
         self.family = family or files.family or detect_family(files.template)
@@ -48,7 +45,7 @@ class Codec:
         self._source = files.template
         self._named_tokens = files.named_tokens
 
-        added = self.tokenizer.get_added_tokens_decoder()
+        added = added_tokens(self.tokenizer)
         special = {token.content: key for key, token in added.items() if token.special}
         markup = [t.content for t in added.values() if t.content in files.template and len(t.content.strip()) > 1]
         self._special, self._control = _any_of(special), _any_of([*special, *markup])

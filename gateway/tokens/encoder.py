@@ -1,10 +1,12 @@
 """Text to ids. With `tokenizers` alone, this would be the largest part of what a call costs."""
 
 from collections.abc import Callable
+from typing import Any
 
 import fastokens
 import msgspec
-from tokenizers import Tokenizer, models
+
+from rolltap.gateway.tokens.tokenizer import added_tokens, without_length_limits
 
 Encode = Callable[[str], list[int]]
 
@@ -27,11 +29,16 @@ def _with_split_apart(source: str) -> str:
     return msgspec.json.encode({**parts, "pre_tokenizer": sequence}).decode()
 
 
-def encoder(tokenizer: Tokenizer, source: str) -> Encode:
+def _is_bpe(source: str) -> bool:
+    parts = msgspec.json.decode(source, type=dict[str, msgspec.Raw])
+    return "merges" in msgspec.json.decode(parts["model"], type=dict[str, msgspec.Raw])
+
+
+def encoder(tokenizer: Any, source: str) -> Encode:
     """fastokens, for a BPE tokenizer on which it agrees with `tokenizers`. No start or end token is added."""
 
     def reference(text: str) -> list[int]:
-        return list(tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+        return list(tokenizer.encode_batch([text], add_special_tokens=False)[0].ids)
 
     def quick(text: str) -> list[int]:
         try:
@@ -39,14 +46,12 @@ def encoder(tokenizer: Tokenizer, source: str) -> Encode:
         except ValueError:  # its regex engine has limits
             return reference(text)
 
-    if not isinstance(tokenizer.model, models.BPE):
+    if not _is_bpe(source):
         return reference
     try:
-        fast = fastokens.Tokenizer.from_json_str(_with_split_apart(source))
+        fast = fastokens.Tokenizer.from_json_str(_with_split_apart(without_length_limits(source)))
     except ValueError:  # a part that it does not implement
         return reference
-    fast.no_truncation()
-    fast.no_padding()
-    added = [token.content for token in tokenizer.get_added_tokens_decoder().values()][:512]
+    added = [token.content for token in added_tokens(tokenizer).values()][:512]
     probes = [_PROBE, " ".join(added), "a".join(added), "\n".join(added), _PROBE.join(added[:4])]
     return quick if all(quick(text) == reference(text) for text in probes) else reference

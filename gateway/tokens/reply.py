@@ -3,11 +3,10 @@
 import math
 from collections.abc import Sequence
 
-from tokenizers.decoders import DecodeStream
-
 from rolltap.gateway.engines.base import EngineError, Tokens
 from rolltap.gateway.tokens.codec import Codec
 from rolltap.gateway.tokens.parser import ReplyParser, undecided
+from rolltap.gateway.tokens.tokenizer import stream_decoder
 from rolltap.gateway.types import Part, Request, reply_of
 from rolltap.traces.types import FinishReason, Message, ToolCall
 
@@ -23,7 +22,7 @@ class Reply:
         self.parser = ReplyParser(codec.syntax, tools, codec.reasons and request.prompt is None, in_reasoning)
         self._codec = codec
         self._stops = request.sampling.stop
-        self._decoder = DecodeStream(skip_special_tokens=False)  # it waits for the rest of a split character
+        self._decoder = stream_decoder(codec.tokenizer)
         self._decoded = 0  # characters
         self._held = ""  # may be the start of a stop string
         self._parts: list[Part] = []
@@ -63,7 +62,7 @@ class Reply:
         self.logprobs += logprobs[:count]
 
     def _decode(self, ids: list[int]) -> None:
-        text = self._decoder.step(self._codec.tokenizer, ids) or ""
+        text = self._decoder(ids) or ""
         self._decoded += len(text)
         self._held += text
 
