@@ -1,33 +1,43 @@
-"""Tasks that ask for a Python function: HumanEval's rows, MBPP's, and a user's own with `asserts`."""
+"""Tasks that ask for a Python function: HumanEval's rows, MBPP's, EvalPlus's, and a user's own with `asserts`."""
 
 import ast
 import builtins
 import re
 import symtable
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
 from pydantic import AliasChoices, BaseModel, Field, StrictInt
 
 from rolltap.harness.replies import python_file
+from rolltap.harness.tasks import evalplus
 from rolltap.harness.tasks.base import AnswerFile, Split, Task
+from rolltap.harness.tasks.content import without_numpy
 from rolltap.harness.tasks.rows import OneOrMore, Row, Text, Texts
 from rolltap.traces.errors import RolltapError
 from rolltap.verifiers.base import Submission
 from rolltap.verifiers.functions.verifier import SOLUTION_FILE, FunctionTests
+from rolltap.verifiers.functions.workers import Comparison
 
 SECONDS = 30
+COMPARISON_SECONDS = 300  # comparisons limit CPU time, so this ends only a solution that waits
 
 _BUILTINS = frozenset(dir(builtins))
 _DEFINED = re.compile(r"^(?:def|class) +(\w+)", re.MULTILINE)
+_NAMES_TESTS = re.compile(r"(?<![a-z])(unit)?(test|assert|assertion|check)(case)?s?(?![a-z])", re.IGNORECASE)
+_HOLDS_TESTS = re.compile(r"assert|\w\(|^\s*[\[{]\s*[^\s\]}]")
+_OTHER_CHECKS = {"asserts", "tests", "test_command", "expected_answer", "spec", "theorem", "base_input", "plus_input"}
 
 
 class _HumanEval(BaseModel):
     task_id: Text
     prompt: str
     entry_point: str = Field(pattern=r"^\w+$")
-    test: str
     canonical_solution: str | None = None
+    test: str = ""
+    test_list: Texts = []
+    challenge_test_list: Texts = []
 
 
 class _Mbpp(BaseModel):
@@ -35,6 +45,8 @@ class _Mbpp(BaseModel):
     text: Text = Field(validation_alias=AliasChoices("text", "prompt"))
     code: str = ""
     test_list: Texts = Field(min_length=1)
+    challenge_test_list: Texts = []
+    test: str = ""
     test_setup_code: str = ""
     test_imports: Texts = []
 
@@ -49,39 +61,114 @@ def _answer_file(start: str = "") -> AnswerFile:
 
 
 def humaneval_task(row: Row) -> Task:
+    """Read a row that has an `entry_point`: HumanEval's, or that of HumanEval+ or MBPP+ in EvalPlus's own layout."""
     fields = row.fields(_HumanEval)
+    name = fields.entry_point
     row.python(fields.prompt, "prompt")
-    row.python(fields.test, "test")
-    name, seconds = fields.entry_point, row.settings.seconds or SECONDS
-    return Task(
+    reference = python_file(fields.prompt, fields.canonical_solution) if fields.canonical_solution else None
+    read = {*_HumanEval.model_fields}
+    if evalplus.has_inputs(row):
+        read |= {"base_input", "plus_input"}
+        comparisons = evalplus.input_comparisons(row, fields.task_id, name, reference)
+    else:
+        comparisons = evalplus.script_comparisons(row, fields.test, reference, entry_point=name)
+    if "base_input" in comparisons:  # it holds the original tests, which `test` or `assertion` only repeats
+        read.add("assertion")
+    _refuse_other_tests(row, read)
+
+    tests = [*fields.test_list, *fields.challenge_test_list]
+    row.python("\n".join(tests), "test_list")
+    if fields.test and not comparisons.keys() & {"base_input", "test"}:
+        script = f"{fields.test}\ncheck({name})"
+        if "check" not in _globals(f"{fields.prompt}\n{fields.test}", row, "test")[1]:
+            raise RolltapError(f"{row.place}: test: it defines no check(candidate), which is what would be called")
+        _require_called(script, row)
+        tests.insert(0, script)
+    if not tests and not comparisons:
+        raise RolltapError(f"{row.place}: test: a row with an entry_point needs this, or base_input")
+
+    seconds = _seconds(row, comparisons)
+    task = Task(
         fields.task_id,
         f"Complete the function {name} in {SOLUTION_FILE}. The file now reads:\n\n{fields.prompt}",
         files={SOLUTION_FILE: fields.prompt},
-        verifiers=(FunctionTests(fields.prompt, (name,), (f"{fields.test}\ncheck({name})",), seconds),),
+        verifiers=(FunctionTests(fields.prompt, (name,), tuple(tests), seconds, comparisons=comparisons),),
         answer_file=_answer_file(fields.prompt),
         reference=Submission(answer=fields.canonical_solution) if fields.canonical_solution else None,
     )
+    return _as_mbpp(task, fields.prompt)
+
+
+def _as_mbpp(task: Task, prompt: str) -> Task:
+    """Give a task of MBPP+, whose prompt is a docstring that ends in a test, MBPP's own instruction and split."""
+    number = evalplus.mbpp_number(task.task_id)
+    if number is None:
+        return task
+    task = replace(task, split=_mbpp_split(str(number)))
+    parts = re.fullmatch(r'"""\n(.+?)\n(assert .+?)\n"""\s*', prompt, re.DOTALL)
+    if not parts:
+        return task
+    return replace(task, instruction=_mbpp_instruction(*parts.groups()), files={}, answer_file=_answer_file())
 
 
 def mbpp_task(row: Row) -> Task:
+    """Read a row that has a `test_list`: MBPP's, full or sanitised, or that of MBPP+ with its script in `test`."""
     fields = row.fields(_Mbpp)
-    given, *tests = (text.replace("\r\n", "\n") for text in (fields.test_setup_code, *fields.test_list))
+    _refuse_other_tests(row, read={*_Mbpp.model_fields})
+    tests = [*fields.test_list, *fields.challenge_test_list]
+    comparisons = evalplus.script_comparisons(row, fields.test, fields.code)
+    if fields.test and not comparisons:
+        _require_called(fields.test, row)
+        tests.append(fields.test)
+    given, *tests = (text.replace("\r\n", "\n") for text in (fields.test_setup_code, *tests))
+
     reference = row.python(fields.code, "code").body
     imports = [node for node in reference if isinstance(node, ast.Import | ast.ImportFrom)]
     setup = "\n".join([*fields.test_imports, *map(ast.unparse, imports)])
     defined = {node.name for node in reference if isinstance(node, ast.FunctionDef | ast.ClassDef)}
     used, bound = _globals("\n".join([given, *tests]), row, "test_list")
+    used |= {comparison.entry_point for comparison in comparisons.values()}
     imported = _globals(setup, row, "test_imports")[1]
     names = _needed(used, bound | imported, defined, row, "test_list")
     setup = setup if used & imported - defined else ""
     return Task(
         str(fields.task_id),
-        f"{fields.text}\nPut it in {SOLUTION_FILE}. It must pass this test:\n{fields.test_list[0]}",
-        verifiers=(FunctionTests(setup, names, tuple(tests), row.settings.seconds or SECONDS, given),),
+        _mbpp_instruction(fields.text, fields.test_list[0]),
+        verifiers=(FunctionTests(setup, names, tuple(tests), _seconds(row, comparisons), given, comparisons),),
         answer_file=_answer_file(),
         reference=Submission(answer=fields.code) if fields.code else None,
         split=_mbpp_split(str(fields.task_id)),
     )
+
+
+def _mbpp_instruction(text: str, first_test: str) -> str:
+    return f"{text}\nPut it in {SOLUTION_FILE}. It must pass this test:\n{first_test}"
+
+
+def _seconds(row: Row, comparisons: Mapping[str, Comparison]) -> float:
+    return row.settings.seconds or (COMPARISON_SECONDS if comparisons else SECONDS)
+
+
+def _refuse_other_tests(row: Row, read: set[str]) -> None:
+    """Refuse a row with tests in a column that its format does not read, since a wrong solution might pass the rest."""
+    for key, value in row.data.items():
+        value = without_numpy(value)
+        if key in read or key in row.settings.columns.values() or value in (None, "", [], {}):
+            continue
+        is_code_or_cases = isinstance(value, list | dict) or (isinstance(value, str) and _HOLDS_TESTS.search(value))
+        if key in _OTHER_CHECKS or (_NAMES_TESTS.search(str(key)) and is_code_or_cases):
+            raise RolltapError(
+                f"{row.place}: {key}: a row of HumanEval's or MBPP's kind would be scored without this. "
+                "Move its tests to `test_list`, or remove it."
+            )
+
+
+def _require_called(script: str, row: Row) -> None:
+    """Refuse a script with a test function or class that nothing runs, as one written for pytest has."""
+    used = _globals(script, row, "test")[0]
+    for name in _DEFINED.findall(script):
+        if name.lower().startswith(("test", "check")) and name not in used:
+            raise RolltapError(f"{row.place}: test: nothing calls {name}, so its tests would not run")
 
 
 def with_asserts(task: Task, row: Row) -> Task:

@@ -22,6 +22,7 @@ _ALLOWED = {
     "pread64": (17, 67),
     "mremap": (25, 216),
     "madvise": (28, 233),
+    "setitimer": (38, 103),
     "getpid": (39, 172),
     "uname": (63, 160),
     "getcwd": (79, 17),

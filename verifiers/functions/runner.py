@@ -14,27 +14,60 @@ import resource
 import signal
 import socket
 import sys
+import time
 import warnings
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
 if TYPE_CHECKING:
-    from rolltap.verifiers.functions import link
+    from rolltap.verifiers.functions import differential, link
 else:
+    import differential
     import link
 
-    del sys.path[0], sys.modules["link"]
+    del sys.path[0], sys.modules["differential"], sys.modules["link"]
 
 PRELOADED = ("bisect", "cmath", "copy", "functools", "heapq", "itertools", "math", "random", "re", "string", "typing")
 
 
-def serve_solution(descriptor: int) -> None:
-    def load(source: str) -> object:
-        module = sys.modules["solution"] = type(sys)("solution")
-        exec(compile(source, "solution.py", "exec"), vars(module))
-        return module
+class _OutOfTime(BaseException):
+    """Not an Exception, so that the solution's own handlers let it pass."""
 
+
+def _interrupt(*_: object) -> NoReturn:
+    raise _OutOfTime
+
+
+def _timed_call(function: Callable[..., object], arguments: Sequence[object], seconds: float) -> tuple[object, float]:
+    """Call a function under a limit on CPU time, which the machine's load does not use up.
+
+    Returns its result and the seconds that it took. A solution that stops the timers meets the limit on the clock.
+    """
+    signal.signal(signal.SIGPROF, _interrupt)
+    start = time.process_time()
+    try:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 2 * seconds + 1)  # kills what no exception stops, such as a loop in C
+        signal.setitimer(signal.ITIMER_PROF, seconds)
+        try:
+            return function(*arguments), time.process_time() - start
+        finally:
+            signal.setitimer(signal.ITIMER_PROF, 0)
+    except _OutOfTime:
+        raise TimeoutError(f"over {seconds:.3g} s of CPU time") from None
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+
+
+def _load(source: str) -> object:
+    module = sys.modules["solution"] = type(sys)("solution")
+    exec(compile(source, "solution.py", "exec"), vars(module))
+    return module
+
+
+def serve_solution(descriptor: int) -> None:
     with contextlib.suppress(link.Gone):
-        link.End(descriptor, link.OPERATIONS | {"load": load}).serve()
+        link.End(descriptor, link.OPERATIONS | {"load": _load, "timed_call": _timed_call}).serve()
 
 
 def _failure(error: BaseException, source: str) -> str:
@@ -50,34 +83,61 @@ def _failure(error: BaseException, source: str) -> str:
 
 
 def _results(
-    descriptor: int, job: int, source: str, setup: str, names: list[str], given: str, tests: list[str]
+    descriptor: int,
+    job: int,
+    source: str,
+    setup: str,
+    names: list[str],
+    given: str,
+    tests: list[str],
+    comparisons: list[dict[str, Any]],
 ) -> object:
-    """`failures` has an entry for each test that ran: why it failed, or None. `fault` is the tests' own."""
+    """Run a job's tests, and then its comparisons.
+
+    `failures` has an entry for each that ran: why it failed, or None. `fault` is the tests' own.
+    """
     scope: dict[str, object] = {"__name__": "tests"}
     try:
         exec(compile(setup, "setup", "exec"), scope)
-        codes = [compile(text, "tests", "exec") for text in (given, *tests)]
+        given_code, *codes = [compile(text, "tests", "exec") for text in (given, *tests)]
     except Exception as error:
         return {"fault": f"the tests do not load: {error!r}"}
     os.write(job, b" ")  # from here on, the solution may be why this process dies
+    end = link.TestsEnd(descriptor)
+    taken: dict[str, object] = {}
+    first_call = None
+
+    def load() -> None:
+        nonlocal first_call
+        module = end.ask("load", source)
+        taken.update({name: getattr(module, name) for name in names})
+        scope.update(taken)
+        if all(isinstance(value, end.remote_type) for value in taken.values()):
+            first_call = end.asked[0] + 1, "call"
+        exec(given_code, scope)
+
+    def compare(comparison: dict[str, Any]) -> None:
+        solution = partial(end.ask, "timed_call", taken[comparison["entry_point"]])
+        differential.compare(solution, **comparison)
+
+    steps: list[tuple[Callable[[], object], str]] = [(load, given)]
+    steps += [(partial(exec, code, scope), text) for code, text in zip(codes, tests, strict=True)]
+    steps += [(partial(compare, comparison), "") for comparison in comparisons]
     failures: list[str | None] = []
-    end, first_call = link.TestsEnd(descriptor), None
-    for index, (code, text) in enumerate(zip(codes, (given, *tests), strict=True)):
+    for step, text in steps:
         try:
-            if not index:
-                module = end.ask("load", source)
-                scope |= {name: getattr(module, name) for name in names}
-                if all(isinstance(scope[name], end.remote_type) for name in names):
-                    first_call = end.asked[0] + 1, "call"
-            exec(code, scope)
-            failures += [None] if index else []
+            step()
         except BaseException as error:
             # Once the solution has given the tests any value, it may have steered them here.
-            if isinstance(error, link.CannotCross) and end.asked == first_call and not any(failures):
-                return {"fault": str(error)}
+            cannot_start = isinstance(error, link.CannotCross) and end.asked == first_call
+            if (cannot_start or isinstance(error, differential.BrokenReference)) and not any(failures):
+                return {"fault": str(error)[:500]}
             failures.append(_failure(error, text))
-            if not index or isinstance(error, link.Gone):
+            if step is load or isinstance(error, link.Gone):
                 return {"failures": failures, "gone": isinstance(error, link.Gone)}
+        else:
+            if step is not load:
+                failures.append(None)
     return {"failures": failures}
 
 

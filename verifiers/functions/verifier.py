@@ -1,15 +1,15 @@
 """Unit tests of Python functions. The solution and the tests run in two sandboxes, so it cannot reach the verdict."""
 
 import asyncio
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import zip_longest
 
 from rolltap.traces.types import Check, Score, Tier
 from rolltap.verifiers.base import Attempt, Cheat, Means, Verdict, Verifier
 from rolltap.verifiers.code_audit import audit_code
-from rolltap.verifiers.functions.workers import Job, Results, run_in_new_pair
+from rolltap.verifiers.functions.workers import Comparison, Job, Results, run_in_new_pair
 
 SOLUTION_FILE = "solution.py"
 LONG_SOURCE = 20_000  # characters. Auditing more than that would hold up the other episodes
@@ -26,13 +26,15 @@ class FunctionTests(Verifier):
     seconds: float = 30
     given: str = ""
     """Runs after the solution is loaded, and before the tests."""
+    comparisons: Mapping[str, Comparison] = field(default_factory=dict)
+    """By the name of their check. They run after the tests."""
     name: str = "unit_tests"
     tier: Tier = "tests"
 
     async def verify(self, attempt: Attempt, means: Means) -> Verdict:
         if (source := attempt.read(SOLUTION_FILE)) is None:
             return Verdict(Score(value=0.0, evidence=f"there is no {SOLUTION_FILE}"))
-        job = Job(source, self.setup, self.names, self.given, self.tests)
+        job = Job(source, self.setup, self.names, self.given, self.tests, tuple(self.comparisons.values()))
         results = await means.workers.run(job, self.seconds) if means.workers else None
         results = results or await run_in_new_pair(means.sandbox, job, self.seconds)
         audit = partial(audit_code, SOLUTION_FILE, source, attempt.original(SOLUTION_FILE), ended_early=results.gone)
@@ -50,8 +52,8 @@ class FunctionTests(Verifier):
         if results.fault:
             return Score(evidence=results.fault, isolation=isolation)
         checks = []
-        for test, failure in zip_longest(self.tests, results.failures, fillvalue=""):
-            name = test.strip().rpartition("\n")[2][:200]
+        names = [test.strip().rpartition("\n")[2][:200] for test in self.tests]
+        for name, failure in zip_longest([*names, *self.comparisons], results.failures, fillvalue=""):
             checks.append(
                 Check(name, "passed" if failure is None else "failed" if failure else "missing", failure or "")
             )

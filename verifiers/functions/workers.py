@@ -17,10 +17,22 @@ import msgspec
 
 from rolltap.sandbox.base import Command, Limit, Outcome, Sandbox, SandboxError
 from rolltap.sandbox.paths import scratch_folder
+from rolltap.verifiers.functions.differential import Oracle
 from rolltap.verifiers.functions.purity import pure_filter
 
 _RUNNER = Path(__file__).with_name("runner.py")
 _PARTING_SECONDS = 1  # for a solution to end, once its tests have
+
+
+class Comparison(msgspec.Struct, frozen=True):
+    """Inputs on which a function of the solution's must agree with a reference."""
+
+    entry_point: str
+    reference: str
+    inputs: str  # Python for a list, with the arguments of each call
+    results: str | None = None  # Python for a list of what is expected. By default, what the reference returns
+    oracle: Oracle = "equal"
+    tolerance: float = 0
 
 
 class Job(msgspec.Struct, frozen=True):
@@ -29,6 +41,7 @@ class Job(msgspec.Struct, frozen=True):
     names: Sequence[str]
     given: str
     tests: Sequence[str]
+    comparisons: Sequence[Comparison] = ()
 
 
 class Results(msgspec.Struct, frozen=True):
@@ -52,7 +65,7 @@ async def _run(
                     seconds,
                     stdin=json.dumps(forking).encode() if forking else b"",
                     env={"PYTHONHASHSEED": "0"},
-                    readable=[_RUNNER, _RUNNER.with_name("link.py")],
+                    readable=[_RUNNER, _RUNNER.with_name("link.py"), _RUNNER.with_name("differential.py")],
                     pass_fds=numbers,
                 )
             )
@@ -140,15 +153,17 @@ class FunctionWorkers:
             async with asyncio.timeout(seconds):
                 results = await _hand_over(solution, tests, job)
             results = None if results is _DIED else results  # the filter may have killed it
-            async with asyncio.timeout(_PARTING_SECONDS):
-                endings = [await solution.says(), await tests.says()]
+            endings = [b"", b""]
+            with suppress(TimeoutError):  # a busy machine can be this slow, so it decides nothing
+                async with asyncio.timeout(_PARTING_SECONDS):
+                    endings = [await solution.says(), await tests.says()]
             sound = all(endings)
             # One that has failed a test gets no second try.
             if results and results.gone and endings[0] != b"ended" and not any(results.failures[:-1]):
                 return None
             return results
         except TimeoutError:
-            return results or Results(exceeded="time")
+            return Results(exceeded="time")
         except (OSError, SandboxError):
             return None
         finally:
