@@ -5,13 +5,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, StrictInt
+from pydantic import BaseModel, Field, StrictInt
 
 from rolltap.harness.scoring import each, scoring
 from rolltap.harness.settings import ScoringSettings
 from rolltap.harness.tasks.base import Task
+from rolltap.harness.tasks.cells import NumberColumn, refuse_error
 from rolltap.harness.tasks.identity import TaskIndex
 from rolltap.harness.tasks.load import all_tasks
+from rolltap.harness.tasks.names import column_named
 from rolltap.sandbox.choose import choose_sandbox
 from rolltap.traces.disk import appearing_whole
 from rolltap.traces.errors import RolltapError
@@ -21,15 +23,15 @@ from rolltap.traces.tables import read_table
 from rolltap.verifiers.base import Submission
 
 
-class _Answer(BaseModel):
+class Sample(BaseModel):
     task_id: StrictInt | str
-    completion: str
+    completion: str = Field(coerce_numbers_to_str=True)
     instruction: Any = None  # tells its task where ids are only row numbers
 
 
-def _task_of(answer: _Answer, place: str, tasks: TaskIndex, origin: str) -> Task:
+def _task_of(answer: Sample, place: str, tasks: TaskIndex, origin: str) -> Task:
     """Find a sample's task by its id. Where that is a row's number, the sample's own instruction comes first."""
-    task = tasks.with_id(str(answer.task_id))
+    task = tasks.with_id(str(answer.task_id)) or tasks.with_id(str(answer.task_id).strip())
     if isinstance(answer.instruction, str) and (not task or task.numbered):
         same = tasks.with_instruction(answer.instruction)
         if task and any(other is task for other in same):
@@ -42,24 +44,45 @@ def _task_of(answer: _Answer, place: str, tasks: TaskIndex, origin: str) -> Task
     return task
 
 
+def read_samples(path: Path, settings: ScoringSettings) -> list[tuple[Sample, Task]]:
+    """Read a file of samples, each with its task."""
+    tasks = TaskIndex(all_tasks(settings.tasks, for_function=settings.for_function).values())
+    origin = "tasks.sets, where an id is written SET/ID" if settings.tasks.sets else settings.tasks.source
+    table = read_table(path)
+    samples: list[tuple[Sample, Task]] = []
+    for place, record in table.records:
+        cells = dict.fromkeys(table.columns, "") | record  # an empty cell is an empty completion
+        columns = {field: column_named(field, cells) for field in Sample.model_fields}
+        values = {field: cells[column] for field, column in columns.items() if column}
+        if values.get("instruction") == "":
+            del values["instruction"]
+        sample = validated(Sample, values, place)
+        if table.separator:
+            refuse_error(sample.completion, f"{place}: completion")
+        task = _task_of(sample, place, tasks, origin)
+        task.require_answer_read(place)
+        samples.append((sample, task))
+    if not samples:
+        raise RolltapError(f"{path}: there are no samples in it")
+
+    if table.separator == ";":  # the spreadsheet has given a decimal comma to each completion that is a number
+        numbers = NumberColumn((sample.completion for sample, _ in samples), table.separator)
+        for (place, _), (sample, task) in zip(table.records, samples, strict=True):
+            expected = task.data.get("expected_answer")
+            if expected is not None and sample.completion.strip() != expected:
+                sample.completion = numbers.read(sample.completion, f"{place}: completion")
+    return samples
+
+
 async def verify(settings: ScoringSettings, samples: Path, out: Path, say: Callable[[str], None]) -> None:
     """Write a line of `out` for each sample, in order. Every sample is read before any is run."""
     inputs = [path.resolve() for path in (samples, *settings.tasks.private_paths)]
     if out.is_dir() or out.resolve() in inputs:
         raise RolltapError(f"--out: {out} is a folder or one of the inputs. Name a file of its own.")
-    tasks = TaskIndex(all_tasks(settings.tasks, for_function=settings.for_function).values())
-    origin = "tasks.sets, where an id is written SET/ID" if settings.tasks.sets else settings.tasks.source
-    answers: list[tuple[_Answer, Task]] = []
-    for place, row in read_table(samples):
-        answer = validated(_Answer, row, place)
-        task = _task_of(answer, place, tasks, origin)
-        task.require_answer_read(place)
-        answers.append((answer, task))
-    if not answers:
-        raise RolltapError(f"{samples}: there are no samples in it")
+    answers = read_samples(samples, settings)
     out.parent.mkdir(parents=True, exist_ok=True)
 
-    async def line(sample: tuple[_Answer, Task]) -> dict[str, Any]:
+    async def line(sample: tuple[Sample, Task]) -> dict[str, Any]:
         answer, task = sample
         result = await scorer.score_submission(task, Submission(answer=answer.completion))
         scores = result.scores

@@ -1,12 +1,15 @@
 """The settings of the commands that score without running an agent: `verify`, `rescore` and `tasks check`."""
 
 from collections.abc import Mapping, Sequence
+from difflib import get_close_matches
 
 from rolltap.harness.tasks.settings import TaskSettings
 from rolltap.sandbox.base import SandboxSettings
 from rolltap.traces.configs import apply_override, find_config, read_config
 from rolltap.traces.errors import RolltapError
 from rolltap.traces.settings import Settings, validated
+
+_SECTIONS = ("tasks", "sandbox")
 
 
 class ScoringSettings(Settings):
@@ -25,7 +28,13 @@ def scoring_settings(config: str | None, overrides: Sequence[str], flags: Mappin
         raise RolltapError("name the tasks, with --tasks PATH or --config FILE")
     path = find_config(config) if config else None
     whole = read_config(path) if path else {}
-    data = {section: whole.get(section, {}) for section in ("tasks", "sandbox")}
+    for key in whole:  # the other sections are not read here, so nothing else would notice a mistyped one
+        close = get_close_matches(key.lower(), _SECTIONS, n=1, cutoff=0.8)
+        if close and key not in _SECTIONS:
+            raise RolltapError(f"{path}: {key}: unknown key. Did you mean {close[0]}?")
+        if key in TaskSettings.model_fields and key != "train":
+            raise RolltapError(f"{path}: {key}: unknown key. It belongs under [tasks].")
+    data = {section: whole.get(section, {}) for section in _SECTIONS}
     if isinstance(whole.get("agent"), dict) and whole["agent"].get("function"):
         data["for_function"] = True
     if flags.get("tasks.source") and isinstance(data["tasks"], dict):

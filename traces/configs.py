@@ -1,5 +1,6 @@
 """Find and read a config file, and apply `key.path=value` overrides to it."""
 
+import re
 import tomllib
 from importlib.resources import files
 from pathlib import Path
@@ -7,6 +8,8 @@ from typing import Any
 
 from rolltap.traces.errors import RolltapError
 from rolltap.traces.files import read_text
+
+_BACKSLASH = "To keep a backslash, put the text in single quotes."
 
 
 def find_config(name: str) -> Path:
@@ -20,10 +23,28 @@ def find_config(name: str) -> Path:
 
 
 def read_config(path: Path) -> dict[str, Any]:
+    text = read_text(path)
     try:
-        return tomllib.loads(read_text(path))
+        config = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        raise RolltapError(f"{path}: {error}") from error
+        number = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(number[1]) - 1] if number else text.rstrip().rpartition("\n")[2]
+        advice = f". {_BACKSLASH}" if "\\" in line else ""
+        raise RolltapError(f"{path}: {error}, in {line[:200]!r}{advice}") from error
+    _refuse_lost_backslashes(config, path, keys=())
+    return config
+
+
+def _refuse_lost_backslashes(value: Any, path: Path, keys: tuple[str, ...]) -> None:
+    r"""Refuse a backspace or a form feed, which is what double quotes make of `\boxed` and `\frac`."""
+    if isinstance(value, dict):
+        for key, item in value.items():
+            _refuse_lost_backslashes(item, path, (*keys, key))
+    elif isinstance(value, list):
+        for item in value:
+            _refuse_lost_backslashes(item, path, keys)
+    elif isinstance(value, str) and re.search("[\b\f][a-z]", value):
+        raise RolltapError(f"{path}: {'.'.join(keys)}: its \\b or \\f is read as a control character. {_BACKSLASH}")
 
 
 def apply_override(override: str, data: dict[str, Any]) -> None:

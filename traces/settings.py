@@ -2,7 +2,7 @@
 
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Annotated, Any, TypeVar, get_args
+from typing import Annotated, Any, TypeVar, get_args, get_origin
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError, ValidationInfo
 
@@ -32,8 +32,20 @@ def _existing(path: Path, info: ValidationInfo) -> Path:
 ExistingPath = Annotated[Path, AfterValidator(_existing)]
 
 
+def _keys_at(kind: Any, location: list[str]) -> list[str]:
+    """List the keys of a section, looking through optional values, lists, and tables of named sections."""
+    if isinstance(kind, type) and issubclass(kind, BaseModel):
+        if not location:
+            return list(kind.model_fields)
+        field = kind.model_fields.get(location[0])
+        return _keys_at(field.annotation, location[1:]) if field else []
+    if get_origin(kind) in (dict, list, tuple):
+        location = location[1:]
+    return [key for inner in get_args(kind) for key in _keys_at(inner, location)]
+
+
 def validated(kind: type[S], data: Any, place: str, folder: Path = Path()) -> S:
-    """Raises one line that names the place and the first bad key."""
+    """Build settings from data. Raises one line that names the place and the first bad key."""
     try:
         return kind.model_validate(data, context={"folder": folder})
     except ValidationError as error:
@@ -41,9 +53,6 @@ def validated(kind: type[S], data: Any, place: str, folder: Path = Path()) -> S:
     location = [str(part) for part in fault["loc"]]
     message = fault["msg"].removeprefix("Value error, ")
     if fault["type"] == "extra_forbidden":
-        section: Any = kind
-        for name in location[:-1]:
-            section = get_args(section)[0] if name.isdigit() else section.model_fields[name].annotation
-        close = get_close_matches(location[-1], list(getattr(section, "model_fields", ())), n=1)
+        close = get_close_matches(location[-1].lower(), _keys_at(kind, location[:-1]), n=1)
         message = "unknown key" + (f". Did you mean {close[0]}?" if close else "")
     raise RolltapError(": ".join(filter(None, [place, ".".join(location), message])))

@@ -61,6 +61,7 @@ class Task:
     setup: str = ""  # a bash script, whose result is the starting workspace
     numbered: bool = False  # its id is only its row's number
     source_row: str = ""  # a digest of its row, before `tasks.columns` is applied
+    row_without_id: str = ""  # the same, apart from any id or index
     weight: float | None = None  # of its set, in training
 
     @property

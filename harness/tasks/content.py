@@ -9,12 +9,14 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from rolltap.harness.tasks.names import plain
+
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
 def row_text(row: Mapping[str, Any]) -> str:
     """Write a row as JSON with sorted keys. Its `split` and its nulls are left out, as a table adds those."""
-    content = {key: value for key, value in row.items() if key != "split" and value is not None}
+    content = {key: value for key, value in row.items() if plain(key) != "split" and value is not None}
     text = json.dumps(_as_json(content), sort_keys=True, ensure_ascii=False)
     return text.encode(errors="backslashreplace").decode()  # half a surrogate pair cannot be stored
 

@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Mapping
 
 from rolltap.harness.tasks.base import Split
-from rolltap.harness.tasks.iterables import SPLIT_NAMES, Record
+from rolltap.harness.tasks.iterables import Record, split_of_part
+from rolltap.harness.tasks.names import split_named
 from rolltap.harness.tasks.settings import HUB, TaskSettings
 from rolltap.traces.errors import RolltapError, describe
 
@@ -32,11 +33,11 @@ def _chosen_splits(names: list[str], settings: TaskSettings) -> Mapping[str, Spl
         if name not in names:
             raise RolltapError(f"tasks.splits: {settings.source} has no split {name!r}, but {', '.join(names)}")
     if settings.splits:
-        return {name: SPLIT_NAMES[settings.splits[name]] for name in names if name in settings.splits}
+        return {name: split_of_part(settings.splits[name]) for name in names if name in settings.splits}
     for name in names:
-        if name not in SPLIT_NAMES:
+        if not split_named(name):
             raise RolltapError(
                 f"{settings.source}: it is not clear what its split {name!r} is for. Name those to use, of "
                 f'{", ".join(names)}, as in tasks.splits = {{ {name} = "train" }}.'
             )
-    return {name: SPLIT_NAMES[name] for name in names}
+    return {name: split_of_part(name) for name in names}

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rolltap.harness.tasks.base import Task
+from rolltap.harness.tasks.fields import fields_given
 from rolltap.harness.tasks.formats import ADDITIONS, FORMATS, task_of
 from rolltap.harness.tasks.identity import with_digests
 from rolltap.harness.tasks.load import added_verifiers, completed
@@ -34,11 +35,12 @@ class InlineTasks:
 
     def read(self, row: Mapping[str, Any]) -> Task:
         """As a row of the config's task file would be read, with the verifiers that the config adds."""
-        data = {**row} | {field: row[column] for field, column in self._settings.columns.items() if column in row}
+        inline = Row(dict(row), INLINE, 1, Path(), self._settings)
+        given = fields_given(inline)
         for key in (*FORMATS, *ADDITIONS):
-            if key not in _SELF_CONTAINED and data.get(key) is not None:
+            if key not in _SELF_CONTAINED and key in given:
                 raise RolltapError(
                     f"{INLINE}: {key}: it would use an image or files of this machine. Put it in the config's tasks."
                 )
-        task = with_digests(task_of(Row(data, INLINE, 1, Path(), self._settings)))
+        task = with_digests(task_of(inline))
         return completed(task, self._added, self._settings)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any, NamedTuple
 
 from rolltap.harness.tasks.base import Split, Task
+from rolltap.harness.tasks.names import split_named
 from rolltap.harness.tasks.settings import TaskSettings
 from rolltap.harness.tasks.splits import split_tasks
 from rolltap.traces.errors import RolltapError
@@ -14,21 +15,17 @@ Rows = Iterable[Mapping[str, Any]] | Mapping[str, Iterable[Mapping[str, Any]]]
 
 MAX_STREAMED_ROWS = 100_000
 
-SPLIT_NAMES: dict[str, Split | None] = {
-    "train": None,  # its rows also fill the splits that the data set lacks
-    "validation": "validation",
-    "valid": "validation",
-    "val": "validation",
-    "dev": "validation",
-    "test": "heldout",
-    "heldout": "heldout",
-}
-
 
 class Record(NamedTuple):
     place: str
     data: dict[str, Any]
     split: Split | None = None  # where its data set puts it
+
+
+def split_of_part(name: str) -> Split | None:
+    """Give the split for a part of a data set. Its training rows get none, as they also fill the splits it lacks."""
+    split = split_named(name)
+    return None if split == "train" else split
 
 
 def records_of(rows: Rows, name: str = "tasks") -> Iterator[Record]:
@@ -37,13 +34,13 @@ def records_of(rows: Rows, name: str = "tasks") -> Iterator[Record]:
         yield from _records(rows, name, split=None)
         return
     for key in rows:
-        if key not in SPLIT_NAMES:
+        if not split_named(key):
             raise RolltapError(
                 f"{name}: {key!r} is not the name of a split. Give a list of rows, or rows by split under the names "
                 "train, validation and test."
             )
     for key, part in rows.items():
-        yield from _records(part, f"{name}[{key!r}]", SPLIT_NAMES[key])
+        yield from _records(part, f"{name}[{key!r}]", split_of_part(key))
 
 
 def _records(rows: Any, name: str, split: Split | None) -> Iterator[Record]:

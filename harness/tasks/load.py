@@ -31,7 +31,7 @@ def load_tasks(settings: TaskSettings, rows: Rows | None = None, *, for_function
     if settings.sets:
         return _load_sets(settings, for_function)
     splits = _read_splits(settings, rows, for_function)
-    if rows is not None or settings.source.startswith(HUB):  # published splits often overlap
+    if rows is not None or settings.source not in FAMILIES:
         splits = _leak_free(splits, others=[], name=settings.source if rows is None else "tasks")
     return _finished(splits, settings, for_function)
 

@@ -22,13 +22,19 @@ M = TypeVar("M", bound=BaseModel)
 
 @dataclass(frozen=True)
 class Row:
-    """One row of a task file, after `tasks.columns` is applied."""
+    """One row of a task file. A reader gets it with its fields under their own names."""
 
     data: dict[str, Any]
     place: str
     number: int  # from 1
     folder: Path  # the file's, from which its relative paths count
     settings: TaskSettings
+    for_function: bool = False  # the user's own function is the agent
+
+    @property
+    def reaches_user_code(self) -> bool:
+        """Tell whether a function of the user's gets this row, and so may use any column."""
+        return self.for_function or self.settings.has_reward_function
 
     def fields(self, kind: type[M]) -> M:
         """A null counts as no value, since a table has every column in every row."""

@@ -1,6 +1,7 @@
 """The `[tasks]` section of a config."""
 
 import importlib.util
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -14,6 +15,7 @@ from pydantic import (
 )
 
 from rolltap.harness.tasks.base import Split
+from rolltap.harness.tasks.names import FIELDS, field_named
 from rolltap.traces.plugins import Reference
 from rolltap.traces.settings import ExistingPath, Settings, beside_config
 from rolltap.traces.types import Tier
@@ -41,7 +43,8 @@ class SourceSettings(Settings):
     source: str = DEFAULT_SOURCE
     subset: str | None = None  # of a Hugging Face data set, as is the next
     splits: dict[str, Split] = Field(default_factory=dict)  # its names for splits, and ours
-    columns: dict[str, str] = Field(default_factory=dict)
+    columns: dict[str, str] = Field(default_factory=dict)  # for a field, the column that holds it
+    own_columns: tuple[str, ...] = ()  # never read as fields, whatever their names
     train: int | None = Field(default=None, ge=1)
     validation: int | None = Field(default=None, ge=0)
     heldout: int | None = Field(default=None, ge=1)
@@ -61,13 +64,35 @@ class SourceSettings(Settings):
     repositories: ExistingPath | None = None  # clones, for SWE-bench rows
     python: ExistingPath | None = None  # whose packages the tests of a repository need
 
+    @property
+    def has_reward_function(self) -> bool:
+        return bool(self.reward or self.rewards)
+
+    @field_validator("columns")
+    @classmethod
+    def _by_field(cls, columns: dict[str, str]) -> dict[str, str]:
+        by_field = {}
+        for key, column in columns.items():
+            field = field_named(key)
+            if field is None:
+                longer = [field for field in FIELDS if key.lower() in field.split("_")]  # "answer", of expected_answer
+                close = longer or get_close_matches(key.lower(), FIELDS, n=1)
+                advice = f"Did you mean {close[0]}?" if close else 'Write FIELD = "your column".'
+                raise ValueError(f"{key!r} is not a field of a task. {advice}")
+            by_field[field] = column
+        return by_field
+
     @field_validator("source")
     @classmethod
     def _anchored(cls, source: str, info: ValidationInfo) -> str:
         if source in FAMILIES:
             return source
         if not source.startswith(HUB):
-            return str(beside_config(source, info))
+            path = beside_config(source, info)
+            has_backslash = "\\" in source or any(escaped in source for escaped in "\t\n\r")  # as in "data\tasks.csv"
+            if has_backslash and not path.exists():
+                raise ValueError(f"there is no {source!r}. Write a path with / between its folders")
+            return str(path)
         name = source.removeprefix(HUB)
         if not name:
             raise ValueError(f"expected {HUB}owner/name")

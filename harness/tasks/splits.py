@@ -1,12 +1,17 @@
 """Share tasks out between training, validation and the held-out split."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+import unicodedata
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import get_args
 
 from rolltap.harness.tasks.base import Split, Task
 
 Splits = dict[Split, list[Task]]
+
+_Sign = Callable[[Task], str]
+"""Something that two tasks share if one repeats the other."""
 
 SPLITS: tuple[Split, ...] = get_args(Split)
 
@@ -40,22 +45,45 @@ def split_tasks(tasks: Sequence[Task]) -> Splits:
 def without_leaks(splits: Splits, others: Sequence[Splits]) -> Splits:
     """Remove the tasks that repeat an evaluation task: one of another set, or of their own source.
 
-    A row that names its own split stays there, unless another set evaluates on it.
+    A repeat is the same row, or the same but for its id, or shows the agent the same. Where most rows of a source are
+    alike in one of the last two ways, as with one instruction for many seeds, that likeness is no sign of a repeat.
+    Even there, a row that names no split is kept from training if it looks like an evaluation task to the agent.
     """
-    held_out_elsewhere = _keys(task for other in others for task in other["heldout"])
-    reserved_elsewhere = held_out_elsewhere | _keys(task for other in others for task in other["validation"])
-    reserved = reserved_elsewhere | _keys([*splits["validation"], *splits["heldout"]])
+    tasks = [task for part in splits.values() for task in part]
+    signs: list[_Sign] = [_whole_row, *(sign for sign in (_row_without_id, _shown) if _tells_apart(sign, tasks))]
+    held_out = _keys(task for source in (splits, *others) for task in source["heldout"])
+    reserved = held_out | _keys(task for source in (splits, *others) for task in source["validation"])
 
-    def may_train(task: Task) -> bool:
-        return _keys([task]).isdisjoint(reserved_elsewhere if task.split else reserved)
+    def is_new(task: Task, seen: set[str]) -> bool:
+        return seen.isdisjoint(sign(task) for sign in (signs if task.split else [*signs, _shown]))
 
     return {
-        "train": [task for task in splits["train"] if may_train(task)],
-        "validation": [task for task in splits["validation"] if _keys([task]).isdisjoint(held_out_elsewhere)],
+        "train": [task for task in splits["train"] if is_new(task, reserved)],
+        "validation": [task for task in splits["validation"] if is_new(task, held_out)],
         "heldout": splits["heldout"],
     }
 
 
-def _keys(tasks: Iterable[Task]) -> set[bytes | str]:
-    """Collect what would show another task to be one of these: its content, or its row under other columns."""
-    return {key for task in tasks for key in (split_key(task), task.source_row) if key}
+def _whole_row(task: Task) -> str:
+    return task.source_row
+
+
+def _row_without_id(task: Task) -> str:
+    return task.row_without_id
+
+
+def _shown(task: Task) -> str:
+    """Hash what the agent is given, apart from its spacing and the way that accents are encoded."""
+    instruction = " ".join(unicodedata.normalize("NFC", task.instruction).split())
+    return split_key(replace(task, instruction=instruction)).hex()
+
+
+def _tells_apart(sign: _Sign, tasks: Sequence[Task]) -> bool:
+    """Tell whether a sign separates at least half of the different rows."""
+    rows = {task.source_row or task.task_id for task in tasks}
+    return 2 * len({sign(task) for task in tasks}) >= len(rows)
+
+
+def _keys(tasks: Iterable[Task]) -> set[str]:
+    """Collect everything that would show another task to be one of these."""
+    return {sign(task) for task in tasks for sign in (_whole_row, _row_without_id, _shown)} - {""}

@@ -53,7 +53,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(write, form):
         (b'{"instruction": "a", "files": {"../x": ""}}', "not a path inside the workspace"),
         (b'{"instruction": "a", "files": {"x": "", "x/y": ""}}', "both a file and a folder"),
         (b'{"instruction": "a", "files": {"x": "\\ud800"}}', "surrogates not allowed"),
-        (b'{"instruction": "caf\xe9"}', "not UTF-8"),
+        (b'{"instruction": "caf\xc3\xa9 caf\xe9"}', "not UTF-8"),
         (b'{"task_id": "h", "prompt": "", "entry_point": "f", "test": "def ("}', "test: not valid Python"),
         (b'{"task_id": 1, "text": "a", "test_list": []}', "test_list"),
         (b'{"instruction": "a", "asserts": ["assert f(1)", "f(1) == 2"]}', "tests nothing"),
