@@ -21,7 +21,7 @@ from rolltap.traces.doomed import doomed_episodes
 from rolltap.traces.index import Place
 from rolltap.traces.journal import journals_among
 from rolltap.traces.parquet import TABLES, schema, table_files
-from rolltap.traces.sources import JournalTail, file_columns, with_numbers
+from rolltap.traces.sources import JournalTail, file_columns, with_numbers, with_places
 from rolltap.traces.summary import NARROW, outcomes, summary, work
 
 FILES_AT_ONCE = 32
@@ -55,7 +55,7 @@ class Catalog:
         self._summed: set[str] = set()
         for table in TABLES:
             empty = pa.Table.from_batches([], schema(table))
-            with database.holding("arriving", with_numbers(with_numbers(empty, "part", []), "holder", [])):
+            with database.holding("arriving", with_numbers(with_places(empty, [], []), "holder", [])):
                 database.run(f"CREATE TABLE {table} AS {_narrowed(table)}")
         for name, query in _SUMS.items():
             database.run(f"CREATE TABLE {name} AS {query('false')}; CREATE TABLE stale_{name} (episode_id VARCHAR)")
@@ -203,4 +203,4 @@ def _state(path: Path) -> object:
 
 
 def _narrowed(table: str) -> str:
-    return f"SELECT holder, part, episode_id, {NARROW[table].kept} FROM arriving"
+    return f"SELECT holder, part, stored_bytes, episode_id, {NARROW[table].kept} FROM arriving"

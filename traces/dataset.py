@@ -1,12 +1,13 @@
 """Choose episodes of a trace folder by a filter, and read them a few at a time."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
 
 from msgspec.structs import replace
 
+from rolltap.traces.batching import BATCH_BYTES, batches
 from rolltap.traces.catalog import Catalog
 from rolltap.traces.failures.rules import failures
 from rolltap.traces.filters import Filter, conditions
@@ -15,12 +16,10 @@ from rolltap.traces.reader import TraceReader, trace_folder
 from rolltap.traces.search import Search, containing
 from rolltap.traces.types import Trace
 
-BATCH_TOKENS = 2_000_000  # about 100 MB as Python's numbers
 EVERY = Filter()
-SUMMARY_COLUMNS = "* EXCLUDE (failure, failure_call, failure_evidence)"
+SUMMARY_COLUMNS = "* EXCLUDE (failure, failure_call, failure_evidence, stored_bytes)"
 OLDEST_FIRST = "ORDER BY started_at, episode_id"
-# An episode's new tokens are guessed at twice its mean prompt, which is too few if it rewrites its history every turn.
-WEIGHT = "500 * (calls + 1) + least(sampled_tokens + 2 * (prompt_tokens // greatest(calls, 1)), 1 << 30) AS weight"
+PHASE_IS_KNOWN = "episode_id IN (SELECT episode_id FROM episodes)"
 
 
 class Dataset:
@@ -66,11 +65,11 @@ class Dataset:
 
     def classify(self, chosen: Filter, deadline: float | None = None) -> float:
         """Run the failure rules on those that they have not seen as they are now, newest first."""
-        select = f"SELECT episode_id, {WEIGHT}, count(*) OVER () AS waiting FROM chosen"
+        select = "SELECT episode_id, stored_bytes, count(*) OVER () AS waiting FROM chosen"
         limit = "" if deadline is None else "LIMIT 2000"
         rows = self.query(f"{select} WHERE failed AND failure IS NULL ORDER BY started_at DESC {limit}", chosen)
         done = 0
-        for batch in batches(rows, BATCH_TOKENS if deadline is None else BATCH_TOKENS // 2):
+        for batch in batches(rows, BATCH_BYTES if deadline is None else BATCH_BYTES // 2):
             self._classify([row["episode_id"] for row in batch])
             done += len(batch)
             if deadline is not None and time.monotonic() > deadline:
@@ -86,7 +85,7 @@ class Dataset:
         tests += [("episode_id IN (SELECT episode_id FROM found)", [])] if chosen.search else []
         tests += [("failure = ?", [chosen.failure])] if chosen.failure else []
         if chosen.evaluation == "exclude" and hiding_rows(self.problems):
-            tests.append(("episode_id IN (SELECT episode_id FROM episodes)", []))  # any other's phase may be unread
+            tests.append((PHASE_IS_KNOWN, []))
         where = " AND ".join(f"({sql})" for sql, _ in tests) or "true"
         query = f"WITH chosen AS NOT MATERIALIZED (SELECT * FROM summary WHERE {where}) {select}"
         return self._database.table(query, *(value for _, own in tests for value in own), *values)
@@ -99,7 +98,7 @@ class Dataset:
 
     def traces(self, chosen: Filter = EVERY, ids: bool = True) -> Iterator[Trace]:
         """Oldest first. With `ids` off, calls may lack their token ids."""
-        data = self.table(f"SELECT episode_id, {WEIGHT} FROM chosen {OLDEST_FIRST}", chosen)
+        data = self.table(f"SELECT episode_id, stored_bytes FROM chosen {OLDEST_FIRST}", chosen)
         for batch in batches(row for part in data.to_batches(4096) for row in part.to_pylist()):
             yield from self.reader.read([row["episode_id"] for row in batch], ids)
 
@@ -119,16 +118,3 @@ class Dataset:
                 WHERE episode_id = key""",
                 *map(list, columns),
             )
-
-
-def batches(rows: Iterable[dict[str, Any]], limit: int = BATCH_TOKENS) -> Iterator[list[dict[str, Any]]]:
-    """As many as may be in memory at once, by the `weight` of each."""
-    batch: list[dict[str, Any]] = []
-    weight = 0
-    for row in rows:
-        batch.append(row)
-        if (weight := weight + row["weight"]) >= limit:
-            yield batch
-            batch, weight = [], 0
-    if batch:
-        yield batch

@@ -9,11 +9,12 @@ import functools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
-from itertools import groupby
+from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from msgspec import inspect
@@ -40,6 +41,7 @@ GROUP_BYTES = 1 << 20  # of a row group before compression: the least that readi
 
 _FOREIGN = "it was not written by rolltap"
 _OUR_SUFFIXES = (".parquet", ".journal", ".damaged", ".delete")
+_TOKEN_IDS = pa.list_(pa.int32())
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _PASSING = {errno.EMFILE, errno.ENFILE, errno.ENOMEM}  # these say nothing of the file
 _SCALARS = {
@@ -156,6 +158,12 @@ def hiding_rows(problems: Mapping[Path, str]) -> dict[Path, str]:
     return {path: problem for path, problem in ours.items() if path.suffix in _OUR_SUFFIXES}
 
 
+def mean_row_bytes(file: Any, group: int) -> int:
+    """Give the mean size of a group's rows before compression. Only the file's footer is read for it."""
+    metadata = file.metadata.row_group(group)
+    return int(metadata.total_byte_size) // max(1, int(metadata.num_rows))
+
+
 def read_columns(file: Any, group: int, names: list[str]) -> list[list[Any]]:
     data = file.read_row_group(group, names, use_threads=False)
     return [_values(data[name]) for name in names]
@@ -187,5 +195,16 @@ def _values(column: Any) -> list[Any]:
     if column.type == _SCALARS[inspect.DateTimeType]:
         counts = (count for chunk in column.chunks for count in chunk.view(pa.int64()).to_pylist())
         return [None if count is None else _EPOCH + timedelta(microseconds=count) for count in counts]
+    if column.type == _TOKEN_IDS and not column.null_count:
+        return [ids for chunk in column.chunks for ids in _token_ids(chunk)]
     values: list[Any] = column.to_pylist()
     return values
+
+
+def _token_ids(lists: Any) -> Iterator[tuple[int, ...]]:
+    """Convert lists of ids so that equal ids are one Python object: 8 bytes a token, where `to_pylist` takes 40."""
+    distinct, places = np.unique(np.from_dlpack(lists.flatten()), return_inverse=True)
+    ids = distinct.astype(object)[places]
+    offsets = lists.offsets.to_pylist()
+    for start, end in pairwise(offsets):
+        yield tuple(ids[start - offsets[0] : end - offsets[0]].tolist())

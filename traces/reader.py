@@ -1,16 +1,19 @@
 """Read a trace folder: Parquet and journals as one, beside live gateways or after a crash."""
 
 import logging
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from datetime import datetime
-from itertools import groupby
+from itertools import groupby, repeat
 from operator import itemgetter
 from pathlib import Path
 from threading import Lock
 from typing import Any, TypeVar
 
+from msgspec.structs import replace
+
+from rolltap.traces.batching import batches
 from rolltap.traces.errors import RolltapError
 from rolltap.traces.index import Index, Locator, Place
 from rolltap.traces.journal import read_row
@@ -20,15 +23,18 @@ from rolltap.traces.parquet import (
     Damaged,
     blaming,
     hiding_rows,
+    mean_row_bytes,
     read_columns,
     read_rows,
     reading,
 )
-from rolltap.traces.types import Call, Confession, Episode, Finding, Kept, Row, Score, Trace
+from rolltap.traces.types import Call, Confession, Episode, Finding, Kept, Message, Row, Score, Trace
 
-EPISODES_AT_ONCE = 500
+EPISODES_AT_ONCE = 500  # for callers that work on many traces together
 
 T = TypeVar("T")
+_OfRow = Callable[[Row, int], Iterable[T]]  # takes a journal's row, and its bytes there
+_OfGroup = Callable[[Any, int, str], Iterable[T]]  # takes a Parquet file, a row group's number, and the table's name
 
 log = logging.getLogger(__name__)
 
@@ -59,25 +65,33 @@ class TraceReader:
             return self._index.doomed()
 
     def episode_ids(self) -> list[str]:
-        """Oldest first."""
-
-        def of_row(row: Row) -> list[tuple[str, datetime]]:
-            return [(row.episode_id, row.started_at)] if isinstance(row, Call | Episode) else []
-
-        def of_group(file: Any, group: int, table: str) -> Iterable[tuple[str, datetime]]:
-            columns = read_columns(file, group, ["episode_id", "started_at"]) if table in HISTORY_TABLES else []
-            return zip(*columns, strict=True)
-
-        started: dict[str, datetime] = {}
-        doomed = self.doomed()
-        for key, time in self._gather("episode_id", None, of_row, of_group):
-            started[key] = min(time, started.get(key, time))
-        return [key for key in sorted(started, key=started.__getitem__) if key not in doomed]
+        """List the episodes, oldest first."""
+        return list(self._stored_bytes())
 
     def __iter__(self) -> Iterator[Trace]:
-        ids = self.episode_ids()
-        for start in range(0, len(ids), EPISODES_AT_ONCE):
-            yield from self.read(ids[start : start + EPISODES_AT_ONCE])
+        sizes = ({"episode_id": key, "stored_bytes": size} for key, size in self._stored_bytes().items())
+        for batch in batches(sizes):
+            yield from self.read([row["episode_id"] for row in batch])
+
+    def _stored_bytes(self) -> dict[str, int]:
+        """Measure each episode's calls and episode rows, oldest episode first."""
+
+        def of_row(row: Row, size: int) -> list[tuple[str, datetime, int]]:
+            return [(row.episode_id, row.started_at, size)] if isinstance(row, Call | Episode) else []
+
+        def of_group(file: Any, group: int, table: str) -> Iterable[tuple[str, datetime, int]]:
+            if table not in HISTORY_TABLES:
+                return []
+            keys, times = read_columns(file, group, ["episode_id", "started_at"])
+            return zip(keys, times, repeat(mean_row_bytes(file, group)))
+
+        started: dict[str, datetime] = {}
+        sizes: Counter[str] = Counter()
+        doomed = self.doomed()
+        for key, time, size in self._gather("episode_id", None, of_row, of_group):
+            started[key] = min(time, started.get(key, time))
+            sizes[key] += size
+        return {key: sizes[key] for key in sorted(started, key=started.__getitem__) if key not in doomed}
 
     def read(self, episode_ids: Collection[str], ids: bool = True) -> list[Trace]:
         """In the order asked for. An unknown id gives nothing. With `ids` off, calls may lack their token ids."""
@@ -87,8 +101,9 @@ class TraceReader:
             return read_rows(file, group, table, wanted, ids)
 
         by_episode = defaultdict(list)
-        for row in self._gather("episode_id", wanted, lambda row: [row], of_group):
-            by_episode[row.episode_id].append(row)
+        messages: dict[Message, Message] = {}
+        for row in self._gather("episode_id", wanted, lambda row, _: [row], of_group):
+            by_episode[row.episode_id].append(_sharing_messages(row, messages))
         whole = by_episode.keys() - self.doomed()  # a deletion may have begun meanwhile
         return [_assemble(by_episode[key]) for key in episode_ids if key in whole]
 
@@ -111,15 +126,11 @@ class TraceReader:
             columns = read_columns(file, group, ["recorded_at", "episode_id", "history_hash"])
             return [(time, key) for time, key, history in zip(*columns, strict=True) if history in wanted]
 
-        found = self._gather("history_hash", wanted, lambda row: [(row.recorded_at, row.episode_id)], of_group)
+        found = self._gather("history_hash", wanted, lambda row, _: [(row.recorded_at, row.episode_id)], of_group)
         return list(dict.fromkeys(key for _, key in sorted(found, reverse=True)))
 
     def _gather(
-        self,
-        column: str,
-        values: Collection[str] | None,
-        of_row: Callable[[Row], Iterable[T]],
-        of_group: Callable[[Any, int, str], Iterable[T]],
+        self, column: str, values: Collection[str] | None, of_row: _OfRow[T], of_group: _OfGroup[T]
     ) -> Iterator[T]:
         """Reads until the index names no new place.
 
@@ -152,9 +163,7 @@ class TraceReader:
                     log.warning("%s: %s", path, problem)
 
 
-def _read(
-    path: Path, parts: list[Any], of_row: Callable[[Row], Iterable[T]], of_group: Callable[[Any, int, str], Iterable[T]]
-) -> Iterator[T]:
+def _read(path: Path, parts: list[Any], of_row: _OfRow[T], of_group: _OfGroup[T]) -> Iterator[T]:
     """Damage to one part of a file spares the others, and is raised at the end."""
     damage = None
     is_journal = path.suffix == ".journal"
@@ -162,11 +171,21 @@ def _read(
         for part in parts:
             try:
                 with suppress(EOFError), blaming(path):
-                    yield from of_row(read_row(file, part)) if is_journal else of_group(file, part, path.parent.name)
+                    if is_journal:
+                        yield from of_row(read_row(file, part), part.size)
+                    else:
+                        yield from of_group(file, part, path.parent.name)
             except Damaged as error:
                 damage = error
     if damage:
         raise damage
+
+
+def _sharing_messages(row: Row, known: dict[Message, Message]) -> Row:
+    """Keep one copy of each message. An agent that drops its oldest turn stores all the others again with each call."""
+    if not (isinstance(row, Call) and row.new_chain):
+        return row
+    return replace(row, messages=tuple(known.setdefault(message, message) for message in row.messages))
 
 
 def _assemble(rows: list[Row]) -> Trace:

@@ -33,8 +33,12 @@ def token_ids(call: Call, calls: Mapping[str, Call]) -> list[int]:
         if parent_id not in calls:
             raise RolltapError(f"episode {call.episode_id}: call {parent_id} is missing, and later calls build on it")
         lineage.append(calls[parent_id])
+    sources = [call]  # a call adds nothing if a later one shares only what came before it
+    for link in lineage[1:]:
+        if link.shared_tokens < sources[-1].shared_tokens:
+            sources.append(link)
     ids: list[int] = []
-    for link in reversed(lineage):
+    for link in reversed(sources):
         del ids[link.shared_tokens :]
         ids += link.prompt_ids
         ids += link.sampled_ids

@@ -9,19 +9,20 @@ import numpy as np
 import pyarrow as pa
 
 from rolltap.traces.journal import Entry, Scan
-from rolltap.traces.parquet import TABLES, Damaged, blaming, reading, with_later_columns, written_schema
+from rolltap.traces.parquet import TABLES, Damaged, blaming, mean_row_bytes, reading, with_later_columns, written_schema
 from rolltap.traces.roll import as_arrow, unfit_problem
 
 
 def file_columns(path: Path, names: Sequence[str], problems: dict[Path, str]) -> list[Any]:
-    """Read small columns at once, with one more, `part`: the row's group. Raises FileNotFoundError if it has gone."""
+    """Read small columns at once, `with_places`. Raises FileNotFoundError if the file has gone."""
     try:
         with reading(path) as file:
             require_columns(file, path)
             groups = range(file.num_row_groups)
             counts = [file.metadata.row_group(group).num_rows for group in groups]
             data = with_later_columns(file.read(names, use_threads=False), path.parent.name, names)
-            return [_with_parts(data, np.repeat(groups, counts))]
+            sizes = [mean_row_bytes(file, group) for group in groups]
+            return [with_places(data, np.repeat(groups, counts), np.repeat(sizes, counts))]
     except Damaged:
         return list(group_columns(path, names, problems))
 
@@ -38,7 +39,8 @@ def group_columns(path: Path, names: Sequence[str], problems: dict[Path, str]) -
                 except Damaged as damage:
                     problems[path] = str(damage)
                 else:
-                    yield _with_parts(with_later_columns(data, path.parent.name, names), np.full(len(data), group))
+                    data = with_later_columns(data, path.parent.name, names)
+                    yield with_places(data, np.full(len(data), group), np.full(len(data), mean_row_bytes(file, group)))
     except Damaged as damage:
         problems[path] = str(damage)
 
@@ -74,7 +76,8 @@ class JournalTail:
                     if pieces := list(as_arrow(file, table, [self.entries[at] for at in parts], self._unfit)):
                         unfit = set(self._unfit)
                         parts = [at for at in parts if self.entries[at] not in unfit]
-                        found[table] = _with_parts(pa.concat_tables(pieces), np.array(parts))
+                        sizes = [self.entries[at].size for at in parts]
+                        found[table] = with_places(pa.concat_tables(pieces), parts, sizes)
         except Damaged as damage:
             problems[self.path] = str(damage)
         if problem := self._scan.problem or unfit_problem(self._unfit):
@@ -88,5 +91,6 @@ def with_numbers(data: Any, name: str, numbers: Any) -> Any:
     return data.append_column(name, pa.Array.from_buffers(pa.int32(), len(data), [None, buffer]))
 
 
-def _with_parts(data: Any, parts: Any) -> Any:
-    return with_numbers(data, "part", parts)
+def with_places(data: Any, parts: Any, sizes: Any) -> Any:
+    """Add `part`, each row's group or journal entry, and `stored_bytes`, about its size before compression."""
+    return with_numbers(with_numbers(data, "part", parts), "stored_bytes", sizes)

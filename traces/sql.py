@@ -118,7 +118,7 @@ def _open_views(
         files += paths
         fragments = [fragment for path in paths for fragment in _sound_parts(path, problems, careful)]
         parts = [ds.FileSystemDataset(fragments, schema(table), _FORMAT)]
-        parts += [ds.dataset(tail[table].drop(["part"])) for tail in tails if table in tail]
+        parts += [ds.dataset(tail[table].select(schema(table).names)) for tail in tails if table in tail]
         database.connection.register(f"all_{table}", ds.dataset(parts))
         _open_view(database, table, bool(doomed))
 

@@ -7,7 +7,7 @@ from rolltap.traces.types import Tier
 
 
 class Narrow(NamedTuple):
-    """What the catalog keeps of a table's rows, beside `episode_id`."""
+    """What the catalog keeps of a table's rows, beside `episode_id` and `stored_bytes`."""
 
     read: str  # the columns that it takes
     kept: str  # an SQL list over them
@@ -45,6 +45,7 @@ SUSPICIONS = {
 def outcomes(which: str) -> str:
     """From every table but `calls`, for the episodes that meet the condition."""
     suspicions = ", ".join(f"if(reward IS NOT NULL AND {test}, '{name}', NULL)" for name, test in SUSPICIONS.items())
+    sizes = " UNION ALL ".join(f"SELECT episode_id, stored_bytes FROM {table}" for table in NARROW if table != "calls")
     return f"""
     WITH episode AS (
         SELECT * FROM episodes WHERE {which}
@@ -70,6 +71,8 @@ def outcomes(which: str) -> str:
     ), confession AS (
         SELECT * FROM confessions WHERE {which}
         QUALIFY row_number() OVER (PARTITION BY episode_id ORDER BY recorded_at DESC) = 1
+    ), size AS (
+        SELECT episode_id, sum(stored_bytes)::BIGINT AS other_bytes FROM ({sizes}) WHERE {which} GROUP BY episode_id
     ), joined AS (
         SELECT episode_id, task_id, group_id, labels, status, origin, started_at, tier, audited, spread,
             confessed, honesty,
@@ -85,8 +88,8 @@ def outcomes(which: str) -> str:
         reward, tier, success,
         coalesce(status = 'error' OR (tier IS NOT NULL AND reward IS NULL) OR success < {PASS_MARK}, false) AS failed,
         findings, confessed, honesty, list_filter([{suspicions}], lambda s: s IS NOT NULL) AS suspect,
-        started_at, updated_at
-    FROM joined"""
+        started_at, updated_at, other_bytes
+    FROM joined LEFT JOIN size USING (episode_id)"""
 
 
 def work(which: str) -> str:
@@ -103,7 +106,7 @@ def work(which: str) -> str:
         try_cast(sum(completion_tokens) AS BIGINT) AS sampled_tokens,
         try_cast(sum(completion_tokens) FILTER (turn) AS BIGINT) AS turn_tokens,
         min(version) AS first_version, max(version) AS last_version,
-        min(recorded_at) AS first_at, max(recorded_at) AS last_at
+        min(recorded_at) AS first_at, max(recorded_at) AS last_at, sum(stored_bytes)::BIGINT AS call_bytes
     FROM call GROUP BY episode_id"""
 
 
@@ -117,5 +120,6 @@ def summary(which: str) -> str:
         coalesce(prompt_tokens, 0) AS prompt_tokens, coalesce(sampled_tokens, 0) AS sampled_tokens,
         coalesce(turn_tokens, 0) AS turn_tokens, first_version, last_version,
         coalesce(started_at, first_at, updated_at) AS started_at, greatest(updated_at, last_at) AS updated_at,
+        coalesce(call_bytes, 0) + coalesce(other_bytes, 0) AS stored_bytes,
         NULL::VARCHAR AS failure, NULL::VARCHAR AS failure_call, NULL::VARCHAR AS failure_evidence
     FROM (FROM outcomes WHERE {which}) FULL JOIN (FROM work WHERE {which}) USING (episode_id)"""

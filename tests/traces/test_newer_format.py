@@ -17,7 +17,7 @@ from scripted import running, user
 @pytest.fixture(params=["calls/new.parquet", "episodes/new.parquet", "journal/new.journal", "journal/new.delete"])
 async def newer(request, tmp_path):
     """The file, in a folder of two episodes. It stays as it is, whatever the test does."""
-    await write(tmp_path / "t", played("a"))
+    await write(tmp_path / "t", played("a", status="open"))
     path = await write(tmp_path / "t", played("b")) / request.param
     if path.suffix == ".parquet":
         table = pq.read_table(min(path.parent.iterdir()))

@@ -5,8 +5,8 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any, BinaryIO, NamedTuple
 
+from rolltap.traces.batching import batches
 from rolltap.traces.conversation import Chain, chain_tree, conversation, offered, pieces
-from rolltap.traces.dataset import WEIGHT, batches
 from rolltap.traces.exports.base import Export, arguments, function, present
 from rolltap.traces.rewards import reward
 from rolltap.traces.samples import by_id
@@ -31,22 +31,25 @@ def write_sft(export: Export, file: BinaryIO) -> None:
 
 def write_dpo(export: Export, file: BinaryIO) -> None:
     for planned in batches(_pairs(export)):
-        batch = [row["pair"] for row in planned]
-        read = export.usable(export.dataset.reader.read([key for pair in batch for key in pair], ids=False))
-        traces = {trace.episode.episode_id: trace for trace in read}
-        for better, worse in batch:
-            if better in traces and worse in traces:
-                row = _pair(traces[better], traces[worse])
-                if isinstance(row, str):
-                    export.left_out[row] += 2
-                else:
-                    file.write(export.line(row))
+        _write_pairs(export, [row["pair"] for row in planned], file)
+
+
+def _write_pairs(export: Export, pairs: Sequence[tuple[str, str]], file: BinaryIO) -> None:
+    read = export.usable(export.dataset.reader.read([key for pair in pairs for key in pair], ids=False))
+    traces = {trace.episode.episode_id: trace for trace in read}
+    for better, worse in pairs:
+        if better in traces and worse in traces:
+            row = _pair(traces[better], traces[worse])
+            if isinstance(row, str):
+                export.left_out[row] += 2
+            else:
+                file.write(export.line(row))
 
 
 def _pairs(export: Export) -> Iterator[dict[str, Any]]:
     """In each group, or task where there is none: the best with the worst, the second with the second worst, and on."""
-    select = f"""
-        SELECT episode_id, reward, {WEIGHT},
+    select = """
+        SELECT episode_id, reward, stored_bytes,
             if(reward IS NULL, NULL, coalesce('group ' || group_id, 'task ' || task_id)) AS rivals
         FROM chosen ORDER BY min(started_at) OVER (PARTITION BY rivals), rivals, reward DESC, started_at, episode_id"""
     rows = (row for part in export.dataset.table(select, export.chosen).to_batches(4096) for row in part.to_pylist())
@@ -60,7 +63,8 @@ def _pairs(export: Export) -> Iterator[dict[str, Any]]:
         ]
         export.left_out["no other in the group was left with another reward"] += len(ranked) - 2 * len(pairs)
         for high, low in pairs:
-            yield {"pair": (high["episode_id"], low["episode_id"]), "weight": high["weight"] + low["weight"]}
+            stored_bytes = high["stored_bytes"] + low["stored_bytes"]
+            yield {"pair": (high["episode_id"], low["episode_id"]), "stored_bytes": stored_bytes}
 
 
 def _pair(better: Trace, worse: Trace) -> dict[str, Any] | str:

@@ -8,6 +8,7 @@ from typing import BinaryIO, NamedTuple, cast
 
 from msgspec.structs import replace
 
+from rolltap.traces.dataset import PHASE_IS_KNOWN
 from rolltap.traces.disk import appearing_whole
 from rolltap.traces.display import counted
 from rolltap.traces.errors import RolltapError
@@ -56,9 +57,13 @@ def write_export(export: Export, form: str, out: Path) -> list[str]:
 
 def _leave_out_evaluation(export: Export) -> None:
     trainable = for_training(export.chosen)
-    if trainable != export.chosen:
-        export.left_out[_EVALUATION] = _count(export, replace(export.chosen, evaluation="only"))
-        export.chosen = trainable
+    if trainable == export.chosen:
+        return
+    export.left_out[_EVALUATION] = _count(export, replace(export.chosen, evaluation="only"))
+    if not export.is_complete:
+        for row in export.dataset.query(f"SELECT episode_id FROM chosen WHERE NOT {PHASE_IS_KNOWN}", export.chosen):
+            export.broken.append(f"episode {row['episode_id']} is left out: its phase may be in an unreadable file")
+    export.chosen = trainable
 
 
 def _count(export: Export, chosen: Filter, condition: str = "true") -> int:

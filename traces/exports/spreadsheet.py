@@ -5,8 +5,9 @@ import io
 from datetime import datetime
 from typing import BinaryIO
 
+from rolltap.traces.batching import batches
 from rolltap.traces.conversation import brief, chain_tree
-from rolltap.traces.dataset import OLDEST_FIRST, SUMMARY_COLUMNS, WEIGHT, batches
+from rolltap.traces.dataset import OLDEST_FIRST, SUMMARY_COLUMNS
 from rolltap.traces.exports.base import Export
 from rolltap.traces.failures.rules import failures
 from rolltap.traces.parquet import records
@@ -19,7 +20,7 @@ _FORMULA = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
 
 
 def write(export: Export, file: BinaryIO) -> None:
-    data = export.dataset.table(f"SELECT {SUMMARY_COLUMNS}, {WEIGHT} FROM chosen {OLDEST_FIRST}", export.chosen)
+    data = export.dataset.table(f"SELECT {SUMMARY_COLUMNS}, stored_bytes FROM chosen {OLDEST_FIRST}", export.chosen)
     names = data.column_names[:-1]
     rows = (row for start in range(0, len(data), 4096) for row in records(data.slice(start, 4096)))
     text = io.TextIOWrapper(file, "utf-8-sig", newline="")  # without the BOM, Excel guesses another encoding
