@@ -27,7 +27,6 @@ _BUILTINS = frozenset(dir(builtins))
 _DEFINED = re.compile(r"^(?:def|class) +(\w+)", re.MULTILINE)
 _NAMES_TESTS = re.compile(r"(?<![a-z])(unit)?(test|assert|assertion|check)(case)?s?(?![a-z])", re.IGNORECASE)
 _HOLDS_TESTS = re.compile(r"assert|\w\(|^\s*[\[{]\s*[^\s\]}]")
-_OTHER_CHECKS = {"asserts", "tests", "test_command", "expected_answer", "spec", "theorem", "base_input", "plus_input"}
 
 
 class _HumanEval(BaseModel):
@@ -156,10 +155,10 @@ def _refuse_other_tests(row: Row, read: set[str]) -> None:
         if key in read or key in row.settings.columns.values() or value in (None, "", [], {}):
             continue
         is_code_or_cases = isinstance(value, list | dict) or (isinstance(value, str) and _HOLDS_TESTS.search(value))
-        if key in _OTHER_CHECKS or (_NAMES_TESTS.search(str(key)) and is_code_or_cases):
+        if key in ("base_input", "plus_input") or (_NAMES_TESTS.search(str(key)) and is_code_or_cases):
             raise RolltapError(
                 f"{row.place}: {key}: a row of HumanEval's or MBPP's kind would be scored without this. "
-                "Move its tests to `test_list`, or remove it."
+                "Move its tests to `test_list`. If the column is your own, name it in tasks.own_columns."
             )
 
 

@@ -157,6 +157,13 @@ async def test_a_call_is_limited_by_its_processor_time_and_not_by_the_clock(scor
     assert "CPU time" in spun.evidence
 
 
+async def test_a_result_too_large_to_send_is_compared_by_its_digest(values):
+    row = compared("def size(n): return [('ab',) * n] * n", [1500])
+    copies = "def size(n): return [tuple(['a' + 'b'[:n]] * n) for _ in range(n)]"
+    last_differs = "def size(n): return [('ab',) * n] * (n - 1) + [('ba',) * n]"
+    assert await values(row, copies, last_differs) == [1, 0]
+
+
 async def test_a_reference_that_raises_leaves_the_attempt_unscored(scores):
     [score] = await scores(compared("def size(x): return 1 // x", [1], [0]), RIGHT)
     assert score.value is None

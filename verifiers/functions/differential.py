@@ -6,6 +6,7 @@ process, and the solution gets only the arguments.
 
 import cmath
 import copy
+import marshal
 import math
 import reprlib
 import time
@@ -15,14 +16,16 @@ from typing import Any, Literal
 Oracle = Literal["equal", "same_set", "is_match", "root", "pyramid_area", "digit_distance"]
 """What makes a result right."""
 
-TimedCall = Callable[[Sequence[object], float], tuple[object, float]]
-"""Calls the solution with arguments and a limit on CPU seconds. Returns its result and the seconds that it used."""
+TimedCall = Callable[[Sequence[object], float, bool], tuple[object, float]]
+"""Calls the solution with arguments and a limit on CPU seconds. Returns its result, or its digest, and the seconds."""
 
 CALL_SECONDS = 1.0  # of CPU time, unless the reference is slow
 REFERENCE_FACTOR = 4.0
 GROUP_SECONDS = 60.0
+LOAD_SECONDS = 30.0
 FLOAT_TOLERANCE = 1e-6  # absolute, where the task gives none
 RELATIVE_TOLERANCE = 1e-7
+HUGE_TABLE = 2_000_000  # cells. One result of Mbpp/255 has 128 million, and fits in memory only once
 
 _SPECIAL_NUMBERS = {"inf": math.inf, "nan": math.nan, "infj": cmath.infj, "nanj": cmath.nanj}
 
@@ -62,10 +65,13 @@ def compare(
             expected = expected is not None
         if not tolerance and _is_floats(expected):
             tolerance = FLOAT_TOLERANCE  # as in EvalPlus, it holds for the later inputs too
+        by_digest = oracle == "equal" and _is_huge(expected)
+        if by_digest:
+            expected = digest(expected)
 
         limit = min(seconds_left, max(CALL_SECONDS, REFERENCE_FACTOR * reference_seconds))
         try:
-            result, seconds = solution(arguments, limit)
+            result, seconds = solution(arguments, limit, by_digest)
         except Exception as error:
             raise AssertionError(f"{_call(entry_point, arguments)} raised {type(error).__name__}: {error}") from None
         if not _is_right(result, expected, arguments, oracle, tolerance):
@@ -74,6 +80,22 @@ def compare(
         seconds_left -= seconds
         if seconds_left <= 0:
             raise TimeoutError(f"the calls took over {GROUP_SECONDS:g} s of CPU time")
+
+
+def digest(table: Any) -> str:
+    """Hash a sequence's type and rows. A solution can give the right digest only if it has the right rows."""
+    import hashlib  # it loads OpenSSL, which few jobs need
+
+    hashed = hashlib.sha256(type(table).__name__.encode())
+    for start in range(0, len(table), 1000):
+        hashed.update(marshal.dumps(table[start : start + 1000], 2))  # later versions tell shared objects from copies
+    return f"the digest {hashed.hexdigest()}"
+
+
+def _is_huge(value: object) -> bool:
+    if not isinstance(value, list | tuple) or not value or not isinstance(value[0], list | tuple):
+        return False
+    return len(value) * len(value[0]) >= HUGE_TABLE
 
 
 def _run_reference(function: Callable[..., object], name: str, arguments: Sequence[object]) -> tuple[object, float]:

@@ -16,7 +16,7 @@ import socket
 import sys
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -39,18 +39,15 @@ def _interrupt(*_: object) -> NoReturn:
     raise _OutOfTime
 
 
-def _timed_call(function: Callable[..., object], arguments: Sequence[object], seconds: float) -> tuple[object, float]:
-    """Call a function under a limit on CPU time, which the machine's load does not use up.
-
-    Returns its result and the seconds that it took. A solution that stops the timers meets the limit on the clock.
-    """
+@contextlib.contextmanager
+def _cpu_limit(seconds: float) -> Iterator[None]:
+    """Limit CPU time, which the machine's load does not use up. Code that stops the timers meets the clock's limit."""
     signal.signal(signal.SIGPROF, _interrupt)
-    start = time.process_time()
     try:
         signal.setitimer(signal.ITIMER_VIRTUAL, 2 * seconds + 1)  # kills what no exception stops, such as a loop in C
         signal.setitimer(signal.ITIMER_PROF, seconds)
         try:
-            return function(*arguments), time.process_time() - start
+            yield
         finally:
             signal.setitimer(signal.ITIMER_PROF, 0)
     except _OutOfTime:
@@ -59,9 +56,20 @@ def _timed_call(function: Callable[..., object], arguments: Sequence[object], se
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
 
 
-def _load(source: str) -> object:
+def _timed_call(
+    function: Callable[..., object], arguments: Sequence[object], seconds: float, by_digest: bool
+) -> tuple[object, float]:
+    start = time.process_time()
+    with _cpu_limit(seconds):
+        result = function(*arguments)
+    used = time.process_time() - start
+    return differential.digest(result) if by_digest else result, used
+
+
+def _load(source: str, seconds: float | None = None) -> object:
     module = sys.modules["solution"] = type(sys)("solution")
-    exec(compile(source, "solution.py", "exec"), vars(module))
+    with _cpu_limit(seconds) if seconds else contextlib.nullcontext():
+        exec(compile(source, "solution.py", "exec"), vars(module))
     return module
 
 
@@ -109,7 +117,7 @@ def _results(
 
     def load() -> None:
         nonlocal first_call
-        module = end.ask("load", source)
+        module = end.ask("load", source, differential.LOAD_SECONDS if comparisons else None)
         taken.update({name: getattr(module, name) for name in names})
         scope.update(taken)
         if all(isinstance(value, end.remote_type) for value in taken.values()):
