@@ -14,6 +14,7 @@ from aiohttp import web
 from rolltap.traces.errors import RolltapError, describe
 from rolltap.traces.filters import CHOICES
 from rolltap.viewer.library import Library
+from rolltap.viewer.peers import is_another_user
 from rolltap.viewer.runs import Run
 from rolltap.viewer.views import NotFound, Views
 
@@ -39,8 +40,8 @@ class Routes:
     def __init__(self, library: Library) -> None:
         self._library = library
 
-    def app(self) -> web.Application:
-        app = web.Application(middlewares=[_guarded])
+    def app(self, any_user: bool) -> web.Application:
+        app = web.Application(middlewares=[_guarded] if any_user else [_guarded, _own_user_only])
         app.router.add_get("/api/runs", self._runs)
         app.router.add_get("/api/run", self._run)
         app.router.add_get("/api/{view}", self._view)
@@ -111,14 +112,27 @@ async def _guarded(
     return response
 
 
+@web.middleware
+async def _own_user_only(
+    request: web.Request, handler: Callable[[web.Request], Awaitable[web.StreamResponse]]
+) -> web.StreamResponse:
+    """Refuse the machine's other users, who can reach loopback but may not read the traces' files."""
+    client, server = request.get_extra_info("peername"), request.get_extra_info("sockname")
+    if request.path.startswith("/api/") and (not client or is_another_user(client[1], server[1])):
+        return _json({"error": "another user started this viewer, and without --any-user"}, 403)
+    return await handler(request)
+
+
 @asynccontextmanager
-async def viewing(library: Library, port: int = 0) -> AsyncIterator[str]:
+async def viewing(library: Library, port: int = 0, any_user: bool = False) -> AsyncIterator[str]:
     """Gives the URL."""
     try:
         listener = socket.create_server(("127.0.0.1", port))
     except OSError as error:
         raise RolltapError(f"cannot listen on 127.0.0.1:{port}: {describe(error)}. Try another --port") from error
-    runner = web.AppRunner(Routes(library).app(), access_log=None, handler_cancellation=True, shutdown_timeout=1)
+    runner = web.AppRunner(
+        Routes(library).app(any_user), access_log=None, handler_cancellation=True, shutdown_timeout=1
+    )
     await runner.setup()
     try:
         await web.SockSite(runner, listener).start()
@@ -127,11 +141,11 @@ async def viewing(library: Library, port: int = 0) -> AsyncIterator[str]:
         await runner.cleanup()
 
 
-async def serve(library: Library, port: int, ready: Callable[[str], None]) -> None:
+async def serve(library: Library, port: int, ready: Callable[[str], None], any_user: bool = False) -> None:
     """Until SIGINT or SIGTERM."""
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    async with viewing(library, port) as url:
+    async with viewing(library, port, any_user) as url:
         ready(url)
         await stop.wait()

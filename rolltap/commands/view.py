@@ -17,6 +17,7 @@ def view(
     tokenizer: Annotated[
         Path | None, Option(help="A tokenizer.json or its folder, if the model is not on this machine.")
     ] = None,
+    any_user: Annotated[bool, Option("--any-user", help="Let this machine's other users read the traces too.")] = False,
 ) -> None:
     """Look at runs and episodes in a browser. It only reads, and follows a live run."""
     from rolltap.viewer.library import Library
@@ -24,4 +25,4 @@ def view(
     with Library(folders or [Path("runs")], tokenizer) as library:
         from rolltap.viewer.server import serve  # it takes a while, and the library is reading meanwhile
 
-        asyncio.run(serve(library, port, lambda url: say(f"viewing at {url}")))
+        asyncio.run(serve(library, port, lambda url: say(f"viewing at {url}"), any_user=any_user))

@@ -1,17 +1,38 @@
 """The viewer's server: what it refuses, and that it only reads."""
 
+import asyncio
 import json
+import os
+import subprocess
+import sys
 
 import aiohttp
 import psutil
 import pytest
 
 from folders import played, viewing_all, write
+from rolltap.viewer.library import Library
 from rolltap.viewer.runs import Run, find_runs
+from rolltap.viewer.server import viewing
+
+ASK_AS_NOBODY = """import encodings.idna, http.client, os, sys
+os.setuid(65534)
+connection = http.client.HTTPConnection(sys.argv[1])
+connection.request("GET", "/api/episode?run=t&id=e")
+print(connection.getresponse().status)"""
 
 
 def state(folder):
     return {path: (path.stat().st_mtime_ns, path.stat().st_size) for path in [folder, *folder.rglob("*")]}
+
+
+@pytest.mark.skipif(sys.platform != "linux" or os.geteuid() != 0, reason="needs root on Linux, to be another user")
+@pytest.mark.parametrize(("any_user", "status"), [(False, 403), (True, 200)])
+async def test_another_user_reads_no_trace_unless_let_in(tmp_path, any_user, status):
+    with Library([await write(tmp_path / "t", played("e"))]) as library:
+        async with viewing(library, any_user=any_user) as url:
+            asking = [sys.executable, "-c", ASK_AS_NOBODY, url.removeprefix("http://")]
+            assert int(await asyncio.to_thread(subprocess.check_output, asking)) == status
 
 
 async def test_it_listens_on_loopback_answers_only_get_to_its_own_name_and_writes_nothing(tmp_path):
