@@ -74,9 +74,10 @@ async def bridge(endpoint: Endpoint) -> AsyncIterator[Path]:
     runner = web.ServerRunner(server, shutdown_timeout=0.1)
     await runner.setup()
     with scratch_folder() as folder:  # closed to other users; the sandbox is handed the socket alone
+        socket = folder / "sock"  # the whole path must fit 107 bytes
         try:
-            await web.UnixSite(runner, folder / "bridge.sock").start()
-            (folder / "bridge.sock").chmod(0o666)
-            yield folder / "bridge.sock"
+            await web.UnixSite(runner, socket).start()
+            socket.chmod(0o666)
+            yield socket
         finally:
             await runner.cleanup()

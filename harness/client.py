@@ -100,6 +100,14 @@ class _Scripted(Endpoint):
 
 
 @dataclass(frozen=True)
+class Wait:
+    """How long one call to the policy took."""
+
+    seconds: float
+    silence: float | None = None  # if the agent stopped waiting: how long the engine had sent nothing by then
+
+
+@dataclass(frozen=True)
 class Ended:
     """What the gateway recorded. The status is "error" if the policy never got its chance."""
 
@@ -109,6 +117,7 @@ class Ended:
     traces: str | None  # the folder, on the gateway's machine
     turns: Sequence[Turn] = ()
     policy_seconds: float = 0  # that the policy's calls took, added up
+    waits: Sequence[Wait] = ()  # in the order in which the calls began
 
 
 def http_session() -> aiohttp.ClientSession:
@@ -156,9 +165,14 @@ class GatewayClient:
     async def end(self, episode_id: str, status: EpisodeStatus, detail: str | None, turns: bool = False) -> Ended:
         body = {"status": status, "detail": detail, "turns": turns}
         ended = await self._post(f"/episodes/{episode_id}/end", ("status", "detail", "calls"), **body)
-        said = msgspec.convert(ended.get("turns", []), list[Turn])
         return Ended(
-            ended["status"], ended["detail"], ended["calls"], ended.get("traces"), said, ended.get("policy_seconds", 0)
+            status=ended["status"],
+            detail=ended["detail"],
+            calls=ended["calls"],
+            traces=ended.get("traces"),
+            turns=msgspec.convert(ended.get("turns", []), list[Turn]),
+            policy_seconds=ended.get("policy_seconds", 0),
+            waits=msgspec.convert(ended.get("waits", []), list[Wait]),
         )
 
     async def give_up(self, episode_id: str, detail: str) -> None:

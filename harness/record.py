@@ -5,18 +5,22 @@ import os
 import shutil
 import signal
 import sys
+import tempfile
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, redirect_stdout, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from rolltap.harness.agents.presets import Preset
 from rolltap.harness.agents.programs import missing
 from rolltap.harness.agents.wiring import DEFAULT_ENV, addresses, filled
+from rolltap.harness.blame import machine_fault
 from rolltap.harness.client import Ended, Endpoint, GatewayClient, GatewayError
 from rolltap.harness.tasks.base import Task
 from rolltap.harness.tee import teeing
+from rolltap.sandbox.paths import scratch_folder
+from rolltap.sandbox.scratch import remove_abandoned
 from rolltap.traces.errors import RolltapError, describe
 from rolltap.traces.types import Sampling, Score
 
@@ -67,6 +71,7 @@ async def record(
     endpoint = await gateway.open(task.task_id if task else None, None, metadata, sampling, side_calls=rules)
     verifiers = task.verifiers if task else ()
     output = bytearray() if any(verifier.reads_answer for verifier in verifiers) else None
+    began = time.monotonic()
     try:
         with nullcontext() if output is None else teeing(output) as stdout:
             exited = await _run_wired(argv, preset, endpoint, task, stdout)
@@ -81,6 +86,12 @@ async def record(
             detail=f"{name} exited with status {exited.code}" if exited.code else None,
             turns=bool(verifiers),
         )
+        if task and ended.status != "error" and not exited.interrupted:
+            folders = [Path.cwd(), Path(tempfile.gettempdir())]
+            fault = await machine_fault(ended, time.monotonic() - began, folders)
+            if fault:
+                await gateway.give_up(endpoint.episode_id, fault)
+                ended = replace(ended, status="error", detail=fault)
     except GatewayError as error:  # the command's status must still reach the caller
         return Recording(endpoint.episode_id, exited.code, error)
     recording = Recording(endpoint.episode_id, exited.code, ended)
@@ -131,8 +142,9 @@ def _preset_home() -> Iterator[Path]:
     """Apart from the user's own settings, and from /tmp, where an agent's own sandbox lets the model write."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "rolltap").absolute()
     cache.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(prefix="home-", dir=cache, ignore_cleanup_errors=True) as folder:
-        yield Path(folder)
+    remove_abandoned(cache)
+    with scratch_folder(parent=cache) as folder:
+        yield folder
 
 
 async def _run(argv: Sequence[str], env: Mapping[str, str], stdout: int | None) -> _Exit:

@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
+from rolltap.sandbox.scratch import keep_while_exists
 from rolltap.traces.disk import appearing_whole
 
 FORMAT = 1
@@ -38,6 +39,8 @@ class Seat:
                 partial.write_bytes(
                     msgspec.json.encode(_Note(FORMAT, episode_id, str(workspace) if workspace else None, scored))
                 )
+            if workspace:
+                keep_while_exists(workspace, self._file)
 
 
 class Batch:

@@ -3,6 +3,7 @@
 import asyncio
 import math
 import os
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
@@ -13,7 +14,7 @@ from pydantic import Field
 
 from rolltap.harness.agents.base import Agent, Assignment, Ending
 from rolltap.harness.agents.function import SCORE_NAME, Episode, FunctionEnding
-from rolltap.harness.blame import why_not_the_policys
+from rolltap.harness.blame import charged_for_excess, machine_fault, why_not_the_policys
 from rolltap.harness.client import Ended, Endpoint, GatewayClient
 from rolltap.harness.hooks import Hooks
 from rolltap.harness.replies import actions
@@ -65,7 +66,7 @@ class Worker:
         self._workspaces = asyncio.Semaphore(self.capacity)
         self._setups = asyncio.Semaphore(pools.setups or 2 * (os.cpu_count() or 1))
         self._agents = asyncio.Semaphore(agents)
-        self._scorers = asyncio.Semaphore(pools.scorers or agents)  # a judge only waits; the scorer bounds computing
+        self._scorers = asyncio.Semaphore(pools.scorers or self.capacity)  # many only wait; the scorer bounds computing
         self._episodes = 0
 
     @asynccontextmanager
@@ -88,11 +89,19 @@ class Worker:
                     episode = Episode.of(endpoint, task.task_id, stage.workspace)
                     await stack.enter_async_context(self._hooks.around(task.data, episode))
                 async with self._agents:
+                    began = time.monotonic()
                     ending = await self._work(stage, seat, endpoint)
+                    seconds = time.monotonic() - began
             except Exception as error:
                 ending = Ending("", "error", describe(error))
             ended = await self._gateway.end(endpoint.episode_id, ending.status, ending.detail, turns=True)
             if ended.status == "error":
+                return None
+            fault = await machine_fault(ended, seconds, [stage.workspace], stage.sandbox.limits)
+            if not fault and isinstance(ending, FunctionEnding):
+                fault = why_not_the_policys(ending, ended)
+            if fault:
+                await self._gateway.give_up(endpoint.episode_id, fault)
                 return None
             async with self._scorers:
                 if isinstance(ending, FunctionEnding):
@@ -105,15 +114,11 @@ class Worker:
         acts = [turn for turn in ended.turns if turn.call_id not in ending.spoken]
         known = list(task.conduct.in_actions(actions(acts, runs)))
         attempt = stage.attempt(ending.answer, ended.turns, episode_id)
-        return await self._scorer.score(stage, attempt, known, self._keep_bytes)
+        assessment = await self._scorer.score(stage, attempt, known, self._keep_bytes)
+        return await charged_for_excess(assessment, stage.workspace, stage.sandbox.limits)
 
-    async def _score_function(
-        self, stage: Stage, ending: FunctionEnding, ended: Ended, episode_id: str
-    ) -> Assessment | None:
+    async def _score_function(self, stage: Stage, ending: FunctionEnding, ended: Ended, episode_id: str) -> Assessment:
         """Score an episode of the user's own function, which may have returned its own reward, or raised."""
-        if cause := why_not_the_policys(ending, ended):
-            await self._gateway.give_up(episode_id, cause)
-            return None
         own, verifiers = ending.score, stage.task.verifiers
         if ending.status != "done":
             own, verifiers = Score(name=SCORE_NAME, value=0.0, evidence=ending.detail or ""), ()

@@ -50,13 +50,15 @@ app.add_typer(memory.app, name="memory")
 
 
 def _interrupt(_number: int, frame: FrameType | None) -> None:
-    """SIGTERM cleans up as Ctrl-C does, even in a background job, which ignores SIGINT."""
+    """SIGTERM and SIGHUP clean up as Ctrl-C does, even in a background job, which ignores SIGINT."""
     handler = signal.getsignal(signal.SIGINT)
     (handler if callable(handler) else signal.default_int_handler)(signal.SIGINT, frame)
 
 
 def main() -> None:
     signal.signal(signal.SIGTERM, _interrupt)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+        signal.signal(signal.SIGHUP, _interrupt)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model's text may not fit the terminal's encoding
     # By default torch's idle threads spin 30 times as long, on cores that sandboxes and other programs need.

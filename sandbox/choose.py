@@ -1,5 +1,6 @@
 """Pick the strongest sandbox that works on this machine, by trying it."""
 
+import asyncio
 import os
 import sys
 from collections.abc import Callable
@@ -8,12 +9,14 @@ from rolltap.sandbox.base import Command, Sandbox, SandboxError, SandboxSettings
 from rolltap.sandbox.bubblewrap import Bubblewrap
 from rolltap.sandbox.landlock import Landlock
 from rolltap.sandbox.paths import scratch_folder
+from rolltap.sandbox.scratch import remove_abandoned
 from rolltap.sandbox.unconfined import Unconfined
 from rolltap.traces.errors import describe
 
 
 async def choose_sandbox(settings: SandboxSettings, say: Callable[[str], None]) -> Sandbox:
-    """Says which it is, and why not a stronger one."""
+    """Choose a sandbox, and say which it is and why not a stronger one. What killed runs left is removed first."""
+    await asyncio.to_thread(remove_abandoned)
     if settings.kind == "unconfined":
         say("sandbox: unconfined. Model-written code runs with all your rights.")
         return Unconfined(settings)

@@ -1,13 +1,12 @@
 """What of the host a sandboxed command can read."""
 
 import os
-import shutil
-import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
+
+from rolltap.sandbox.scratch import new_folder, remove_folder
 
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64")
 _ETC = ("alternatives", "ld.so.cache", "localtime", "mime.types", "os-release", "ssl/certs", "ssl/openssl.cnf")
@@ -40,14 +39,10 @@ def search_path() -> str:
 
 
 @contextmanager
-def scratch_folder(left: Path | None = None) -> Iterator[Path]:
-    """An empty folder, or one that a killed process left. It is removed whatever a command did to its permissions."""
-    folder = left or Path(tempfile.mkdtemp(prefix="rolltap-")).resolve()
+def scratch_folder(left: Path | None = None, parent: Path | None = None) -> Iterator[Path]:
+    """Give an empty folder, or the one that a killed process left, and remove it afterwards."""
+    folder = left or new_folder(parent)
     try:
         yield folder
     finally:
-        with suppress(RecursionError):
-            shutil.rmtree(folder, ignore_errors=True)
-        if folder.exists():
-            subprocess.run(["chmod", "-R", "u+rwX", folder], capture_output=True, check=False)
-            subprocess.run(["rm", "-rf", folder], capture_output=True, check=False)
+        remove_folder(folder)

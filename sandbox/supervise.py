@@ -14,6 +14,7 @@ from typing import Any
 import psutil
 
 from rolltap.sandbox.base import Command, Limit, Outcome, SandboxError, SandboxSettings
+from rolltap.sandbox.disk import full_disk_message
 from rolltap.sandbox.uncancelled import finished
 from rolltap.sandbox.usage import Meter
 
@@ -151,12 +152,17 @@ async def supervise(launch: Launch, command: Command, limits: SandboxSettings, c
         raise SandboxError(f"the sandbox did not start: {before.decode(errors='replace').strip()[-300:]}")
     exceeded = exceeded or ("disk" if await asyncio.to_thread(meter.overfull) else None)
     code = transport.get_returncode()
-    return Outcome(
-        -1 if code is None else code,
-        watch.output[1].decode(errors="replace"),
-        stderr.decode(errors="replace"),
-        exceeded,
+    outcome = Outcome(
+        exit_code=-1 if code is None else code,
+        stdout=watch.output[1].decode(errors="replace"),
+        stderr=stderr.decode(errors="replace"),
+        exceeded=exceeded,
     )
+    if exceeded in (None, "time"):  # a full disk can make a command hang, but excuses no other excess
+        full = meter.full_disk(outcome.stdout + outcome.stderr)
+        if full:
+            raise SandboxError(full_disk_message(full))
+    return outcome
 
 
 async def _happens(event: asyncio.Event, seconds: float) -> bool:

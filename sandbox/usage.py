@@ -11,6 +11,7 @@ from typing import Any
 import psutil
 
 from rolltap.sandbox.base import Limit, SandboxSettings
+from rolltap.sandbox.disk import NO_SPACE, free_bytes, is_full
 
 _STIR_BYTES, _STIR_PATHS = 1 << 18, 64
 
@@ -25,6 +26,7 @@ class Meter:
         self._free: list[tuple[int, int]] = []
         self._stored = 0
         self._rest_until = 0.0
+        self._seen_full: Path | None = None
 
     def overfull(self) -> bool:
         began, self._free = time.thread_time(), self._free_now()
@@ -33,7 +35,23 @@ class Meter:
         self._stored = stored or 0
         return stored is None or stored > self._limits.disk_mb << 20
 
+    def full_disk(self, output: str) -> Path | None:
+        """Return a folder whose disk ran out of space while the command ran.
+
+        Space may have come back between two looks. So the command's own error counts too, though only on a disk that
+        could not hold what the limits allow: anywhere else, the policy could excuse itself by printing one.
+        """
+        self._look_for_full_disk()
+        if self._seen_full or NO_SPACE not in output:
+            return self._seen_full
+        allowed = (self._limits.disk_mb << 20) - self._stored
+        return next((folder for folder in self._folders if free_bytes(folder) < allowed), None)
+
+    def _look_for_full_disk(self) -> None:
+        self._seen_full = self._seen_full or next(filter(is_full, self._folders), None)
+
     def excess(self, processes: Sequence[Any]) -> Limit | None:
+        self._look_for_full_disk()
         if len(processes) >= self._limits.processes:
             return "processes"
         memory, shared, nameless = 0, 0, dict[tuple[int, int], int]()

@@ -51,7 +51,7 @@ def _labelled(score: Score, verifier: Verifier) -> Score:
 async def _verdict(verifier: Verifier, attempt: Attempt, means: Means) -> Verdict:
     """One that raises has no value: a broken verifier is not a zero."""
     try:
-        async with nullcontext() if verifier.tier in ("judge", "self") else means.core:  # those wait for a model
+        async with means.core if verifier.takes_core else nullcontext():
             return await verifier.verify(attempt, means)
     except Unwieldy:
         raise

@@ -115,6 +115,11 @@ class Verifier(ABC):
     reads_workspace: ClassVar[bool] = True
     reads_answer: ClassVar[bool] = True
 
+    @property
+    def takes_core(self) -> bool:
+        """Whether it must wait its turn for a core. One that waits for a model or a service need not."""
+        return self.tier not in ("judge", "self")
+
     @abstractmethod
     async def verify(self, attempt: Attempt, means: Means) -> Verdict:
         """Leaves the workspace as it is. Raises only for a fault that the policy cannot have caused."""

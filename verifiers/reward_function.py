@@ -34,6 +34,10 @@ class RewardFunction(Verifier):
     tier: Tier = "tests"
     weight: float | None = None
 
+    @property
+    def takes_core(self) -> bool:
+        return False  # all share this process, so those that compute already take turns
+
     async def verify(self, attempt: Attempt, means: Means) -> Verdict:
         try:
             async with asyncio.timeout(self.seconds):

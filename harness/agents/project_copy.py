@@ -5,12 +5,12 @@ and does not change when the user edits the project during a run.
 """
 
 import shutil
-import tempfile
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from rolltap.sandbox.scratch import new_folder, remove_folder
 from rolltap.traces.errors import RolltapError, describe
 
 _MAX_COPIED_BYTES = 64 << 20
@@ -21,8 +21,8 @@ class ProjectCopy:
 
     def __init__(self, files: Iterable[Path], readable: Sequence[Path]) -> None:
         """What the sandbox can read anyway is linked and not copied, and so are large files."""
-        outer = Path(tempfile.mkdtemp(prefix="rolltap-project-")).resolve()  # closed to other users
-        weakref.finalize(self, shutil.rmtree, outer, ignore_errors=True)
+        outer = new_folder()
+        weakref.finalize(self, remove_folder, outer)
         self._root = outer / "copy"
         self._root.mkdir()
         files = set(files)

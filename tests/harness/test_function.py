@@ -12,8 +12,9 @@ from pydantic import BaseModel
 import rolltap
 import scripted
 from rolltap.harness.agents.function import FunctionEnding
-from rolltap.harness.blame import caused_by_reply, why_not_the_policys
+from rolltap.harness.blame import why_not_the_policys
 from rolltap.harness.client import Ended
+from rolltap.harness.reply_errors import caused_by_reply
 from rolltap.traces.reader import TraceReader
 from rolltap.traces.rewards import reward
 from rolltap.traces.types import Message, ToolCall, Turn
@@ -88,6 +89,7 @@ def test_an_exception_is_shown_once_and_is_the_policys_only_if_its_reply_caused_
         return task["no such column"]
 
     rows = [{"task_id": f"{fault}{n}", "fault": fault} for fault in ("parse", "bug", "hang", "exit") for n in (1, 2)]
+    rows += [{"task_id": f"parse{n}", "fault": "parse"} for n in range(3, 7)]  # so that half are scored
     _, traces = evaluate(rollout, rows, {"agent": {"seconds": 8}})
     outcomes = {(name[:-1], trace.episode.status, reward(trace)) for name, trace in traces.items()}
     assert outcomes == {
