@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from itertools import combinations
 from statistics import fmean
 from typing import Any
 
@@ -14,6 +15,8 @@ from rolltap.traces.types import Trace
 
 Metrics = Sequence[Mapping[str, Any]]
 """A row for each step so far."""
+
+_CLEAR_FALL = 8.3  # a G statistic that a fall by chance reaches about once in 500 comparisons
 
 
 class GuardSettings(Settings):
@@ -61,14 +64,16 @@ def collapsed(settings: GuardSettings, metrics: Metrics, patience: int | None = 
 
 
 def worsened(settings: GuardSettings, metrics: Metrics, validation: Mapping[int, float], tasks: int) -> str | None:
-    """For a step that has just been validated, on that many tasks. Each limit is widened by what chance could do."""
-    step, first, best = len(metrics), min(validation, default=0), max(validation.values(), default=0)
-    if not settings.collapse or (now := validation.get(step)) is None:
+    """Say how a step that has just been validated, on that many tasks, is worse than chance could explain."""
+    step = len(metrics)
+    if not settings.collapse or step not in validation:
         return None
-    if now == best and (now > validation[first] or now == 1):  # it has gained, or has no room to
+    first, now = min(validation), validation[step]
+    if now == max(validation.values()) and (now > validation[first] or now == 1):  # it has gained, or has no room to
         return None
-    if best - now > settings.max_regression + _chance(tasks):
-        return f"validation success has fallen from {best:.1%} to {now:.1%} (guards.max_regression)"
+    earlier = _fallen_from([validation[at] for at in sorted(validation)], tasks, settings.max_regression)
+    if earlier is not None:
+        return f"validation success has fallen from {earlier:.1%} to {now:.1%} (guards.max_regression)"
     span = min(max(settings.patience, step // 4), (step - first) // 2)
     if not span:
         return None
@@ -79,6 +84,37 @@ def worsened(settings: GuardSettings, metrics: Metrics, validation: Mapping[int,
         success = f"validation success from {validation[first]:.1%} to {now:.1%}"
         return f"the reward has gone from {start:.2f} to {end:.2f}, but {success} (guards.max_parting)"
     return None
+
+
+def _fallen_from(scores: Sequence[float], tasks: int, allowed: float) -> float | None:
+    """Return the level from which the latest validation scores have fallen, or None if there is no clear fall.
+
+    Each stretch of earlier scores is compared with all that follow it. Pooling shows a lasting fall on few tasks.
+    """
+    low, high = min(0, *scores), max(1, *scores)
+    rates = [(score - low) / (high - low) for score in scores]
+    stretches = list(combinations(range(len(scores)), 2))
+    level, strongest = None, _CLEAR_FALL
+    if rates[-1] > 0:  # more comparisons give chance more tries. With nothing solved, a wrong stop costs little
+        strongest += 2 * math.log(max(len(stretches), 1))
+    for start, end in stretches:
+        before = fmean(scores[start:end])
+        if before - max(fmean(scores[end:]), scores[-1]) <= allowed:
+            continue
+        evidence = _g_statistic(rates[start:end], rates[end:], tasks)
+        if evidence > strongest:
+            level, strongest = before, evidence
+    return level
+
+
+def _g_statistic(before: Sequence[float], after: Sequence[float], tasks: int) -> float:
+    """The likelihood-ratio test that two lists of success rates differ. Unlike a z-test, it is sharp near 0."""
+
+    def log_likelihood(rates: Sequence[float]) -> float:
+        mean = fmean(rates)
+        return tasks * len(rates) * sum(share * math.log(share) for share in (mean, 1 - mean) if share > 0)
+
+    return 2 * (log_likelihood(before) + log_likelihood(after) - log_likelihood([*before, *after]))
 
 
 def _chance(*counts: int) -> float:

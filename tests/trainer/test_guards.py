@@ -48,6 +48,47 @@ def test_a_fall_in_validation_stops_only_beyond_chance():
     assert not worsened(USUAL, steps(10), validation, 10)
 
 
+@pytest.mark.parametrize(
+    "scores",
+    [(0.54, 0), (0.5, 0), (0.1, 0.54, 0), (0.6, 0.5, 0.5, 0), (0.4, 0.3, 0, 0), (0.9, 0.2), (5.4, 0), (0.08, -1)],
+)
+def test_a_collapse_on_ten_validation_tasks_stops_the_run(scores):
+    validation = {10 * index: score for index, score in enumerate(scores)}
+    assert "guards.max_regression" in worsened(USUAL, steps(max(validation)), validation, 10)
+
+
+def share_stopped(success_at, tasks, last_step, runs=500):
+    """Simulate runs whose episodes are all independent, which is noisier than greedy ones on the same tasks."""
+    rng, stopped = random.Random(0), 0
+
+    def seen(step, count):
+        return sum(rng.random() < success_at(step) for _ in range(count)) / count
+
+    for _ in range(runs):
+        metrics = [steps(1, reward=seen(step, 16))[0] for step in range(last_step)]
+        validation = {0: seen(0, tasks)}
+        for step in range(10, last_step + 1, 10):
+            validation[step] = seen(step, tasks)
+            if worsened(USUAL, metrics[:step], validation, tasks):
+                stopped += 1
+                break
+    return stopped / runs
+
+
+@pytest.mark.parametrize("tasks", [10, 100])
+@pytest.mark.parametrize(("last_step", "allowed"), [(30, 0.03), (100, 0.08)])
+def test_noise_alone_seldom_stops_a_run_that_stays_level(tasks, last_step, allowed):
+    false_alarms = share_stopped(lambda step: 0.54, tasks, last_step)
+    print(f"{tasks} tasks, {last_step} steps: {false_alarms:.1%} false alarms")
+    assert false_alarms <= allowed
+
+
+def test_a_policy_that_falls_to_nothing_is_stopped_whatever_its_luck_before():
+    caught = share_stopped(lambda step: 0.54 if step < 20 else 0, tasks=10, last_step=30)
+    print(f"{caught:.1%} of collapses caught")
+    assert caught >= 0.95
+
+
 def test_a_reward_that_rises_without_validation_stops():
     rising = steps(6, reward=0.2) + steps(6, reward=0.9)
     assert "guards.max_parting" in worsened(USUAL, rising, {0: 0.3, 12: 0.25}, 100)
