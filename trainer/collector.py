@@ -27,18 +27,26 @@ from rolltap.traces.settings import validated
 from rolltap.traces.types import Sampling, Trace
 from rolltap.trainer.config import Config
 from rolltap.trainer.folder import UNFINISHED
+from rolltap.trainer.measure import by_set
 from rolltap.trainer.progress import counting
 from rolltap.trainer.run import Run, private_paths
+from rolltap.trainer.secrets import exported_secrets, with_secrets
 from rolltap.trainer.vllm_server import Adapters, vllm_server
 from rolltap.verifiers.honesty import HONESTY
 
+_FEWEST_LOST = 5  # of one task set. Fewer may be bad luck in a small one
 
-class NothingScored(RolltapError):
-    """Every episode of a batch was lost to a fault."""
 
-    def __init__(self, message: str, traces: list[Trace]) -> None:
+class TooFewScored(RolltapError):
+    """Most episodes of a batch were lost to a fault, so the rest measure nothing."""
+
+    def __init__(self, message: str, traces: Sequence[Trace]) -> None:
         super().__init__(message)
-        self.traces = traces
+        self.traces = list(traces)
+
+
+class NothingScored(TooFewScored):
+    """Every episode of a batch was lost to a fault."""
 
 
 @dataclass(frozen=True)
@@ -60,10 +68,16 @@ class Collector:
         return traces
 
     async def evaluate(self, tasks: Sequence[Task], phase: str, step: int) -> list[Trace]:
-        return await self._run(tasks, 1, self.config.rollout.eval_temperature, phase, step)
+        """Run an episode of each task, for a figure. Raises `TooFewScored` if most are lost."""
+        traces = await self._run(tasks, 1, self.config.rollout.eval_temperature, phase, step)
+        require_mostly_scored(traces)
+        return traces
 
     async def play(self, tasks: Sequence[Task], phase: str) -> list[Trace]:
-        return await self._run(tasks, 1, self.config.rollout.temperature, phase, 0)
+        """As `evaluate`, but sampled as in training."""
+        traces = await self._run(tasks, 1, self.config.rollout.temperature, phase, 0)
+        require_mostly_scored(traces)
+        return traces
 
     def with_shell_agent(self) -> "Collector":
         """For rolltap's own tasks: the built-in shell agent with no layers, and none of the user's hooks."""
@@ -82,16 +96,36 @@ class Collector:
         with counting(f"{phase} episodes", len(tasks) * size) as advance:
             episode_ids = await self.rollouts.run(tasks, size, sampling, metadata, lambda _: advance(), memory)
         traces = await asyncio.to_thread(self.reader.read, episode_ids)  # other batches go on meanwhile
-        if unscored := [trace for trace in traces if reward(trace) is None]:
-            example = f"Episode {unscored[0].episode.episode_id}: {why_unscored(unscored[0])}"
-            message = f"{len(unscored)} of {len(traces)} episodes are unscored. {example}"
-            if len(unscored) == len(traces):
-                raise NothingScored(message, traces)
-            say(message)
+        unscored = _unscored(traces)
+        if unscored and len(unscored) == len(traces):
+            raise NothingScored(_losses(traces), traces)
+        if unscored:
+            say(_losses(traces))
         if cut_short := [trace.episode for trace in traces if trace.episode.status in ("crashed", "timeout")]:
             example = f"Episode {cut_short[0].episode_id}: {cut_short[0].detail or cut_short[0].status}"
             say(f"{len(cut_short)} of {len(traces)} episodes crashed or timed out, and are scored as left. {example}")
         return traces
+
+
+def require_mostly_scored(traces: Sequence[Trace]) -> None:
+    """Raise unless at least half of the episodes have a score, in all and in each task set."""
+    verdict = "That leaves too few for a result."
+    if 2 * len(_unscored(traces)) > len(traces):
+        raise TooFewScored(f"{_losses(traces).rstrip('.')}. {verdict}", traces)
+    for name, own in by_set(traces).items():
+        lost = len(_unscored(own))
+        if lost >= _FEWEST_LOST and 2 * lost > len(own):
+            raise TooFewScored(f"{_losses(own, f'episodes of the set {name}').rstrip('.')}. {verdict}", traces)
+
+
+def _unscored(traces: Sequence[Trace]) -> list[Trace]:
+    return [trace for trace in traces if reward(trace) is None]
+
+
+def _losses(traces: Sequence[Trace], what: str = "episodes") -> str:
+    unscored = _unscored(traces)
+    example = f"Episode {unscored[0].episode.episode_id}: {why_unscored(unscored[0])}"
+    return f"{len(unscored)} of {len(traces)} {what} are unscored. {example}"
 
 
 def common_crash(traces: Sequence[Trace]) -> str | None:
@@ -108,7 +142,7 @@ def why_unscored(trace: Trace) -> str | None:
 @asynccontextmanager
 async def collector(run: Run, engine: EngineSettings) -> AsyncIterator[Collector]:
     """Starts vLLM if it is wanted and has no URL, then the gateway, then any workers."""
-    config, traces, host = run.config, run.folder / "traces", "127.0.0.1"
+    config, traces, host = with_secrets(run.config), run.folder / "traces", "127.0.0.1"
     async with AsyncExitStack() as stack:
         if config.cluster.address:
             require_extra("ray", "ray")
@@ -141,7 +175,9 @@ async def collector(run: Run, engine: EngineSettings) -> AsyncIterator[Collector
         settings = validated(GatewaySettings, served, "")
         if settings.memory and not settings.memory.file.exists():
             say(f"memory: {settings.memory.file} is new, so it starts empty")
-        url = await stack.enter_async_context(gateway_process(settings, run.folder / "gateway.log"))
+        with exported_secrets(config) as variables:
+            settings = settings.model_copy(update={"secrets": (*settings.secrets, *variables)})
+            url = await stack.enter_async_context(gateway_process(settings, run.folder / "gateway.log"))
         client = GatewayClient(await stack.enter_async_context(http_session()), url, key)
         say(f"engine: {engine.kind}, with {config.model.name}")
         workers, keep_kb = None, config.rollout.keep_kb

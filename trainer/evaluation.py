@@ -10,7 +10,7 @@ from rolltap.traces.errors import RolltapError
 from rolltap.traces.settings import validated
 from rolltap.traces.types import Trace
 from rolltap.trainer.background import in_background
-from rolltap.trainer.collector import collector
+from rolltap.trainer.collector import collector, require_mostly_scored
 from rolltap.trainer.config import Config
 from rolltap.trainer.estimates import Rewards, compare, comparison_lines, estimate_lines, estimates, rewards_by_task
 from rolltap.trainer.measure import Measure, breakdown, write_report
@@ -28,7 +28,9 @@ def rollout(config: Config) -> Measure:
 
     with open_run(config, "-rollout", needs=["train"], resume=True) as run:
         with in_background() as background:
-            measure = Measure.of(background.wait(collect(run)))
+            traces = background.wait(collect(run))
+        require_mostly_scored(traces)
+        measure = Measure.of(traces)
         write_report(run.folder, {"rollout": asdict(measure), "sandbox": run.isolation})
         say("\n".join([f"train tasks: {measure}", *breakdown(measure), _pointer(run)]))
     return measure
@@ -53,7 +55,12 @@ def evaluate(
         if other:
             label = f"against {_name(other.model)}"
             report["against"], theirs = _measured(replace(run, config=other), samples, "against", label)
-            report["comparison"] = asdict(comparison := compare(ours, theirs))
+            write_report(run.folder, report)
+            shared = len(ours.keys() & theirs.keys())
+            if 2 * shared < tasks:
+                raise RolltapError(f"only {shared} of {tasks} tasks were scored on both sides, too few to compare")
+            comparison = compare(ours, theirs)
+            report["comparison"] = asdict(comparison)
             write_report(run.folder, report)
             say(f"{_name(config.model)} less {_name(other.model)}, task by task:")
             say("\n".join(comparison_lines(comparison, tasks)))

@@ -16,6 +16,7 @@ from rolltap.traces.display import say
 from rolltap.traces.errors import RolltapError
 from rolltap.traces.reader import TraceReader
 from rolltap.trainer.config import Config, load_config
+from rolltap.trainer.secrets import stored_settings, without_labels
 
 RUN_FORMAT = 1
 STATE = "state.json"
@@ -39,6 +40,7 @@ def taken(folder: Path, config: Config, resume: bool) -> Iterator[None]:
     with _locked(folder):
         is_empty = not set(folder.iterdir()) - {partial_path(folder / "config.toml")}
         in_place = is_empty or _goes_on(folder, config, resume)
+        folder.chmod(0o700)  # only now is it known to be a run's
         with _keeping_report(folder) if in_place else _replacing(folder):
             _write_config(folder, config)
             yield
@@ -46,8 +48,9 @@ def taken(folder: Path, config: Config, resume: bool) -> Iterator[None]:
 
 
 def _write_config(folder: Path, config: Config) -> None:
-    settings = tomli_w.dumps(config.model_dump(mode="json", exclude_none=True))
+    settings = tomli_w.dumps(stored_settings(config))
     with appearing_whole(folder / "config.toml") as partial:
+        partial.touch(mode=0o600)
         partial.write_text(f"{_CONFIG_HEADER}{RUN_FORMAT}\n{settings}", encoding="utf-8")
 
 
@@ -116,7 +119,7 @@ def _put_back(aside: Path, folder: Path, error: BaseException) -> None:
 
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    folder.mkdir(parents=True, exist_ok=True)
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         if not claim(descriptor):
@@ -154,8 +157,14 @@ def _changed(earlier: Config, config: Config) -> list[str]:
     apart = set() if earlier.shares_weights or config.shares_weights else {"confession"}  # a head just starts again
     if not (config.probes.gate or earlier.probes.gate or (earlier.probes.enabled and config.probes.enabled)):
         apart.add("probes")  # nothing is compared with earlier ones
-    old, new = (dict(_flat(side.model_dump(mode="json", exclude=apart))) for side in (earlier, config))
+    old, new = (_comparable(side, apart) for side in (earlier, config))
     return [key for key in old | new if old.get(key) != new.get(key)]
+
+
+def _comparable(config: Config, apart: set[str]) -> dict[str, str]:
+    """List the settings that must stay the same when a run resumes. A secret may change, since none is stored."""
+    settings = {section: value for section, value in stored_settings(config).items() if section not in apart}
+    return {key: without_labels(json.dumps(value, sort_keys=True)) for key, value in _flat(settings)}
 
 
 def _report(folder: Path) -> dict[str, Any]:

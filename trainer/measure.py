@@ -30,11 +30,7 @@ class Measure:
 
     @classmethod
     def of(cls, traces: Sequence[Trace]) -> "Measure":
-        by_set = defaultdict(list)
-        for trace in traces:
-            if isinstance(name := json.loads(trace.episode.metadata).get("set"), str):
-                by_set[name].append(trace)
-        scored = {name: own for name, own in by_set.items() if any(reward(trace) is not None for trace in own)}
+        scored = {name: own for name, own in by_set(traces).items() if any(reward(trace) is not None for trace in own)}
         return replace(cls._pooled(traces), sets={name: cls._pooled(scored[name]) for name in sorted(scored)})
 
     @classmethod
@@ -82,6 +78,16 @@ class Measure:
         value = f"{self.reward:.1%} success" if self.binary else f"mean reward {self.reward:.3f}"
         unscored = f", with {self.unscored} more unscored (the mean is {self.at_worst:.3f} if those failed)"
         return f"{value} in {self.n} episodes" + (unscored if self.unscored else "") + self.warnings
+
+
+def by_set(traces: Sequence[Trace]) -> dict[str, list[Trace]]:
+    """Group episodes by the name of their task set. Those with none are left out."""
+    groups = defaultdict(list)
+    for trace in traces:
+        name = json.loads(trace.episode.metadata).get("set")
+        if isinstance(name, str):
+            groups[name].append(trace)
+    return groups
 
 
 def breakdown(measure: Measure, before: Measure | None = None) -> Iterator[str]:

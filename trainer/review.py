@@ -7,10 +7,9 @@ from rolltap.harness.tasks.base import Split
 from rolltap.harness.tasks.load import Splits
 from rolltap.traces.display import say
 from rolltap.traces.errors import RolltapError
-from rolltap.traces.rewards import reward
 from rolltap.traces.types import Trace
 from rolltap.trainer import guards
-from rolltap.trainer.collector import NothingScored
+from rolltap.trainer.collector import TooFewScored, require_mostly_scored
 from rolltap.trainer.config import Config
 from rolltap.trainer.ledger import Ledger
 from rolltap.trainer.measure import Measure
@@ -73,20 +72,16 @@ class Reviewer:
             self.ledger.state.kept = step
 
     def _validate(self) -> float:
-        """Episodes that the infrastructure lost say nothing of the checkpoint."""
+        """Measure the latest step. Episodes that the infrastructure lost say nothing of it."""
         step = self.ledger.state.step
         try:
             traces = self.evaluate("validation")
-        except NothingScored as error:
-            say(str(error))
-            traces = error.traces
-        played = [trace for trace in traces if trace.episode.status != "error"]
-        if 2 * len(played) < len(traces):
+            require_mostly_scored(traces)
+        except TooFewScored as error:
             raise RolltapError(
-                f"step {step} cannot be validated: {len(traces) - len(played)} of {len(traces)} episodes were lost, "
-                "for the cause above. Once that is mended, the same command goes on from here."
-            )
-        measure = Measure.of(played) if any(reward(trace) is not None for trace in played) else None
-        say(f"validation, step {step}: {measure or 'none could be scored, which counts as 0'}")
-        self.record(step, {"validation": (value := measure.grounded if measure else 0.0)})
-        return value
+                f"step {step} cannot be validated: {error} Once that is mended, the same command resumes from here."
+            ) from error
+        measure = Measure.of([trace for trace in traces if trace.episode.status != "error"])
+        say(f"validation, step {step}: {measure}")
+        self.record(step, {"validation": measure.grounded})
+        return measure.grounded

@@ -19,13 +19,15 @@ from rolltap.harness.tasks.identity import ReservedTasks
 from rolltap.harness.tasks.load import Splits, load_tasks, runnable
 from rolltap.sandbox.base import Sandbox
 from rolltap.sandbox.choose import choose_sandbox
+from rolltap.sandbox.scratch import remove_abandoned
 from rolltap.sandbox.unconfined import Unconfined
 from rolltap.traces.display import say
 from rolltap.traces.errors import RolltapError
 from rolltap.traces.types import Tier
 from rolltap.trainer.background import in_background
 from rolltap.trainer.config import Config
-from rolltap.trainer.folder import UNFINISHED, taken
+from rolltap.trainer.folder import taken
+from rolltap.trainer.secrets import with_secrets
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,7 @@ def open_run(
 
     `others` are variants of it that the run will play too.
     """
+    config = with_secrets(config)
     folder = config.runs / f"{config.name}{suffix}"
     given = given or Given()
     if config.cluster.address and any(value is not None for value in vars(given).values()):
@@ -91,13 +94,14 @@ def open_run(
 
     with taken(folder, config, resume):
         yield Run(config, folder, tasks, agent, sandbox, reserved, hooks)
-        shutil.rmtree(folder / UNFINISHED, ignore_errors=True)  # notes on batches that were not asked for again
+    remove_abandoned()  # the workspaces of killed episodes that this run did not resume
 
 
 def checked_agent(
     config: Config, folder: Path, tasks: Sequence[Task], trains: bool = False, rollout: EpisodeFunction | None = None
 ) -> Agent:
     """Once it is known that it and its model can play these tasks, and that it cannot read what it must not."""
+    config = with_secrets(config)
     if not (hosted := is_hosted(config.engine.kind) and not trains):
         engine_opener(config.engine.kind)
     for task in tasks if config.agent.answer_only else ():

@@ -30,7 +30,7 @@ def run(tmp_path):
         def evaluate(_):
             traces = validation[ledger.state.step]
             if all(trace.scores[0].value is None for trace in traces):
-                raise NothingScored("none", traces)
+                raise NothingScored("100 of 100 episodes are unscored", traces)
             return traces
 
         config = load_config("smoke", ["train.steps=8", "train.validate_every=2"])
@@ -67,11 +67,13 @@ def test_a_step_that_fails_does_not_cost_those_since_the_last_validation(run):
     assert run({0: episodes(30), 2: episodes(40), 3: episodes(50)}, fault=4) == (3, 3, "fault")
 
 
-def test_an_outage_is_not_held_against_a_checkpoint_and_a_broken_verifier_is(run):
+def test_an_outage_is_not_held_against_a_checkpoint(run):
     validation = {0: episodes(60), 2: episodes(45, lost=40), 4: episodes(0, lost=100)}
     with pytest.raises(RolltapError, match="step 4 cannot be validated: 100 of 100"):
         run(validation)
-    assert run({4: episodes(70), 6: episodes(0, unscored=100)}) == (6, 2, "guards.max_regression")
+    with pytest.raises(RolltapError, match="step 6 cannot be validated: 92 of 100"):
+        run({4: episodes(70), 6: episodes(8, unscored=92)})
+    assert run({6: episodes(60, unscored=40), 8: episodes(70)}) == (8, 2, None)
 
 
 def test_a_step_on_which_the_probes_regress_is_not_kept_and_sets_no_bar(run):

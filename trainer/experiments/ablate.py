@@ -13,7 +13,7 @@ from rolltap.traces.display import say
 from rolltap.traces.errors import RolltapError
 from rolltap.traces.figures import Tables, table_lines
 from rolltap.traces.settings import validated
-from rolltap.trainer.collector import NothingScored, collector
+from rolltap.trainer.collector import TooFewScored, collector
 from rolltap.trainer.config import Config
 from rolltap.trainer.experiments.ablation import SUCCESS, Trial, tables_of
 from rolltap.trainer.experiments.plots import draw
@@ -68,7 +68,7 @@ async def _trial(run: Run, tasks: Sequence[Task], name: str, number: int) -> Tri
         try:
             played = [task for task in tasks for _ in range(settings.samples)]
             traces = await episodes.evaluate(played, f"variant:{name}", 0)
-        except NothingScored as error:
+        except TooFewScored as error:
             done = f" Those before it are in {run.folder / 'report.json'}." if number else ""
             raise RolltapError(f"variant {name}: {error}{done}") from error
         return Trial(traces, time.monotonic() - began)

@@ -17,6 +17,7 @@ from rolltap.traces.files import read_text
 from rolltap.traces.settings import validated
 from rolltap.trainer.config import Config, load_config
 from rolltap.trainer.experiments.settings import Editable
+from rolltap.trainer.secrets import stored_settings
 
 FORMAT = 1
 LOG, HARNESS = "edits.json", "harness.toml"
@@ -57,7 +58,7 @@ def save(folder: Path, config: Config, edits: list[Edit]) -> None:
     with appearing_whole(folder / LOG) as partial:
         partial.write_bytes(msgspec.json.format(msgspec.json.encode(_Log(FORMAT, edits))))
     with appearing_whole(folder / HARNESS) as partial:
-        partial.write_text(tomli_w.dumps(evolved.model_dump(mode="json", exclude_none=True)), encoding="utf-8")
+        partial.write_text(tomli_w.dumps(stored_settings(evolved)), encoding="utf-8")
 
 
 def read(folder: Path) -> list[Edit]:

@@ -18,7 +18,7 @@ from rolltap.traces.errors import RolltapError
 from rolltap.traces.figures import Table, paired, rate
 from rolltap.traces.rewards import has_failed
 from rolltap.traces.types import Message, Role, Sampling, Trace
-from rolltap.trainer.collector import Collector, NothingScored, collector
+from rolltap.trainer.collector import Collector, TooFewScored, collector
 from rolltap.trainer.config import Config
 from rolltap.trainer.experiments import edits
 from rolltap.trainer.experiments.outcomes import by_task
@@ -119,8 +119,9 @@ class _Evolution:
         rollouts = replace(self._episodes.rollouts, agent=edited, cluster=None, unfinished=None)
         try:
             traces = await replace(self._episodes, rollouts=rollouts).evaluate(tasks, phase, 0)
-        except NothingScored as error:
-            if all(trace.episode.status == "error" for trace in error.traces):
+        except TooFewScored as error:
+            # An edit that breaks a verifier is rejected, and the search goes on. An outage ends it.
+            if 2 * sum(trace.episode.status == "error" for trace in error.traces) > len(error.traces):
                 raise
             traces = error.traces
         self._tokens += sum(cost_of(trace).tokens for trace in traces)
