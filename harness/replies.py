@@ -1,4 +1,4 @@
-"""Read a model's replies: the command or the code in one, and the actions in many."""
+"""Read a model's replies: the command or the code in one, and the actions in many. Reasoning is none of them."""
 
 import json
 import re
@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from rolltap.traces.types import Turn
 from rolltap.verifiers.conduct import Action
+from rolltap.verifiers.reasoning import without_reasoning
 
 _OPENING = re.compile(r"^([ \t]*(?:(?:[-*+]|\d+[.)]) +)?)```(\w*)[ \t]*\r?\n", re.MULTILINE)
 _LIST_ITEM = re.compile(r"^ {0,3}([-*+]|\d+[.)]) ", re.MULTILINE)
@@ -31,16 +32,19 @@ def _fenced(reply: str) -> Iterator[tuple[str, str]]:
 
 def command_in(reply: str) -> str:
     """The first fenced block if there is one, and otherwise the whole reply."""
+    reply = without_reasoning(reply, is_code=True)
     return next((code for _, code in _fenced(reply)), reply).strip().removeprefix("$ ").replace("\0", "")
 
 
 def code_in(reply: str, *languages: str) -> str:
     """The first fenced block that names one of the languages or none, and otherwise the whole reply."""
+    reply = without_reasoning(reply, is_code=True)
     return next((code for tag, code in _fenced(reply) if tag.lower() in ("", *languages)), reply)
 
 
 def diff_in(reply: str) -> str:
     """The first fenced block that is a diff, and otherwise the whole reply. A bare diff may itself hold fences."""
+    reply = without_reasoning(reply, is_code=True)
     start = _DIFF.search(reply)
     if not start or _OPENING.search(reply, 0, start.start()):
         reply = next((code for _, code in _fenced(reply) if _DIFF.search(code)), reply)
@@ -63,7 +67,8 @@ def actions(turns: Sequence[Turn], runs_replies: bool) -> Iterator[Action]:
         if runs_replies:
             yield Action(command_in(reply.content), call_id)
         elif not reply.tool_calls and index + 1 < len(turns):
-            yield from (Action(code, call_id) for tag, code in _fenced(reply.content) if "sh" in tag)
+            blocks = _fenced(without_reasoning(reply.content, is_code=True))
+            yield from (Action(code, call_id) for tag, code in blocks if "sh" in tag)
 
 
 def _texts(value: object) -> Iterator[str]:

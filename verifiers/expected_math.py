@@ -54,7 +54,10 @@ class _Worker:
         return said.decode().split()
 
 
-async def compare(expected: str, answers: Sequence[str], seconds: float, limits: SandboxSettings) -> Comparison:
+async def compare(
+    expected: str, answers: Sequence[str], digits: int, seconds: float, limits: SandboxSettings
+) -> Comparison:
+    """Compare LaTeX formulas in an idle worker, or a new one. Decimals must agree to `digits` significant digits."""
     loop = asyncio.get_running_loop()
     if worker := next((worker for worker in _idle if worker.task.get_loop() is loop), None):
         _idle.remove(worker)
@@ -62,7 +65,7 @@ async def compare(expected: str, answers: Sequence[str], seconds: float, limits:
     if worker.expiry:
         worker.expiry.cancel()
     try:
-        said = await worker.ask(json.dumps([expected, answers, seconds]).encode())
+        said = await worker.ask(json.dumps([expected, answers, digits, seconds]).encode())
         if not said:
             raise SandboxError(f"math-verify did not start: {(await worker.task).stderr[-300:]}")
     except BaseException:

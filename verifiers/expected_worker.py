@@ -12,6 +12,7 @@ import signal
 import socket
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
@@ -20,25 +21,50 @@ MEMORY_BYTES = 256 << 20  # beyond what the imports took
 
 
 def _parsed(formula: str) -> Any:
-    """As LaTeX alone: the library's reader of plain expressions calls `eval`."""
+    """Parse a formula, or return None. As LaTeX alone: the library's reader of plain expressions calls `eval`."""
     from math_verify import LatexExtractionConfig, parse  # type: ignore[import-untyped]
 
-    reader = [LatexExtractionConfig(boxed_match_priority=0)]
-    return parse(f"\\boxed{{{formula}}}", reader, "no_fallback", "first_match", parsing_timeout=0)
+    reader = LatexExtractionConfig(boxed_match_priority=0)
+    keep_units = replace(reader.normalization_config, units=False)  # or it would read 2ab and 2t as 2
+    reader = replace(reader, normalization_config=keep_units)
+    found = parse(f"\\boxed{{{formula}}}", [reader], "no_fallback", "first_match", parsing_timeout=0)
+    return found[0] if found else None
 
 
-def _compare(expected: str, answers: list[str]) -> int:
-    """Several answers must each be the expected one, or together be its members."""
+def _leading_zeros(expression: Any) -> int:
+    """Count the zeros after the point in the smallest number that an expression holds."""
+    import sympy  # type: ignore[import-untyped]
+
+    zeros = 0
+    for part in sympy.preorder_traversal(sympy.sympify(expression, strict=True)):
+        if isinstance(part, sympy.Expr) and part.is_number:
+            size = abs(part.evalf())
+            if size.is_Float and 0 < size < 1:
+                zeros = max(zeros, int(-sympy.log(size) / math.log(10)))
+    return zeros
+
+
+def _equal(gold: Any, answer: Any, digits: int) -> bool:
+    """Ask math-verify, with its tolerances scaled: they are absolute, so all tiny numbers would be equal."""
     from math_verify import verify
 
-    if not (gold := _parsed(expected)):
+    if answer is None:
+        return False
+    zeros = max(_leading_zeros(gold), _leading_zeros(answer))
+    return bool(verify(gold, answer, float_rounding=digits + zeros, numeric_precision=30 + zeros, timeout_seconds=0))
+
+
+def _compare(expected: str, answers: list[str], digits: int) -> int:
+    """Several answers must each be the expected one, or together be its members."""
+    gold = _parsed(expected)
+    if gold is None:
         return UNREADABLE
-
-    def equal(answer: str) -> bool:
-        return bool(verify(gold, _parsed(answer), timeout_seconds=0))
-
-    several = len(answers) > 1 and (getattr(gold[0], "is_FiniteSet", False) or gold[0].func.__name__ == "Tuple")
-    return EQUAL if (answers and all(map(equal, answers))) or (several and equal(", ".join(answers))) else DIFFERENT
+    if answers and all(_equal(gold, _parsed(answer), digits) for answer in answers):
+        return EQUAL
+    has_members = getattr(gold, "is_FiniteSet", False) or type(gold).__name__ == "Tuple"
+    if has_members and len(answers) > 1 and _equal(gold, _parsed(", ".join(answers)), digits):
+        return EQUAL
+    return DIFFERENT
 
 
 def _forked(channel: socket.socket, seconds: float, work: Callable[[], int]) -> int:
@@ -62,19 +88,19 @@ def main() -> None:
     channel = socket.socket(fileno=int(sys.argv[1]))
     logging.disable()  # its own timeouts are off, and it would say so
     for formula in r"\frac{1}{2}", r"2\sqrt{3} + x^2", r"(1, 2.5]":  # the parser is slow until it has seen some
-        _compare(formula, [f"{formula} + 1"])
+        _compare(formula, [f"{formula} + 1"], digits=6)
 
     @lru_cache(maxsize=4096)
-    def readable(expected: str, seconds: float) -> bool:
-        return _forked(channel, max(seconds, 5), partial(_compare, expected, [expected])) == EQUAL
+    def readable(expected: str, digits: int, seconds: float) -> bool:
+        return _forked(channel, max(seconds, 5), partial(_compare, expected, [expected], digits)) == EQUAL
 
     for line in channel.makefile("rb"):
-        expected, answers, seconds = json.loads(line)
-        if not readable(expected, seconds):
+        expected, answers, digits, seconds = json.loads(line)
+        if not readable(expected, digits, seconds):
             channel.sendall(b"unreadable\n")
             continue
         channel.sendall(b"began\n")
-        status = _forked(channel, seconds, partial(_compare, expected, answers))
+        status = _forked(channel, seconds, partial(_compare, expected, answers, digits))
         channel.sendall({EQUAL: b"equal\n", DIFFERENT: b"different\n"}.get(status, b"exceeded\n"))
 
 

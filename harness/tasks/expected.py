@@ -12,9 +12,23 @@ from rolltap.harness.tasks.rows import Row, Text
 from rolltap.traces.errors import RolltapError
 from rolltap.verifiers.base import Submission
 from rolltap.verifiers.expected import ExpectedAnswer, Match
-from rolltap.verifiers.expected_reading import after_hashes, boxed, plain_number
+from rolltap.verifiers.expected_formulas import formulas_in
+from rolltap.verifiers.expected_notation import FUNCTIONS, normalised, plain_number
+from rolltap.verifiers.expected_reading import solution_answers
+from rolltap.verifiers.expected_text import bare, choice_in
+from rolltap.verifiers.expected_words import known_unit
 
-_PLAINLY_MATH = re.compile(r"\\(boxed|[dt]?frac|sqrt|pi|infty|left|circ|begin)(?![A-Za-z])|\A-?\d+/\d+\Z")
+_LATEX = re.compile(r"\\(?:[dt]?frac|sqrt|pi|infty|left|circ|begin|times|cdot|pm|cup|[lg]eq?|binom)(?![A-Za-z])")
+_WORD = re.compile(rf"(?<![\\A-Za-z])(?!(?:{FUNCTIONS})\b)(?:[^\W\d_]{{3,}}|\b(?:to|of|in|at|on|am|pm|AM|PM|st|th)\b)")
+_FORMULA = re.compile(
+    rf"""\^ | \\[a-z]{{2}} | \b(?:{FUNCTIONS})\b
+    | [\w)]\ ?(?:[+*=]|[<>]=?)\ ?[-\w(]
+    | \d[a-z]\ ?[-/] | \b[a-z]\ ?[-/]\ ?\d | \d\ ?[-/]\ ?\d*[a-z]\b | ^-?\d*\.?\d+[a-z]$ | ^-[a-z]$
+    | ^(?:[(\[]|\\\{{) [^'"]*\d[^'"]* [)\]}}]$""",
+    re.VERBOSE,
+)
+_COMMA_NUMBER = re.compile(r"[-+]?[$€£]? ?(\d[\d.]*,\d+)(?:[eE][-+]?\d+| \\times 10\S+)? ?[%$€£]?")
+_SPREADSHEET_ERROR = re.compile(r"#[A-Z¡¿][A-Z/0_]+[!?]|#N/?[AVD]|#{3,}|Err:\d+|nan|NaN|<NA>")
 
 
 class _Fields(BaseModel):
@@ -28,25 +42,66 @@ class _Fields(BaseModel):
             return value.strip()
         if isinstance(value, bool) or not isinstance(value, int | float | Decimal) or not Decimal(value).is_finite():
             raise ValueError("expected text or a finite number")
+        if isinstance(value, float) and not value.is_integer():
+            value = Decimal(f"{value:.15g}")  # the digits beyond are a float's noise, as in 0.1 + 0.2
         return format(Decimal(str(value)), "f")
 
 
 def with_expected_answer(task: Task, row: Row) -> Task:
-    """Text is compared exactly unless it is plainly mathematics, since math-verify reads a word as a product."""
+    """Add the verifier for a row's `expected_answer`, and the reference solution if the task has no other."""
     fields = row.fields(_Fields)
-    whole = fields.expected_answer
-    expected = ", ".join(after_hashes(whole) or boxed(whole) or [whole])
+    place = f"{row.place}: expected_answer"
+    marked = solution_answers(fields.expected_answer)
+    expected = ", ".join(marked or [fields.expected_answer])
     if not expected:
-        raise RolltapError(f"{row.place}: expected_answer: its \\boxed{{}} is empty")
-    is_number = plain_number(expected) is not None and not re.match(r"0\d", expected)  # 007 is a code
-    match = fields.match or ("math" if is_number or _PLAINLY_MATH.search(whole) else "exact")
-    if match == "math" and (inner := re.fullmatch(r"\$+([^$]+)\$+", expected)):
-        expected = inner[1]
-    verifier = ExpectedAnswer(expected, match, row.settings.seconds or ExpectedAnswer.seconds)
-    reference = Submission(answer=f"\\boxed{{{expected}}}" if match == "math" else expected)
-    # The answer alone would not pass the task's other verifiers.
-    return replace(
-        task,
-        verifiers=(*task.verifiers, verifier),
-        reference=task.reference or (None if task.verifiers else reference),
+        raise RolltapError(f"{place}: its \\boxed{{}} is empty, or is not closed")
+    if fields.match in (None, "math") and _SPREADSHEET_ERROR.fullmatch(expected):
+        raise RolltapError(
+            f'{place}: {expected!r} is an error from a spreadsheet. Mend the cell, or set match to "text"'
+        )
+    if fields.match is None and not marked and _has_decimal_comma(expected):
+        raise RolltapError(
+            f"{place}: the comma in {expected!r} may be a decimal point, or separate a list. "
+            'Write a point, or set match to "math" for a set or "text" for text'
+        )
+
+    match = fields.match or _default_match(expected, is_marked=bool(marked))
+    if match == "choice" and not choice_in(expected):
+        raise RolltapError(f'{place}: with match "choice" it must be one letter, not {expected[:200]!r}')
+    if match == "text" and marked:
+        expected = bare(expected)
+    if match == "math":
+        expected = re.sub(r"\A\$+([^$]+)\$+\Z", r"\1", expected)
+    verifier = ExpectedAnswer(
+        expected,
+        match,
+        seconds=row.settings.seconds or ExpectedAnswer.seconds,
+        may_be_text=fields.match is None and not _LATEX.search(expected),
     )
+    reference = task.reference
+    if not reference and not task.verifiers:  # the answer alone would not pass other verifiers
+        reference = Submission(answer=f"\\boxed{{{expected}}}" if match == "math" else expected)
+    return replace(task, verifiers=(*task.verifiers, verifier), reference=reference)
+
+
+def _has_decimal_comma(expected: str) -> bool:
+    found = _COMMA_NUMBER.fullmatch(normalised(expected))
+    return found is not None and plain_number(found[1]) is None
+
+
+def _default_match(expected: str, is_marked: bool) -> Match:
+    """Choose "math" only for what looks like it, since math-verify reads a word as a product and a date as a sum."""
+    if re.fullmatch(r"[A-J]|\([A-Ja-j]\)", bare(expected)):
+        return "choice"
+    if re.match(r"0\d+$|\+\d{7}", expected) or re.fullmatch(r"[^\W\d_]{3,}(?: [^\W\d_]+)*", bare(expected)):
+        return "text"  # a code such as 007, a phone number, or words
+    if is_marked or _LATEX.search(expected):
+        return "math"
+
+    notation = normalised(expected)
+    words = _WORD.findall(notation)
+    found = formulas_in(expected, is_boxed=True)
+    if len(found) == 1 and plain_number(found[0].text) is not None and re.search(r"\d|[¼-¾⅐-⅞]", expected):
+        has_other_words = any(not known_unit(word) for word in words)
+        return "text" if has_other_words else "math"
+    return "math" if not words and _FORMULA.search(notation) else "text"

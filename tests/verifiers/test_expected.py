@@ -17,7 +17,8 @@ from rolltap.traces.rewards import reward_of
 from rolltap.verifiers import expected_math
 from rolltap.verifiers.base import Attempt, Means, Submission
 from rolltap.verifiers.expected import ExpectedAnswer
-from rolltap.verifiers.expected_reading import formulas, plain_number
+from rolltap.verifiers.expected_notation import plain_number
+from rolltap.verifiers.expected_reading import formulas
 
 RIGHT = ["72", "72.0", "**72**", "So 48 + 24 = 72 clips in all.", "She sold 72 clips.", "Half is 24.\n#### 72", "$72"]
 RIGHT += ["The answer is $72.", "#### Step 2\nAnswer: 72 clips", "It is\n\\[\n\\frac{144}{2}\n\\]", "48 + 24 = 72"]
@@ -111,7 +112,7 @@ def test_a_bad_expected_answer_is_named_with_its_line(tasks, bad):
 )
 def test_any_reply_can_be_read(reply):
     for formula in formulas(reply):
-        plain_number(formula)
+        plain_number(formula.text)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from typing import ClassVar
 
 from rolltap.traces.types import Score, Tier
 from rolltap.verifiers.base import Attempt, Means, Verdict, Verifier
+from rolltap.verifiers.reasoning import without_reasoning
 from rolltap.verifiers.smt.solver import MISSING, Limits, conflict, program
 
 
@@ -33,7 +34,7 @@ class Allocation(Verifier):
         return None if program() else MISSING
 
     async def verify(self, attempt: Attempt, means: Means) -> Verdict:
-        fault = await asyncio.to_thread(self._fault, attempt.answer)
+        fault = await asyncio.to_thread(self._fault, without_reasoning(attempt.answer))
         return Verdict(Score(value=float(fault is None), evidence=fault or "Z3 finds that all constraints hold"))
 
     def _fault(self, answer: str) -> str | None:
