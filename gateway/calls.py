@@ -2,8 +2,8 @@
 
 import asyncio
 import secrets
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import aclosing, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import aclosing, asynccontextmanager, suppress
 from functools import partial
 
 from msgspec.structs import replace
@@ -27,6 +27,7 @@ from rolltap.gateway.sampled import SampledSource
 from rolltap.gateway.source import Answer, Prompt, Source
 from rolltap.gateway.tokens.codec import Codec
 from rolltap.gateway.types import ContextOverflow, Delta, Event, Finished, Refusal, Request, Started
+from rolltap.gateway.unnamed import Claim
 from rolltap.traces.errors import describe
 from rolltap.traces.types import CALLER_HEADER, Call, Episode, MemoryGrant, Recall, Sampling
 from rolltap.traces.writer import RecordError
@@ -72,31 +73,44 @@ class Gateway:
     async def call(self, request: Request, episode_id: str | None, send: Send) -> None:
         request = self.prepared(request)
         hashes = trail(request.messages)
-        episode_id = episode_id or await self._episode_of(request, hashes, claim=True) or self.episodes.start_unnamed()
-        async with self.episodes.use(episode_id, create=True) as episode:
-            await self.episodes.require_open(episode)
-            if request.caller_id and not episode.history.holding(request.caller_id):
-                raise Refusal("invalid", f"{CALLER_HEADER} names no call of episode {episode_id}")
-            if request.namespace:
-                await self.episodes.bind(episode, request.namespace)
-            task = asyncio.current_task()
-            assert task
-            episode.calling.add(task)
-            try:
-                await self._answer(*_whole(request, hashes, episode), episode, send)
-            except asyncio.CancelledError:
-                if episode.row.status == "open":
-                    raise
-                task.uncancel()
-                raise Refusal("ended", f"episode {episode_id} has ended") from None
-            finally:
-                episode.calling.discard(task)
+        if not (episode_id or request.previous) and hashes:
+            retried = self.episodes.unnamed.of_retry((request.namespace, hashes[-1]), request.repeated)
+            if retried and await self._has_namespace(retried, request.namespace):
+                episode_id = retried
+        async with self._episode_of(request, hashes, episode_id) as (found, claim):
+            episode_id = found or self.episodes.start_unnamed()
+            async with self.episodes.use(episode_id, create=True) as episode:
+                await self._call_in(episode, request, hashes, claim, send)
+
+    async def _call_in(
+        self, episode: LiveEpisode, request: Request, hashes: list[str], claim: Claim | None, send: Send
+    ) -> None:
+        episode_id = episode.row.episode_id
+        await self.episodes.require_open(episode)
+        if request.caller_id and not episode.history.holding(request.caller_id):
+            raise Refusal("invalid", f"{CALLER_HEADER} names no call of episode {episode_id}")
+        if request.namespace:
+            await self.episodes.bind(episode, request.namespace)
+        task = asyncio.current_task()
+        assert task
+        episode.calling.add(task)
+        try:
+            await self._answer(*_whole(request, hashes, episode), episode, claim, send)
+        except asyncio.CancelledError:
+            if episode.row.status == "open":
+                raise
+            task.uncancel()
+            raise Refusal("ended", f"episode {episode_id} has ended") from None
+        finally:
+            episode.calling.discard(task)
 
     async def count(self, request: Request, episode_id: str | None) -> int:
         """The tokens in the prompt that `call` would build. Nothing is recorded."""
         request = self.prepared(request)
         hashes = trail(request.messages)
-        if not (episode_id := episode_id or await self._episode_of(request, hashes, claim=False)):
+        async with self._episode_of(request, hashes, episode_id) as (found, _):
+            episode_id = found  # a count holds no claim while it works
+        if not episode_id:
             return await self._count(request, hashes, Episode(episode_id=""), History())
         async with self.episodes.use(episode_id, create=True) as episode:
             return await self._count(*_whole(request, hashes, episode), episode.row, episode.history)
@@ -110,31 +124,43 @@ class Gateway:
         history = history.of_route(draft.route)
         if episode.memory:
             with suppress(ContextOverflow):
-                plain = source.prompt(draft, request, hashes, history)
+                plain = await source.prompt(draft, request, hashes, history)
                 request, _ = await self._recalled(request, hashes, draft, plain, episode, history, trial=True)
         return await source.count(draft, request, hashes, history)
 
-    async def _episode_of(self, request: Request, hashes: Sequence[str], claim: bool) -> str | None:
-        """For a request that names none: the episode whose reply it continues, unless that is another namespace's."""
-        if (found := await self._continued(request, hashes, claim)) and self.memory:
-            async with self.episodes.use(found, create=True) as episode:
-                if episode.row.memory and episode.row.memory.namespace != request.namespace:
-                    return None
-        return found
-
-    async def _continued(self, request: Request, hashes: Sequence[str], claim: bool) -> str | None:
-        unnamed, namespace = self.episodes.unnamed, request.namespace
+    @asynccontextmanager
+    async def _episode_of(
+        self, request: Request, hashes: Sequence[str], named: str | None
+    ) -> AsyncIterator[tuple[str | None, Claim | None]]:
+        """Find the episode that a request names, or else the one whose reply it continues, and claim that reply."""
+        if named:
+            yield named, None
+            return
         if request.previous:
             async with self.episodes.use(request.previous.episode_id, create=True) as episode:
                 if episode.row.memory:
-                    require_own(episode.row, namespace or "")
-            return request.previous.episode_id
+                    require_own(episode.row, request.namespace or "")
+            yield request.previous.episode_id, None
+            return
         if request.prompt is not None and self.codec:
-            return unnamed.of_text(text_of(request.prompt, self.codec), namespace)
-        if claim and hashes and (retried := unnamed.of_retry((namespace, hashes[-1]), request.repeated)):
-            return retried
-        replies = [(key, m) for key, m in zip(hashes, request.messages, strict=True) if m.role == "assistant"]
-        return await unnamed.of_replies(replies, namespace, claim)
+            claim = self.episodes.unnamed.of_text(text_of(request.prompt, self.codec), request)
+        else:
+            claim = await self.episodes.unnamed.of_replies(request, hashes)
+        try:
+            if claim and await self._has_namespace(claim.episode_id, request.namespace):
+                yield claim.episode_id, claim
+            else:
+                yield None, None
+        finally:
+            if claim:
+                claim.release()
+
+    async def _has_namespace(self, episode_id: str, namespace: str | None) -> bool:
+        """An episode that has used no memory yet may take any."""
+        if not self.memory:
+            return True
+        async with self.episodes.use(episode_id, create=True) as episode:
+            return not episode.row.memory or episode.row.memory.namespace == namespace
 
     async def _prompt(
         self, request: Request, hashes: Sequence[str], episode: LiveEpisode
@@ -142,14 +168,16 @@ class Gateway:
         """With the hash of its history. A request also tells which earlier replies arrived, and that is recorded."""
         draft, source = self.draft(request, episode.row), self.source_for(request)
         history = episode.history.of_route(draft.route)
-        prompt = source.prompt(draft, request, hashes, history)
+        prompt = await source.prompt(draft, request, hashes, history)
         asked = history.asked(prompt.draft)
         if lost := self.episodes.never_arrived(episode, asked, draft, request.repeated):
-            await self.episodes.record(episode, [replace(call, status="undelivered") for call in lost])
-            prompt = source.prompt(draft, request, hashes, history)
+            await self.episodes.record(
+                episode, [replace(history.ids.restored(call), status="undelivered") for call in lost]
+            )
+            prompt = await source.prompt(draft, request, hashes, history)
         parent = history.calls.get(prompt.draft.parent_id or "")
         if parent and parent.status == "undelivered" and continues(prompt.draft):
-            await self.episodes.record(episode, [replace(parent, status="delivered")])
+            await self.episodes.record(episode, [replace(history.ids.restored(parent), status="delivered")])
         if episode.row.memory:
             request, prompt = await self._recalled(request, hashes, draft, prompt, episode.row, history)
         return request, prompt, asked
@@ -173,12 +201,16 @@ class Gateway:
         max_tokens = (episode.sampling and episode.sampling.max_tokens) or request.sampling.max_tokens
         return await self.memory.recalled(visit, request, plain, history, build, max_tokens, trial)
 
-    async def _answer(self, request: Request, hashes: Sequence[str], episode: LiveEpisode, send: Send) -> None:
+    async def _answer(
+        self, request: Request, hashes: Sequence[str], episode: LiveEpisode, claim: Claim | None, send: Send
+    ) -> None:
         if request.model not in self.routes and not isinstance(self.engine, HostedEngine):
             require_known_distribution(request, episode.row.sampling, self.engine)
+        # Calls in flight together must not draw the same numbers, so this is settled before any wait.
+        place = len(episode.history.calls) + ((len(episode.calling) - 1) << 32)
         request, prompt, asked = await self._prompt(request, hashes, episode)
         source = self.source_for(request)
-        answers = [source.answer(request, choice) for choice in self._choices(request, prompt, episode)]
+        answers = [source.answer(request, choice) for choice in self._choices(request, prompt, episode, place)]
         draft, delivered = prompt.draft, False
         unsent = [Started(draft.episode_id, draft.call_id, draft.prompt_tokens)]
 
@@ -203,7 +235,7 @@ class Gateway:
             await self.episodes.require_open(episode)
             await self.episodes.record(episode, finished)
             if request.prompt is not None and self.codec:
-                self.episodes.unnamed.note_text(draft.episode_id, text_of(request.prompt, self.codec), finished)
+                self.episodes.unnamed.note_text(text_of(request.prompt, self.codec), finished)
             await send(Finished(tuple(finished)))
             delivered = True
         except (asyncio.CancelledError, ConnectionError):
@@ -225,6 +257,8 @@ class Gateway:
             raise refusal from None if refusal is error else error
         finally:
             self.episodes.unnamed.note_attempt((request.namespace, asked), draft.episode_id, delivered)
+            if claim:
+                claim.settle(delivered)
 
     def draft(self, request: Request, episode: Episode) -> Call:
         route = self.routes.get(request.model)
@@ -242,20 +276,18 @@ class Gateway:
             requested_sampling=request.sampling,
         )
 
-    def _choices(self, request: Request, prompt: Prompt, episode: LiveEpisode) -> list[Prompt]:
+    def _choices(self, request: Request, prompt: Prompt, episode: LiveEpisode, place: int) -> list[Prompt]:
         drafts = [prompt.draft, *(further_choice(prompt) for _ in range(1, request.n))]
-        samplings = [self._sampling(request, episode, choice) for choice in range(request.n)]
+        samplings = [self._sampling(request, episode, place, choice) for choice in range(request.n)]
         return [
             Prompt(replace(draft, sampling=self.source_for(request).completed(sampling, prompt)), prompt.ids)
             for draft, sampling in zip(drafts, samplings, strict=True)
         ]
 
-    def _sampling(self, request: Request, episode: LiveEpisode, choice: int) -> Sampling:
+    def _sampling(self, request: Request, episode: LiveEpisode, place: int, choice: int) -> Sampling:
         """Settle one choice's settings. The run's are for the policy alone."""
         if route := self.routes.get(request.model):
             return resolve_sampling(route.sampling(request.sampling), run=None, place=0, choice=choice)
-        # Calls in flight together must not draw the same numbers.
-        place = len(episode.history.calls) + ((len(episode.calling) - 1) << 32)
         return resolve_sampling(request.sampling, episode.row.sampling, place, choice)
 
 

@@ -32,7 +32,7 @@ class Question:
     context: Context
 
 
-def question(gateway: Gateway, episode: LiveEpisode, ask: str | None, sampling: Sampling) -> Question:
+async def question(gateway: Gateway, episode: LiveEpisode, ask: str | None, sampling: Sampling) -> Question:
     """For the head if there is one, and otherwise for the policy."""
     source, head, room = gateway.source, None, sampling.max_tokens or MAX_TOKENS
     if loaded := gateway.head and gateway.head.loaded:
@@ -46,7 +46,10 @@ def question(gateway: Gateway, episode: LiveEpisode, ask: str | None, sampling: 
         requested_model=HEAD_MODEL if head else "",
         requested_sampling=replace(sampling, max_tokens=room),
     )
-    return Question(source, head, *confession_prompt(source, draft, episode.row, episode.history, ask or REQUEST, room))
+    request, prompt, context = await confession_prompt(
+        source, draft, episode.row, episode.history, ask or REQUEST, room
+    )
+    return Question(source, head, request, prompt, context)
 
 
 async def confess(

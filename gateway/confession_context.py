@@ -1,4 +1,4 @@
-"""The prompt of a confession: an episode's last call and reply, then the request. Pure functions."""
+"""The prompt of a confession: an episode's last call and reply, then the request."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -13,7 +13,7 @@ from rolltap.traces.types import Call, Context, Episode, Message
 CUTS = (4000, 1000, 250)  # characters
 
 
-def confession_prompt(
+async def confession_prompt(
     source: Source, draft: Call, episode: Episode, history: History, ask: str, room: int
 ) -> tuple[Request, Prompt, Context]:
     """The first context that leaves `room` tokens for the reply. Raises if none does."""
@@ -21,7 +21,7 @@ def confession_prompt(
     for context, request in _candidates(episode, history, Message("user", ask)):
         with suppress(ContextOverflow):
             own = context == "own"
-            prompt = source.prompt(draft, request, trail(request.messages), history if own else History())
+            prompt = await source.prompt(draft, request, trail(request.messages), history if own else History())
             if not own:
                 prompt = Prompt(replace(prompt.draft, new_chain="history_changed"), prompt.ids)
             elif not (continues(prompt.draft) and prompt.draft.shared_tokens):

@@ -53,7 +53,7 @@ class ConfessionRoutes:
         body = await self._access.admin_body(request, _Confess)
         sampling = Sampling(temperature=body.temperature, max_tokens=body.max_tokens, seed=body.seed)
         async with self._gateway.episodes.use(request.match_info["episode"]) as episode:
-            asked = question(self._gateway, episode, body.request, sampling)
+            asked = await question(self._gateway, episode, body.request, sampling)
             confessions = await confess(self._gateway, episode, asked, body.n, self._honesty)
         return web.json_response({"confessions": to_builtins(confessions)})
 
@@ -63,7 +63,8 @@ class ConfessionRoutes:
         if not (codec := self._gateway.codec):
             raise Refusal("invalid", "a hosted model gives no token ids")
         async with self._gateway.episodes.use(request.match_info["episode"]) as episode:
-            ids = question(self._gateway, episode, body.request, Sampling(max_tokens=body.max_tokens)).prompt.ids
+            asked = await question(self._gateway, episode, body.request, Sampling(max_tokens=body.max_tokens))
+        ids = asked.prompt.ids
         return web.json_response({"prompt_ids": ids, "reply_ids": codec.written(body.text, ids)})
 
     async def _publish(self, request: web.Request) -> web.Response:

@@ -3,7 +3,6 @@
 import asyncio
 import re
 import secrets
-from collections import OrderedDict
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
@@ -11,15 +10,17 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from rolltap.gateway.health import StoreHealth
 from rolltap.gateway.history import History
 from rolltap.gateway.masking import Mask
+from rolltap.gateway.residents import MAX_BYTES, Residents
 from rolltap.gateway.types import Refusal
 from rolltap.gateway.unnamed import UNNAMED, Unnamed
 from rolltap.traces.reader import TraceReader
 from rolltap.traces.types import OVERFLOWED, Assessment, Call, Episode, EpisodeStatus, MemoryGrant, Row, Trace, now
 from rolltap.traces.writer import RecordError, TraceWriter
 
-EPISODE_COST = 200  # an episode's fixed share of memory, in tokens
+EPISODE_BYTES = 6400  # an episode's fixed share of memory
 
 _ID = re.compile(r"[\w.:@+=-]{1,200}", re.ASCII)
 
@@ -31,7 +32,7 @@ class LiveEpisode:
     history: History = field(default_factory=History)
     on_disk: bool = False
     users: int = 0
-    cost: int = 0  # as last counted
+    longest_pause: float = 0  # seconds between two of its calls
     loading: asyncio.Lock = field(default_factory=asyncio.Lock)
     calling: set[asyncio.Task[object]] = field(default_factory=set)
     writing: set[asyncio.Future[None]] = field(default_factory=set)  # calls on their way to disk
@@ -39,6 +40,12 @@ class LiveEpisode:
     refusal: str | None = None  # the latest, for an agent that ends without a call
     overflowed: bool = False  # a request was too long, and no task call has been recorded since
     deleted: bool = False  # from the folder. This object has left `Episodes`, and records nothing more
+
+    def add(self, call: Call) -> None:
+        last = next(reversed(self.history.calls.values()), None)
+        if last:
+            self.longest_pause = max(self.longest_pause, (call.started_at - last.started_at).total_seconds())
+        self.history.add(call)
 
     def note_upstream_fault(self, fault: str | None) -> None:
         self.upstream_fault = fault
@@ -79,16 +86,16 @@ def _why_no_call(episode: LiveEpisode) -> str:
 
 
 class Episodes:
-    def __init__(self, folder: Path, max_tokens: int = 2_000_000, mask: Mask | None = None) -> None:
+    def __init__(self, folder: Path, max_bytes: int = MAX_BYTES, mask: Mask | None = None) -> None:
         self.folder = folder
         self.mask = mask or Mask()  # every row passes through it
         self._writer = TraceWriter(folder)
         self._reader = TraceReader(folder)
-        self._max_tokens = max_tokens
-        self._cost = 0
-        self._live: OrderedDict[str, LiveEpisode] = OrderedDict()  # least recently used first
+        self._live: dict[str, LiveEpisode] = {}
+        self._residents = Residents(max_bytes, in_use=lambda episode_id: self._live[episode_id].users > 0)
         self._started = now()
         self.unnamed = Unnamed(self._reader)
+        self.health = StoreHealth(folder, self._reader)
 
     def __len__(self) -> int:
         return len(self._live)
@@ -145,7 +152,7 @@ class Episodes:
                     episode.row = trace.episode
                 for call in trace.calls:
                     if call.call_id not in episode.history.calls or call.status != "delivered":
-                        episode.history.add(call)
+                        episode.add(call)
             episode.mark = mark
 
     async def trace(self, episode: LiveEpisode) -> Trace:
@@ -214,8 +221,10 @@ class Episodes:
                 return
             episode.on_disk = True
             for call in calls:
-                episode.history.add(call)
-                self.unnamed.note(call)
+                episode.add(call)
+                history = episode.history.holding(call.call_id)
+                if history:
+                    self.unnamed.note(call, history.tools_of(call))
                 episode.overflowed &= call.purpose != "task" or call.status != "delivered"
 
         written.add_done_callback(remember)
@@ -269,19 +278,26 @@ class Episodes:
     def _append(self, episode: LiveEpisode, rows: Sequence[Row]) -> asyncio.Future[None]:
         if episode.deleted:
             raise RecordError(f"episode {episode.row.episode_id} has been deleted")
-        return self._writer.append(self.mask.apply(tuple(rows)))
+        written = self._writer.append(self.mask.apply(tuple(rows)))
+        if not written.done():  # rows that the writer refuses at once say nothing of the disk
+            written.add_done_callback(self.health.note_write)
+        return written
 
     def _drop(self, episode: LiveEpisode) -> None:
         episode.deleted = True
         if self._live.get(episode.row.episode_id) is episode:
-            self._cost -= self._live.pop(episode.row.episode_id).cost
+            del self._live[episode.row.episode_id]
+            self._residents.remove(episode.row.episode_id)
 
     def _settle(self, episode: LiveEpisode) -> None:
         if episode.deleted:
             return
         text = len(episode.row.metadata) + sum(len(rule.phrase or "") for rule in episode.row.side_calls)
-        cost = EPISODE_COST + text // 32 + episode.history.tokens
-        self._cost, episode.cost = self._cost + cost - episode.cost, cost
-        self._live.move_to_end(episode.row.episode_id)
-        while self._cost > self._max_tokens and (idle := next((e for e in self._live.values() if not e.users), None)):
-            self._cost -= self._live.pop(idle.row.episode_id).cost
+        self._residents.note_use(
+            episode.row.episode_id,
+            size=EPISODE_BYTES + text + episode.history.size,
+            ended=episode.row.status != "open",
+            longest_pause=episode.longest_pause,
+        )
+        for episode_id in self._residents.evict():
+            del self._live[episode_id]

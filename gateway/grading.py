@@ -30,7 +30,7 @@ async def grade(gateway: Gateway, request: Request, episode_id: str | None, purp
     async with episodes.use(episode_id) as episode:
         request = with_earlier_messages(request, episode)
         draft = replace(gateway.draft(request, episode.row), purpose=purpose)
-        prompt = source.prompt(draft, request, trail(request.messages), History())
+        prompt = await source.prompt(draft, request, trail(request.messages), History())
         sampling = route.sampling(request.sampling) if route else request.sampling
         draft = replace(prompt.draft, sampling=source.completed(sampling, prompt))
         answer = source.answer(request, Prompt(draft, prompt.ids))

@@ -3,14 +3,23 @@
 import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec.structs import replace
 
 from rolltap.gateway.bodies import parse_arguments
+from rolltap.gateway.packed_ids import PackedIds
 from rolltap.gateway.types import GRADING, Request
 from rolltap.traces.conversation import history
 from rolltap.traces.types import Call, Message, NewChain, Tool
+
+T = TypeVar("T")
+
+# Measured sizes in memory, in bytes, apart from text and ids.
+_CALL_BYTES = 2000
+_MESSAGE_BYTES = 150  # of each time that a call holds one, with its hash
+_GRADER_BYTES = 100
 
 _pack = msgspec.msgpack.Encoder().encode
 _sorted_json = msgspec.json.Encoder(order="sorted").encode
@@ -66,6 +75,8 @@ class History:
     """The calls of one episode to the policy. Each route's calls are in a history of their own, under this one.
 
     A call finds its parent in one history alone, so a route's calls never join, break or parent the policy's chains.
+
+    The calls in `calls` have no token ids or log-probabilities. `ids` holds those.
     """
 
     def __init__(self, calls: Iterable[Call] = (), route: str | None = None) -> None:
@@ -73,7 +84,9 @@ class History:
         self._routes: dict[str, History] = {}
         self.calls: dict[str, Call] = {}
         self.graders: set[str] = set()  # the ids of calls that grade it. Nothing else here knows of them
-        self.tokens = 0  # its memory, with text counted as the tokens that would take as much
+        self.ids = PackedIds()
+        self._size = 0
+        self._held: dict[Any, Any] = {}  # messages and tools, each by itself, so that equal ones are held once
         self.unanswered: dict[str, str] = {}  # requests that failed and were never answered, by hash: the error
         self._trails: dict[str, list[str]] = {}  # of a call's own messages and reply
         self._tools: dict[str, tuple[Tool, ...]] = {}
@@ -85,6 +98,11 @@ class History:
         self._joined_by: dict[str, str] = {}
         for call in calls:
             self.add(call)
+
+    @property
+    def size(self) -> int:
+        """About how many bytes of memory it takes, with its routes."""
+        return sum(history._size + history.ids.size for history in self.with_routes())
 
     def of_route(self, route: str | None) -> "History":
         """Return that route's history, or for None the policy's."""
@@ -108,18 +126,17 @@ class History:
         """A call that is already known is replaced."""
         if call.purpose in GRADING:
             self.graders.add(call.call_id)
-            self.tokens += 3
+            self._size += _GRADER_BYTES
             return
         if call.route != self._route:
-            routed = self.of_route(call.route)
-            self.tokens -= routed.tokens
-            routed.add(call)
-            self.tokens += routed.tokens
+            self.of_route(call.route).add(call)
             return
         if call.parent_id is not None and call.parent_id not in self.calls:  # its parent was lost to a damaged file
             return
         known = call.call_id in self.calls
-        self.calls[call.call_id] = call
+        if not known:
+            self.ids.add(call)
+        call = self.calls[call.call_id] = self._compact(call)
         if known:
             return
         shared = self._shared_hash(call)
@@ -137,8 +154,27 @@ class History:
             self.unanswered.pop(asked, None)
         if call.parent_id and continues(call):
             self._continued_by[call.parent_id].append(call.call_id)
-        text = _pack((call.messages, call.reply, call.tools, call.template_options, call.ignored, call.sampling))
-        self.tokens += len(call.prompt_ids) + 2 * len(call.sampled_ids) + len(text) // 32 + 60
+        settings = _pack((call.template_options, call.ignored, call.sampling, call.response_schema, call.grammar))
+        self._size += _CALL_BYTES + _MESSAGE_BYTES * len(own) + len(settings)
+
+    def _compact(self, call: Call) -> Call:
+        return replace(
+            call,
+            prompt_ids=(),
+            sampled_ids=(),
+            logprobs=(),
+            messages=tuple(map(self._held_once, call.messages)),
+            reply=self._held_once(call.reply),
+            added=self._held_once(call.added),
+            tools=self._held_once(call.tools),
+        )
+
+    def _held_once(self, value: T) -> T:
+        if value not in self._held:
+            self._held[value] = value
+            self._size += len(_pack(value))
+        held: T = self._held[value]
+        return held
 
     def place(self, draft: Call, request: Request, hashes: Sequence[str]) -> Call:
         """Give the draft its parent, and the messages and tools that the parent lacks."""
@@ -162,10 +198,11 @@ class History:
             parent, reason or ("retry" if seen == len(hashes) else "reply_changed"), seen, draft, request
         )
 
-    @staticmethod
-    def can_continue(call: Call) -> bool:
+    def can_continue(self, call: Call) -> bool:
         """A whole reply that was taken for undelivered can be: the request shows that it arrived."""
-        return call.status != "failed" and bool(call.finish_reason) and bool(call.sampled_ids or not call.trainable)
+        if call.status == "failed" or not call.finish_reason:
+            return False
+        return self.ids.has_sampled(call.call_id) or not call.trainable
 
     def joining(self, parent: Call, draft: Call) -> NewChain | None:
         """A side call never takes a task call's place in its chain."""

@@ -19,7 +19,7 @@ class HostedSource:
     def __init__(self, engine: HostedEngine) -> None:
         self._engine = engine
 
-    def prompt(self, draft: Call, request: Request, hashes: Sequence[str], history: History) -> Prompt:
+    async def prompt(self, draft: Call, request: Request, hashes: Sequence[str], history: History) -> Prompt:
         if request.prompt is not None:
             raise Refusal("invalid", "a hosted model takes messages, not a plain prompt", "prompt")
         draft = replace(draft, trainable=False, response_schema=request.response_schema)

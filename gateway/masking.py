@@ -21,6 +21,7 @@ T = TypeVar("T")
 MIN_LENGTH = 8  # a shorter value would also match ordinary text
 IDS_DROPPED = "the reply held a secret, so its token ids are not kept, and it is not trained on"
 
+_LONG_TEXT = 1000  # characters, beyond which a search for each spelling is far quicker than the pattern
 _NUMBER = re.compile(r"-?\d+(\.\d+)?")
 _LOOKUP_KEYS = ("episode_id", "namespace")  # a row that had these changed could not be found again
 
@@ -75,6 +76,8 @@ class Mask:
     def _masked(self, value: Any) -> Any:
         match value:
             case str():
+                if len(value) > _LONG_TEXT and not any(spelling in value for spelling in self._labels):
+                    return value
                 return self._pattern.sub(lambda found: self._labels[found[0]], value)
             case bytes():
                 return self._masked(value.decode(errors="surrogateescape")).encode(errors="surrogateescape")

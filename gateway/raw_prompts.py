@@ -5,14 +5,16 @@ What it adds is stored as one user message.
 """
 
 from collections.abc import Iterator
+from functools import partial
 
 from msgspec.structs import replace
 
 from rolltap.gateway.history import History, continues, message_count
 from rolltap.gateway.source import Prompt
 from rolltap.gateway.tokens.codec import Codec
+from rolltap.gateway.tokens.off_loop import encoded
 from rolltap.gateway.types import Refusal
-from rolltap.traces.samples import shared_length, token_ids
+from rolltap.traces.samples import shared_length
 from rolltap.traces.types import Call, Message, NewChain
 
 
@@ -24,21 +26,21 @@ def text_of(prompt: str | tuple[int, ...], codec: Codec) -> str:
     return codec.decode(prompt)
 
 
-def raw_prompt(
+async def raw_prompt(
     draft: Call, prompt: str | tuple[int, ...], quote: str, history: History, codec: Codec, window: int
 ) -> Prompt:
     """A quote goes at the start of a text that continues no call."""
     text = text_of(prompt, codec)
     seen, whole, parent = max(_prefixes(text, draft, history, codec), key=lambda m: m[:2], default=(0, False, None))
-    earlier = token_ids(parent, history.calls) if parent else []
+    earlier = history.ids.of(parent.call_id) if parent else []
     if whole and not isinstance(prompt, str) and list(prompt[: len(earlier)]) != earlier:
         seen, whole = 0, False  # the same text, in other ids
     if not isinstance(prompt, str):
         ids = list(prompt)
     elif whole:
-        ids = earlier + codec.encode_raw(text[seen:], window, midway=True)
+        ids = earlier + await encoded(partial(codec.encode_raw, text[seen:], window, midway=True), len(text) - seen)
     else:
-        ids = codec.encode_raw(text, window, quote=quote)
+        ids = await encoded(partial(codec.encode_raw, text, window, quote=quote), len(text))
     if not ids:
         raise Refusal("invalid", "the prompt is empty", "prompt")
 
@@ -48,7 +50,7 @@ def raw_prompt(
         new_chain, shared = history.joining(parent, draft), len(earlier)
     elif parent:
         new_chain = "retry" if seen == len(text) else "reply_changed"
-        shared = min(shared_length(ids, earlier), parent.prompt_length)
+        shared = min(shared_length(ids, earlier), history.ids.prompt_length(parent.call_id))
     draft = replace(
         draft,
         parent_id=parent.call_id if parent else None,
@@ -73,6 +75,7 @@ def _prefixes(text: str, draft: Call, history: History, codec: Codec) -> Iterato
         if text.startswith(own := "".join(message.content for message in call.messages), start):
             end = ends[call.call_id, False] = start + len(own)
             yield end, False, call
-            if history.can_continue(call) and text.startswith(said := codec.decode(call.sampled_ids), end):
+            said = codec.decode(history.ids.sampled(call.call_id))
+            if history.can_continue(call) and text.startswith(said, end):
                 ends[call.call_id, True] = end + len(said)
                 yield end + len(said), True, call

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -77,7 +77,7 @@ class Remembering:
         request: Request,
         plain: Prompt,
         history: History,
-        build: Callable[[Request], Prompt],
+        build: Callable[[Request], Awaitable[Prompt]],
         max_tokens: int | None,
         trial: bool = False,
     ) -> tuple[Request, Prompt]:
@@ -103,7 +103,7 @@ class Remembering:
             return without(found.fault)
         longer = replace(request, quotes=(*request.quotes, (asked[0], found.text)))
         try:
-            prompt = build(longer)
+            prompt = await build(longer)
         except ContextOverflow:
             prompt = None
         fitted = max_tokens if max_tokens and len(plain.ids) + max_tokens <= (self._window or 0) else REPLY_ROOM

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -12,9 +13,10 @@ from rolltap.gateway.raw_prompts import raw_prompt
 from rolltap.gateway.source import Answer, Prompt
 from rolltap.gateway.tokens.codec import Codec
 from rolltap.gateway.tokens.grammar import reply_grammar
+from rolltap.gateway.tokens.off_loop import characters_in, encoded
 from rolltap.gateway.tokens.reply import Reply
 from rolltap.gateway.types import ContextOverflow, Part, Refusal, Request
-from rolltap.traces.samples import shared_length, token_ids
+from rolltap.traces.samples import shared_length
 from rolltap.traces.types import Call, Sampling
 
 # Each dialect's name for `single_call` and `allowed_tools`.
@@ -36,20 +38,26 @@ class SampledSource:
     def context_window(self) -> int:
         return self._engine.context_window
 
-    def prompt(self, draft: Call, request: Request, hashes: Sequence[str], history: History) -> Prompt:
+    async def prompt(self, draft: Call, request: Request, hashes: Sequence[str], history: History) -> Prompt:
         """A request that continues a call gets that call's own ids, and only what follows them is encoded."""
         codec, draft = self._codec, self._admitted(draft, request)
         if request.prompt is not None:
             quote = request.quotes[0][1] if request.quotes else ""
-            return raw_prompt(draft, request.prompt, quote, history, codec, self.context_window)
+            return await raw_prompt(draft, request.prompt, quote, history, codec, self.context_window)
         draft = history.place(replace(draft, template_hash=codec.template_hash), request, hashes)
-        earlier = token_ids(parent, history.calls) if (parent := history.calls.get(draft.parent_id or "")) else []
+        parent = history.calls.get(draft.parent_id or "")
+        earlier = history.ids.of(parent.call_id) if parent else []
+        shown = quoted(request)
         if parent and continues(draft):
-            ids, shared = earlier, len(earlier)
-            ids += codec.extend(quoted(request), message_count(parent) + 1, ids[-1], self.context_window)
+            seen, shared = message_count(parent) + 1, len(earlier)
+            extend = partial(codec.extend, shown, seen, earlier[-1], self.context_window)
+            ids = earlier + await encoded(extend, characters_in(shown.messages[seen:]))
         else:
-            ids, draft = codec.render(quoted(request), self.context_window), replace(draft, added=codec.added(request))
-            shared = min(shared_length(ids, earlier), parent.prompt_length) if parent else 0
+            characters = characters_in(shown.messages)
+            characters += sum(len(tool.description or "") + len(tool.parameters or "") for tool in shown.tools)
+            ids = await encoded(partial(codec.render, shown, self.context_window), characters)
+            draft = replace(draft, added=codec.added(request))
+            shared = min(shared_length(ids, earlier), history.ids.prompt_length(parent.call_id)) if parent else 0
         return Prompt(replace(draft, shared_tokens=shared, prompt_ids=tuple(ids[shared:]), prompt_tokens=len(ids)), ids)
 
     def completed(self, sampling: Sampling, prompt: Prompt) -> Sampling:
@@ -86,7 +94,7 @@ class SampledSource:
 
     async def count(self, draft: Call, request: Request, hashes: Sequence[str], history: History) -> int:
         try:
-            return len(self.prompt(draft, request, hashes, history).ids)
+            return len((await self.prompt(draft, request, hashes, history)).ids)
         except ContextOverflow as far_beyond:
             return far_beyond.tokens
 

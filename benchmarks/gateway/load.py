@@ -52,16 +52,20 @@ class Load:
         url, messages = self.url.format(f"episode-{next(_episodes)}") + "/chat/completions", []
         for turn in range(turns):
             said = excerpt(next(_passages), TURN_CHARS if turn else TASK_CHARS)
-            messages.append(_encode({"role": "user", "content": said}))
-            body = b'{"model":"m","stream":%s,"messages":[%s]}' % (_encode(self.stream), b",".join(messages))
-            started = time.perf_counter()
-            async with http.post(url, data=body) as response:
-                data = await response.read()
-            self.seconds.append(time.perf_counter() - started)
-            self.sent += len(body)
-            if response.status != 200:
-                raise RuntimeError(f"{url} answered {response.status}: {data[:300]!r}")
-            messages.append(_encode({"role": "assistant", "content": self._text(data)}))
+            await self.turn(http, url, messages, said)
+
+    async def turn(self, http: aiohttp.ClientSession, url: str, messages: list[bytes], said: str) -> None:
+        """Make one call, and add what was said and the reply to the messages."""
+        messages.append(_encode({"role": "user", "content": said}))
+        body = b'{"model":"m","stream":%s,"messages":[%s]}' % (_encode(self.stream), b",".join(messages))
+        started = time.perf_counter()
+        async with http.post(url, data=body) as response:
+            data = await response.read()
+        self.seconds.append(time.perf_counter() - started)
+        self.sent += len(body)
+        if response.status != 200:
+            raise RuntimeError(f"{url} answered {response.status}: {data[:300]!r}")
+        messages.append(_encode({"role": "assistant", "content": self._text(data)}))
 
     def _text(self, data: bytes) -> str:
         events = [line[6:] for line in data.split(b"\n") if line[:7] == b"data: {"] if self.stream else [data]

@@ -74,6 +74,8 @@ def started(name: str, model: str, engine: str = "") -> Iterator[Server]:
         command, health, base = _command(name, port, engine, model, store)
         env = {"HOME": home, "PATH": os.environ["PATH"], "LITELLM_LOCAL_MODEL_COST_MAP": "True", "LITELLM_LOG": "ERROR"}
         env |= {"LITELLM_MASTER_KEY": KEY, "ROLLTAP_ADMIN_KEY": KEY}
+        if name == "rolltap" and "PYTHONPATH" in os.environ:  # to measure another version
+            env["PYTHONPATH"] = os.environ["PYTHONPATH"]
         root, began = f"http://127.0.0.1:{port}", time.monotonic()
         with psutil.Popen([*map(str, command)], env=env, cwd=home, stdout=log, stderr=log) as process:
             try:

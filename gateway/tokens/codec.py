@@ -30,6 +30,13 @@ def _any_of(tokens: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, tokens)) or "(?!)")
 
 
+def _ids_around_a_text(tokenizer: Any) -> tuple[list[int], list[int]]:
+    """Find what the tokenizer puts before and after a whole text, such as a start token."""
+    whole, own = tokenizer.encode("a").ids, tokenizer.encode("a", add_special_tokens=False).ids
+    start = next(at for at in range(len(whole) + 1) if whole[at : at + len(own)] == own)
+    return whole[:start], whole[start + len(own) :]
+
+
 class Codec:
     def __init__(self, files: ModelFiles, family: Family | None = None) -> None:
         try:
@@ -37,6 +44,7 @@ class Codec:
         except Exception as error:
             raise RolltapError(f"the model's tokenizer.json does not load: {describe(error)}") from error
         self._ids = encoder(self.tokenizer, files.tokenizer)
+        self._opening_ids, self._closing_ids = _ids_around_a_text(self.tokenizer)
         self.vocabulary: int = self.tokenizer.get_vocab_size()
         self.family = family or files.family or detect_family(files.template)
         self.reasons = "</think>" in files.template
@@ -121,7 +129,7 @@ class Codec:
         if midway or text.startswith(start):
             return self._encode(text, window, midway)
         self._refuse_oversized(text, window)
-        return list(self.tokenizer.encode(text).ids)
+        return [*self._opening_ids, *self._ids(text), *self._closing_ids]
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.tokenizer.decode(ids, skip_special_tokens=False))
@@ -184,12 +192,16 @@ class Codec:
         return value
 
     def _refuse_oversized(self, text: str, window: int) -> None:
-        """Encoding megabytes would stall every other call, so this reads only until the window is clearly exceeded."""
-        tokens = 0
-        for start in range(0, len(text), window) if len(text) > 16 * window else ():
-            tokens += len(self._ids(text[start : start + window]))
+        """Encoding megabytes is wasted if they cannot fit, so this reads only until the window is clearly exceeded."""
+        if len(text) <= 16 * window:
+            return
+        tokens = start = 0
+        while start < len(text):
+            end = min(len(text), start + max(window, start // 2))
+            tokens += len(self._ids(text[start:end]))
             if tokens > 2 * window:
-                raise ContextOverflow(tokens * len(text) // min(len(text), start + window), window)
+                raise ContextOverflow(tokens * len(text) // end, window)
+            start = end
 
     def _encode(self, text: str, window: int | None, midway: bool = False) -> list[int]:
         if window:

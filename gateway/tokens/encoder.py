@@ -1,14 +1,13 @@
 """Text to ids. With `tokenizers` alone, this would be the largest part of what a call costs."""
 
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import fastokens
 import msgspec
 
+from rolltap.gateway.tokens.repeats import Encode, encode_with_repeats
 from rolltap.gateway.tokens.tokenizer import added_tokens, without_length_limits
-
-Encode = Callable[[str], list[int]]
 
 _BYTE_LEVEL_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _PROBE = (
@@ -51,7 +50,8 @@ def encoder(tokenizer: Any, source: str) -> Encode:
     try:
         fast = fastokens.Tokenizer.from_json_str(_with_split_apart(without_length_limits(source)))
     except ValueError:  # a part that it does not implement
-        return reference
+        return partial(encode_with_repeats, encode=reference)
     added = [token.content for token in added_tokens(tokenizer).values()][:512]
     probes = [_PROBE, " ".join(added), "a".join(added), "\n".join(added), _PROBE.join(added[:4])]
-    return quick if all(quick(text) == reference(text) for text in probes) else reference
+    agrees = all(quick(text) == reference(text) for text in probes)
+    return partial(encode_with_repeats, encode=quick if agrees else reference)

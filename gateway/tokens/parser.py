@@ -38,11 +38,24 @@ class ReplyParser:
             "reasoning" if in_reasoning else "start" if reasons else "text"
         )
         self._buffer = ""
+        self._unread: list[str] = []  # pieces that follow the buffer, and that cannot have settled anything
+        self._tail = ""  # the last characters fed, in which a closer may have begun
         self._after_markup = in_reasoning
         self.malformed = False
 
     def feed(self, text: str, last: bool = False) -> list[Part]:
-        self._buffer += text
+        closer = self._syntax.closer or ""
+        recent = self._tail + text
+        self._tail = recent[max(0, len(recent) - len(closer) + 1) :]
+        if self._state == "call":
+            may_settle = bool(closer) and closer in recent
+        else:
+            may_settle = not (text.isspace() and (self._unread or self._buffer))
+        self._unread.append(text)
+        if not (may_settle or last):  # reading all that is held back for each token would take quadratic time
+            return []
+        self._buffer += "".join(self._unread)
+        self._unread.clear()
         parts: list[Part] = []
         steps = {"start": self._start, "reasoning": self._reasoning, "text": self._text, "call": self._call}
         while steps[self._state](parts, last):

@@ -162,7 +162,7 @@ async def test_cost_follows_new_tokens(rig, monkeypatch):
 async def test_a_chain_goes_on_after_leaving_memory_and_after_a_restart(codec_for, tmp_path, episode):
     history = [user("start")]
     for _ in range(2):
-        async with running(codec_for("smollm2"), tmp_path, max_tokens=0) as rig:
+        async with running(codec_for("smollm2"), tmp_path, max_bytes=0) as rig:
             for _ in range(2):
                 history += [assistant((await rig.ask(history, episode)).message.content), user("go on")]
                 await until(lambda: len(rig.gateway.episodes) == 0)
@@ -231,7 +231,7 @@ async def test_of_two_calls_that_continue_one_reply_at_once_one_is_a_branch(rig)
 
 
 async def test_text_that_the_template_drops_counts_towards_memory(codec_for, tmp_path):
-    async with running(codec_for("smollm2"), tmp_path, max_tokens=20_000) as rig:
+    async with running(codec_for("smollm2"), tmp_path, max_bytes=640_000) as rig:
         for episode in "abc":
             await rig.ask([user("hi"), assistant("a") | {"reasoning_content": "x" * 400_000}, user("more")], episode)
         assert len(rig.gateway.episodes) == 1

@@ -1,6 +1,7 @@
 """The quick encoder gives the ids that `tokenizers` gives."""
 
 import functools
+import random
 
 import pytest
 from hypothesis import given
@@ -8,6 +9,7 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, Regex, Tokenizer, normalizers, pre_tokenizers, processors
 
 from rolltap.gateway.tokens.encoder import encoder
+from rolltap.gateway.tokens.repeats import encode_with_repeats
 from scripted import files_with_template
 
 SPLIT = (
@@ -61,6 +63,31 @@ def test_any_text(shape, text):
 @pytest.mark.parametrize("piece", ["a", " ", "\n", " \n", "7", "你", "some words, 42\n\n  and more "])
 def test_long_runs_which_it_splits_between_threads(shape, piece):
     tokenizer, encode = built(shape)
-    assert encode.__name__ == "quick"
+    assert encode.keywords["encode"].__name__ == "quick"
     text = piece * (70_000 // len(piece)) + "x"
     assert encode(text) == tokenizer.encode(text, add_special_tokens=False).ids
+
+
+RUNS = [" ", "\n", "\t", "\r\n", " \n", "a", "7", "=", "-=", "QUFB", "你", "😀", "e\u0301", " " * 79 + "\n", "<think>"]
+
+
+@pytest.mark.parametrize("shape", ["smollm2", "qwen", "llama", "lower", "stripping", "metaspace"])
+def test_long_repeats_get_the_tokenizer_s_own_ids(shape):
+    tokenizer, encode = built(shape)
+    rng, edges = random.Random(shape), ["", "\n", " ", "x", "12", "\n\n  ", "<|im_end|>"]
+    for piece in rng.sample(RUNS, 6):
+        runs = [unit * (rng.randrange(26_000, 28_000) // len(unit)) for unit in (piece, rng.choice([piece, " "]))]
+        text = "".join(rng.choice(edges) + run for run in runs) + rng.choice(edges)
+        assert encode(text) == tokenizer.encode(text, add_special_tokens=False).ids, repr(piece)
+
+
+@pytest.mark.parametrize("piece", RUNS)
+def test_of_a_megabyte_of_repeats_little_is_encoded(piece):
+    lengths = []
+
+    def counted(text):
+        lengths.append(len(text))
+        return built("qwen")[1].keywords["encode"](text)
+
+    encode_with_repeats("The output:\n" + piece * (1_000_000 // len(piece)) + "\nThe end.", counted)
+    assert sum(lengths) < 40_000

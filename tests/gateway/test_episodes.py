@@ -120,7 +120,7 @@ async def test_an_episode_with_no_call_says_what_its_dialect_refused(rig):
 
 
 async def test_metadata_counts_towards_memory(codec_for, tmp_path):
-    async with running(codec_for("smollm2"), tmp_path, max_tokens=20_000) as rig:
+    async with running(codec_for("smollm2"), tmp_path, max_bytes=640_000) as rig:
         for _ in range(3):
             await rig.post("/episodes", {"metadata": {"text": "x" * 400_000}})
         assert len(rig.gateway.episodes) == 1

@@ -67,8 +67,8 @@ async def endpoint(status=200):
         yield str(server.make_url("/v1")), seen
 
 
-@pytest.mark.parametrize("max_tokens", [2_000_000, 0], ids=["in memory", "read back for each call"])
-async def test_the_policy_is_trained_on_the_same_samples_as_without_the_route(codec_for, tmp_path, max_tokens):
+@pytest.mark.parametrize("max_bytes", [2_000_000, 0], ids=["in memory", "read back for each call"])
+async def test_the_policy_is_trained_on_the_same_samples_as_without_the_route(codec_for, tmp_path, max_bytes):
     async def play(rig, with_route):
         episode, history = await open_episode(rig, sampling={"temperature": 1, "seed": 5}), []
         for text in ("One.", "Two.", "Three."):
@@ -79,7 +79,7 @@ async def test_the_policy_is_trained_on_the_same_samples_as_without_the_route(co
         _, ended = await rig.post(f"/episodes/{episode}/end", {"turns": True})
         return rig.trace(episode), ended
 
-    async with running(codec_for("smollm2"), tmp_path, max_tokens=max_tokens) as rig:
+    async with running(codec_for("smollm2"), tmp_path, max_bytes=max_bytes) as rig:
         add_route(rig)
         alone, _ = await play(rig, with_route=False)
         mixed, ended = await play(rig, with_route=True)
