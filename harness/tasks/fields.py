@@ -48,21 +48,21 @@ def mapped_columns(data: Mapping[str, Any], settings: TaskSettings) -> dict[str,
 def fields_given(row: Row) -> set[str]:
     """Name the fields that a row has a value for, in any spelling."""
     own = {plain(name) for name in row.settings.own_columns}
-    named = {field_named(key) for key, value in row.data.items() if _is_value(value) and plain(key) not in own}
-    mapped = {field for field, value in mapped_columns(row.data, row.settings).items() if _is_value(value)}
+    named = {field_named(key) for key, value in row.data.items() if _is_value(key, value) and plain(key) not in own}
+    mapped = set(_mapped_values(row))
     return {field for field in named | mapped if field}
 
 
 def with_field_names(row: Row, fields: Collection[str]) -> dict[str, Any]:
     """Give a row's values for its reader: `fields` under their own names, and none of the user's own columns."""
-    mapped = {field: value for field, value in mapped_columns(row.data, row.settings).items() if _is_value(value)}
+    mapped = _mapped_values(row)
     sources = {plain(name) for name in row.settings.columns.values()}
     own = {plain(name) for name in row.settings.own_columns}
     values: dict[str, Any] = {}
     spellings: dict[str, str] = {}
     for key, value in row.data.items():
         field = field_named(key)
-        if not _is_value(value) or plain(key) in own or field in mapped:
+        if not _is_value(key, value) or plain(key) in own or field in mapped:
             continue
         if plain(key) in sources and key not in fields:
             continue
@@ -77,9 +77,15 @@ def with_field_names(row: Row, fields: Collection[str]) -> dict[str, Any]:
     return values
 
 
-def _is_value(value: Any) -> bool:
+def _mapped_values(row: Row) -> dict[str, Any]:
+    return {field: value for field, value in mapped_columns(row.data, row.settings).items() if _is_value(field, value)}
+
+
+def _is_value(key: str, value: Any) -> bool:
     """Tell a value from an empty cell, which a table gives as null and pandas as NaN."""
-    return value is not None and not (isinstance(value, float) and math.isnan(value))
+    if isinstance(value, float) and math.isnan(value):
+        return field_named(key) == "expected_answer"  # it may be a failed calculation, so its reader refuses it
+    return value is not None
 
 
 def refuse_unused(row: Row, fields: Collection[str]) -> None:
