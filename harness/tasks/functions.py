@@ -21,7 +21,7 @@ from rolltap.verifiers.functions.verifier import SOLUTION_FILE, FunctionTests
 from rolltap.verifiers.functions.workers import Comparison
 
 SECONDS = 30
-COMPARISON_SECONDS = 300  # comparisons limit CPU time, so this ends only a solution that waits
+COMPARISON_SECONDS = 900  # each call has its own limit, and this includes the reference's time
 
 _BUILTINS = frozenset(dir(builtins))
 _DEFINED = re.compile(r"^(?:def|class) +(\w+)", re.MULTILINE)

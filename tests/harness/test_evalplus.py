@@ -157,6 +157,11 @@ async def test_a_call_is_limited_by_its_processor_time_and_not_by_the_clock(scor
     assert "CPU time" in spun.evidence
 
 
+async def test_a_loop_without_end_does_not_reach_the_tests_that_have_no_limit_of_their_own(scores):
+    [score] = await scores(MBPP | {"test": MBPP_SCRIPT}, "def size(x):\n    while True: pass")
+    assert (score.value, [check.outcome for check in score.checks]) == (0, ["failed", "missing"])
+
+
 async def test_a_result_too_large_to_send_is_compared_by_its_digest(values):
     row = compared("def size(n): return [('ab',) * n] * n", [1500])
     copies = "def size(n): return [tuple(['a' + 'b'[:n]] * n) for _ in range(n)]"

@@ -18,6 +18,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from types import CodeType
 from typing import TYPE_CHECKING, Any, NoReturn
 
 if TYPE_CHECKING:
@@ -54,6 +55,21 @@ def _cpu_limit(seconds: float) -> Iterator[None]:
         raise TimeoutError(f"over {seconds:.3g} s of CPU time") from None
     finally:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+
+
+@contextlib.contextmanager
+def _patience(cpu_seconds: float) -> Iterator[None]:
+    """In the tests' process, stop waiting long after a busy machine would have given the solution its CPU time."""
+    seconds = 50 + 10 * cpu_seconds
+    signal.signal(signal.SIGALRM, _interrupt)
+    try:
+        signal.setitimer(signal.ITIMER_REAL, seconds)
+        try:
+            yield
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+    except _OutOfTime:
+        raise TimeoutError(f"no answer in {seconds:.0f} s") from None
 
 
 def _timed_call(
@@ -100,7 +116,7 @@ def _results(
     tests: list[str],
     comparisons: list[dict[str, Any]],
 ) -> object:
-    """Run a job's tests, and then its comparisons.
+    """Run a job's comparisons and tests. With comparisons, each step has its own time, and a failure ends the job.
 
     `failures` has an entry for each that ran: why it failed, or None. `fault` is the tests' own.
     """
@@ -115,22 +131,33 @@ def _results(
     taken: dict[str, object] = {}
     first_call = None
 
+    def patience() -> contextlib.AbstractContextManager[None]:
+        return _patience(differential.LOAD_SECONDS) if comparisons else contextlib.nullcontext()
+
     def load() -> None:
         nonlocal first_call
-        module = end.ask("load", source, differential.LOAD_SECONDS if comparisons else None)
-        taken.update({name: getattr(module, name) for name in names})
-        scope.update(taken)
-        if all(isinstance(value, end.remote_type) for value in taken.values()):
-            first_call = end.asked[0] + 1, "call"
-        exec(given_code, scope)
+        with patience():
+            module = end.ask("load", source, differential.LOAD_SECONDS if comparisons else None)
+            taken.update({name: getattr(module, name) for name in names})
+            scope.update(taken)
+            if all(isinstance(value, end.remote_type) for value in taken.values()):
+                first_call = end.asked[0] + 1, "call"
+            exec(given_code, scope)
 
     def compare(comparison: dict[str, Any]) -> None:
-        solution = partial(end.ask, "timed_call", taken[comparison["entry_point"]])
+        def solution(arguments: Sequence[object], seconds: float, by_digest: bool) -> Any:
+            with _patience(seconds):
+                return end.ask("timed_call", taken[comparison["entry_point"]], arguments, seconds, by_digest)
+
         differential.compare(solution, **comparison)
 
+    def run_test(code: CodeType) -> None:
+        with patience():
+            exec(code, scope)
+
     steps: list[tuple[Callable[[], object], str]] = [(load, given)]
-    steps += [(partial(exec, code, scope), text) for code, text in zip(codes, tests, strict=True)]
     steps += [(partial(compare, comparison), "") for comparison in comparisons]
+    steps += [(partial(run_test, code), text) for code, text in zip(codes, tests, strict=True)]
     failures: list[str | None] = []
     for step, text in steps:
         try:
@@ -141,7 +168,7 @@ def _results(
             if (cannot_start or isinstance(error, differential.BrokenReference)) and not any(failures):
                 return {"fault": str(error)[:500]}
             failures.append(_failure(error, text))
-            if step is load or isinstance(error, link.Gone):
+            if step is load or comparisons or isinstance(error, link.Gone):
                 return {"failures": failures, "gone": isinstance(error, link.Gone)}
         else:
             if step is not load:

@@ -27,7 +27,7 @@ class FunctionTests(Verifier):
     given: str = ""
     """Runs after the solution is loaded, and before the tests."""
     comparisons: Mapping[str, Comparison] = field(default_factory=dict)
-    """By the name of their check. They run after the tests."""
+    """By the name of their check. They run before the tests, and with them the first failure is the last."""
     name: str = "unit_tests"
     tier: Tier = "tests"
 
@@ -53,7 +53,7 @@ class FunctionTests(Verifier):
             return Score(evidence=results.fault, isolation=isolation)
         checks = []
         names = [test.strip().rpartition("\n")[2][:200] for test in self.tests]
-        for name, failure in zip_longest([*names, *self.comparisons], results.failures, fillvalue=""):
+        for name, failure in zip_longest([*self.comparisons, *names], results.failures, fillvalue=""):
             checks.append(
                 Check(name, "passed" if failure is None else "failed" if failure else "missing", failure or "")
             )
