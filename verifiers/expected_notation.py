@@ -16,7 +16,7 @@ _GROUPED = r"[1-9]\d{0,2}(?:,\d{3})+(?!\d)"
 DECIMAL = rf"(?:{_GROUPED}|\d+|(?=\.\d))(?:\.\d+)?"
 _NUMBER = re.compile(
     rf"""(?P<sign>[-+]?)\ ?(?:
-        (?P<decimal>{DECIMAL}) (?:\ ?\\times\ ?10\^\{{(?P<exponent>[-+]?\d{{1,4}})\}})?
+        (?P<decimal>{DECIMAL}) (?:\ ?\\times\ ?10\^\{{(?P<exponent>[-+]?\d{{1,3}})\}})?
         | (?:(?P<whole>\d+)\ )? (?P<above>\d+)\ ?/\ ?(?P<below>\d+)
         | (?P<latex_whole>\d+)?\ ?\\frac\{{(?P<latex_above>\d+)\}}\{{(?P<latex_below>\d+)\}}
     )""",
@@ -55,6 +55,7 @@ _REWRITES = [  # in order
     (r"\\frac ?(\d) ?(\d)", r"\\frac{\1}{\2}"),
     (r"\\cdot(?![a-z])", r"\\times"),
     (r"\\approx", "="),
+    (r"\\boxed |(?<=\d)(?:st|nd|rd|th)\b", ""),
     (r"!=", r"\\ne "),
     (r"√ ?(\d+(?:\.\d+)?|[a-z]|\([^()]*\))", r"\\sqrt{\1}"),
     (r"(?<![{_^])\\(?:text(?:bf|it|rm|tt)?|math(?:rm|bf)|mbox) ?\{(?! ?[A-Za-z] ?\})([^{}]*)\}(\^?)", r" \1\2"),
@@ -71,7 +72,7 @@ _REWRITES = [  # in order
     (r"(?<=\d) ?[x*] ?(?=10\^)", r" \\times "),
     (r"\^(?:\((-?\d+)\)|(-?\d+(?:\.\d+)?))", r"^{\1\2}"),
 ]
-_SCALED = re.compile(rf"(?<![\d.,/])({DECIMAL}) ({'|'.join(SCALES)})\b", re.IGNORECASE)
+_SCALED = re.compile(rf"(?<![\d.,/])({DECIMAL}) ({'|'.join(SCALES)})\b", re.IGNORECASE | re.ASCII)
 _SPACED = re.compile(r"(?<![\d.^_])[1-9]\d{0,2}(?: \d{3})+(?![\d/])")
 
 
@@ -123,9 +124,13 @@ def _terminates(value: Fraction) -> bool:
 
 def as_latex(formula: str) -> str:
     """Spell out what math-verify would misread: it takes `3 1/2` for 2, `70(2)` for 72, and `pi` for a product."""
+    value = plain_number(formula)
+    if value is not None and value.denominator == 1:
+        return str(value)  # a float would lose the last digits of a large one
     formula = re.sub(r"^(-?\d+\.\d+) ?\\times ?10\^\{(-\d+)\}$", r"\1E\2", formula)  # it rounds only a lone decimal
     formula = re.sub(r"(?<![\d.^_])(\d+) (\d+)/(\d+)", r"\1\\frac{\2}{\3}", formula)
     formula = re.sub(r"(?<![\d_^])(\d+\)?) ?(?=\(\d)", r"\1 \\times ", formula)
     formula = re.sub(r"(?<![\\A-Za-z])sqrt ?\(((?:[^()]|\([^()]*\))*)\)", r"\\sqrt{\1}", formula)
     formula = re.sub(rf"(?<![\\A-Za-z])(?:{FUNCTIONS})(?![A-Za-z])", r"\\\g<0>", formula)
+    formula = re.sub(r"^\{([^{}]*,[^{}]*)\}$", r"\\{\1\\}", formula)
     return formula.replace("%", r"\%")

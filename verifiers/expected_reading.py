@@ -16,19 +16,24 @@ _DISPLAY = re.compile(rf"(?<!\\)(?:\\\[{_INSIDE}\\\]|\\\({_INSIDE}\\\))|\$\$([^$
 _TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL | re.IGNORECASE)
 _HASHES = re.compile(r"####[ \t]*(.+)")
 _ANNOUNCEMENT = r"""\banswer(?: is\b:?|[*"]*:)"""
-_ANNOUNCED = re.compile(rf"{_ANNOUNCEMENT}[*\s]*((?:(?!{_ANNOUNCEMENT}).)+)", re.IGNORECASE)
+_ANNOUNCED = re.compile(
+    rf"{_ANNOUNCEMENT}[*\s]*(?:(?:the |my )?(?:final |correct )?{_ANNOUNCEMENT}[*\s]*)?((?:(?!{_ANNOUNCEMENT}).)+)",
+    re.IGNORECASE,
+)
 _BARE = re.compile(r"^[ \t]*+([^\sA-Za-z=]++)[ \t]*$", re.MULTILINE)
 
 _EXPLANATION = re.compile(r"(?<=[.!])\s+(?=[A-Z])|,? (?:because|since|as|which)\b")
 _DENIAL = re.compile(r"(?:\bnot|n't|\bthan)(?: be)?[ $*]*$", re.IGNORECASE)
 _RETRACTION = re.compile(
     r"(?:^|[.!?,\n])[^\w\n]{0,9}(?:or\b|no[,.!]|(?:but )?wait\b|actually\b|hmm|correction\b)"
-    r"|\bis (?:wrong|incorrect)\b",
+    r"|\bis (?:wrong|incorrect)\b"
+    r"|\b(?:could|might|may) (?:also |instead )?be\b|\b(?:maybe|perhaps|possibly)\b",
     re.IGNORECASE,
 )
 _RIVAL_BEFORE = re.compile(r"(?<!\S)(\S*\d\S*) or[ $]*$")
 _UNFINISHED = re.compile(
-    r"(?:[,:(]|\.\.\.|…|\b(?:a|an|the|and|or|but|so|then|if|of|to|for|with|by|from|at|is|are|was|were|has|have))$"
+    r"(?:[,:(]|\.\.\.|…|[a-z,] a"
+    r"|\b(?:an|the|and|or|but|so|then|if|of|to|for|with|by|from|at|is|are|was|were|has|have))$"
 )
 
 

@@ -21,7 +21,7 @@ _SCALE = rf"(?:{'|'.join(SCALES)})\b"
 _IN_WORDS = re.compile(
     rf"\b(?P<count>{_BELOW_100}(?:(?: {_SCALE})+(?: (?:and )?{_BELOW_100})?)*)"
     rf"(?:[- ](?P<part>{'|'.join(_DENOMINATORS)})s?\b)?",
-    re.IGNORECASE,
+    re.IGNORECASE | re.ASCII,
 )
 
 _UNITS = {
@@ -57,16 +57,17 @@ _UNITS = {
 }
 
 BEFORE_DOUBT = (
-    r"not|cannot|\w+n't|never|neither|nor|except|anything but|than|at least|at most|up to|(?<!left )over|under|above"
+    r"not|cannot|\w+n't|never|neither|nor|except|anything but|instead of|no(?= \d)"
+    r"|than|almost|nearly|at least|at most|up to|(?<!left )over|under|above"
     r"|below|between|exceeds?|half|twice|double|triple|(?:square|cube|root|factorial|reciprocal|opposite|multiple) of"
 )
 """Before a number, these deny it, or make it a bound or an operand."""
 AFTER_DOUBT = (
-    r"(?:is|was|be) (?:wrong|incorrect|false)"
+    r"(?:is|was|be) (?:wrong|incorrect|false|too (?:high|low|big|large|small|many|few|much))"
     r"|(?:not|cannot|\w+n't) (?:be )?(?:it|right|correct|(?:the|my) (?:\w+ )?answer)"
     r"|or (?:more|less|fewer|so|above|below|higher|lower|greater|over|under|not)"
     rf"|(?<=[\d}}] )(?:squared|cubed|factorial|bn|mn|halves|(?:{'|'.join(_PARTS.split()[1:])})s)"
-    rf"|(?<=[\d}}] )(?:{'|'.join(SCALES)})s?"
+    rf"|(?<=[\d}}] )(?:{'|'.join(SCALES)})(?:th)?s?|(?<=\d )(?:plus|minus|times|over|divided by) (?:an?|{_BELOW_100})"
     r"|and an? (?:half|third|quarter)"
 )
 """And these do so after it."""

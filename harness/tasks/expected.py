@@ -19,12 +19,12 @@ from rolltap.verifiers.expected_text import bare, choice_in
 from rolltap.verifiers.expected_words import known_unit
 
 _LATEX = re.compile(r"\\(?:[dt]?frac|sqrt|pi|infty|left|circ|begin|times|cdot|pm|cup|[lg]eq?|binom)(?![A-Za-z])")
-_WORD = re.compile(rf"(?<![\\A-Za-z])(?!(?:{FUNCTIONS})\b)(?:[^\W\d_]{{3,}}|\b(?:to|of|in|at|on|am|pm|AM|PM|st|th)\b)")
+_WORD = re.compile(rf"(?<![\\A-Za-z])(?!(?:{FUNCTIONS})\b)(?:[^\W\d_]{{3,}}|\b(?:to|of|in|at|on|am|pm|AM|PM)\b)")
 _FORMULA = re.compile(
-    rf"""\^ | \\[a-z]{{2}} | \b(?:{FUNCTIONS})\b
+    rf"""\^ | (?<!:)\\[a-z]{{2}} | \b(?:{FUNCTIONS})\b
     | [\w)]\ ?(?:[+*=]|[<>]=?)\ ?[-\w(]
     | \d[a-z]\ ?[-/] | \b[a-z]\ ?[-/]\ ?\d | \d\ ?[-/]\ ?\d*[a-z]\b | ^-?\d*\.?\d+[a-z]$ | ^-[a-z]$
-    | ^(?:[(\[]|\\\{{) [^'"]*\d[^'"]* [)\]}}]$""",
+    | ^(?:[(\[]|\\?\{{) [^'":]*\d[^'"]* [)\]}}]$""",
     re.VERBOSE,
 )
 _COMMA_NUMBER = re.compile(r"[-+]?[$€£]? ?(\d[\d.]*,\d+)(?:[eE][-+]?\d+| \\times 10\S+)? ?[%$€£]?")
@@ -93,8 +93,10 @@ def _default_match(expected: str, is_marked: bool) -> Match:
     """Choose "math" only for what looks like it, since math-verify reads a word as a product and a date as a sum."""
     if re.fullmatch(r"[A-J]|\([A-Ja-j]\)", bare(expected)):
         return "choice"
-    if re.match(r"0\d+$|\+\d{7}", expected) or re.fullmatch(r"[^\W\d_]{3,}(?: [^\W\d_]+)*", bare(expected)):
-        return "text"  # a code such as 007, a phone number, or words
+    if re.match(r"0\d+$|\+\d{7}|\d+(?:st|nd|rd|th)\b", expected) or re.fullmatch(
+        r"[^\W\d_]{3,}(?: [^\W\d_]+)*", bare(expected)
+    ):
+        return "text"  # a code such as 007, a phone number, an ordinal, or words
     if is_marked or _LATEX.search(expected):
         return "math"
 

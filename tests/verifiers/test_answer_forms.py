@@ -44,6 +44,7 @@ DENIALS = [
     ),
 ]
 HEDGES = [
+    (72, ["It is the 72nd."], ["The answer is 72. It could also be 73.", "72 is too high.", "72 plus one"]),
     (72, ["About 72.", r"4320 seconds, or \boxed{72} minutes."], ["more than 72", "at least 72", "72 or more", "72+"]),
     (
         72,
@@ -101,6 +102,7 @@ SPREADSHEETS = [
     (0.5, ["50%", "one half"], ["0.5%"]),
 ]
 MAGNITUDES = [
+    ("1.1e23", [r"\frac{11}{10} \cdot 10^{23}"], ["110000000000000000000001"]),
     (r"1.6 \times 10^{-19}", ["1.6e-19", f"1.6 {TIMES} 10⁻¹⁹ C", r"\boxed{16 \cdot 10^{-20}}"], ["0", "1.7e-19"]),
     (
         r"1.6 \times 10^{-19}",
@@ -114,6 +116,8 @@ MAGNITUDES = [
     (0, ["zero", "0.0"], ["1e-30", r"e^{-100}"]),
 ]
 FORMULAS = [
+    ("a > b", ["b < a", "Final Answer: The final answer is $a > b$. I hope it is correct."], ["a < b"]),
+    ("{1, 2}", ["{2, 1}"], ["{1, 3}"]),
     (
         "(3, -1)",
         [r"\boxed{(3,-1)}", f"The point is (3, {MINUS}1).", r"$\left(3, -1\right)$"],

@@ -17,8 +17,9 @@ from rolltap.traces.rewards import reward_of
 from rolltap.verifiers import expected_math
 from rolltap.verifiers.base import Attempt, Means, Submission
 from rolltap.verifiers.expected import ExpectedAnswer
-from rolltap.verifiers.expected_notation import plain_number
+from rolltap.verifiers.expected_notation import as_latex
 from rolltap.verifiers.expected_reading import formulas
+from rolltap.verifiers.reasoning import without_reasoning
 
 RIGHT = ["72", "72.0", "**72**", "So 48 + 24 = 72 clips in all.", "She sold 72 clips.", "Half is 24.\n#### 72", "$72"]
 RIGHT += ["The answer is $72.", "#### Step 2\nAnswer: 72 clips", "It is\n\\[\n\\frac{144}{2}\n\\]", "48 + 24 = 72"]
@@ -107,12 +108,14 @@ def test_a_bad_expected_answer_is_named_with_its_line(tasks, bad):
         tasks({"expected_answer": 1}, {"expected_answer": bad})
 
 
-@given(
-    st.lists(st.sampled_from([*"1.,-$=\\{}\n *%/", "\\boxed{", "####", "answer is", "\\[", "\\]", "000"])).map("".join)
-)
+PIECES = [*"019.,-$=\\{}()^e\n *%/½²°\u0667", "\\boxed{", "####", "answer is", "\\[", "\\]", "000", "\\text{", "\\frac"]
+PIECES += [" million", " one ", " third", " m\u0131ll\u0131on", " or ", "not ", " cm", "<think>", "</think>"]
+
+
+@given(st.lists(st.sampled_from(PIECES)).map("".join))
 def test_any_reply_can_be_read(reply):
-    for formula in formulas(reply):
-        plain_number(formula.text)
+    for formula in formulas(without_reasoning(reply)):
+        as_latex(formula.text)
 
 
 @pytest.mark.parametrize(
