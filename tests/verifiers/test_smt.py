@@ -141,6 +141,16 @@ async def test_a_fault_of_the_task_or_the_machine_is_not_a_zero(scorer, monkeypa
         assert await value(Spec(LEAP)) is None
 
 
+async def test_time_that_the_solver_spends_waiting_does_not_count(scorer, monkeypatch, tmp_path):
+    task = Task("t", "", verifiers=(EqualsSpec(Spec("def f(a): return 2 * a", limits=Limits(seconds=1))),))
+    paused = tmp_path / "z3"  # its input comes late, as its turn on a busy machine does
+    paused.write_text(f'#!/bin/sh\n(sleep 1.5; cat) | {solver.program()} "$@"\n')
+    paused.chmod(0o755)
+    monkeypatch.setattr(solver, "program", lambda: str(paused))
+    result = await scorer.score_submission(task, Submission({"solution.py": "def f(a): return a + a"}))
+    assert result.scores[0].value == 1
+
+
 async def test_each_kind_of_the_family_is_sound(scorer):
     tasks = list({task.data["kind"]: task for task in smt_tasks("heldout", None)}.values())
     reports = await each(lambda task: check_task(scorer, task, (), repeats=1), tasks)

@@ -3,6 +3,7 @@
 import math
 import re
 import shutil
+import signal
 import subprocess
 import sysconfig
 from collections.abc import Mapping, Sequence
@@ -12,6 +13,7 @@ from rolltap.traces.errors import RolltapError
 from rolltap.verifiers.smt.terms import Number, Symbol, Terms, Truth, text
 
 MISSING = "z3 is not installed. Run `make setup`, or `pip install '.[verify]'` in a clone of rolltap."
+_SLOWEST_MACHINE = 60  # seconds on the clock, for each of CPU time
 _VALUE = re.compile(r"\(([xt]\d+)\s+(\(-\s+)?(\w+)")
 
 
@@ -19,7 +21,7 @@ _VALUE = re.compile(r"\(([xt]\d+)\s+(\(-\s+)?(\w+)")
 class Limits:
     rlimit: int = 2_000_000  # Z3's count of its own work, which is the same on a busy machine
     memory_mb: int = 512
-    seconds: float = 10  # for the few routines that do not count their work
+    seconds: float = 10  # of CPU time, for the few routines that do not count their work
 
 
 class Unknown(Exception):
@@ -75,10 +77,14 @@ def conflict(declarations: Sequence[str], claims: Sequence[str], limits: Limits)
 def _run(query: str, limits: Limits) -> str:
     if not (path := program()):
         raise RolltapError(MISSING)
-    # With -T it ends by itself, even if this process is killed.
-    argv = [path, "-in", f"-T:{math.ceil(limits.seconds)}", f"-memory:{limits.memory_mb}", f"rlimit={limits.rlimit}"]
+    # The limit is on CPU time, which the machine's load does not use up. It holds even if this process is killed.
+    limited = ["sh", "-c", f'ulimit -t {math.ceil(limits.seconds)} && exec "$@"', "sh"]
+    argv = [*limited, path, "-in", f"-memory:{limits.memory_mb}", f"rlimit={limits.rlimit}"]
+    patience = _SLOWEST_MACHINE * max(limits.seconds, 1)
     try:
-        done = subprocess.run(argv, input=query, capture_output=True, text=True, timeout=limits.seconds + 5)
+        done = subprocess.run(argv, input=query, capture_output=True, text=True, timeout=patience)
     except subprocess.TimeoutExpired:
+        raise RolltapError(f"{path} neither answered nor used up its CPU time in {patience:g} s") from None
+    if done.returncode in (-signal.SIGKILL, -signal.SIGXCPU):
         return "timeout"
     return done.stdout or done.stderr
