@@ -128,6 +128,13 @@ async def test_a_broken_statement_is_unscored(scorer, task_of):
 
 
 @needs_lean
+async def test_a_misspelt_name_in_a_statement_is_not_read_as_a_variable(scorer, task_of):
+    task = task_of("theorem t : limt = limt", "def limit := 3")
+    [(value, _, evidence)] = await results(scorer, task, [Submission(answer="by rfl")])
+    assert value is None and "limt" in evidence
+
+
+@needs_lean
 async def test_each_kind_of_the_family_has_a_proof(scorer):
     tasks = lean_tasks("heldout", len(KINDS))
     for found in await each(lambda task: scorer.score_submission(task, task.reference), tasks):

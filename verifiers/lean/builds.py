@@ -54,7 +54,8 @@ class Builds:
 
     async def statement(self, toolchain: Toolchain, sandbox: Sandbox, statement: Statement) -> bytes:
         fault = f"the task's theorem {statement.name} does not compile. Correct its `theorem` or `header`"
-        return await self._built((toolchain, statement.start), sandbox, [compile_command(toolchain)], COMPILED, fault)
+        strict = [*compile_command(toolchain), "-DrelaxedAutoImplicit=false"]  # or a misspelt name is a new variable
+        return await self._built((toolchain, statement.start), sandbox, [strict], COMPILED, fault)
 
     async def _built(self, key: _Key, sandbox: Sandbox, steps: Sequence[list[str]], output: str, fault: str) -> bytes:
         async with self._locks.setdefault((key, asyncio.get_running_loop()), asyncio.Lock()):
