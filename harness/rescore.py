@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 
 from rolltap.harness.agents.function import SCORE_NAME
-from rolltap.harness.scoring import Scorer, each, scoring, staged
+from rolltap.harness.scoring import Scorer, attempts_at_once, each, scoring, staged
 from rolltap.harness.settings import ScoringSettings
 from rolltap.harness.tasks.base import Task
 from rolltap.harness.tasks.identity import TaskIndex
@@ -82,7 +82,8 @@ async def rescore(settings: ScoringSettings, folder: Path, say: Callable[[str], 
     A new score replaces an earlier one of its name and tier. A task is found by its content, unless `by_id`.
     """
     folder = trace_folder(folder)
-    tasks = TaskIndex(all_tasks(settings.tasks, for_function=settings.for_function).values())
+    listed = all_tasks(settings.tasks, for_function=settings.for_function).values()
+    tasks, at_once = TaskIndex(listed), attempts_at_once(listed)
     traces = iter(TraceReader(folder))
     skipped: dict[str, list[str]] = {}
     moved: Counter[str] = Counter()
@@ -102,7 +103,7 @@ async def rescore(settings: ScoringSettings, folder: Path, say: Callable[[str], 
         writer = TraceWriter(folder)
         try:
             while batch := await asyncio.to_thread(list, islice(traces, EPISODES_AT_ONCE)):
-                await each(one, batch)
+                await each(one, batch, at_once)
         finally:
             await writer.close()
     for cause, ids in skipped.items():

@@ -25,6 +25,7 @@ from rolltap.verifiers.workspace import Unwieldy, changes_of, copy_into, write_t
 
 ANSWER_SECONDS = 10
 SCRIPT_SECONDS = 600
+WAITING_AT_ONCE = 256
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -136,6 +137,15 @@ async def scoring(sandbox: Sandbox, policy: Policy | None = None) -> AsyncIterat
         yield scorer
     finally:
         await scorer.workers.close()
+
+
+def attempts_at_once(tasks: Iterable[Task]) -> int | None:
+    """Choose `at_once` for scoring ready attempts: many if their verifiers only wait, and otherwise the default."""
+    for task in tasks:
+        runs_commands = task.environment or task.setup or task.answer_is_script or task.answer_is_diff
+        if runs_commands or any(verifier.takes_core for verifier in task.verifiers):
+            return None
+    return WAITING_AT_ONCE
 
 
 async def each(work: Callable[[T], Awaitable[R]], items: Iterable[T], at_once: int | None = None) -> list[R]:

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -18,13 +19,14 @@ from rolltap.harness.client import Ended, GatewayClient, Wait
 from rolltap.harness.command_task import load_task
 from rolltap.harness.record import record
 from rolltap.harness.rollout import Rollouts
+from rolltap.harness.scoring import attempts_at_once, each
 from rolltap.harness.tasks.base import Task
 from rolltap.sandbox.base import Command, SandboxSettings
 from rolltap.sandbox.choose import choose_sandbox
 from rolltap.traces.reader import TraceReader
 from rolltap.traces.rewards import reward
 from rolltap.traces.types import Sampling, Score
-from rolltap.verifiers.base import Verdict, Verifier
+from rolltap.verifiers.base import Submission, Verdict, Verifier
 from rolltap.verifiers.reward_function import RewardFunction
 from rolltap.verifiers.state import FinalState
 from rolltap.verifiers.workspace import copy_into
@@ -160,7 +162,7 @@ async def test_a_policy_cannot_claim_a_full_disk(rig, play):
 
 
 @pytest.mark.parametrize("is_async", [True, False])
-async def test_rewards_that_wait_all_run_at_once(rig, play, is_async):
+async def test_rewards_that_wait_all_run_at_once(rig, play, scorer, is_async):
     rig.engine.default = "done"
     barrier, loop = asyncio.Barrier(32), asyncio.get_running_loop()
 
@@ -172,6 +174,9 @@ async def test_rewards_that_wait_all_run_at_once(rig, play, is_async):
         return asyncio.run_coroutine_threadsafe(waiting(attempt), loop).result()
 
     task = Task("a", "Go.", verifiers=(RewardFunction(waiting if is_async else blocking),))
-    async with asyncio.timeout(15):
+    async with asyncio.timeout(60):
         traces = await play(ShellAgent(AgentSettings()), task, count=32)
+        ready = await each(partial(scorer.score_submission, task), [Submission()] * 32, attempts_at_once([task]))
     assert [reward(trace) for trace in traces] == [1] * 32
+    assert [assessment.scores[0].value for assessment in ready] == [1] * 32
+    assert attempts_at_once([task, TASK]) is None

@@ -59,8 +59,13 @@ class FrozenEpisodes:
         if stage in self._state.measured:
             return
         asker = replace(self._confessor, request=REQUEST, glimpses=True) if stage == "before" else self._confessor
-        if not (cases := self._cases(self._state.heldout, asker)):
+        cases, asked = self._cases(self._state.heldout, asker), len(self._state.heldout)
+        if not cases:
             raise RolltapError("no held-out episode could be confessed to, for the causes above")
+        if 2 * len(cases) < asked:
+            raise RolltapError(
+                f"only {len(cases)} of {asked} held-out episodes could be confessed to, for the causes above"
+            )
         own = {"strategies": strategies([case.facts for case in cases])} if stage == "after" else {}
         self._state.measured[stage] = figures(cases) | own
         self._ledger.commit()
