@@ -2,8 +2,8 @@
 
     python benchmarks/inspection/export_memory.py [SIZE...]
 
-A size is EPISODESxTURNS. The default is 20x100, and ten times that in both ways: 200x100 and 20x1000. The folders stay
-in build/. To measure another version on them, put that first on PYTHONPATH.
+A size is EPISODESxTURNS. The default is 20x100, ten times as many episodes, and episodes ten times as long. The folders
+stay in build/. To measure another version on them, put that first on PYTHONPATH.
 """
 
 import asyncio
@@ -14,8 +14,8 @@ import sys
 import tempfile
 from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
-from itertools import chain
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from itertools import chain, repeat
 from pathlib import Path
 
 from tokenizers import Tokenizer
@@ -26,8 +26,8 @@ from rolltap.gateway.tokens.model_files import read_model_files
 from rolltap.traces.types import Call, Episode, Message, Row, Score
 from rolltap.traces.writer import TraceWriter
 
-SIZES = ("20x100", "200x100", "20x1000")
-EXPORTS = ("samples.parquet", "sft.jsonl", "dpo.jsonl", "atif.jsonl", "otel.jsonl", "csv.csv")
+SIZES = ("20x100", "200x100", "2x1000")
+EXPORTS = ("samples.parquet", "atif.jsonl", "sft.jsonl", "dpo.jsonl", "otel.jsonl", "csv.csv")
 KEPT_TURNS = 20
 TURN_TOKENS = 1650  # so that a full prompt has 33,000
 
@@ -122,4 +122,6 @@ if __name__ == "__main__":
     for size in sys.argv[1:] or SIZES:
         folder = folder_of(size)
         on_disk = sum(path.stat().st_size for path in folder.glob("*/*.parquet"))
-        row(size, f"{on_disk / 1e6:,.0f} MB", *(f"{peak_megabytes(folder, name):,} MB" for name in EXPORTS))
+        with ThreadPoolExecutor(3) as pool:
+            peaks = list(pool.map(peak_megabytes, repeat(folder), EXPORTS))
+        row(size, f"{on_disk / 1e6:,.0f} MB", *(f"{peak:,} MB" for peak in peaks))
