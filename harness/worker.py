@@ -82,6 +82,7 @@ class Worker:
                 await shielded(self._scorer.workers.close())
 
     async def _play(self, task: Task, seat: Seat, endpoint: Endpoint) -> Assessment | None:
+        seconds = 0.0  # that the agent worked for
         async with AsyncExitStack() as stack:
             try:
                 async with self._setups:
