@@ -14,6 +14,7 @@ MAX_BYTES = 1 << 30
 IDLE_SHARE = 1 / 16  # while more than this is in use, idle episodes leave
 MIN_PATIENCE = 15  # seconds
 MAX_PATIENCE = 3600
+ENDED_PATIENCE = 120  # at most. Its scores and confessions are still to come
 PAUSES_WAITED = 4
 SWEEP_SECONDS = 1
 
@@ -23,7 +24,6 @@ class _Resident:
     used_at: float
     size: int = 0
     patience: float = MIN_PATIENCE
-    ended: bool = False
 
 
 class Residents:
@@ -39,9 +39,9 @@ class Residents:
         self._residents.move_to_end(episode_id)
         self._size += size - resident.size
         resident.size = size
-        resident.ended = ended
         resident.used_at = monotonic()
-        resident.patience = min(max(PAUSES_WAITED * longest_pause, MIN_PATIENCE), MAX_PATIENCE)
+        patience = max(PAUSES_WAITED * longest_pause, MIN_PATIENCE)
+        resident.patience = min(patience, ENDED_PATIENCE if ended else MAX_PATIENCE)
 
     def remove(self, episode_id: str) -> None:
         if episode_id in self._residents:
@@ -68,7 +68,7 @@ class Residents:
         for key, resident in list(self._residents.items()):
             if self._size <= allowed:
                 break
-            is_idle = resident.ended or now - resident.used_at > resident.patience
+            is_idle = now - resident.used_at > resident.patience
             if is_idle and not self._in_use(key):
                 self.remove(key)
                 leaving.append(key)
