@@ -169,19 +169,25 @@ async def test_a_result_too_large_to_send_is_compared_by_its_digest(values):
     assert await values(row, copies, last_differs) == [1, 0]
 
 
+async def test_a_stored_result_may_have_thousands_of_digits(values):
+    script = HELPER + CHECK.format([[5000]], f"[1{'0' * 5000}]", "assertion(candidate(*inp), exp, 0)")
+    row = HUMANEVAL | {"test": script, "canonical_solution": "    return 10**x"}
+    assert await values(row, "    return 10**x", "    return 10**x + 1") == [1, 0]
+
+
 async def test_a_reference_that_raises_leaves_the_attempt_unscored(scores):
     [score] = await scores(compared("def size(x): return 1 // x", [1], [0]), RIGHT)
     assert score.value is None
     assert "ZeroDivisionError" in score.evidence
 
 
-# The verdicts are the evalplus package's, from benchmarks/evalplus_verdicts.py. None stands for the reference.
+# The verdicts are the evalplus package's. None stands for the reference.
 PUBLISHED = {
     "HumanEval/0": [(None, 1), ("    return False", 0)],
     "HumanEval/2": [("    return number % 1.0", 1), ("    return round(number % 1.0, 3)", 0)],
     "HumanEval/97": [("    return abs(a) % 10 * (abs(b) % 10)", 1), ("    return abs(a % 10) * abs(b % 10)", 0)],
     "Mbpp/2": [("def similar_elements(a, b): return list({*a} & {*b})[::-1]", 1)],
-    "Mbpp/115": [(None, 1)],
+    "Mbpp/106": [(None, 1)],
     "Mbpp/124": [(None, 1)],
     "Mbpp/252": [(None, 1)],
     "Mbpp/580": [(None, 1)],

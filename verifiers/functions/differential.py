@@ -9,6 +9,7 @@ import copy
 import marshal
 import math
 import reprlib
+import sys
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
@@ -49,8 +50,8 @@ def compare(
         scope: dict[str, Any] = {"__name__": "reference"}
         exec(compile(reference, "reference", "exec"), scope)
         function = scope[entry_point]
-        cases = eval(inputs, dict(_SPECIAL_NUMBERS))
-        stored = eval(results, dict(_SPECIAL_NUMBERS)) if results else None
+        cases = _evaluated(inputs)
+        stored = _evaluated(results) if results else None
         if stored is not None and len(stored) != len(cases):
             raise ValueError(f"there are {len(cases)} inputs and {len(stored)} results")
     except Exception as error:
@@ -90,6 +91,16 @@ def digest(table: Any) -> str:
     for start in range(0, len(table), 1000):
         hashed.update(marshal.dumps(table[start : start + 1000], 2))  # later versions tell shared objects from copies
     return f"the digest {hashed.hexdigest()}"
+
+
+def _evaluated(source: str) -> Any:
+    """Evaluate the task's own list of values, whose integers may be longer than Python reads by default."""
+    digits = sys.get_int_max_str_digits()
+    sys.set_int_max_str_digits(0)
+    try:
+        return eval(source, dict(_SPECIAL_NUMBERS))
+    finally:
+        sys.set_int_max_str_digits(digits)
 
 
 def _is_huge(value: object) -> bool:
