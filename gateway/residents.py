@@ -14,6 +14,8 @@ MAX_BYTES = 1 << 30
 IDLE_SHARE = 1 / 16  # while more than this is in use, idle episodes leave
 MIN_PATIENCE = 15  # seconds
 MAX_PATIENCE = 3600
+FIRST_PATIENCE = 600  # for a long episode that has made one call, so that its pace is not known
+LONG_EPISODE_BYTES = 64_000
 ENDED_PATIENCE = 120  # at most. Its scores and confessions are still to come
 PAUSES_WAITED = 4
 SWEEP_SECONDS = 1
@@ -41,6 +43,8 @@ class Residents:
         resident.size = size
         resident.used_at = monotonic()
         patience = max(PAUSES_WAITED * longest_pause, MIN_PATIENCE)
+        if not longest_pause and size > LONG_EPISODE_BYTES:
+            patience = FIRST_PATIENCE
         resident.patience = min(patience, ENDED_PATIENCE if ended else MAX_PATIENCE)
 
     def remove(self, episode_id: str) -> None:

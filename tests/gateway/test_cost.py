@@ -4,6 +4,7 @@ import asyncio
 import random
 import threading
 from datetime import timedelta
+from time import monotonic
 
 import pytest
 from msgspec.structs import replace
@@ -69,11 +70,15 @@ async def test_what_memory_holds_of_a_truncating_agent_is_what_the_engine_got(ri
             assert episode.history.ids.restored(held).prompt_ids == call.prompt_ids
 
 
-async def test_256_agents_with_long_prompts_stay_in_memory(rig, loads):
+async def test_256_agents_with_long_prompts_stay_in_memory(rig, loads, monkeypatch):
+    clock = [0.0]
+    monkeypatch.setattr("rolltap.gateway.residents.monotonic", lambda: clock[0] + monotonic())
+    monkeypatch.setattr("rolltap.gateway.residents.IDLE_SHARE", 0)
     rig.engine.context_window = 40_000
     first = [user(digits(0, 12_000))]
     for agent in range(256):
         await say(rig, agent, first)
+    clock[0] += 60
     for agent in range(8):
         await say(rig, agent, [*first, assistant("ok"), user("go on")])
     assert loads == []
