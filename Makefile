@@ -42,7 +42,8 @@ test-gpu: setup ## Run the tests that need CUDA. They download nothing
 build/peers/complete: benchmarks/gateway/peers.txt
 build/verifier-peers/complete: benchmarks/verifier_peers.txt
 build/memory-peers/complete: benchmarks/memory/peers.txt
-build/peers/complete build/verifier-peers/complete build/memory-peers/complete:
+build/evalplus-peer/complete: benchmarks/evalplus_peers.txt
+build/peers/complete build/evalplus-peer/complete build/verifier-peers/complete build/memory-peers/complete:
 	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install -q --disable-pip-version-check -r $^
 	@touch $@

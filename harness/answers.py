@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field, StrictInt
 
-from rolltap.harness.scoring import each, scoring
+from rolltap.harness.scoring import attempts_at_once, each, scoring
 from rolltap.harness.settings import ScoringSettings
 from rolltap.harness.tasks.base import Task
 from rolltap.harness.tasks.cells import NumberColumn, refuse_error
@@ -96,7 +96,7 @@ async def verify(settings: ScoringSettings, samples: Path, out: Path, say: Calla
         }
 
     async with scoring(await choose_sandbox(settings.sandbox, say)) as scorer:
-        lines = await each(line, answers)
+        lines = await each(line, answers, attempts_at_once(task for _, task in answers))
     with appearing_whole(out) as partial:
         partial.write_text("".join(json.dumps(line) + "\n" for line in lines))
     rewards = [line["reward"] for line in lines if line["reward"] is not None]
