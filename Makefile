@@ -67,7 +67,8 @@ bench-faults: setup ## Kill a training, drive one to collapse, and kill a Ray no
 # The model's files are fetched first, since the programs under test get a network with loopback alone.
 bench-gateway: setup build/peers/complete ## Measure the gateway beside its peers. ARGS='cost disk' picks parts
 	model=$$($(BIN)/python benchmarks/gateway/workload.py) \
-		&& $(OFFLINE) $(BIN)/python benchmarks/gateway/run.py "$$model" $(ARGS)
+		&& $(OFFLINE) $(BIN)/python benchmarks/gateway/run.py "$$model" $(ARGS) \
+		&& $(OFFLINE) $(BIN)/python benchmarks/gateway/level.py "$$model"
 
 bench-verifiers: setup build/verifier-peers/complete ## Measure speed and cheats beside human-eval and plain pytest
 	$(OFFLINE) $(BIN)/python benchmarks/verify_speed.py build/verifier-peers/lib/*/site-packages/human_eval/data/HumanEval.jsonl.gz

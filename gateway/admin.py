@@ -3,7 +3,6 @@
 import json
 import os
 import secrets
-from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -80,6 +79,20 @@ class _Weights(Struct, forbid_unknown_fields=True):
     version: _Whole
 
 
+class _Wait(Struct):
+    seconds: float
+    silence: float | None  # if the agent stopped waiting: how long the engine had sent nothing by then
+
+
+def _waits(episode: LiveEpisode) -> list[_Wait]:
+    """List how long each request to the policy took, by which the harness tells a frozen engine from a slow policy."""
+    calls = [call for call in episode.history.calls.values() if call.purpose == "task" and call.new_chain != "choice"]
+    return [
+        _Wait(seconds=(call.recorded_at - call.started_at).total_seconds(), silence=episode.silences.get(call.call_id))
+        for call in sorted(calls, key=lambda call: call.started_at)
+    ]
+
+
 class AdminRoutes:
     def __init__(self, gateway: Gateway, access: Access) -> None:
         self._gateway = gateway
@@ -147,11 +160,11 @@ class AdminRoutes:
             if episode.row.status == "open" or (body.overrule and episode.row.status != "error"):
                 await self._episodes.end(episode, body.status, body.detail)
             row, calls = episode.row, episode.history.all_calls()
+            waits = _waits(episode)
         ended = {"episode_id": row.episode_id, "status": row.status, "detail": row.detail, "calls": len(calls)}
         if body.turns:
-            waits = (call.recorded_at - call.started_at for call in calls if call.purpose == "task")
-            ended |= {"turns": to_builtins(turns(calls)), "policy_seconds": sum(waits, timedelta()).total_seconds()}
-        return web.json_response(ended | {"traces": str(self._episodes.folder.absolute())})
+            ended |= {"turns": to_builtins(turns(calls)), "policy_seconds": sum(wait.seconds for wait in waits)}
+        return web.json_response(ended | {"waits": to_builtins(waits), "traces": str(self._episodes.folder.absolute())})
 
     async def _score(self, request: web.Request) -> web.Response:
         body = await self._access.admin_body(request, _Score)

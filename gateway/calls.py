@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import aclosing, asynccontextmanager, suppress
 from functools import partial
@@ -29,7 +30,7 @@ from rolltap.gateway.tokens.codec import Codec
 from rolltap.gateway.types import ContextOverflow, Delta, Event, Finished, Refusal, Request, Started
 from rolltap.gateway.unnamed import Claim
 from rolltap.traces.errors import describe
-from rolltap.traces.types import CALLER_HEADER, Call, Episode, MemoryGrant, Recall, Sampling
+from rolltap.traces.types import CALLER_HEADER, Call, Episode, MemoryGrant, Recall, Sampling, now
 from rolltap.traces.writer import RecordError
 
 Send = Callable[[Event], Awaitable[None]]
@@ -213,17 +214,20 @@ class Gateway:
         answers = [source.answer(request, choice) for choice in self._choices(request, prompt, episode, place)]
         draft, delivered = prompt.draft, False
         unsent = [Started(draft.episode_id, draft.call_id, draft.prompt_tokens)]
+        last_heard = time.monotonic()
 
         async def relay(choice: int, answer: Answer) -> None:
+            nonlocal last_heard
             async with aclosing(answer.parts()) as stream:
                 async for parts in stream:
+                    last_heard = time.monotonic()
                     if unsent:
                         await send(unsent.pop())
                     for part in parts:
                         await send(Delta(choice, part))
 
         def rows(**facts: object) -> list[Call]:
-            calls = [answer.row() for answer in answers]
+            calls = [replace(answer.row(), recorded_at=now()) for answer in answers]
             return [replace(call, history_hash=trail([call.reply], asked)[0], **facts) for call in calls]
 
         try:
@@ -239,6 +243,7 @@ class Gateway:
             await send(Finished(tuple(finished)))
             delivered = True
         except (asyncio.CancelledError, ConnectionError):
+            episode.silences[draft.call_id] = time.monotonic() - last_heard
             with suppress(RecordError):  # the writer has logged it, and there is no client to tell
                 await self.episodes.record(episode, rows(status="undelivered"))
             raise

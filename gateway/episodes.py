@@ -36,6 +36,7 @@ class LiveEpisode:
     loading: asyncio.Lock = field(default_factory=asyncio.Lock)
     calling: set[asyncio.Task[object]] = field(default_factory=set)
     writing: set[asyncio.Future[None]] = field(default_factory=set)  # calls on their way to disk
+    silences: dict[str, float] = field(default_factory=dict)  # by abandoned call: seconds since the engine's last token
     upstream_fault: str | None = None  # of its latest request to the upstream
     refusal: str | None = None  # the latest, for an agent that ends without a call
     overflowed: bool = False  # a request was too long, and no task call has been recorded since

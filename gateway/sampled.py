@@ -90,7 +90,7 @@ class SampledSource:
             stream=request.stream or bool(sampling.stop),  # stop strings are found here, not by the engine
             grammar=draft.grammar,
         )
-        return _Sampled(draft, self._engine, generation, Reply(self._codec, request, reasoning), self._codec.vocabulary)
+        return _Sampled(draft, self._engine, generation, Reply(self._codec, request, reasoning), self._codec.logits)
 
     async def count(self, draft: Call, request: Request, hashes: Sequence[str], history: History) -> int:
         try:

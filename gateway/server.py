@@ -43,6 +43,8 @@ def build_app(
     passed_on = UpstreamRoutes(gateway, access, limits, upstream)
 
     async def health(_: web.Request) -> web.Response:
+        if not await gateway.episodes.health.can_record():
+            return web.json_response({"status": "calls cannot be recorded"}, status=503)
         if isinstance(gateway.engine, HostedEngine) or await gateway.engine.healthy():
             return web.json_response({"status": "ok"})
         return web.json_response({"status": "no engine answers"}, status=503)

@@ -24,14 +24,13 @@ class Tokenizers:
         self._loaded: dict[str, Any] = {}
 
     def of(self, call: Call) -> Any:
-        from tokenizers import Tokenizer
-
         from rolltap.gateway.tokens.codec import digest
+        from rolltap.gateway.tokens.tokenizer import load_tokenizer
 
         for path in () if call.tokenizer_hash in self._loaded else self._candidates(call.model):
             with suppress(OSError, ValueError):
                 if path.is_file() and digest(source := path.read_text(encoding="utf-8-sig")) == call.tokenizer_hash:
-                    self._loaded[call.tokenizer_hash] = Tokenizer.from_str(source)
+                    self._loaded[call.tokenizer_hash] = load_tokenizer(source)
                     break
         return self._loaded.get(call.tokenizer_hash)
 
@@ -47,10 +46,10 @@ def spelled(ids: Sequence[int], tokenizer: Any) -> list[str]:
     """One text for each id. A character that spans several goes with the last of them."""
     if tokenizer is None:
         return [f"{number} " for number in ids]
-    from tokenizers.decoders import DecodeStream
+    from rolltap.gateway.tokens.tokenizer import stream_decoder
 
-    stream = DecodeStream(skip_special_tokens=False)
-    return [stream.step(tokenizer, number) or "" for number in ids]
+    decode = stream_decoder(tokenizer)
+    return [decode([number]) or "" for number in ids]
 
 
 def chain_tokens(trace: Trace, chain: Chain, tokenizers: Tokenizers) -> dict[str, Any]:

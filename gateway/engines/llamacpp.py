@@ -17,6 +17,7 @@ from rolltap.gateway.engines.base import EngineError, Generation
 from rolltap.gateway.engines.link import Link
 from rolltap.gateway.engines.nucleus import sampled_logprob
 from rolltap.gateway.engines.outside import Adapter, Finish, OutsideEngine, Piece, Served, check_counts, later_seed
+from rolltap.gateway.tokens.tokenizer import added_tokens
 
 STREAMED_STEP = 8  # tokens in one answer
 WHOLE_STEP = 256  # it takes no stop ids, so this bounds its work past one that it does not know
@@ -83,7 +84,7 @@ class LlamaCppEngine(OutsideEngine):
         window = (await self._link.fetch("/props", _Props)).default_generation_settings.n_ctx
         size = self._vocabulary = (await self._link.fetch("/v1/models", _Cards)).data[0].meta.n_vocab
         plain = self._tokenizer.get_vocab_size(with_added_tokens=False)
-        chosen = {*range(0, plain, plain // COMPARED_TOKENS + 1), *self._tokenizer.get_added_tokens_decoder()}
+        chosen = {*range(0, plain, plain // COMPARED_TOKENS + 1), *added_tokens(self._tokenizer)}
         texts = {token: self._tokenizer.decode([token], skip_special_tokens=False) for token in chosen if token < size}
         # The two differ in how they show leading spaces and parts of characters.
         texts = {token: text for token, text in texts.items() if text.isascii() and text.isprintable()}

@@ -4,8 +4,6 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
 
-from tokenizers import Tokenizer
-
 from rolltap.gateway.engines.base import Engine, HostedEngine
 from rolltap.gateway.engines.llamacpp import LlamaCppEngine
 from rolltap.gateway.engines.outside import OutsideEngine
@@ -15,6 +13,7 @@ from rolltap.gateway.engines.vllm import VllmEngine
 from rolltap.gateway.settings import EngineSettings, ModelSettings
 from rolltap.gateway.tokens.codec import Codec
 from rolltap.gateway.tokens.model_files import ModelFiles
+from rolltap.gateway.tokens.tokenizer import load_tokenizer
 from rolltap.traces.errors import RolltapError, describe, require_extra
 from rolltap.traces.plugins import load_plugin
 
@@ -61,7 +60,7 @@ ENGINES: dict[str, Opener] = {
     "embedded": _embedded,
     "vllm": _outside(lambda url, _: VllmEngine(url)),
     "sglang": _outside(lambda url, _: SglangEngine(url)),
-    "llamacpp": _outside(lambda url, files: LlamaCppEngine(url, Tokenizer.from_str(files.tokenizer))),
+    "llamacpp": _outside(lambda url, files: LlamaCppEngine(url, load_tokenizer(files.tokenizer))),
 }
 
 

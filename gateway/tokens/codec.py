@@ -46,6 +46,7 @@ class Codec:
         self._ids = encoder(self.tokenizer, files.tokenizer)
         self._opening_ids, self._closing_ids = _ids_around_a_text(self.tokenizer)
         self.vocabulary: int = self.tokenizer.get_vocab_size()
+        self.logits = max(self.vocabulary, files.logits)
         self.family = family or files.family or detect_family(files.template)
         self.reasons = "</think>" in files.template
         self.tokenizer_hash = digest(files.tokenizer)

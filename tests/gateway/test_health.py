@@ -46,3 +46,9 @@ async def test_a_failed_write_counts_until_one_succeeds_or_it_is_old(rig, monkey
     await fail_a_call()
     monkeypatch.setattr(health, "FAILURE_SECONDS", 0)
     assert await rig.gateway.episodes.health.can_record()
+
+
+async def test_the_health_route_fails_while_calls_cannot_be_recorded(rig):
+    (rig.folder / "journal").rename(rig.folder / "moved")
+    async with rig.http.get(f"{rig.url}/health") as response:
+        assert (response.status, await response.json()) == (503, {"status": "calls cannot be recorded"})

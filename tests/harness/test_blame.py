@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from rolltap.gateway.engines.base import Tokens
 from rolltap.harness.agents.base import AgentSettings
 from rolltap.harness.agents.command import CommandAgent
 from rolltap.harness.agents.function import FunctionAgent
@@ -93,6 +94,47 @@ def assert_unscored(trace, cause):
 )
 def test_only_an_unusual_silence_blames_the_engine(status, waits, stalled):
     assert bool(engine_stall(Ended(status, None, len(waits), None, waits=waits), seconds=600)) == stalled
+
+
+def agent_of(kind, rig):
+    """Build an agent that makes two calls, and has little time."""
+
+    async def rollout(task, episode):
+        for text in "ab":
+            await rig.ask([user(text)], episode.episode_id)
+
+    if kind == "function":
+        return FunctionAgent(rollout, AgentSettings(seconds=2))
+    if kind == "command":
+        return CommandAgent(AgentSettings(command=python("call('a'); call('b')"), seconds=4, preload=False))
+    return ShellAgent(AgentSettings(seconds=2))
+
+
+@pytest.mark.parametrize("kind", ["built-in", "command", "function"])
+async def test_an_engine_that_freezes_after_the_first_turn_is_no_failure(rig, play, kind):
+    rig.engine.script = ["true", [*rig.ids("touch"), asyncio.Event()]]
+    [trace] = await play(agent_of(kind, rig))
+    assert_unscored(trace, "the engine sent nothing")
+    assert [call.status for call in trace.calls] == ["delivered", "undelivered"]
+
+
+async def test_an_engine_that_freezes_under_a_recorded_command_is_no_failure(rig, gateway):
+    rig.engine.script = ["ok", [asyncio.Event()]]
+    recording = await record(gateway, python("call('a'); call('b', timeout=1)"), None, load_task("a", None, None, "0"))
+    assert_unscored(rig.trace(recording.episode_id), "the engine sent nothing")
+    assert (recording.ended.status, recording.scores) == ("error", ())
+
+
+@pytest.mark.parametrize("kind", ["built-in", "function"])
+async def test_a_policy_that_rambles_until_its_time_is_up_fails(rig, play, monkeypatch, kind):
+    async def ramble(generation):
+        while True:
+            await asyncio.sleep(0.02)
+            yield Tokens(rig.ids(" and"), [-1.0], 0, None)
+
+    monkeypatch.setattr(rig.engine, "generate", ramble)
+    [trace] = await play(agent_of(kind, rig))
+    assert (trace.episode.status, reward(trace)) == ("timeout", 0)
 
 
 @pytest.mark.parametrize("command", ["head -c 9M /dev/zero > a", "head -c 9M /dev/zero > a; rm a"])

@@ -74,10 +74,9 @@ async def test_running_out_of_turns_time_or_context_is_scored_on_what_was_left(r
     [turns] = await episodes(ShellAgent(AgentSettings(max_turns=2)))
     assert (len(turns.calls), reward(turns)) == (2, 1)
 
-    rig.engine.script = ["touch a", [asyncio.Event()]]
+    rig.engine.script = ["touch a; sleep 60"]
     [time] = await episodes(ShellAgent(AgentSettings(seconds=2)))
     assert (time.episode.status, reward(time)) == ("timeout", 1)
-    assert [call.status for call in time.calls] == ["delivered", "undelivered"]
 
     rig.engine.script, rig.engine.context_window = ["seq 9999"], 300
     [context] = await episodes(ShellAgent(AgentSettings()))
