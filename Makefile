@@ -77,6 +77,7 @@ bench-verifiers: setup build/verifier-peers/complete ## Measure speed and cheats
 bench-inspection: setup ## Measure the viewer, stats and exports on 1,000,000 calls, and the failure rules
 	test -d build/million || (rm -rf build/million.partial && $(BIN)/python benchmarks/inspection/million.py build/million.partial && mv build/million.partial build/million)
 	$(BIN)/python benchmarks/inspection/speed.py build/million $(ARGS)
+	$(BIN)/python benchmarks/inspection/export_memory.py
 	PYTHONPATH=tests/support $(BIN)/python benchmarks/inspection/failure_rules.py
 
 bench-memory: setup build/memory-peers/complete ## Time recall among 100,000 records beside Mem0, and kill a gateway that remembers

@@ -161,7 +161,12 @@ class AdminRoutes:
                 await self._episodes.end(episode, body.status, body.detail)
             row, calls = episode.row, episode.history.all_calls()
             waits = _waits(episode)
-        ended = {"episode_id": row.episode_id, "status": row.status, "detail": row.detail, "calls": len(calls)}
+        ended: dict[str, object] = {
+            "episode_id": row.episode_id,
+            "status": row.status,
+            "detail": row.detail,
+            "calls": len(calls),
+        }
         if body.turns:
             ended |= {"turns": to_builtins(turns(calls)), "policy_seconds": sum(wait.seconds for wait in waits)}
         return web.json_response(ended | {"waits": to_builtins(waits), "traces": str(self._episodes.folder.absolute())})

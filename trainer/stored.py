@@ -1,9 +1,7 @@
 """Train on a trace folder: GRPO on its recorded groups, or fine-tuning on its best episodes."""
 
-import json
 import math
 import random
-import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from itertools import islice
@@ -15,6 +13,7 @@ from rolltap.gateway.tokens.model_files import read_model_files
 from rolltap.harness.tasks.identity import ReservedTasks
 from rolltap.traces.display import say
 from rolltap.traces.errors import RolltapError
+from rolltap.traces.phases import Phase
 from rolltap.traces.reader import TraceReader
 from rolltap.traces.rewards import reward
 from rolltap.traces.samples import samples, task_calls
@@ -25,10 +24,6 @@ from rolltap.trainer.imitation import Unusable, examples, has_own_ids
 from rolltap.trainer.policy import MAX_GAP
 
 MAX_STALE_GAP = 1.0  # from another checkpoint of the same model. Beyond it, nearly every ratio is clipped
-MEASURES = re.compile(
-    r"validation|heldout(-before|-sft)?|against|confession-heldout|no-memory|probes-\d+|variant:.*", re.S
-)
-"""The phases of a run that only measure."""
 
 
 class StoredRollouts:
@@ -122,7 +117,7 @@ class StoredRollouts:
     def _admit(self, trace: Trace) -> float:
         """Its reward."""
         episode, calls, floor = trace.episode, task_calls(trace), self._settings.min_reward
-        if self._reserved.holds(trace) or MEASURES.fullmatch(str(json.loads(episode.metadata).get("phase"))):
+        if self._reserved.holds(trace) or Phase.of(episode).is_evaluation:
             raise Unusable("are of validation or held-out tasks")
         if episode.origin != "policy":
             raise Unusable("were scripted or prompted")

@@ -20,6 +20,7 @@ from rolltap.harness.agents.shell import ShellAgent
 from rolltap.harness.client import GatewayClient
 from rolltap.harness.rollout import Rollouts
 from rolltap.harness.tasks.base import Task
+from rolltap.traces.phases import Phase
 from rolltap.traces.reader import TraceReader
 from rolltap.trainer.collector import Collector
 from rolltap.trainer.config import load_config
@@ -29,7 +30,10 @@ from rolltap.verifiers.state import FinalState
 from scripted import until
 
 KEY = "the-key"
-TASKS = {"train": [Task("touch", "Make a.", verifiers=(FinalState({"a": ""}),))]}
+TASKS = {
+    "train": [Task("touch", "Make a.", verifiers=(FinalState({"a": ""}),))],
+    "heldout": [Task("unseen", "Make b.", verifiers=(FinalState({"b": ""}),), split="heldout")],
+}
 
 
 @pytest.fixture
@@ -163,3 +167,10 @@ print(job.status, [episode.reward for episode in client.episodes(job.job_id)], {
 async def test_a_keyless_service_answers_only_to_loopbacks_names(rig, url, host, status):
     async with rig.http.get(f"{url}/tasks", headers={"Host": host}) as response:
         assert response.status == status
+
+
+async def test_a_job_on_a_held_out_task_is_recorded_as_evaluation(rig, client):
+    for task in ("touch", "unseen"):
+        await played(client, task, group_size=1)
+    episodes = [trace.episode for trace in TraceReader(rig.folder)]
+    assert {e.task_id: Phase.of(e).is_evaluation for e in episodes} == {"touch": False, "unseen": True}

@@ -82,9 +82,10 @@ class Jobs:
         self._running_bytes += request_bytes
         job_id = secrets.token_hex(8)
         entry = _Entry(Job(job_id=job_id, task_id=task.task_id[:200], group_size=size), request_bytes)
-        metadata = {"phase": "service", "job": job_id}
-        settings, trains = self._episodes.config.memory, task.split in (None, "train")
-        memory = settings.grant(write=trains and split_key(task) not in self._reserved) if settings else None
+        trains = task.split in (None, "train") and split_key(task) not in self._reserved
+        metadata = {"phase": "service" if trains else "service-heldout", "job": job_id}
+        settings = self._episodes.config.memory
+        memory = settings.grant(write=trains) if settings else None
         entry.work = asyncio.create_task(
             self._episodes.rollouts.run([task], size, self._sampling(request), metadata, entry.note, memory)
         )
