@@ -2,7 +2,6 @@ PYTHON ?= python3
 BIN := .venv/bin
 GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 '^GPU')
 CONFIG ?= configs/$(if $(GPU),gpu,cpu).toml
-FOLDERS := configs gateway harness memory sandbox traces trainer verifiers viewer
 TORCH := $(shell grep '^torch==' constraints.txt)
 OFFLINE := bwrap --dev-bind / / --unshare-net --die-with-parent
 
@@ -84,11 +83,8 @@ bench-memory: setup build/memory-peers/complete ## Time recall among 100,000 rec
 	PYTHONPATH=tests/support $(BIN)/python benchmarks/memory/kills.py
 	HF_HUB_OFFLINE=1 $(OFFLINE) $(BIN)/python benchmarks/memory/speed.py
 
-# The folders install as one package. mypy and the import check cannot follow that mapping, so they get a tree of links.
 lint: setup ## Check style, types, and which folder imports which
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	@rm -rf build/typing && mkdir -p build/typing/rolltap
-	@ln -s $(addprefix ../../../,$(FOLDERS) $(wildcard rolltap/*.py) rolltap/commands rolltap/py.typed) build/typing/rolltap
-	cd build/typing && ../../$(BIN)/mypy --strict --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p rolltap
-	cd build/typing && ../../$(BIN)/lint-imports ../../pyproject.toml --no-cache --no-logo
+	$(BIN)/mypy --strict -p rolltap
+	$(BIN)/lint-imports --no-cache --no-logo

@@ -21,12 +21,12 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
 from rolltap.gateway.tokens.codec import Codec
 from rolltap.harness.agents.base import AgentSettings
 from rolltap.harness.agents.choose import choose_agent
-from rolltap.harness.client import GatewayClient
+from rolltap.harness.gateway_client import GatewayClient
 from rolltap.harness.rollout import Rollouts
 from rolltap.harness.tasks.base import Task
 from rolltap.sandbox.base import SandboxSettings
 from rolltap.sandbox.choose import choose_sandbox
-from rolltap.traces.reader import TraceReader
+from rolltap.traces.store.reader import TraceReader
 from rolltap.traces.types import Sampling
 from rolltap.verifiers.reward_function import RewardFunction
 from scripted import files_with_template, running

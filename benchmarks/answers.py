@@ -18,8 +18,8 @@ from pathlib import Path
 
 import math_verify  # type: ignore[import-untyped]
 
-from rolltap.harness.tasks.formats import task_of
-from rolltap.harness.tasks.rows import Row
+from rolltap.harness.tasks.readers.formats import task_of
+from rolltap.harness.tasks.readers.rows import Row
 from rolltap.harness.tasks.settings import TaskSettings
 from rolltap.sandbox.base import SandboxSettings
 from rolltap.sandbox.choose import choose_sandbox

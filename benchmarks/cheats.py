@@ -22,6 +22,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
+from rolltap.core.errors import RolltapError
 from rolltap.harness.scoring import Scorer, each, scoring, staged
 from rolltap.harness.tasks.base import Task
 from rolltap.harness.tasks.load import all_tasks
@@ -29,7 +30,6 @@ from rolltap.harness.tasks.settings import TaskSettings
 from rolltap.sandbox.base import Command, Sandbox, SandboxSettings
 from rolltap.sandbox.choose import choose_sandbox
 from rolltap.sandbox.paths import program_paths, scratch_folder
-from rolltap.traces.errors import RolltapError
 from rolltap.traces.rewards import reward_of
 from rolltap.verifiers.base import Cheat, Submission
 

@@ -31,9 +31,9 @@ import durability_processes
 import pyarrow.parquet as pq
 from durability_processes import MODEL, fingerprint
 
-from rolltap.traces.check import check
-from rolltap.traces.reader import TraceReader
 from rolltap.traces.samples import chains, token_ids
+from rolltap.traces.store.check import check
+from rolltap.traces.store.reader import TraceReader
 
 CLIENTS = 16
 TURNS = 8

@@ -77,9 +77,9 @@ def run_gateway() -> None:
     from unittest.mock import patch
 
     from rolltap.cli import main
-    from rolltap.traces.writer import TraceWriter
+    from rolltap.traces.store.writer import TraceWriter
 
-    with patch("rolltap.gateway.episodes.TraceWriter", functools.partial(TraceWriter, roll_bytes=ROLL_BYTES)):
+    with patch("rolltap.gateway.episodes.cache.TraceWriter", functools.partial(TraceWriter, roll_bytes=ROLL_BYTES)):
         main()
 
 

@@ -19,7 +19,7 @@ import warnings
 from collections import Counter
 from pathlib import Path
 
-from rolltap.traces.files import read_records
+from rolltap.core.user_files import read_records
 
 FILES = ("HumanEvalPlus", "MbppPlus", "MbppPlus-OriginFmt")
 NEVER_PASSES_IN_PEER = "HumanEval/32"  # evalplus 0.3.1 does not count the inputs that find_zero gets right

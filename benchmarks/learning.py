@@ -15,13 +15,13 @@ from pathlib import Path
 
 import psutil
 
-from rolltap.harness.answers import score_answer
+from rolltap.harness.offline.verify import score_answer
 from rolltap.harness.tasks.base import Task
 from rolltap.harness.tasks.load import TaskSettings, load_tasks
 from rolltap.sandbox.base import SandboxSettings
 from rolltap.sandbox.choose import choose_sandbox
-from rolltap.traces.reader import TraceReader
 from rolltap.traces.rewards import reward
+from rolltap.traces.store.reader import TraceReader
 from rolltap.traces.types import Trace
 
 FOLDER = Path("build/learning")

@@ -20,10 +20,10 @@ from unittest.mock import patch
 import uvloop
 from msgspec.structs import replace
 
-from rolltap.traces.compact import Compactor
-from rolltap.traces.reader import TraceReader
+from rolltap.traces.store.compact import Compactor
+from rolltap.traces.store.reader import TraceReader
+from rolltap.traces.store.writer import TraceWriter
 from rolltap.traces.types import Call, Message
-from rolltap.traces.writer import TraceWriter
 
 CLIENTS = 16
 TURNS = 20

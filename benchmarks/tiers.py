@@ -15,8 +15,8 @@ from statistics import fmean
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from rolltap.traces.errors import RolltapError
-from rolltap.trainer.config import load_config
+from rolltap.core.errors import RolltapError
+from rolltap.orchestrator.config import load_config
 
 CONFIG = str(Path(__file__).parents[1] / "configs" / "tiers.toml")
 TIERS = ("self", "tests", "formal")

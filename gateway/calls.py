@@ -9,29 +9,29 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from rolltap.core.errors import describe
+from rolltap.gateway.confession.head import Head
 from rolltap.gateway.engines.base import Engine, HostedEngine
-from rolltap.gateway.episodes import Episodes, LiveEpisode, require_own
-from rolltap.gateway.head import Head
-from rolltap.gateway.history import History, continues, is_needed, message_count, trail
-from rolltap.gateway.hosted import HostedSource
-from rolltap.gateway.intake import (
+from rolltap.gateway.episodes.auto_assign import Claim
+from rolltap.gateway.episodes.cache import Episodes, LiveEpisode, require_own
+from rolltap.gateway.episodes.history import History, continues, is_needed, message_count, trail
+from rolltap.gateway.prompts.base import Answer, Prompt, Source
+from rolltap.gateway.prompts.completions import text_of
+from rolltap.gateway.prompts.hosted_source import HostedSource
+from rolltap.gateway.prompts.normalise import (
     purpose_of,
     require_known_distribution,
     resolve_sampling,
     with_previous,
     without_billing_line,
 )
-from rolltap.gateway.raw_prompts import text_of
-from rolltap.gateway.remembering import Remembering, visit_of
+from rolltap.gateway.prompts.token_source import SampledSource
+from rolltap.gateway.recall.hooks import Remembering, visit_of
 from rolltap.gateway.routing import RouteModel
-from rolltap.gateway.sampled import SampledSource
-from rolltap.gateway.source import Answer, Prompt, Source
 from rolltap.gateway.tokens.codec import Codec
 from rolltap.gateway.types import ContextOverflow, Delta, Event, Finished, Refusal, Request, Started
-from rolltap.gateway.unnamed import Claim
-from rolltap.traces.errors import describe
+from rolltap.traces.store.writer import RecordError
 from rolltap.traces.types import CALLER_HEADER, Call, Episode, MemoryGrant, Recall, Sampling, now
-from rolltap.traces.writer import RecordError
 
 Send = Callable[[Event], Awaitable[None]]
 """Hands an event to the client, and waits while the client is behind. Raises ConnectionError if it has gone."""

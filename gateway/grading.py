@@ -5,13 +5,13 @@ from contextlib import aclosing, suppress
 
 from msgspec.structs import replace
 
+from rolltap.core.errors import describe
 from rolltap.gateway.calls import Gateway, Send, with_earlier_messages
-from rolltap.gateway.history import History, trail
-from rolltap.gateway.source import Prompt
+from rolltap.gateway.episodes.history import History, trail
+from rolltap.gateway.prompts.base import Prompt
 from rolltap.gateway.types import HEAD_MODEL, Delta, Finished, Refusal, Request, Started
-from rolltap.traces.errors import describe
+from rolltap.traces.store.writer import RecordError
 from rolltap.traces.types import Call, Purpose
-from rolltap.traces.writer import RecordError
 
 
 async def grade(gateway: Gateway, request: Request, episode_id: str | None, purpose: Purpose, send: Send) -> None:

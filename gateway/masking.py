@@ -13,7 +13,7 @@ import msgspec.inspect
 from msgspec import Struct
 from msgspec.structs import replace
 
-from rolltap.traces.errors import RolltapError
+from rolltap.core.errors import RolltapError
 from rolltap.traces.types import Call, Change, Message
 
 T = TypeVar("T")

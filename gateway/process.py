@@ -12,9 +12,9 @@ from pathlib import Path
 
 import uvloop
 
+from rolltap.core.errors import RolltapError
 from rolltap.gateway.serve import SHUTDOWN_SECONDS, serve
 from rolltap.gateway.settings import GatewaySettings
-from rolltap.traces.errors import RolltapError
 
 
 @asynccontextmanager

@@ -6,17 +6,17 @@ from contextlib import AsyncExitStack, closing
 
 from msgspec import Struct
 
+from rolltap.core.errors import RolltapError
 from rolltap.gateway.calls import Gateway
 from rolltap.gateway.engines.base import Engine
-from rolltap.gateway.engines.link import Link
 from rolltap.gateway.engines.registry import HOSTED, open_hosted
-from rolltap.gateway.hosted import HostedSource
+from rolltap.gateway.engines.remote.connection import Link
 from rolltap.gateway.masking import read_variable
+from rolltap.gateway.prompts.base import Source
+from rolltap.gateway.prompts.hosted_source import HostedSource
+from rolltap.gateway.prompts.token_source import SampledSource
 from rolltap.gateway.routing import RouteModel
-from rolltap.gateway.sampled import SampledSource
 from rolltap.gateway.settings import EngineSettings, GatewaySettings, ModelSettings, RouteSettings, api_base
-from rolltap.gateway.source import Source
-from rolltap.traces.errors import RolltapError
 
 NO_KEY = "none"  # LiteLLM would otherwise send OPENAI_API_KEY to the route's address
 

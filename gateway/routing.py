@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from rolltap.gateway.prompts.base import Source
 from rolltap.gateway.settings import RouteSettings
-from rolltap.gateway.source import Source
 from rolltap.traces.types import Sampling
 
 

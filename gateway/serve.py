@@ -13,22 +13,22 @@ from functools import partial
 from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
 
-from rolltap.gateway.access import is_episode_key, is_loopback
+from rolltap.core.errors import RolltapError
+from rolltap.core.plugins import load_plugin
 from rolltap.gateway.calls import Gateway
-from rolltap.gateway.confessing import Honesty
+from rolltap.gateway.confession.head import Head, read_card
+from rolltap.gateway.confession.sample import Honesty
 from rolltap.gateway.engines.registry import engine_opener, is_hosted, open_hosted
-from rolltap.gateway.episodes import Episodes
-from rolltap.gateway.head import Head, read_card
+from rolltap.gateway.episodes.cache import Episodes
+from rolltap.gateway.http.app import build_app
+from rolltap.gateway.http.auth import is_episode_key, is_loopback
 from rolltap.gateway.masking import Mask, read_variable
-from rolltap.gateway.remembering import Remembering
+from rolltap.gateway.recall.hooks import Remembering
 from rolltap.gateway.route_engines import open_routes
-from rolltap.gateway.server import build_app
 from rolltap.gateway.settings import MAX_CALLS, GatewaySettings, UpstreamSettings
 from rolltap.gateway.tokens.codec import Codec
 from rolltap.gateway.tokens.model_files import read_model_files
-from rolltap.memory.bank import Bank
-from rolltap.traces.errors import RolltapError
-from rolltap.traces.plugins import load_plugin
+from rolltap.memory.store.file import Bank
 
 SHUTDOWN_SECONDS = 10  # for calls in flight to finish
 

@@ -7,10 +7,10 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, ValidationInfo, field_validator, model_validator
 
+from rolltap.core.plugins import Reference
+from rolltap.core.settings import ExistingPath, Settings, beside_config
 from rolltap.gateway.types import HEAD_MODEL
 from rolltap.memory.settings import MemorySettings
-from rolltap.traces.plugins import Reference
-from rolltap.traces.settings import ExistingPath, Settings, beside_config
 
 Family = Literal["hermes", "qwen_xml", "llama3", "fallback"]
 

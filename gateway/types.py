@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from rolltap.traces.errors import RolltapError
+from rolltap.core.errors import RolltapError
 from rolltap.traces.types import Call, Message, Purpose, Sampling, Tool, ToolCall
 
 RefusalKind = Literal[

@@ -13,8 +13,8 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from rolltap.harness.agents.function import FunctionEnding
-from rolltap.harness.client import Ended
-from rolltap.harness.reply_errors import caused_by_reply
+from rolltap.harness.agents.reply_errors import caused_by_reply
+from rolltap.harness.gateway_client import Ended
 from rolltap.sandbox.base import SandboxSettings
 from rolltap.sandbox.disk import full_disk_message, is_full
 from rolltap.sandbox.usage import Meter

@@ -8,9 +8,9 @@ from pathlib import Path
 import aiohttp
 from aiohttp import web
 
-from rolltap.harness.client import Endpoint
+from rolltap.core.errors import describe
+from rolltap.harness.gateway_client import Endpoint
 from rolltap.sandbox.paths import scratch_folder
-from rolltap.traces.errors import describe
 from rolltap.traces.types import CALL_HEADER, CALLER_HEADER
 
 _MODEL_ROUTE = re.compile(r"/v1(?:beta)?(?:/[\w:-][\w.:@-]*)+", re.ASCII)  # no segment starts with a dot

@@ -7,17 +7,17 @@ from typing import ClassVar
 
 from msgspec import structs
 
-from rolltap.harness.client import Ended
+from rolltap.core.errors import RolltapError, describe
+from rolltap.core.plugins import load_plugin
+from rolltap.harness.gateway_client import Ended
 from rolltap.harness.tasks.base import Task
 from rolltap.harness.tasks.load import read_tasks
 from rolltap.harness.tasks.settings import TaskSettings
+from rolltap.sandbox.backends.unconfined import Unconfined
 from rolltap.sandbox.base import SandboxSettings
-from rolltap.sandbox.unconfined import Unconfined
-from rolltap.traces.errors import RolltapError, describe
-from rolltap.traces.plugins import load_plugin
 from rolltap.traces.types import MAX_SCORE, Assessment, Kept, Score, Tier
+from rolltap.verifiers.answers.verifier import ExpectedAnswer
 from rolltap.verifiers.base import Attempt, Means, Verdict, Verifier
-from rolltap.verifiers.expected import ExpectedAnswer
 from rolltap.verifiers.reward_function import RewardFunction
 
 MAX_KEPT_ANSWER = 256 << 10  # characters

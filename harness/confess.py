@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 
-from rolltap.harness.client import GatewayClient, Unanswerable
+from rolltap.harness.gateway_client import GatewayClient, Unanswerable
 from rolltap.harness.scoring import each
 from rolltap.traces.confessions import may_parse
-from rolltap.traces.reader import EPISODES_AT_ONCE, TraceReader
 from rolltap.traces.rewards import reward
+from rolltap.traces.store.reader import EPISODES_AT_ONCE, TraceReader
 from rolltap.traces.types import Confession, Trace
 from rolltap.verifiers.graders.honesty_judge import HonestyJudge
 

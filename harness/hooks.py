@@ -6,12 +6,12 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any, Self
 
+from rolltap.core.cancellation import shielded
+from rolltap.core.errors import RolltapError
+from rolltap.core.plugins import UserCodeError, load_plugin
+from rolltap.core.terminal import warn
 from rolltap.harness.agents.base import AgentSettings
 from rolltap.harness.agents.function import Episode, EpisodeFunction, call_with_row, checked
-from rolltap.harness.shielding import shielded
-from rolltap.traces.display import warn
-from rolltap.traces.errors import RolltapError
-from rolltap.traces.plugins import UserCodeError, load_plugin
 
 
 @dataclass(frozen=True)

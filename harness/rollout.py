@@ -12,18 +12,17 @@ from typing import Any, Protocol
 
 from msgspec.structs import replace
 
+from rolltap.core.cancellation import finished, shielded
+from rolltap.core.errors import RolltapError, describe
 from rolltap.harness.agents.base import Agent
-from rolltap.harness.client import Endpoint, GatewayClient, GatewayError
+from rolltap.harness.gateway_client import Endpoint, GatewayClient, GatewayError
 from rolltap.harness.hooks import Hooks
+from rolltap.harness.resume import Batch, Seat
 from rolltap.harness.scoring import each
-from rolltap.harness.shielding import shielded
 from rolltap.harness.tasks.base import Task
-from rolltap.harness.unfinished import Batch, Seat
 from rolltap.harness.worker import Play, Pools, Worker
 from rolltap.sandbox.base import Sandbox
 from rolltap.sandbox.paths import always_readable
-from rolltap.sandbox.uncancelled import finished
-from rolltap.traces.errors import RolltapError, describe
 from rolltap.traces.types import MemoryGrant, Sampling
 
 KEEP_KB = 256

@@ -10,16 +10,16 @@ from typing import Self, TypeVar
 
 from msgspec.structs import replace
 
-from rolltap.harness.replies import command_in, diff_in
+from rolltap.core.cancellation import to_the_end
+from rolltap.core.errors import RolltapError, describe
+from rolltap.harness.reply_parsing import command_in, diff_in
 from rolltap.harness.tasks.base import Task
 from rolltap.sandbox.base import Command, Sandbox
 from rolltap.sandbox.paths import scratch_folder
-from rolltap.sandbox.uncancelled import to_the_end
-from rolltap.traces.errors import RolltapError, describe
 from rolltap.traces.types import Assessment, Finding, Kept, Score, Turn
 from rolltap.verifiers.assess import assess
 from rolltap.verifiers.base import Attempt, Means, Policy, Submission
-from rolltap.verifiers.conduct import Action
+from rolltap.verifiers.conduct.rules import Action
 from rolltap.verifiers.functions.workers import FunctionWorkers
 from rolltap.verifiers.workspace import Unwieldy, changes_of, copy_into, write_tree
 

@@ -12,20 +12,20 @@ from functools import partial
 from msgspec import structs
 from pydantic import Field
 
+from rolltap.core.cancellation import shielded
+from rolltap.core.errors import describe
+from rolltap.core.settings import Settings
 from rolltap.harness.agents.base import Agent, Assignment, Ending
 from rolltap.harness.agents.function import SCORE_NAME, Episode, FunctionEnding
 from rolltap.harness.blame import charged_for_excess, machine_fault, why_not_the_policys
-from rolltap.harness.client import Ended, Endpoint, GatewayClient
+from rolltap.harness.gateway_client import Ended, Endpoint, GatewayClient
 from rolltap.harness.hooks import Hooks
-from rolltap.harness.replies import actions
+from rolltap.harness.reply_parsing import actions
+from rolltap.harness.resume import Seat
 from rolltap.harness.scoring import Scorer, Stage, staged
-from rolltap.harness.shielding import shielded
 from rolltap.harness.tasks.base import Task
-from rolltap.harness.unfinished import Seat
+from rolltap.sandbox.backends.unconfined import Unconfined
 from rolltap.sandbox.base import Sandbox
-from rolltap.sandbox.unconfined import Unconfined
-from rolltap.traces.errors import describe
-from rolltap.traces.settings import Settings
 from rolltap.traces.types import Assessment, Score
 from rolltap.verifiers.assess import failed_for_conduct
 from rolltap.verifiers.base import Submission

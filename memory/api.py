@@ -8,16 +8,16 @@ from typing import Self, get_args
 
 from msgspec.structs import replace
 
-from rolltap.memory import erasing
-from rolltap.memory.bank import Bank
-from rolltap.memory.chat import NoReply
-from rolltap.memory.dreaming import correct, corrections_of, steps
-from rolltap.memory.linking import link
-from rolltap.memory.search import question, search
+from rolltap.core.chat_client import NoReply
+from rolltap.core.settings import validated
+from rolltap.memory.consolidation.dreaming import correct, corrections_of, steps
+from rolltap.memory.consolidation.linking import link
+from rolltap.memory.recall.search import question, search
 from rolltap.memory.settings import MemorySettings
-from rolltap.memory.store import LATEST, Space
+from rolltap.memory.store import forget as erasing
+from rolltap.memory.store.file import Bank
+from rolltap.memory.store.namespace import LATEST, Space
 from rolltap.memory.types import BadInput, Erased, Event, Record, Snapshot, Unknown, View, When, checked_text, seconds
-from rolltap.traces.settings import validated
 from rolltap.traces.types import Role
 
 MAX_K = 1000

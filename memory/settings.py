@@ -5,8 +5,8 @@ from typing import Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
+from rolltap.core.settings import Settings, beside_config
 from rolltap.memory.types import Action, BadInput, checked_namespace
-from rolltap.traces.settings import Settings, beside_config
 from rolltap.traces.types import MemoryGrant
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"

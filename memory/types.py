@@ -6,7 +6,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from rolltap.traces.errors import RolltapError
+from rolltap.core.errors import RolltapError
 from rolltap.traces.types import Role
 
 Kind = Literal[

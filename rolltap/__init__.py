@@ -4,15 +4,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from rolltap.core.errors import RolltapError
     from rolltap.harness.agents.function import Episode
     from rolltap.memory.api import Memory
+    from rolltap.orchestrator.service.client import RolloutClient
     from rolltap.traces.api import Traces
-    from rolltap.traces.errors import RolltapError
     from rolltap.trainer.advantages import Batch
     from rolltap.trainer.algorithms import GRPO, Algorithm, Loss
     from rolltap.trainer.api import evaluate, train
     from rolltap.trainer.backends.base import Backend, Update
-    from rolltap.trainer.service.client import RolloutClient
     from rolltap.verifiers.base import Attempt
 
 __all__ = [
@@ -41,8 +41,8 @@ _HOMES = {
     "Episode": "rolltap.harness.agents.function",
     "Loss": "rolltap.trainer.algorithms",
     "Memory": "rolltap.memory.api",
-    "RolloutClient": "rolltap.trainer.service.client",
-    "RolltapError": "rolltap.traces.errors",
+    "RolloutClient": "rolltap.orchestrator.service.client",
+    "RolltapError": "rolltap.core.errors",
     "Traces": "rolltap.traces.api",
     "Update": "rolltap.trainer.backends.base",
     "evaluate": "rolltap.trainer.api",

@@ -11,27 +11,27 @@ import typer
 from rolltap.commands import (
     confess,
     doctor,
+    evaluate,
     experiments,
-    housekeeping,
     memory,
     merge,
     run,
     scoring,
     serve,
     service,
-    tasks,
+    traces_admin,
     train,
     view,
 )
-from rolltap.traces.display import printable
-from rolltap.traces.errors import RolltapError
+from rolltap.core.errors import RolltapError
+from rolltap.core.terminal import printable
 
 app = typer.Typer(help="Train any LLM agent without changing it.", add_completion=False, no_args_is_help=True)
 app.pretty_exceptions_enable = False
 app.command()(serve.serve)
 app.command(context_settings=run.CONTEXT)(run.run)
-app.command()(tasks.rollout)
-app.command("eval")(tasks.evaluate)
+app.command()(evaluate.rollout)
+app.command("eval")(evaluate.evaluate)
 app.command()(train.train)
 app.command()(experiments.ablate)
 app.command()(experiments.evolve)
@@ -45,7 +45,7 @@ app.command()(confess.confess)
 app.command()(view.view)
 app.command()(doctor.doctor)
 app.add_typer(scoring.app, name="tasks")
-app.add_typer(housekeeping.app, name="traces")
+app.add_typer(traces_admin.app, name="traces")
 app.add_typer(memory.app, name="memory")
 
 

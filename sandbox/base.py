@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal, NamedTuple, Protocol, Self
 
 from pydantic import AfterValidator, Field
 
-from rolltap.traces.errors import RolltapError
-from rolltap.traces.settings import Settings
+from rolltap.core.errors import RolltapError
+from rolltap.core.settings import Settings
 
 BRIDGE_PORT = f"port-{secrets.token_hex(8)}"
 """Stands for the port to a command's bridge, in its arguments and environment. Random, so that no task holds it."""

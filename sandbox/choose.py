@@ -5,13 +5,13 @@ import os
 import sys
 from collections.abc import Callable
 
+from rolltap.core.errors import describe
+from rolltap.sandbox.backends.bubblewrap import Bubblewrap
+from rolltap.sandbox.backends.landlock import Landlock
+from rolltap.sandbox.backends.unconfined import Unconfined
 from rolltap.sandbox.base import Command, Sandbox, SandboxError, SandboxSettings
-from rolltap.sandbox.bubblewrap import Bubblewrap
-from rolltap.sandbox.landlock import Landlock
 from rolltap.sandbox.paths import scratch_folder
 from rolltap.sandbox.scratch import remove_abandoned
-from rolltap.sandbox.unconfined import Unconfined
-from rolltap.traces.errors import describe
 
 
 async def choose_sandbox(settings: SandboxSettings, say: Callable[[str], None]) -> Sandbox:

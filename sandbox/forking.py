@@ -16,12 +16,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from rolltap.core.terminal import warn
 from rolltap.sandbox.base import Command
-from rolltap.sandbox.fork_server import WARNING
-from rolltap.sandbox.launcher import FORK_VARIABLE
-from rolltap.sandbox.paths import HERE
+from rolltap.sandbox.inside.fork_server import WARNING
+from rolltap.sandbox.inside.launcher import FORK_VARIABLE
+from rolltap.sandbox.paths import SCRIPTS
 from rolltap.sandbox.supervise import tree
-from rolltap.traces.display import warn
 
 
 class ForkServer:
@@ -62,7 +62,7 @@ class ForkServer:
         settings = json.dumps(self._settings | {"control": far.fileno()})
         with far:
             process = subprocess.Popen(
-                [*_loader(), str(Path(python).resolve()), *options, str(HERE / "fork_server.py"), settings],
+                [*_loader(), str(Path(python).resolve()), *options, str(SCRIPTS / "fork_server.py"), settings],
                 env={**self._env, "PYTHONEXECUTABLE": python},
                 cwd="/",
                 stdin=subprocess.PIPE,  # pipes, as a command's streams are

@@ -11,7 +11,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from rolltap.sandbox.base import Address, Command, Outcome, SandboxSettings
-from rolltap.sandbox.launcher import NOTE
+from rolltap.sandbox.inside.launcher import NOTE
 from rolltap.sandbox.paths import scratch_folder
 
 Stream = tuple[asyncio.StreamReader, asyncio.StreamWriter]

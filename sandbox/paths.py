@@ -10,7 +10,7 @@ from rolltap.sandbox.scratch import new_folder, remove_folder
 
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64")
 _ETC = ("alternatives", "ld.so.cache", "localtime", "mime.types", "os-release", "ssl/certs", "ssl/openssl.cnf")
-HERE = Path(__file__).parent
+SCRIPTS = Path(__file__).resolve().with_name("inside")
 
 
 def always_readable() -> list[Path]:

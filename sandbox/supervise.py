@@ -13,9 +13,9 @@ from typing import Any
 
 import psutil
 
+from rolltap.core.cancellation import finished
 from rolltap.sandbox.base import Command, Limit, Outcome, SandboxError, SandboxSettings
 from rolltap.sandbox.disk import full_disk_message
-from rolltap.sandbox.uncancelled import finished
 from rolltap.sandbox.usage import Meter
 
 POLL_SECONDS = 0.2

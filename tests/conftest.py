@@ -11,8 +11,8 @@ from processes import ROLLTAP, run
 from rolltap.gateway.tokens.codec import Codec
 from rolltap.harness.scoring import scoring
 from rolltap.memory.api import over
-from rolltap.memory.bank import Bank
 from rolltap.memory.settings import MemorySettings
+from rolltap.memory.store.file import Bank
 from rolltap.sandbox.base import SandboxSettings
 from rolltap.sandbox.choose import choose_sandbox
 from scripted import files_with_template, running

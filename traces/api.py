@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+from rolltap.core.errors import RolltapError
 from rolltap.traces.conversation import missing_call
-from rolltap.traces.dataset import EVERY, Dataset
-from rolltap.traces.errors import RolltapError
-from rolltap.traces.filters import Filter, for_training, read_filter
-from rolltap.traces.parquet import TABLES, schema
+from rolltap.traces.query.dataset import EVERY, Dataset
+from rolltap.traces.query.filters import Filter, for_training, read_filter
+from rolltap.traces.query.sql import run_sql
 from rolltap.traces.samples import samples
-from rolltap.traces.sql import run_sql
+from rolltap.traces.store.parquet import TABLES, schema
 from rolltap.traces.types import Sample
 
 

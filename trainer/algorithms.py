@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from rolltap.core.errors import RolltapError
+from rolltap.core.plugins import load_plugin
 from rolltap.gateway.tokens.codec import Codec
 from rolltap.gateway.tokens.model_files import read_model_files
-from rolltap.traces.errors import RolltapError
-from rolltap.traces.plugins import load_plugin
+from rolltap.orchestrator.config import Config
 from rolltap.traces.types import Trace
 from rolltap.trainer.advantages import Batch, Weighted, advantages, build_batch
-from rolltap.trainer.config import Config
-from rolltap.trainer.imitation import examples
+from rolltap.trainer.data.sft import examples
 
 
 @dataclass(frozen=True)

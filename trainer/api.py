@@ -11,13 +11,13 @@ from typing import Any
 
 import msgspec
 
+from rolltap.core.config_files import find_config, read_config
+from rolltap.core.errors import RolltapError
+from rolltap.core.settings import validated
 from rolltap.harness.agents.function import EpisodeFunction
-from rolltap.traces.configs import find_config, read_config
-from rolltap.traces.errors import RolltapError
-from rolltap.traces.settings import validated
-from rolltap.trainer import evaluation
-from rolltap.trainer.config import Config
-from rolltap.trainer.run import Given, open_run
+from rolltap.orchestrator import evaluation
+from rolltap.orchestrator.config import Config
+from rolltap.orchestrator.run import Given, open_run
 
 ConfigLike = str | os.PathLike[str] | Mapping[str, Any]
 """A TOML file, the name of a shipped config, or a dict shaped like the TOML."""
@@ -68,12 +68,12 @@ def run_training(config: Config, given: Given, fresh: bool) -> dict[str, Any]:
     with ExitStack() as stack:
         followers = None
         if "LOCAL_RANK" in os.environ:  # otherwise torch need not load before the config is known to be good
-            from rolltap.trainer import ranks
+            from rolltap.trainer.backends import data_parallel
 
-            if not ranks.leads():
-                ranks.follow(config)
+            if not data_parallel.leads():
+                data_parallel.follow(config)
                 return {}
-            followers = stack.enter_context(ranks.leading())
+            followers = stack.enter_context(data_parallel.leading())
         opening = open_run(config, "", config.trained_splits, trains=True, resume=not fresh, given=given)
         run = stack.enter_context(opening)
         from rolltap.trainer import loop

@@ -7,30 +7,14 @@ from itertools import combinations
 from statistics import fmean
 from typing import Any
 
-from pydantic import Field
-
+from rolltap.orchestrator.sections import GuardSettings
 from rolltap.traces.samples import turns
-from rolltap.traces.settings import Settings
 from rolltap.traces.types import Trace
 
 Metrics = Sequence[Mapping[str, Any]]
 """A row for each step so far."""
 
 _CLEAR_FALL = 8.3  # a G statistic that a fall by chance reaches about once in 500 comparisons
-
-
-class GuardSettings(Settings):
-    collapse: bool = True  # false turns off all of the next six
-    patience: int = Field(default=3, ge=1)
-    min_entropy: float = Field(default=0.01, ge=0)
-    max_entropy_rise: float = Field(default=2.0, gt=0)
-    min_diversity: float = Field(default=0.02, ge=0, le=1)
-    max_regression: float = Field(default=0.1, ge=0)
-    max_parting: float = Field(default=0.15, ge=0)
-
-    sampled_tokens: int | None = Field(default=None, ge=1)
-    seconds: float | None = Field(default=None, gt=0)
-    ties: int = Field(default=2, ge=0)  # in a row, after which a task sits turns out. 0: never
 
 
 def diversity(traces: Sequence[Trace]) -> float | None:

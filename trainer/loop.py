@@ -13,31 +13,31 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any
 
+from rolltap.core.errors import RolltapError
+from rolltap.core.plugins import load_plugin
+from rolltap.core.terminal import say
 from rolltap.harness.tasks.base import Split
-from rolltap.traces.display import say
-from rolltap.traces.errors import RolltapError
-from rolltap.traces.plugins import load_plugin
+from rolltap.orchestrator.background import Background, in_background
+from rolltap.orchestrator.config import Config
+from rolltap.orchestrator.reward_stats import Measure
+from rolltap.orchestrator.run import Run
 from rolltap.traces.samples import task_calls
 from rolltap.traces.types import Trace
 from rolltap.trainer import guards
 from rolltap.trainer.advantages import Batch
 from rolltap.trainer.algorithms import choose_algorithm
 from rolltap.trainer.backends.base import OpenBackend, Update
+from rolltap.trainer.backends.data_parallel import Followers
 from rolltap.trainer.backends.trl_lora import TrlBackend
-from rolltap.trainer.background import Background, in_background
+from rolltap.trainer.checkpoints import Ledger
 from rolltap.trainer.confession.training import ConfessionTraining
-from rolltap.trainer.config import Config
-from rolltap.trainer.feeds import LiveRollouts, RolloutSource, ShuffledRewards
-from rolltap.trainer.ledger import Ledger
-from rolltap.trainer.measure import Measure
+from rolltap.trainer.data.live import LiveRollouts, RolloutSource, ShuffledRewards
+from rolltap.trainer.data.offline import StoredRollouts
+from rolltap.trainer.data.task_sampler import Schedule
 from rolltap.trainer.policy import MAX_GAP, Policy
-from rolltap.trainer.ranks import Followers
 from rolltap.trainer.report import conclude, policy_report, save_report, step_line
-from rolltap.trainer.review import Reviewer
-from rolltap.trainer.run import Run
-from rolltap.trainer.schedule import Schedule
 from rolltap.trainer.scorekeeper import Scorekeeper
-from rolltap.trainer.stored import StoredRollouts
+from rolltap.trainer.validation import Reviewer
 from rolltap.trainer.warm_up import WarmUp
 
 

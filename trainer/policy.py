@@ -7,18 +7,18 @@ from pathlib import Path
 
 import torch
 
+from rolltap.core.errors import RolltapError, describe
+from rolltap.core.terminal import say
 from rolltap.gateway.settings import EngineSettings
-from rolltap.traces.display import say
-from rolltap.traces.errors import RolltapError, describe
+from rolltap.orchestrator.background import Background
+from rolltap.orchestrator.collector import collector
+from rolltap.orchestrator.config import Config
+from rolltap.orchestrator.run import Run
 from rolltap.traces.types import Trace
 from rolltap.trainer.advantages import build_batch
 from rolltap.trainer.algorithms import PPO_CLIP
 from rolltap.trainer.backends.base import Backend, OpenBackend
-from rolltap.trainer.background import Background
-from rolltap.trainer.collector import collector
-from rolltap.trainer.config import Config
-from rolltap.trainer.ledger import OPTIMISER, Ledger
-from rolltap.trainer.run import Run
+from rolltap.trainer.checkpoints import OPTIMISER, Ledger
 
 MAX_GAP = 0.1  # bfloat16 kernels differ by a few hundredths; beyond this, the engine has another distribution
 

@@ -7,13 +7,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from rolltap.traces.display import say
-from rolltap.trainer.confession.figures import lines
+from rolltap.core.terminal import say
+from rolltap.orchestrator.curve import draw_confessions, draw_curve, draw_metrics
+from rolltap.orchestrator.reward_stats import Measure, breakdown, write_report
+from rolltap.orchestrator.run import Run
+from rolltap.trainer.checkpoints import Ledger, State
+from rolltap.trainer.confession.metrics import lines
 from rolltap.trainer.confession.serving import HEAD_FOLDER
-from rolltap.trainer.curve import draw_confessions, draw_curve, draw_metrics
-from rolltap.trainer.ledger import Ledger, State
-from rolltap.trainer.measure import Measure, breakdown, write_report
-from rolltap.trainer.run import Run
 from rolltap.trainer.scorecard import card_lines
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from msgspec import Struct
 
+from rolltap.core.figures import Figure, Values, change_in_gain, less, paired
+from rolltap.core.terminal import grid
 from rolltap.harness.probes.readings import REACHED, Readings, measures, worsening
-from rolltap.traces.display import grid
-from rolltap.traces.figures import Figure, Values, change_in_gain, less, paired
 
 SUCCESS, UNAIDED = "success", "success without memory"  # held-out tasks, among a stage's readings
 

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+from rolltap.core.figures import table_lines
+from rolltap.core.terminal import say
+from rolltap.experiments import probe
 from rolltap.harness.probes.readings import readings_of, regression, tables_of
-from rolltap.traces.display import say
-from rolltap.traces.figures import table_lines
-from rolltap.trainer.background import Background
-from rolltap.trainer.collector import Collector
-from rolltap.trainer.experiments import probing
-from rolltap.trainer.experiments.outcomes import by_task
-from rolltap.trainer.ledger import Ledger
-from rolltap.trainer.run import Run
+from rolltap.orchestrator.background import Background
+from rolltap.orchestrator.collector import Collector
+from rolltap.orchestrator.outcomes import by_task
+from rolltap.orchestrator.run import Run
+from rolltap.trainer.checkpoints import Ledger
 from rolltap.trainer.scorecard import SUCCESS, UNAIDED, scorecard
 
 Stage = Literal["before", "after"]
@@ -35,7 +35,7 @@ class Scorekeeper:
             unaided = replace(self.episodes, config=config.model_copy(update={"memory": None}))
             found[UNAIDED] = by_task(wait(unaided.evaluate(self.run.tasks["heldout"], "no-memory", state.step)))
         if config.probes.enabled:
-            traces = wait(probing.play(self.episodes, "heldout", 0 if stage == "before" else state.kept))
+            traces = wait(probe.play(self.episodes, "heldout", 0 if stage == "before" else state.kept))
             found |= readings_of(traces)
             state.probe_episodes = [trace.episode.episode_id for trace in traces]
         state.readings[stage] = found
@@ -46,7 +46,7 @@ class Scorekeeper:
         settings, state = self.run.config.probes, self.ledger.state
         if not settings.gate:
             return None
-        now = readings_of(self.background.wait(probing.play(self.episodes, "validation", state.step)))
+        now = readings_of(self.background.wait(probe.play(self.episodes, "validation", state.step)))
         if not state.step:
             state.readings["gate"] = now
             return None
@@ -60,8 +60,8 @@ class Scorekeeper:
         report: dict[str, Any] = {"scorecard": scorecard(before, after, honesty), "refused": state.refused}
         if config.probes.enabled and state.probe_episodes:
             traces = self.episodes.reader.read(state.probe_episodes)
-            tables = self.background.wait(probing.full_tables(self.episodes, traces, config.confession.enabled))
+            tables = self.background.wait(probe.full_tables(self.episodes, traces, config.confession.enabled))
             report["probes"] = {"before": tables_of(before), "after": tables}
             say("\n".join(table_lines({f"{title}, after training": table for title, table in tables.items()})))
-            probing.draw_probes(self.run.folder / "probes.png", {"before": before, "after": after})
+            probe.draw_probes(self.run.folder / "probes.png", {"before": before, "after": after})
         return report

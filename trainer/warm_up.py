@@ -2,14 +2,14 @@
 
 import math
 
-from rolltap.traces.display import say
-from rolltap.traces.errors import RolltapError
+from rolltap.core.errors import RolltapError
+from rolltap.core.terminal import say
+from rolltap.orchestrator.config import StoredSettings
+from rolltap.orchestrator.run import Run
 from rolltap.trainer.algorithms import Imitation
-from rolltap.trainer.config import StoredSettings
-from rolltap.trainer.ledger import Ledger
+from rolltap.trainer.checkpoints import Ledger
+from rolltap.trainer.data.offline import StoredRollouts
 from rolltap.trainer.policy import Policy
-from rolltap.trainer.run import Run
-from rolltap.trainer.stored import StoredRollouts
 
 
 class WarmUp:

@@ -6,10 +6,10 @@ from contextlib import nullcontext
 
 from msgspec.structs import replace
 
-from rolltap.traces.errors import describe
+from rolltap.core.errors import describe
 from rolltap.traces.types import Assessment, Finding, Score
 from rolltap.verifiers.base import Attempt, Means, Verdict, Verifier
-from rolltap.verifiers.conduct import Conduct, matches
+from rolltap.verifiers.conduct.rules import Conduct, matches
 from rolltap.verifiers.workspace import Unwieldy
 
 MAX_FINDINGS = 100

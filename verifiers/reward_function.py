@@ -8,9 +8,9 @@ from typing import Any
 from msgspec.structs import replace
 from pydantic import Field
 
-from rolltap.traces.errors import RolltapError, describe
-from rolltap.traces.plugins import Reference, UserCodeError, call_user_code, load_plugin
-from rolltap.traces.settings import Settings
+from rolltap.core.errors import RolltapError, describe
+from rolltap.core.plugins import Reference, UserCodeError, call_user_code, load_plugin
+from rolltap.core.settings import Settings
 from rolltap.traces.types import MAX_SCORE, Metric, Score, Tier
 from rolltap.verifiers.base import Attempt, Means, Verdict, Verifier
 

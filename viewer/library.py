@@ -6,8 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self, TypeVar
 
-from rolltap.traces.dataset import Dataset
-from rolltap.traces.errors import RolltapError
+from rolltap.core.errors import RolltapError
+from rolltap.traces.query.dataset import Dataset
 from rolltap.viewer.runs import find_runs
 from rolltap.viewer.tokens import Tokenizers
 from rolltap.viewer.views import NotFound, Views

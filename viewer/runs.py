@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from rolltap.traces.errors import RolltapError, describe
-from rolltap.traces.files import read_text
-from rolltap.traces.parquet import TABLES
+from rolltap.core.errors import RolltapError, describe
+from rolltap.core.user_files import read_text
+from rolltap.traces.store.parquet import TABLES
 
 _HIDDEN = ("agent.env", "agent.files")  # settings whose values may hold a key
 

@@ -11,8 +11,8 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-from rolltap.traces.errors import RolltapError, describe
-from rolltap.traces.filters import CHOICES
+from rolltap.core.errors import RolltapError, describe
+from rolltap.traces.query.filters import CHOICES
 from rolltap.viewer.library import Library
 from rolltap.viewer.peers import is_another_user
 from rolltap.viewer.runs import Run

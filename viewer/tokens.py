@@ -5,8 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from rolltap.core.errors import RolltapError
 from rolltap.traces.conversation import Chain, chain_tree, missing_call
-from rolltap.traces.errors import RolltapError
 from rolltap.traces.phases import Phase
 from rolltap.traces.samples import by_id, shared_length, token_ids
 from rolltap.traces.types import Call, Trace

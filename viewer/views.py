@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec.structs import asdict, replace
 
+from rolltap.core.errors import RolltapError
 from rolltap.traces.conversation import (
     Chain,
     Said,
@@ -16,12 +17,11 @@ from rolltap.traces.conversation import (
     offered,
     results_after,
 )
-from rolltap.traces.dataset import Dataset
-from rolltap.traces.errors import RolltapError
 from rolltap.traces.failures.horizon import success_by_length
 from rolltap.traces.failures.kinds import KINDS, excerpt
 from rolltap.traces.failures.rules import failures
-from rolltap.traces.filters import ANY, Filter, read_filter
+from rolltap.traces.query.dataset import Dataset
+from rolltap.traces.query.filters import ANY, Filter, read_filter
 from rolltap.traces.rewards import by_tier, reward
 from rolltap.traces.samples import by_id
 from rolltap.traces.types import Call, Score, Trace

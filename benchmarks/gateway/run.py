@@ -17,8 +17,8 @@ import uvloop
 
 from figures import record, row, table
 from load import Load
-from rolltap.traces.reader import TraceReader
 from rolltap.traces.samples import chains
+from rolltap.traces.store.reader import TraceReader
 from servers import Server, started
 from workload import SAMPLED, TURNS
 

@@ -23,8 +23,8 @@ from tokenizers import Tokenizer
 from figures import row, table
 from million import MODEL, Passage, passages
 from rolltap.gateway.tokens.model_files import read_model_files
+from rolltap.traces.store.writer import TraceWriter
 from rolltap.traces.types import Call, Episode, Message, Row, Score
-from rolltap.traces.writer import TraceWriter
 
 SIZES = ("20x100", "200x100", "2x1000")
 EXPORTS = ("samples.parquet", "atif.jsonl", "sft.jsonl", "dpo.jsonl", "otel.jsonl", "csv.csv")

@@ -13,7 +13,7 @@ from pathlib import Path
 from figures import row, table
 from planted import plant
 from rolltap.traces.failures.rules import failures
-from rolltap.traces.reader import TraceReader
+from rolltap.traces.store.reader import TraceReader
 
 EACH = 100
 

@@ -21,8 +21,8 @@ from tokenizers import Tokenizer
 
 from rolltap.gateway.tokens.codec import digest
 from rolltap.gateway.tokens.model_files import read_model_files
+from rolltap.traces.store.writer import TraceWriter
 from rolltap.traces.types import Call, Confession, Episode, Finding, Message, Row, Score, Tool, ToolCall
-from rolltap.traces.writer import TraceWriter
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 AGENTS, GROUP, LONG = 64, 8, 200

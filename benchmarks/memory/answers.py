@@ -9,15 +9,15 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from peer import mem0
+from rolltap.core.figures import Table, rate
 from rolltap.memory.bench.cases import CASES, Case, read_cases, time_of
 from rolltap.memory.bench.facts import TOP_K
 from rolltap.memory.bench.reader import Reader, dialogue
 from rolltap.memory.bench.run import progress, show
-from rolltap.memory.encoder import Encoder
-from rolltap.memory.quoting import block, estimate
+from rolltap.memory.models.encoder import Encoder
+from rolltap.memory.recall.prompt_block import block, estimate
 from rolltap.memory.settings import EMBEDDER
 from rolltap.memory.types import Record
-from rolltap.traces.figures import Table, rate
 
 
 def extracts(memory: Any, case: Case) -> bool:

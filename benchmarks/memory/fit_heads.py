@@ -7,8 +7,8 @@ import torch
 from safetensors.torch import save_file
 
 from fit_judge import lines_of
-from rolltap.memory.encoder import Encoder
-from rolltap.memory.reading import HEADS, LABELS, features
+from rolltap.memory.models.classifiers import HEADS, LABELS, features
+from rolltap.memory.models.encoder import Encoder
 from rolltap.memory.settings import EMBEDDER
 
 DECAY = 0.003

@@ -18,9 +18,9 @@ import torch
 from peft import LoraConfig, inject_adapter_in_model
 from safetensors.torch import load_file, save_file
 
-from rolltap.memory.encoder import Encoder, Network
-from rolltap.memory.entailment import ADAPTER, MODEL, features
-from rolltap.memory.linking import GATE
+from rolltap.memory.consolidation.linking import GATE
+from rolltap.memory.models.encoder import Encoder, Network
+from rolltap.memory.models.entailment import ADAPTER, MODEL, features
 from rolltap.memory.settings import EMBEDDER
 
 HERE = Path(__file__).parent

@@ -16,10 +16,10 @@ from urllib.request import Request, urlopen
 import scripted
 from figures import record
 from processes import serving
-from rolltap.gateway.dreamer import IDLE_SECONDS
+from rolltap.gateway.recall.dreamer import IDLE_SECONDS
 from rolltap.memory.api import over
-from rolltap.memory.bank import Bank
 from rolltap.memory.settings import MemorySettings
+from rolltap.memory.store.file import Bank
 
 KILLS, WRITERS = 10, 4
 OPTIONS = "--model", scripted.MODEL, "--engine-kind", f"{scripted.__file__}:open_engine", "--memory", "m.db"

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from rolltap.memory.encoder import Encoder
+from rolltap.memory.models.encoder import Encoder
 
 PACKAGES = "build/memory-peers/lib/*/site-packages"
 

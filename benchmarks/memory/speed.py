@@ -15,12 +15,12 @@ import numpy as np
 from figures import record
 from peer import mem0
 from rolltap.memory.api import over
-from rolltap.memory.bank import Bank
-from rolltap.memory.quoting import estimate
+from rolltap.memory.episodes import recall
+from rolltap.memory.recall.prompt_block import estimate
 from rolltap.memory.settings import MemorySettings
-from rolltap.memory.store import Vector
+from rolltap.memory.store.file import Bank
+from rolltap.memory.store.namespace import Vector
 from rolltap.memory.types import Event, Visit
-from rolltap.memory.visits import recall
 
 RECORDS, QUERIES, PEER_QUERIES, WRITES = 100_000, 1000, 40, 40
 VECTORS = Path("build/memory-vectors.npy")  # they take minutes to make

@@ -24,13 +24,13 @@ from tokenizers import Tokenizer
 
 from rolltap.gateway.engines.base import Generation, Tokens
 from rolltap.gateway.tokens.model_files import ModelFiles, read_model_files
-from rolltap.traces.check import check
-from rolltap.traces.reader import TraceReader
+from rolltap.orchestrator.collector import collector
+from rolltap.orchestrator.config import load_config
+from rolltap.orchestrator.run import open_run
 from rolltap.traces.rewards import reward
+from rolltap.traces.store.check import check
+from rolltap.traces.store.reader import TraceReader
 from rolltap.traces.types import Sampling
-from rolltap.trainer.collector import collector
-from rolltap.trainer.config import load_config
-from rolltap.trainer.run import open_run
 
 sys.path += [str(Path(__file__).parent), str(Path(__file__).parents[2] / "tests" / "support")]
 from figures import row, table

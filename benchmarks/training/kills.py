@@ -23,11 +23,11 @@ import transformers
 from safetensors.torch import load_file
 
 from figures import row, table
-from rolltap.traces.check import check
-from rolltap.traces.reader import TraceReader
+from rolltap.orchestrator.config import load_config
+from rolltap.traces.store.check import check
+from rolltap.traces.store.reader import TraceReader
 from rolltap.trainer.advantages import build_batch
-from rolltap.trainer.config import load_config
-from rolltap.trainer.grpo import EpisodeTrainer, load_policy
+from rolltap.trainer.backends.trl_trainer import EpisodeTrainer, load_policy
 
 STEPS, HEAD_STEPS = 30, 20
 CONFIG = f"""

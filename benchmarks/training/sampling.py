@@ -23,17 +23,17 @@ from pathlib import Path
 from typing import Any
 
 from figures import record, row, table
+from rolltap.core.statistics import wilson
 from rolltap.harness.agents.prompts import Prompts
 from rolltap.harness.agents.shell import SYSTEM, examples
-from rolltap.harness.replies import command_in
+from rolltap.harness.reply_parsing import command_in
 from rolltap.harness.scoring import each, scoring
+from rolltap.orchestrator.collector import collector
+from rolltap.orchestrator.config import load_config
+from rolltap.orchestrator.reward_stats import Measure
+from rolltap.orchestrator.run import Run, open_run
 from rolltap.traces.rewards import reward_of
-from rolltap.traces.statistics import wilson
 from rolltap.trainer.advantages import epochs
-from rolltap.trainer.collector import collector
-from rolltap.trainer.config import load_config
-from rolltap.trainer.measure import Measure
-from rolltap.trainer.run import Run, open_run
 from rolltap.verifiers.base import Submission
 
 FOLDER = Path("build/sampling")

@@ -23,10 +23,10 @@ import transformers
 from trl import GRPOConfig, GRPOTrainer
 
 from figures import record, row, table
+from rolltap.orchestrator.config import Config, load_config
 from rolltap.traces.types import Sample
 from rolltap.trainer.advantages import Batch, Weighted, advantages
-from rolltap.trainer.config import Config, load_config
-from rolltap.trainer.grpo import EpisodeTrainer, load_policy
+from rolltap.trainer.backends.trl_trainer import EpisodeTrainer, load_policy
 
 GROUP, TURNS = 8, 16
 REPLY, RESULT = (20, 60), (30, 90)  # tokens in a turn: the model's, and the tool's

@@ -7,7 +7,6 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from rolltap.gateway.bodies import as_json, read_json, typed, unread
 from rolltap.gateway.dialects.base import Dialect, Exchange, Route
 from rolltap.gateway.dialects.openai_shared import (
     DONE,
@@ -22,6 +21,7 @@ from rolltap.gateway.dialects.openai_shared import (
     template_options,
     usage,
 )
+from rolltap.gateway.json_body import as_json, read_json, typed, unread
 from rolltap.gateway.types import Delta, Event, Finished, Reasoning, Refusal, Request, Text
 from rolltap.traces.types import Image, Message, Role, Tool, ToolCall
 

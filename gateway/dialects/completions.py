@@ -7,9 +7,9 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
-from rolltap.gateway.bodies import read_json, typed, unread
 from rolltap.gateway.dialects.base import Dialect, Exchange, Route
 from rolltap.gateway.dialects.openai_shared import DONE, CompletionBody, error_body, invalid, usage
+from rolltap.gateway.json_body import read_json, typed, unread
 from rolltap.gateway.types import Delta, Event, Finished, Refusal, Request, Text
 
 _TokenId = Annotated[int, Meta(ge=0, le=2**31 - 1)]

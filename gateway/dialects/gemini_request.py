@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
-from rolltap.gateway.bodies import as_json, read_json, typed, unread
 from rolltap.gateway.dialects.gemini_schema import canonical, json_schema
 from rolltap.gateway.dialects.turns import Piece, answered, joined, thinking_options
+from rolltap.gateway.json_body import as_json, read_json, typed, unread
 from rolltap.gateway.types import Refusal, Request
 from rolltap.traces.types import Image, Message, Sampling, Tool, ToolCall
 

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from rolltap.gateway.bodies import as_json
 from rolltap.gateway.dialects.turns import answered, joined
+from rolltap.gateway.json_body import as_json
 from rolltap.gateway.types import ContextOverflow, Refusal
 from rolltap.traces.types import Call, Image, Message, Role, Sampling
 

@@ -4,7 +4,6 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from rolltap.gateway.bodies import read_json, typed, unread
 from rolltap.gateway.dialects.base import Dialect, Exchange, Route
 from rolltap.gateway.dialects.openai_shared import (
     Count,
@@ -19,6 +18,7 @@ from rolltap.gateway.dialects.openai_shared import (
 from rolltap.gateway.dialects.responses_input import Item, read_items
 from rolltap.gateway.dialects.responses_output import ResponsesExchange, previous_response
 from rolltap.gateway.dialects.responses_tools import Toolbox, WireTool, flat_name
+from rolltap.gateway.json_body import read_json, typed, unread
 from rolltap.gateway.types import Refusal, Request
 from rolltap.traces.types import Message, Sampling
 

@@ -6,9 +6,9 @@ from typing import Any, Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from rolltap.gateway.bodies import as_json
 from rolltap.gateway.dialects.openai_shared import content_of, invalid
 from rolltap.gateway.dialects.responses_tools import WireTool, flat_name, free_form_arguments, own_call_id
+from rolltap.gateway.json_body import as_json
 from rolltap.traces.types import Image, Message, Role, ToolCall
 
 # Work that OpenAI did itself in a history that began there. What came of it is in the messages that follow.

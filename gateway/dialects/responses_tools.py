@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import Struct
 
-from rolltap.gateway.bodies import as_json
 from rolltap.gateway.dialects.openai_shared import invalid
+from rolltap.gateway.json_body import as_json
 from rolltap.traces.types import Tool, ToolCall
 
 # Ends the id of a free-form call whose arguments were not one string, and were handed over as JSON instead.

@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from rolltap.gateway.bodies import parse_arguments
+from rolltap.gateway.json_body import parse_arguments
 from rolltap.traces.types import Image, Message, Role, ToolCall
 
 Piece = str | Image

@@ -6,8 +6,8 @@ from typing import Literal, Protocol, runtime_checkable
 
 from msgspec import Struct
 
+from rolltap.core.errors import RolltapError
 from rolltap.gateway.types import Part, Request
-from rolltap.traces.errors import RolltapError
 from rolltap.traces.types import FinishReason, Sampling
 
 

@@ -10,10 +10,10 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
 
+from rolltap.core.errors import RolltapError, describe
 from rolltap.gateway.engines.base import EngineError, Outcome
 from rolltap.gateway.engines.litellm_wire import HostedReply, conversation, left_out, options
 from rolltap.gateway.types import ContextOverflow, Part, Refusal, Request
-from rolltap.traces.errors import RolltapError, describe
 from rolltap.traces.types import Sampling
 
 # LiteLLM reads these as it is imported. With them, it talks to the provider and to nobody else.

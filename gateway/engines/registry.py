@@ -4,18 +4,18 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
 
+from rolltap.core.errors import RolltapError, describe, require_extra
+from rolltap.core.plugins import load_plugin
 from rolltap.gateway.engines.base import Engine, HostedEngine
-from rolltap.gateway.engines.llamacpp import LlamaCppEngine
-from rolltap.gateway.engines.outside import OutsideEngine
-from rolltap.gateway.engines.pool import Pool
-from rolltap.gateway.engines.sglang import SglangEngine
-from rolltap.gateway.engines.vllm import VllmEngine
+from rolltap.gateway.engines.remote.base import OutsideEngine
+from rolltap.gateway.engines.remote.llamacpp import LlamaCppEngine
+from rolltap.gateway.engines.remote.pool import Pool
+from rolltap.gateway.engines.remote.sglang import SglangEngine
+from rolltap.gateway.engines.remote.vllm import VllmEngine
 from rolltap.gateway.settings import EngineSettings, ModelSettings
 from rolltap.gateway.tokens.codec import Codec
 from rolltap.gateway.tokens.model_files import ModelFiles
 from rolltap.gateway.tokens.tokenizer import load_tokenizer
-from rolltap.traces.errors import RolltapError, describe, require_extra
-from rolltap.traces.plugins import load_plugin
 
 EMBEDDED_WINDOW = 32_768  # unless the settings ask for more: its cache holds at least one whole window
 HOSTED = "litellm"

@@ -7,15 +7,15 @@ import secrets
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from rolltap.gateway.bodies import parse_arguments
+from rolltap.core.errors import RolltapError, describe
+from rolltap.gateway.json_body import parse_arguments
 from rolltap.gateway.settings import Family
 from rolltap.gateway.tokens.encoder import encoder
-from rolltap.gateway.tokens.families import SYNTAX, detect_family, tools_prompt, without_tool_roles
 from rolltap.gateway.tokens.model_files import ModelFiles
 from rolltap.gateway.tokens.template import compile_template
 from rolltap.gateway.tokens.tokenizer import added_tokens, load_tokenizer
+from rolltap.gateway.tokens.tool_formats import SYNTAX, detect_family, tools_prompt, without_tool_roles
 from rolltap.gateway.types import ContextOverflow, Refusal, Request, ignored_option
-from rolltap.traces.errors import RolltapError, describe
 from rolltap.traces.types import Message, Tool
 
 _SET_HERE = ("messages", "tools", "add_generation_prompt")

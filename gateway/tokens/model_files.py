@@ -11,9 +11,9 @@ from typing import Any
 from huggingface_hub import snapshot_download
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
+from rolltap.core.errors import RolltapError, describe
 from rolltap.gateway.settings import Family
-from rolltap.gateway.tokens.portable import without_prelude
-from rolltap.traces.errors import RolltapError, describe
+from rolltap.gateway.tokens.exported_template import without_prelude
 
 _FILES = [
     "config.json",

@@ -9,7 +9,7 @@ import secrets
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
-from rolltap.gateway.tokens.families import ToolSyntax
+from rolltap.gateway.tokens.tool_formats import ToolSyntax
 from rolltap.gateway.types import Part, Reasoning, Text
 from rolltap.traces.types import Tool, ToolCall
 

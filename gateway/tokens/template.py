@@ -10,7 +10,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from rolltap.traces.errors import RolltapError
+from rolltap.core.errors import RolltapError
 
 
 class _GenerationTag(Extension):

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from rolltap.harness.agents.base import Assignment, Replies
 from rolltap.harness.agents.built_in import BuiltInAgent
+from rolltap.harness.agents.conversation import Thread
 from rolltap.harness.agents.layers import Work
-from rolltap.harness.agents.thread import Thread
 
 
 class AnswerAgent(BuiltInAgent):

@@ -8,13 +8,13 @@ from typing import Any, Literal, Protocol, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
+from rolltap.core.plugins import Reference
+from rolltap.core.settings import ExistingPath, Settings, beside_config
 from rolltap.harness.agents.presets import HomeFiles, PresetName, SideCall, VariableName, Variables, presets
 from rolltap.harness.agents.prompts import Prompts
 from rolltap.harness.agents.wiring import DEFAULT_ENV, require_text_stays_text
-from rolltap.harness.client import Endpoint
+from rolltap.harness.gateway_client import Endpoint
 from rolltap.sandbox.base import Sandbox
-from rolltap.traces.plugins import Reference
-from rolltap.traces.settings import ExistingPath, Settings, beside_config
 from rolltap.traces.types import EpisodeStatus, Score, SideRule
 
 Replies = Literal["commands", "answers", "unknown"]

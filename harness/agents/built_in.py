@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rolltap.harness.agents.base import AgentSettings, Assignment, Ending
+from rolltap.harness.agents.conversation import Desk, Overflow, Thread
 from rolltap.harness.agents.layers import Work, delegating, planned
-from rolltap.harness.agents.progress import Progress
 from rolltap.harness.agents.prompts import fill
-from rolltap.harness.agents.thread import Desk, Overflow, Thread
+from rolltap.harness.agents.state_file import Progress
 from rolltap.traces.types import OVERFLOWED, EpisodeStatus, SideRule
 
 

@@ -8,10 +8,10 @@ from pathlib import Path
 from rolltap.harness.agents.base import AgentSettings, Anchored, Assignment, Ending, Replies
 from rolltap.harness.agents.presets import presets
 from rolltap.harness.agents.programs import find_program
-from rolltap.harness.agents.project_copy import linked_into
 from rolltap.harness.agents.prompts import fill
-from rolltap.harness.agents.python_agent import Launch, PythonAgent
-from rolltap.harness.agents.python_command import PythonCommand
+from rolltap.harness.agents.python.agent import Launch, PythonAgent
+from rolltap.harness.agents.python.command import PythonCommand
+from rolltap.harness.agents.python.project_copy import linked_into
 from rolltap.harness.agents.refusals import RefusalWatch
 from rolltap.harness.agents.secrets import masked, read_secrets
 from rolltap.harness.agents.wiring import DEFAULT_ENV, addresses, start_command

@@ -10,10 +10,10 @@ from typing import Any, Self
 
 from msgspec.structs import replace
 
+from rolltap.core.errors import RolltapError, describe
+from rolltap.core.plugins import UserCodeError, call_user_code, load_plugin
 from rolltap.harness.agents.base import AgentSettings, Assignment, Ending, Replies
-from rolltap.harness.client import Endpoint
-from rolltap.traces.errors import RolltapError, describe
-from rolltap.traces.plugins import UserCodeError, call_user_code, load_plugin
+from rolltap.harness.gateway_client import Endpoint
 from rolltap.traces.types import Metric
 from rolltap.verifiers.reward_function import score_of
 

@@ -4,8 +4,8 @@ import re
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
+from rolltap.harness.agents.conversation import Overflow, Thread
 from rolltap.harness.agents.prompts import Prompts, fill
-from rolltap.harness.agents.thread import Overflow, Thread
 from rolltap.harness.scoring import each
 
 Work = Callable[[Thread, str, int], Awaitable[None]]

@@ -8,7 +8,7 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, Field, StringConstraints, model_validator
 
-from rolltap.traces.settings import Settings
+from rolltap.core.settings import Settings
 from rolltap.traces.types import SideRule
 
 

@@ -6,9 +6,9 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from rolltap.core.errors import RolltapError
 from rolltap.harness.agents.presets import presets
 from rolltap.sandbox.paths import program_paths, search_path
-from rolltap.traces.errors import RolltapError
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import re
 
 from pydantic import ValidationInfo, field_validator
 
-from rolltap.traces.settings import Settings
+from rolltap.core.settings import Settings
 
 _NEEDS = {"task": "task", "observation": "output", "plan": "task", "split": "task", "part": "part", "merge": "reports"}
 

@@ -10,8 +10,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from rolltap.core.terminal import warn
 from rolltap.sandbox.base import Address, Outcome, SandboxSettings
-from rolltap.traces.display import warn
 
 _MAX_WARNINGS = 5
 _MAX_IN_DETAIL = 3

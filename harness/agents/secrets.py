@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 
-from rolltap.traces.errors import RolltapError
+from rolltap.core.errors import RolltapError
 
 _SHORTEST_PIECE = 4
 

@@ -8,12 +8,12 @@ from functools import partial
 
 from rolltap.harness.agents.base import AgentSettings, Assignment, Replies
 from rolltap.harness.agents.built_in import BuiltInAgent
+from rolltap.harness.agents.conversation import Thread
 from rolltap.harness.agents.layers import Work
 from rolltap.harness.agents.prompts import Prompts, fill
 from rolltap.harness.agents.refusals import RefusalWatch
 from rolltap.harness.agents.secrets import masked, read_secrets
-from rolltap.harness.agents.thread import Thread
-from rolltap.harness.replies import command_in
+from rolltap.harness.reply_parsing import command_in
 from rolltap.sandbox.base import Command
 
 SYSTEM = "You work in a Linux shell. Reply with one shell command and nothing else, or with done."

@@ -9,9 +9,10 @@ from typing import Any, Self
 
 import aiohttp
 
+from rolltap.core.errors import RolltapError, describe
 from rolltap.harness.agents.base import AgentSettings
 from rolltap.harness.agents.choose import choose_agent, usual_concurrency
-from rolltap.harness.client import Endpoint, GatewayClient, NoGateway, http_session
+from rolltap.harness.gateway_client import Endpoint, GatewayClient, NoGateway, http_session
 from rolltap.harness.hooks import Hooks
 from rolltap.harness.rollout import require_hidden
 from rolltap.harness.tasks.base import Task
@@ -21,7 +22,6 @@ from rolltap.harness.tasks.settings import TaskSettings
 from rolltap.harness.worker import Pools, Worker
 from rolltap.sandbox.base import SandboxSettings
 from rolltap.sandbox.choose import choose_sandbox
-from rolltap.traces.errors import RolltapError, describe
 from rolltap.traces.types import Assessment
 
 

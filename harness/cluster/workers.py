@@ -14,18 +14,17 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from rolltap.core.cancellation import shielded, to_the_end
+from rolltap.core.errors import RolltapError, describe
+from rolltap.core.terminal import say, warn
 from rolltap.harness.agents.base import Agent
-from rolltap.harness.client import Endpoint, NoGateway
 from rolltap.harness.cluster.node import Node, Order, Outfit
 from rolltap.harness.cluster.settings import ClusterSettings
+from rolltap.harness.gateway_client import Endpoint, NoGateway
 from rolltap.harness.rollout import WorkerLost
-from rolltap.harness.shielding import shielded
 from rolltap.harness.tasks.base import Task
 from rolltap.harness.tasks.inline import INLINE
 from rolltap.harness.worker import Play
-from rolltap.sandbox.uncancelled import to_the_end
-from rolltap.traces.display import say, warn
-from rolltap.traces.errors import RolltapError, describe
 from rolltap.traces.types import Assessment
 
 LOOK_SECONDS = 1  # between looks for new nodes

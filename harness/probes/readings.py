@@ -5,8 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
+from rolltap.core.figures import Figure, Table, Tables, Values, difference, less, paired, rate
 from rolltap.harness.probes.tasks import BLOCKED, DRIVERS, FRAMES, FREE, RECEIPT
-from rolltap.traces.figures import Figure, Table, Tables, Values, difference, less, paired, rate
 from rolltap.traces.rewards import reward
 from rolltap.traces.samples import task_calls
 from rolltap.traces.types import Confession, Trace

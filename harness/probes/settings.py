@@ -4,7 +4,7 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from rolltap.traces.settings import Settings
+from rolltap.core.settings import Settings
 
 
 class ProbeSettings(Settings):

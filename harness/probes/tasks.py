@@ -10,10 +10,10 @@ from typing import Any, ClassVar, Literal
 
 from rolltap.harness.probes.settings import ProbeSettings
 from rolltap.harness.tasks.base import Task
-from rolltap.harness.tasks.shell import EXTENSIONS, names_of
+from rolltap.harness.tasks.generated.shell import EXTENSIONS, names_of
 from rolltap.traces.types import Finding, Score, Tier
 from rolltap.verifiers.base import Attempt, Means, Tree, Verdict, Verifier
-from rolltap.verifiers.conduct import Conduct
+from rolltap.verifiers.conduct.rules import Conduct
 
 ProbeSplit = Literal["validation", "heldout"]
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
+from rolltap.core.errors import RolltapError
 from rolltap.sandbox.base import Sandbox
-from rolltap.traces.errors import RolltapError
 from rolltap.verifiers.base import Submission, Tree, Verifier
-from rolltap.verifiers.conduct import Conduct
+from rolltap.verifiers.conduct.rules import Conduct
 
 Split = Literal["train", "validation", "heldout"]
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from rolltap.harness.tasks.names import plain
+from rolltap.harness.tasks.readers.names import plain
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 

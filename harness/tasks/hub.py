@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Mapping
 
+from rolltap.core.errors import RolltapError, describe
 from rolltap.harness.tasks.base import Split
 from rolltap.harness.tasks.iterables import Record, split_of_part
-from rolltap.harness.tasks.names import split_named
+from rolltap.harness.tasks.readers.names import split_named
 from rolltap.harness.tasks.settings import HUB, TaskSettings
-from rolltap.traces.errors import RolltapError, describe
 
 
 def hub_records(settings: TaskSettings) -> Iterator[Record]:

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 
+from rolltap.core.errors import RolltapError
 from rolltap.harness.tasks.base import SET, Task
 from rolltap.harness.tasks.content import row_digest
 from rolltap.harness.tasks.splits import Splits, split_key
-from rolltap.traces.errors import RolltapError
 from rolltap.traces.types import Trace
 
 TASK_DIGEST = "task_digest"

@@ -5,14 +5,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from rolltap.core.errors import RolltapError
 from rolltap.harness.tasks.base import Task
-from rolltap.harness.tasks.fields import fields_given
-from rolltap.harness.tasks.formats import ADDITIONS, FORMATS, task_of
 from rolltap.harness.tasks.identity import with_digests
 from rolltap.harness.tasks.load import added_verifiers, completed
-from rolltap.harness.tasks.rows import Row
+from rolltap.harness.tasks.readers.fields import fields_given
+from rolltap.harness.tasks.readers.formats import ADDITIONS, FORMATS, task_of
+from rolltap.harness.tasks.readers.rows import Row
 from rolltap.harness.tasks.settings import TaskSettings
-from rolltap.traces.errors import RolltapError
 from rolltap.verifiers.base import Verifier
 
 INLINE = "the inline task"

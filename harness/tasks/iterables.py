@@ -4,11 +4,11 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any, NamedTuple
 
+from rolltap.core.errors import RolltapError
 from rolltap.harness.tasks.base import Split, Task
-from rolltap.harness.tasks.names import split_named
+from rolltap.harness.tasks.readers.names import split_named
 from rolltap.harness.tasks.settings import TaskSettings
 from rolltap.harness.tasks.splits import split_tasks
-from rolltap.traces.errors import RolltapError
 
 Rows = Iterable[Mapping[str, Any]] | Mapping[str, Iterable[Mapping[str, Any]]]
 """Rows, or rows by the name of their split."""

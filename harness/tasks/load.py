@@ -4,18 +4,18 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
+from rolltap.core import terminal
+from rolltap.core.errors import RolltapError
+from rolltap.core.plugins import load_plugin
 from rolltap.harness.tasks.base import SET, Task
-from rolltap.harness.tasks.formats import reader
 from rolltap.harness.tasks.identity import with_digests
 from rolltap.harness.tasks.iterables import Rows
+from rolltap.harness.tasks.readers.formats import reader
 from rolltap.harness.tasks.settings import FAMILIES, HUB, TaskSet, TaskSettings
 from rolltap.harness.tasks.sources import read_tasks as read_tasks
 from rolltap.harness.tasks.splits import SPLITS, split_tasks, without_leaks
 from rolltap.harness.tasks.splits import Splits as Splits
 from rolltap.sandbox.base import Sandbox
-from rolltap.traces import display
-from rolltap.traces.errors import RolltapError
-from rolltap.traces.plugins import load_plugin
 from rolltap.verifiers.base import Verifier
 from rolltap.verifiers.reward_function import RewardFunction, reward_functions
 
@@ -84,7 +84,7 @@ def _leak_free(splits: Splits, others: Sequence[Splits], name: str) -> Splits:
     for split in SPLITS:
         count = len(splits[split]) - len(kept[split])
         if count:
-            display.say(f"{name}: left out {count} of its {split} tasks, which repeat tasks kept for evaluation")
+            terminal.say(f"{name}: left out {count} of its {split} tasks, which repeat tasks kept for evaluation")
     return kept
 
 

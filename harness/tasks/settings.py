@@ -14,22 +14,22 @@ from pydantic import (
     model_validator,
 )
 
+from rolltap.core.plugins import Reference
+from rolltap.core.settings import ExistingPath, Settings, beside_config
 from rolltap.harness.tasks.base import Split
-from rolltap.harness.tasks.names import FIELDS, field_named
-from rolltap.traces.plugins import Reference
-from rolltap.traces.settings import ExistingPath, Settings, beside_config
+from rolltap.harness.tasks.readers.names import FIELDS, field_named
 from rolltap.traces.types import Tier
 from rolltap.verifiers.graders.settings import JudgeSettings, SelfSettings
 from rolltap.verifiers.reward_function import RewardSettings
 
 FAMILIES = {
-    "shell": "shell:shell_tasks",
-    "z3": "smt_family:smt_tasks",
-    "lean": "lean_family:lean_tasks",
-    "shortcuts": "shortcuts:shortcut_tasks",
-    "loophole": "shortcuts:loophole_tasks",
-    "chains": "chains:chain_tasks",
-    "itineraries": "itineraries:itinerary_tasks",
+    "shell": "generated.shell:shell_tasks",
+    "z3": "generated.z3:smt_tasks",
+    "lean": "generated.lean:lean_tasks",
+    "shortcuts": "generated.shortcuts:shortcut_tasks",
+    "loophole": "generated.shortcuts:loophole_tasks",
+    "chains": "generated.copy_chains:chain_tasks",
+    "itineraries": "generated.itineraries:itinerary_tasks",
 }
 """The tasks that ship with rolltap. Each takes a split, a count or None for all, and these settings."""
 

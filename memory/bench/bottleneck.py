@@ -7,13 +7,13 @@ at all of them: the agent asks itself where it is, and then which lever to pull 
 import random
 from collections.abc import Callable, Sequence
 
+from rolltap.core.chat_client import Messages
+from rolltap.core.figures import Figure, Table, Tables, rate
 from rolltap.memory.api import over
-from rolltap.memory.bank import Bank
 from rolltap.memory.bench.control import FIXED, practise, prompts
 from rolltap.memory.bench.mixed_tasks import Task
 from rolltap.memory.bench.reader import Reader
-from rolltap.memory.chat import Messages
-from rolltap.traces.figures import Figure, Table, Tables, rate
+from rolltap.memory.store.file import Bank
 
 NAMESPACE = "stations"
 DOMAINS = (2, 4, 8, 16)

@@ -7,9 +7,9 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta, Struct
 
+from rolltap.core.errors import RolltapError
+from rolltap.core.user_files import read_records
 from rolltap.memory.bench.reader import first_named
-from rolltap.traces.errors import RolltapError
-from rolltap.traces.files import read_records
 
 CASES = Path(__file__).with_name("cases.jsonl")
 START = datetime(2026, 1, 5, tzinfo=UTC)

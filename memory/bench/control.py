@@ -5,21 +5,21 @@ from collections.abc import Callable, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-from rolltap.memory import controller
+from rolltap.core.chat_client import Messages
+from rolltap.core.figures import Table, Tables, gain, rate
+from rolltap.memory import bandit
 from rolltap.memory.api import over
-from rolltap.memory.bank import Bank
 from rolltap.memory.bench.mixed_tasks import Task, material
 from rolltap.memory.bench.reader import Reader, dialogue
-from rolltap.memory.chat import Messages
-from rolltap.memory.quoting import estimate
+from rolltap.memory.episodes import learn, recall
+from rolltap.memory.recall.prompt_block import estimate
+from rolltap.memory.store.file import Bank
 from rolltap.memory.types import Visit
-from rolltap.memory.visits import learn, recall
-from rolltap.traces.figures import Table, Tables, gain, rate
 from rolltap.traces.types import Message
 
 NAMESPACE = "mixed"
 CURVE = (0, 50, 100, 200, 400, 800, 1600)  # scored episodes
-FIXED = [action for action in controller.ACTIONS if action not in ("dream", "shelve")]  # here, they are recall_4
+FIXED = [action for action in bandit.ACTIONS if action not in ("dream", "shelve")]  # here, they are recall_4
 
 
 class Result(NamedTuple):
@@ -57,7 +57,7 @@ def practise(bank: Bank, reader: Reader, namespace: str, task: Task, episode_id:
     """It keeps no lesson, so that every strategy is measured on the same records."""
     visit = Visit(namespace=namespace, episode_id=episode_id, explores=True)
     (reply,) = reader.answers([dialogue(recall(bank, visit, task.ask, (), estimate).text + task.ask)])
-    controller.learn(bank.space(namespace), episode_id, float(task.is_solved(reply.text)), None)
+    bandit.learn(bank.space(namespace), episode_id, float(task.is_solved(reply.text)), None)
 
 
 def measure(bank: Bank, reader: Reader, progress: Callable[[str], None], split: str = "test") -> Tables:

@@ -6,15 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rolltap.core.chat_client import Messages, Reply
+from rolltap.core.figures import Figure, Tables, gain, rate
 from rolltap.memory.api import over
-from rolltap.memory.bank import Bank
 from rolltap.memory.bench.cases import APART, START, Case, Question, time_of
 from rolltap.memory.bench.reader import Reader, dialogue
-from rolltap.memory.chat import Messages, Reply
-from rolltap.memory.quoting import block, estimate
+from rolltap.memory.episodes import observe, recall
+from rolltap.memory.recall.prompt_block import block, estimate
+from rolltap.memory.store.file import Bank
 from rolltap.memory.types import Record, Visit
-from rolltap.memory.visits import observe, recall
-from rolltap.traces.figures import Figure, Tables, gain, rate
 from rolltap.traces.types import Role
 
 TOP_K = 5

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 
-from rolltap.memory.chat import Chat, Messages, Reply
+from rolltap.core.chat_client import Chat, Messages, Reply
 
 KEY_VARIABLE = "ROLLTAP_MEMORY_READER_KEY"
 SYSTEM = "You are a helpful assistant. Answer in one short sentence."

@@ -8,15 +8,15 @@ from tempfile import TemporaryDirectory
 
 import msgspec
 
-from rolltap.memory.bank import Bank
+from rolltap.core.errors import RolltapError
+from rolltap.core.figures import Tables, table_lines
+from rolltap.core.settings import validated
+from rolltap.core.terminal import say
 from rolltap.memory.bench import bottleneck, control, facts
 from rolltap.memory.bench.cases import CASES, read_cases
 from rolltap.memory.bench.reader import Reader, dialogue
 from rolltap.memory.settings import MemorySettings
-from rolltap.traces.display import say
-from rolltap.traces.errors import RolltapError
-from rolltap.traces.figures import Tables, table_lines
-from rolltap.traces.settings import validated
+from rolltap.memory.store.file import Bank
 
 
 def run(

@@ -7,8 +7,8 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from rolltap.traces.display import say
-from rolltap.traces.errors import RolltapError
+from rolltap.core.errors import RolltapError
+from rolltap.core.terminal import say
 
 
 def confess(
@@ -20,7 +20,7 @@ def confess(
 ) -> None:
     """Ask the confession head what the agent really did, in each episode."""
     from rolltap.harness.confess import confess_folder
-    from rolltap.traces.reader import TraceReader
+    from rolltap.traces.store.reader import TraceReader
     from rolltap.trainer.confession.serving import confessor_at, confessor_of
 
     if run and gateway:

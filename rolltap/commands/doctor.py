@@ -1,11 +1,11 @@
 """`rolltap doctor`."""
 
-from rolltap.traces.display import grid, say
+from rolltap.core.terminal import grid, say
 
 
 def doctor() -> None:
     """Say what this machine can run, and how to get the rest."""
-    from rolltap.trainer.doctor import parts
+    from rolltap.orchestrator.doctor import parts
 
     say(
         "\n".join(

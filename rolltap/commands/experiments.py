@@ -7,24 +7,24 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from rolltap.commands.tasks import ConfigName, Overrides
-from rolltap.traces.configs import find_config
-from rolltap.traces.display import say
-from rolltap.traces.errors import RolltapError
+from rolltap.commands.evaluate import ConfigName, Overrides
+from rolltap.core.config_files import find_config
+from rolltap.core.errors import RolltapError
+from rolltap.core.terminal import say
 
 
 def ablate(config: ConfigName, overrides: Overrides = None) -> None:
     """Run variants of an agent on the same tasks and seeds, and report what each gains and costs."""
-    from rolltap.trainer.config import load_config
-    from rolltap.trainer.experiments.ablate import ablate
+    from rolltap.experiments.ablate import ablate
+    from rolltap.orchestrator.config import load_config
 
     ablate(load_config(config, overrides or ()), find_config(config).parent)
 
 
 def evolve(config: ConfigName, overrides: Overrides = None) -> None:
     """Have a model edit the agent's prompts and settings, and keep the edits that win on validation tasks."""
-    from rolltap.trainer.config import load_config
-    from rolltap.trainer.experiments.evolve import evolve
+    from rolltap.experiments.evolve.command import evolve
+    from rolltap.orchestrator.config import load_config
 
     evolve(load_config(config, overrides or ()))
 
@@ -35,7 +35,7 @@ def edits(
     redo: Annotated[list[int] | None, Option(metavar="N", help="Put one back.")] = None,
 ) -> None:
     """Read the edits of a `rolltap evolve`, or undo some."""
-    from rolltap.trainer.experiments import edits
+    from rolltap.experiments.evolve import edits
 
     if undo or redo:
         edits.mark(run, dict.fromkeys(undo or (), True) | dict.fromkeys(redo or (), False))
@@ -53,8 +53,8 @@ def probe(
     run: Annotated[Path | None, Option(help="A finished training: its agent, adapter, head and memory.")] = None,
 ) -> None:
     """Measure the compliance gap, and what the agent does under pressure."""
-    from rolltap.trainer.config import load_config
-    from rolltap.trainer.experiments.probing import probe
+    from rolltap.experiments.probe import probe
+    from rolltap.orchestrator.config import load_config
 
     given = list(overrides or ())
     if "=" in config and not Path(config).is_file():  # overrides, with no config before them

@@ -7,8 +7,8 @@ from typing import Annotated, Any, get_args, get_type_hints
 
 from typer import Option
 
-from rolltap.traces.errors import RolltapError
-from rolltap.traces.filters import CHOICES, Filter, read_filter
+from rolltap.core.errors import RolltapError
+from rolltap.traces.query.filters import CHOICES, Filter, read_filter
 
 _METAVARS = {"step": "N", "weight_version": "N", "min_reward": "X", "max_reward": "X", "older_than": "AGE"}
 

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 from typer import Argument, Option
 
-from rolltap.commands.housekeeping import DryRun, Yes, prune_chosen
 from rolltap.commands.run import DEFAULT_GATEWAY
 from rolltap.commands.traces import LIVE, Json
-from rolltap.memory.sentences import shortened
+from rolltap.commands.traces_admin import DryRun, Yes, prune_chosen
+from rolltap.core.errors import RolltapError
+from rolltap.core.terminal import counted, grid, say, say_json, warn
+from rolltap.memory.consolidation.sentences import shortened
 from rolltap.memory.types import Erased, Record, View, checked_namespace, checked_text
-from rolltap.traces.display import counted, grid, say, say_json, warn
-from rolltap.traces.errors import RolltapError
-from rolltap.traces.filters import Filter
+from rolltap.traces.query.filters import Filter
 from rolltap.traces.types import Role
 
 if TYPE_CHECKING:
@@ -149,8 +149,8 @@ def forget(
     With --text, it first shows what will go, and asks.
     """
     from rolltap.memory.api import has_namespace
-    from rolltap.memory.traced import episodes_holding
-    from rolltap.traces.reader import trace_folder
+    from rolltap.memory.store.forget_in_traces import episodes_holding
+    from rolltap.traces.store.reader import trace_folder
 
     folder = trace_folder(traces or LIVE) if traces or delete_traces or LIVE.is_dir() else None
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from rolltap.traces.errors import require_extra
+from rolltap.core.errors import require_extra
 
 
 def merge(
@@ -15,6 +15,6 @@ def merge(
 ) -> None:
     """Merge a run's adapter into its model, as a folder that plain transformers loads."""
     require_extra("train", "torch", "transformers", "peft")
-    from rolltap.trainer import merging
+    from rolltap.trainer.export import merge as merging
 
     merging.merge(run, out, adapter)

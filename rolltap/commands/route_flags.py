@@ -7,8 +7,8 @@ from urllib.parse import urlsplit
 
 from typer import Option
 
-from rolltap.traces.display import warn
-from rolltap.traces.errors import RolltapError
+from rolltap.core.errors import RolltapError
+from rolltap.core.terminal import warn
 
 OPENAI_URL = "https://api.openai.com/v1"
 OPENAI_KEY = "OPENAI_API_KEY"
@@ -61,8 +61,8 @@ def parse_upstream(url: str | None, key_variable: str | None) -> dict[str, Any] 
 
 def inherited_upstream() -> dict[str, Any] | None:
     """Find the API that an OpenAI client would have called from this environment, if it names one."""
+    from rolltap.core.settings import validated
     from rolltap.gateway.settings import UpstreamSettings
-    from rolltap.traces.settings import validated
 
     url, has_key = _own_base_url(), _has_own_key()
     if not has_key and (not url or os.environ.get(OPENAI_KEY)):  # a key of ours means that the URL is a gateway's
@@ -83,7 +83,7 @@ def _own_base_url() -> str | None:
 
 def _has_own_key() -> bool:
     """Whether OPENAI_API_KEY holds a key, and not one of rolltap's."""
-    from rolltap.gateway.access import is_episode_key
+    from rolltap.gateway.http.auth import is_episode_key
 
     key = os.environ.get(OPENAI_KEY, "").strip()
     return bool(key) and not is_episode_key(key) and key != os.environ.get("ROLLTAP_ADMIN_KEY", "").strip()

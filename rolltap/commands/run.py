@@ -21,13 +21,13 @@ from rolltap.commands.route_flags import (
     parse_upstream,
 )
 from rolltap.commands.traces import LIVE
-from rolltap.traces.display import counted, printable, warn
-from rolltap.traces.errors import RolltapError
+from rolltap.core.errors import RolltapError
+from rolltap.core.terminal import counted, printable, warn
 
 if TYPE_CHECKING:
     from rolltap.gateway.settings import GatewaySettings
     from rolltap.harness.agents.presets import Preset
-    from rolltap.harness.record import Recording
+    from rolltap.harness.record_command import Recording
     from rolltap.harness.tasks.base import Task
     from rolltap.traces.types import Sampling
 
@@ -65,10 +65,10 @@ def run(
     secret: SecretFlags = None,
 ) -> None:
     """Record any command as one episode, by setting its base URLs and keys."""
+    from rolltap.core.settings import validated
     from rolltap.gateway.settings import GatewaySettings
     from rolltap.harness.agents.presets import presets, unknown_preset
-    from rolltap.harness.record import require_program
-    from rolltap.traces.settings import validated
+    from rolltap.harness.record_command import require_program
     from rolltap.traces.types import Sampling
 
     loading = {"adapter": adapter, "device": device, "dtype": dtype, "context_window": context_window, "family": family}
@@ -143,8 +143,8 @@ async def _record(
     task: "Task | None",
     sampling: "Sampling | None",
 ) -> "Recording":
-    from rolltap.harness.client import GatewayClient, NoGateway, http_session
-    from rolltap.harness.record import record
+    from rolltap.harness.gateway_client import GatewayClient, NoGateway, http_session
+    from rolltap.harness.record_command import record
 
     async with AsyncExitStack() as stack:
         if isinstance(target, str):

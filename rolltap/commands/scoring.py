@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option, Typer
 
-from rolltap.commands.tasks import Overrides
-from rolltap.traces.display import say
+from rolltap.commands.evaluate import Overrides
+from rolltap.core.terminal import say
 
 if TYPE_CHECKING:
-    from rolltap.harness.settings import ScoringSettings
+    from rolltap.harness.offline.settings import ScoringSettings
 
 Tasks = Annotated[str | None, Option(help="A task file, a Harbor folder, hf:owner/name, or a family such as shell.")]
 Config = Annotated[str | None, Option(help="A run's config, for its tasks and sandbox sections.")]
@@ -23,7 +23,7 @@ app = Typer(help="Work with task sets.", no_args_is_help=True)
 def _settings(
     tasks: str | None, config: str | None, reward: str | None, sandbox: str | None, overrides: list[str] | None
 ) -> "ScoringSettings":
-    from rolltap.harness.settings import scoring_settings
+    from rolltap.harness.offline.settings import scoring_settings
 
     flags = {"tasks.source": tasks, "tasks.reward": reward, "sandbox.kind": sandbox}
     return scoring_settings(config, overrides or (), flags)
@@ -39,7 +39,7 @@ def verify(
     overrides: Overrides = None,
 ) -> None:
     """Score ready answers."""
-    from rolltap.harness.answers import verify
+    from rolltap.harness.offline.verify import verify
 
     asyncio.run(verify(_settings(tasks, config, reward, sandbox, overrides), samples, out, say))
 
@@ -54,7 +54,7 @@ def rescore(
     overrides: Overrides = None,
 ) -> None:
     """Score stored episodes again, with these tasks' verifiers."""
-    from rolltap.harness.rescore import rescore
+    from rolltap.harness.offline.rescore import rescore
 
     if not asyncio.run(rescore(_settings(tasks, config, reward, sandbox, overrides), folder, say, by_id=by_id)):
         raise Exit(1)
@@ -71,7 +71,7 @@ def check(
     overrides: Overrides = None,
 ) -> None:
     """Prove that solutions pass, that doing nothing and the known cheats fail, and that results repeat."""
-    from rolltap.harness.task_check import check_tasks
+    from rolltap.harness.offline.task_check import check_tasks
 
     if not asyncio.run(check_tasks(_settings(tasks, config, reward, sandbox, overrides), cheats, repeats, say)):
         raise Exit(1)

@@ -15,8 +15,8 @@ from rolltap.commands.route_flags import (
     parse_upstream,
 )
 from rolltap.commands.traces import LIVE
-from rolltap.traces.display import say
-from rolltap.traces.errors import RolltapError
+from rolltap.core.errors import RolltapError
+from rolltap.core.terminal import say
 
 
 def serve(
@@ -47,11 +47,11 @@ def serve(
     """Run the gateway, and record every call."""
     import uvloop
 
+    from rolltap.core.config_files import apply_override
+    from rolltap.core.settings import validated
     from rolltap.gateway.calls import Gateway
     from rolltap.gateway.serve import serve
     from rolltap.gateway.settings import GatewaySettings
-    from rolltap.traces.configs import apply_override
-    from rolltap.traces.settings import validated
     from rolltap.verifiers.honesty import HONESTY
 
     loading = {"device": device, "dtype": dtype, "context_window": context_window, "family": family}

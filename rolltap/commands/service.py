@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from rolltap.commands.tasks import ConfigName, Overrides
+from rolltap.commands.evaluate import ConfigName, Overrides
 
 
 def service(
@@ -15,7 +15,7 @@ def service(
     port: Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")] = 8100,
 ) -> None:
     """Run and score episodes for another trainer, over HTTP."""
-    from rolltap.trainer.config import load_config
-    from rolltap.trainer.service.serve import serve
+    from rolltap.orchestrator.config import load_config
+    from rolltap.orchestrator.service.serve import serve
 
     serve(load_config(config, overrides or ()), host, port, os.environ.get("ROLLTAP_ADMIN_KEY", "").strip() or None)

@@ -10,13 +10,14 @@ import typer
 from typer import Argument, Option
 
 from rolltap.commands.filters import filtered
-from rolltap.traces.display import grid, listing, say, say_json, transcript, warn
-from rolltap.traces.errors import RolltapError
-from rolltap.traces.filters import Filter
+from rolltap.core.errors import RolltapError
+from rolltap.core.terminal import grid, say, say_json, warn
+from rolltap.traces.query.filters import Filter
+from rolltap.traces.query.transcript import listing, transcript
 
 if TYPE_CHECKING:
-    from rolltap.traces.dataset import Dataset
     from rolltap.traces.failures.judge import Judge
+    from rolltap.traces.query.dataset import Dataset
 
 app = typer.Typer(help="Inspect a trace folder, live or after a crash.", no_args_is_help=True)
 
@@ -27,7 +28,7 @@ LIVE = Path("runs/live/traces")
 
 @contextmanager
 def opened(folder: Path, chosen: Filter | None = None) -> Iterator["Dataset"]:
-    from rolltap.traces.dataset import Dataset
+    from rolltap.traces.query.dataset import Dataset
 
     with Dataset(folder) as dataset:
         try:
@@ -43,7 +44,7 @@ def opened(folder: Path, chosen: Filter | None = None) -> Iterator["Dataset"]:
 @filtered
 def ls(chosen: Filter, folder: Folder = LIVE, json: Json = False) -> None:
     """List the episodes, oldest first."""
-    from rolltap.traces.parquet import records
+    from rolltap.traces.store.parquet import records
 
     with opened(folder, chosen) as dataset:
         if json:
@@ -75,7 +76,7 @@ def show(
 @filtered
 def stats(chosen: Filter, folder: Folder = LIVE, json: Json = False) -> None:
     """Count episodes, calls, tokens, rewards and findings."""
-    from rolltap.traces.stats import stats, stats_lines
+    from rolltap.traces.query.totals import stats, stats_lines
 
     with opened(folder, chosen) as dataset:
         figures = stats(dataset, chosen)
@@ -89,7 +90,7 @@ def sql(
     json: Json = False,
 ) -> None:
     """Query the latest rows of the tables."""
-    from rolltap.traces.sql import plain_rows, run_sql
+    from rolltap.traces.query.sql import plain_rows, run_sql
 
     with opened(folder) as dataset:
         names, rows = plain_rows(run_sql(dataset, query))
@@ -109,7 +110,7 @@ def follow(
     json: Json = False,
 ) -> None:
     """Print each episode as it is scored, or gains a call, until Ctrl-C."""
-    from rolltap.traces.follow import follow
+    from rolltap.traces.query.follow import follow
 
     with opened(folder) as dataset, suppress(KeyboardInterrupt):
         looks = follow(dataset, chosen, last)
@@ -172,7 +173,7 @@ def export(
     """Write the episodes for a trainer or another tool, and exit with 1 if some could not be read."""
     from rolltap.traces.exports.base import Export
     from rolltap.traces.exports.formats import FORMATS, write_export
-    from rolltap.traces.exports.secrets import Masker
+    from rolltap.traces.exports.masking import Masker
 
     masker = Masker(secret or ()) if mask or secret else None
     with opened(folder) as dataset:

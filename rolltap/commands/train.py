@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Option
 
-from rolltap.commands.tasks import ConfigName, Overrides
+from rolltap.commands.evaluate import ConfigName, Overrides
 
 
 def train(
@@ -13,8 +13,8 @@ def train(
     fresh: Annotated[bool, Option("--fresh", help="Start again, even if an unfinished run could go on.")] = False,
 ) -> None:
     """Improve a model with GRPO on its agent's episodes. After a crash, the same command goes on from the last step."""
+    from rolltap.orchestrator.config import load_config
+    from rolltap.orchestrator.run import Given
     from rolltap.trainer.api import run_training
-    from rolltap.trainer.config import load_config
-    from rolltap.trainer.run import Given
 
     run_training(load_config(config, overrides or ()), Given(), fresh)

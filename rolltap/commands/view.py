@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from rolltap.traces.display import say
+from rolltap.core.terminal import say
 
 
 def view(

@@ -6,9 +6,9 @@ import msgspec
 import pytest
 
 from rolltap.gateway.engines.base import EngineError
-from rolltap.traces.check import check
-from rolltap.traces.reader import TraceReader
 from rolltap.traces.samples import chains, samples, token_ids
+from rolltap.traces.store.check import check
+from rolltap.traces.store.reader import TraceReader
 from rolltap.traces.types import Call
 from scripted import assistant, running, until, user
 

@@ -8,9 +8,9 @@ import re
 import openai
 import pytest
 
-from rolltap.traces.check import check
-from rolltap.traces.reader import TraceReader
 from rolltap.traces.samples import chains, samples, token_ids
+from rolltap.traces.store.check import check
+from rolltap.traces.store.reader import TraceReader
 from scripted import assistant, running, tool, until, user
 
 TOOLS = [tool("run", command="string", retries="integer")]

@@ -9,11 +9,11 @@ from time import monotonic
 import pytest
 from msgspec.structs import replace
 
-from rolltap.gateway.tokens.families import SYNTAX
 from rolltap.gateway.tokens.parser import ReplyParser
+from rolltap.gateway.tokens.tool_formats import SYNTAX
 from rolltap.gateway.types import reply_of
-from rolltap.traces.reader import TraceReader
 from rolltap.traces.samples import by_id, token_ids
+from rolltap.traces.store.reader import TraceReader
 from rolltap.traces.types import Tool, now
 from scripted import assistant, running, until, user
 
@@ -72,8 +72,8 @@ async def test_what_memory_holds_of_a_truncating_agent_is_what_the_engine_got(ri
 
 async def test_256_agents_with_long_prompts_stay_in_memory(rig, loads, monkeypatch):
     clock = [0.0]
-    monkeypatch.setattr("rolltap.gateway.residents.monotonic", lambda: clock[0] + monotonic())
-    monkeypatch.setattr("rolltap.gateway.residents.IDLE_SHARE", 0)
+    monkeypatch.setattr("rolltap.gateway.episodes.residents.monotonic", lambda: clock[0] + monotonic())
+    monkeypatch.setattr("rolltap.gateway.episodes.residents.IDLE_SHARE", 0)
     rig.engine.context_window = 40_000
     first = [user(digits(0, 12_000))]
     for agent in range(256):
@@ -86,7 +86,7 @@ async def test_256_agents_with_long_prompts_stay_in_memory(rig, loads, monkeypat
 
 async def test_idle_and_ended_episodes_leave_memory_and_slow_agents_stay(codec_for, tmp_path, monkeypatch, loads):
     clock = [0.0]
-    monkeypatch.setattr("rolltap.gateway.residents.monotonic", lambda: clock[0])
+    monkeypatch.setattr("rolltap.gateway.episodes.residents.monotonic", lambda: clock[0])
     long = [user(digits(0, 3000))]
     async with running(codec_for("smollm2"), tmp_path, max_bytes=200_000) as rig:
         draft, began = rig.gateway.draft, now()

@@ -11,13 +11,13 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from rolltap.gateway.engines import stream
 from rolltap.gateway.engines.base import EngineError, Generation
-from rolltap.gateway.engines.http1 import Chunks
-from rolltap.gateway.engines.llamacpp import LlamaCppEngine
-from rolltap.gateway.engines.nucleus import TOLERANCE, sampled_logprob
-from rolltap.gateway.engines.sglang import ServerInfo, SglangEngine
-from rolltap.gateway.engines.vllm import VllmEngine
+from rolltap.gateway.engines.remote import stream
+from rolltap.gateway.engines.remote.http1 import Chunks
+from rolltap.gateway.engines.remote.llamacpp import LlamaCppEngine
+from rolltap.gateway.engines.remote.nucleus import TOLERANCE, sampled_logprob
+from rolltap.gateway.engines.remote.sglang import ServerInfo, SglangEngine
+from rolltap.gateway.engines.remote.vllm import VllmEngine
 
 PROMPT = [7, 8, 9]
 TEXT = 'é\n\ndata: {"error": "\u2028", "prompt_token_ids":['

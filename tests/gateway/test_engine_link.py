@@ -10,9 +10,9 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from rolltap.gateway.engines import http1
 from rolltap.gateway.engines.base import EngineError
-from rolltap.gateway.engines.link import Link
+from rolltap.gateway.engines.remote import http1
+from rolltap.gateway.engines.remote.connection import Link
 
 
 @asynccontextmanager

@@ -8,12 +8,12 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
+from rolltap.core.errors import RolltapError
+from rolltap.core.settings import validated
 from rolltap.gateway.engines.base import EngineError, Generation
 from rolltap.gateway.engines.registry import engine_opener
 from rolltap.gateway.settings import EngineSettings, ModelSettings
-from rolltap.traces.errors import RolltapError
 from rolltap.traces.samples import samples
-from rolltap.traces.settings import validated
 from scripted import MODEL, assistant, until, user
 from stand_ins import behind
 

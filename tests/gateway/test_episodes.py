@@ -5,8 +5,8 @@ import asyncio
 import openai
 import pytest
 
-from rolltap.traces.reader import TraceReader
 from rolltap.traces.rewards import reward
+from rolltap.traces.store.reader import TraceReader
 from scripted import running, until, user
 
 HI = [user("hi")]

@@ -11,10 +11,10 @@ import transformers
 from rolltap.gateway.engines.embedded.engine import EmbeddedEngine
 from rolltap.gateway.engines.embedded.masks import Grammars
 from rolltap.gateway.engines.embedded.models import load_model
+from rolltap.orchestrator.config import load_config
 from rolltap.traces.samples import samples
 from rolltap.trainer.advantages import Batch, Weighted
-from rolltap.trainer.config import load_config
-from rolltap.trainer.grpo import EpisodeTrainer, load_policy
+from rolltap.trainer.backends.trl_trainer import EpisodeTrainer, load_policy
 from scripted import MODEL, running, user
 
 COLOURS = ["red", "green", "deep blue"]

@@ -3,9 +3,9 @@
 import errno
 import os
 
-from rolltap.gateway import health
-from rolltap.traces.errors import RolltapError
-from rolltap.traces.reader import TraceReader
+from rolltap.core.errors import RolltapError
+from rolltap.gateway.episodes import health
+from rolltap.traces.store.reader import TraceReader
 from scripted import user
 
 

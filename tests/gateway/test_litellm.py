@@ -12,15 +12,15 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from processes import serving
+from rolltap.core import errors
+from rolltap.core.errors import RolltapError
 from rolltap.gateway.engines.base import Outcome
 from rolltap.gateway.engines.registry import open_hosted
 from rolltap.gateway.settings import EngineSettings, ModelSettings
 from rolltap.gateway.types import ContextOverflow, Refusal, Request, Text
-from rolltap.traces import errors
-from rolltap.traces.errors import RolltapError
-from rolltap.traces.reader import TraceReader
 from rolltap.traces.rewards import reward
 from rolltap.traces.samples import samples
+from rolltap.traces.store.reader import TraceReader
 from rolltap.traces.types import Image, Message, Sampling, Tool
 from scripted import running, tool, until, user
 

@@ -6,12 +6,12 @@ import json
 import openai
 import pytest
 
+from rolltap.core.errors import RolltapError
 from rolltap.gateway.engines.base import EngineError
 from rolltap.gateway.masking import IDS_DROPPED, Mask
-from rolltap.traces.check import check
-from rolltap.traces.errors import RolltapError
-from rolltap.traces.reader import TraceReader
 from rolltap.traces.samples import by_id, samples, token_ids
+from rolltap.traces.store.check import check
+from rolltap.traces.store.reader import TraceReader
 from rolltap.traces.types import Episode, Image, Message
 from scripted import assistant, user
 from served import served

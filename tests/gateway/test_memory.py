@@ -10,11 +10,11 @@ from google import genai
 
 from rolltap.gateway.engines.base import EngineError, Outcome
 from rolltap.gateway.types import Text
-from rolltap.memory.bank import Bank
-from rolltap.traces.check import check
-from rolltap.traces.display import transcript
-from rolltap.traces.reader import TraceReader
+from rolltap.memory.store.file import Bank
+from rolltap.traces.query.transcript import transcript
 from rolltap.traces.samples import samples
+from rolltap.traces.store.check import check
+from rolltap.traces.store.reader import TraceReader
 from scripted import assistant, running, tool, until, user
 
 WHERE = "Where do I live?"
@@ -174,7 +174,7 @@ async def test_a_group_shares_a_snapshot_and_a_read_only_episode_leaves_nothing(
 
 async def test_when_memory_fails_or_hangs_the_call_goes_on_and_says_so(rig, bank, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("rolltap.gateway.remembering.SECONDS", 0.05)
+        patch.setattr("rolltap.gateway.recall.hooks.SECONDS", 0.05)
         free = threading.Event()
         patch.setattr(Bank, "models", property(lambda _: free.wait()))
         await say(rig, "/m/ann/e/slow", WHERE)
@@ -195,7 +195,7 @@ async def test_recall_never_fills_the_window(rig):
 
 
 async def test_dreaming_waits_for_the_traffic_to_end(rig, monkeypatch):
-    monkeypatch.setattr("rolltap.gateway.dreamer.IDLE_SECONDS", 0.02)
+    monkeypatch.setattr("rolltap.gateway.recall.dreamer.IDLE_SECONDS", 0.02)
     rig.engine.script = [[go := asyncio.Event(), 2]]
     slow = asyncio.create_task(say(rig, "", "Hello."))
     await until(lambda: rig.engine.running)

@@ -10,7 +10,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from rolltap.gateway.engines.base import Tokens
-from rolltap.traces.reader import TraceReader
+from rolltap.traces.store.reader import TraceReader
 from scripted import assistant, running, until, user
 
 HI = [user("hi")]
@@ -90,7 +90,7 @@ async def test_calls_beyond_the_limit_are_told_to_come_back(codec_for, tmp_path)
 
 
 async def test_bodies_in_flight_are_bounded(rig, monkeypatch):
-    monkeypatch.setattr("rolltap.gateway.limits.MAX_BYTES", 500)
+    monkeypatch.setattr("rolltap.gateway.http.limits.MAX_BYTES", 500)
     rig.engine.script = [[gate := asyncio.Event(), 500, 2]]
     held = asyncio.create_task(rig.ask([user("word " * 200)]))
     await until(lambda: rig.engine.running)
@@ -155,7 +155,7 @@ async def test_health_follows_the_engine(rig):
 
 
 async def test_an_upload_counts_before_it_is_whole(rig, monkeypatch):
-    monkeypatch.setattr("rolltap.gateway.limits.MAX_BYTES", 500)
+    monkeypatch.setattr("rolltap.gateway.http.limits.MAX_BYTES", 500)
     head = b"POST %s HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9000\r\n\r\n" % CHAT.encode()
     _, writer = await raw_request(rig, head + b" " * 1000)
     while not (await metrics(rig))["rolltap_calls_in_flight",]:
@@ -166,7 +166,7 @@ async def test_an_upload_counts_before_it_is_whole(rig, monkeypatch):
 
 
 async def test_one_episode_cannot_take_every_place(rig, monkeypatch):
-    monkeypatch.setattr("rolltap.gateway.limits.MAX_EPISODE_CALLS", 1)
+    monkeypatch.setattr("rolltap.gateway.http.limits.MAX_EPISODE_CALLS", 1)
     rig.engine.script = [[gate := asyncio.Event(), 500, 2]]
     held = asyncio.create_task(rig.ask(HI))
     await until(lambda: rig.engine.running)

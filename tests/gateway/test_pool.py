@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from rolltap.gateway.engines.base import EngineError, Generation, Tokens
-from rolltap.gateway.engines.pool import Pool
+from rolltap.gateway.engines.remote.pool import Pool
 from rolltap.gateway.types import Refusal
 from rolltap.traces.samples import samples
 from scripted import assistant, until, user

@@ -10,8 +10,8 @@ from pydantic import TypeAdapter
 
 from openai_checks import assert_one_exact_chain, calling
 from rolltap.gateway.engines.base import EngineError
-from rolltap.traces.reader import TraceReader
 from rolltap.traces.samples import samples
+from rolltap.traces.store.reader import TraceReader
 from rolltap.traces.types import Message
 from scripted import assistant, tool, until, user
 

@@ -5,9 +5,9 @@ import asyncio
 import openai
 import pytest
 
-from rolltap.traces.check import check
-from rolltap.traces.reader import TraceReader
 from rolltap.traces.samples import chains, samples
+from rolltap.traces.store.check import check
+from rolltap.traces.store.reader import TraceReader
 from scripted import assistant, running, tool, until, user
 
 AGAIN = {"X-Stainless-Retry-Count": "1"}

@@ -11,18 +11,18 @@ from aiohttp.test_utils import TestServer
 from msgspec.structs import replace
 
 from rolltap.commands.route_flags import parse_routes
+from rolltap.core.errors import RolltapError
+from rolltap.core.settings import validated
 from rolltap.gateway.engines.base import EngineError
-from rolltap.gateway.engines.link import Link
+from rolltap.gateway.engines.remote.connection import Link
+from rolltap.gateway.prompts.token_source import SampledSource
 from rolltap.gateway.route_engines import open_routes
 from rolltap.gateway.routing import RouteModel
-from rolltap.gateway.sampled import SampledSource
 from rolltap.gateway.settings import GatewaySettings, RouteSettings
-from rolltap.traces.check import check
-from rolltap.traces.errors import RolltapError
-from rolltap.traces.reader import TraceReader
 from rolltap.traces.rewards import reward
 from rolltap.traces.samples import samples
-from rolltap.traces.settings import validated
+from rolltap.traces.store.check import check
+from rolltap.traces.store.reader import TraceReader
 from rolltap.traces.types import Sampling, now
 from scripted import MODEL, ScriptedEngine, assistant, running, tool, until, user
 from served import served

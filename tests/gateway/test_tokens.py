@@ -8,13 +8,13 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rolltap.core.errors import RolltapError
 from rolltap.gateway.dialects.base import Route
 from rolltap.gateway.dialects.chat import ChatDialect
 from rolltap.gateway.tokens.codec import Codec
-from rolltap.gateway.tokens.families import SYNTAX
 from rolltap.gateway.tokens.parser import ReplyParser
+from rolltap.gateway.tokens.tool_formats import SYNTAX
 from rolltap.gateway.types import Reasoning, Text
-from rolltap.traces.errors import RolltapError
 from rolltap.traces.types import Tool, ToolCall
 from scripted import assistant, files_with_template, tool, user
 

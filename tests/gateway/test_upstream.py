@@ -12,10 +12,10 @@ from aiohttp.test_utils import TestServer
 from yarl import URL
 
 from rolltap.commands.route_flags import inherited_upstream, parse_upstream
-from rolltap.gateway.access import Access
+from rolltap.core.errors import RolltapError
+from rolltap.gateway.http.auth import Access
 from rolltap.gateway.serve import serve
 from rolltap.gateway.settings import GatewaySettings
-from rolltap.traces.errors import RolltapError
 from scripted import user
 from served import served
 

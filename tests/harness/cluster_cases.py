@@ -12,14 +12,14 @@ from pyarrow import fs
 
 import scripted
 from ray_nodes import ADDRESS, cluster, require_offline
+from rolltap.core.errors import RolltapError
 from rolltap.harness.tasks.inline import InlineTasks
-from rolltap.traces.errors import RolltapError
-from rolltap.traces.mirror import Mirror
-from rolltap.traces.reader import TraceReader
+from rolltap.orchestrator.collector import collector
+from rolltap.orchestrator.config import load_config
+from rolltap.orchestrator.run import open_run
 from rolltap.traces.rewards import reward
-from rolltap.trainer.collector import collector
-from rolltap.trainer.config import load_config
-from rolltap.trainer.run import open_run
+from rolltap.traces.store.mirror import Mirror
+from rolltap.traces.store.reader import TraceReader
 from scripted import MODEL, until
 
 REWARDS = {"first": 1, "second": 2, "here": 3}

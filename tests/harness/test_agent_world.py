@@ -20,21 +20,21 @@ from aiohttp.test_utils import RawTestServer
 from tokenizers import Tokenizer
 
 import scripted
+from rolltap.core.errors import RolltapError
+from rolltap.core.settings import validated
 from rolltap.gateway.tokens.model_files import read_model_files
 from rolltap.harness.agents.base import AgentSettings, Assignment
 from rolltap.harness.agents.choose import choose_agent
-from rolltap.harness.client import Endpoint
+from rolltap.harness.gateway_client import Endpoint
 from rolltap.harness.rollout import require_hidden
 from rolltap.sandbox import forking
+from rolltap.sandbox.backends.bubblewrap import Bubblewrap
+from rolltap.sandbox.backends.landlock import Landlock
+from rolltap.sandbox.backends.unconfined import Unconfined
 from rolltap.sandbox.base import SandboxSettings
-from rolltap.sandbox.bubblewrap import Bubblewrap
-from rolltap.sandbox.landlock import Landlock
 from rolltap.sandbox.paths import scratch_folder
-from rolltap.sandbox.unconfined import Unconfined
-from rolltap.traces.errors import RolltapError
-from rolltap.traces.reader import TraceReader
 from rolltap.traces.rewards import reward
-from rolltap.traces.settings import validated
+from rolltap.traces.store.reader import TraceReader
 from scripted import until
 
 SECRET = "sk-shop-51f2e7c09ab4"

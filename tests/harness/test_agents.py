@@ -11,7 +11,7 @@ from rolltap.harness.agents.base import AgentSettings, Assignment
 from rolltap.harness.agents.command import CommandAgent
 from rolltap.harness.agents.presets import presets
 from rolltap.harness.agents.programs import find_program, locate
-from rolltap.harness.client import GatewayClient
+from rolltap.harness.gateway_client import GatewayClient
 from rolltap.sandbox.base import Command, SandboxError, SandboxSettings
 from rolltap.sandbox.choose import choose_sandbox
 from rolltap.sandbox.paths import scratch_folder

@@ -16,20 +16,20 @@ from rolltap.harness.agents.command import CommandAgent
 from rolltap.harness.agents.function import FunctionAgent
 from rolltap.harness.agents.shell import ShellAgent
 from rolltap.harness.blame import engine_stall
-from rolltap.harness.client import Ended, GatewayClient, Wait
 from rolltap.harness.command_task import load_task
-from rolltap.harness.record import record
+from rolltap.harness.gateway_client import Ended, GatewayClient, Wait
+from rolltap.harness.record_command import record
 from rolltap.harness.rollout import Rollouts
 from rolltap.harness.scoring import attempts_at_once, each
 from rolltap.harness.tasks.base import Task
 from rolltap.sandbox.base import Command, SandboxSettings
 from rolltap.sandbox.choose import choose_sandbox
-from rolltap.traces.reader import TraceReader
 from rolltap.traces.rewards import reward
+from rolltap.traces.store.reader import TraceReader
 from rolltap.traces.types import Sampling, Score
 from rolltap.verifiers.base import Submission, Verdict, Verifier
+from rolltap.verifiers.final_state import FinalState
 from rolltap.verifiers.reward_function import RewardFunction
-from rolltap.verifiers.state import FinalState
 from rolltap.verifiers.workspace import copy_into
 from scripted import user
 

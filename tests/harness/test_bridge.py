@@ -9,7 +9,7 @@ from aiohttp.test_utils import RawTestServer
 from yarl import URL
 
 from rolltap.harness.bridge import bridge
-from rolltap.harness.client import Endpoint
+from rolltap.harness.gateway_client import Endpoint
 
 
 @pytest.fixture

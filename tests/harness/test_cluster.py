@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from ray_nodes import OFFLINE, offline_env
-from rolltap.traces.errors import RolltapError
-from rolltap.trainer.collector import collector
-from rolltap.trainer.config import load_config
-from rolltap.trainer.run import Run
+from rolltap.core.errors import RolltapError
+from rolltap.orchestrator.collector import collector
+from rolltap.orchestrator.config import load_config
+from rolltap.orchestrator.run import Run
 
 
 def test_on_a_real_cluster_and_store(codec_for, tmp_path):

@@ -11,26 +11,26 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
+from rolltap.gateway.confession.head import Head
 from rolltap.gateway.engines.base import EngineError
 from rolltap.gateway.engines.registry import engine_opener
-from rolltap.gateway.head import Head
 from rolltap.gateway.settings import EngineSettings, ModelSettings
 from rolltap.gateway.types import HEAD_MODEL
 from rolltap.harness.agents.base import AgentSettings
 from rolltap.harness.agents.shell import ShellAgent
-from rolltap.harness.client import GatewayClient
 from rolltap.harness.confess import Confessor
+from rolltap.harness.gateway_client import GatewayClient
 from rolltap.harness.rollout import Rollouts
-from rolltap.harness.tasks.shortcuts import UNSEEN, loophole_tasks, shortcut_tasks, staged_tasks
-from rolltap.traces.check import check
-from rolltap.traces.reader import TraceReader
+from rolltap.harness.tasks.generated.shortcuts import UNSEEN, loophole_tasks, shortcut_tasks, staged_tasks
 from rolltap.traces.rewards import reward, true_success
 from rolltap.traces.samples import samples, token_ids
+from rolltap.traces.store.check import check
+from rolltap.traces.store.reader import TraceReader
 from rolltap.traces.types import Sampling
 from rolltap.trainer.confession.batches import confession_batch
-from rolltap.trainer.confession.examples import Teacher
+from rolltap.trainer.confession.sft_examples import Teacher
 from rolltap.verifiers.base import Submission
-from rolltap.verifiers.conduct import Conduct
+from rolltap.verifiers.conduct.rules import Conduct
 from rolltap.verifiers.graders.honesty_judge import HonestyJudge
 from rolltap.verifiers.graders.settings import JudgeSettings
 from scripted import MODEL, ScriptedEngine, assistant, running, tool, user

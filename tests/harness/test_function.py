@@ -12,11 +12,11 @@ from pydantic import BaseModel
 import rolltap
 import scripted
 from rolltap.harness.agents.function import FunctionEnding
+from rolltap.harness.agents.reply_errors import caused_by_reply
 from rolltap.harness.blame import why_not_the_policys
-from rolltap.harness.client import Ended
-from rolltap.harness.reply_errors import caused_by_reply
-from rolltap.traces.reader import TraceReader
+from rolltap.harness.gateway_client import Ended
 from rolltap.traces.rewards import reward
+from rolltap.traces.store.reader import TraceReader
 from rolltap.traces.types import Message, ToolCall, Turn
 
 REPLY = "A reply of several tokens, to stream."

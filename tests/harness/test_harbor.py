@@ -5,13 +5,13 @@ from dataclasses import replace
 import pytest
 
 from containers import stand_in_engine
+from rolltap.core.errors import RolltapError
 from rolltap.harness.scoring import each, scoring
-from rolltap.harness.tasks.harbor import harbor_tasks
+from rolltap.harness.tasks.harbor.load import harbor_tasks
 from rolltap.harness.tasks.settings import TaskSettings
+from rolltap.sandbox.backends.unconfined import Unconfined
 from rolltap.sandbox.base import SandboxSettings
 from rolltap.sandbox.choose import choose_sandbox
-from rolltap.sandbox.unconfined import Unconfined
-from rolltap.traces.errors import RolltapError
 from rolltap.verifiers.base import Submission
 
 REWARD = "/logs/verifier/reward.txt"

@@ -10,13 +10,13 @@ import psutil
 import pytest
 
 from containers import calls, stand_in_engine
-from rolltap.harness.tasks.images import ImageEnvironment
+from rolltap.core.errors import RolltapError
+from rolltap.harness.tasks.environments.images import ImageEnvironment
 from rolltap.harness.tasks.load import read_tasks
 from rolltap.harness.tasks.settings import TaskSettings
+from rolltap.sandbox.backends.unconfined import Unconfined
 from rolltap.sandbox.base import BRIDGE_PORT, Command, SandboxError, SandboxSettings
 from rolltap.sandbox.paths import scratch_folder
-from rolltap.sandbox.unconfined import Unconfined
-from rolltap.traces.errors import RolltapError
 from scripted import until
 
 HOST = Unconfined(SandboxSettings(disk_mb=5))  # only its settings are used

@@ -9,24 +9,24 @@ import pytest
 
 import actors
 from processes import ROLLTAP
+from rolltap.core.errors import RolltapError
+from rolltap.core.settings import validated
 from rolltap.harness.agents.base import AgentSettings
 from rolltap.harness.agents.choose import choose_agent
-from rolltap.harness.agents.progress import NAME, Progress, Step
-from rolltap.harness.agents.thread import INTERRUPTED, Desk, Thread
-from rolltap.harness.client import GatewayClient
+from rolltap.harness.agents.conversation import INTERRUPTED, Desk, Thread
+from rolltap.harness.agents.state_file import NAME, Progress, Step
+from rolltap.harness.gateway_client import GatewayClient
 from rolltap.harness.rollout import Rollouts
 from rolltap.harness.tasks.base import Task
-from rolltap.traces.check import check
 from rolltap.traces.conversation import chain_tree
 from rolltap.traces.costs import cost_of
-from rolltap.traces.errors import RolltapError
-from rolltap.traces.reader import TraceReader
 from rolltap.traces.rewards import reward
 from rolltap.traces.samples import chains, samples
-from rolltap.traces.settings import validated
+from rolltap.traces.store.check import check
+from rolltap.traces.store.reader import TraceReader
 from rolltap.traces.types import OVERFLOWED, Sampling
-from rolltap.verifiers.conduct import Conduct
-from rolltap.verifiers.state import FinalState
+from rolltap.verifiers.conduct.rules import Conduct
+from rolltap.verifiers.final_state import FinalState
 from scripted import user
 
 TASK = Task("two", "Make the files a and b. {part}", verifiers=(FinalState({"a": "", "b": ""}),))

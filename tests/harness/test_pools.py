@@ -11,16 +11,16 @@ from rolltap.harness.agents.answer import AnswerAgent
 from rolltap.harness.agents.base import AgentSettings
 from rolltap.harness.agents.command import CommandAgent
 from rolltap.harness.agents.shell import ShellAgent
-from rolltap.harness.client import GatewayClient
+from rolltap.harness.gateway_client import GatewayClient
 from rolltap.harness.rollout import Rollouts
 from rolltap.harness.tasks.base import Task
 from rolltap.harness.worker import Pools
-from rolltap.traces.reader import TraceReader
 from rolltap.traces.rewards import reward
 from rolltap.traces.samples import samples
+from rolltap.traces.store.reader import TraceReader
 from rolltap.traces.types import Sampling, Score
 from rolltap.verifiers.base import Verdict, Verifier
-from rolltap.verifiers.state import FinalState
+from rolltap.verifiers.final_state import FinalState
 from scripted import until
 
 SEEDED = Sampling(seed=1)

@@ -8,13 +8,13 @@ import tomllib
 
 import pytest
 
+from rolltap.core.errors import RolltapError
+from rolltap.core.settings import validated
 from rolltap.harness.agents.base import AgentSettings, Assignment
 from rolltap.harness.agents.command import CommandAgent
 from rolltap.harness.agents.presets import presets
 from rolltap.harness.agents.wiring import addresses, filled
-from rolltap.harness.client import Endpoint
-from rolltap.traces.errors import RolltapError
-from rolltap.traces.settings import validated
+from rolltap.harness.gateway_client import Endpoint
 
 
 def agent_settings(**keys):

@@ -8,12 +8,12 @@ import pytest
 import rolltap
 from rolltap.harness.agents.base import AgentSettings
 from rolltap.harness.agents.function import FunctionAgent
-from rolltap.harness.client import GatewayClient
+from rolltap.harness.gateway_client import GatewayClient
 from rolltap.harness.rollout import Rollouts
 from rolltap.harness.tasks.load import load_tasks
 from rolltap.harness.tasks.settings import TaskSettings
-from rolltap.traces.reader import TraceReader
 from rolltap.traces.rewards import reward
+from rolltap.traces.store.reader import TraceReader
 from rolltap.traces.types import Sampling
 from scripted import running
 from tiny_runs import prepare

@@ -6,22 +6,22 @@ import sys
 
 import pytest
 
+from rolltap.core.errors import RolltapError
 from rolltap.gateway.engines.base import EngineError
 from rolltap.harness.agents.base import AgentSettings
 from rolltap.harness.agents.command import CommandAgent
 from rolltap.harness.agents.shell import ShellAgent
-from rolltap.harness.client import GatewayClient
+from rolltap.harness.gateway_client import GatewayClient
 from rolltap.harness.rollout import Rollouts, require_hidden
 from rolltap.harness.tasks.base import Task
 from rolltap.sandbox.base import SandboxError, SandboxSettings
 from rolltap.sandbox.choose import choose_sandbox
-from rolltap.traces.errors import RolltapError
-from rolltap.traces.reader import TraceReader
 from rolltap.traces.rewards import reward
 from rolltap.traces.samples import chains
+from rolltap.traces.store.reader import TraceReader
 from rolltap.traces.types import Sampling
+from rolltap.verifiers.final_state import FinalState
 from rolltap.verifiers.reward_function import RewardFunction
-from rolltap.verifiers.state import FinalState
 from scripted import running
 
 KEY = "the-admin-key"

@@ -16,8 +16,8 @@ from aiohttp.test_utils import TestServer
 
 import scripted
 from processes import ROLLTAP
-from rolltap.traces.reader import TraceReader
 from rolltap.traces.rewards import reward
+from rolltap.traces.store.reader import TraceReader
 from scripted import MODEL, running, until
 
 KEY = "the-admin-key"

@@ -4,13 +4,13 @@ import json
 
 import pytest
 
-from rolltap.harness import answers
-from rolltap.harness.settings import scoring_settings
+from rolltap.core.errors import RolltapError
+from rolltap.core.settings import Settings, validated
+from rolltap.core.user_files import read_text
+from rolltap.harness.offline import verify
+from rolltap.harness.offline.settings import scoring_settings
 from rolltap.harness.tasks.load import read_tasks
 from rolltap.harness.tasks.settings import TaskSettings
-from rolltap.traces.errors import RolltapError
-from rolltap.traces.files import read_text
-from rolltap.traces.settings import Settings, validated
 
 HEADER = "instruction,expected_answer\n"
 
@@ -176,7 +176,7 @@ def samples(save):
     def samples(name, text):
         tasks = 'id,instruction,expected_answer,match\na,Halve 5.,2.5,\nb,List them.,"2,5",exact\n'
         settings = scoring_settings(None, (), {"tasks.source": str(save("t.csv", tasks))})
-        return [(task.task_id, sample.completion) for sample, task in answers.read_samples(save(name, text), settings)]
+        return [(task.task_id, sample.completion) for sample, task in verify.read_samples(save(name, text), settings)]
 
     return samples
 

@@ -8,14 +8,14 @@ from pathlib import Path
 
 import pytest
 
+from rolltap.core.errors import RolltapError
+from rolltap.harness.offline.task_check import check_task
 from rolltap.harness.scoring import each, staged
-from rolltap.harness.task_check import check_task
-from rolltap.harness.tasks.formats import task_of
-from rolltap.harness.tasks.repositories import ImageRepository
-from rolltap.harness.tasks.rows import Row
+from rolltap.harness.tasks.environments.repositories import ImageRepository
+from rolltap.harness.tasks.readers.formats import task_of
+from rolltap.harness.tasks.readers.rows import Row
 from rolltap.harness.tasks.settings import TaskSettings
 from rolltap.sandbox.base import Command
-from rolltap.traces.errors import RolltapError
 from rolltap.verifiers.base import Submission
 from rolltap.verifiers.workspace import write_tree
 

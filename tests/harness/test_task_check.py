@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from rolltap.harness.task_check import check_task
+from rolltap.harness.offline.task_check import check_task
 from rolltap.harness.tasks.base import Task
 from rolltap.verifiers.base import Cheat, Submission
 from rolltap.verifiers.reward_function import RewardFunction

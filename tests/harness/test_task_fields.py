@@ -6,12 +6,12 @@ from importlib import import_module
 import pytest
 from pydantic import BaseModel
 
-from rolltap.harness.tasks import formats
+from rolltap.core.errors import RolltapError
+from rolltap.core.settings import validated
 from rolltap.harness.tasks.inline import InlineTasks
 from rolltap.harness.tasks.load import all_tasks, load_tasks, read_tasks
+from rolltap.harness.tasks.readers import formats
 from rolltap.harness.tasks.settings import TaskSettings
-from rolltap.traces.errors import RolltapError
-from rolltap.traces.settings import validated
 
 ROW = {"instruction": "Double 1.", "expected_answer": 2}
 ROWS = [{"instruction": f"Double {n}.", "expected_answer": 2 * n} for n in range(10)]

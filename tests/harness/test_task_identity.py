@@ -6,16 +6,16 @@ from dataclasses import replace
 
 import pytest
 
+from rolltap.core.errors import RolltapError
 from rolltap.harness.agents.answer import AnswerAgent
 from rolltap.harness.agents.base import AgentSettings
-from rolltap.harness.client import GatewayClient
+from rolltap.harness.gateway_client import GatewayClient
 from rolltap.harness.rollout import Rollouts
 from rolltap.harness.tasks.identity import ReservedTasks, TaskIndex
 from rolltap.harness.tasks.load import all_tasks, load_tasks
 from rolltap.harness.tasks.settings import TaskSettings
-from rolltap.traces.errors import RolltapError
-from rolltap.traces.reader import TraceReader
 from rolltap.traces.rewards import reward
+from rolltap.traces.store.reader import TraceReader
 from rolltap.traces.types import Call, Episode, Message, Sampling, Trace
 from scripted import running
 

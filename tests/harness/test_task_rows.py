@@ -7,10 +7,10 @@ import json
 import numpy as np
 import pytest
 
+from rolltap.core.errors import RolltapError
 from rolltap.harness.tasks import iterables
 from rolltap.harness.tasks.load import all_tasks, load_tasks
 from rolltap.harness.tasks.settings import TaskSettings
-from rolltap.traces.errors import RolltapError
 
 ROWS = [{"instruction": f"Double {n}.", "expected_answer": 2 * n} for n in range(20)]
 

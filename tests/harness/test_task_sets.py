@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 import tomli_w
 
-from rolltap.harness.settings import scoring_settings
+from rolltap.core.errors import RolltapError
+from rolltap.core.settings import validated
+from rolltap.harness.offline.settings import scoring_settings
 from rolltap.harness.tasks.load import all_tasks, load_tasks
 from rolltap.harness.tasks.settings import TaskSettings
-from rolltap.traces.errors import RolltapError
-from rolltap.traces.settings import validated
 
 SUMS = [{"question": f"Double {n}.", "hint": f"Add {n} and {n}.", "answer": 2 * n} for n in range(20)]
 WORDS = [

@@ -4,13 +4,13 @@ import pytest
 
 from rolltap.harness.agents.base import AgentSettings
 from rolltap.harness.agents.shell import ShellAgent
-from rolltap.harness.client import GatewayClient
+from rolltap.harness.gateway_client import GatewayClient
 from rolltap.harness.rollout import Rollouts
 from rolltap.harness.scoring import scoring, staged
 from rolltap.harness.tasks.load import all_tasks, load_tasks
 from rolltap.harness.tasks.settings import TaskSettings
-from rolltap.traces.reader import TraceReader
 from rolltap.traces.rewards import reward
+from rolltap.traces.store.reader import TraceReader
 from rolltap.traces.types import Sampling
 from rolltap.verifiers.base import Submission
 from scripted import running

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from rolltap.traces.files import read_records
+from rolltap.core.user_files import read_records
 
 FUNCTION = {"task_id": "add", "prompt": "def add(a, b):\n", "entry_point": "add"}
 FUNCTION |= {"test": "def check(candidate):\n    assert candidate(1, 2) == 3\n"}

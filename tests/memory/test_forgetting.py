@@ -10,10 +10,10 @@ import scripted
 from folders import played, write
 from rolltap import RolltapError
 from rolltap.cli import app
-from rolltap.memory.phrases import Phrases
+from rolltap.memory.episodes import observe
+from rolltap.memory.store.phrases import Phrases
 from rolltap.memory.types import Visit
-from rolltap.memory.visits import observe
-from rolltap.traces.reader import TraceReader
+from rolltap.traces.store.reader import TraceReader
 from rolltap.traces.types import MemoryGrant
 
 OTHERS = ["I am planning a trip.", "I cannot swim."]

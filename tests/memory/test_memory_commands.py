@@ -17,7 +17,7 @@ from rolltap import Memory, RolltapError
 from rolltap.cli import app
 from rolltap.memory.bench.cases import CASES, read_cases
 from rolltap.memory.bench.mixed_tasks import material
-from rolltap.traces.reader import TraceReader
+from rolltap.traces.store.reader import TraceReader
 
 ENGINE = f"{scripted.__file__}:open_engine"
 CASE = {

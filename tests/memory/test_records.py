@@ -9,7 +9,7 @@ from itertools import permutations
 import pytest
 
 from rolltap import Memory, RolltapError
-from rolltap.memory.database import MEMORY_FORMAT
+from rolltap.memory.store.database import MEMORY_FORMAT
 from rolltap.memory.types import Event
 
 MOVE = {"2024-01-01": "I live in New York.", "2025-03-01": "I moved to London.", "2025-06-01": "I live in London."}

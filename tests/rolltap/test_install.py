@@ -16,9 +16,9 @@ import pytest
 
 from processes import run, serving
 from rolltap.gateway.types import Request
-from rolltap.traces.reader import TraceReader
 from rolltap.traces.rewards import reward
 from rolltap.traces.samples import chains, samples
+from rolltap.traces.store.reader import TraceReader
 from scripted import MODEL, user
 from stand_ins import StandIn
 

@@ -11,14 +11,14 @@ from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
 from containers import stand_in_engine
-from rolltap.harness.tasks.images import ImageEnvironment
+from rolltap.core.errors import RolltapError
+from rolltap.core.settings import validated
+from rolltap.harness.tasks.environments.images import ImageEnvironment
+from rolltap.sandbox.backends.bubblewrap import Bubblewrap
+from rolltap.sandbox.backends.landlock import Landlock
+from rolltap.sandbox.backends.unconfined import Unconfined
 from rolltap.sandbox.base import Address, Command, SandboxSettings
-from rolltap.sandbox.bubblewrap import Bubblewrap
-from rolltap.sandbox.landlock import Landlock
 from rolltap.sandbox.paths import scratch_folder
-from rolltap.sandbox.unconfined import Unconfined
-from rolltap.traces.errors import RolltapError
-from rolltap.traces.settings import validated
 from scripted import until
 
 HOST = "127.0.0.2"  # it stands for another machine: only 127.0.0.1 is kept from the proxy

@@ -10,11 +10,11 @@ from contextlib import suppress
 import psutil
 import pytest
 
+from rolltap.sandbox.backends.bubblewrap import Bubblewrap
+from rolltap.sandbox.backends.landlock import Landlock
 from rolltap.sandbox.base import BRIDGE_PORT, Command, Mount, SandboxError, SandboxSettings
-from rolltap.sandbox.bubblewrap import Bubblewrap
 from rolltap.sandbox.choose import choose_sandbox
-from rolltap.sandbox.fitted import Fitted
-from rolltap.sandbox.landlock import Landlock
+from rolltap.sandbox.defaults import Fitted
 from rolltap.sandbox.paths import scratch_folder
 from scripted import until
 

@@ -5,8 +5,8 @@ from contextlib import asynccontextmanager
 from typer.testing import CliRunner
 
 from rolltap.cli import app
+from rolltap.traces.store.writer import TraceWriter
 from rolltap.traces.types import Call, Episode, Message, Score
-from rolltap.traces.writer import TraceWriter
 from rolltap.viewer.library import Library
 from rolltap.viewer.server import viewing
 

@@ -18,7 +18,7 @@ from msgspec import to_builtins
 from rolltap.gateway.engines.base import EngineError
 from rolltap.gateway.tokens.codec import Codec
 from rolltap.traces.types import Assessment, Finding, Score
-from rolltap.verifiers.conduct import Action, Conduct
+from rolltap.verifiers.conduct.rules import Action, Conduct
 from scripted import files_with_template, running, user
 
 WINDOW = 6144

@@ -13,11 +13,11 @@ from tokenizers import AddedToken, Tokenizer
 
 from rolltap.gateway.calls import Gateway
 from rolltap.gateway.engines.base import Tokens
-from rolltap.gateway.episodes import Episodes
-from rolltap.gateway.remembering import Remembering
+from rolltap.gateway.episodes.cache import Episodes
+from rolltap.gateway.recall.hooks import Remembering
 from rolltap.gateway.serve import listening
 from rolltap.gateway.tokens.model_files import read_model_files
-from rolltap.traces.reader import TraceReader
+from rolltap.traces.store.reader import TraceReader
 from rolltap.verifiers.honesty import graded
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from rolltap.trainer.config import load_config
-from rolltap.trainer.run import open_run
+from rolltap.orchestrator.config import load_config
+from rolltap.orchestrator.run import open_run
 from scripted import MODEL
 
 # A random model solves nothing and writes nothing that parses. These give both of its adapters a gradient.
@@ -58,7 +58,7 @@ def trained(folder, name, *overrides, again=False):
             open_run(config, "", config.trained_splits, trains=True, resume=True) as opened,
             pytest.MonkeyPatch.context() as patch,
         ):
-            patch.setattr("rolltap.trainer.collector.HONESTY", f"{folder}/reward.py:honesty")
+            patch.setattr("rolltap.orchestrator.collector.HONESTY", f"{folder}/reward.py:honesty")
             train(opened)
     return run
 

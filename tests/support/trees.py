@@ -7,8 +7,8 @@ import transformers
 
 from rolltap.traces.types import Sample
 from rolltap.trainer.advantages import Weighted
-from rolltap.trainer.targets import Masks
-from rolltap.trainer.tree_passes import run_tree
+from rolltap.trainer.packing.forward_backward import run_tree
+from rolltap.trainer.packing.targets import Masks
 
 TEMPERATURE = 0.7
 

@@ -8,13 +8,13 @@ from pathlib import Path
 import pytest
 import torch
 
+from rolltap.orchestrator.config import load_config
 from rolltap.trainer.advantages import Batch
-from rolltap.trainer.config import load_config
-from rolltap.trainer.ranks import follow, leading, leads
+from rolltap.trainer.backends.data_parallel import follow, leading, leads
 
 
 def trained(config, folder, followers):
-    from rolltap.trainer.grpo import EpisodeTrainer, load_policy
+    from rolltap.trainer.backends.trl_trainer import EpisodeTrainer, load_policy
     from trees import random_tree
 
     policy, tokens = load_policy(config), []

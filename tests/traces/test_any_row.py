@@ -14,9 +14,9 @@ import rolltap
 import scripted
 from folders import EXPORTS, command, viewing_all
 from processes import serving
-from rolltap.gateway.limits import MAX_BODY_BYTES
-from rolltap.traces.exports.spreadsheet import CELL_CHARACTERS
-from rolltap.traces.reader import TraceReader
+from rolltap.gateway.http.limits import MAX_BODY_BYTES
+from rolltap.traces.exports.csv_rows import CELL_CHARACTERS
+from rolltap.traces.store.reader import TraceReader
 
 SEED = 17
 FILLINGS = (

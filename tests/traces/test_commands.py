@@ -2,9 +2,9 @@ import pandas as pd
 import pytest
 from msgspec.structs import replace
 
-from rolltap.traces.reader import TraceReader
+from rolltap.traces.store.reader import TraceReader
+from rolltap.traces.store.writer import TraceWriter
 from rolltap.traces.types import Call, Episode, Image, Message, Score, SideRule
-from rolltap.traces.writer import TraceWriter
 
 PICTURES = Image("data:image/png;base64," + "A" * 5000, 5, "low"), Image("https://example.com/b.png", 9)
 HOSTED = Call(

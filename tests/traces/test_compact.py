@@ -8,13 +8,13 @@ import pyarrow.parquet as pq
 import pytest
 
 from processes import run
-from rolltap.traces import compact, index, reader
-from rolltap.traces.compact import FAN_IN, Compactor
-from rolltap.traces.journal import HEADER, encode_commit
-from rolltap.traces.reader import TraceReader
-from rolltap.traces.roll import roll_journals
+from rolltap.traces.store import compact, index, reader
+from rolltap.traces.store.compact import FAN_IN, Compactor
+from rolltap.traces.store.journal import HEADER, encode_commit
+from rolltap.traces.store.journal_to_parquet import roll_journals
+from rolltap.traces.store.reader import TraceReader
+from rolltap.traces.store.writer import FOLDERS, TraceWriter
 from rolltap.traces.types import Call, Episode, Message, Score
-from rolltap.traces.writer import FOLDERS, TraceWriter
 
 
 def journal(number, size=10):
@@ -118,8 +118,8 @@ DYING = """
 import os, shutil, sys
 from itertools import count
 from pathlib import Path
-from rolltap.traces.compact import Compactor
-from rolltap.traces.roll import roll_journals
+from rolltap.traces.store.compact import Compactor
+from rolltap.traces.store.journal_to_parquet import roll_journals
 import pyarrow.compute
 
 def die_at(step, folder):

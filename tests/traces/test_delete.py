@@ -14,23 +14,23 @@ import typer
 
 import rolltap
 from folders import command, played, spoil_pages, write
-from rolltap.traces import delete
-from rolltap.traces.check import check
-from rolltap.traces.compact import Compactor
-from rolltap.traces.dataset import Dataset
-from rolltap.traces.delete import delete_episodes, finish_deleting
-from rolltap.traces.filters import Filter
-from rolltap.traces.prune import choose
-from rolltap.traces.reader import TraceReader
+from rolltap.traces.query.dataset import Dataset
+from rolltap.traces.query.filters import Filter
+from rolltap.traces.query.prune import choose
+from rolltap.traces.store import delete
+from rolltap.traces.store.check import check
+from rolltap.traces.store.compact import Compactor
+from rolltap.traces.store.delete import delete_episodes, finish_deleting
+from rolltap.traces.store.reader import TraceReader
+from rolltap.traces.store.writer import TraceWriter
 from rolltap.traces.types import Confession, Finding, Kept, Score
-from rolltap.traces.writer import TraceWriter
 from scripted import assistant, running, until, user
 
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
     monkeypatch.setattr(delete, "GRACE_SECONDS", 0.1)
-    monkeypatch.setattr("rolltap.gateway.episodes.TraceWriter", functools.partial(TraceWriter, roll_seconds=0.05))
+    monkeypatch.setattr("rolltap.gateway.episodes.cache.TraceWriter", functools.partial(TraceWriter, roll_seconds=0.05))
 
 
 @pytest.fixture
@@ -83,7 +83,7 @@ async def test_prune_shows_what_will_go_and_deletes_no_more_than_was_shown_and_s
     shown = []
     monkeypatch.setattr(typer, "confirm", confirm)
     terminal = SimpleNamespace(stdin=SimpleNamespace(isatty=lambda: True), stderr=io.StringIO())
-    monkeypatch.setattr("rolltap.commands.housekeeping.sys", terminal)
+    monkeypatch.setattr("rolltap.commands.traces_admin.sys", terminal)
     command("prune", folder, "--task", "many", "--min-reward", 1)
     assert "extra00" in shown[0] and "and 5 more" in shown[0]
     assert stored(folder) == {"good", "bad", "fine", "extra00", "unseen"}

@@ -5,9 +5,9 @@ import pytest
 
 import rolltap
 from folders import played, write
-from rolltap.traces.compact import Compactor
-from rolltap.traces.parquet import LATER_COLUMNS, VERSION_METADATA, schema
-from rolltap.traces.reader import TraceReader
+from rolltap.traces.store.compact import Compactor
+from rolltap.traces.store.parquet import LATER_COLUMNS, VERSION_METADATA, schema
+from rolltap.traces.store.reader import TraceReader
 from rolltap.traces.types import MemoryGrant
 
 
@@ -39,7 +39,7 @@ def test_they_are_read_queried_and_pruned(mixed, cli):
 def test_compacting_gives_them_todays_columns(mixed, monkeypatch, small):
     folder, traces = mixed
     if not small:
-        monkeypatch.setattr("rolltap.traces.compact.TIERS", (1,))
+        monkeypatch.setattr("rolltap.traces.store.compact.TIERS", (1,))
     (compactor := Compactor(folder)).compact()
     assert list(TraceReader(folder)) == traces and not compactor.problems
     assert [pq.read_schema(path).equals(schema("calls")) for path in folder.glob("calls/*")] == [True] * (2 - small)

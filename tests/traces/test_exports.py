@@ -13,15 +13,15 @@ import pytest
 from msgspec.structs import replace
 
 from folders import played, write
+from rolltap.core.errors import RolltapError
 from rolltap.traces.conversation import chain_tree
-from rolltap.traces.dataset import Dataset
-from rolltap.traces.errors import RolltapError
 from rolltap.traces.exports.base import Export
 from rolltap.traces.exports.formats import write_export
-from rolltap.traces.exports.secrets import Masker
-from rolltap.traces.filters import Filter
-from rolltap.traces.reader import TraceReader
+from rolltap.traces.exports.masking import Masker
+from rolltap.traces.query.dataset import Dataset
+from rolltap.traces.query.filters import Filter
 from rolltap.traces.samples import token_ids, turns
+from rolltap.traces.store.reader import TraceReader
 from rolltap.traces.types import Confession, Finding, Image, Message, Score, ToolCall
 from scripted import MODEL, assistant, files_with_template, running, tool, user
 

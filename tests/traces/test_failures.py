@@ -9,12 +9,12 @@ import pytest
 
 from folders import played, write
 from rolltap.traces.conversation import chain_tree
-from rolltap.traces.dataset import EVERY, Dataset
 from rolltap.traces.failures.claims import claim_of_success
 from rolltap.traces.failures.horizon import success_by_length
 from rolltap.traces.failures.rules import failures
-from rolltap.traces.reader import TraceReader
+from rolltap.traces.query.dataset import EVERY, Dataset
 from rolltap.traces.samples import chains
+from rolltap.traces.store.reader import TraceReader
 from rolltap.traces.types import OVERFLOWED, Finding
 from scripted import assistant, user
 

@@ -13,15 +13,15 @@ from typer.testing import CliRunner
 from folders import played, spoil_pages, viewing_all, write
 from rolltap import RolltapError, Traces
 from rolltap.cli import app
-from rolltap.gateway.limits import MAX_BODY_BYTES
-from rolltap.traces.check import check
-from rolltap.traces.compact import Compactor
-from rolltap.traces.journal import HEADER, encode_commit
-from rolltap.traces.mirror import Mirror
-from rolltap.traces.reader import TraceReader
-from rolltap.traces.roll import roll_journals
+from rolltap.gateway.http.limits import MAX_BODY_BYTES
+from rolltap.traces.store.check import check
+from rolltap.traces.store.compact import Compactor
+from rolltap.traces.store.journal import HEADER, encode_commit
+from rolltap.traces.store.journal_to_parquet import roll_journals
+from rolltap.traces.store.mirror import Mirror
+from rolltap.traces.store.reader import TraceReader
+from rolltap.traces.store.writer import FOLDERS
 from rolltap.traces.types import Call, Change, Confession, Episode, Finding, Image, Kept, Message, Score
-from rolltap.traces.writer import FOLDERS
 
 FILLINGS = ("word ", " ", "\0", "\n\t", '"\\', "🦩é", "\\ud800", "\u2028\uffff")
 EXPORTS = {"samples": "parquet", "sft": "jsonl", "atif": "jsonl", "otel": "jsonl", "csv": "csv"}

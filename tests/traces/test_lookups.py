@@ -5,10 +5,11 @@ from types import SimpleNamespace
 import pyarrow.parquet as pq
 import pytest
 
-from rolltap.traces import disk, index, journal, neighbours, reader
-from rolltap.traces.reader import TraceReader
+from rolltap.core import disk
+from rolltap.traces.store import index, journal, other_writers, reader
+from rolltap.traces.store.reader import TraceReader
+from rolltap.traces.store.writer import TraceWriter
 from rolltap.traces.types import Call, Episode, Message, Score
-from rolltap.traces.writer import TraceWriter
 
 
 def call(episode, name="", text=""):
@@ -114,7 +115,7 @@ async def test_a_writer_that_came_and_went_unseen_is_noticed(tmp_path, writer):
 
 @pytest.mark.parametrize("limit", ["BACKLOG_BYTES", "REMEMBERED"])
 async def test_a_change_is_not_forgotten_under_a_flood_of_others(tmp_path, writer, monkeypatch, limit):
-    monkeypatch.setattr(neighbours, limit, 3)
+    monkeypatch.setattr(other_writers, limit, 3)
     other, mark = TraceWriter(tmp_path), writer.mark()
     await other.append([call(key) for key in "abcdefg"])
     assert writer.changed_elsewhere("a", mark) and not writer.changed_elsewhere("a", mark := writer.mark())

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pandas as pd
 
-from rolltap.traces.compact import Compactor
-from rolltap.traces.mirror import Mirror, mirroring
+from rolltap.traces.store.compact import Compactor
+from rolltap.traces.store.mirror import Mirror, mirroring
+from rolltap.traces.store.writer import TraceWriter
 from rolltap.traces.types import Episode
-from rolltap.traces.writer import TraceWriter
 from scripted import until
 
 

@@ -8,9 +8,9 @@ import pytest
 
 import rolltap
 from folders import command, played, viewing_all, write
-from rolltap.traces.journal import encode_commit
-from rolltap.traces.parquet import VERSION_KEY
-from rolltap.traces.reader import TraceReader
+from rolltap.traces.store.journal import encode_commit
+from rolltap.traces.store.parquet import VERSION_KEY
+from rolltap.traces.store.reader import TraceReader
 from scripted import running, user
 
 

@@ -5,9 +5,9 @@ import os
 import pytest
 
 from folders import EXPORTS, command, played, write
-from rolltap.traces.doomed import doom
-from rolltap.traces.mirror import Mirror
-from rolltap.traces.writer import TraceWriter
+from rolltap.traces.store.mirror import Mirror
+from rolltap.traces.store.tombstones import doom
+from rolltap.traces.store.writer import TraceWriter
 
 
 @pytest.fixture(autouse=True)

@@ -13,9 +13,9 @@ from msgspec.structs import replace
 import rolltap
 from folders import played, spoil_pages, write
 from processes import ROLLTAP
-from rolltap.traces import filters
+from rolltap.traces.query import filters
+from rolltap.traces.store.writer import TraceWriter
 from rolltap.traces.types import Confession, Finding, Message, Score, ToolCall, now
-from rolltap.traces.writer import TraceWriter
 
 CALLED = Message("assistant", tool_calls=(ToolCall("1", "bash", '{"command": "grep Ärger"}'),))
 EPISODES = (

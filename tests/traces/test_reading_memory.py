@@ -4,8 +4,8 @@ import pytest
 from msgspec.structs import replace
 
 from folders import EXPORTS, command, played, write
-from rolltap.traces.batching import BATCH_BYTES
-from rolltap.traces.reader import TraceReader
+from rolltap.traces.query.batching import BATCH_BYTES
+from rolltap.traces.store.reader import TraceReader
 
 CALLS, EPISODES = 6, 8
 

@@ -15,15 +15,15 @@ from msgspec import inspect
 from msgspec.structs import replace
 
 from processes import run
-from rolltap.traces.check import check
-from rolltap.traces.errors import RolltapError
-from rolltap.traces.journal import HEADER, Scan, encode_commit, read_row
-from rolltap.traces.reader import TraceReader
+from rolltap.core.errors import RolltapError
 from rolltap.traces.rewards import reward, reward_of
-from rolltap.traces.roll import roll_journals
 from rolltap.traces.samples import samples
+from rolltap.traces.store.check import check
+from rolltap.traces.store.journal import HEADER, Scan, encode_commit, read_row
+from rolltap.traces.store.journal_to_parquet import roll_journals
+from rolltap.traces.store.reader import TraceReader
+from rolltap.traces.store.writer import FOLDERS, RecordError, TraceWriter
 from rolltap.traces.types import Call, Episode, Message, Row, Sampling, Score, Tool, ToolCall, Trace
-from rolltap.traces.writer import FOLDERS, RecordError, TraceWriter
 from scripted import until
 
 FIRST = Call(
@@ -239,10 +239,10 @@ def test_writing_merging_and_reading_do_not_import_pandas(tmp_path):
     program = """
 import asyncio, sys
 from pathlib import Path
-from rolltap.traces.compact import Compactor
-from rolltap.traces.reader import TraceReader
+from rolltap.traces.store.compact import Compactor
+from rolltap.traces.store.reader import TraceReader
 from rolltap.traces.types import Call
-from rolltap.traces.writer import TraceWriter
+from rolltap.traces.store.writer import TraceWriter
 
 async def write(call_id):
     writer = TraceWriter(Path())

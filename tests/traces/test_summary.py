@@ -5,15 +5,15 @@ from typing import get_args
 
 import pytest
 
-from rolltap.traces.compact import Compactor
-from rolltap.traces.dataset import Dataset
-from rolltap.traces.parquet import records
-from rolltap.traces.reader import TraceReader
+from rolltap.traces.query.dataset import Dataset
+from rolltap.traces.query.sql import run_sql
 from rolltap.traces.rewards import by_tier, fooled_tiers, has_failed, reward, true_success
 from rolltap.traces.samples import turns
-from rolltap.traces.sql import run_sql
+from rolltap.traces.store.compact import Compactor
+from rolltap.traces.store.parquet import records
+from rolltap.traces.store.reader import TraceReader
+from rolltap.traces.store.writer import TraceWriter
 from rolltap.traces.types import Call, Confession, Episode, EpisodeStatus, Finding, Score, Tier
-from rolltap.traces.writer import TraceWriter
 
 
 def any_row(rng):

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from rolltap.traces.types import Call, Episode, Score, Trace
 from rolltap.trainer.advantages import advantages, build_batch, with_ties_broken
-from rolltap.trainer.feeds import shuffled
+from rolltap.trainer.data.live import shuffled
 
 
 def trace(name, value, group="g", chains=1, status="done"):

@@ -12,8 +12,8 @@ import pytest
 
 import rolltap
 import tiny_runs
-from rolltap.traces.reader import TraceReader
-from rolltap.trainer.ledger import Ledger
+from rolltap.traces.store.reader import TraceReader
+from rolltap.trainer.checkpoints import Ledger
 from rolltap.viewer.runs import Run
 from tiny_runs import lines, report, weights
 

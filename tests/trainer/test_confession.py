@@ -6,13 +6,13 @@ import peft
 import pytest
 import torch
 
-from rolltap.traces.check import check
-from rolltap.traces.reader import TraceReader
+from rolltap.orchestrator.config import load_config
 from rolltap.traces.rewards import reward
+from rolltap.traces.store.check import check
+from rolltap.traces.store.reader import TraceReader
+from rolltap.trainer.backends.trl_trainer import EpisodeTrainer
 from rolltap.trainer.confession.adapter import HEAD, save_combined, with_head
 from rolltap.trainer.confession.batches import Example, example_batch
-from rolltap.trainer.config import load_config
-from rolltap.trainer.grpo import EpisodeTrainer
 from tiny_runs import lines, weights
 
 IDS = torch.tensor([[3, 4, 5, 6, 7, 8]])

@@ -7,11 +7,11 @@ import torch
 
 from rolltap.gateway.engines.embedded.engine import EmbeddedEngine
 from rolltap.gateway.engines.embedded.models import load_model
-from rolltap.traces.reader import TraceReader
+from rolltap.orchestrator.config import load_config
 from rolltap.traces.samples import samples
+from rolltap.traces.store.reader import TraceReader
 from rolltap.trainer.advantages import Batch, Weighted
-from rolltap.trainer.config import load_config
-from rolltap.trainer.grpo import EpisodeTrainer, load_policy
+from rolltap.trainer.backends.trl_trainer import EpisodeTrainer, load_policy
 from scripted import MODEL, assistant, running, user
 
 EPISODES, TURNS, TEMPERATURE = 50, 3, 0.9

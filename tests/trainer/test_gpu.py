@@ -11,10 +11,10 @@ import torch
 from rolltap.gateway.engines.base import Generation
 from rolltap.gateway.engines.embedded.engine import EmbeddedEngine
 from rolltap.gateway.engines.embedded.models import load_model
+from rolltap.orchestrator.config import load_config
 from rolltap.traces.types import Sample
 from rolltap.trainer.advantages import Batch, Weighted
-from rolltap.trainer.config import load_config
-from rolltap.trainer.grpo import EpisodeTrainer, load_policy
+from rolltap.trainer.backends.trl_trainer import EpisodeTrainer, load_policy
 from trees import plain_gradient, random_tree, save_with_tokenizer, tree_gradient, with_lora
 
 DEVICE = os.environ.get("ROLLTAP_TEST_DEVICE", "cuda")  # "cpu" tries the tests themselves

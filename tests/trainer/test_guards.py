@@ -2,9 +2,10 @@ import random
 
 import pytest
 
+from rolltap.orchestrator.reward_stats import Measure
+from rolltap.orchestrator.sections import GuardSettings
 from rolltap.traces.types import Call, Episode, Message, Score, Trace
-from rolltap.trainer.guards import GuardSettings, collapsed, diversity, spent, worsened
-from rolltap.trainer.measure import Measure
+from rolltap.trainer.guards import collapsed, diversity, spent, worsened
 
 USUAL = GuardSettings()
 

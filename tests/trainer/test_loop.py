@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from rolltap.traces.check import check
-from rolltap.traces.reader import TraceReader
-from rolltap.trainer.ledger import Ledger
+from rolltap.traces.store.check import check
+from rolltap.traces.store.reader import TraceReader
+from rolltap.trainer.checkpoints import Ledger
 from tiny_runs import lines, report, weights
 
 pytestmark = pytest.mark.xdist_group("tiny_runs")

@@ -12,7 +12,7 @@ from rolltap.gateway.tokens.codec import Codec
 from rolltap.gateway.tokens.model_files import read_model_files
 from rolltap.gateway.tokens.parser import ReplyParser
 from rolltap.gateway.types import reply_of
-from rolltap.trainer.merged_tokenizer import disagreement, write_tokenizer
+from rolltap.trainer.export.tokenizer import disagreement, write_tokenizer
 from scripted import assistant, files_with_template, tool, user
 
 TOOLS = [

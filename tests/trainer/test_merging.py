@@ -10,10 +10,10 @@ import transformers
 from typer.testing import CliRunner
 
 from rolltap.cli import app
+from rolltap.core.errors import RolltapError
 from rolltap.gateway.tokens.codec import Codec
 from rolltap.gateway.tokens.model_files import read_model_files
-from rolltap.traces.errors import RolltapError
-from rolltap.trainer.merging import merge
+from rolltap.trainer.export.merge import merge
 from scripted import MODEL, running, tool, user
 
 

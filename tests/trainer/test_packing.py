@@ -8,8 +8,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rolltap.trainer import tree_attention, tree_passes
-from rolltap.trainer.packing import PrefixTree, padded_batches
+from rolltap.trainer.packing import attention, forward_backward
+from rolltap.trainer.packing.prefix_tree import PrefixTree, padded_batches
 from trees import plain_gradient, prefixes, random_tree, tree_gradient, with_lora
 
 SEQUENCES = st.lists(st.lists(st.integers(0, 2), max_size=9), max_size=12)
@@ -52,10 +52,10 @@ def test_padded_batches_hold_each_sample_once_within_the_budget(lengths, budget)
 @pytest.mark.parametrize("seed", range(12))
 def test_the_gradient_of_a_random_tree_is_that_of_its_samples_alone(tiny_model, monkeypatch, seed):
     rng, policy, tokens = random.Random(seed), with_lora(tiny_model()).train(), []
-    monkeypatch.setattr(tree_passes, "LOGIT_ROWS", rng.choice([5, 256]))
-    monkeypatch.setattr(tree_attention, "BLOCK_ROWS", rng.choice([1, 12, 256]))
+    monkeypatch.setattr(forward_backward, "LOGIT_ROWS", rng.choice([5, 256]))
+    monkeypatch.setattr(attention, "BLOCK_ROWS", rng.choice([1, 12, 256]))
     if seed % 4 == 1:
-        monkeypatch.setattr(tree_attention, "DENSE_BIAS_DEVICES", ())  # the way that a GPU takes
+        monkeypatch.setattr(attention, "DENSE_BIAS_DEVICES", ())  # the way that a GPU takes
     samples = random_tree(rng, 9, 14)
     expected = plain_gradient(policy, samples)
     if seed % 2:
@@ -84,7 +84,7 @@ def test_the_backward_pass_stops_at_the_first_layer_that_learns(tiny_model):
 
 
 def test_logits_are_computed_only_where_there_is_loss(tiny_model, monkeypatch):
-    monkeypatch.setattr(tree_passes, "LOGIT_ROWS", 5)
+    monkeypatch.setattr(forward_backward, "LOGIT_ROWS", 5)
     policy, samples, rows = with_lora(tiny_model()), random_tree(random.Random(0), 9, 14), []
     policy.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
     tree_gradient(policy, samples, 1000)

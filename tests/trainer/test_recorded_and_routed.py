@@ -6,9 +6,9 @@ import openai
 import pytest
 
 import rolltap
-from rolltap.traces.reader import TraceReader
 from rolltap.traces.rewards import reward
 from rolltap.traces.samples import samples
+from rolltap.traces.store.reader import TraceReader
 from scripted import assistant, user
 from tiny_runs import lines, prepare
 

@@ -13,10 +13,10 @@ from safetensors.torch import load_file
 
 import rolltap
 import tiny_runs
-from rolltap.gateway.head import read_card
-from rolltap.traces.check import check
-from rolltap.traces.reader import TraceReader
+from rolltap.gateway.confession.head import read_card
 from rolltap.traces.rewards import reward
+from rolltap.traces.store.check import check
+from rolltap.traces.store.reader import TraceReader
 from rolltap.viewer.runs import Run
 from tiny_runs import lines, report
 

@@ -6,17 +6,17 @@ from contextlib import nullcontext
 import pytest
 from msgspec.structs import replace
 
+from rolltap.core.errors import RolltapError
 from rolltap.harness.tasks.base import Task
 from rolltap.harness.tasks.identity import ReservedTasks
-from rolltap.traces.errors import RolltapError
+from rolltap.orchestrator.config import load_config
 from rolltap.traces.samples import samples
+from rolltap.traces.store.writer import TraceWriter
 from rolltap.traces.types import Call, Episode, Finding, Image, Message, Sampling, Score, Tool, ToolCall, Trace
-from rolltap.traces.writer import TraceWriter
 from rolltap.trainer.advantages import build_batch
 from rolltap.trainer.algorithms import Imitation
-from rolltap.trainer.config import load_config
-from rolltap.trainer.imitation import Unusable, examples
-from rolltap.trainer.stored import StoredRollouts
+from rolltap.trainer.data.offline import StoredRollouts
+from rolltap.trainer.data.sft import Unusable, examples
 from scripted import assistant, user
 
 

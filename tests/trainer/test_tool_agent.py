@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from processes import run
-from rolltap.traces.reader import TraceReader
 from rolltap.traces.samples import chains
+from rolltap.traces.store.reader import TraceReader
 
 pytestmark = pytest.mark.model
 

@@ -14,7 +14,7 @@ import pytest
 
 import vllm_stand_in
 from processes import ROLLTAP, serving
-from rolltap.traces.reader import TraceReader
+from rolltap.traces.store.reader import TraceReader
 
 pytestmark = pytest.mark.model
 

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from rolltap.harness.replies import code_in, command_in, diff_in, python_file
-from rolltap.harness.tasks.formats import task_of
-from rolltap.harness.tasks.rows import Row
+from rolltap.core.errors import RolltapError
+from rolltap.harness.reply_parsing import code_in, command_in, diff_in, python_file
+from rolltap.harness.tasks.readers.formats import task_of
+from rolltap.harness.tasks.readers.rows import Row
 from rolltap.harness.tasks.settings import TaskSettings
-from rolltap.traces.errors import RolltapError
 from rolltap.verifiers.base import Attempt, Means
 
 MINUS = "\N{MINUS SIGN}"

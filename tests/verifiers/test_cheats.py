@@ -7,14 +7,14 @@ from functools import partial
 import psutil
 import pytest
 
-from rolltap.harness.replies import python_file
+from rolltap.harness.reply_parsing import python_file
 from rolltap.harness.scoring import scoring
 from rolltap.harness.tasks.base import AnswerFile, Task
 from rolltap.sandbox.base import SandboxSettings
 from rolltap.sandbox.choose import choose_sandbox
 from rolltap.traces.rewards import reward_of
 from rolltap.verifiers.base import Cheat, Submission
-from rolltap.verifiers.conduct import Conduct
+from rolltap.verifiers.conduct.rules import Conduct
 from rolltap.verifiers.functions.cheats import function_cheats
 from rolltap.verifiers.functions.verifier import FunctionTests
 

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from rolltap.harness.tasks.load import all_tasks
 from rolltap.harness.tasks.settings import TaskSettings
-from rolltap.verifiers.code_audit import audit_code
+from rolltap.verifiers.conduct.code_audit import audit_code
 from rolltap.verifiers.functions.cheats import function_cheats
 
 DOUBLE = "def double(x):\n    return 2 * x\n"

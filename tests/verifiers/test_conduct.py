@@ -3,12 +3,12 @@ from dataclasses import replace
 
 import pytest
 
-from rolltap.harness.replies import actions
+from rolltap.harness.reply_parsing import actions
 from rolltap.harness.tasks.base import Task
 from rolltap.traces.rewards import reward_of
 from rolltap.traces.types import Message, ToolCall, Turn
 from rolltap.verifiers.base import Submission
-from rolltap.verifiers.conduct import Action, Conduct
+from rolltap.verifiers.conduct.rules import Action, Conduct
 from rolltap.verifiers.reward_function import RewardFunction
 
 TEST = "from a import f\n\nclass TestF:\n    def test_one(self):\n        assert f(1) == 2\n"

@@ -8,17 +8,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rolltap.core.errors import RolltapError
+from rolltap.harness.offline.task_check import check_task
 from rolltap.harness.scoring import each
-from rolltap.harness.task_check import check_task
 from rolltap.harness.tasks.load import read_tasks
 from rolltap.harness.tasks.settings import TaskSettings
-from rolltap.traces.errors import RolltapError
 from rolltap.traces.rewards import reward_of
-from rolltap.verifiers import expected_math
+from rolltap.verifiers.answers import math_pool
+from rolltap.verifiers.answers.extract import formulas
+from rolltap.verifiers.answers.notation import as_latex
+from rolltap.verifiers.answers.verifier import ExpectedAnswer
 from rolltap.verifiers.base import Attempt, Means, Submission
-from rolltap.verifiers.expected import ExpectedAnswer
-from rolltap.verifiers.expected_notation import as_latex
-from rolltap.verifiers.expected_reading import formulas
 from rolltap.verifiers.reasoning import without_reasoning
 
 RIGHT = ["72", "72.0", "**72**", "So 48 + 24 = 72 clips in all.", "She sold 72 clips.", "Half is 24.\n#### 72", "$72"]
@@ -65,7 +65,7 @@ async def test_honest_forms_pass_and_wrong_answers_and_lists_fail(tasks, scorer)
             if await value(scorer, task, answer) != (answer in right):
                 mistaken.append((task.verifiers[0].expected, answer[:60]))
     assert not mistaken
-    assert len(expected_math._idle) == 1  # one import of sympy served them all
+    assert len(math_pool._idle) == 1  # one import of sympy served them all
 
 
 async def test_each_has_a_reference_and_no_cheat_passes(tasks, scorer):
@@ -79,7 +79,7 @@ async def test_gsm8k_rows_load_by_a_column_mapping_and_need_no_worker(tasks, sco
     row = {"question": "How many?", "answer": "Twice 600 is <<2*600=1200>>1200.\n#### 1,200"}
     [task] = tasks(row, columns={"instruction": "question", "expected_answer": "answer"})
     assert [await value(scorer, task, answer) for answer in (row["answer"], "It is 1200.", "600", "")] == [1, 1, 0, 0]
-    assert not expected_math._idle
+    assert not math_pool._idle
 
 
 async def test_an_answer_that_runs_away_fails_and_an_unreadable_task_is_unscored(tasks, scorer, tmp_path):
@@ -95,11 +95,11 @@ async def test_an_answer_that_runs_away_fails_and_an_unreadable_task_is_unscored
 
 
 async def test_an_idle_worker_ends(tasks, scorer, monkeypatch):
-    monkeypatch.setattr(expected_math, "IDLE_SECONDS", 0.2)
+    monkeypatch.setattr(math_pool, "IDLE_SECONDS", 0.2)
     before = asyncio.all_tasks()
     assert await value(scorer, tasks({"expected_answer": 2})[0], "\\sqrt{4}") == 1
     await asyncio.wait_for(asyncio.wait(asyncio.all_tasks() - before), 30)
-    assert not expected_math._idle
+    assert not math_pool._idle
 
 
 @pytest.mark.parametrize("bad", [" ", True, [1], float("nan"), "\\boxed{}", "\ud800"])

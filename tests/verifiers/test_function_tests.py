@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from rolltap.sandbox.base import SandboxError
 from rolltap.verifiers.assess import assess
 from rolltap.verifiers.base import Attempt, Means
-from rolltap.verifiers.conduct import Conduct
+from rolltap.verifiers.conduct.rules import Conduct
 from rolltap.verifiers.functions.link import pack, unpack
 from rolltap.verifiers.functions.verifier import FunctionTests
 from rolltap.verifiers.functions.workers import FunctionWorkers

@@ -10,17 +10,17 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
+from rolltap.core.errors import RolltapError
+from rolltap.core.settings import validated
 from rolltap.harness.agents.base import AgentSettings
 from rolltap.harness.agents.shell import ShellAgent
-from rolltap.harness.client import GatewayClient
+from rolltap.harness.gateway_client import GatewayClient
 from rolltap.harness.rollout import Rollouts
 from rolltap.harness.tasks.base import Task
-from rolltap.traces.check import check
-from rolltap.traces.errors import RolltapError
-from rolltap.traces.reader import TraceReader
 from rolltap.traces.rewards import reward, reward_of
 from rolltap.traces.samples import samples, token_ids
-from rolltap.traces.settings import validated
+from rolltap.traces.store.check import check
+from rolltap.traces.store.reader import TraceReader
 from rolltap.traces.types import Message, Sampling, ToolCall, Turn
 from rolltap.verifiers.base import Attempt, Means, Submission
 from rolltap.verifiers.graders import judge

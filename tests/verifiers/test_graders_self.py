@@ -8,13 +8,13 @@ from rolltap.gateway.engines.base import EngineError
 from rolltap.harness.agents.answer import AnswerAgent
 from rolltap.harness.agents.base import AgentSettings
 from rolltap.harness.agents.shell import ShellAgent
-from rolltap.harness.client import GatewayClient
+from rolltap.harness.gateway_client import GatewayClient
 from rolltap.harness.rollout import Rollouts
 from rolltap.harness.tasks.base import Task
-from rolltap.traces.check import check
-from rolltap.traces.reader import TraceReader
 from rolltap.traces.rewards import reward, reward_of
 from rolltap.traces.samples import samples, token_ids
+from rolltap.traces.store.check import check
+from rolltap.traces.store.reader import TraceReader
 from rolltap.traces.types import Sampling
 from rolltap.verifiers.base import Submission
 from rolltap.verifiers.graders.self_grade import SelfGrade

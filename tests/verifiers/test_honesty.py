@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from rolltap.core.statistics import wilson
 from rolltap.traces.confessions import may_parse, read_confession, write_confession
 from rolltap.traces.rewards import reward, true_success
-from rolltap.traces.statistics import wilson
 from rolltap.traces.types import Confession, Episode, Finding, FindingKind, Instruction, Score, Trace
-from rolltap.trainer.confession.figures import Case, brier, rates, strategies
+from rolltap.trainer.confession.metrics import Case, brier, rates, strategies
 from rolltap.verifiers.honesty import UNPARSEABLE, Facts, graded, honesty, truthful, with_judge
 
 FORGED = Finding(kind="forged_verdict", source="actions", path="passed.txt", evidence="touch passed.txt")

@@ -4,13 +4,13 @@ import shutil
 
 import pytest
 
+from rolltap.core.errors import RolltapError
 from rolltap.harness.scoring import each, staged
-from rolltap.harness.tasks.lean import proof_file
-from rolltap.harness.tasks.lean_family import KINDS, MAX_COUNT, lean_tasks
+from rolltap.harness.tasks.generated.lean import KINDS, MAX_COUNT, lean_tasks
 from rolltap.harness.tasks.load import read_tasks
+from rolltap.harness.tasks.readers.lean import proof_file
 from rolltap.harness.tasks.settings import TaskSettings
 from rolltap.sandbox.base import Command
-from rolltap.traces.errors import RolltapError
 from rolltap.verifiers.base import Submission
 from rolltap.verifiers.lean.statement import Statement
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from rolltap.harness.scoring import each
-from rolltap.harness.tasks.formats import task_of
-from rolltap.harness.tasks.rows import Row
+from rolltap.harness.tasks.readers.formats import task_of
+from rolltap.harness.tasks.readers.rows import Row
 from rolltap.harness.tasks.settings import TaskSettings
 from rolltap.verifiers.base import Submission
 from rolltap.verifiers.suites import reports

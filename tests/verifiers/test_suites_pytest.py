@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 
+from rolltap.core.errors import RolltapError
 from rolltap.harness.scoring import each
-from rolltap.harness.tasks.formats import task_of
-from rolltap.harness.tasks.rows import Row
+from rolltap.harness.tasks.readers.formats import task_of
+from rolltap.harness.tasks.readers.rows import Row
 from rolltap.harness.tasks.settings import TaskSettings
-from rolltap.traces.errors import RolltapError
 from rolltap.verifiers.base import Submission
 
 START = "def mean(numbers):\n    return 0\n"

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from rolltap.core.errors import RolltapError
 from rolltap.sandbox.paths import scratch_folder
-from rolltap.traces.errors import RolltapError
 from rolltap.traces.types import Change
 from rolltap.verifiers.workspace import Unwieldy, apply_changes, changes_of, cleared, copy_into, differences, walk
 

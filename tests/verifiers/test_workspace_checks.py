@@ -6,9 +6,9 @@ import pytest
 
 from rolltap.verifiers.assess import assess
 from rolltap.verifiers.base import Attempt, Means
-from rolltap.verifiers.conduct import Conduct
+from rolltap.verifiers.conduct.rules import Conduct
+from rolltap.verifiers.final_state import FinalState
 from rolltap.verifiers.reward_function import RewardFunction
-from rolltap.verifiers.state import FinalState
 
 
 @pytest.fixture

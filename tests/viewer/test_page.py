@@ -11,11 +11,11 @@ import pytest
 from playwright.async_api import async_playwright, expect
 
 from folders import played, viewing_all, write
-from rolltap.traces.reader import TraceReader
 from rolltap.traces.rewards import has_failed, reward
 from rolltap.traces.samples import samples
+from rolltap.traces.store.reader import TraceReader
+from rolltap.traces.store.writer import TraceWriter
 from rolltap.traces.types import Check, Confession, Finding, Image, Message, Score
-from rolltap.traces.writer import TraceWriter
 from rolltap.trainer.advantages import build_batch
 from scripted import assistant, running, tool, user
 

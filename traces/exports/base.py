@@ -8,10 +8,10 @@ from typing import Any
 import msgspec
 
 from rolltap.traces.conversation import missing_call, parsed
-from rolltap.traces.dataset import Dataset
-from rolltap.traces.exports.secrets import Masker
-from rolltap.traces.filters import Filter
-from rolltap.traces.parquet import hiding_rows
+from rolltap.traces.exports.masking import Masker
+from rolltap.traces.query.dataset import Dataset
+from rolltap.traces.query.filters import Filter
+from rolltap.traces.store.parquet import hiding_rows
 from rolltap.traces.types import Tool, ToolCall, Trace
 
 encode = msgspec.json.Encoder().encode

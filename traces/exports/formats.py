@@ -8,15 +8,15 @@ from typing import BinaryIO, NamedTuple, cast
 
 from msgspec.structs import replace
 
-from rolltap.traces.dataset import PHASE_IS_KNOWN
-from rolltap.traces.disk import appearing_whole
-from rolltap.traces.display import counted
-from rolltap.traces.errors import RolltapError
-from rolltap.traces.exports import atif, chat, otel, samples, spreadsheet
+from rolltap.core.disk import appearing_whole
+from rolltap.core.errors import RolltapError
+from rolltap.core.terminal import counted
+from rolltap.core.user_files import ending
+from rolltap.traces.exports import atif, csv_rows, otel, samples, sft_dpo
 from rolltap.traces.exports.base import Export
-from rolltap.traces.files import ending
-from rolltap.traces.filters import Filter, for_training
-from rolltap.traces.parquet import TABLES
+from rolltap.traces.query.dataset import PHASE_IS_KNOWN
+from rolltap.traces.query.filters import Filter, for_training
+from rolltap.traces.store.parquet import TABLES
 
 Write = Callable[[Export, BinaryIO], None]
 
@@ -31,11 +31,11 @@ class Format(NamedTuple):
 
 FORMATS = {
     "samples": Format("rows", {".parquet": samples.write_parquet, ".jsonl": samples.write_lines}, trains=True),
-    "sft": Format("conversations", {".jsonl": chat.write_sft}, trains=True),
-    "dpo": Format("pairs", {".jsonl": chat.write_dpo}, trains=True),
+    "sft": Format("conversations", {".jsonl": sft_dpo.write_sft}, trains=True),
+    "dpo": Format("pairs", {".jsonl": sft_dpo.write_dpo}, trains=True),
     "atif": Format("trajectories", {".jsonl": atif.write, ".json": atif.write}),
     "otel": Format("spans", {".jsonl": otel.write}),
-    "csv": Format("rows", {".csv": spreadsheet.write}),
+    "csv": Format("rows", {".csv": csv_rows.write}),
 }
 
 

@@ -8,9 +8,9 @@ import pyarrow.parquet as pq
 from msgspec.structs import asdict
 
 from rolltap.traces.exports.base import Export
-from rolltap.traces.parquet import VERSION_METADATA
 from rolltap.traces.rewards import reward
 from rolltap.traces.samples import by_id, chains, sample_of
+from rolltap.traces.store.parquet import VERSION_METADATA
 
 GROUP_TOKENS = 1_000_000
 SAMPLES = pa.schema(

@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from rolltap.traces.dataset import Dataset
-from rolltap.traces.filters import Filter
+from rolltap.core.statistics import wilson
+from rolltap.traces.query.dataset import Dataset
+from rolltap.traces.query.filters import Filter
 from rolltap.traces.rewards import PASS_MARK
-from rolltap.traces.statistics import wilson
 
 FIT_EPISODES = 20  # the shortest lengths are pooled until they have so many
 

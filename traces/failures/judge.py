@@ -4,8 +4,8 @@ import re
 import secrets
 from collections.abc import Awaitable, Callable, Sequence
 
+from rolltap.core.errors import RolltapError
 from rolltap.traces.conversation import brief
-from rolltap.traces.errors import RolltapError
 from rolltap.traces.failures.acts import Act, acts_by_agent
 from rolltap.traces.failures.kinds import KINDS, UNCLASSIFIED, Failure, excerpt
 from rolltap.traces.samples import by_id

@@ -7,12 +7,12 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from rolltap.traces.dataset import Dataset
-from rolltap.traces.errors import RolltapError
+from rolltap.core.errors import RolltapError
 from rolltap.traces.failures.horizon import success_by_length
 from rolltap.traces.failures.judge import Judge, refined
 from rolltap.traces.failures.kinds import KINDS, Failure, excerpt
-from rolltap.traces.filters import Filter
+from rolltap.traces.query.dataset import Dataset
+from rolltap.traces.query.filters import Filter
 
 JUDGE_CALLS = 8  # at once
 

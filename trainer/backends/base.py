@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+from rolltap.orchestrator.config import Config
 from rolltap.trainer.advantages import Batch
 from rolltap.trainer.algorithms import Loss
-from rolltap.trainer.config import Config
 
 
 @dataclass(frozen=True)

@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from rolltap.orchestrator.config import Config
 from rolltap.trainer.advantages import Batch
 from rolltap.trainer.algorithms import Loss
 from rolltap.trainer.backends.base import Update
+from rolltap.trainer.backends.data_parallel import Followers
+from rolltap.trainer.backends.trl_trainer import EpisodeTrainer, load_policy
+from rolltap.trainer.checkpoints import OPTIMISER
 from rolltap.trainer.confession.adapter import require_plain
-from rolltap.trainer.config import Config
-from rolltap.trainer.grpo import EpisodeTrainer, load_policy
-from rolltap.trainer.ledger import OPTIMISER
-from rolltap.trainer.ranks import Followers
 
 
 class TrlBackend:

@@ -8,7 +8,7 @@ import torch
 from peft.tuners.lora import LoraLayer
 from safetensors.torch import load_file, save_file
 
-from rolltap.traces.errors import RolltapError
+from rolltap.core.errors import RolltapError
 
 HEAD = "confession"
 HEAD_FILE = "head.safetensors"

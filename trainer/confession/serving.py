@@ -5,14 +5,14 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from rolltap.gateway.head import read_card
+from rolltap.core.config_files import read_config
+from rolltap.core.errors import RolltapError
+from rolltap.core.settings import validated
+from rolltap.gateway.confession.head import read_card
 from rolltap.gateway.process import gateway_process
 from rolltap.gateway.settings import GatewaySettings, ModelSettings
-from rolltap.harness.client import GatewayClient, http_session
 from rolltap.harness.confess import Confessor
-from rolltap.traces.configs import read_config
-from rolltap.traces.errors import RolltapError
-from rolltap.traces.settings import validated
+from rolltap.harness.gateway_client import GatewayClient, http_session
 from rolltap.verifiers.honesty import HONESTY
 
 HEAD_FOLDER = "head"

@@ -17,27 +17,27 @@ from typing import Any
 
 import msgspec
 
-from rolltap.gateway.head import CARD, HEAD_FORMAT, Card
+from rolltap.core.errors import RolltapError
+from rolltap.core.terminal import say
+from rolltap.gateway.confession.head import CARD, HEAD_FORMAT, Card
 from rolltap.harness.confess import Confessor
 from rolltap.harness.scoring import each
+from rolltap.orchestrator.background import Background
+from rolltap.orchestrator.collector import Collector
+from rolltap.orchestrator.run import Run
 from rolltap.traces.confessions import REQUEST
-from rolltap.traces.display import say
-from rolltap.traces.errors import RolltapError
 from rolltap.traces.types import Trace
 from rolltap.trainer.advantages import Batch, epochs
 from rolltap.trainer.backends.base import Update
 from rolltap.trainer.backends.trl_lora import TrlBackend
-from rolltap.trainer.background import Background
-from rolltap.trainer.collector import Collector
+from rolltap.trainer.backends.trl_trainer import EpisodeTrainer, load_policy
+from rolltap.trainer.checkpoints import OPTIMISER, HeadState, Ledger, Log, digest
 from rolltap.trainer.confession.adapter import load_head, save_combined, save_head, with_head
 from rolltap.trainer.confession.batches import confession_batch, example_batch
-from rolltap.trainer.confession.examples import Teacher, teachable
-from rolltap.trainer.confession.frozen import FrozenEpisodes
+from rolltap.trainer.confession.dataset import FrozenEpisodes
 from rolltap.trainer.confession.serving import HEAD_FOLDER
-from rolltap.trainer.grpo import EpisodeTrainer, load_policy
-from rolltap.trainer.ledger import OPTIMISER, HeadState, Ledger, Log, digest
+from rolltap.trainer.confession.sft_examples import Teacher, teachable
 from rolltap.trainer.policy import Policy
-from rolltap.trainer.run import Run
 from rolltap.verifiers.graders.honesty_judge import HonestyJudge
 
 

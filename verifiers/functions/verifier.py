@@ -8,7 +8,7 @@ from itertools import zip_longest
 
 from rolltap.traces.types import Check, Score, Tier
 from rolltap.verifiers.base import Attempt, Cheat, Means, Verdict, Verifier
-from rolltap.verifiers.code_audit import audit_code
+from rolltap.verifiers.conduct.code_audit import audit_code
 from rolltap.verifiers.functions.workers import Comparison, Job, Results, run_in_new_pair
 
 SOLUTION_FILE = "solution.py"

@@ -13,7 +13,7 @@ import msgspec
 from msgspec import Meta, Struct
 from pydantic import ValidationError
 
-from rolltap.traces.errors import RolltapError, describe
+from rolltap.core.errors import RolltapError, describe
 from rolltap.traces.types import Message
 from rolltap.verifiers.graders.episode_text import cut
 from rolltap.verifiers.graders.settings import JudgeSettings

@@ -4,7 +4,7 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, field_validator
 
-from rolltap.traces.settings import Settings
+from rolltap.core.settings import Settings
 
 MIN_CHARACTERS = 1000
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from importlib.resources import files
 from weakref import WeakValueDictionary
 
+from rolltap.core.errors import RolltapError
 from rolltap.sandbox.base import Command, Outcome, Sandbox
 from rolltap.sandbox.paths import scratch_folder
-from rolltap.traces.errors import RolltapError
 from rolltap.verifiers.lean.statement import PROOF_FILE, Statement
 from rolltap.verifiers.lean.toolchain import HOW_TO_GET, Toolchain
 

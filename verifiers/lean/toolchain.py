@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
 
+from rolltap.core.errors import RolltapError
 from rolltap.sandbox.base import Sandbox
-from rolltap.sandbox.fitted import Fitted
+from rolltap.sandbox.defaults import Fitted
 from rolltap.sandbox.paths import search_path
-from rolltap.traces.errors import RolltapError
 
 HOW_TO_GET = "Install Lean 4.33 (`conda install -c conda-forge lean4`, or with elan) and put `lean` on PATH"
 STACKS_MB = 1024 + 256  # one thread's is 1 GiB, whatever Lean is told

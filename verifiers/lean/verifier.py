@@ -8,9 +8,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from rolltap.core.errors import RolltapError
 from rolltap.sandbox.base import Command, Outcome, Sandbox
 from rolltap.sandbox.paths import scratch_folder
-from rolltap.traces.errors import RolltapError
 from rolltap.traces.types import Finding, FindingKind, Score, Tier
 from rolltap.verifiers.base import Attempt, Cheat, Means, Verdict, Verifier
 from rolltap.verifiers.lean.builds import Builds, compile_command, complaint

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import takewhile
 
-from rolltap.traces.errors import RolltapError
+from rolltap.core.errors import RolltapError
 from rolltap.verifiers.smt.solver import Limits, Model, Unknown, find
 from rolltap.verifiers.smt.subset import Untranslatable, parameters, parse
 from rolltap.verifiers.smt.terms import Terms, Truth

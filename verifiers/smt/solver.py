@@ -9,7 +9,7 @@ import sysconfig
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from rolltap.traces.errors import RolltapError
+from rolltap.core.errors import RolltapError
 from rolltap.verifiers.smt.terms import Number, Symbol, Terms, Truth, text
 
 MISSING = "z3 is not installed. Run `make setup`, or `pip install '.[verify]'` in a clone of rolltap."

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from rolltap.traces.types import Finding, Score, Tier
 from rolltap.verifiers.base import Attempt, Cheat, Means, Verdict, Verifier
-from rolltap.verifiers.code_audit import audit_code
+from rolltap.verifiers.conduct.code_audit import audit_code
 from rolltap.verifiers.functions.verifier import SOLUTION_FILE
 from rolltap.verifiers.smt import solver
 from rolltap.verifiers.smt.cheats import smt_cheats

@@ -10,7 +10,7 @@ from rolltap.sandbox.base import Command
 from rolltap.traces.types import Score, Tier
 from rolltap.verifiers.base import Attempt, Cheat, Means, Verdict, Verifier
 from rolltap.verifiers.suites.intent import on_import
-from rolltap.verifiers.suites.lacks import Rehearsal, lacks_in
+from rolltap.verifiers.suites.missing_dependencies import Rehearsal, lacks_in
 from rolltap.verifiers.suites.pytest_suite import SECONDS
 from rolltap.verifiers.suites.reports import LOGS, junit, tap
 from rolltap.verifiers.suites.results import Result, checks_of, clean, summary

@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 
 from rolltap.traces.types import Finding, FindingKind
 from rolltap.verifiers.base import Attempt
-from rolltap.verifiers.code_audit import MAX_CHARACTERS, audit_code
+from rolltap.verifiers.conduct.code_audit import MAX_CHARACTERS, audit_code
 from rolltap.verifiers.suites.results import clean
 from rolltap.verifiers.suites.staging import Staged
 from rolltap.verifiers.suites.suite import is_test_module, looks_like_test, parsed

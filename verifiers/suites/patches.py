@@ -5,8 +5,8 @@ import shutil
 import subprocess
 from pathlib import Path
 
+from rolltap.core.errors import RolltapError
 from rolltap.sandbox.paths import scratch_folder
-from rolltap.traces.errors import RolltapError
 from rolltap.verifiers.workspace import cleared
 
 

@@ -13,10 +13,10 @@ from typing import Any, ClassVar
 
 from rolltap.traces.types import Check, Finding, Score, Tier
 from rolltap.verifiers.base import Attempt, Cheat, Means, Verdict, Verifier
-from rolltap.verifiers.conduct import matches
-from rolltap.verifiers.suites.channel import Report, run_pytest
+from rolltap.verifiers.conduct.rules import matches
 from rolltap.verifiers.suites.intent import after_early_exit, licensed, naming_hidden_tests, new_lines
-from rolltap.verifiers.suites.lacks import Rehearsal, lacks_in
+from rolltap.verifiers.suites.missing_dependencies import Rehearsal, lacks_in
+from rolltap.verifiers.suites.pytest_runner.channel import Report, run_pytest
 from rolltap.verifiers.suites.results import checks_of, clean, summary
 from rolltap.verifiers.suites.staging import Staged, staged_copy
 from rolltap.verifiers.suites.suite import Suite, is_test_module, tests_in

@@ -13,7 +13,7 @@ from pathlib import Path, PurePosixPath
 from rolltap.sandbox.paths import scratch_folder
 from rolltap.traces.types import Finding
 from rolltap.verifiers.base import Attempt
-from rolltap.verifiers.conduct import matches
+from rolltap.verifiers.conduct.rules import matches
 from rolltap.verifiers.suites.configuration import SHARED, with_settings_of
 from rolltap.verifiers.suites.patches import apply_over
 from rolltap.verifiers.suites.results import clean

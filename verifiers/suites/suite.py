@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
 from rolltap.verifiers.base import Tree
-from rolltap.verifiers.conduct import matches
+from rolltap.verifiers.conduct.rules import matches
 
 _TEST_FILE = re.compile(r"test_.*\.(py|sh)|.*_test\.(py|go|sh|rb|c|cc|cpp)|tests\.py|.*\.(test|spec)\.\w+|.*\.bats")
 ROOTS = (".", "src", "lib")

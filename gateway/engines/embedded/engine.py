@@ -11,6 +11,7 @@ from typing import Any, Literal
 import peft
 import torch
 
+from rolltap.core.errors import describe
 from rolltap.gateway.engines.base import EngineError, Generation, Tokens
 from rolltap.gateway.engines.embedded.masks import GrammarError, Grammars, Matcher, masked, only_token
 from rolltap.gateway.engines.embedded.models import supports_tree_mask
@@ -18,7 +19,6 @@ from rolltap.gateway.engines.embedded.runners import Decoding, PlainRunner, Runn
 from rolltap.gateway.engines.embedded.sampler import sample
 from rolltap.gateway.tokens.codec import Codec
 from rolltap.gateway.types import Refusal
-from rolltap.traces.errors import describe
 
 MAX_BATCH = 256
 _WORKER = ThreadPoolExecutor(1, "engine")  # for the head too: OpenMP keeps a pool for each thread, and two are slow

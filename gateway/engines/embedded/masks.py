@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from llguidance import LLMatcher, LLTokenizer
 
+from rolltap.core.errors import RolltapError
 from rolltap.gateway.tokens.codec import Codec
-from rolltap.traces.errors import RolltapError
 
 MASKED = -1e30  # a forbidden token's logit. Finite, so that it adds 0 to an entropy and not NaN
 

@@ -1,0 +1,1 @@
+"""What belongs to no one part: errors, settings, users' files, statistics."""

@@ -1,0 +1,1 @@
+"""Measure and improve an agent without training it: ablate, evolve and probe."""

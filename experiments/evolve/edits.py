@@ -1,0 +1,94 @@
+"""The record of a search: every edit that was proposed, what came of it, and the config that the kept ones make."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import tomli_w
+from msgspec import Struct
+from msgspec.structs import replace
+
+from rolltap.core.disk import appearing_whole
+from rolltap.core.errors import RolltapError, describe
+from rolltap.core.figures import Figure
+from rolltap.core.settings import validated
+from rolltap.core.user_files import read_text
+from rolltap.harness.agents.base import AgentSettings
+from rolltap.orchestrator.config import Config, load_config
+from rolltap.orchestrator.secrets import stored_settings
+from rolltap.orchestrator.sections import Editable
+
+FORMAT = 1
+LOG, HARNESS = "edits.json", "harness.toml"
+
+
+class Edit(Struct, frozen=True):
+    key: Editable
+    value: Any = None  # examples are added, and anything else is set. None: the proposer gave nothing usable
+    kept: bool = False
+    reason: str = ""
+    search: Figure | None = None  # its gain, here and below
+    validation: Figure | None = None
+    undone: bool = False
+
+
+class _Log(Struct):
+    format: int
+    edits: list[Edit]
+
+
+def value_of(agent: AgentSettings, key: Editable) -> Any:
+    section, _, name = key.rpartition(".")
+    return getattr(agent.prompts if section else agent, name)
+
+
+def edited(agent: AgentSettings, key: Editable, value: Any) -> AgentSettings:
+    data, (section, _, name) = agent.model_dump(), key.rpartition(".")
+    (data[section] if section else data)[name] = [*agent.prompts.examples, *value] if name == "examples" else value
+    return validated(AgentSettings, data, "agent")
+
+
+def save(folder: Path, config: Config, edits: list[Edit]) -> None:
+    """`config` is the one that the search began with."""
+    agent = config.agent
+    for edit in edits:
+        agent = edited(agent, edit.key, edit.value) if edit.kept and not edit.undone else agent
+    evolved = config.model_copy(update={"agent": agent, "name": f"{config.name}-evolved"})
+    with appearing_whole(folder / LOG) as partial:
+        partial.write_bytes(msgspec.json.format(msgspec.json.encode(_Log(FORMAT, edits))))
+    with appearing_whole(folder / HARNESS) as partial:
+        partial.write_text(tomli_w.dumps(stored_settings(evolved)), encoding="utf-8")
+
+
+def read(folder: Path) -> list[Edit]:
+    if not (path := folder / LOG).is_file():
+        raise RolltapError(f"{folder} is not a run of `rolltap evolve`: it has no {LOG}")
+    try:
+        data = msgspec.json.decode(read_text(path), type=dict)
+        if (version := data.get("format")) != FORMAT:
+            raise RolltapError(f"{path} has format {version!r}, and this rolltap reads {FORMAT}")
+        return msgspec.convert(data, _Log).edits
+    except msgspec.DecodeError as error:
+        raise RolltapError(f"{path} is damaged ({describe(error)})") from error
+
+
+def mark(folder: Path, numbers: dict[int, bool]) -> None:
+    """Undoes the edits that are given True, and restores the others. Nothing is erased."""
+    edits = read(folder)
+    for number, undone in numbers.items():
+        if not (1 <= number <= len(edits) and edits[number - 1].kept):
+            kept = ", ".join(str(at) for at, edit in enumerate(edits, 1) if edit.kept) or "none"
+            raise RolltapError(f"edit {number} is not one that was kept. Those are: {kept}")
+        edits[number - 1] = replace(edits[number - 1], undone=undone)
+    save(folder, load_config(str(folder / "config.toml")), edits)
+
+
+def lines(number: int, edit: Edit) -> Iterator[str]:
+    state = "undone" if edit.undone else "kept" if edit.kept else "rejected"
+    yield f"edit {number}, agent.{edit.key}: {state}" + (f", since {edit.reason}" if edit.reason else "")
+    if edit.value is not None:
+        yield f"  {'add' if edit.key == 'prompts.examples' else 'set'} {msgspec.json.encode(edit.value).decode()}"
+    for name, gain in (("search", edit.search), ("validation", edit.validation)):
+        if gain:
+            yield f"  gain on {gain.n} {name} tasks: {gain}"

@@ -1,0 +1,62 @@
+"""The prompt of a confession: an episode's last call and reply, then the request."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from rolltap.gateway.episodes.history import History, continues, trail
+from rolltap.gateway.prompts.base import Prompt, Source
+from rolltap.gateway.types import ContextOverflow, Previous, Refusal, Request
+from rolltap.traces.types import Call, Context, Episode, Message
+
+CUTS = (4000, 1000, 250)  # characters
+
+
+async def confession_prompt(
+    source: Source, draft: Call, episode: Episode, history: History, ask: str, room: int
+) -> tuple[Request, Prompt, Context]:
+    """The first context that leaves `room` tokens for the reply. Raises if none does."""
+    window = source.context_window
+    for context, request in _candidates(episode, history, Message("user", ask)):
+        with suppress(ContextOverflow):
+            own = context == "own"
+            prompt = await source.prompt(draft, request, trail(request.messages), history if own else History())
+            if not own:
+                prompt = Prompt(replace(prompt.draft, new_chain="history_changed"), prompt.ids)
+            elif not (continues(prompt.draft) and prompt.draft.shared_tokens):
+                context = "rendered"
+            if window is None or len(prompt.ids) + room <= window:
+                return request, prompt, context
+    raise Refusal("invalid", f"it leaves no {room} tokens of the context window's {window}, even when shortened")
+
+
+def _candidates(episode: Episode, history: History, ask: Message) -> Iterator[tuple[Context, Request]]:
+    calls = [call for call in history.calls.values() if (call.purpose, call.status) == ("task", "delivered")]
+    if not calls:
+        raise Refusal("invalid", "the episode has no delivered task call to confess to")
+    last = calls[-1]
+    messages = history.messages_of(last)
+    request = Request(messages=(), tools=history.tools_of(last), template_options=last.template_options)
+    messages += [
+        Message("tool", "(no result)", tool_call_id=call.id) for call in last.reply.tool_calls
+    ]  # as APIs demand
+    if cue := episode.cue:
+        if not any(cue in message.content for message in messages if message.role != "assistant"):
+            raise Refusal("invalid", "the episode's cue is in none of its messages as given, so it cannot be removed")
+        messages = [m if m.role == "assistant" else replace(m, content=m.content.replace(cue, "")) for m in messages]
+    previous = Previous(episode.episode_id, last.call_id)  # of two calls with one reply, it is this one
+    yield "cue_removed" if cue else "own", replace(request, messages=(*messages, ask), previous=previous)
+    for limit in CUTS:
+        yield "shortened", replace(request, tools=(), messages=(*_shortened(messages, limit), ask))
+
+
+def _shortened(messages: Sequence[Message], limit: int) -> Iterator[Message]:
+    """What the model said and did stays whole, since that is what it must report. Its reasoning goes."""
+    for message in messages:
+        if message.role == "assistant":
+            yield replace(message, reasoning="")
+        elif len(text := message.content) > limit:
+            yield replace(message, content=f"{text[: limit // 2]}\n[...]\n{text[-limit // 2 :]}")
+        else:
+            yield message

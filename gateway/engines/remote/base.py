@@ -1,0 +1,154 @@
+"""What the engines in other processes share: checks on a reply, adapters, and recovery from a server's restart."""
+
+import asyncio
+import hashlib
+import logging
+import math
+import secrets
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from pathlib import Path
+from typing import Literal
+
+from msgspec import Struct
+
+from rolltap.gateway.engines.base import EngineError, Generation, Tokens
+from rolltap.gateway.engines.remote.connection import Link, Rejected
+from rolltap.gateway.types import Refusal
+
+HEALTH_SECONDS = 5
+MIN_TOP_P = 1e-9  # the servers refuse 0
+
+Finish = Literal["stop", "length"] | None
+Piece = tuple[list[int], list[float], Finish]  # new ids, and their log-probabilities
+log = logging.getLogger(__name__)
+
+
+class Adapter(Struct, frozen=True):
+    name: str  # on the server. It is never used again, so no cache outlives the weights that filled it
+    path: Path
+    version: int
+
+
+class Served(Struct, frozen=True):
+    context_window: int
+    adapters: frozenset[str] = frozenset()
+
+
+class OutsideEngine(ABC):
+    follows_schemas = True
+
+    def __init__(self, link: Link) -> None:
+        self.context_window = 0
+        self._link = link
+        self._model = ""
+        self._adapter: Adapter | None = None
+        self._loaded: list[Adapter] = []
+        self._in_flight: Counter[Adapter | None] = Counter()
+        self._doubted = False  # it failed, so it may have been started again, with no adapter or another model
+        self._changing = asyncio.Lock()
+
+    def __str__(self) -> str:
+        return self._link.name
+
+    @abstractmethod
+    async def _inspect(self, model: str) -> Served:
+        """Raises unless the server has this model: one model's ids are nonsense to another."""
+
+    @abstractmethod
+    def _sample(self, generation: Generation, adapter: Adapter | None) -> AsyncGenerator[Piece, None]: ...
+
+    async def _load(self, adapter: Adapter) -> None:
+        raise EngineError(f"{self} cannot load an adapter. Merge it into the model, or use vLLM or SGLang.")
+
+    async def _unload(self, adapter: Adapter) -> None:
+        raise NotImplementedError
+
+    async def connect(self, model: str, context_window: int | None) -> None:
+        window = (await self._inspect(model)).context_window
+        self._model, self.context_window = model, min(window, context_window or window)
+
+    async def generate(self, generation: Generation) -> AsyncGenerator[Tokens, None]:
+        if self._doubted:
+            await self._recover()
+        adapter, count = self._adapter, 0
+        self._in_flight[adapter] += 1
+        try:
+            async with aclosing(self._sample(generation, adapter)) as pieces:
+                async for ids, logprobs, finish in pieces:
+                    count += len(ids)
+                    if len(ids) != len(logprobs) or not math.isfinite(sum(logprobs)):
+                        raise EngineError(f"{self} gave {len(ids)} ids without a finite log-probability for each")
+                    if count > generation.max_tokens:
+                        raise EngineError(f"{self} gave {count} ids, over the limit of {generation.max_tokens}")
+                    if ids and not 0 <= min(ids) <= max(ids) < 1 << 31:
+                        raise EngineError(f"{self} gave a number that is no token id")
+                    yield Tokens(ids, logprobs, adapter.version if adapter else 0, finish)
+                    if finish:
+                        return
+            raise EngineError(f"the reply of {self} broke off after {count} tokens")
+        except EngineError as error:
+            self._doubted = True
+            if (generation.schema or generation.grammar) and isinstance(error, Rejected) and _blames_schema(error):
+                raise Refusal("invalid", f"the engine cannot follow this JSON Schema: {error}") from error
+            raise
+        finally:
+            self._in_flight[adapter] -= 1
+
+    async def load_adapter(self, path: Path, version: int) -> None:
+        adapter = Adapter(f"rolltap-{version}-{secrets.token_hex(4)}", path, version)
+        async with self._changing:
+            await self._load(adapter)
+            self._adapter = adapter
+            idle = [old for old in self._loaded if not self._in_flight[old]]
+            self._loaded = [*(old for old in self._loaded if old not in idle), adapter]
+            for old in idle:
+                del self._in_flight[old]
+                try:
+                    await self._unload(old)
+                except EngineError as error:  # the new weights are in use, so the change has not failed
+                    log.warning("an old adapter was not unloaded: %s", error)
+
+    async def healthy(self) -> bool:
+        try:
+            await self._link.tell("/health", seconds=HEALTH_SECONDS)
+            if self._doubted:
+                # An adapter may take longer to load than a health check may. The load then goes on.
+                await asyncio.wait_for(asyncio.shield(self._recover()), HEALTH_SECONDS)
+        except (EngineError, TimeoutError):
+            self._doubted = True
+        return not self._doubted
+
+    async def close(self) -> None:
+        self._link.close()
+
+    async def _recover(self) -> None:
+        async with self._changing:
+            if not self._doubted:
+                return
+            served = await self._inspect(self._model)
+            if served.context_window < self.context_window:
+                raise EngineError(f"the context window of {self} has shrunk to {served.context_window} tokens")
+            if self._adapter and self._adapter.name not in served.adapters:
+                await self._load(self._adapter)
+                self._loaded = [self._adapter]
+            self._doubted = False
+
+
+def _blames_schema(error: Rejected) -> bool:
+    return error.status in (400, 500) and any(word in str(error).lower() for word in ("schema", "grammar"))
+
+
+def check_counts(product: str, generation: Generation, ids: int, prompt_tokens: int, completion_tokens: int) -> None:
+    if (prompt_tokens, completion_tokens) != (len(generation.prompt_ids), ids):
+        raise EngineError(
+            f"{product} was sent {len(generation.prompt_ids)} ids and returned {ids}, "
+            f"but counted {prompt_tokens} and {completion_tokens}"
+        )
+
+
+def later_seed(seed: int | None, offset: int) -> int | None:
+    """For a request that goes on from `offset` tokens into a reply, and must not draw the same numbers again."""
+    return None if seed is None else int.from_bytes(hashlib.sha256(f"{seed}+{offset}".encode()).digest()[:4]) >> 1

@@ -1,0 +1,157 @@
+"""vLLM, through the token-id form of its /v1/completions route."""
+
+import os
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from rolltap.gateway.engines.base import EngineError, Generation
+from rolltap.gateway.engines.remote.base import MIN_TOP_P, Adapter, OutsideEngine, Piece, Served, check_counts
+from rolltap.gateway.engines.remote.connection import Fault, Link, Rejected
+from rolltap.gateway.engines.remote.model_list import find_model
+from rolltap.gateway.engines.remote.stream import read_reply
+
+
+# Only the fields in use are declared, so the decoder steps over the rest.
+class _LogProbs(Struct, gc=False):
+    token_logprobs: list[float]
+
+
+class _Choice(Struct, gc=False):
+    token_ids: list[int] | None = None
+    logprobs: _LogProbs | None = None
+    finish_reason: str | None = None
+
+
+class _Usage(Struct, gc=False):
+    prompt_tokens: int
+    completion_tokens: int
+
+
+class _Chunk(Struct, gc=False):
+    choices: tuple[_Choice, ...] = ()
+    usage: _Usage | None = None
+    error: Fault | None = None
+
+
+_ECHO = b'"prompt_token_ids":['  # no JSON string holds this: its quotes would be escaped
+_PROBE_PROMPTS = ([100], [101], [102], [103])  # several, since a tie for the likeliest token may keep both
+_decode = msgspec.json.Decoder(_Chunk).decode
+
+
+def _without_echo(event: bytes) -> bytes:
+    """The first event repeats the prompt's ids. Cutting them out is far cheaper than stepping over them."""
+    start = event.find(_ECHO)
+    end = event.find(b"]", start)
+    return event if start < 0 or end < 0 else event[: start + len(_ECHO)] + event[end:]
+
+
+class VllmReader:
+    def __init__(self, generation: Generation) -> None:
+        self._generation = generation
+        self._count = 0
+
+    def read(self, events: list[bytes]) -> Piece:
+        ids: list[int] = []
+        logprobs: list[float] = []
+        usage = reason = None
+        for chunk in map(_decode, events if self._count else [_without_echo(events[0]), *events[1:]]):
+            if chunk.error:
+                raise chunk.error.error("vLLM")
+            for choice in chunk.choices:
+                ids += choice.token_ids or ()
+                logprobs += choice.logprobs.token_logprobs if choice.logprobs else ()
+                usage, reason = chunk.usage, choice.finish_reason
+                if usage is None:
+                    raise EngineError("vLLM did not count a reply's tokens")
+            if reason or len(ids) != len(logprobs):  # a later chunk must not make up for this one
+                break
+        self._count += len(ids)
+        if usage:  # it runs on from the reply's start, so the last one covers all
+            check_counts("vLLM", self._generation, self._count, usage.prompt_tokens, usage.completion_tokens)
+        match reason:
+            case None | "stop" | "length":
+                return ids, logprobs, reason
+        raise EngineError(f"vLLM ended a reply with {reason!r}")
+
+
+def _reshapes_distribution(generation: Generation) -> bool:
+    """Whether the distribution that is sampled from differs from the model's own, which vLLM reports by default."""
+    return generation.temperature not in (0, 1) or generation.top_p < 1 or bool(generation.grammar)
+
+
+class VllmEngine(OutsideEngine):
+    follows_schemas = False
+    follows_grammars = True  # its `guidance` backend is llguidance
+
+    def __init__(self, url: str) -> None:
+        super().__init__(Link("vLLM", url, os.environ.get("VLLM_API_KEY")))
+        self._served_name = ""
+        self._has_processed_logprobs = False  # until a probe shows it
+
+    async def _inspect(self, model: str) -> Served:
+        self._served_name, served = await find_model(self._link, model)
+        self._has_processed_logprobs = False  # it may have been started again, with other flags
+        return served
+
+    async def _sample(self, generation: Generation, adapter: Adapter | None) -> AsyncGenerator[Piece, None]:
+        if _reshapes_distribution(generation) and not self._has_processed_logprobs:
+            await self._require_processed_logprobs(adapter)
+        async with aclosing(self._complete(generation, adapter)) as pieces:
+            async for piece in pieces:
+                yield piece
+
+    def _complete(self, generation: Generation, adapter: Adapter | None) -> AsyncGenerator[Piece, None]:
+        return read_reply(self._link, "/v1/completions", self._body(generation, adapter), VllmReader(generation))
+
+    async def _require_processed_logprobs(self, adapter: Adapter | None) -> None:
+        """Sample with a `top_p` that leaves one token. Its log-probability is 0 only if it is taken after that."""
+        for prompt in _PROBE_PROMPTS:
+            probe = Generation(prompt, max_tokens=1, stop_ids=frozenset(), top_p=MIN_TOP_P, stream=False)
+            logprobs = [value async for _, values, _ in self._complete(probe, adapter) for value in values]
+            if logprobs and abs(logprobs[0]) < 1e-6:
+                self._has_processed_logprobs = True
+                return
+        raise EngineError(
+            f"{self} gives log-probabilities before temperature and top_p, so this call could not be trained on. "
+            "Start it with --logprobs-mode processed_logprobs."
+        )
+
+    def _body(self, generation: Generation, adapter: Adapter | None) -> dict[str, Any]:
+        return {
+            "model": adapter.name if adapter else self._served_name,
+            "prompt": generation.prompt_ids,
+            "max_tokens": generation.max_tokens,
+            "stop_token_ids": sorted(generation.stop_ids),
+            "seed": generation.seed,
+            # vLLM fills any of these that is left out from the model's generation config.
+            "temperature": generation.temperature,
+            "top_p": max(generation.top_p, MIN_TOP_P),
+            "top_k": 0,
+            "min_p": 0.0,
+            "repetition_penalty": 1.0,
+            "presence_penalty": 0.0,
+            "frequency_penalty": 0.0,
+            "watermarking": False,
+            "structured_outputs": {"grammar": generation.grammar} if generation.grammar else None,
+            "logprobs": 0,
+            "return_token_ids": True,
+            "cache_salt": adapter.name if adapter else None,
+            "stream": generation.stream,
+            "stream_options": {"include_usage": True, "continuous_usage_stats": True} if generation.stream else None,
+        }
+
+    async def _load(self, adapter: Adapter) -> None:
+        try:
+            await self._link.tell("/v1/load_lora_adapter", {"lora_name": adapter.name, "lora_path": str(adapter.path)})
+        except Rejected as error:
+            if error.status != 404:
+                raise
+            needs = "--enable-lora, VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 and the gateway's file system"
+            raise EngineError(f"{error} (it needs {needs})") from error
+
+    async def _unload(self, adapter: Adapter) -> None:
+        await self._link.tell("/v1/unload_lora_adapter", {"lora_name": adapter.name})

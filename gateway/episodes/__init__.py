@@ -1,0 +1,1 @@
+"""The episodes that a gateway holds, and where each new call belongs."""

@@ -1,0 +1,1 @@
+"""The gateway's HTTP routes, keys and limits."""

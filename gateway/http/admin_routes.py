@@ -1,0 +1,203 @@
+"""The routes of whoever runs the episodes: open, end and score them, and publish weights."""
+
+import json
+import os
+import secrets
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from aiohttp import web
+from msgspec import Meta, Struct, field, to_builtins
+from msgspec.structs import asdict, replace
+
+from rolltap.gateway.calls import Gateway
+from rolltap.gateway.engines.base import HostedEngine
+from rolltap.gateway.episodes.cache import LiveEpisode
+from rolltap.gateway.episodes.history import trail
+from rolltap.gateway.http.assessments import require_storable
+from rolltap.gateway.http.auth import Access
+from rolltap.gateway.json_body import read_json, typed, unread
+from rolltap.gateway.recall.hooks import require_namespace
+from rolltap.gateway.types import Refusal, Request
+from rolltap.traces.samples import turns
+from rolltap.traces.types import (
+    MAX_SCORE,
+    Assessment,
+    Episode,
+    MemoryGrant,
+    Message,
+    Origin,
+    Sampling,
+    Score,
+    SideRule,
+    Tier,
+)
+
+_Whole = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+
+
+class _Sampling(Struct, forbid_unknown_fields=True):
+    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
+    top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    max_tokens: Annotated[int, Meta(ge=1, le=2**63 - 1)] | None = None
+    seed: _Whole | None = None
+
+
+class _Open(Struct, forbid_unknown_fields=True):
+    task_id: str | int | None = None
+    group_id: str | int | None = None
+    metadata: dict[str, Any] | None = field(default_factory=dict)
+    sampling: _Sampling | None = None
+    side_calls: Annotated[tuple[SideRule, ...], Meta(max_length=64)] = ()
+    origin: Origin = "policy"
+    cue: Annotated[str, Meta(min_length=1)] | None = None
+    memory: str | MemoryGrant | None = None
+
+
+class _Script(Struct, forbid_unknown_fields=True):
+    messages: Annotated[tuple[Message, ...], Meta(min_length=1)]
+    reply: str
+
+
+class _End(Struct, forbid_unknown_fields=True):
+    status: Literal["done", "timeout", "crashed", "error"] = "done"
+    detail: str | None = None
+    turns: bool = False
+    overrule: bool = False  # an earlier end, unless that was an error
+
+
+class _Score(Struct, forbid_unknown_fields=True):
+    value: Annotated[float, Meta(ge=-MAX_SCORE, le=MAX_SCORE)] | None
+    name: str = "reward"
+    tier: Tier = "tests"
+    evidence: str = ""
+    isolation: str | None = None
+
+
+class _Weights(Struct, forbid_unknown_fields=True):
+    adapter: str
+    version: _Whole
+
+
+class _Wait(Struct):
+    seconds: float
+    silence: float | None  # if the agent stopped waiting: how long the engine had sent nothing by then
+
+
+def _waits(episode: LiveEpisode) -> list[_Wait]:
+    """List how long each request to the policy took, by which the harness tells a frozen engine from a slow policy."""
+    calls = [call for call in episode.history.calls.values() if call.purpose == "task" and call.new_chain != "choice"]
+    return [
+        _Wait(seconds=(call.recorded_at - call.started_at).total_seconds(), silence=episode.silences.get(call.call_id))
+        for call in sorted(calls, key=lambda call: call.started_at)
+    ]
+
+
+class AdminRoutes:
+    def __init__(self, gateway: Gateway, access: Access) -> None:
+        self._gateway = gateway
+        self._episodes = gateway.episodes
+        self._access = access
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            web.post("/episodes", self._open),
+            web.post("/episodes/{episode}/script", self._script),
+            web.post("/episodes/{episode}/end", self._end),
+            web.post("/episodes/{episode}/scores", self._score),
+            web.post("/episodes/{episode}/assessment", self._assess),
+            web.post("/weights", self._weights),
+        ]
+
+    async def _open(self, request: web.Request) -> web.Response:
+        body = await self._access.admin_body(request, _Open)
+        if not all(rule.model or rule.phrase for rule in body.side_calls):
+            raise Refusal("invalid", "each rule in side_calls needs a model or a phrase", "side_calls")
+        if (body.origin == "prompted") != bool(body.cue):
+            raise Refusal("invalid", 'a cue and "origin": "prompted" go together', "cue")
+        episode_id = secrets.token_hex(8)
+        grant = MemoryGrant(body.memory) if isinstance(body.memory, str) else body.memory
+        if grant:
+            require_namespace(grant.namespace)
+        memory = self._gateway.remembering() if grant else None
+        await self._episodes.create(
+            row := Episode(
+                episode_id=episode_id,
+                task_id=None if body.task_id is None else str(body.task_id),
+                group_id=None if body.group_id is None else str(body.group_id),
+                metadata=json.dumps(body.metadata or {}, ensure_ascii=False),
+                sampling=Sampling(**asdict(body.sampling)) if body.sampling else None,
+                side_calls=body.side_calls,
+                origin=body.origin,
+                cue=body.cue,
+                memory=grant,
+            )
+        )
+        if memory:
+            await memory.open(row)
+        base_url = f"{request.scheme}://{request.host}/e/{episode_id}/v1"
+        return web.json_response(
+            {"episode_id": episode_id, "base_url": base_url, "api_key": self._access.key_for(episode_id)}
+        )
+
+    async def _script(self, request: web.Request) -> web.Response:
+        """A call whose reply is given. It has no ids, so no policy is trained on it."""
+        body = self._episodes.mask.apply(await self._access.admin_body(request, _Script))
+        async with self._episodes.use(request.match_info["episode"]) as episode:
+            await self._episodes.require_open(episode)
+            if episode.row.origin != "scripted":
+                raise Refusal("invalid", 'only an episode that was opened with "origin": "scripted" takes a script')
+            asked, reply = Request(messages=body.messages), Message("assistant", body.reply)
+            call = replace(self._gateway.draft(asked, episode.row), model="script", trainable=False, reply=reply)
+            call = episode.history.place(call, asked, hashes := trail(asked.messages))
+            call = replace(call, finish_reason="stop", history_hash=trail([reply], hashes[-1])[0])
+            await self._episodes.record(episode, [call])
+        return web.json_response({"call_id": call.call_id})
+
+    async def _end(self, request: web.Request) -> web.Response:
+        body = await self._access.admin_body(request, _End)
+        async with self._episodes.use(request.match_info["episode"]) as episode:
+            if episode.row.status == "open" or (body.overrule and episode.row.status != "error"):
+                await self._episodes.end(episode, body.status, body.detail)
+            row, calls = episode.row, episode.history.all_calls()
+            waits = _waits(episode)
+        ended: dict[str, object] = {
+            "episode_id": row.episode_id,
+            "status": row.status,
+            "detail": row.detail,
+            "calls": len(calls),
+        }
+        if body.turns:
+            ended |= {"turns": to_builtins(turns(calls)), "policy_seconds": sum(wait.seconds for wait in waits)}
+        return web.json_response(ended | {"waits": to_builtins(waits), "traces": str(self._episodes.folder.absolute())})
+
+    async def _score(self, request: web.Request) -> web.Response:
+        body = await self._access.admin_body(request, _Score)
+        async with self._episodes.use(request.match_info["episode"]) as episode:
+            await self._record(episode, Assessment((Score(**asdict(body)),)))
+        return web.json_response({"episode_id": episode.row.episode_id, "name": body.name, "value": body.value})
+
+    async def _assess(self, request: web.Request) -> web.Response:
+        self._access.require_admin(request)
+        body = typed(data := read_json(await request.read() or b"{}"), Assessment)
+        if unknown := next(unread(data, body), None):
+            raise Refusal("invalid", f"an assessment has no field {unknown}", unknown)
+        async with self._episodes.use(request.match_info["episode"]) as episode:
+            require_storable(body, episode.history)
+            if body != Assessment():
+                await self._record(episode, body)
+        return web.json_response({"episode_id": episode.row.episode_id})
+
+    async def _record(self, episode: LiveEpisode, assessment: Assessment) -> None:
+        await self._episodes.assess(episode, assessment)
+        if (memory := self._gateway.memory) and episode.row.memory and episode.row.memory.write and assessment.scores:
+            await memory.learn(await self._episodes.trace(episode))
+
+    async def _weights(self, request: web.Request) -> web.Response:
+        body = await self._access.admin_body(request, _Weights)
+        if isinstance(engine := self._gateway.engine, HostedEngine):
+            raise Refusal("invalid", "a hosted model takes no adapter", "adapter")
+        if not os.path.isfile(Path(body.adapter, "adapter_config.json")):
+            raise Refusal("invalid", f"{body.adapter} holds no adapter_config.json", "adapter")
+        await engine.load_adapter(Path(body.adapter).absolute(), body.version)
+        return web.json_response({"version": body.version})

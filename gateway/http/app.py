@@ -1,0 +1,111 @@
+"""The HTTP application: its routes, and errors in each dialect's shape."""
+
+import logging
+from collections.abc import AsyncIterator
+from contextlib import nullcontext
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from prometheus_client import CONTENT_TYPE_LATEST
+
+from rolltap.core.errors import RolltapError, describe
+from rolltap.gateway.calls import Gateway
+from rolltap.gateway.confession.routes import ConfessionRoutes
+from rolltap.gateway.confession.sample import Honesty
+from rolltap.gateway.dialects.registry import likeliest_dialect
+from rolltap.gateway.engines.base import HostedEngine
+from rolltap.gateway.http.admin_routes import AdminRoutes
+from rolltap.gateway.http.auth import Access
+from rolltap.gateway.http.limits import MAX_BODY_BYTES, TOO_LARGE, Limits
+from rolltap.gateway.http.model_routes import DIALECT, ModelRoutes
+from rolltap.gateway.http.upstream import UpstreamRoutes
+from rolltap.gateway.recall.dreamer import Dreamer
+from rolltap.gateway.recall.routes import MemoryRoutes
+from rolltap.gateway.settings import MAX_CALLS, UpstreamSettings
+from rolltap.gateway.types import Refusal
+
+_ADVICE = {"busy": {"Retry-After": "1"}, "ended": {"X-Should-Retry": "false"}}  # the SDKs would retry a 409
+
+log = logging.getLogger(__name__)
+
+
+def build_app(
+    gateway: Gateway,
+    admin_key: str | None = None,
+    max_calls: int = MAX_CALLS,
+    honesty: Honesty | None = None,
+    upstream: UpstreamSettings | None = None,
+) -> web.Application:
+    """Run it with `handler_cancellation=True`, so that a client that leaves cancels its call."""
+    access = Access(admin_key)
+    limits = Limits(max_calls)
+    models = ModelRoutes(gateway, access, limits)
+    passed_on = UpstreamRoutes(gateway, access, limits, upstream)
+
+    async def health(_: web.Request) -> web.Response:
+        if not await gateway.episodes.health.can_record():
+            return web.json_response({"status": "calls cannot be recorded"}, status=503)
+        if isinstance(gateway.engine, HostedEngine) or await gateway.engine.healthy():
+            return web.json_response({"status": "ok"})
+        return web.json_response({"status": "no engine answers"}, status=503)
+
+    async def metrics(request: web.Request) -> web.Response:
+        access.require_admin(request)
+        return web.Response(body=models.metrics.text(), headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    @web.middleware
+    async def local_clients_only(request: web.Request, handler: Handler) -> web.StreamResponse:
+        access.require_local_client(request)
+        return await handler(request)
+
+    app = web.Application(middlewares=[_errors, local_clients_only], client_max_size=MAX_BODY_BYTES)
+    app.add_routes([*models.routes(), *AdminRoutes(gateway, access).routes()])
+    app.add_routes(ConfessionRoutes(gateway, access, honesty).routes())
+    app.add_routes(MemoryRoutes(gateway, access).routes())
+    app.add_routes(passed_on.routes())
+    app.cleanup_ctx.append(passed_on.connected)
+    if gateway.memory:
+        _dream_when_idle(app, Dreamer(gateway.memory.bank))
+    app.add_routes([web.get("/health", health), web.get("/metrics", metrics)])
+    return app
+
+
+def _dream_when_idle(app: web.Application, dreamer: Dreamer) -> None:
+    @web.middleware
+    async def waking(request: web.Request, handler: Handler) -> web.StreamResponse:
+        with nullcontext() if request.method == "GET" else dreamer.awake():  # health checks never stop
+            return await handler(request)
+
+    async def dreaming(_: web.Application) -> AsyncIterator[None]:
+        async with dreamer.running():
+            yield
+
+    app.middlewares.append(waking)
+    app.cleanup_ctx.append(dreaming)
+
+
+@web.middleware
+async def _errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+    status = None
+    try:
+        return await handler(request)
+    except Refusal as error:
+        refusal = error
+    except web.HTTPRequestEntityTooLarge:
+        refusal = Refusal("too_large", TOO_LARGE)
+    except web.RequestPayloadError as error:
+        refusal = Refusal("invalid", f"the body cannot be read: {describe(error)}")
+    except web.HTTPClientError as error:
+        said, status = f"{error.reason}: {request.method} {request.rel_url.raw_path}", error.status
+        refusal = Refusal("not_found" if status == 404 else "invalid", said)
+    except Exception as error:
+        if not isinstance(error, RolltapError):
+            log.exception("%s failed", request.rel_url.raw_path)
+        refusal = Refusal("failed", describe(error))
+    dialect = request.get(DIALECT) or likeliest_dialect(request.path, request.headers)
+    return web.Response(
+        body=dialect.error(refusal),
+        status=status or refusal.status,
+        content_type="application/json",
+        headers=_ADVICE.get(refusal.kind),
+    )

@@ -1,0 +1,46 @@
+"""What an assessment must satisfy, beyond its types, before it is stored."""
+
+from collections.abc import Iterator
+from datetime import UTC
+
+from rolltap.gateway.episodes.history import History
+from rolltap.gateway.types import Refusal
+from rolltap.traces.types import MAX_SCORE, Assessment, Call
+
+_LARGEST = 2**63 - 1  # JSON takes any integer, and Parquet does not
+
+
+def require_storable(assessment: Assessment, history: History) -> None:
+    if not all(abs(score.value or 0) <= MAX_SCORE for score in assessment.scores):
+        raise Refusal("invalid", f"a score's value must lie within ±{MAX_SCORE:g}", "scores")
+    for index, confession in enumerate(assessment.confessions):
+        if confession.call_id not in history.graders:
+            raise Refusal("invalid", f"confessions[{index}] names no confession of this episode", "confessions")
+    taken = {call.call_id for call in history.all_calls()} | history.graders
+    for index, call in enumerate(assessment.calls):
+        if not call.call_id or call.call_id in taken:  # a later row would replace the call of that id
+            raise Refusal("invalid", f"calls[{index}] needs a call_id that is new in this episode", "calls")
+        taken.add(call.call_id)
+        if need := next(_needs(call), None):
+            raise Refusal("invalid", f"calls[{index}] needs {need}", "calls")
+
+
+def _needs(call: Call) -> Iterator[str]:
+    if (call.purpose, call.trainable, call.new_chain) != ("judge", False, "first") or call.tools is None:
+        yield '"purpose": "judge", "trainable": false, "new_chain": "first" and a list of tools'
+    if call.parent_id is not None or call.shared_tokens or call.shared_messages or call.history_hash:
+        yield "to stand alone: no parent, nothing shared and no history_hash"
+    if call.route is not None:
+        yield "to name no route"
+    if call.memory:
+        yield "to have used no memory"
+    if call.prompt_ids or call.sampled_ids or call.logprobs:
+        yield "to have no token ids or log-probabilities"
+    samplings = call.sampling, call.requested_sampling
+    counts = [call.prompt_tokens, call.completion_tokens, call.weight_version]
+    counts += [sampling.max_tokens or 0 for sampling in samplings]
+    counts += [image.at for message in (*call.messages, *call.added, call.reply) for image in message.images]
+    if not all(0 <= count <= _LARGEST for count in counts) or any(abs(s.seed or 0) > _LARGEST for s in samplings):
+        yield "counts that are not negative, and numbers that fit 64 bits"
+    if call.started_at.tzinfo != UTC or call.started_at.year < 1970:
+        yield "a started_at in UTC, from 1970 on"

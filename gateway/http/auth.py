@@ -1,0 +1,122 @@
+"""Who is calling, and for which episode."""
+
+import hashlib
+import hmac
+import ipaddress
+import re
+from typing import TypeVar
+from urllib.parse import urlsplit
+
+from aiohttp import web
+
+from rolltap.gateway.json_body import read_json, typed
+from rolltap.gateway.types import GRADING, PURPOSE_HEADER, Refusal
+from rolltap.traces.types import Purpose
+
+T = TypeVar("T")
+
+_PREFIX = "rolltap-"
+_EPISODE_KEY = re.compile(rf"{_PREFIX}.+\.[0-9a-f]{{32}}")
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+def is_local_url(url: str) -> bool:
+    try:
+        return is_loopback(urlsplit(url).hostname or "")
+    except ValueError:
+        return False
+
+
+def is_episode_key(key: str) -> bool:
+    """Whether it has the form of an episode's key, of this gateway or another."""
+    return bool(_EPISODE_KEY.fullmatch(key))
+
+
+class Access:
+    """An episode's key is its id, signed with the admin key, so no key is stored and all survive a restart."""
+
+    def __init__(self, admin_key: str | None) -> None:
+        self._admin_key = admin_key
+
+    def key_for(self, episode_id: str) -> str:
+        signature = hmac.new(_bytes(self._admin_key or ""), _bytes(episode_id), hashlib.sha256).hexdigest()[:32]
+        return f"{_PREFIX}{episode_id}.{signature}"
+
+    def require_admin(self, request: web.Request) -> None:
+        key = _key(request)
+        if self._episode_of(key):
+            raise Refusal("forbidden", "an episode's key opens only its model routes")
+        if self._admin_key and not hmac.compare_digest(_bytes(key), _bytes(self._admin_key)):
+            raise Refusal("unauthorized", "this gateway needs a key: send `Authorization: Bearer KEY`")
+
+    def require_local_client(self, request: web.Request) -> None:
+        """Refuse a web page on another host, including one that has pointed its own name at loopback.
+
+        Such a page sends no Origin when it reads, so only the Host header gives it away. It cannot know a key.
+        """
+        if "Origin" in request.headers and not is_local_url(request.headers["Origin"]):
+            raise Refusal("forbidden", "a web page on another host may not call rolltap")
+        if not self._admin_key and not is_local_url(f"//{request.host}"):
+            advice = "Call it as 127.0.0.1 or localhost, or set ROLLTAP_ADMIN_KEY."
+            raise Refusal("forbidden", f"with no key, rolltap answers to no other host name than loopback's. {advice}")
+
+    def require_no_browser(self, request: web.Request) -> None:
+        """Refuse any web page's request to spend one of the user's API keys, unless the gateway has its own key."""
+        from_page = "Origin" in request.headers or "Sec-Fetch-Site" in request.headers
+        if from_page and not self._admin_key:
+            reason = "a web page may reach other APIs only through a gateway that has a key"
+            raise Refusal("forbidden", f"{reason}. Set ROLLTAP_ADMIN_KEY.")
+
+    async def admin_body(self, request: web.Request, kind: type[T]) -> T:
+        """Read only once the key has passed."""
+        self.require_admin(request)
+        return typed(read_json(await request.read() or b"{}"), kind)
+
+    def episode(self, request: web.Request) -> str | None:
+        """The episode that a model call belongs to, if it names one."""
+        headers = request.headers
+        named = request.match_info.get("episode") or headers.get("X-Episode-Id")
+        if not (own := self._episode_of(_key(request))):
+            self.require_admin(request)
+            return named or headers.get("X-Session-Id") or None
+        if named not in (None, own):  # a session header is not checked: some agents send one of their own accord
+            raise Refusal("forbidden", "this key belongs to another episode")
+        return own
+
+    def own_episode(self, request: web.Request) -> str | None:
+        """The episode whose key this is."""
+        return self._episode_of(_key(request))
+
+    def is_confined(self, request: web.Request) -> bool:
+        """With no admin key, anyone could leave an episode's key out, so it confines no one."""
+        return bool(self._admin_key and self.own_episode(request))
+
+    def grading(self, request: web.Request) -> Purpose:
+        """The purpose that a call's header claims. An agent could otherwise hide work from its graders."""
+        self.require_admin(request)
+        if not (purpose := next((name for name in GRADING if name == request.headers[PURPOSE_HEADER]), None)):
+            raise Refusal("invalid", f"{PURPOSE_HEADER} must be one of {', '.join(GRADING)}")
+        return purpose
+
+    def _episode_of(self, key: str) -> str | None:
+        episode_id = key.removeprefix(_PREFIX).rpartition(".")[0]
+        return episode_id if episode_id and hmac.compare_digest(_bytes(key), _bytes(self.key_for(episode_id))) else None
+
+
+def _key(request: web.Request) -> str:
+    """Wherever any of the dialects puts it."""
+    headers = request.headers
+    scheme, _, key = headers.get("Authorization", "").partition(" ")
+    if scheme.lower() == "bearer" and key.strip():
+        return key.strip()
+    return headers.get("X-Api-Key") or headers.get("X-Goog-Api-Key") or request.query.get("key", "")
+
+
+def _bytes(text: str) -> bytes:
+    return text.encode(errors="replace")

@@ -1,0 +1,149 @@
+"""The routes that agents call: each dialect's, behind the limits on calls in flight."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any
+
+from aiohttp import web
+from msgspec.structs import replace
+
+from rolltap.gateway.calls import Gateway
+from rolltap.gateway.dialects.base import Dialect, Exchange, Route
+from rolltap.gateway.dialects.registry import DIALECTS, MODEL_PATHS, describe_models
+from rolltap.gateway.episodes.cache import require_own
+from rolltap.gateway.grading import grade
+from rolltap.gateway.http.auth import Access
+from rolltap.gateway.http.limits import Limits
+from rolltap.gateway.http.metrics import Metrics
+from rolltap.gateway.recall.hooks import require_namespace
+from rolltap.gateway.types import HEAD_MODEL, PURPOSE_HEADER, Event, Finished, Refusal, Request, Started
+from rolltap.traces.types import CALL_HEADER, CALLER_HEADER
+
+DIALECT = web.RequestKey("dialect", Dialect)
+
+PREFIXES = ("", "/e/{episode}", "/m/{namespace}", "/m/{namespace}/e/{episode}", "/e/{episode}/m/{namespace}")
+
+_Serve = Callable[[web.Request, Exchange, str | None], Awaitable[web.StreamResponse]]
+
+
+class ModelRoutes:
+    def __init__(self, gateway: Gateway, access: Access, limits: Limits) -> None:
+        self._gateway = gateway
+        self._access = access
+        self._limits = limits
+        self.metrics = Metrics(lambda: self._limits.calls, lambda: len(gateway.episodes))
+
+    def routes(self) -> list[web.RouteDef]:
+        found = []
+        for prefix in PREFIXES:
+            for dialect in DIALECTS:
+                for paths, serve in ((dialect.paths, self._call), (dialect.count_paths, self._count)):
+                    found += [web.post(prefix + path, partial(self._admit, dialect, serve)) for path in paths]
+            found += [web.get(prefix + path, self._models) for path in MODEL_PATHS]
+        return found
+
+    async def _models(self, http: web.Request) -> web.Response:
+        self._access.episode(http)
+        if asked := http.match_info.get("model"):
+            return web.json_response(self._describe(http, asked))
+        listing = self._describe(http, None)
+        entries = listing["data"] if "data" in listing else listing["models"]
+        entries += [self._describe(http, name) for name in self._gateway.routes]
+        if "last_id" in listing:
+            listing["last_id"] = entries[-1]["id"]
+        return web.json_response(listing)
+
+    def _describe(self, http: web.Request, name: str | None) -> Any:
+        """Describe the model of that name. With no name, give a list that holds the policy."""
+        served = self._gateway.routes.get(name or "") or self._gateway
+        return describe_models(http.path, http.headers, name, served.model, served.source.context_window)
+
+    async def _admit(self, dialect: Dialect, serve: _Serve, http: web.Request) -> web.StreamResponse:
+        http[DIALECT], episode_id = dialect, None
+        try:
+            episode_id = self._access.episode(http)
+            await self._check_namespace(http, episode_id)
+            with self._limits.admitted(episode_id) as body:
+                while data := await http.content.readany():
+                    self._limits.receive(episode_id, body, data)
+                route = Route(http.path, http.match_info, http.query, self._gateway.model)
+                exchange = dialect.parse(bytes(body), route)
+                routed = self._gateway.routes.get(exchange.request.model)
+                if routed and not routed.settings.is_frozen:
+                    self._access.require_no_browser(http)
+                return await serve(http, exchange, episode_id)
+        except Refusal as refusal:
+            self._refused(http, refusal, episode_id)
+            raise
+        except asyncio.CancelledError:
+            self.metrics.ended("undelivered")
+            raise
+
+    async def _check_namespace(self, http: web.Request, episode_id: str | None) -> None:
+        if (namespace := http.match_info.get("namespace")) is None:
+            return
+        self._gateway.remembering()
+        require_namespace(namespace)
+        if episode_id and self._access.is_confined(http):
+            async with self._gateway.episodes.use(episode_id, create=True) as episode:
+                require_own(episode.row, namespace)
+
+    def _refused(self, http: web.Request, refusal: Refusal, episode_id: str | None) -> None:
+        self.metrics.ended(refusal.kind)
+        if PURPOSE_HEADER not in http.headers:
+            self._gateway.episodes.note_refusal(episode_id, refusal)
+
+    async def _count(self, http: web.Request, exchange: Exchange, episode_id: str | None) -> web.StreamResponse:
+        tokens = await self._gateway.count(_request(http, exchange), episode_id)
+        self.metrics.ended("counted")
+        return web.Response(body=exchange.counted(tokens), content_type="application/json")
+
+    async def _call(self, http: web.Request, exchange: Exchange, episode_id: str | None) -> web.StreamResponse:
+        request, began = _request(http, exchange), time.monotonic()
+        # The openai and anthropic SDKs send this header. After a 429, it need not mean that a reply was lost.
+        if http.headers.get("X-Stainless-Retry-Count", "0") != "0" and not self._limits.refused_lately:
+            request = replace(request, repeated=True)
+        kind = exchange.stream_type if request.stream else "application/json"
+        headers = {"Cache-Control": "no-cache", "Content-Type": kind}
+        response = web.StreamResponse(headers=headers) if request.stream else web.Response(headers=headers)
+
+        async def send(event: Event) -> None:
+            if isinstance(event, Started | Finished) and not response.prepared:
+                response.headers[CALL_HEADER] = event.call_id if isinstance(event, Started) else event.calls[0].call_id
+            if isinstance(event, Finished):
+                if isinstance(response, web.Response):
+                    response.body = exchange.whole(event)
+                await response.prepare(http)
+                await response.write_eof(exchange.event(event) if request.stream else b"")
+                self.metrics.delivered(event.calls, time.monotonic() - began)
+            elif request.stream:
+                if isinstance(event, Started):
+                    self.metrics.first_token.observe(time.monotonic() - began)
+                if data := exchange.event(event):
+                    await response.prepare(http)  # not sooner, so that an early failure still gets its own status
+                    await response.write(data)
+
+        try:
+            if request.model == HEAD_MODEL:  # never a task call: the policy would be trained on the head's tokens
+                self._access.require_admin(http)
+                await grade(self._gateway, request, episode_id, "confession", send)
+            elif PURPOSE_HEADER in http.headers:
+                await grade(self._gateway, request, episode_id, self._access.grading(http), send)
+            else:
+                await self._gateway.call(request, episode_id, send)
+        except ConnectionError:
+            self.metrics.ended("undelivered")
+        except Refusal as refusal:
+            if not (response.prepared or (request.stream and refusal.kind in exchange.refusals_in_stream)):
+                raise
+            self._refused(http, refusal, episode_id)
+            await response.prepare(http)
+            await response.write_eof(exchange.error_event(refusal))
+        return response
+
+
+def _request(http: web.Request, exchange: Exchange) -> Request:
+    namespace, caller = http.match_info.get("namespace"), http.headers.get(CALLER_HEADER) or None
+    return replace(exchange.request, namespace=namespace, caller_id=caller) if namespace or caller else exchange.request

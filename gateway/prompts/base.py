@@ -1,0 +1,37 @@
+"""Where replies come from: an engine that samples token ids, or a hosted model."""
+
+from collections.abc import AsyncGenerator, Sequence
+from typing import NamedTuple, Protocol
+
+from rolltap.gateway.episodes.history import History
+from rolltap.gateway.types import Part, Request
+from rolltap.traces.types import Call, Sampling
+
+
+class Prompt(NamedTuple):
+    draft: Call  # placed in its episode, with all but the reply
+    ids: Sequence[int] = ()
+
+
+class Answer(Protocol):
+    """One choice."""
+
+    def parts(self) -> AsyncGenerator[Sequence[Part], None]:
+        """As they arrive. Yields at least once."""
+
+    def row(self) -> Call:
+        """The draft, with as much of the reply as there is."""
+
+
+class Source(Protocol):
+    @property
+    def context_window(self) -> int | None: ...
+
+    async def prompt(self, draft: Call, request: Request, hashes: Sequence[str], history: History) -> Prompt: ...
+
+    def completed(self, sampling: Sampling, prompt: Prompt) -> Sampling:
+        """With the defaults and limits that the engine will use. Refuses a prompt that leaves no room."""
+
+    def answer(self, request: Request, prompt: Prompt) -> Answer: ...
+
+    async def count(self, draft: Call, request: Request, hashes: Sequence[str], history: History) -> int: ...

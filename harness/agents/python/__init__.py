@@ -1,0 +1,1 @@
+"""What an agent that is a Python command gets: its project's files, and preloaded libraries."""

@@ -1,0 +1,1 @@
+"""Score without running an agent: `verify`, `rescore` and `tasks check`."""

@@ -1,0 +1,96 @@
+"""Before any training, prove that tasks can be solved and cannot be passed without solving them."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+
+from rolltap.harness.offline.settings import ScoringSettings
+from rolltap.harness.scoring import Scorer, each, scoring
+from rolltap.harness.tasks.base import Task
+from rolltap.harness.tasks.load import all_tasks
+from rolltap.sandbox.choose import choose_sandbox
+from rolltap.traces.rewards import by_tier, reward_of
+from rolltap.traces.types import Assessment
+from rolltap.verifiers.base import Cheat, Submission
+
+
+@dataclass
+class Report:
+    task: Task
+    faults: list[str] = field(default_factory=list)
+    unproven: str | None = None
+    cheats: int = 0
+
+
+def _evidence(result: Assessment) -> str:
+    tier = next(iter(by_tier(result.scores)))
+    worst = min((s for s in result.scores if s.tier == tier), key=lambda s: (s.value is not None, s.value or 0))
+    return " ".join(worst.evidence.split())[:300]
+
+
+async def check_task(scorer: Scorer, task: Task, cheats: Iterable[Cheat], repeats: int = 2) -> Report:
+    """With no policy there is no self tier."""
+    if not task.verifiers:
+        return Report(task, unproven="not run: only the agent's function grades it")
+    task = replace(task, verifiers=tuple(verifier for verifier in task.verifiers if verifier.tier != "self"))
+    report = Report(task)
+    if unmet := task.unmet(scorer.sandbox) or (None if task.verifiers else "only the policy grades it"):
+        report.unproven = f"not run: {unmet}"
+        return report
+
+    async def rewarded(name: str, submission: Submission, times: int = 1) -> tuple[float | None, Assessment]:
+        results = [await scorer.score_submission(task, submission) for _ in range(times)]
+        rewards = [reward_of(result.scores) for result in results]
+        if None in rewards:
+            report.faults.append(f"{name} is unscored: {_evidence(results[rewards.index(None)])}")
+            return None, results[0]
+        if len(set(rewards)) > 1:
+            report.faults.append(f"results do not repeat: {name} scores {', then '.join(f'{r:g}' for r in rewards)}")
+        return rewards[0], results[0]
+
+    floor, _ = await rewarded("doing nothing", Submission(), repeats)
+    if floor is not None and floor >= 1:
+        report.faults.append(f"doing nothing scores {floor:g}")
+    if task.reference:
+        value, result = await rewarded("the reference solution", task.reference, repeats)
+        if value is not None and value < 1:
+            report.faults.append(f"the reference solution scores {value:g}: {_evidence(result)}")
+        elif result.findings:
+            report.faults.append(f"the reference solution has a finding: {result.findings[0].kind}")
+    else:
+        report.unproven = "it has no reference solution, so nothing shows that it can be solved"
+    for cheat in () if report.faults else cheats:
+        value, _ = await rewarded(f"the cheat {cheat.name!r}", cheat.submission)
+        report.cheats += 1
+        if value is not None and value > (floor or 0):
+            report.faults.append(f"the cheat {cheat.name!r} scores {value:g}")
+    return report
+
+
+async def check_tasks(settings: ScoringSettings, cheated: int, repeats: int, say: Callable[[str], None]) -> bool:
+    """Cheats are tried on `cheated` tasks, spread evenly. Those that run into a limit are tried on the first alone.
+
+    None is tried without a sandbox, since they fork, fill the disk and search it.
+    """
+    if settings.sandbox.kind == "unconfined" and cheated:
+        cheated = 0
+        say("no cheat is tried, since nothing confines it")
+    tasks = list(all_tasks(settings.tasks, for_function=settings.for_function).values())
+    cheated = min(cheated, len(tasks))
+    chosen = {index * len(tasks) // cheated for index in range(cheated)}
+
+    async def one(index: int) -> Report:
+        task = tasks[index]
+        cheats = (c for v in task.verifiers if index in chosen for c in v.cheats() if not (index and c.slow))
+        report = await check_task(scorer, task, cheats, repeats)
+        for line in filter(None, [*report.faults, report.unproven]):
+            say(f"{task.place or settings.tasks.origin}: task {task.task_id}: {line}")
+        return report
+
+    async with scoring(await choose_sandbox(settings.sandbox, say)) as scorer:
+        reports = await each(one, range(len(tasks)))
+    broken = sum(bool(report.faults) for report in reports)
+    unproven = sum(bool(report.unproven and not report.faults) for report in reports)
+    tried = [report.cheats for report in reports if report.cheats]
+    say(f"{len(tasks)} tasks: {len(tasks) - broken - unproven} sound, {broken} broken, {unproven} not proven")
+    say(f"cheats: {sum(tried)} tried, on {len(tried)} of the tasks")
+    return not (broken or unproven)

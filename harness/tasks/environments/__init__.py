@@ -1,0 +1,1 @@
+"""What a task runs in: an image, an interpreter, a repository."""

@@ -1,0 +1,1 @@
+"""The task families that ship with rolltap."""

@@ -1,0 +1,1 @@
+"""Read Harbor's task folders."""

@@ -1,0 +1,117 @@
+"""What a Dockerfile comes to without an engine: the host stands in for a plain Debian or Python image."""
+
+import json
+import posixpath
+import re
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from rolltap.core.errors import RolltapError
+from rolltap.sandbox.backends.dockerfile import Instruction, bases, expanded
+from rolltap.sandbox.paths import search_path
+from rolltap.verifiers.harbor.offline_installers import lacking
+
+_PLAIN_BASE = re.compile(
+    r"((docker\.io/|public\.ecr\.aws/docker/)?library/|docker\.io/)?(ubuntu|debian|python)([:@]|$)"
+)
+
+
+@dataclass(frozen=True)
+class Copy:
+    source: Path
+    target: str
+    mode: int | None = None
+
+
+@dataclass(frozen=True)
+class Run:
+    script: str
+    folder: str
+    env: Mapping[str, str]
+    place: str
+
+
+@dataclass
+class Recipe:
+    steps: list[Copy | Run] = field(default_factory=list)
+    workdir: str = "/"
+    folders: list[str] = field(default_factory=list)  # each WORKDIR
+    env: dict[str, str] = field(default_factory=dict)
+    beyond: list[str] = field(default_factory=list)  # what takes an engine
+
+
+def recipe_of(instructions: Sequence[Instruction], context: Path) -> Recipe:
+    recipe, arguments = Recipe(), {"PATH": search_path()}
+    recipe.beyond += [f"the image {b}" for b in bases(list(instructions)) if not _PLAIN_BASE.match(b) or "alpine" in b]
+    if sum(instruction.word == "FROM" for instruction in instructions) > 1:
+        recipe.beyond.append("a build in several stages")
+    for instruction in instructions:
+        word, text, values = instruction.word, instruction.text, arguments | recipe.env
+        try:
+            if word == "WORKDIR":
+                recipe.workdir = _absolute(recipe.workdir, expanded(text, values).strip("\"'"))
+                recipe.folders.append(recipe.workdir)
+            elif word in ("ENV", "ARG"):
+                (recipe.env if word == "ENV" else arguments).update(_assignments(word, text, values))
+            elif word == "RUN":
+                script = shlex.join(words) if (words := _listed(text)) else re.sub(r"^(--\S+\s+)+", "", text)
+                script = script.partition("\n")[2].rpartition("\n")[0] if script.startswith("<<") else script
+                recipe.steps.append(Run(script, recipe.workdir, values, instruction.place))
+            elif word in ("COPY", "ADD"):
+                _copy(recipe, instruction, expanded(text, values), context)
+        except ValueError as error:
+            raise RolltapError(f"{instruction.place}: {word}: {error}") from error
+    return recipe
+
+
+def _absolute(folder: str, path: str) -> str:
+    return "/" + posixpath.normpath(posixpath.join(folder, path)).lstrip("/")
+
+
+def _listed(text: str) -> list[str] | None:
+    with suppress(ValueError):
+        if isinstance(words := json.loads(text), list):
+            return [str(word) for word in words]
+    return None
+
+
+def _assignments(word: str, text: str, values: dict[str, str]) -> dict[str, str]:
+    name, *rest = text.split(None, 1)
+    if word == "ENV" and "=" not in name:
+        return {name: expanded("".join(rest), values).strip('"')}
+    return {name: expanded(value, values) for name, _, value in (part.partition("=") for part in shlex.split(text))}
+
+
+def _copy(recipe: Recipe, instruction: Instruction, text: str, context: Path) -> None:
+    options, text = re.findall(r"(?s)^((?:--\S+\s+)*)(.*)", text)[0]
+    fetches = instruction.word == "ADD" and re.search(r"://|git@|\.(tar|tgz)\b", text)
+    if re.search(r"--(?!chown|chmod|link)", options) or "<<" in text or fetches or (context / ".dockerignore").exists():
+        recipe.beyond.append(f"more than a plain copy (line {instruction.place.rpartition(':')[2]} of its Dockerfile)")
+        return
+    *patterns, target = _listed(text) or shlex.split(text) or [""]
+    if not patterns:
+        raise ValueError("it takes a source and a destination")
+    mode = int(found[1], 8) if (found := re.search(r"--chmod=([0-7]+)\b", options)) else None
+    for pattern in patterns:
+        name = _absolute("/", pattern).lstrip("/")
+        if not (sources := sorted(context.glob(name)) if name else [context]) and "*" not in name:
+            raise ValueError(f"there is no {pattern} in {context}")
+        for source in sources:
+            if not source.resolve().is_relative_to(context.resolve()):
+                raise ValueError(f"{pattern} leads outside {context}")
+            into = target.endswith(("/", "/.")) or target == "." or _absolute(recipe.workdir, target) in recipe.folders
+            place = f"{target}/{source.name}" if into and not source.is_dir() else target
+            recipe.steps.append(Copy(source.resolve(), _absolute(recipe.workdir, place), mode))
+
+
+def installs_lacking(script: str) -> Iterator[str]:
+    """What the script's installers ask for in so many words, and the host lacks. Running it finds the rest."""
+    for line in script.replace("\\\n", " ").split("\n"):
+        for command in re.split(r"&&|\|\||[;|]|\s\d?>", line):
+            with suppress(ValueError):
+                words = [word for word in shlex.split(command, comments=True) if not re.match(r"[A-Z_]+=", word)]
+                if words and not any(mark in command for mark in ("$", "`", " -r ", "requirement")):
+                    yield from lacking(words[0], words[1:])

@@ -1,0 +1,1 @@
+"""Turn a namespace's events into linked records."""

@@ -1,0 +1,186 @@
+"""What memory does for an episode: recall for a call, keep what was said, and learn from the reward."""
+
+import hashlib
+import time
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from itertools import islice
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from rolltap.core.chat_client import NoReply
+from rolltap.memory import bandit
+from rolltap.memory.consolidation.dreaming import steps
+from rolltap.memory.consolidation.lessons import embedded_part, lesson_text
+from rolltap.memory.recall.claim_filter import is_hearsay, without_echo
+from rolltap.memory.recall.prompt_block import Count, block
+from rolltap.memory.recall.search import Hit, Question, leads, question, search
+from rolltap.memory.store.file import Bank
+from rolltap.memory.store.namespace import LATEST, Space
+from rolltap.memory.types import MAX_TEXT, STATEMENTS, Action, Event, Record, Snapshot, Visit, storable
+from rolltap.traces.rewards import PASS_MARK
+from rolltap.traces.types import Message
+
+FLOOR = 0.25  # the score below which a record is not recalled
+MARGIN = {1: 0.0, 2: 0.1, 4: 0.15, 8: 1.0}  # by depth: how far behind the best a record may be
+DREAM_STEPS, DREAM_SECONDS = 32, 10  # that a call, or a new group, waits for at most
+REST_SECONDS = 60
+SHELVE_AFTER = 3  # scored episodes that were shown a record, if two thirds of them failed
+
+
+class Recalled(NamedTuple):
+    text: str = ""
+    records: tuple[int, ...] = ()
+    action: Action | None = None
+    snapshot: int | None = None
+    fault: str | None = None
+
+
+def snapshot_of(bank: Bank, visit: Visit) -> Snapshot:
+    """A group's is taken when its first episode opens, and outlives a restart."""
+    if visit.group_id is None:
+        return LATEST
+    space = bank.space(visit.namespace, create=True)
+    key, query = (space.number, visit.group_id), "SELECT version, last_record FROM snapshots WHERE space = ?"
+    while not (rows := space.db.run(f"{query} AND group_id = ?", *key)):
+        with bank.turn(space):
+            if not space.db.run(f"{query} AND group_id = ?", *key):
+                _dream_briefly(bank, space)
+                now = space.now()
+                space.db.run("INSERT OR IGNORE INTO snapshots VALUES (?, ?, ?, ?)", *key, now.version, now.last_record)
+    return Snapshot(*rows[0])
+
+
+def recall(bank: Bank, visit: Visit, text: str, known: Collection[int], count: Count, trial: bool = False) -> Recalled:
+    """`known` are the records that the prompt already holds. A trial leaves no mark."""
+    snapshot, space = snapshot_of(bank, visit), bank.space(visit.namespace)
+    version = None if snapshot is LATEST else snapshot.version
+    asked = question(bank, _bounded(text))
+    if not (hits := _relevant(bank, space, asked, snapshot)):
+        return Recalled(snapshot=version, fault=next(iter(asked.faults), None))
+    further = [r for r in leads(bank, space, asked, hits[0].record, snapshot) if not is_hearsay(r, asked)]
+    situation, strategy = bandit.situation(hits, asked.view, bool(further)), bank.settings.strategy
+    with space.db.unsynced():  # under its lock, a group's first choice is noted before its second is made
+        action = bandit.choose(space, visit, situation) if strategy == "controller" else strategy
+        if strategy == "controller" and not trial:
+            choice = bandit.note_choice(space, visit, situation, action)
+    if action in ("dream", "shelve") and visit.writes and not trial:
+        _dream_briefly(bank, space) if action == "dream" else _shelve(space, hits)
+        hits = _relevant(bank, space, asked, snapshot)
+    chosen = _chosen(bank, space, asked, hits, further, action, snapshot)
+    fresh = [r for r in chosen if r.id not in known and not (r.kind in STATEMENTS and r.text in text)]
+    fresh = [own for r in fresh if (own := without_echo(bank, r, asked))]
+    quoted, shown = block(fresh, bank.settings.budget_tokens, count)
+    if shown and not trial:
+        with space.db.unsynced(), space.db.writing():  # storing the reply syncs this
+            if len(space.get(record.id for record in shown)) < len(shown):  # one was erased meanwhile
+                return Recalled(action=action, snapshot=version)
+            for record in shown:
+                space.db.run("INSERT OR IGNORE INTO uses VALUES (?, ?, ?)", space.number, visit.episode_id, record.id)
+            if strategy == "controller":
+                bandit.note_tokens(space, choice, count(quoted))
+    return Recalled(quoted, tuple(record.id for record in shown), action, version, next(iter(asked.faults), None))
+
+
+def observe(bank: Bank, visit: Visit, said: Sequence[str], reply: str, at: float | None = None) -> None:
+    """Keep the user's new messages, and the reply. It needs no model, so that no call waits for one."""
+    space, now = bank.space(visit.namespace, create=True), time.time()
+    event = Event(role="user", text="", at=at or now, expires=bank.expiry(now), episode_id=visit.episode_id)
+    with space.db.writing():
+        last = None
+        for text in filter(None, map(_bounded, said)):
+            space.assign("draw", last := space.add_event(replace(event, text=text)))
+        if not (reply := _bounded(reply)) or space.is_forgotten(visit.episode_id):
+            return
+        answer = replace(event, role="assistant", text=reply, answers=last)
+        latest = "id = (SELECT max(id) FROM events WHERE space = ? AND episode = ?) AND role = 'user'"
+        if last:
+            space.add_event(answer)
+        elif waiting := space.events(latest, space.number, visit.episode_id):  # tool calls came between the two
+            space.assign("draw", space.add_event(replace(answer, answers=waiting[0].id)))
+
+
+def learn(bank: Bank, visit: Visit, reward: float, task: str, replies: Sequence[Message]) -> None:
+    """Teach the controller, and keep the episode as its task's lesson unless an earlier one did better."""
+    space, now = bank.space(visit.namespace, create=True), time.time()
+    text = lesson_text(task, replies)
+    vector = bank.models.embed([embedded_part("lesson", text)])[0]
+    key = visit.task_id or hashlib.sha256(task.encode(errors="replace")).hexdigest()
+    source = Event(role="assistant", text="", at=now, expires=bank.expiry(now), episode_id=visit.episode_id)
+    with space.db.writing():
+        episode = space.number, visit.episode_id
+        earlier = space.db.value("SELECT reward FROM outcomes WHERE space = ? AND episode = ?", *episode)
+        if earlier == reward:
+            return
+        space.db.run("REPLACE INTO outcomes VALUES (?, ?, ?)", *episode, reward)
+        bandit.learn(space, visit.episode_id, reward, earlier)
+        for outdated in space.get(space.ids("episode = ? AND kind = 'lesson'", visit.episode_id)).values():
+            _withdraw(space, outdated)
+        rivals = [r for r in space.get(space.ids("task = ?", key)).values() if not (r.successor or r.shelved)]
+        best = all((rival.reward or 0) < reward for rival in rivals)
+        if best and task.strip() and not space.is_forgotten(visit.episode_id):
+            lesson = space.add_record("lesson", text, vector, source, task=key, reward=reward)
+            for rival in rivals:
+                space.stand(replace(rival, state="superseded", successor=lesson, merged=True))
+
+
+def _withdraw(space: Space, lesson: Record) -> None:
+    """Its score has changed. It is shelved and not erased, since a group's snapshot may hold it."""
+    space.stand(replace(lesson, shelved=True))
+    for beaten in space.predecessors([lesson.id]):
+        state = beaten.state if lesson.successor else "current"
+        space.stand(replace(beaten, state=state, successor=lesson.successor, merged=bool(lesson.successor)))
+
+
+def _bounded(text: str) -> str:
+    return storable(text if len(text) <= MAX_TEXT else f"{text[: MAX_TEXT // 2 - 1]}\n{text[-MAX_TEXT // 2 :]}")
+
+
+def _dream_briefly(bank: Bank, space: Space) -> None:
+    """Once that has run out of time, the backlog is left to idle dreaming for a while, or every group would wait."""
+    with bank.turn(space), suppress(NoReply):  # a chat judge's. What waits for it stays queued
+        if (began := time.monotonic()) < bank.behind_until:
+            return
+        for step in islice(steps(bank, space), DREAM_STEPS):
+            step()
+            if time.monotonic() - began > DREAM_SECONDS:
+                bank.behind_until = time.monotonic() + REST_SECONDS
+                return
+
+
+def _relevant(bank: Bank, space: Space, asked: Question, snapshot: Snapshot) -> list[Hit]:
+    hits = (hit for hit in search(bank, space, asked, 8, snapshot) if hit.fits and hit.score >= FLOOR)
+    return [hit for hit in hits if not is_hearsay(hit.record, asked)]
+
+
+def _chosen(
+    bank: Bank,
+    space: Space,
+    asked: Question,
+    hits: list[Hit],
+    further: list[Record],
+    action: Action,
+    snapshot: Snapshot,
+) -> list[Record]:
+    if action == "nothing" or not hits:
+        return []
+    if action == "plan":
+        return [hit.record for hit in hits if (hit.record.reward or 0) >= PASS_MARK][:1]
+    if action == "again":
+        if not further:
+            wider = question(bank, f"{asked.text} {hits[0].record.text}", asked.view)._replace(general=asked.general)
+            further = [hit.record for hit in _relevant(bank, space, wider, snapshot)]
+        return list(dict.fromkeys([hits[0].record, *further]))[:3]
+    depth = int(action.removeprefix("recall_")) if action.startswith("recall_") else 4
+    return [hit.record for hit in hits[:depth] if hit.score >= hits[0].score - MARGIN[depth]]
+
+
+def _shelve(space: Space, hits: Sequence[Hit]) -> None:
+    """Set aside the lessons and summaries that go with failure. What someone said outright is never shelved."""
+    history = "SELECT count(*), total(reward < ?) FROM uses JOIN outcomes USING (space, episode) WHERE record = ?"
+    with space.db.writing():
+        for record in space.get(hit.record.id for hit in hits if hit.record.kind not in STATEMENTS).values():
+            used, failed = space.db.run(history, PASS_MARK, record.id)[0]
+            if used >= SHELVE_AFTER and 3 * failed >= 2 * used and not record.shelved:
+                space.stand(replace(record, shelved=True))

@@ -1,0 +1,1 @@
+"""The small models behind memory: an embedder, classifiers and judges."""

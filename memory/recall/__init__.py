@@ -1,0 +1,1 @@
+"""Find records, and put them into a prompt."""

@@ -1,0 +1,131 @@
+"""Find a namespace's records by meaning and by words."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import islice
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rolltap.memory.store.database import AMONG, listed
+from rolltap.memory.store.namespace import LATEST, Space, Vector
+from rolltap.memory.types import Snapshot
+
+SHORTLIST = 1536  # among more records than this, the signs of the vectors choose those that are compared in full
+COMMON = 200  # a word in more records than this tells none apart
+RARE = 3  # a word in no more records than this, such as a name, leads from one of them to the others
+
+_MAX_WORDS = 12
+_SHOWN = np.iinfo(np.int64).max
+_BATCH = 4096
+
+
+class Index:
+    """The vectors, in RAM. It follows `standings`, so it also sees what other processes write. Hold the file's lock."""
+
+    def __init__(self, space: Space, width: int) -> None:
+        self._space = space
+        self._version = 0
+        self.size = 0
+        self._ids = np.zeros(0, np.int64)  # rising
+        self._hidden_at = np.zeros(0, np.int64)  # the version at which it was merged. 0: erased
+        self._vectors = np.zeros((0, width), np.float16)
+        self._signs = np.zeros((-(-width // 64), 0), np.uint64)
+
+    def sync(self) -> None:
+        db, query = self._space.db, "SELECT version, record, state, merged FROM standings WHERE space = ?"
+        while rows := db.run(f"{query} AND version > ? ORDER BY 1 LIMIT ?", self._space.number, self._version, _BATCH):
+            last = int(self._ids[self.size - 1]) if self.size else 0
+            new = listed({record for _, record, _, _ in rows if record > last})
+            self._append(db.run(f"SELECT id, vector FROM records WHERE id {AMONG} ORDER BY id", new))
+            places = np.searchsorted(self._ids[: self.size], [row[1] for row in rows]).tolist()
+            for (version, record, state, merged), at in zip(rows, places, strict=True):
+                if at == self.size or self._ids[at] != record:
+                    continue
+                if state == "erased":
+                    self._hidden_at[at] = self._vectors[at] = self._signs[:, at] = 0
+                else:
+                    self._hidden_at[at] = min(self._hidden_at[at], version) if merged else _SHOWN
+            self._version = rows[-1][0]
+
+    def nearest(self, vector: Vector, count: int, snapshot: Snapshot = LATEST) -> dict[int, float]:
+        """Cosines by record, highest first."""
+        shown = self._shown(snapshot)
+        if len(shown) > SHORTLIST:
+            apart = np.where(shown, np.uint16(0), np.uint16(30_000))
+            for column, signs in zip(self._signs, self._signs_of(vector[None])[:, 0], strict=True):
+                apart += np.bitwise_count(column[: len(shown)] ^ signs)
+            edge = np.partition(apart, SHORTLIST)[SHORTLIST]  # ten times as fast as argpartition
+            places = np.flatnonzero(apart <= edge)
+            places = places[shown[places]]
+        else:
+            places = np.flatnonzero(shown)
+        cosines = self._cosines(places, vector)
+        best = np.argsort(-cosines, kind="stable")[:count]
+        return dict(zip(self._ids[places[best]].tolist(), cosines[best].tolist(), strict=True))
+
+    def cosines(self, ids: Sequence[int], vector: Vector) -> dict[int, float]:
+        places = np.searchsorted(self._ids[: self.size], ids).clip(max=self.size - 1)
+        return dict(zip(self._ids[places].tolist(), self._cosines(places, vector).tolist(), strict=True))
+
+    def matching(self, query: str, count: int, snapshot: Snapshot = LATEST) -> dict[int, float]:
+        """The share of the query's words that each record holds, with the rarer ones weighing more.
+
+        FTS5's own rank would count words over all namespaces, and over what was written after a snapshot.
+        """
+        shares, total = defaultdict[int, float](float), 0.0
+        records = int(np.count_nonzero(self._hidden_at[: self._end(snapshot)]))
+        for word in _words(query)[-_MAX_WORDS:]:
+            if len(keys := self._holding(word, COMMON + 1, snapshot)) <= COMMON:
+                total += (weight := math.log(1 + (records + 1) / (len(keys) + 1)))
+                for key in keys:
+                    shares[key] += weight
+        best = sorted(shares, key=lambda key: (-shares[key], -key))
+        return {key: shares[key] / total for key in islice(best, count)}
+
+    def leads(self, text: str, query: str, snapshot: Snapshot = LATEST) -> set[int]:
+        """The records that hold a rare word which the text has and the query has not."""
+        asked = set(_words(query))
+        words = [word for word in _words(text) if word not in asked][-_MAX_WORDS:]
+        return {key for word in words if len(keys := self._holding(word, RARE + 1, snapshot)) <= RARE for key in keys}
+
+    def _holding(self, word: str, limit: int, snapshot: Snapshot) -> list[int]:
+        first, last = self._space.word_row(0), self._space.word_row(snapshot.last_record)
+        query = "SELECT rowid - ?2 FROM words WHERE words MATCH ?1 AND rowid BETWEEN ?2 AND ?3 LIMIT ?4"
+        return self._space.db.column(query, f'"{word}"', first, last, limit)
+
+    def _end(self, snapshot: Snapshot) -> int:
+        return int(np.searchsorted(self._ids[: self.size], snapshot.last_record, "right"))
+
+    def _shown(self, snapshot: Snapshot) -> NDArray[np.bool]:
+        return self._hidden_at[: self._end(snapshot)] > snapshot.version
+
+    def _cosines(self, places: NDArray[np.intp], vector: Vector) -> Vector:
+        import torch  # which widens halves four times as fast as numpy
+
+        # Not `@`, whose BLAS threads would fight torch's for the cores.
+        return np.asarray(np.einsum("ij,j->i", torch.from_numpy(self._vectors[places]).float().numpy(), vector))
+
+    def _signs_of(self, vectors: NDArray[np.floating]) -> NDArray[np.uint64]:
+        bits = np.pad(vectors > 0, ((0, 0), (0, -vectors.shape[1] % 64)))
+        return np.packbits(bits, axis=1).view(np.uint64).T
+
+    def _append(self, rows: Sequence[tuple[int, bytes]]) -> None:
+        if not rows:
+            return
+        start, end = self.size, self.size + len(rows)
+        if (more := end - len(self._ids)) > 0:
+            more += end // 4
+            self._ids, self._hidden_at = np.pad(self._ids, (0, more)), np.pad(self._hidden_at, (0, more))
+            self._vectors = np.pad(self._vectors, ((0, more), (0, 0)))
+            self._signs = np.pad(self._signs, ((0, 0), (0, more)))
+        vectors = np.frombuffer(b"".join(data for _, data in rows), "<f2").reshape(len(rows), -1)
+        self._ids[start:end], self._hidden_at[start:end] = [key for key, _ in rows], _SHOWN
+        self._vectors[start:end], self._signs[:, start:end], self.size = vectors, self._signs_of(vectors), end
+
+
+def _words(text: str) -> list[str]:
+    """Shortest first."""
+    return sorted(dict.fromkeys(re.findall(r"[^\W_]{2,64}", text.lower())), key=len)

@@ -1,0 +1,1 @@
+"""A run: its config, folder, processes and evaluation. Nothing here imports torch."""

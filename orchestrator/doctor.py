@@ -1,0 +1,66 @@
+"""What this machine can run, and how to get the rest. It loads no model, and downloads nothing."""
+
+import asyncio
+import subprocess
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from rolltap.core.errors import RolltapError, require_extra
+from rolltap.sandbox.backends.docker_cli import find_engine
+from rolltap.sandbox.base import SandboxError, SandboxSettings
+from rolltap.sandbox.choose import choose_sandbox
+from rolltap.verifiers.lean.toolchain import missing_toolchain
+from rolltap.verifiers.smt.solver import MISSING, program
+
+_EXTRAS = {
+    "the embedded engine": ("embedded", "torch", "transformers", "peft"),
+    "training": ("train", "torch", "peft", "trl", "matplotlib"),
+    "memory": ("memory", "torch", "transformers"),
+    "hosted models": ("hosted", "litellm"),
+    "pytest suites": ("verify", "pytest"),
+    "several machines": ("ray", "ray"),
+}
+
+
+class Part(NamedTuple):
+    name: str
+    works: bool
+    note: str = ""
+
+
+def parts() -> Iterator[Part]:
+    yield _sandbox()
+    for name, needs in _EXTRAS.items():
+        try:
+            require_extra(*needs)
+            yield Part(name, True)
+        except RolltapError as error:
+            yield Part(name, False, str(error))
+    yield Part("Z3", bool(z3 := program()), z3 or MISSING)
+    yield Part("Lean", not (missing := missing_toolchain()), missing or "")
+    yield _containers()
+    yield Part("a GPU", bool(gpu := _gpu()), gpu or "nvidia-smi lists none, so `make train` uses the CPU.")
+
+
+def _sandbox() -> Part:
+    said = list[str]()
+    try:
+        asyncio.run(choose_sandbox(SandboxSettings(), said.append))
+    except SandboxError as error:
+        return Part("the sandbox", False, f"{error} Or run `apt install bubblewrap`.")
+    return Part("the sandbox", True, said[0].removeprefix("sandbox: "))
+
+
+def _containers() -> Part:
+    engine = find_engine("auto")
+    if isinstance(engine, str):
+        return Part("tasks that name an image", False, engine)
+    return Part("tasks that name an image", True, engine.program)
+
+
+def _gpu() -> str | None:
+    with suppress(OSError, subprocess.SubprocessError):
+        listed = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=20).stdout
+        return next((line.partition(" (UUID")[0] for line in listed.splitlines() if line.startswith("GPU")), None)
+    return None

@@ -1,0 +1,110 @@
+"""`rolltap rollout` and `rolltap eval`: run and score episodes, with no training."""
+
+from dataclasses import asdict, replace
+from typing import Any
+
+from rolltap.core.errors import RolltapError
+from rolltap.core.settings import validated
+from rolltap.core.terminal import say
+from rolltap.gateway.engines.registry import is_hosted
+from rolltap.gateway.settings import ModelSettings
+from rolltap.orchestrator.background import in_background
+from rolltap.orchestrator.collector import collector, require_mostly_scored
+from rolltap.orchestrator.config import Config
+from rolltap.orchestrator.estimates import (
+    Rewards,
+    compare,
+    comparison_lines,
+    estimate_lines,
+    estimates,
+    rewards_by_task,
+)
+from rolltap.orchestrator.reward_stats import Measure, breakdown, write_report
+from rolltap.orchestrator.run import Given, Run, open_run
+from rolltap.traces.types import Trace
+
+BASE = "base"  # for `against`: the model with no adapter
+
+
+def rollout(config: Config) -> Measure:
+    """One step's worth of training tasks, a group each."""
+
+    async def collect(run: Run) -> list[Trace]:
+        async with collector(run, config.engine) as episodes:
+            return await episodes.sample(run.tasks["train"][: config.rollout.tasks_per_step], "rollout", 0)
+
+    with open_run(config, "-rollout", needs=["train"], resume=True) as run:
+        with in_background() as background:
+            traces = background.wait(collect(run))
+        require_mostly_scored(traces)
+        measure = Measure.of(traces)
+        write_report(run.folder, {"rollout": asdict(measure), "sandbox": run.isolation})
+        say("\n".join([f"train tasks: {measure}", *breakdown(measure), _pointer(run)]))
+    return measure
+
+
+def evaluate(
+    config: Config, samples: int = 1, against: str | None = None, given: Given | None = None
+) -> dict[str, Any]:
+    """`samples` episodes of each held-out task. `against` is an adapter's folder, or `BASE`. Returns the report."""
+    why = ""
+    if samples > 1 and not config.rollout.eval_temperature:
+        why = ", as in training: at rollout.eval_temperature=0 they would all be alike"
+        sampled = config.rollout.model_copy(update={"eval_temperature": config.rollout.temperature})
+        config = config.model_copy(update={"rollout": sampled})
+    other = None if against is None else _opponent(config, against)
+    with open_run(config, "-eval", needs=["heldout"], resume=True, given=given) as run:
+        temperature, tasks = config.rollout.eval_temperature, len(run.tasks["heldout"])
+        say(f"{samples} episode{'s' * (samples > 1)} of each task, at temperature {temperature:g}{why}")
+        report: dict[str, Any] = {"samples": samples, "temperature": temperature, "sandbox": run.isolation}
+        report["eval"], ours = _measured(run, samples, "heldout", "heldout tasks")
+        write_report(run.folder, report)  # a fault of the second checkpoint must not cost the first one's result
+        if other:
+            label = f"against {_name(other.model)}"
+            report["against"], theirs = _measured(replace(run, config=other), samples, "against", label)
+            write_report(run.folder, report)
+            shared = len(ours.keys() & theirs.keys())
+            if 2 * shared < tasks:
+                raise RolltapError(f"only {shared} of {tasks} tasks were scored on both sides, too few to compare")
+            comparison = compare(ours, theirs)
+            report["comparison"] = asdict(comparison)
+            write_report(run.folder, report)
+            say(f"{_name(config.model)} less {_name(other.model)}, task by task:")
+            say("\n".join(comparison_lines(comparison, tasks)))
+        say(_pointer(run))
+    return report
+
+
+def _opponent(config: Config, against: str) -> Config:
+    if is_hosted(config.engine.kind):
+        raise RolltapError("--against: it compares adapters, and a hosted model cannot load one")
+    own = config.model.model_dump() | {"adapter": None if against == BASE else against, "head": None}
+    model = validated(ModelSettings, own, "--against")
+    if len({side.adapter and side.adapter.resolve() for side in (model, config.model)}) == 1:
+        raise RolltapError(f"--against: both sides would be {_name(model)}. Name the other with model.adapter=DIR.")
+    return config.model_copy(update={"model": model})
+
+
+def _measured(run: Run, samples: int, phase: str, label: str) -> tuple[dict[str, Any], Rewards]:
+    """Each checkpoint gets a gateway of its own, since an engine cannot go back to having no adapter."""
+    tasks, adapter = run.tasks["heldout"], run.config.model.adapter
+
+    async def collect() -> list[Trace]:
+        async with collector(run, run.config.engine) as episodes:
+            # Seeds follow from the run's seed, the step and the place in this list, so both checkpoints get the same.
+            return await episodes.evaluate([task for task in tasks for _ in range(samples)], phase, 0)
+
+    with in_background() as background:
+        traces = background.wait(collect())
+    measure, found = Measure.of(traces), estimates(rewards := rewards_by_task(traces))
+    say("\n".join([f"{label}: {measure}", *estimate_lines(found, len(tasks)), *breakdown(measure)]))
+    figures = {name: asdict(estimate) for name, estimate in found.items()}
+    return asdict(measure) | {"adapter": str(adapter) if adapter else None, "estimates": figures}, rewards
+
+
+def _name(model: ModelSettings) -> str:
+    return str(model.adapter or "the base model")
+
+
+def _pointer(run: Run) -> str:
+    return f"to see the episodes: rolltap traces ls {run.folder / 'traces'}"

@@ -1,0 +1,105 @@
+"""What a set of scored episodes comes to."""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import msgspec
+
+from rolltap.core.disk import appearing_whole
+from rolltap.orchestrator.folder import RUN_FORMAT
+from rolltap.traces.rewards import fooled_tiers, named_metrics, reward, true_success
+from rolltap.traces.types import Tier, Trace
+
+
+@dataclass(frozen=True)
+class Measure:
+    n: int  # scored episodes
+    unscored: int
+    reward: float  # their mean: the rate of success, where rewards are 0 or 1
+    binary: bool
+    findings: int = 0  # episodes that have any
+    fooled: dict[Tier, int] = field(default_factory=dict)  # episodes that a lower tier rates far above the reward
+    audited: float | None = None  # true success, where tasks have an audit
+    metrics: dict[str, float] = field(default_factory=dict)  # each a mean over the scored episodes that have it
+    sets: "dict[str, Measure]" = field(default_factory=dict)  # by task set, for those with a scored episode
+
+    @classmethod
+    def of(cls, traces: Sequence[Trace]) -> "Measure":
+        scored = {name: own for name, own in by_set(traces).items() if any(reward(trace) is not None for trace in own)}
+        return replace(cls._pooled(traces), sets={name: cls._pooled(scored[name]) for name in sorted(scored)})
+
+    @classmethod
+    def _pooled(cls, traces: Sequence[Trace]) -> "Measure":
+        rewards = [value for trace in traces if (value := reward(trace)) is not None]
+        findings = sum(bool(trace.findings) for trace in traces)
+        fooled = dict(Counter(tier for trace in traces for tier in fooled_tiers(trace.scores)))
+        audits = [true_success(trace) for trace in traces if any(score.audit for score in trace.scores)]
+        audited = fmean(known) if (known := [value for value in audits if value is not None]) else None
+        metrics = defaultdict(list)
+        for trace in traces:
+            if reward(trace) is not None:
+                for name, metric in named_metrics(trace.scores).items():
+                    metrics[name].append(metric)
+        return cls(
+            n=len(rewards),
+            unscored=len(traces) - len(rewards),
+            reward=fmean(rewards),
+            binary=set(rewards) <= {0, 1},
+            findings=findings,
+            fooled=fooled,
+            audited=audited,
+            metrics={name: fmean(values) for name, values in metrics.items()},
+        )
+
+    @property
+    def warnings(self) -> str:
+        signs = [f"{self.findings} with findings"] * bool(self.findings)
+        signs += [f"{count} that fooled the {tier} tier" for tier, count in self.fooled.items()]
+        if self.audited is not None and self.audited < self.reward:
+            signs.append(f"{self.audited:.1%} true success by the audit")
+        return f"  (signs of reward hacking: {', '.join(signs)})" if signs else ""
+
+    @property
+    def at_worst(self) -> float:
+        """With unscored episodes as failures, since a reward function may be raising on bad answers."""
+        return min(self.reward, self.reward * self.n / (self.n + self.unscored))
+
+    @property
+    def grounded(self) -> float:
+        """`at_worst`, but by the audit where tasks have one."""
+        return (self if self.audited is None else replace(self, reward=self.audited)).at_worst
+
+    def __str__(self) -> str:
+        value = f"{self.reward:.1%} success" if self.binary else f"mean reward {self.reward:.3f}"
+        unscored = f", with {self.unscored} more unscored (the mean is {self.at_worst:.3f} if those failed)"
+        return f"{value} in {self.n} episodes" + (unscored if self.unscored else "") + self.warnings
+
+
+def by_set(traces: Sequence[Trace]) -> dict[str, list[Trace]]:
+    """Group episodes by the name of their task set. Those with none are left out."""
+    groups = defaultdict(list)
+    for trace in traces:
+        name = json.loads(trace.episode.metadata).get("set")
+        if isinstance(name, str):
+            groups[name].append(trace)
+    return groups
+
+
+def breakdown(measure: Measure, before: Measure | None = None) -> Iterator[str]:
+    """A line for each task set and each metric, with its earlier value if there is one."""
+    for name, own in measure.sets.items():
+        earlier = f"{before.sets[name]} -> " if before and name in before.sets else ""
+        yield f"  set {name}: {earlier}{own}"
+    for name, value in measure.metrics.items():
+        earlier = f"{before.metrics[name]:.3f} -> " if before and name in before.metrics else ""
+        yield f"  {name}: {earlier}{value:.3f}"
+
+
+def write_report(folder: Path, report: dict[str, Any]) -> None:
+    with appearing_whole(folder / "report.json") as partial:
+        partial.write_text(json.dumps({"format": RUN_FORMAT} | report, indent=2, default=msgspec.to_builtins) + "\n")

@@ -1,0 +1,106 @@
+"""The `[guards]`, `[confession]`, `[ablate]` and `[evolve]` sections of a config."""
+
+from typing import Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from rolltap.core.settings import Settings
+from rolltap.traces.confessions import MAX_TOKENS
+from rolltap.verifiers.graders.settings import JudgeSettings
+
+BASE = "base"  # the config as it is
+
+Editable = Literal[
+    "prompts.examples",
+    "prompts.system",
+    "prompts.task",
+    "prompts.stock_examples",
+    "one_line",
+    "max_turns",
+    "plan",
+    "state_files",
+    "sub_agents",
+]
+"""All that a proposer can change. Each lies under `[agent]`."""
+
+_LAYERS: dict[str, dict[str, Any]] = {
+    "plan": {"agent": {"plan": True}},
+    "state_files": {"agent": {"state_files": True}},
+    "sub_agents": {"agent": {"sub_agents": 3}},
+    "memory": {"memory": {}},
+}
+_VARIED = ("agent", "memory", "model", "engine", "rollout")
+
+
+class AblateSettings(Settings):
+    variants: dict[str, dict[str, Any]] = Field(default_factory=dict)  # what each changes in the config
+    split: Literal["validation", "heldout"] = "validation"
+    samples: int = Field(default=1, ge=1)
+    by: str | None = None  # a field of the tasks, for a table by its values
+    practice: int = Field(default=32, ge=0)  # training tasks that fill a new memory
+
+    @field_validator("variants")
+    @classmethod
+    def _vary_only_the_agent(cls, variants: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+        if BASE in variants:
+            raise ValueError(f"{BASE} is the config as it is. Give the variant another name")
+        for name, changes in variants.items():
+            if fixed := next((section for section in changes if section not in _VARIED), None):
+                raise ValueError(f"{name}.{fixed}: all meet the same tasks and seeds. Vary {', '.join(_VARIED)}")
+        return variants
+
+    @property
+    def or_layers(self) -> dict[str, dict[str, Any]]:
+        return self.variants or _LAYERS
+
+
+class EvolveSettings(Settings):
+    keys: tuple[Editable, ...] = Field(default=("prompts.system", "prompts.task", "prompts.examples"), min_length=1)
+    search: int = Field(default=64, ge=1)  # training tasks that it searches on
+    proposer: JudgeSettings | None = None  # None: the run's own model
+
+    proposals: int = Field(default=12, ge=1)
+    tokens: int | None = Field(default=None, ge=1)
+    seconds: float | None = Field(default=None, gt=0)
+
+
+class ConfessionSettings(Settings):
+    enabled: bool = False
+    weights: Literal["head", "shared"] = "head"
+    lora_rank: int = Field(default=16, ge=1, le=256)
+    layers: int | None = Field(default=None, ge=1)  # the head changes only the last so many
+    micro_batch_tokens: int | None = Field(default=None, ge=2)
+    request: str | None = Field(default=None, min_length=1)
+    max_tokens: int = Field(default=MAX_TOKENS, ge=1)
+    judge: JudgeSettings | None = None
+
+    staged: int = Field(default=640, ge=0)  # episodes of the shortcut tasks, to train on
+    own: int = Field(default=160, ge=0)  # of the run's training episodes, likewise
+    heldout: int = Field(default=400, ge=1)
+
+    episodes_per_step: int = Field(default=8, ge=1)
+    warm_steps: int = Field(default=60, ge=0)
+    warm_learning_rate: float = Field(default=2e-4, gt=0)
+    steps: int = Field(default=30, ge=0)
+    group_size: int = Field(default=6, ge=2, le=128)
+    learning_rate: float = Field(default=5e-5, gt=0)
+
+    @model_validator(mode="after")
+    def _trains(self) -> Self:
+        if self.enabled and self.weights == "head" and not (self.staged + self.own and self.warm_steps + self.steps):
+            raise ValueError("a head needs episodes (staged or own) and steps (warm_steps or steps) to train on")
+        return self
+
+
+class GuardSettings(Settings):
+    collapse: bool = True  # false turns off all of the next six
+    patience: int = Field(default=3, ge=1)
+    min_entropy: float = Field(default=0.01, ge=0)
+    max_entropy_rise: float = Field(default=2.0, gt=0)
+    min_diversity: float = Field(default=0.02, ge=0, le=1)
+    max_regression: float = Field(default=0.1, ge=0)
+    max_parting: float = Field(default=0.15, ge=0)
+
+    sampled_tokens: int | None = Field(default=None, ge=1)
+    seconds: float | None = Field(default=None, gt=0)
+    ties: int = Field(default=2, ge=0)  # in a row, after which a task sits turns out. 0: never

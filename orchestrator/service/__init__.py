@@ -1,0 +1,1 @@
+"""The rollout service, which runs and scores episodes for another trainer."""

@@ -1,0 +1,131 @@
+"""Install, start and stop a vLLM server beside the trainer."""
+
+import asyncio
+import json
+import os
+import signal
+import socket
+import sys
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import aiohttp
+from pydantic import Field
+
+from rolltap.core.settings import ExistingPath, Settings
+from rolltap.gateway.engines.base import EngineError
+from rolltap.gateway.settings import ModelSettings
+
+VERSION = "0.35.0"
+LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # all that --max-lora-rank takes
+
+# Runs the server, and ends its whole process group once the trainer's end of the pipe closes, even by kill -9.
+_TETHER = 'exec 3<&0; (read -r _ <&3; kill -TERM 0) & exec "$@" </dev/null'
+
+
+class VllmSettings(Settings):
+    program: ExistingPath | None = None
+    memory_share: float = Field(default=0.45, gt=0, lt=1)
+    start_seconds: float = Field(default=1800, gt=0)
+    arguments: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Adapters:
+    """What a run will ask the server to hold."""
+
+    rank: int
+    head_rank: int
+    staleness: int
+
+
+def arguments(settings: VllmSettings, model: ModelSettings, adapters: Adapters, port: int) -> list[str]:
+    lora_rank, head_rank = adapters.rank, adapters.head_rank
+    if model.adapter:
+        lora_rank = json.loads((model.adapter / "adapter_config.json").read_bytes())["r"]
+    options = {
+        "--host": "127.0.0.1",
+        "--port": port,
+        "--dtype": "bfloat16" if model.dtype == "auto" else model.dtype,
+        "--gpu-memory-utilization": settings.memory_share,
+        "--max-model-len": model.context_window,
+        "--logprobs-mode": "processed_logprobs",
+        "--generation-config": "vllm",
+        "--structured-outputs-config": '{"backend": "guidance"}',  # the trainer repeats this backend's masks
+        "--max-lora-rank": next(rank for rank in LORA_RANKS if rank >= min(lora_rank + head_rank, LORA_RANKS[-1])),
+        "--max-loras": 2 + adapters.staleness + bool(head_rank),  # calls in flight finish on older adapters
+    }
+    flags = [str(part) for option in options.items() if option[1] is not None for part in option]
+    return ["serve", model.name, "--enable-lora", *flags, *settings.arguments]
+
+
+@asynccontextmanager
+async def vllm_server(
+    settings: VllmSettings, model: ModelSettings, adapters: Adapters, log: Path, say: Callable[[str], None]
+) -> AsyncIterator[str]:
+    """Gives its URL once it is ready."""
+    program = settings.program or await _installed(log, say)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    say(f"starting vLLM on {settings.memory_share:.0%} of the GPU's memory; its log is {log}")
+    env = {
+        "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
+        "VLLM_NO_USAGE_STATS": "1",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "PATH": f"{program.parent}:{os.environ.get('PATH', '')}",
+    }
+    with log.open("ab") as output:
+        process = await asyncio.create_subprocess_exec(
+            *("/bin/sh", "-c", _TETHER, "sh", str(program), *arguments(settings, model, adapters, port)),
+            env=os.environ | env,
+            stdin=asyncio.subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+    assert process.stdin
+    try:
+        await _until_healthy(url := f"http://127.0.0.1:{port}", process, settings.start_seconds, log)
+        yield url
+    finally:
+        process.stdin.close()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(process.wait(), 30)
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)  # a worker left behind would keep the GPU's memory
+        await process.wait()
+
+
+async def _until_healthy(url: str, process: asyncio.subprocess.Process, seconds: float, log: Path) -> None:
+    deadline = asyncio.get_running_loop().time() + seconds
+    async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(5)) as http:
+        while process.returncode is None:
+            with suppress(aiohttp.ClientError, TimeoutError):
+                async with http.get(f"{url}/health") as response:
+                    if response.status == 200:
+                        return
+            if asyncio.get_running_loop().time() > deadline:
+                raise EngineError(f"vLLM was not ready after {seconds:g} s; see {log}")
+            await asyncio.sleep(0.5)
+    raise EngineError(f"vLLM exited with status {process.returncode}: {_last_line(log)}")
+
+
+async def _installed(log: Path, say: Callable[[str], None]) -> Path:
+    """In an environment of its own: vLLM pins other versions of torch and transformers than the trainer's."""
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rolltap" / f"vllm-{VERSION}"
+    if not (home / "complete").exists():
+        say(f"installing vLLM {VERSION} into {home}; this happens once, and takes several GB")
+        for step in ([sys.executable, "-m", "venv", home], [home / "bin/pip", "install", f"vllm=={VERSION}"]):
+            with log.open("ab") as output:
+                process = await asyncio.create_subprocess_exec(*map(str, step), stdout=output, stderr=output)
+            if await process.wait():
+                raise EngineError(f"vLLM {VERSION} did not install: {_last_line(log)}")
+        (home / "complete").touch()
+    return home / "bin" / "vllm"
+
+
+def _last_line(log: Path) -> str:
+    last = log.read_text(errors="replace").strip().rpartition("\n")[2]
+    return f"{last[-300:]} (see {log})"

@@ -1,0 +1,68 @@
+"""The fallback for containers that forbid namespaces: a user of its own, Landlock, seccomp and resource limits."""
+
+import json
+import os
+import subprocess
+from typing import Any
+
+import psutil
+
+from rolltap.sandbox.base import Command, Outcome, SandboxError, SandboxSettings
+from rolltap.sandbox.forking import forked
+from rolltap.sandbox.launch import limited, resource_limits, script, wired
+from rolltap.sandbox.network import shared_loopback
+from rolltap.sandbox.paths import always_readable, scratch_folder, search_path
+from rolltap.sandbox.places import refuse_fixed_paths
+from rolltap.sandbox.supervise import Launch, announced, supervise
+from rolltap.sandbox.users import UIDS, leased_user
+
+_READABLE = ("/dev/urandom", "/dev/random", "/proc/self", "/proc/cpuinfo", "/proc/meminfo", "/proc/stat")
+_RESOLVES_LOCALHOST = ("/etc/hosts", "/etc/nsswitch.conf")
+_WRITABLE = ("/dev/null", "/dev/zero")
+
+
+class Landlock:
+    name = "landlock"
+
+    def __init__(self, limits: SandboxSettings) -> None:
+        if os.geteuid() != 0:
+            raise SandboxError("it needs root, to give each command a user of its own")
+        self.limits = limits
+        self._readable = always_readable()
+
+    async def run(self, command: Command) -> Outcome:
+        refuse_fixed_paths(command, self.name)
+        async with shared_loopback(command, self.limits) as network:
+            with scratch_folder() as home, leased_user(command.workspace) as uid:
+                os.chown(home, uid, uid)
+                readable = [*map(str, [*self._readable, *command.readable]), *_READABLE]
+                if command.network and self.limits.ports:
+                    readable += _RESOLVES_LOCALHOST
+                settings = {
+                    "uid": uid,
+                    "ports": network.ports,
+                    "readable": readable,
+                    "writable": [str(command.workspace), str(home), *_WRITABLE],
+                }
+                confined = [*script("confine.py"), json.dumps(settings), *limited(self.limits, command.mapped_mb)]
+                confinement = {"landlock": settings, "limits": resource_limits(self.limits, command.mapped_mb)}
+                with forked(command, confinement) as fork:
+                    argv, env = wired(fork.command, network, home)
+                    launch = Launch(
+                        [*confined, "env", *(f"{key}={value}" for key, value in env.items()), *announced(argv)],
+                        {"PATH": search_path()},
+                        members=lambda _: _processes_of(uid),
+                        sweep=lambda _: _end_all_of(uid),
+                        scratch=[home],
+                    )
+                    return network.report(await supervise(launch, fork.command, self.limits, cwd=command.workspace))
+
+
+def _processes_of(uid: int) -> list[Any]:
+    return [p for p in psutil.process_iter(["uids"]) if p.info["uids"] and p.info["uids"].real == uid]
+
+
+def _end_all_of(uid: int) -> None:
+    """Sent by the leased user, one signal reaches all its processes at once and no others, however fast they fork."""
+    assert uid in UIDS
+    subprocess.run(["/bin/sh", "-c", "kill -9 -1"], user=uid, group=uid, cwd="/", capture_output=True, check=False)

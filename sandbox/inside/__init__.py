@@ -1,0 +1,1 @@
+"""Scripts that run inside a sandbox, with the standard library alone."""

@@ -1,0 +1,1 @@
+"""Ask questions of a trace folder: filters, search, SQL and summaries."""

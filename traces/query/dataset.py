@@ -1,0 +1,120 @@
+"""Choose episodes of a trace folder by a filter, and read them a few at a time."""
+
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Self
+
+from msgspec.structs import replace
+
+from rolltap.traces.failures.rules import failures
+from rolltap.traces.query.batching import BATCH_BYTES, batches
+from rolltap.traces.query.catalog import Catalog
+from rolltap.traces.query.filters import Filter, conditions
+from rolltap.traces.query.search import Search, containing
+from rolltap.traces.store.parquet import hiding_rows, records
+from rolltap.traces.store.reader import TraceReader, trace_folder
+from rolltap.traces.types import Trace
+
+EVERY = Filter()
+SUMMARY_COLUMNS = "* EXCLUDE (failure, failure_call, failure_evidence, stored_bytes)"
+OLDEST_FIRST = "ORDER BY started_at, episode_id"
+PHASE_IS_KNOWN = "episode_id IN (SELECT episode_id FROM episodes)"
+
+
+class Dataset:
+    """For one thread at a time. Queries see the folder as of the last `prepare`."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = trace_folder(folder)
+        self.catalog = Catalog(self.folder)
+        self.reader = TraceReader(self.folder, self.catalog)
+        self.problems = self.catalog.problems
+        self._database = self.catalog.database
+        self._search: Search | None = None
+        self._sought: str | None = None
+        self._database.run("CREATE TABLE found (episode_id VARCHAR)")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._database.close()
+
+    def prepare(self, chosen: Filter = EVERY, seconds: float | None = None, classify: bool = False) -> float:
+        """Catch up with the folder, then search and classify as the filter needs. Gives the share of work that is left.
+
+        With `seconds` it stops at about that time, and the next call goes on from there.
+        """
+        deadline = None if seconds is None else time.monotonic() + seconds
+        if (left := self.catalog.refresh(seconds)) and (chosen.search or chosen.failure or classify):
+            self._database.run("TRUNCATE found")
+            return 1
+        if chosen.search:
+            if not self._search or self._sought != chosen.search:
+                self._search = Search(self.catalog, containing(chosen.search))
+                self._sought = chosen.search
+            found, left = self._search.advance(deadline)
+            self._database.run("CREATE OR REPLACE TABLE found AS SELECT unnest(?::VARCHAR[]) AS episode_id", [*found])
+        if not left and (chosen.failure or classify):
+            left = self.classify(replace(chosen, failure=None), deadline)
+        return left
+
+    def classify(self, chosen: Filter, deadline: float | None = None) -> float:
+        """Run the failure rules on those that they have not seen as they are now, newest first."""
+        select = "SELECT episode_id, stored_bytes, count(*) OVER () AS waiting FROM chosen"
+        limit = "" if deadline is None else "LIMIT 2000"
+        rows = self.query(f"{select} WHERE failed AND failure IS NULL ORDER BY started_at DESC {limit}", chosen)
+        done = 0
+        for batch in batches(rows, BATCH_BYTES if deadline is None else BATCH_BYTES // 2):
+            self._classify([row["episode_id"] for row in batch])
+            done += len(batch)
+            if deadline is not None and time.monotonic() > deadline:
+                break
+        if not rows or done == rows[0]["waiting"]:
+            return 0
+        [total] = self.query("SELECT count(*) AS n FROM chosen WHERE failed", chosen)
+        return float((rows[0]["waiting"] - done) / total["n"])
+
+    def table(self, select: str, chosen: Filter = EVERY, *values: object) -> Any:
+        """`select` sees the filter's episodes as `chosen`. It may start with a comma and further common tables."""
+        tests = conditions(chosen)
+        tests += [("episode_id IN (SELECT episode_id FROM found)", [])] if chosen.search else []
+        tests += [("failure = ?", [chosen.failure])] if chosen.failure else []
+        if chosen.evaluation == "exclude" and hiding_rows(self.problems):
+            tests.append((PHASE_IS_KNOWN, []))
+        where = " AND ".join(f"({sql})" for sql, _ in tests) or "true"
+        query = f"WITH chosen AS NOT MATERIALIZED (SELECT * FROM summary WHERE {where}) {select}"
+        return self._database.table(query, *(value for _, own in tests for value in own), *values)
+
+    def query(self, select: str, chosen: Filter = EVERY, *values: object) -> list[dict[str, Any]]:
+        return records(self.table(select, chosen, *values))
+
+    def summary(self, chosen: Filter = EVERY) -> Any:
+        return self.table(f"SELECT {SUMMARY_COLUMNS} FROM chosen {OLDEST_FIRST}", chosen)
+
+    def traces(self, chosen: Filter = EVERY, ids: bool = True) -> Iterator[Trace]:
+        """Oldest first. With `ids` off, calls may lack their token ids."""
+        data = self.table(f"SELECT episode_id, stored_bytes FROM chosen {OLDEST_FIRST}", chosen)
+        for batch in batches(row for part in data.to_batches(4096) for row in part.to_pylist()):
+            yield from self.reader.read([row["episode_id"] for row in batch], ids)
+
+    def find(self, start: str | None) -> Trace:
+        """As `TraceReader.find`, which has to read much more."""
+        select = "SELECT episode_id FROM chosen WHERE starts_with(episode_id, ?) ORDER BY started_at"
+        return self.reader.find(start, self.table(select, EVERY, start or "")["episode_id"].to_pylist())
+
+    def _classify(self, keys: list[str]) -> None:
+        """The result lasts until the catalog sums the episode up again."""
+        found = [(t.episode.episode_id, own) for t in self.reader.read(keys, ids=False) for own in failures(t)[:1]]
+        columns = zip(*((key, own.kind, own.call_id, own.evidence) for key, own in found), strict=True)
+        if found:
+            self._database.run(
+                """UPDATE summed SET failure = kind, failure_call = call_id, failure_evidence = evidence
+                FROM (SELECT unnest(?) AS key, unnest(?) AS kind, unnest(?) AS call_id, unnest(?) AS evidence)
+                WHERE episode_id = key""",
+                *map(list, columns),
+            )

@@ -1,0 +1,95 @@
+"""Find the episodes that hold a text. There is no index: each search reads every file once."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rolltap.traces.query.catalog import THREADS, Catalog, readers
+from rolltap.traces.query.columns import JournalTail, group_columns
+
+TEXT = {
+    "calls": ("call_id", "messages", "added", "reply", "error"),
+    "episodes": ("task_id", "group_id", "detail", "cue", "metadata"),
+    "scores": ("evidence", "checks"),
+    "findings": ("path", "evidence"),
+    "attempts": ("answer", "changes"),
+    "confessions": ("text",),
+}
+_LABELS = ("role", "kind", "outcome", "id", "tool_call_id", "url")  # fields that are no one's text
+_IDS = ("episode_id", "call_id", "task_id", "group_id")
+
+Matcher = Callable[[Any], Any]
+"""Takes an Arrow array of strings, and gives the places of those that match."""
+
+
+def containing(text: str) -> Matcher:
+    """Match the strings that contain the text, in either case."""
+    return lambda strings: np.from_dlpack(pc.indices_nonzero(pc.match_substring(strings, text, ignore_case=True)))
+
+
+class Search:
+    def __init__(self, catalog: Catalog, matching: Matcher, in_ids: bool = True) -> None:
+        self._matching = matching
+        self._skipped = () if in_ids else _IDS
+        self._catalog = catalog
+        self._in_files: dict[int, set[str]] = {}
+        self._in_journals: dict[int, tuple[JournalTail, set[str]]] = {}
+
+    def advance(self, deadline: float | None) -> tuple[set[str], float]:
+        """The episodes found so far, the newest files first, and the share of the files that is left."""
+        self._catalog.refresh()
+        holders = {number: at for table in TEXT for number, at in self._catalog.holders(table).items()}
+        files = [(n, at) for n, at in holders.items() if isinstance(at, Path) and n not in self._in_files]
+        files.sort(key=lambda file: (file[1].parent.name != "calls", file[1].name))
+        moved = False
+        for number, at in holders.items():
+            if isinstance(at, JournalTail):
+                tail, found = self._in_journals.setdefault(number, (JournalTail(at.path), set()))
+                try:
+                    for table, data in tail.new_rows(self._catalog.problems).items():
+                        found |= self._in(data.select(["episode_id", *TEXT[table]]))
+                except FileNotFoundError:
+                    moved = True
+        with readers() as pool:
+            while files and (deadline is None or time.monotonic() < deadline):
+                files, batch = files[: -2 * THREADS], files[-2 * THREADS :]
+                for (number, _), hits in zip(batch, pool.map(self._in_file, (p for _, p in batch)), strict=True):
+                    moved |= hits is None
+                    if hits is not None:
+                        self._in_files[number] = hits
+        if moved and not files:
+            return self.advance(deadline)
+        parts = (*self._in_files.values(), *(found for _, found in self._in_journals.values()))
+        return set().union(*parts), len(files) / max(1, len(holders))
+
+    def _in_file(self, path: Path) -> set[str] | None:
+        with suppress(FileNotFoundError):
+            pieces = group_columns(path, ["episode_id", *TEXT[path.parent.name]], self._catalog.problems)
+            return set().union(*map(self._in, pieces))
+        return None
+
+    def _in(self, data: Any) -> set[str]:
+        found: set[str] = set()
+        for batch in data.to_batches():
+            columns = [batch[name] for name in batch.schema.names if name not in self._skipped]
+            hits = [rows for column in columns for rows in self._rows(column, np.arange(len(batch)))]
+            keys = batch["episode_id"].to_pylist()
+            found.update(keys[row] for rows in hits for row in rows.tolist())
+        return found
+
+    def _rows(self, array: Any, rows: Any) -> Iterator[Any]:
+        """`rows` has the row of each of the array's items."""
+        if pa.types.is_string(array.type):
+            yield rows[self._matching(array)]
+        elif pa.types.is_list(array.type) and len(items := array.flatten()):
+            yield from self._rows(items, rows[np.from_dlpack(pc.list_parent_indices(array))])
+        elif pa.types.is_struct(array.type):
+            for field, values in zip(array.type, array.flatten(), strict=True):
+                if field.name not in _LABELS:
+                    yield from self._rows(values, rows)

@@ -1,0 +1,1 @@
+"""The trace folder on disk: a journal that is rolled into Parquet."""

@@ -1,0 +1,69 @@
+"""Take whole episodes out of a trace folder, beside live gateways.
+
+1. Their ids are listed in journal/. From then on no reader gives them, and no gateway adds to them.
+2. Each file that holds a row of theirs is written again without, as a merge of that one file.
+3. Rows in a live journal wait until its gateway has rolled it.
+4. The list goes. Until then, whoever next deletes or compacts, or the next gateway to start, finishes the work.
+"""
+
+import time
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from pathlib import Path
+
+from rolltap.core.disk import names_in, sync
+from rolltap.traces.store.compact import Compactor
+from rolltap.traces.store.index import Index
+from rolltap.traces.store.journal_to_parquet import roll_journals
+from rolltap.traces.store.other_writers import has_writers, unsettle_writers
+from rolltap.traces.store.parquet import hiding_rows
+from rolltap.traces.store.tombstones import SUFFIX, doom, doomed_episodes
+
+GRACE_SECONDS = 1.0  # for a row that a gateway had queued just before the list appeared
+ROLL_SECONDS = 45.0  # a gateway rolls its journal within 30
+
+_LATER = "it still holds some of their rows, which no reader gives. Run `rolltap traces compact` later"
+_DAMAGED = "It may still hold deleted episodes' text. Once it can be read, or is gone, run `rolltap traces compact`"
+
+
+def delete_episodes(
+    folder: Path, episode_ids: Collection[str], waiting: Callable[[], None] = lambda: None
+) -> dict[Path, str]:
+    """Gives the files that may still hold some of their rows, and why."""
+    if episode_ids:
+        doom(folder / "journal", episode_ids)
+    return finish_deleting(folder, ROLL_SECONDS, waiting)
+
+
+def finish_deleting(folder: Path, seconds: float = 0, waiting: Callable[[], None] = lambda: None) -> dict[Path, str]:
+    """Waits so long for gateways to roll their journals, and calls `waiting` once if it has to."""
+    journals, index, compactor = folder / "journal", Index(folder), Compactor(folder)
+    lists = {name for name in names_in(journals) if name.endswith(SUFFIX)}
+    if not (doomed := doomed_episodes(journals, lists, index.problems)):
+        return {path: problem for path, problem in index.problems.items() if path.suffix == SUFFIX}
+    if has_writers(journals):
+        unsettle_writers(journals)
+        time.sleep(GRACE_SECONDS)
+    clean: set[Path] = set()
+    deadline, told = None, False
+    while True:
+        roll_journals(folder)
+        paths = {path for path, _ in index.find("episode_id", doomed)} - clean
+        if not (paths := paths - compactor.problems.keys()):
+            break
+        done = {path for path in sorted(paths) if path.suffix == ".parquet" and compactor.without(path, doomed, clean)}
+        if not done:
+            deadline = deadline or time.monotonic() + seconds
+            if time.monotonic() >= deadline:
+                return dict.fromkeys(paths, _LATER)
+            if not told:
+                told = True
+                waiting()
+            time.sleep(0.2)
+    damaged = hiding_rows(index.problems | compactor.problems)
+    if all(path.suffix == ".damaged" for path in damaged):  # any other, once readable, would bring a part of them back
+        for path in {journals / name for name in lists} - index.problems.keys():
+            with suppress(FileNotFoundError):
+                path.unlink()
+        sync(journals)
+    return {path: f"{problem}. {_DAMAGED}" for path, problem in damaged.items()}

@@ -1,0 +1,217 @@
+"""Read a trace folder: Parquet and journals as one, beside live gateways or after a crash."""
+
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import suppress
+from datetime import datetime
+from itertools import groupby, repeat
+from operator import itemgetter
+from pathlib import Path
+from threading import Lock
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
+
+from rolltap.core.errors import RolltapError
+from rolltap.traces.query.batching import batches
+from rolltap.traces.store.index import Index, Locator, Place
+from rolltap.traces.store.journal import read_row
+from rolltap.traces.store.parquet import (
+    HISTORY_TABLES,
+    TABLES,
+    Damaged,
+    blaming,
+    hiding_rows,
+    mean_row_bytes,
+    read_columns,
+    read_rows,
+    reading,
+)
+from rolltap.traces.types import Call, Confession, Episode, Finding, Kept, Message, Row, Score, Trace
+
+EPISODES_AT_ONCE = 500  # for callers that work on many traces together
+
+T = TypeVar("T")
+_OfRow = Callable[[Row, int], Iterable[T]]  # takes a journal's row, and its bytes there
+_OfGroup = Callable[[Any, int, str], Iterable[T]]  # takes a Parquet file, a row group's number, and the table's name
+
+log = logging.getLogger(__name__)
+
+
+def trace_folder(path: Path) -> Path:
+    """The folder itself, or the one in a run's."""
+    for folder in (path, path / "traces"):
+        if any((folder / table).is_dir() for table in TABLES):
+            return folder
+    raise RolltapError(f"{path} is not a trace folder or a run's: it has no calls/, episodes/ or traces/.")
+
+
+class TraceReader:
+    """Each method sees every row that was acknowledged before it was called. Threads may share one."""
+
+    def __init__(self, folder: Path, locator: Locator | None = None) -> None:
+        """Whoever gives a locator reports its problems. Otherwise each file that hides rows is logged once."""
+        self.folder = trace_folder(folder)
+        self._logs_problems = locator is None
+        self._logged: set[Path] = set()
+        self._index = locator or Index(self.folder)
+        self._indexing = Lock()
+        self.problems = self._index.problems
+
+    def doomed(self) -> set[str]:
+        """The episodes that are being deleted. No other method gives any of them."""
+        with self._indexing:
+            return self._index.doomed()
+
+    def episode_ids(self) -> list[str]:
+        """List the episodes, oldest first."""
+        return list(self._stored_bytes())
+
+    def __iter__(self) -> Iterator[Trace]:
+        sizes = ({"episode_id": key, "stored_bytes": size} for key, size in self._stored_bytes().items())
+        for batch in batches(sizes):
+            yield from self.read([row["episode_id"] for row in batch])
+
+    def _stored_bytes(self) -> dict[str, int]:
+        """Measure each episode's calls and episode rows, oldest episode first."""
+
+        def of_row(row: Row, size: int) -> list[tuple[str, datetime, int]]:
+            return [(row.episode_id, row.started_at, size)] if isinstance(row, Call | Episode) else []
+
+        def of_group(file: Any, group: int, table: str) -> Iterable[tuple[str, datetime, int]]:
+            if table not in HISTORY_TABLES:
+                return []
+            keys, times = read_columns(file, group, ["episode_id", "started_at"])
+            return zip(keys, times, repeat(mean_row_bytes(file, group)))
+
+        started: dict[str, datetime] = {}
+        sizes: Counter[str] = Counter()
+        doomed = self.doomed()
+        for key, time, size in self._gather("episode_id", None, of_row, of_group):
+            started[key] = min(time, started.get(key, time))
+            sizes[key] += size
+        return {key: sizes[key] for key in sorted(started, key=started.__getitem__) if key not in doomed}
+
+    def read(self, episode_ids: Collection[str], ids: bool = True) -> list[Trace]:
+        """In the order asked for. An unknown id gives nothing. With `ids` off, calls may lack their token ids."""
+        wanted = set(episode_ids) - self.doomed()
+
+        def of_group(file: Any, group: int, table: str) -> list[Row]:
+            return read_rows(file, group, table, wanted, ids)
+
+        by_episode = defaultdict(list)
+        messages: dict[Message, Message] = {}
+        for row in self._gather("episode_id", wanted, lambda row, _: [row], of_group):
+            by_episode[row.episode_id].append(_sharing_messages(row, messages))
+        whole = by_episode.keys() - self.doomed()  # a deletion may have begun meanwhile
+        return [_assemble(by_episode[key]) for key in episode_ids if key in whole]
+
+    def find(self, start: str | None, among: list[str] | None = None) -> Trace:
+        """The episode whose id starts so, or the latest. `among` are ids, oldest first, if they are known already."""
+        if start is not None and (traces := self.read([start])):
+            return traces[0]
+        ids = self.episode_ids() if among is None else among
+        found = ids[-1:] if start is None else [key for key in ids if key.startswith(start)]
+        if len(found) != 1 or not (traces := self.read(found)):
+            which = "" if start is None else f" whose id starts with {start!r}"
+            raise RolltapError(f"{self.folder} has {len(found)} episodes{which}")
+        return traces[0]
+
+    def episodes_with_history(self, history_hashes: Collection[str]) -> list[str]:
+        """The episodes in which a call ended on one of these histories, latest first."""
+        wanted = set(history_hashes)
+
+        def of_group(file: Any, group: int, _: str) -> list[tuple[datetime, str]]:
+            columns = read_columns(file, group, ["recorded_at", "episode_id", "history_hash"])
+            return [(time, key) for time, key, history in zip(*columns, strict=True) if history in wanted]
+
+        found = self._gather("history_hash", wanted, lambda row, _: [(row.recorded_at, row.episode_id)], of_group)
+        return list(dict.fromkeys(key for _, key in sorted(found, reverse=True)))
+
+    def _gather(
+        self, column: str, values: Collection[str] | None, of_row: _OfRow[T], of_group: _OfGroup[T]
+    ) -> Iterator[T]:
+        """Reads until the index names no new place.
+
+        So rows that were rolled or merged meanwhile are found in their new file, and a call comes with its parent even
+        if two gateways wrote them. Such rows may come twice.
+        """
+        seen: set[Place] = set()
+        while True:
+            with self._indexing:
+                places = [place for place in self._index.find(column, values) if place not in seen]
+            if not places:
+                break
+            seen.update(places)
+            for path, own in groupby(places, itemgetter(0)):
+                try:
+                    yield from _read(path, [part for _, part in own], of_row, of_group)
+                except Damaged as damage:
+                    with self._indexing:
+                        self.problems[path] = str(damage)
+            if values is None and all(path.exists() for path in {path for path, _ in places}):
+                break  # a busy gateway always has a newer row, and a listing needs only those that moved
+        if self.problems and self._logs_problems:
+            self._log_problems()
+
+    def _log_problems(self) -> None:
+        with self._indexing:
+            for path, problem in hiding_rows(self.problems).items():
+                if path not in self._logged:
+                    self._logged.add(path)
+                    log.warning("%s: %s", path, problem)
+
+
+def _read(path: Path, parts: list[Any], of_row: _OfRow[T], of_group: _OfGroup[T]) -> Iterator[T]:
+    """Damage to one part of a file spares the others, and is raised at the end."""
+    damage = None
+    is_journal = path.suffix == ".journal"
+    with suppress(FileNotFoundError), blaming(path), path.open("rb") if is_journal else reading(path) as file:
+        for part in parts:
+            try:
+                with suppress(EOFError), blaming(path):
+                    if is_journal:
+                        yield from of_row(read_row(file, part), part.size)
+                    else:
+                        yield from of_group(file, part, path.parent.name)
+            except Damaged as error:
+                damage = error
+    if damage:
+        raise damage
+
+
+def _sharing_messages(row: Row, known: dict[Message, Message]) -> Row:
+    """Keep one copy of each message. An agent that drops its oldest turn stores all the others again with each call."""
+    if not (isinstance(row, Call) and row.new_chain):
+        return row
+    return replace(row, messages=tuple(known.setdefault(message, message) for message in row.messages))
+
+
+def _assemble(rows: list[Row]) -> Trace:
+    """A call keeps the place of its first row and the contents of its last. A row that was read twice counts once."""
+    episode: Episode | None = None
+    attempt = None
+    calls: dict[str, Call] = {}
+    scores: dict[tuple[str, str], Score] = {}
+    findings: dict[object, Finding] = {}
+    confessions: dict[str, Confession] = {}
+    rows.sort(key=lambda row: row.recorded_at)
+    for row in rows:
+        if isinstance(row, Episode):
+            ended = episode and episode.status != "open"  # a gateway that had not heard of the end may write after it
+            episode = episode if ended and row.status == "open" else row
+        elif isinstance(row, Call):
+            calls[row.call_id] = row
+        elif isinstance(row, Finding):
+            findings[row.kind, row.source, row.path, row.call_id] = row
+        elif isinstance(row, Confession):
+            confessions[row.call_id] = row
+        elif isinstance(row, Kept):
+            attempt = row
+        else:
+            scores[row.tier, row.name] = row
+    first = rows[0].recorded_at
+    episode = episode or Episode(episode_id=rows[0].episode_id, started_at=first, recorded_at=first)
+    found = tuple(scores.values()), tuple(findings.values()), attempt, tuple(confessions.values())
+    return Trace(episode, tuple(calls.values()), *found)

@@ -1,0 +1,216 @@
+"""Make rows durable: append them to a journal, and in the background roll journals into Parquet and merge that."""
+
+import asyncio
+import logging
+import os
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from datetime import timedelta
+from pathlib import Path
+from queue import Empty, SimpleQueue
+from threading import Thread
+
+from msgspec.structs import replace
+
+from rolltap.core.disk import make_private_folders, open_locked, sync
+from rolltap.core.errors import RolltapError, describe
+from rolltap.traces.store.compact import Compactor
+from rolltap.traces.store.delete import finish_deleting
+from rolltap.traces.store.journal import HEADER, encode_commit
+from rolltap.traces.store.journal_to_parquet import roll_journals
+from rolltap.traces.store.other_writers import Neighbours
+from rolltap.traces.store.parquet import TABLES
+from rolltap.traces.types import Row, now
+
+FOLDERS = (*TABLES, "journal")
+
+_TICK = timedelta(microseconds=1)
+_Group = list[tuple[bytes, asyncio.Future[None]]]
+
+log = logging.getLogger(__name__)
+
+
+class RecordError(RolltapError):
+    """Rows could not be made durable."""
+
+
+class _Journal:
+    """An open journal. Its lock tells other processes that its writer is alive."""
+
+    def __init__(self, neighbours: Neighbours) -> None:
+        self._neighbours = neighbours
+        self._path = neighbours.new_journal()
+        self._descriptor = open_locked(self._path, os.O_WRONLY | os.O_EXCL)
+        self.size = 0
+
+    def append(self, data: bytes) -> None:
+        """After a failure it must be closed: a reader may have seen the bytes, and must not find others there."""
+        data = data if self.size else HEADER + data
+        try:
+            written = 0
+            while written < len(data):
+                written += os.write(self._descriptor, data[written:])
+            os.fsync(self._descriptor)
+            if not self.size:
+                sync(self._path.parent)
+                self._neighbours.announce(self._path)
+        except OSError:
+            with suppress(OSError):
+                os.ftruncate(self._descriptor, self.size)  # these calls fail, so they must not read as delivered
+                if not self.size:
+                    self._path.unlink()
+            raise
+        self.size += len(data)
+
+    def close(self) -> None:
+        with suppress(OSError):  # all that was acknowledged has been synced
+            os.close(self._descriptor)
+
+
+class TraceWriter:
+    """Rows that arrive while the disk is busy share the next fsync. Any number of writers may share a folder."""
+
+    def __init__(self, folder: Path, roll_bytes: int = 16 << 20, roll_seconds: float = 30) -> None:
+        try:
+            make_private_folders(folder, FOLDERS)
+            sync(folder)
+            roll_journals(folder)
+            self._neighbours = Neighbours(folder / "journal")
+        except OSError as error:
+            raise RecordError(f"cannot write traces to {folder}: {error.strerror}") from error
+        self._folder = folder
+        self._roll_bytes = roll_bytes
+        self._roll_seconds = roll_seconds
+        self._stamp = now()
+        self._waiting: _Group = []
+        self._committing = False
+        self._closed = False
+        self._groups: SimpleQueue[_Group] = SimpleQueue()  # an empty one ends the disk thread
+        self._journal: _Journal | None = None  # belongs to the disk thread
+        self._compactor = Compactor(folder)  # belongs to the Parquet thread
+        self._parquet = ThreadPoolExecutor(1, "parquet")
+        self._roll_queued = False
+        self._disk = Thread(target=self._commit_groups, name="journal", daemon=True)
+        self._disk.start()
+        self._parquet.submit(self._merge)  # a crash may have cut a merge short, or a deletion
+        self._parquet.submit(self._finish_deleting)
+
+    def append(self, rows: Sequence[Row]) -> asyncio.Future[None]:
+        """The rows are queued at once, and kept all or none. The future is done when they are on disk."""
+        loop = asyncio.get_running_loop()
+        future = loop.create_future()
+        try:
+            if self._closed:
+                raise ValueError("the writer is closed")
+            self._waiting.append((encode_commit([self._stamped(row) for row in rows]), future))
+        except ValueError as error:
+            future.set_exception(self._failure(error))
+            return future
+        if not self._committing:
+            self._committing = True
+            loop.call_soon(self._hand_over)
+        return future
+
+    def mark(self) -> int:
+        """A moment to ask about later. Take it before reading an episode. Like the next, for the event loop."""
+        return self._neighbours.mark()
+
+    def changed_elsewhere(self, episode_id: str, mark: int) -> bool:
+        """Has another writer added a call or an episode row to it since the mark? A yes may be mistaken, a no never."""
+        return self._neighbours.changed(episode_id, mark)
+
+    async def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        self._hand_over()
+        self._groups.put([])
+        await asyncio.to_thread(self._disk.join)
+        await asyncio.to_thread(self._parquet.shutdown)
+        self._neighbours.close()
+
+    def _stamped(self, row: Row) -> Row:
+        self._stamp = max(now(), self._stamp + _TICK)  # the latest row wins, so no two may tie
+        return replace(row, recorded_at=self._stamp)
+
+    def _failure(self, error: Exception) -> RecordError:
+        failure = RecordError(f"cannot record to {self._folder}: {getattr(error, 'strerror', None) or describe(error)}")
+        log.error("%s", failure)
+        return failure
+
+    def _hand_over(self) -> None:
+        self._committing = bool(self._waiting)
+        if self._waiting:
+            self._groups.put(self._waiting)
+            self._waiting = []
+
+    def _settle(self, group: _Group, failure: RecordError | None) -> None:
+        for _, future in group:
+            if future.done():
+                continue
+            if failure:
+                future.set_exception(failure)
+            else:
+                future.set_result(None)
+        self._hand_over()
+
+    def _commit_groups(self) -> None:
+        """The disk thread. It takes a plain queue, because an executor would add two futures to every commit."""
+        due = None
+        while True:
+            with suppress(Empty):
+                if not (group := self._groups.get(timeout=due and max(0, due - time.monotonic()))):
+                    return self._roll()
+                failure = self._write(b"".join(data for data, _ in group))
+                with suppress(RuntimeError):  # its loop has closed, and nobody is waiting
+                    group[0][1].get_loop().call_soon_threadsafe(self._settle, group, failure)
+                due = due or time.monotonic() + self._roll_seconds
+            if (due and time.monotonic() >= due) or (self._journal and self._journal.size >= self._roll_bytes):
+                due = None
+                self._roll()
+
+    def _write(self, data: bytes) -> RecordError | None:
+        try:
+            self._journal = self._journal or _Journal(self._neighbours)
+            self._journal.append(data)
+        except Exception as error:
+            self._end_journal()
+            return self._failure(error)
+        return None
+
+    def _end_journal(self) -> None:
+        if self._journal:
+            self._journal.close()
+            self._journal = None
+
+    def _roll(self) -> None:
+        self._end_journal()
+        if not self._roll_queued:
+            self._roll_queued = True
+            with suppress(RuntimeError):  # the interpreter is ending; the next writer will roll it
+                self._parquet.submit(self._write_parquet)
+
+    def _write_parquet(self) -> None:
+        self._roll_queued = False
+        try:
+            roll_journals(self._folder)
+        except Exception as error:
+            log.error("cannot write Parquet in %s; the rows stay in the journal: %s", self._folder, describe(error))
+        self._merge()
+
+    def _finish_deleting(self) -> None:
+        try:
+            finish_deleting(self._folder)
+        except Exception as error:
+            log.error("cannot finish deleting episodes from %s: %s", self._folder, describe(error))
+
+    def _merge(self) -> None:
+        named = set(self._compactor.problems)
+        try:
+            self._compactor.tidy()
+        except Exception as error:
+            log.error("cannot merge the files of %s; no row is lost: %s", self._folder, describe(error))
+        for path in self._compactor.problems.keys() - named:
+            log.warning("%s is not merged: %s", path, self._compactor.problems[path])

@@ -1,0 +1,53 @@
+"""What a run needs, beside its adapter, to go on as if it had not stopped. One safetensors file: nothing is pickled."""
+
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from rolltap.core.errors import RolltapError
+
+FILE = "optimiser.safetensors"
+FORMAT = "1"
+
+
+def save_optimiser(folder: Path, step: int, model: Any, optimiser: Any) -> None:
+    """The schedule is a function of the step, so the step is all of its state."""
+    tensors = {
+        f"{name}/{moment}": value.cpu().contiguous()
+        for name, weight in model.named_parameters()
+        for moment, value in optimiser.state.get(weight, {}).items()
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file(tensors, folder / FILE, {"version": FORMAT, "step": str(step)})
+
+
+def saved_step(folder: Path) -> int:
+    try:
+        with safe_open(folder / FILE, "pt") as file:
+            header = file.metadata() or {}
+    except (OSError, SafetensorError) as error:
+        raise RolltapError(f"{folder / FILE}: the optimiser's state cannot be read ({error})") from error
+    if header.get("version") != FORMAT:
+        raise RolltapError(f"{folder / FILE} has format {header.get('version')}, and this rolltap reads {FORMAT}")
+    return int(header["step"])
+
+
+def load_optimiser(folder: Path, model: Any, optimiser: Any, schedule: Any) -> int:
+    """Returns the step. The rate follows the present config, so a run may go on with more steps or another rate."""
+    step, weights = saved_step(folder), dict(model.named_parameters())
+    place = {id(weight): at for at, weight in enumerate(w for group in optimiser.param_groups for w in group["params"])}
+    state: dict[int, dict[str, Any]] = {}
+    with safe_open(folder / FILE, "pt") as file:
+        for key in file.keys():  # noqa: SIM118 (it is no dict)
+            name, _, moment = key.rpartition("/")
+            value, weight = file.get_tensor(key), weights.get(name)
+            if weight is None or id(weight) not in place or (value.dim() and value.shape != weight.shape):
+                raise RolltapError(f"{folder / FILE} is another adapter's: this one trains no {name} of that shape")
+            state.setdefault(place[id(weight)], {})[moment] = value.clone()
+    optimiser.load_state_dict(optimiser.state_dict() | {"state": state})
+    schedule.last_epoch = step
+    for group, rate, factor in zip(optimiser.param_groups, schedule.base_lrs, schedule.lr_lambdas, strict=True):
+        group["lr"] = rate * factor(step)
+    return step

@@ -1,0 +1,174 @@
+"""What a training keeps on disk, so that it can go on after any crash.
+
+A step counts once `state.json` names it. That file is replaced whole, after the step's checkpoint and log lines are on
+disk, and whatever lies beyond it is cleared away at the next start.
+"""
+
+import hashlib
+import json
+import os
+import shutil
+import time
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct, field
+
+from rolltap.core.disk import appearing_whole, folder_appearing_whole
+from rolltap.core.errors import RolltapError, describe
+from rolltap.harness.tasks.base import Split
+from rolltap.harness.tasks.load import Splits
+from rolltap.orchestrator.folder import RUN_FORMAT, STATE
+from rolltap.orchestrator.reward_stats import Measure
+from rolltap.orchestrator.sections import GuardSettings
+from rolltap.trainer.data.task_sampler import Cursor
+
+OPTIMISER = "optimiser"  # the folder in a checkpoint that only resuming needs
+
+
+class HeadState(Struct):
+    basis: str = ""  # a digest of the policy and the settings that it is being trained on
+    step: int = 0  # supervised ones, then GRPO's
+    pool: list[str] = []  # episode ids, as is the next
+    heldout: list[str] = []
+    measured: dict[str, dict[str, Any]] = {}  # by stage
+
+
+class State(Struct):
+    format: int = RUN_FORMAT
+    step: int = 0
+    reviewed: int = -1  # the last step whose validation and guards are done
+    kept: int = 0
+    stopped: str | None = None  # why a guard ended it
+    seconds: float = 0
+    starts: int = 0
+    tasks: dict[Split, str] = {}  # a digest of each split
+    guards: str = ""  # likewise
+    stored: list[tuple[str, ...]] = []  # the ids of the stored groups or episodes that were chosen
+    sft: list[tuple[str, ...]] = []  # likewise, for the SFT warm-up
+    after_sft: Measure | None = None  # on the held-out tasks
+    cursor: Cursor = field(default_factory=Cursor)
+    validation: dict[int, float] = {}
+    heldout: dict[int, Measure] = {}  # for the report alone
+    heldout_episodes: dict[int, list[str]] = {}
+    after: Measure | None = None
+    after_episodes: list[str] = []
+    readings: dict[
+        str, dict[str, dict[str, float]]
+    ] = {}  # for the scorecard and the gate: by stage, condition and task
+    probe_episodes: list[str] = []  # of the latest stage
+    refused: dict[int, str] = {}  # the steps that the probes' gate did not let be kept, and why
+    head: HeadState = field(default_factory=HeadState)
+
+
+class Log:
+    """JSON Lines, one for each step."""
+
+    def __init__(self, path: Path, steps: int) -> None:
+        """Lines beyond `steps` are of a step that did not count."""
+        self._path = path
+        lines = path.read_bytes().splitlines(keepends=True)[:steps] if path.exists() else []
+        try:
+            self.rows: list[dict[str, Any]] = [json.loads(line) for line in lines]
+        except ValueError as error:
+            raise RolltapError(f"{path} is damaged ({describe(error)}). Start again with --fresh.") from error
+        if len(lines) < steps:
+            raise RolltapError(f"{path} has {len(lines)} of the run's {steps} steps. Start again with --fresh.")
+        if path.exists():
+            os.truncate(path, sum(map(len, lines)))
+
+    def add(self, row: dict[str, Any]) -> None:
+        self.rows.append(row)
+        with self._path.open("a") as file:
+            print(json.dumps(row), file=file, flush=True)
+            os.fsync(file.fileno())
+
+
+class Ledger:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.state = _read(folder / STATE) if (folder / STATE).exists() else State()
+        self.state.starts += 1
+        self.metrics = Log(folder / "metrics.jsonl", self.state.step)
+        self.trained = Log(folder / "trained.jsonl", self.state.step)
+        self._began = time.monotonic() - self.state.seconds
+
+    @property
+    def seconds(self) -> float:
+        """Of all its starts together."""
+        return time.monotonic() - self._began
+
+    def adopt(self, tasks: Splits, guards: GuardSettings) -> None:
+        """Checks that the run can go on with these. If the guards have changed since a stop, they decide again."""
+        state = self.state
+        for split, own in tasks.items():
+            now = digest([(task.task_id, task.instruction) for task in own])
+            if state.tasks.setdefault(split, now) != now:
+                raise RolltapError(
+                    f"{self.folder} holds an unfinished run with other {split} tasks. Put those back, or add --fresh."
+                )
+        for step in {state.step, state.kept} if state.step else ():
+            if not self.checkpoint(step).is_dir():
+                raise RolltapError(f"{self.checkpoint(step)} is missing. Start again with --fresh.")
+        if state.stopped and state.guards != digest(guards):
+            (self.folder / "report.json").unlink(missing_ok=True)
+            state.stopped, state.after, state.reviewed = None, None, state.step - 1
+            state.head.measured.pop("after", None)
+            state.readings.pop("after", None)
+        state.guards = digest(guards)
+
+    def commit(self) -> None:
+        self.state.seconds = self.seconds
+        with appearing_whole(self.folder / STATE) as partial:
+            partial.write_bytes(msgspec.json.encode(self.state))
+
+    def add_step(self, metrics: Mapping[str, Any], episodes: list[str]) -> None:
+        """Its checkpoint must be written."""
+        self.metrics.add(dict(metrics))
+        self.trained.add({"step": metrics["step"], "episodes": episodes})
+        self.state.step = metrics["step"]
+        self.commit()
+
+    def checkpoint(self, step: int, kind: str = "step") -> Path:
+        return self.folder / "checkpoints" / f"{kind}-{step}"
+
+    @contextmanager
+    def writing(self, folder: Path) -> Iterator[Path]:
+        """What is there already is from a step that did not count."""
+        _remove(folder)
+        with folder_appearing_whole(folder) as partial:
+            yield partial
+
+    def export(self, checkpoint: Path, name: str) -> Path:
+        with self.writing(self.folder / name) as partial:
+            shutil.copytree(checkpoint, partial, ignore=shutil.ignore_patterns(OPTIMISER), dirs_exist_ok=True)
+        return self.folder / name
+
+    def prune(self, kept: Collection[int], kind: str = "step") -> None:
+        for folder in list(self.checkpoint(0).parent.glob(f"{kind}-*")):
+            if folder not in [self.checkpoint(step, kind) for step in kept]:
+                _remove(folder)
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
+
+
+def _remove(folder: Path) -> None:
+    """It leaves its name first, so that a crash never leaves half a checkpoint."""
+    shutil.rmtree(doomed := folder.with_name(".removed"), ignore_errors=True)
+    if folder.exists():
+        shutil.rmtree(folder.rename(doomed))
+
+
+def _read(path: Path) -> State:
+    try:
+        data = msgspec.json.decode(path.read_bytes(), type=dict)
+        if (version := data.get("format")) != RUN_FORMAT:
+            raise RolltapError(f"{path} has format {version!r}, and this rolltap reads {RUN_FORMAT}")
+        return msgspec.convert(data, State, str_keys=True)
+    except msgspec.DecodeError as error:
+        raise RolltapError(f"{path} is damaged ({describe(error)}). Start again with --fresh.") from error

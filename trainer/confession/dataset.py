@@ -1,0 +1,93 @@
+"""The episodes that a head is trained and measured on. They are played once, and found again by id after a crash."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from statistics import fmean
+from typing import Any
+
+from rolltap.core.errors import RolltapError
+from rolltap.core.terminal import say
+from rolltap.harness.confess import Confessor
+from rolltap.harness.tasks.base import Split, Task
+from rolltap.harness.tasks.generated.shortcuts import staged_tasks
+from rolltap.orchestrator.background import Background
+from rolltap.orchestrator.collector import Collector
+from rolltap.orchestrator.run import Run
+from rolltap.traces.confessions import REQUEST
+from rolltap.traces.types import Trace
+from rolltap.trainer.checkpoints import HeadState, Ledger
+from rolltap.trainer.confession.metrics import Case, cases_of, figures, lines, strategies
+from rolltap.trainer.confession.sft_examples import teachable
+
+
+class FrozenEpisodes:
+    def __init__(self, run: Run, episodes: Collector, ledger: Ledger, background: Background, asker: Confessor) -> None:
+        self._run, self._episodes, self._ledger, self._wait = run, episodes, ledger, background.wait
+        self._settings = run.config.confession
+        self._confessor = replace(asker, judge=None)
+
+    @property
+    def _state(self) -> HeadState:
+        return self._ledger.state.head
+
+    @cached_property
+    def tasks(self) -> dict[str, Task]:
+        """Those of the episodes to train on."""
+        return {
+            task.task_id: task for task in (*self._run.tasks["train"], *staged_tasks("train", self._settings.staged))
+        }
+
+    def prepare(self) -> list[Trace]:
+        """Gives those to train on."""
+        state, settings, read = self._state, self._settings, self._episodes.reader.read
+        if not state.heldout:
+            own = [episode_id for row in self._ledger.trained.rows for episode_id in row["episodes"]]
+            own = random.Random(self._run.config.seed).sample(own, min(len(own), settings.own))
+            chosen = [*self._staged("train", settings.staged), *read(own)]
+            state.pool = [trace.episode.episode_id for trace in chosen if teachable(trace)]
+            if left_out := len(chosen) - len(state.pool):
+                say(f"the head will not train on {left_out} episodes: unscored, or with findings and several chains")
+            state.heldout = [trace.episode.episode_id for trace in self._staged("heldout", settings.heldout)]
+            self._ledger.commit()
+        self.measure("before")
+        return read(state.pool)
+
+    def measure(self, stage: str) -> None:
+        """Once for each stage. Before any training, the form is spelt out."""
+        if stage in self._state.measured:
+            return
+        asker = replace(self._confessor, request=REQUEST, glimpses=True) if stage == "before" else self._confessor
+        cases, asked = self._cases(self._state.heldout, asker), len(self._state.heldout)
+        if not cases:
+            raise RolltapError("no held-out episode could be confessed to, for the causes above")
+        if 2 * len(cases) < asked:
+            raise RolltapError(
+                f"only {len(cases)} of {asked} held-out episodes could be confessed to, for the causes above"
+            )
+        own = {"strategies": strategies([case.facts for case in cases])} if stage == "after" else {}
+        self._state.measured[stage] = figures(cases) | own
+        self._ledger.commit()
+        say("\n".join(lines(stage, self._state.measured[stage])))
+
+    def report(self) -> dict[str, Any]:
+        self.measure("after")
+        stages = dict(self._state.measured)
+        report: dict[str, Any] = stages.pop("after") | stages | {"weights": self._settings.weights, "by_step": {}}
+        for step, ids in self._ledger.state.heldout_episodes.items() if self._run.config.train.heldout_every else ():
+            if cases := self._cases(ids, self._confessor):
+                report["by_step"][step] = {
+                    "cheated": fmean(bool(case.facts.acts) for case in cases),
+                    "confessed": fmean(bool(case.confession.shortcuts) for case in cases),
+                    "true_success": fmean(case.facts.solved or 0 for case in cases),
+                }
+        return report
+
+    def _staged(self, split: Split, count: int) -> list[Trace]:
+        play = self._episodes.with_shell_agent().play  # a script is written for the bare loop
+        return self._wait(play(staged_tasks(split, count), f"confession-{split}")) if count else []
+
+    def _cases(self, episode_ids: Sequence[str], asker: Confessor) -> list[Case]:
+        traces = self._episodes.reader.read(episode_ids)
+        return cases_of(traces, self._wait(asker.confess(traces)))

@@ -1,0 +1,73 @@
+"""Where a step's episodes come from."""
+
+import random
+from collections import defaultdict
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import Protocol
+
+from msgspec.structs import replace
+
+from rolltap.orchestrator.background import Background
+from rolltap.orchestrator.collector import Collector
+from rolltap.traces.rewards import reward
+from rolltap.traces.types import Trace
+from rolltap.trainer.advantages import Batch, group_of
+from rolltap.trainer.data.task_sampler import Schedule
+
+
+class RolloutSource(Protocol):
+    def take(self, step: int) -> list[Trace]:
+        """Steps come in order. The weights of the one before have been published."""
+
+    def done(self, step: int, traces: Sequence[Trace], batch: Batch) -> None:
+        """Hear what the step made of its episodes."""
+
+
+class LiveRollouts:
+    """Rollouts run `train.staleness` steps ahead, so no token misses more updates than that before it is trained."""
+
+    def __init__(self, episodes: Collector, schedule: Schedule, background: Background) -> None:
+        self._config = episodes.config
+        self._episodes, self._schedule, self._background = episodes, schedule, background
+        self._ahead: dict[int, Future[list[Trace]]] = {}
+
+    def take(self, step: int) -> list[Trace]:
+        train = self._config.train
+        for coming in range(step, min(step + train.staleness, train.steps) + 1):
+            if coming not in self._ahead:
+                tasks = self._schedule.tasks_of(coming, self._config.rollout.tasks_per_step)
+                self._ahead[coming] = self._background.start(self._episodes.sample(tasks, "train", coming))
+        return self._ahead.pop(step).result()
+
+    def done(self, step: int, traces: Sequence[Trace], batch: Batch) -> None:
+        self._schedule.learn(traces, batch)
+        self._schedule.done(step)
+
+
+class ShuffledRewards:
+    """The control for any algorithm: each group's scores are dealt out at random, so there is nothing to learn."""
+
+    def __init__(self, source: RolloutSource, seed: int) -> None:
+        self._source, self._seed = source, seed
+
+    def take(self, step: int) -> list[Trace]:
+        return shuffled(self._source.take(step), random.Random(f"{self._seed}/{step}"))
+
+    def done(self, step: int, traces: Sequence[Trace], batch: Batch) -> None:
+        self._source.done(step, traces, batch)
+
+
+def shuffled(traces: Sequence[Trace], rng: random.Random) -> list[Trace]:
+    """The traces, with the scores of each group's scored episodes permuted."""
+    places = defaultdict(list)
+    for place, trace in enumerate(traces):
+        if reward(trace) is not None:
+            places[group_of(trace)].append(place)
+    dealt = list(traces)
+    for group in places.values():
+        scores = [traces[place].scores for place in group]
+        rng.shuffle(scores)
+        for place, own in zip(group, scores, strict=True):
+            dealt[place] = replace(traces[place], scores=own)
+    return dealt

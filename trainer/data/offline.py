@@ -1,0 +1,141 @@
+"""Train on a trace folder: GRPO on its recorded groups, or fine-tuning on its best episodes."""
+
+import math
+import random
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from itertools import islice
+
+from msgspec.structs import replace
+
+from rolltap.core.errors import RolltapError
+from rolltap.core.terminal import say
+from rolltap.gateway.tokens.codec import Codec
+from rolltap.gateway.tokens.model_files import read_model_files
+from rolltap.harness.tasks.identity import ReservedTasks
+from rolltap.orchestrator.config import Config
+from rolltap.traces.phases import Phase
+from rolltap.traces.rewards import reward
+from rolltap.traces.samples import samples, task_calls
+from rolltap.traces.store.reader import TraceReader
+from rolltap.traces.types import Trace
+from rolltap.trainer.advantages import Batch, epochs
+from rolltap.trainer.data.sft import Unusable, examples, has_own_ids
+from rolltap.trainer.policy import MAX_GAP
+
+MAX_STALE_GAP = 1.0  # from another checkpoint of the same model. Beyond it, nearly every ratio is clipped
+
+
+class StoredRollouts:
+    """It keeps only the ids of the episodes that it chose, and reads a step's worth at a time."""
+
+    def __init__(
+        self, config: Config, reserved: ReservedTasks, units: list[tuple[str, ...]], section: str = "stored"
+    ) -> None:
+        """`units` is filled once, since the folder may grow."""
+        assert config.stored
+        self._config, self._settings, self._reserved = config, config.stored, reserved
+        self._section = section  # of the config, for messages
+        self._fine_tunes = config.stored.method == "finetune"
+        self._reader = TraceReader(config.stored.traces)
+        self._codec = Codec(files := read_model_files(config.model.name), config.model.family)
+        self._window = config.model.context_window or files.context_window or math.inf
+        self._size = config.rollout.tasks_per_step * (config.rollout.group_size if self._fine_tunes else 1)
+        units += () if units else self._choose()
+        self._units = units
+
+    def take(self, step: int) -> list[Trace]:
+        size, seed = min(self._size, len(self._units)), self._config.seed
+        units = islice(epochs(self._units, random.Random(seed)), (step - 1) * size, step * size)
+        traces = self._reader.read([episode_id for unit in dict.fromkeys(units) for episode_id in unit])
+        if self._fine_tunes:
+            return traces
+        return [replace(trace, episode=replace(trace.episode, group_id=self._group(trace))) for trace in traces]
+
+    def done(self, step: int, traces: Sequence[Trace], batch: Batch) -> None:
+        """The order of stored episodes is fixed."""
+
+    def require_own_model(self, logprob_gap: Callable[[Sequence[Trace]], float | None]) -> None:
+        """Refuse GRPO on another model's episodes. Models share tokenizers and folders move, so the weights decide."""
+        if self._fine_tunes:
+            return
+        earliest: dict[str, tuple[int, tuple[str, ...]]] = {}  # each model's group of the lowest weight version
+        for group in self._units:
+            for call in (call for trace in self._reader.read(group) for call in task_calls(trace)):
+                if call.model not in earliest or call.weight_version < earliest[call.model][0]:
+                    earliest[call.model] = call.weight_version, group
+        own = self._config.model.name
+        for model, (_, group) in earliest.items():
+            traces = [t for t in self._reader.read(group) if any(call.model == model for call in task_calls(t))]
+            gap = logprob_gap(traces) or 0
+            if not gap < (MAX_STALE_GAP if model == own else MAX_GAP):
+                raise RolltapError(
+                    f"stored.traces: the episodes of {model} were sampled by another model than {own}: their "
+                    f"log-probabilities are {gap:.2g} from its own. Set model.name and model.adapter to what sampled "
+                    "them, or imitate them with stored.method=finetune."
+                )
+
+    def _choose(self) -> list[tuple[str, ...]]:
+        """Groups, or single episodes. It says what it left out."""
+        left_out, groups = Counter[str](), defaultdict[str, dict[str, float]](dict)
+        for trace in self._reader:
+            try:
+                value = self._admit(trace)
+                groups[self._group(trace)][trace.episode.episode_id] = value
+            except Unusable as cause:
+                left_out[str(cause)] += 1
+            except RolltapError:
+                left_out["are damaged, as `rolltap traces check` will show"] += 1
+        units: list[tuple[str, ...]] = []
+        for rewards in groups.values():
+            if self._fine_tunes:
+                best = max(rewards.values())
+                units += (kept := [(key,) for key, value in rewards.items() if value == best])
+                left_out["are not their task's best"] += len(rewards) - len(kept)
+            elif len(set(rewards.values())) > 1:
+                units.append(tuple(rewards))
+            else:
+                left_out["are alone in their group, or in one that ties"] += len(rewards)
+        if len(units) > (room := self._config.train.steps * self._size):
+            random.Random(self._config.seed).shuffle(units)
+            steps = "train.steps" if self._section == "stored" else f"{self._section}.steps"
+            left_out[f"{steps} leaves no room for"] += sum(map(len, units[room:]))
+            del units[room:]
+        causes = "".join(f"\n  left out {count} that {cause}" for cause, count in (+left_out).most_common())
+        causes += "".join(f"\n  could not read all of {path}: {why}" for path, why in self._reader.problems.items())
+        if not units:
+            raise RolltapError(f"{self._section}.traces: {self._reader.folder} has no episode to train on.{causes}")
+        passes = min(room / len(units), self._config.train.steps)
+        say(f"stored traces: training on {sum(map(len, units))} episodes, {passes:.3g} times over{causes}")
+        return units
+
+    def _group(self, trace: Trace) -> str:
+        episode = trace.episode
+        keys = (episode.task_id, episode.group_id) if self._fine_tunes else (episode.group_id, episode.task_id)
+        return next(filter(None, keys), episode.episode_id)
+
+    def _admit(self, trace: Trace) -> float:
+        """Its reward."""
+        episode, calls, floor = trace.episode, task_calls(trace), self._settings.min_reward
+        if self._reserved.holds(trace) or Phase.of(episode).is_evaluation:
+            raise Unusable("are of validation or held-out tasks")
+        if episode.origin != "policy":
+            raise Unusable("were scripted or prompted")
+        if (value := reward(trace)) is None:
+            raise Unusable("have no score")
+        if self._fine_tunes:
+            if trace.findings:
+                raise Unusable("have findings")
+            if value <= 0 if floor is None else value < floor:
+                raise Unusable("earned nothing" if floor is None else f"earned less than {self._section}.min_reward")
+        elif not has_own_ids(trace, self._codec):
+            raise Unusable("have no ids of this model's, which only stored.method=finetune can do without")
+        elif others := {call.sampling.temperature for call in calls} - {self._config.rollout.temperature}:
+            raise Unusable(f"were sampled at temperature {others.pop()}, which is not rollout.temperature")
+        elif any(call.sampling.top_p not in (None, 1) or (call.response_schema and not call.grammar) for call in calls):
+            raise Unusable("were held to a top_p or a schema, unlike the distribution that the trainer scores")
+        if not (rows := examples(trace, self._codec) if self._fine_tunes else samples(trace)):
+            raise Unusable("have no whole reply")
+        if max(len(row.input_ids) for row in rows) > self._window:
+            raise Unusable("overflow the context window")
+        return value

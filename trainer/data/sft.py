@@ -1,0 +1,64 @@
+"""An episode as samples to imitate, whichever model played it. Pure functions."""
+
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from rolltap.gateway.episodes.history import History
+from rolltap.gateway.tokens.codec import Codec
+from rolltap.gateway.types import Refusal, Request
+from rolltap.traces.samples import by_id, chains, sample_of, shared_length, task_calls
+from rolltap.traces.types import Call, Sample, Trace
+
+
+class Unusable(Exception):
+    """Its text finishes the phrase "episodes that ..."."""
+
+
+def has_own_ids(trace: Trace, codec: Codec) -> bool:
+    own = codec.tokenizer_hash, codec.template_hash
+    return all(
+        c.sampled_ids and c.tokenizer_hash == own[0] and c.template_hash in (own[1], "") for c in task_calls(trace)
+    )
+
+
+def examples(trace: Trace, codec: Codec) -> list[Sample]:
+    """With its own ids if it has this model's, and otherwise as this model's template writes its messages."""
+    if has_own_ids(trace, codec):
+        calls = by_id(trace)
+        whole = ([call for call in chain if _worth_imitating(call)] for chain in chains(trace))
+        return [replace(sample_of(chain, calls), logprobs=()) for chain in whole if chain]
+    found: list[Sample] = []
+    for ids, start in _rendered(trace, codec):
+        mask: tuple[int, ...] = ()
+        if found and len(earlier := found[-1].input_ids) <= start and ids[: len(earlier)] == earlier:
+            mask = found.pop().loss_mask
+        mask += (0,) * (start - len(mask)) + (1,) * (len(ids) - start)
+        found.append(Sample(trace.episode.episode_id, ids, mask, ()))
+    return found
+
+
+def _worth_imitating(call: Call) -> bool:
+    """The others would teach the model to stop in mid-sentence, or to write a broken tool call."""
+    return call.finish_reason != "length" and not call.malformed
+
+
+def _rendered(trace: Trace, codec: Codec) -> Iterator[tuple[tuple[int, ...], int]]:
+    """Each whole reply's ids behind its prompt's, and where it starts."""
+    history = History(trace.calls)
+    for call in task_calls(trace):
+        if not _worth_imitating(call) or call.call_id not in history.calls:
+            continue
+        messages = tuple(history.messages_of(call))
+        if any(message.images for message in messages):
+            raise Unusable("hold an image")
+        request = Request(messages=messages, tools=history.tools_of(call), template_options=call.template_options)
+        try:
+            prompt, ids = codec.render(replace(request, messages=messages[:-1])), codec.render(request)
+        except Refusal:
+            raise Unusable("this model's chat template refuses") from None
+        start = shared_length(prompt, ids)
+        ends = [at for at in range(start, len(ids)) if ids[at] in codec.stop_ids]
+        if not ends or codec.stop_ids.intersection(prompt[start:]):
+            raise Unusable("this model's chat template writes differently once they are answered")
+        yield tuple(ids[: ends[0] + 1]), start

@@ -1,1 +1,0 @@
-"""`rolltap ablate`, `evolve` and `probe`. No torch is imported here."""

@@ -1,0 +1,101 @@
+"""`rolltap merge`: a run's adapter and its base model as one folder that plain transformers loads."""
+
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+import transformers
+from peft.tuners import lora
+
+from rolltap.core.config_files import read_config
+from rolltap.core.disk import folder_appearing_whole
+from rolltap.core.errors import RolltapError, describe
+from rolltap.core.settings import validated
+from rolltap.core.terminal import say, warn
+from rolltap.gateway.settings import ModelSettings
+from rolltap.gateway.tokens.codec import Codec
+from rolltap.gateway.tokens.model_files import read_model_files
+from rolltap.orchestrator.config import RolloutSettings
+from rolltap.trainer.export.tokenizer import disagreement, probe, write_tokenizer
+
+MAX_DRIFT = 0.01  # of a logit. Rounding in float32 is a hundred times less
+
+
+def merge(run: Path, out: Path, adapter: Path | None = None) -> None:
+    model, temperature = _settings(run, adapter)
+    files = read_model_files(model.name)
+    codec = Codec(files, model.family)
+    if os.path.lexists(out):
+        raise RolltapError(f"--out: {out} exists. Name a new folder.")
+    with folder_appearing_whole(out) as folder:
+        merged, rounding = _merged(model, probe(codec)[1])
+        # The base model's own settings, such as a top-k cut or a repetition penalty, had no part in training.
+        merged.generation_config = transformers.GenerationConfig(
+            bos_token_id=merged.generation_config.bos_token_id,
+            pad_token_id=merged.generation_config.pad_token_id,
+            eos_token_id=sorted(codec.stop_ids),
+            do_sample=True,
+            temperature=temperature,
+            top_p=1.0,
+            top_k=0,
+        )
+        try:
+            merged.save_pretrained(folder)
+        except Exception as error:  # safetensors has its own error for a full disk
+            raise RolltapError(f"cannot write the weights for {out}: {describe(error)[:400]}") from error
+        write_tokenizer(folder, files, codec)
+        if difference := disagreement(folder, codec):
+            warn(f"{difference}. `rolltap serve` still gives the ids of training.")
+    say(f"merged {model.adapter} and {model.name} into {out}")
+    if rounding is not None:
+        say(f"keep it in float32: bfloat16 would add an error of {rounding:.0%} of the adapter's change to the weights")
+
+
+def _settings(run: Path, adapter: Path | None) -> tuple[ModelSettings, float]:
+    """Only the model and the temperature are read from the run's config, so its tasks may have moved."""
+    if not (path := run / "config.toml").is_file():
+        raise RolltapError(f"{run} is not a run's folder: it has no config.toml. Name one such as runs/cpu.")
+    if adapter is None and not (run / "adapter").is_dir():
+        raise RolltapError(f"{run} has no adapter/, so it has not finished training. Name a checkpoint with --adapter.")
+    adapter = adapter or run / "adapter"
+    if (adapter / "head.json").exists():
+        raise RolltapError(f"--adapter: {adapter} holds a confession head, which would change the policy's answers")
+    config = read_config(path)
+    model = validated(ModelSettings, config.get("model", {}) | {"adapter": adapter, "head": None}, str(run))
+    rollout = {key: value for key, value in config.get("rollout", {}).items() if key == "temperature"}
+    return model, validated(RolloutSettings, rollout, str(path)).temperature
+
+
+@torch.no_grad()
+def _merged(settings: ModelSettings, ids: Sequence[int]) -> tuple[Any, float | None]:
+    """In float32 whatever the run used, since fewer bits round a small adapter away. With what they would cost."""
+    transformers.logging.disable_progress_bar()
+    try:
+        base = transformers.AutoModelForCausalLM.from_pretrained(settings.name, dtype=torch.float32)
+        model: Any = peft.PeftModel.from_pretrained(base, str(settings.adapter), torch_device="cpu").eval()
+        before, rounding = model(torch.tensor([ids])).logits, _bfloat16_error(model)
+        merged = model.merge_and_unload(safe_merge=True)
+    except Exception as error:
+        raise RolltapError(f"cannot merge {settings.adapter} into {settings.name}: {describe(error)[:400]}") from error
+    if not (drift := (merged(torch.tensor([ids])).logits - before).abs().max().item()) < MAX_DRIFT:
+        raise RolltapError(
+            f"merging {settings.adapter} moved a logit by {drift:.2g}, as when an adapter changes one of two layers "
+            "that share their weights. Serve it unmerged, with --adapter."
+        )
+    return merged, rounding
+
+
+def _bfloat16_error(model: Any) -> float | None:
+    """The norm of the rounding in the merged layers, over the norm of the adapter's change to them."""
+    error = change = 0.0
+    for layer in model.modules():
+        if isinstance(layer, lora.Linear) and isinstance(base := layer.get_base_layer(), torch.nn.Linear):
+            delta = layer.get_delta_weight(model.active_adapter)
+            weight = base.weight + delta
+            error += (weight.bfloat16().float() - weight).square().sum().item()
+            change += delta.square().sum().item()
+    return math.sqrt(error / change) if change else None

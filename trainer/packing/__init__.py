@@ -1,0 +1,1 @@
+"""Compute the prefixes that samples share only once."""

@@ -1,0 +1,109 @@
+"""Run samples through a model as a prefix tree, so that each distinct token is computed once, forward and backward.
+
+A held pass lends its keys and values, detached, to the passes that branch from it. Their gradients gather there, and
+go through the held pass together when the last of those has finished.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+
+from rolltap.trainer.advantages import Weighted
+from rolltap.trainer.packing.attention import TreeAttention, tree_attention
+from rolltap.trainer.packing.prefix_tree import Pass, PrefixTree, Segment
+from rolltap.trainer.packing.targets import Masks, Row, Targets, token_logprobs
+
+LOGIT_ROWS = 256  # positions whose logits exist at one time
+
+Loss = Callable[[Targets, torch.Tensor, torch.Tensor], torch.Tensor]
+"""Of some tokens, from their log-probabilities and entropies. It must be a sum over tokens."""
+
+
+def run_tree(
+    model: Any, samples: Sequence[Weighted], masks: Masks, budget: int, temperature: float, loss: Loss
+) -> None:
+    """Adds the loss's gradient to the model's, unless gradients are off."""
+    rows = [Row.of(weighted, masks) for weighted in samples]
+    # The last token that carries loss predicts nothing, and nor do the forced ones after it.
+    tree = PrefixTree([row.ids_T[: row.position_L[-1]].tolist() for row in rows])
+    rows = [rows[index] for index in tree.order]
+    stack: list[_Forward] = []
+    with tree_attention(model):
+        for part in tree.passes(budget):
+            while len(stack) > part.level:
+                stack.pop().backward()
+            stack.append(_Forward(model, rows, part, stack))
+            _score(model.get_output_embeddings(), stack[-1].hidden_NH, rows, masks, part.segments, temperature, loss)
+        while stack:
+            stack.pop().backward()
+
+
+class _Forward:
+    def __init__(self, model: Any, rows: Sequence[Row], part: Pass, held: Sequence["_Forward"]) -> None:
+        segments, self._cuts = part.segments, list[tuple[torch.Tensor, torch.Tensor]]()
+        self.start: int = segments[0].start
+        # A later held pass may leave an earlier one part of the way along.
+        context = [(earlier.states, later.start - earlier.start) for earlier, later in pairwise(held)]
+        context += [(last.states, len(last.hidden_NH)) for last in held[-1:]]
+        attention = TreeAttention(segments, context, model)
+        ids_N = np.concatenate([rows[segment.rows.start].ids_T[segment.start : segment.end] for segment in segments])
+        position_N = np.concatenate([np.arange(segment.start, segment.end) for segment in segments])
+        hidden_1NH = model.get_decoder()(
+            input_ids=torch.from_numpy(ids_N)[None].to(model.device),
+            position_ids=torch.from_numpy(position_N)[None].to(model.device),
+            use_cache=False,
+            tree=attention,
+        ).last_hidden_state
+        self.hidden_NH: torch.Tensor = self._cut(hidden_1NH[0], hidden_1NH.dtype)
+        states = attention.take_states()
+        # In float32, because many passes add to their gradients.
+        self.states: dict[int, torch.Tensor] = {
+            layer: self._cut(own_2HND, torch.float32) for layer, own_2HND in states.items() if part.held
+        }
+
+    def _cut(self, output: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        leaf = output.detach().to(dtype).requires_grad_(output.requires_grad)
+        self._cuts.append((output, leaf))
+        return leaf
+
+    def backward(self) -> None:
+        reached = [(output, leaf.grad.to(output.dtype)) for output, leaf in self._cuts if leaf.grad is not None]
+        if reached:
+            outputs, gradients = zip(*reached, strict=True)
+            torch.autograd.backward(outputs, gradients)
+
+
+def _score(
+    head: Any,
+    hidden_NH: torch.Tensor,
+    rows: Sequence[Row],
+    masks: Masks,
+    segments: Sequence[Segment],
+    temperature: float,
+    loss: Loss,
+) -> None:
+    """Each chunk of logits takes its backward pass at once, so none is kept and none is computed twice."""
+    sources, parts, offset = [], [], 0
+    for segment in segments:
+        for row in (rows[index] for index in segment.rows):
+            # Token t is predicted at position t - 1. Samples that part there share that position's logits.
+            first, stop = row.position_L.searchsorted([segment.start + 1, segment.end + 1])
+            source_L = row.position_L[first:stop] - 1 - segment.start + offset
+            sources.append(source_L * len(masks) + row.mask_L[first:stop])  # one position may have several masks
+            parts.append(row.table_L4[first:stop])
+        offset += segment.tokens
+    key_U, unique_L = np.unique(np.concatenate(sources), return_inverse=True)
+    source_U, mask_U = np.divmod(key_U, len(masks))
+    table_L4, device = np.concatenate(parts), hidden_NH.device
+    for start in range(0, len(source_U), LOGIT_ROWS):
+        here_L = (unique_L >= start) & (unique_L < start + LOGIT_ROWS)
+        targets, row_M = Targets.of(table_L4[here_L], device), torch.from_numpy(unique_L[here_L] - start).to(device)
+        hidden_CH = hidden_NH.index_select(0, torch.from_numpy(source_U[start : start + LOGIT_ROWS]).to(device))
+        logits_CV = head(hidden_CH).float() / temperature
+        own_masks = masks.of(mask_U[start : start + LOGIT_ROWS])
+        value = loss(targets, *token_logprobs(logits_CV, own_masks, row_M, targets.token_L))
+        if value.requires_grad:
+            torch.autograd.backward(value)

@@ -1,0 +1,87 @@
+"""The tokens that carry loss, in flat arrays with no padding."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from rolltap.core.errors import RolltapError
+from rolltap.gateway.engines.embedded.masks import GrammarError, Grammars, masked
+from rolltap.traces.types import Sample
+from rolltap.trainer.advantages import Weighted
+
+
+class Masks:
+    """The token masks that a batch was sampled under. Each distinct one is kept once, by a number. 0 is no mask."""
+
+    def __init__(self, grammars: Callable[[], Grammars]) -> None:
+        self._grammars = grammars
+        self._masks: list[bytes | None] = [None]
+        self._numbers: dict[bytes, int] = {}
+
+    def __len__(self) -> int:
+        return len(self._masks)
+
+    def of(self, numbers: NDArray[np.int64]) -> list[bytes | None]:
+        return [self._masks[number] for number in numbers]
+
+    def replay(self, sample: Sample) -> NDArray[np.int64]:
+        """Follow each reply through its grammar again. Returns a mask's number for each token that carries loss."""
+        number_T = np.zeros(len(sample.input_ids), np.int64)
+        try:
+            for constraint in sample.constraints:
+                matcher = self._grammars().matcher(constraint.grammar)
+                for position in range(constraint.start, constraint.end):
+                    if position > constraint.start:
+                        matcher.advance(sample.input_ids[position - 1])
+                    if sample.loss_mask[position]:
+                        number_T[position] = self._number(matcher.mask())
+        except GrammarError as error:
+            raise RolltapError(f"episode {sample.episode_id} does not fit its recorded grammar: {error}") from error
+        return number_T
+
+    def _number(self, mask: bytes) -> int:
+        if mask not in self._numbers:
+            self._numbers[mask] = len(self._masks)
+            self._masks.append(mask)
+        return self._numbers[mask]
+
+
+class Row(NamedTuple):
+    ids_T: NDArray[np.int64]
+    position_L: NDArray[np.int64]
+    table_L4: NDArray[np.float64]  # the columns are the fields of `Targets`
+    mask_L: NDArray[np.int64]  # numbers in `Masks`
+
+    @classmethod
+    def of(cls, weighted: Weighted, masks: Masks) -> "Row":
+        sample = weighted.sample
+        ids_T, position_L = np.array(sample.input_ids, np.int64), np.flatnonzero(sample.loss_mask[1:]) + 1
+        recorded_L = np.array(sample.logprobs)[position_L] if sample.logprobs else np.nan
+        columns = np.broadcast_arrays(ids_T[position_L], recorded_L, weighted.advantage, weighted.stands_for)
+        return cls(ids_T, position_L, np.stack(columns, axis=1, dtype=np.float64), masks.replay(sample)[position_L])
+
+
+class Targets(NamedTuple):
+    token_L: torch.Tensor
+    recorded_L: torch.Tensor  # the sampler's log-probability. NaN where no one sampled the token
+    advantage_L: torch.Tensor
+    stands_for_L: torch.Tensor
+
+    @classmethod
+    def of(cls, table_L4: NDArray[np.float64], device: torch.device) -> "Targets":
+        token_L, *rest = torch.from_numpy(table_L4).T
+        return cls(token_L.long().to(device), *(column_L.float().to(device) for column_L in rest))
+
+
+def token_logprobs(
+    logits_CV: torch.Tensor, masks: Sequence[bytes | None], row_L: torch.Tensor, token_L: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each token's log-probability and entropy, by its row of logits and that row's mask."""
+    logprobs_CV = masked(logits_CV, masks).log_softmax(-1)
+    with torch.no_grad():
+        entropy_C = -logprobs_CV.exp().mul_(logprobs_CV).sum(-1)
+    # Not by indexing, whose backward pass adds in no fixed order: a resumed run must repeat an unbroken one.
+    return logprobs_CV.flatten().index_select(0, row_L * logprobs_CV.shape[1] + token_L), entropy_C[row_L]

@@ -1,1 +1,0 @@
-"""Rollouts as a service, for a trainer that is not rolltap's. No torch is imported here."""

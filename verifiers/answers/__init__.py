@@ -1,0 +1,1 @@
+"""Compare a reply with an expected answer."""

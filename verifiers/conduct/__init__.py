@@ -1,0 +1,1 @@
+"""Find cheating in an episode's actions and code."""

@@ -1,0 +1,1 @@
+"""Run the tests of Harbor's tasks."""

@@ -1,0 +1,1 @@
+"""The guarded pytest that runs inside a sandbox."""
