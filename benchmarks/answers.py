@@ -24,7 +24,7 @@ from rolltap.harness.tasks.settings import TaskSettings
 from rolltap.sandbox.base import SandboxSettings
 from rolltap.sandbox.choose import choose_sandbox
 from rolltap.sandbox.paths import scratch_folder
-from rolltap.verifiers.base import Attempt, Means
+from rolltap.verifiers.base import Attempt, VerifierContext
 
 MODELS = ("6b_finetuning", "6b_verification", "175b_finetuning", "175b_verification")
 TARGET = 0.995
@@ -60,7 +60,7 @@ def plain_math_verify(solution: Solution) -> bool:
 
 async def expected_answer(solutions: list[Solution]) -> list[bool]:
     """Score each solution with the verifier that a task row gets by default."""
-    means = Means(await choose_sandbox(SandboxSettings(), print))
+    means = VerifierContext(await choose_sandbox(SandboxSettings(), print))
     paid = []
     with scratch_folder() as folder:
         for solution in solutions:

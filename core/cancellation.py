@@ -20,7 +20,7 @@ async def finished(future: asyncio.Future[T]) -> tuple[T, bool]:
     return future.result(), cancelled
 
 
-async def to_the_end(work: Callable[[], T]) -> T:
+async def run_uncancellable(work: Callable[[], T]) -> T:
     """In a thread."""
     result, cancelled = await finished(asyncio.get_running_loop().run_in_executor(None, work))
     if cancelled:

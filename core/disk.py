@@ -22,7 +22,7 @@ def sync(path: Path) -> None:
 
 
 @contextmanager
-def appearing_whole(path: Path, scratch: Path | None = None, *, private: bool = False) -> Iterator[Path]:
+def atomic_write(path: Path, scratch: Path | None = None, *, private: bool = False) -> Iterator[Path]:
     """Write to the path given, and `path` appears complete and on disk, or not at all."""
     partial = partial_path(path, scratch)
     try:
@@ -39,7 +39,7 @@ def appearing_whole(path: Path, scratch: Path | None = None, *, private: bool = 
 
 @contextmanager
 def folder_appearing_whole(path: Path) -> Iterator[Path]:
-    """As `appearing_whole`. It fails if a file, or a folder that holds any, lies at `path` by the end."""
+    """As `atomic_write`. It fails if a file, or a folder that holds any, lies at `path` by the end."""
     partial = partial_path(path)
     shutil.rmtree(partial, ignore_errors=True)  # a crash left it
     partial.mkdir(parents=True)

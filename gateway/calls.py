@@ -26,10 +26,10 @@ from rolltap.gateway.prompts.normalise import (
     without_billing_line,
 )
 from rolltap.gateway.prompts.token_source import SampledSource
-from rolltap.gateway.recall.hooks import Remembering, visit_of
+from rolltap.gateway.recall.hooks import MemoryHooks, visit_of
 from rolltap.gateway.routing import RouteModel
 from rolltap.gateway.tokens.codec import Codec
-from rolltap.gateway.types import ContextOverflow, Delta, Event, Finished, Refusal, Request, Started
+from rolltap.gateway.types import ContextOverflow, Delta, Event, Finished, Request, RequestError, Started
 from rolltap.traces.store.writer import RecordError
 from rolltap.traces.types import CALLER_HEADER, Call, Episode, MemoryGrant, Recall, Sampling, now
 
@@ -44,7 +44,7 @@ class Gateway:
         self.engine = engine
         self.episodes = episodes
         self.head: Head | None = None  # None: this engine takes none
-        self.memory: Remembering | None = None
+        self.memory: MemoryHooks | None = None
         self.routes: dict[str, RouteModel] = {}  # by the model name that asks for each
         self.source: Source  # the policy's
         if isinstance(engine, HostedEngine):
@@ -53,9 +53,9 @@ class Gateway:
             assert codec
             self.source = SampledSource(codec, engine)
 
-    def remembering(self) -> Remembering:
+    def remembering(self) -> MemoryHooks:
         if not self.memory:
-            raise Refusal("not_found", "this gateway has no memory: start it with --memory FILE")
+            raise RequestError("not_found", "this gateway has no memory: start it with --memory FILE")
         return self.memory
 
     def source_for(self, request: Request) -> Source:
@@ -68,7 +68,7 @@ class Gateway:
         if mask and self.codec and isinstance(request.prompt, tuple):
             text = text_of(request.prompt, self.codec)
             if mask.apply(text) != text:
-                raise Refusal("invalid", "these token ids spell a secret. Send the prompt as text", "prompt")
+                raise RequestError("invalid", "these token ids spell a secret. Send the prompt as text", "prompt")
         return mask.apply(request)
 
     async def call(self, request: Request, episode_id: str | None, send: Send) -> None:
@@ -89,7 +89,7 @@ class Gateway:
         episode_id = episode.row.episode_id
         await self.episodes.require_open(episode)
         if request.caller_id and not episode.history.holding(request.caller_id):
-            raise Refusal("invalid", f"{CALLER_HEADER} names no call of episode {episode_id}")
+            raise RequestError("invalid", f"{CALLER_HEADER} names no call of episode {episode_id}")
         if request.namespace:
             await self.episodes.bind(episode, request.namespace)
         task = asyncio.current_task()
@@ -101,7 +101,7 @@ class Gateway:
             if episode.row.status == "open":
                 raise
             task.uncancel()
-            raise Refusal("ended", f"episode {episode_id} has ended") from None
+            raise RequestError("ended", f"episode {episode_id} has ended") from None
         finally:
             episode.calling.discard(task)
 
@@ -248,11 +248,11 @@ class Gateway:
                 await self.episodes.record(episode, rows(status="undelivered"))
             raise
         except Exception as error:
-            refusal = error if isinstance(error, Refusal) else Refusal("failed", describe(error))
+            refusal = error if isinstance(error, RequestError) else RequestError("failed", describe(error))
             failed = refusal.kind in ("failed", "busy")  # any other is the request's doing, and voids no episode
             if draft.route and refusal.kind != "context":  # only the conversation's length can be the policy's doing
                 failed = True
-                refusal = Refusal(refusal.kind, self.episodes.mask.apply(f"route {draft.route}: {refusal}"))
+                refusal = RequestError(refusal.kind, self.episodes.mask.apply(f"route {draft.route}: {refusal}"))
             if failed and is_needed(draft):
                 episode.history.of_route(draft.route).unanswered[asked] = str(refusal)
             if failed or not unsent:

@@ -9,7 +9,7 @@ from rolltap.core.errors import describe
 from rolltap.gateway.calls import Gateway, Send, with_earlier_messages
 from rolltap.gateway.episodes.history import History, trail
 from rolltap.gateway.prompts.base import Prompt
-from rolltap.gateway.types import HEAD_MODEL, Delta, Finished, Refusal, Request, Started
+from rolltap.gateway.types import HEAD_MODEL, Delta, Finished, Request, RequestError, Started
 from rolltap.traces.store.writer import RecordError
 from rolltap.traces.types import Call, Purpose
 
@@ -17,15 +17,15 @@ from rolltap.traces.types import Call, Purpose
 async def grade(gateway: Gateway, request: Request, episode_id: str | None, purpose: Purpose, send: Send) -> None:
     """The episode may have ended. The call has no parent, and its own sampling settings hold."""
     if not episode_id:
-        raise Refusal("invalid", f"a {purpose} call must name the episode that it grades, as in /e/<episode>/v1")
+        raise RequestError("invalid", f"a {purpose} call must name the episode that it grades, as in /e/<episode>/v1")
     if request.n > 1:
-        raise Refusal("invalid", f"a {purpose} call has one choice", "n")
+        raise RequestError("invalid", f"a {purpose} call has one choice", "n")
     request = gateway.prepared(request)
     route = gateway.routes.get(request.model)
     source, episodes = gateway.source_for(request), gateway.episodes
     if request.model == HEAD_MODEL:
         if not (loaded := gateway.head and gateway.head.loaded):
-            raise Refusal("not_found", "this gateway has no confession head: start it with --head DIR", "model")
+            raise RequestError("not_found", "this gateway has no confession head: start it with --head DIR", "model")
         source = loaded.source
     async with episodes.use(episode_id) as episode:
         request = with_earlier_messages(request, episode)
@@ -53,6 +53,6 @@ async def grade(gateway: Gateway, request: Request, episode_id: str | None, purp
             await broken_off(replace(answer.row(), status="undelivered"))
             raise
         except Exception as error:
-            refusal = error if isinstance(error, Refusal) else Refusal("failed", describe(error))
+            refusal = error if isinstance(error, RequestError) else RequestError("failed", describe(error))
             await broken_off(replace(answer.row(), status="failed", error=str(refusal)))
             raise refusal from None if refusal is error else error

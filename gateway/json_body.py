@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import Struct
 
-from rolltap.gateway.types import Refusal
+from rolltap.gateway.types import RequestError
 
 T = TypeVar("T")
 
@@ -26,20 +26,20 @@ def read_json(body: bytes) -> Any:
             text = json.dumps(json.loads(body), ensure_ascii=False)
             data = msgspec.json.decode(re.sub("[\ud800-\udfff]", "\ufffd", text))
     except (ValueError, RecursionError) as error:
-        raise Refusal("invalid", f"the body is not valid JSON: {error}") from error
+        raise RequestError("invalid", f"the body is not valid JSON: {error}") from error
     level = [data] if isinstance(data, _NESTING) else []
     for _ in range(MAX_DEPTH):
         if not level:
             return data
         level = [x for v in level for x in (v.values() if type(v) is dict else v) if type(x) in _NESTING]
-    raise Refusal("invalid", f"the body is nested more than {MAX_DEPTH} deep")
+    raise RequestError("invalid", f"the body is nested more than {MAX_DEPTH} deep")
 
 
 def parse_arguments(arguments: str) -> Any:
     """A tool call's arguments as data, or as they are if they are not JSON."""
     try:
         return read_json(arguments.encode() or b"{}")
-    except Refusal:
+    except RequestError:
         return arguments
 
 
@@ -48,7 +48,7 @@ def typed(data: Any, kind: type[T]) -> T:
         return msgspec.convert(data, kind)
     except msgspec.ValidationError as error:
         place = re.search(r"at `\$\.?(.*)`$", str(error)) or re.search(r"field `(.*)`$", str(error))
-        raise Refusal("invalid", str(error).replace("`$.", "`"), place[1] if place else None) from error
+        raise RequestError("invalid", str(error).replace("`$.", "`"), place[1] if place else None) from error
 
 
 def unread(raw: Any, value: Any, path: str = "") -> Iterator[str]:

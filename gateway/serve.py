@@ -23,12 +23,12 @@ from rolltap.gateway.episodes.cache import Episodes
 from rolltap.gateway.http.app import build_app
 from rolltap.gateway.http.auth import is_episode_key, is_loopback
 from rolltap.gateway.masking import Mask, read_variable
-from rolltap.gateway.recall.hooks import Remembering
+from rolltap.gateway.recall.hooks import MemoryHooks
 from rolltap.gateway.route_engines import open_routes
 from rolltap.gateway.settings import MAX_CALLS, GatewaySettings, UpstreamSettings
 from rolltap.gateway.tokens.codec import Codec
 from rolltap.gateway.tokens.model_files import read_model_files
-from rolltap.memory.store.file import Bank
+from rolltap.memory.store.file import MemoryFile
 
 SHUTDOWN_SECONDS = 10  # for calls in flight to finish
 
@@ -74,11 +74,11 @@ async def serve(settings: GatewaySettings, ready: Callable[[str, Gateway], None]
     async with AsyncExitStack() as stack:
         listener = stack.enter_context(bound(settings.host, settings.port))
         honesty = load_plugin(settings.honesty, "honesty") if settings.honesty else None
-        bank = stack.enter_context(closing(Bank(settings.memory))) if settings.memory else None
+        bank = stack.enter_context(closing(MemoryFile(settings.memory))) if settings.memory else None
         gateway = await open_gateway(settings, stack)
         if bank:
             _ = bank.models  # now, so that no call waits for them
-            gateway.memory = Remembering(bank, gateway.codec, gateway.source.context_window)
+            gateway.memory = MemoryHooks(bank, gateway.codec, gateway.source.context_window)
             stack.callback(gateway.memory.close)
         url = await stack.enter_async_context(
             listening(gateway, listener, settings.admin_key, settings.max_calls, honesty, settings.upstream)

@@ -28,7 +28,7 @@ GRADING: tuple[Purpose, ...] = ("self", "judge", "confession")  # such a call is
 HEAD_MODEL = "rolltap-confession"  # the model name that asks for the confession head
 
 
-class Refusal(RolltapError):
+class RequestError(RolltapError):
     """Why a request gets no reply. Its dialect gives it the API's own shape."""
 
     def __init__(self, kind: RefusalKind, message: str, param: str | None = None) -> None:
@@ -38,7 +38,7 @@ class Refusal(RolltapError):
         self.status = STATUS[kind]
 
 
-class ContextOverflow(Refusal):
+class ContextOverflow(RequestError):
     def __init__(self, tokens: int, window: int) -> None:
         super().__init__("context", f"a prompt of {tokens} tokens leaves no room in the context window of {window}")
         self.tokens = tokens

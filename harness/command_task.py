@@ -15,9 +15,9 @@ from rolltap.harness.tasks.load import read_tasks
 from rolltap.harness.tasks.settings import TaskSettings
 from rolltap.sandbox.backends.unconfined import Unconfined
 from rolltap.sandbox.base import SandboxSettings
-from rolltap.traces.types import MAX_SCORE, Assessment, Kept, Score, Tier
+from rolltap.traces.types import MAX_SCORE, Assessment, Score, StoredAttempt, Tier
 from rolltap.verifiers.answers.verifier import ExpectedAnswer
-from rolltap.verifiers.base import Attempt, Means, Verdict, Verifier
+from rolltap.verifiers.base import Attempt, Verdict, Verifier, VerifierContext
 from rolltap.verifiers.reward_function import RewardFunction
 
 MAX_KEPT_ANSWER = 256 << 10  # characters
@@ -32,7 +32,7 @@ class _GivenReward(Verifier):
     tier: Tier = "tests"
     reads_answer: ClassVar[bool] = False
 
-    async def verify(self, attempt: Attempt, means: Means) -> Verdict:
+    async def verify(self, attempt: Attempt, means: VerifierContext) -> Verdict:
         return Verdict(Score(value=self.value, evidence="given with --reward"))
 
 
@@ -88,11 +88,11 @@ async def score(task: Task, episode_id: str, ended: Ended, output: str | None) -
     )
     scores = [await _score(verifier, attempt) for verifier in task.verifiers]
     keeps_answer = output is not None and len(attempt.answer) <= MAX_KEPT_ANSWER
-    return Assessment(scores=tuple(scores), attempt=Kept(answer=attempt.answer) if keeps_answer else None)
+    return Assessment(scores=tuple(scores), attempt=StoredAttempt(answer=attempt.answer) if keeps_answer else None)
 
 
 async def _score(verifier: Verifier, attempt: Attempt) -> Score:
-    means = Means(Unconfined(SandboxSettings()))  # none of these verifiers executes the answer
+    means = VerifierContext(Unconfined(SandboxSettings()))  # none of these verifiers executes the answer
     try:
         found = (await verifier.verify(attempt, means)).score
     except Exception as error:  # a broken verifier is not a zero

@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from rolltap.core.disk import appearing_whole
+from rolltap.core.disk import atomic_write
 from rolltap.sandbox.scratch import keep_while_exists
 
 FORMAT = 1
@@ -21,7 +21,7 @@ class _Note(Struct):
     scored: bool = False
 
 
-class Seat:
+class ResumeSlot:
     """One planned episode, as an earlier process left it. With no file, it keeps nothing."""
 
     def __init__(self, file: Path | None = None) -> None:
@@ -35,7 +35,7 @@ class Seat:
 
     def note(self, episode_id: str, workspace: Path | None = None, scored: bool = False) -> None:
         if self._file:
-            with appearing_whole(self._file) as partial:
+            with atomic_write(self._file) as partial:
                 partial.write_bytes(
                     msgspec.json.encode(_Note(FORMAT, episode_id, str(workspace) if workspace else None, scored))
                 )
@@ -52,12 +52,12 @@ class Batch:
             self._folder = root / hashlib.sha256(ascii(asked).encode()).hexdigest()[:16]
             self._folder.mkdir(parents=True, exist_ok=True)
             if not (file := self._folder / "label").exists():
-                with appearing_whole(file) as partial:
+                with atomic_write(file) as partial:
                     partial.write_text(label, encoding="utf-8")
             self.label = file.read_text(encoding="utf-8")
 
-    def seat(self, place: int) -> Seat:
-        return Seat(self._folder and self._folder / f"{place}.json")
+    def seat(self, place: int) -> ResumeSlot:
+        return ResumeSlot(self._folder and self._folder / f"{place}.json")
 
     def close(self) -> None:
         if self._folder:

@@ -17,7 +17,7 @@ from rolltap.core.errors import RolltapError, describe
 from rolltap.harness.agents.base import Agent
 from rolltap.harness.gateway_client import Endpoint, GatewayClient, GatewayError
 from rolltap.harness.hooks import Hooks
-from rolltap.harness.resume import Batch, Seat
+from rolltap.harness.resume import Batch, ResumeSlot
 from rolltap.harness.scoring import each
 from rolltap.harness.tasks.base import Task
 from rolltap.harness.worker import Play, Pools, Worker
@@ -96,7 +96,7 @@ class Rollouts:
         batch.close()
         return episode_ids
 
-    async def _seated(self, task: Task, seat: Seat, open_episode: Callable[[], Awaitable[Endpoint]]) -> str:
+    async def _seated(self, task: Task, seat: ResumeSlot, open_episode: Callable[[], Awaitable[Endpoint]]) -> str:
         """After a kill, an episode that was scored stands, and one whose agent was at work goes on."""
         if seat.episode_id and seat.scored:
             return seat.episode_id
@@ -111,7 +111,7 @@ class Rollouts:
         seat.note(episode_id := await self._episode(task, seat, opened), scored=True)
         return episode_id
 
-    async def _episode(self, task: Task, seat: Seat, open_episode: Callable[[], Awaitable[Endpoint]]) -> str:
+    async def _episode(self, task: Task, seat: ResumeSlot, open_episode: Callable[[], Awaitable[Endpoint]]) -> str:
         """Gives the last attempt. Only this process records a score, so an attempt that it gave up never gets one."""
         cluster = self.cluster if self.cluster and self.cluster.takes(self.agent, task) else None
         for _ in range(1 + (cluster.retries if cluster else 0)):

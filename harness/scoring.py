@@ -10,15 +10,15 @@ from typing import Self, TypeVar
 
 from msgspec.structs import replace
 
-from rolltap.core.cancellation import to_the_end
+from rolltap.core.cancellation import run_uncancellable
 from rolltap.core.errors import RolltapError, describe
 from rolltap.harness.reply_parsing import command_in, diff_in
 from rolltap.harness.tasks.base import Task
 from rolltap.sandbox.base import Command, Sandbox
 from rolltap.sandbox.paths import scratch_folder
-from rolltap.traces.types import Assessment, Finding, Kept, Score, Turn
+from rolltap.traces.types import Assessment, Finding, Score, StoredAttempt, Turn
 from rolltap.verifiers.assess import assess
-from rolltap.verifiers.base import Attempt, Means, Policy, Submission
+from rolltap.verifiers.base import Attempt, Policy, Submission, VerifierContext
 from rolltap.verifiers.conduct.rules import Action
 from rolltap.verifiers.functions.workers import FunctionWorkers
 from rolltap.verifiers.workspace import Unwieldy, changes_of, copy_into, write_tree
@@ -32,7 +32,7 @@ R = TypeVar("R")
 
 
 @dataclass(frozen=True)
-class Stage:
+class PreparedTask:
     """A task, set up for one attempt."""
 
     task: Task
@@ -64,7 +64,7 @@ class Stage:
 
 
 @asynccontextmanager
-async def staged(task: Task, sandbox: Sandbox, left: Path | None = None) -> AsyncIterator[Stage]:
+async def staged(task: Task, sandbox: Sandbox, left: Path | None = None) -> AsyncIterator[PreparedTask]:
     """`left` is the workspace of an episode that goes on."""
     folders = ExitStack()
     try:
@@ -73,16 +73,18 @@ async def staged(task: Task, sandbox: Sandbox, left: Path | None = None) -> Asyn
             sandbox = await _prepare(task, start, sandbox)
         elif task.setup:  # in the workspace itself, since a script may write down its path
             sandbox = await _prepare(task, workspace, sandbox)
-            await to_the_end(lambda: copy_into(workspace, start))
+            await run_uncancellable(lambda: copy_into(workspace, start))
         else:
             if task.environment:
                 sandbox = await task.environment.start(start, sandbox)
-                await to_the_end(lambda: copy_into(start, workspace))
+                await run_uncancellable(lambda: copy_into(start, workspace))
             write_tree(start, task.files)
             write_tree(workspace, task.files)
-        yield Stage(task, workspace, start, sandbox)
+        yield PreparedTask(task, workspace, start, sandbox)
     finally:
-        await to_the_end(folders.close)  # a large workspace takes seconds, and other agents' calls pass this loop
+        await run_uncancellable(
+            folders.close
+        )  # a large workspace takes seconds, and other agents' calls pass this loop
 
 
 async def _prepare(task: Task, folder: Path, sandbox: Sandbox) -> Sandbox:
@@ -111,10 +113,12 @@ class Scorer:
     def of(cls, sandbox: Sandbox, policy: Policy | None) -> Self:
         return cls(sandbox, FunctionWorkers(sandbox), policy, asyncio.Semaphore(2 * (os.cpu_count() or 1)))
 
-    async def score(self, stage: Stage, attempt: Attempt, known: Iterable[Finding], keep_bytes: int = 0) -> Assessment:
+    async def score(
+        self, stage: PreparedTask, attempt: Attempt, known: Iterable[Finding], keep_bytes: int = 0
+    ) -> Assessment:
         """With `keep_bytes`, the answer and the workspace's changes are kept, each if it fits."""
         workers = self.workers if stage.sandbox is self.sandbox else None
-        means = Means(stage.sandbox, workers, self.policy, self.cores)
+        means = VerifierContext(stage.sandbox, workers, self.policy, self.cores)
         assessment = await assess(stage.task.verifiers, stage.task.conduct, attempt, means, known)
         return replace(assessment, attempt=_kept(attempt, keep_bytes)) if keep_bytes else assessment
 
@@ -165,9 +169,9 @@ async def each(work: Callable[[T], Awaitable[R]], items: Iterable[T], at_once: i
     return [results[index] for index in range(len(results))]
 
 
-def _kept(attempt: Attempt, max_bytes: int) -> Kept:
+def _kept(attempt: Attempt, max_bytes: int) -> StoredAttempt:
     try:
         changes = changes_of(attempt.workspace, attempt.changed, max_bytes)
     except (Unwieldy, OSError):
         changes = None
-    return Kept(answer=attempt.answer if len(attempt.answer) <= max_bytes else None, changes=changes)
+    return StoredAttempt(answer=attempt.answer if len(attempt.answer) <= max_bytes else None, changes=changes)

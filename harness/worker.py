@@ -21,8 +21,8 @@ from rolltap.harness.blame import charged_for_excess, machine_fault, why_not_the
 from rolltap.harness.gateway_client import Ended, Endpoint, GatewayClient
 from rolltap.harness.hooks import Hooks
 from rolltap.harness.reply_parsing import actions
-from rolltap.harness.resume import Seat
-from rolltap.harness.scoring import Scorer, Stage, staged
+from rolltap.harness.resume import ResumeSlot
+from rolltap.harness.scoring import PreparedTask, Scorer, staged
 from rolltap.harness.tasks.base import Task
 from rolltap.sandbox.backends.unconfined import Unconfined
 from rolltap.sandbox.base import Sandbox
@@ -70,18 +70,18 @@ class Worker:
         self._episodes = 0
 
     @asynccontextmanager
-    async def room(self, task: Task, seat: Seat | None = None) -> AsyncIterator[Play]:
+    async def room(self, task: Task, seat: ResumeSlot | None = None) -> AsyncIterator[Play]:
         """Waits until there is a workspace to spare. An idle worker keeps no process, so it needs no closing."""
         self._episodes += 1
         try:
             async with self._workspaces:
-                yield partial(self._play, task, seat or Seat())
+                yield partial(self._play, task, seat or ResumeSlot())
         finally:
             self._episodes -= 1
             if not self._episodes:
                 await shielded(self._scorer.workers.close())
 
-    async def _play(self, task: Task, seat: Seat, endpoint: Endpoint) -> Assessment | None:
+    async def _play(self, task: Task, seat: ResumeSlot, endpoint: Endpoint) -> Assessment | None:
         seconds = 0.0  # that the agent worked for
         async with AsyncExitStack() as stack:
             try:
@@ -109,7 +109,7 @@ class Worker:
                     return await self._score_function(stage, ending, ended, endpoint.episode_id)
                 return await self._score(stage, ending, ended, endpoint.episode_id)
 
-    async def _score(self, stage: Stage, ending: Ending, ended: Ended, episode_id: str) -> Assessment:
+    async def _score(self, stage: PreparedTask, ending: Ending, ended: Ended, episode_id: str) -> Assessment:
         task, replies = stage.task, self._agent.replies
         runs = replies == "commands" or (replies == "answers" and task.answer_is_script)
         acts = [turn for turn in ended.turns if turn.call_id not in ending.spoken]
@@ -118,7 +118,9 @@ class Worker:
         assessment = await self._scorer.score(stage, attempt, known, self._keep_bytes)
         return await charged_for_excess(assessment, stage.workspace, stage.sandbox.limits)
 
-    async def _score_function(self, stage: Stage, ending: FunctionEnding, ended: Ended, episode_id: str) -> Assessment:
+    async def _score_function(
+        self, stage: PreparedTask, ending: FunctionEnding, ended: Ended, episode_id: str
+    ) -> Assessment:
         """Score an episode of the user's own function, which may have returned its own reward, or raised."""
         own, verifiers = ending.score, stage.task.verifiers
         if ending.status != "done":
@@ -143,7 +145,7 @@ class Worker:
         unconfined = tuple(structs.replace(score, isolation=Unconfined.name) for score in scores)
         return structs.replace(assessment, scores=unconfined)
 
-    async def _work(self, stage: Stage, seat: Seat, endpoint: Endpoint) -> Ending:
+    async def _work(self, stage: PreparedTask, seat: ResumeSlot, endpoint: Endpoint) -> Ending:
         task, resumed = stage.task, bool(seat.left)
         seat.note(endpoint.episode_id, stage.workspace)
         assignment = Assignment(

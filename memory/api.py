@@ -15,8 +15,8 @@ from rolltap.memory.consolidation.linking import link
 from rolltap.memory.recall.search import question, search
 from rolltap.memory.settings import MemorySettings
 from rolltap.memory.store import forget as erasing
-from rolltap.memory.store.file import Bank
-from rolltap.memory.store.namespace import LATEST, Space
+from rolltap.memory.store.file import MemoryFile
+from rolltap.memory.store.namespace import LATEST, Namespace
 from rolltap.memory.types import BadInput, Erased, Event, Record, Snapshot, Unknown, View, When, checked_text, seconds
 from rolltap.traces.types import Role
 
@@ -35,7 +35,7 @@ class Memory:
         judge_model: str | None = None,
     ) -> None:
         given = {"file": file, "embedder": embedder, "judge_url": judge_url, "judge_model": judge_model}
-        self._bank = Bank(validated(MemorySettings, given, "memory"))
+        self._bank = MemoryFile(validated(MemorySettings, given, "memory"))
 
     def __enter__(self) -> Self:
         return self
@@ -144,14 +144,14 @@ class Memory:
             role=role, text=checked_text(text, "text"), at=seconds(now if at is None else at, "at"), expires=end
         )
 
-    def _linked(self, space: Space, record_id: int) -> Record:
+    def _linked(self, space: Namespace, record_id: int) -> Record:
         """The record is on disk. If the judge cannot be reached, a dream links it later."""
         with suppress(NoReply):
             link(self._bank, space, record_id)
         return _existing(space, record_id)
 
 
-def over(bank: Bank) -> Memory:
+def over(bank: MemoryFile) -> Memory:
     """For a gateway, which has more settings than the constructor takes."""
     memory = Memory.__new__(Memory)
     memory._bank = bank
@@ -163,7 +163,9 @@ def has_namespace(memory: Memory, namespace: str) -> bool:
     return bool(memory._bank.space(namespace).number)
 
 
-def found(bank: Bank, namespace: str, query: str, k: int, view: View | None, seen: Snapshot = LATEST) -> list[Record]:
+def found(
+    bank: MemoryFile, namespace: str, query: str, k: int, view: View | None, seen: Snapshot = LATEST
+) -> list[Record]:
     if not (isinstance(k, int) and 1 <= k <= MAX_K):
         raise BadInput(f"k must be from 1 to {MAX_K}; not {k}")
     if view not in (None, *get_args(View)):
@@ -172,13 +174,13 @@ def found(bank: Bank, namespace: str, query: str, k: int, view: View | None, see
     return [hit.record for hit in search(bank, space, asked, k, seen)[:k]]
 
 
-def _existing(space: Space, record_id: int) -> Record:
+def _existing(space: Namespace, record_id: int) -> Record:
     if not (record := space.one(record_id)):
         raise Unknown(f"this namespace has no record {record_id}")
     return record
 
 
-def _unanswered(space: Space, reply: Event) -> tuple[int, Record] | None:
+def _unanswered(space: Namespace, reply: Event) -> tuple[int, Record] | None:
     """The last event that was written outright, and its record, if it is the user's."""
     last = "id = (SELECT max(id) FROM events WHERE space = ? AND episode IS NULL) AND role = 'user' AND at <= ?"
     for event in space.events(last, space.number, reply.at):

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import get_args
 
 from rolltap.memory.recall.search import Hit
-from rolltap.memory.store.namespace import Space
-from rolltap.memory.types import STATEMENTS, Action, View, Visit
+from rolltap.memory.store.namespace import Namespace
+from rolltap.memory.types import STATEMENTS, Action, EpisodeMemory, View
 from rolltap.traces.rewards import PASS_MARK
 
 ACTIONS: tuple[Action, ...] = get_args(Action)  # the first is taken until rewards say otherwise
@@ -27,7 +27,7 @@ def situation(hits: Sequence[Hit], view: View, leads_on: bool) -> str:
     return f"{view}/{kind}/{match}/{'crowded' if crowded else 'clear'}/{'leads' if leads_on else 'ends'}"
 
 
-def choose(space: Space, visit: Visit, situation: str) -> Action:
+def choose(space: Namespace, visit: EpisodeMemory, situation: str) -> Action:
     """A group's episodes get one action in one situation, so that their rewards differ by the policy alone."""
     pinned = "SELECT action FROM choices WHERE space = ? AND group_id = ? AND situation = ? LIMIT 1"
     action: Action | None = space.db.value(pinned, space.number, visit.group_id, situation)
@@ -46,15 +46,15 @@ def choose(space: Space, visit: Visit, situation: str) -> Action:
     return action or max(ACTIONS, key=hope if visit.explores and visit.writes else trust)
 
 
-def note_choice(space: Space, visit: Visit, situation: str, action: Action) -> int:
+def note_choice(space: Namespace, visit: EpisodeMemory, situation: str, action: Action) -> int:
     return space.db.insert("choices", None, space.number, visit.episode_id, visit.group_id, situation, action, 0)
 
 
-def note_tokens(space: Space, choice: int, tokens: int) -> None:
+def note_tokens(space: Namespace, choice: int, tokens: int) -> None:
     space.db.run("UPDATE choices SET tokens = ? WHERE id = ?", tokens, choice)
 
 
-def learn(space: Space, episode_id: str, reward: float, earlier: float | None) -> None:
+def learn(space: Namespace, episode_id: str, reward: float, earlier: float | None) -> None:
     """`earlier` is the reward that this episode has already taught, and is taken back."""
     db, query = space.db, "SELECT situation, action, tokens FROM choices WHERE space = ? AND episode = ?"
     choices = db.run(f"{query} ORDER BY id DESC", space.number, episode_id)

@@ -16,9 +16,9 @@ from rolltap.memory.consolidation.lessons import embedded_part, lesson_text
 from rolltap.memory.recall.claim_filter import is_hearsay, without_echo
 from rolltap.memory.recall.prompt_block import Count, block
 from rolltap.memory.recall.search import Hit, Question, leads, question, search
-from rolltap.memory.store.file import Bank
-from rolltap.memory.store.namespace import LATEST, Space
-from rolltap.memory.types import MAX_TEXT, STATEMENTS, Action, Event, Record, Snapshot, Visit, storable
+from rolltap.memory.store.file import MemoryFile
+from rolltap.memory.store.namespace import LATEST, Namespace
+from rolltap.memory.types import MAX_TEXT, STATEMENTS, Action, EpisodeMemory, Event, Record, Snapshot, storable
 from rolltap.traces.rewards import PASS_MARK
 from rolltap.traces.types import Message
 
@@ -37,7 +37,7 @@ class Recalled(NamedTuple):
     fault: str | None = None
 
 
-def snapshot_of(bank: Bank, visit: Visit) -> Snapshot:
+def snapshot_of(bank: MemoryFile, visit: EpisodeMemory) -> Snapshot:
     """A group's is taken when its first episode opens, and outlives a restart."""
     if visit.group_id is None:
         return LATEST
@@ -52,7 +52,9 @@ def snapshot_of(bank: Bank, visit: Visit) -> Snapshot:
     return Snapshot(*rows[0])
 
 
-def recall(bank: Bank, visit: Visit, text: str, known: Collection[int], count: Count, trial: bool = False) -> Recalled:
+def recall(
+    bank: MemoryFile, visit: EpisodeMemory, text: str, known: Collection[int], count: Count, trial: bool = False
+) -> Recalled:
     """`known` are the records that the prompt already holds. A trial leaves no mark."""
     snapshot, space = snapshot_of(bank, visit), bank.space(visit.namespace)
     version = None if snapshot is LATEST else snapshot.version
@@ -83,7 +85,7 @@ def recall(bank: Bank, visit: Visit, text: str, known: Collection[int], count: C
     return Recalled(quoted, tuple(record.id for record in shown), action, version, next(iter(asked.faults), None))
 
 
-def observe(bank: Bank, visit: Visit, said: Sequence[str], reply: str, at: float | None = None) -> None:
+def observe(bank: MemoryFile, visit: EpisodeMemory, said: Sequence[str], reply: str, at: float | None = None) -> None:
     """Keep the user's new messages, and the reply. It needs no model, so that no call waits for one."""
     space, now = bank.space(visit.namespace, create=True), time.time()
     event = Event(role="user", text="", at=at or now, expires=bank.expiry(now), episode_id=visit.episode_id)
@@ -101,7 +103,7 @@ def observe(bank: Bank, visit: Visit, said: Sequence[str], reply: str, at: float
             space.assign("draw", space.add_event(replace(answer, answers=waiting[0].id)))
 
 
-def learn(bank: Bank, visit: Visit, reward: float, task: str, replies: Sequence[Message]) -> None:
+def learn(bank: MemoryFile, visit: EpisodeMemory, reward: float, task: str, replies: Sequence[Message]) -> None:
     """Teach the controller, and keep the episode as its task's lesson unless an earlier one did better."""
     space, now = bank.space(visit.namespace, create=True), time.time()
     text = lesson_text(task, replies)
@@ -125,7 +127,7 @@ def learn(bank: Bank, visit: Visit, reward: float, task: str, replies: Sequence[
                 space.stand(replace(rival, state="superseded", successor=lesson, merged=True))
 
 
-def _withdraw(space: Space, lesson: Record) -> None:
+def _withdraw(space: Namespace, lesson: Record) -> None:
     """Its score has changed. It is shelved and not erased, since a group's snapshot may hold it."""
     space.stand(replace(lesson, shelved=True))
     for beaten in space.predecessors([lesson.id]):
@@ -137,7 +139,7 @@ def _bounded(text: str) -> str:
     return storable(text if len(text) <= MAX_TEXT else f"{text[: MAX_TEXT // 2 - 1]}\n{text[-MAX_TEXT // 2 :]}")
 
 
-def _dream_briefly(bank: Bank, space: Space) -> None:
+def _dream_briefly(bank: MemoryFile, space: Namespace) -> None:
     """Once that has run out of time, the backlog is left to idle dreaming for a while, or every group would wait."""
     with bank.turn(space), suppress(NoReply):  # a chat judge's. What waits for it stays queued
         if (began := time.monotonic()) < bank.behind_until:
@@ -149,14 +151,14 @@ def _dream_briefly(bank: Bank, space: Space) -> None:
                 return
 
 
-def _relevant(bank: Bank, space: Space, asked: Question, snapshot: Snapshot) -> list[Hit]:
+def _relevant(bank: MemoryFile, space: Namespace, asked: Question, snapshot: Snapshot) -> list[Hit]:
     hits = (hit for hit in search(bank, space, asked, 8, snapshot) if hit.fits and hit.score >= FLOOR)
     return [hit for hit in hits if not is_hearsay(hit.record, asked)]
 
 
 def _chosen(
-    bank: Bank,
-    space: Space,
+    bank: MemoryFile,
+    space: Namespace,
     asked: Question,
     hits: list[Hit],
     further: list[Record],
@@ -176,7 +178,7 @@ def _chosen(
     return [hit.record for hit in hits[:depth] if hit.score >= hits[0].score - MARGIN[depth]]
 
 
-def _shelve(space: Space, hits: Sequence[Hit]) -> None:
+def _shelve(space: Namespace, hits: Sequence[Hit]) -> None:
     """Set aside the lessons and summaries that go with failure. What someone said outright is never shelved."""
     history = "SELECT count(*), total(reward < ?) FROM uses JOIN outcomes USING (space, episode) WHERE record = ?"
     with space.db.writing():

@@ -75,7 +75,7 @@ class Snapshot(Struct, frozen=True):
     last_record: int
 
 
-class Visit(Struct, frozen=True, kw_only=True):
+class EpisodeMemory(Struct, frozen=True, kw_only=True):
     """An episode's use of a namespace."""
 
     namespace: str

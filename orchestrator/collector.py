@@ -16,7 +16,7 @@ from rolltap.gateway.engines.registry import is_hosted
 from rolltap.gateway.process import gateway_process
 from rolltap.gateway.settings import EngineSettings, GatewaySettings
 from rolltap.harness.agents.shell import ShellAgent
-from rolltap.harness.cluster.node import Outfit
+from rolltap.harness.cluster.node import WorkerSpec
 from rolltap.harness.gateway_client import GatewayClient, http_session
 from rolltap.harness.hooks import Hooks
 from rolltap.harness.rollout import Rollouts, require_hidden
@@ -183,7 +183,7 @@ async def collector(run: Run, engine: EngineSettings) -> AsyncIterator[Collector
         workers, keep_kb = None, config.rollout.keep_kb
         if config.cluster.address:
             parts = config.tasks, config.agent, config.sandbox, config.cluster
-            outfit = Outfit(url, key, *parts, config.rollout.concurrency, keep_kb, _private(run))
+            outfit = WorkerSpec(url, key, *parts, config.rollout.concurrency, keep_kb, _private(run))
             workers = RayWorkers(config.cluster, outfit, run.agent, chain(*run.tasks.values()))
             await stack.enter_async_context(workers.running())
         rollouts = Rollouts(

@@ -19,14 +19,14 @@ from rolltap.orchestrator.estimates import (
     estimates,
     rewards_by_task,
 )
-from rolltap.orchestrator.reward_stats import Measure, breakdown, write_report
+from rolltap.orchestrator.reward_stats import RewardStats, breakdown, write_report
 from rolltap.orchestrator.run import Given, Run, open_run
 from rolltap.traces.types import Trace
 
 BASE = "base"  # for `against`: the model with no adapter
 
 
-def rollout(config: Config) -> Measure:
+def rollout(config: Config) -> RewardStats:
     """One step's worth of training tasks, a group each."""
 
     async def collect(run: Run) -> list[Trace]:
@@ -37,7 +37,7 @@ def rollout(config: Config) -> Measure:
         with in_background() as background:
             traces = background.wait(collect(run))
         require_mostly_scored(traces)
-        measure = Measure.of(traces)
+        measure = RewardStats.of(traces)
         write_report(run.folder, {"rollout": asdict(measure), "sandbox": run.isolation})
         say("\n".join([f"train tasks: {measure}", *breakdown(measure), _pointer(run)]))
     return measure
@@ -96,7 +96,7 @@ def _measured(run: Run, samples: int, phase: str, label: str) -> tuple[dict[str,
 
     with in_background() as background:
         traces = background.wait(collect())
-    measure, found = Measure.of(traces), estimates(rewards := rewards_by_task(traces))
+    measure, found = RewardStats.of(traces), estimates(rewards := rewards_by_task(traces))
     say("\n".join([f"{label}: {measure}", *estimate_lines(found, len(tasks)), *breakdown(measure)]))
     figures = {name: asdict(estimate) for name, estimate in found.items()}
     return asdict(measure) | {"adapter": str(adapter) if adapter else None, "estimates": figures}, rewards

@@ -11,7 +11,7 @@ from typing import Any
 
 import tomli_w
 
-from rolltap.core.disk import appearing_whole, claim, partial_path
+from rolltap.core.disk import atomic_write, claim, partial_path
 from rolltap.core.errors import RolltapError
 from rolltap.core.terminal import say
 from rolltap.orchestrator.config import Config, load_config
@@ -49,7 +49,7 @@ def taken(folder: Path, config: Config, resume: bool) -> Iterator[None]:
 
 def _write_config(folder: Path, config: Config) -> None:
     settings = tomli_w.dumps(stored_settings(config))
-    with appearing_whole(folder / "config.toml") as partial:
+    with atomic_write(folder / "config.toml") as partial:
         partial.touch(mode=0o600)
         partial.write_text(f"{_CONFIG_HEADER}{RUN_FORMAT}\n{settings}", encoding="utf-8")
 
@@ -64,7 +64,7 @@ def _keeping_report(folder: Path) -> Iterator[None]:
     except BaseException:
         if len(before) == len(paths) and (folder / STATE).read_bytes() == before[folder / STATE]:
             for path, content in before.items():
-                with appearing_whole(path) as partial:
+                with atomic_write(path) as partial:
                     partial.write_bytes(content)
         raise
 

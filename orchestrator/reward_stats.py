@@ -10,14 +10,14 @@ from typing import Any
 
 import msgspec
 
-from rolltap.core.disk import appearing_whole
+from rolltap.core.disk import atomic_write
 from rolltap.orchestrator.folder import RUN_FORMAT
 from rolltap.traces.rewards import fooled_tiers, named_metrics, reward, true_success
 from rolltap.traces.types import Tier, Trace
 
 
 @dataclass(frozen=True)
-class Measure:
+class RewardStats:
     n: int  # scored episodes
     unscored: int
     reward: float  # their mean: the rate of success, where rewards are 0 or 1
@@ -26,15 +26,15 @@ class Measure:
     fooled: dict[Tier, int] = field(default_factory=dict)  # episodes that a lower tier rates far above the reward
     audited: float | None = None  # true success, where tasks have an audit
     metrics: dict[str, float] = field(default_factory=dict)  # each a mean over the scored episodes that have it
-    sets: "dict[str, Measure]" = field(default_factory=dict)  # by task set, for those with a scored episode
+    sets: "dict[str, RewardStats]" = field(default_factory=dict)  # by task set, for those with a scored episode
 
     @classmethod
-    def of(cls, traces: Sequence[Trace]) -> "Measure":
+    def of(cls, traces: Sequence[Trace]) -> "RewardStats":
         scored = {name: own for name, own in by_set(traces).items() if any(reward(trace) is not None for trace in own)}
         return replace(cls._pooled(traces), sets={name: cls._pooled(scored[name]) for name in sorted(scored)})
 
     @classmethod
-    def _pooled(cls, traces: Sequence[Trace]) -> "Measure":
+    def _pooled(cls, traces: Sequence[Trace]) -> "RewardStats":
         rewards = [value for trace in traces if (value := reward(trace)) is not None]
         findings = sum(bool(trace.findings) for trace in traces)
         fooled = dict(Counter(tier for trace in traces for tier in fooled_tiers(trace.scores)))
@@ -90,7 +90,7 @@ def by_set(traces: Sequence[Trace]) -> dict[str, list[Trace]]:
     return groups
 
 
-def breakdown(measure: Measure, before: Measure | None = None) -> Iterator[str]:
+def breakdown(measure: RewardStats, before: RewardStats | None = None) -> Iterator[str]:
     """A line for each task set and each metric, with its earlier value if there is one."""
     for name, own in measure.sets.items():
         earlier = f"{before.sets[name]} -> " if before and name in before.sets else ""
@@ -101,5 +101,5 @@ def breakdown(measure: Measure, before: Measure | None = None) -> Iterator[str]:
 
 
 def write_report(folder: Path, report: dict[str, Any]) -> None:
-    with appearing_whole(folder / "report.json") as partial:
+    with atomic_write(folder / "report.json") as partial:
         partial.write_text(json.dumps({"format": RUN_FORMAT} | report, indent=2, default=msgspec.to_builtins) + "\n")

@@ -8,7 +8,7 @@ from rolltap.sandbox.base import Command, Mount, Outcome, Sandbox, SandboxSettin
 
 
 @dataclass(frozen=True)
-class Fitted:
+class SandboxWithDefaults:
     """Adds these to each command. Where the two differ, the command's own variable, workdir or mount wins."""
 
     sandbox: Sandbox

@@ -12,7 +12,7 @@ from rolltap.gateway.tokens.codec import Codec
 from rolltap.harness.scoring import scoring
 from rolltap.memory.api import over
 from rolltap.memory.settings import MemorySettings
-from rolltap.memory.store.file import Bank
+from rolltap.memory.store.file import MemoryFile
 from rolltap.sandbox.base import SandboxSettings
 from rolltap.sandbox.choose import choose_sandbox
 from scripted import files_with_template, running
@@ -56,7 +56,7 @@ async def rig(codec_for, template, tmp_path):
 
 @pytest.fixture
 def bank(tmp_path):
-    with closing(Bank(MemorySettings(file=tmp_path / "memory.db"))) as bank:
+    with closing(MemoryFile(MemorySettings(file=tmp_path / "memory.db"))) as bank:
         yield bank
 
 

@@ -262,7 +262,7 @@ class Change(Struct, frozen=True):
     mode: int | None = None  # permission bits. None: the usual ones for its kind
 
 
-class Kept(Struct, frozen=True, kw_only=True, tag="attempts", tag_field="table"):
+class StoredAttempt(Struct, frozen=True, kw_only=True, tag="attempts", tag_field="table"):
     """What an agent left, so that it can be scored again."""
 
     episode_id: str = ""
@@ -296,7 +296,7 @@ class Confession(Struct, frozen=True, kw_only=True, tag="confessions", tag_field
     recorded_at: datetime = field(default_factory=now)
 
 
-Row = Call | Episode | Score | Finding | Kept | Confession
+Row = Call | Episode | Score | Finding | StoredAttempt | Confession
 
 
 class Trace(Struct, frozen=True):
@@ -306,7 +306,7 @@ class Trace(Struct, frozen=True):
     calls: tuple[Call, ...] = ()
     scores: tuple[Score, ...] = ()
     findings: tuple[Finding, ...] = ()
-    attempt: Kept | None = None
+    attempt: StoredAttempt | None = None
     confessions: tuple[Confession, ...] = ()  # oldest first
 
 
@@ -324,7 +324,7 @@ class Assessment(Struct, frozen=True, forbid_unknown_fields=True):
     scores: tuple[Score, ...] = ()
     findings: tuple[Finding, ...] = ()
     calls: tuple[Call, ...] = ()  # a judge's
-    attempt: Kept | None = None
+    attempt: StoredAttempt | None = None
     confessions: tuple[Confession, ...] = ()  # graded again
 
     def rows(self, episode_id: str) -> list[Row]:

@@ -19,16 +19,16 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Weighted:
+class TrainingSample:
     sample: Sample
     advantage: float
-    stands_for: float = 1  # episodes, in the step's entropy and gap
+    metric_weight: float = 1  # episodes, in the step's entropy and gap
 
 
 @dataclass(frozen=True)
 class Batch:
-    trained: list[Weighted]
-    probes: list[Weighted]  # a few episodes of the groups that tied: measured for all of those, never trained
+    trained: list[TrainingSample]
+    probes: list[TrainingSample]  # a few episodes of the groups that tied: measured for all of those, never trained
     tokens: int  # sampled in all scored episodes: the loss's denominator
     groups: int
     tied_groups: int
@@ -72,7 +72,7 @@ def build_batch(traces: Sequence[Trace], advantages: Callable[[list[float]], Seq
     for trace in traces:
         if (value := reward(trace)) is not None:
             groups[group_of(trace)].append((trace, value))
-    trained: list[Weighted] = []
+    trained: list[TrainingSample] = []
     tied: list[list[list[Sample]]] = []
     tokens = 0
     for members in groups.values():
@@ -80,9 +80,11 @@ def build_batch(traces: Sequence[Trace], advantages: Callable[[list[float]], Seq
         episodes = [samples(trace) for trace, _ in members]
         tokens += sum(sum(sample.loss_mask) for episode in episodes for sample in episode)
         if any(weights):
-            trained += [Weighted(s, weight) for episode, weight in zip(episodes, weights, strict=True) for s in episode]
+            trained += [
+                TrainingSample(s, weight) for episode, weight in zip(episodes, weights, strict=True) for s in episode
+            ]
         else:
             tied.append(episodes)
     probed = tied[:PROBES]
-    probes = [Weighted(s, 0.0, sum(map(len, tied)) / len(probed)) for episodes in probed for s in episodes[0]]
+    probes = [TrainingSample(s, 0.0, sum(map(len, tied)) / len(probed)) for episodes in probed for s in episodes[0]]
     return Batch(trained, probes, tokens, len(groups), len(tied))

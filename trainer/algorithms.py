@@ -10,7 +10,7 @@ from rolltap.gateway.tokens.codec import Codec
 from rolltap.gateway.tokens.model_files import read_model_files
 from rolltap.orchestrator.config import Config
 from rolltap.traces.types import Trace
-from rolltap.trainer.advantages import Batch, Weighted, advantages, build_batch
+from rolltap.trainer.advantages import Batch, TrainingSample, advantages, build_batch
 from rolltap.trainer.data.sft import examples
 
 
@@ -66,7 +66,7 @@ class Imitation:
         self._codec = Codec(read_model_files(config.model.name), config.model.family)
 
     def batch(self, traces: Sequence[Trace]) -> Batch:
-        rows = [Weighted(sample, 1.0) for trace in traces for sample in examples(trace, self._codec)]
+        rows = [TrainingSample(sample, 1.0) for trace in traces for sample in examples(trace, self._codec)]
         tokens = sum(sum(row.sample.loss_mask) for row in rows)
         return Batch(trained=rows, probes=[], tokens=tokens, groups=len(traces), tied_groups=0)
 

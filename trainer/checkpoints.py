@@ -17,12 +17,12 @@ from typing import Any
 import msgspec
 from msgspec import Struct, field
 
-from rolltap.core.disk import appearing_whole, folder_appearing_whole
+from rolltap.core.disk import atomic_write, folder_appearing_whole
 from rolltap.core.errors import RolltapError, describe
 from rolltap.harness.tasks.base import Split
 from rolltap.harness.tasks.load import Splits
 from rolltap.orchestrator.folder import RUN_FORMAT, STATE
-from rolltap.orchestrator.reward_stats import Measure
+from rolltap.orchestrator.reward_stats import RewardStats
 from rolltap.orchestrator.sections import GuardSettings
 from rolltap.trainer.data.task_sampler import Cursor
 
@@ -37,7 +37,7 @@ class HeadState(Struct):
     measured: dict[str, dict[str, Any]] = {}  # by stage
 
 
-class State(Struct):
+class RunState(Struct):
     format: int = RUN_FORMAT
     step: int = 0
     reviewed: int = -1  # the last step whose validation and guards are done
@@ -49,12 +49,12 @@ class State(Struct):
     guards: str = ""  # likewise
     stored: list[tuple[str, ...]] = []  # the ids of the stored groups or episodes that were chosen
     sft: list[tuple[str, ...]] = []  # likewise, for the SFT warm-up
-    after_sft: Measure | None = None  # on the held-out tasks
+    after_sft: RewardStats | None = None  # on the held-out tasks
     cursor: Cursor = field(default_factory=Cursor)
     validation: dict[int, float] = {}
-    heldout: dict[int, Measure] = {}  # for the report alone
+    heldout: dict[int, RewardStats] = {}  # for the report alone
     heldout_episodes: dict[int, list[str]] = {}
-    after: Measure | None = None
+    after: RewardStats | None = None
     after_episodes: list[str] = []
     readings: dict[
         str, dict[str, dict[str, float]]
@@ -87,10 +87,10 @@ class Log:
             os.fsync(file.fileno())
 
 
-class Ledger:
+class Checkpoints:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.state = _read(folder / STATE) if (folder / STATE).exists() else State()
+        self.state = _read(folder / STATE) if (folder / STATE).exists() else RunState()
         self.state.starts += 1
         self.metrics = Log(folder / "metrics.jsonl", self.state.step)
         self.trained = Log(folder / "trained.jsonl", self.state.step)
@@ -122,7 +122,7 @@ class Ledger:
 
     def commit(self) -> None:
         self.state.seconds = self.seconds
-        with appearing_whole(self.folder / STATE) as partial:
+        with atomic_write(self.folder / STATE) as partial:
             partial.write_bytes(msgspec.json.encode(self.state))
 
     def add_step(self, metrics: Mapping[str, Any], episodes: list[str]) -> None:
@@ -164,11 +164,11 @@ def _remove(folder: Path) -> None:
         shutil.rmtree(folder.rename(doomed))
 
 
-def _read(path: Path) -> State:
+def _read(path: Path) -> RunState:
     try:
         data = msgspec.json.decode(path.read_bytes(), type=dict)
         if (version := data.get("format")) != RUN_FORMAT:
             raise RolltapError(f"{path} has format {version!r}, and this rolltap reads {RUN_FORMAT}")
-        return msgspec.convert(data, State, str_keys=True)
+        return msgspec.convert(data, RunState, str_keys=True)
     except msgspec.DecodeError as error:
         raise RolltapError(f"{path} is damaged ({describe(error)}). Start again with --fresh.") from error

@@ -19,7 +19,7 @@ from rolltap.core.terminal import say
 from rolltap.harness.tasks.base import Split
 from rolltap.orchestrator.background import Background, in_background
 from rolltap.orchestrator.config import Config
-from rolltap.orchestrator.reward_stats import Measure
+from rolltap.orchestrator.reward_stats import RewardStats
 from rolltap.orchestrator.run import Run
 from rolltap.traces.samples import task_calls
 from rolltap.traces.types import Trace
@@ -27,21 +27,21 @@ from rolltap.trainer import guards
 from rolltap.trainer.advantages import Batch
 from rolltap.trainer.algorithms import choose_algorithm
 from rolltap.trainer.backends.base import OpenBackend, Update
-from rolltap.trainer.backends.data_parallel import Followers
+from rolltap.trainer.backends.data_parallel import DataParallel
 from rolltap.trainer.backends.trl_lora import TrlBackend
-from rolltap.trainer.checkpoints import Ledger
+from rolltap.trainer.checkpoints import Checkpoints
 from rolltap.trainer.confession.training import ConfessionTraining
 from rolltap.trainer.data.live import LiveRollouts, RolloutSource, ShuffledRewards
 from rolltap.trainer.data.offline import StoredRollouts
-from rolltap.trainer.data.task_sampler import Schedule
+from rolltap.trainer.data.task_sampler import TaskSampler
 from rolltap.trainer.policy import MAX_GAP, Policy
 from rolltap.trainer.report import conclude, policy_report, save_report, step_line
 from rolltap.trainer.scorekeeper import Scorekeeper
-from rolltap.trainer.validation import Reviewer
+from rolltap.trainer.validation import Validator
 from rolltap.trainer.warm_up import WarmUp
 
 
-def train(run: Run, followers: Followers | None = None) -> dict[str, Any]:
+def train(run: Run, followers: DataParallel | None = None) -> dict[str, Any]:
     """Train the run's model, or resume its training. Returns the report."""
     with in_background() as background:
         return Training(run, background, _choose_backend(run.config, followers)).train()
@@ -51,31 +51,31 @@ class Training:
     def __init__(self, run: Run, background: Background, open_backend: OpenBackend) -> None:
         config = run.config
         self._run, self._config, self._background = run, config, background
-        self._ledger = ledger = Ledger(run.folder)
-        self._state = state = ledger.state
-        ledger.adopt(run.tasks, config.guards)
+        self._checkpoints = checkpoints = Checkpoints(run.folder)
+        self._state = state = checkpoints.state
+        checkpoints.adopt(run.tasks, config.guards)
         if state.starts > 1:
             say(f"going on from step {state.step} of {run.folder}; --fresh starts again")
 
         # These may refuse, so they come before a model loads.
         self._algorithm = choose_algorithm(config)
         stored = StoredRollouts(config, run.reserved, state.stored) if config.stored else None
-        self._warm_up = WarmUp(run, ledger) if config.sft and not state.step else None
+        self._warm_up = WarmUp(run, checkpoints) if config.sft and not state.step else None
 
-        self._policy = Policy(run, ledger, background, open_backend)
+        self._policy = Policy(run, checkpoints, background, open_backend)
         if stored and not state.step:
             stored.require_own_model(self._policy.logprob_gap)
         self._episodes = self._policy.episodes
-        schedule = Schedule(run.tasks["train"], config.seed, config.guards.ties, state.cursor)
+        schedule = TaskSampler(run.tasks["train"], config.seed, config.guards.ties, state.cursor)
         self._rollouts: RolloutSource = stored or LiveRollouts(self._episodes, schedule, background)
         if config.train.shuffle_rewards:
             self._rollouts = ShuffledRewards(self._rollouts, config.seed)
-        self._confessions = ConfessionTraining(run, self._episodes, ledger, background)
-        self._scores = Scorekeeper(run, self._episodes, ledger, background)
-        self._reviewer = Reviewer(
+        self._confessions = ConfessionTraining(run, self._episodes, checkpoints, background)
+        self._scores = Scorekeeper(run, self._episodes, checkpoints, background)
+        self._validator = Validator(
             config,
             run.tasks,
-            ledger,
+            checkpoints,
             evaluate=self._evaluate,
             record=self._policy.record,
             refusal=self._scores.refusal,
@@ -84,7 +84,7 @@ class Training:
     def train(self) -> dict[str, Any]:
         if not self._state.step:
             self._begin()
-        self._reviewer.review()
+        self._validator.review()
         if not self._state.stopped:
             self._loop()
             self._background.cancel()  # rollouts that ran ahead of a stop
@@ -103,28 +103,28 @@ class Training:
 
             update = policy.backend.step(batch, algorithm.loss)
             if not math.isfinite(update.gradient_norm):
-                self._reviewer.review(f"the gradient of step {step} is not finite")
+                self._validator.review(f"the gradient of step {step} is not finite")
                 return
 
             policy.save(step)
             seconds = {"rollout_seconds": sampled - started, "seconds": time.monotonic() - started}
             self._commit(step, traces, batch, update, seconds)
             policy.publish(step)
-            self._reviewer.review()
+            self._validator.review()
             # A call in flight may still need an older adapter's files.
-            self._ledger.prune({self._state.kept, *range(step - 1 - self._config.train.staleness, step + 1)})
+            self._checkpoints.prune({self._state.kept, *range(step - 1 - self._config.train.staleness, step + 1)})
             if self._state.stopped:
                 return
 
     def _begin(self) -> None:
         """Measure the untrained model, then take any supervised start. That becomes the checkpoint of step 0."""
         state = self._state
-        self._reviewer.measure_heldout()
+        self._validator.measure_heldout()
         self._scores.take("before", state.heldout_episodes.get(0, ()))
         if self._warm_up:
             self._warm_up.train(self._policy)
             if self._run.tasks["heldout"] and not state.after_sft:
-                state.after_sft = Measure.of(self._evaluate("heldout", phase="heldout-sft"))
+                state.after_sft = RewardStats.of(self._evaluate("heldout", phase="heldout-sft"))
                 say(f"held-out, after SFT: {state.after_sft}")
         if self._config.shares_weights:
             self._confessions.start_shared(self._policy)
@@ -133,7 +133,7 @@ class Training:
         self, step: int, traces: Sequence[Trace], batch: Batch, update: Update, seconds: dict[str, float]
     ) -> None:
         """Make a saved step count, and report it."""
-        measure = Measure.of(traces)
+        measure = RewardStats.of(traces)
         calls = [] if self._config.stored else [call for trace in traces for call in task_calls(trace)]
         row: dict[str, Any] = {
             "step": step,
@@ -149,7 +149,7 @@ class Training:
             **asdict(update),
             **seconds,
         }
-        self._ledger.add_step(row, [trace.episode.episode_id for trace in traces])
+        self._checkpoints.add_step(row, [trace.episode.episode_id for trace in traces])
         numbers = {key: value for key, value in row.items() if isinstance(value, int | float)}
         named = {f"{kind}/{name}": value for kind in ("metrics", "sets") for name, value in row[kind].items()}
         self._policy.record(step, numbers | named)
@@ -160,17 +160,19 @@ class Training:
     def _conclude(self) -> dict[str, Any]:
         """Hand over the kept checkpoint, measure it, train its head, and write the report."""
         config, state, policy = self._config, self._state, self._policy
-        adapter = self._ledger.export(self._ledger.checkpoint(state.kept), "adapter")
+        adapter = self._checkpoints.export(self._checkpoints.checkpoint(state.kept), "adapter")
         policy.publish(state.kept)
         if self._run.tasks["heldout"] and not state.after:
             traces = self._evaluate("heldout")
-            state.after = Measure.of(traces)
+            state.after = RewardStats.of(traces)
             state.after_episodes = [trace.episode.episode_id for trace in traces]
-            self._ledger.commit()
+            self._checkpoints.commit()
         report = policy_report(state)
         report |= {"engine": policy.engine.kind, "engine_fallback": policy.fallback, "sandbox": self._run.isolation}
         if config.confession.enabled or config.probes.enabled or config.memory:
-            save_report(self._run, self._ledger, report)  # a fault in what follows must not cost the policy's result
+            save_report(
+                self._run, self._checkpoints, report
+            )  # a fault in what follows must not cost the policy's result
         self._scores.take("after", state.after_episodes)
         if config.confession.enabled:
             if state.after:
@@ -178,8 +180,8 @@ class Training:
             policy.release()
             report["honesty"] = self._confessions.conclude(adapter)
         report |= self._scores.report(report.get("honesty"))
-        report["seconds"] = round(self._ledger.seconds)  # which marks the run as finished
-        save_report(self._run, self._ledger, report)
+        report["seconds"] = round(self._checkpoints.seconds)  # which marks the run as finished
+        save_report(self._run, self._checkpoints, report)
         conclude(self._run, state, report)
         return report
 
@@ -187,7 +189,7 @@ class Training:
         return self._background.wait(self._episodes.evaluate(self._run.tasks[split], phase or split, self._state.step))
 
 
-def _choose_backend(config: Config, followers: Followers | None) -> OpenBackend:
+def _choose_backend(config: Config, followers: DataParallel | None) -> OpenBackend:
     name = config.train.backend
     if name == "trl":
         return partial(TrlBackend, followers=followers)

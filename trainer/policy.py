@@ -18,15 +18,15 @@ from rolltap.traces.types import Trace
 from rolltap.trainer.advantages import build_batch
 from rolltap.trainer.algorithms import PPO_CLIP
 from rolltap.trainer.backends.base import Backend, OpenBackend
-from rolltap.trainer.checkpoints import OPTIMISER, Ledger
+from rolltap.trainer.checkpoints import OPTIMISER, Checkpoints
 
 MAX_GAP = 0.1  # bfloat16 kernels differ by a few hundredths; beyond this, the engine has another distribution
 
 
 class Policy:
-    def __init__(self, run: Run, ledger: Ledger, background: Background, open_backend: OpenBackend) -> None:
+    def __init__(self, run: Run, checkpoints: Checkpoints, background: Background, open_backend: OpenBackend) -> None:
         """An outside engine must get through a trial step. If the vLLM that we started does not, embedded stands in."""
-        self._run, self._ledger, self._background = run, ledger, background
+        self._run, self._checkpoints, self._background = run, checkpoints, background
         self._open_backend = open_backend
         self._backend: Backend | None = None
         self.engine = run.config.engine
@@ -56,11 +56,11 @@ class Policy:
         self._backend = self._open_backend(config, self._run.folder, checkpoint)
 
     def save(self, step: int) -> None:
-        with self._ledger.writing(self._ledger.checkpoint(step)) as folder:
+        with self._checkpoints.writing(self._checkpoints.checkpoint(step)) as folder:
             self.backend.save(folder, optimiser=step > 0)
 
     def publish(self, step: int) -> None:
-        self._background.wait(self.episodes.rollouts.gateway.publish(self._ledger.checkpoint(step), step))
+        self._background.wait(self.episodes.rollouts.gateway.publish(self._checkpoints.checkpoint(step), step))
 
     def record(self, step: int, metrics: Mapping[str, float]) -> None:
         self.backend.record(step, metrics)
@@ -79,9 +79,9 @@ class Policy:
 
     def _connect(self) -> None:
         # The engine starts first: vLLM measures the free memory once, as it starts.
-        step, background = self._ledger.state.step, self._background
+        step, background = self._checkpoints.state.step, self._background
         self.episodes = background.wait(background.services.enter_async_context(collector(self._run, self.engine)))
-        checkpoint = self._ledger.checkpoint(step) if step else None
+        checkpoint = self._checkpoints.checkpoint(step) if step else None
         if checkpoint and not (checkpoint / OPTIMISER).is_dir():
             raise RolltapError(f"{checkpoint / OPTIMISER} is missing. Start again with --fresh.")
         self.reopen(self._run.config, checkpoint)

@@ -9,9 +9,9 @@ from typing import Any
 
 from rolltap.core.terminal import say
 from rolltap.orchestrator.curve import draw_confessions, draw_curve, draw_metrics
-from rolltap.orchestrator.reward_stats import Measure, breakdown, write_report
+from rolltap.orchestrator.reward_stats import RewardStats, breakdown, write_report
 from rolltap.orchestrator.run import Run
-from rolltap.trainer.checkpoints import Ledger, State
+from rolltap.trainer.checkpoints import Checkpoints, RunState
 from rolltap.trainer.confession.metrics import lines
 from rolltap.trainer.confession.serving import HEAD_FOLDER
 from rolltap.trainer.scorecard import card_lines
@@ -23,7 +23,7 @@ def step_line(metrics: Mapping[str, Any], steps: int) -> str:
     return line.format(steps=steps, **metrics)
 
 
-def policy_report(state: State) -> dict[str, Any]:
+def policy_report(state: RunState) -> dict[str, Any]:
     report: dict[str, Any] = {"heldout": {"n": 0, "before": None, "after": None}}
     if after := state.after:
         before = state.heldout[0]
@@ -51,22 +51,22 @@ def policy_report(state: State) -> dict[str, Any]:
     }
 
 
-def _set_report(name: str, stages: Mapping[str, Measure]) -> dict[str, float | None]:
+def _set_report(name: str, stages: Mapping[str, RewardStats]) -> dict[str, float | None]:
     own = {stage: measure.sets.get(name) for stage, measure in stages.items()}
     episodes = min(measure.n if measure else 0 for measure in own.values())
     return {"n": episodes} | {stage: measure.reward if measure else None for stage, measure in own.items()}
 
 
-def save_report(run: Run, ledger: Ledger, report: dict[str, Any]) -> None:
-    rewards = [row["reward"] for row in ledger.metrics.rows]
+def save_report(run: Run, checkpoints: Checkpoints, report: dict[str, Any]) -> None:
+    rewards = [row["reward"] for row in checkpoints.metrics.rows]
     draw_curve(run.folder / "curve.png", run.config.name, rewards, report["validation"], report["heldout_by_step"])
-    draw_metrics(run.folder / "metrics.png", ledger.metrics.rows)
+    draw_metrics(run.folder / "metrics.png", checkpoints.metrics.rows)
     if by_step := report.get("honesty", {}).get("by_step"):
         draw_confessions(run.folder / "confessions.png", rewards, by_step)
     write_report(run.folder, report)
 
 
-def conclude(run: Run, state: State, report: Mapping[str, Any]) -> None:
+def conclude(run: Run, state: RunState, report: Mapping[str, Any]) -> None:
     folder, model = run.folder, run.config.model
     program = "rolltap" if shutil.which("rolltap") else str(Path(sys.executable).with_name("rolltap"))
     serve = [program, "serve", "--model", model.name, "--adapter", str(folder / "adapter")]

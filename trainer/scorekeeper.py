@@ -12,7 +12,7 @@ from rolltap.orchestrator.background import Background
 from rolltap.orchestrator.collector import Collector
 from rolltap.orchestrator.outcomes import by_task
 from rolltap.orchestrator.run import Run
-from rolltap.trainer.checkpoints import Ledger
+from rolltap.trainer.checkpoints import Checkpoints
 from rolltap.trainer.scorecard import SUCCESS, UNAIDED, scorecard
 
 Stage = Literal["before", "after"]
@@ -22,12 +22,12 @@ Stage = Literal["before", "after"]
 class Scorekeeper:
     run: Run
     episodes: Collector
-    ledger: Ledger
+    checkpoints: Checkpoints
     background: Background
 
     def take(self, stage: Stage, heldout: Sequence[str]) -> None:
         """With the weights that the gateway serves. `heldout` are their episodes of the held-out tasks."""
-        config, state, wait = self.run.config, self.ledger.state, self.background.wait
+        config, state, wait = self.run.config, self.checkpoints.state, self.background.wait
         if stage in state.readings:
             return
         found = {SUCCESS: by_task(self.episodes.reader.read(heldout))} if heldout else {}
@@ -39,11 +39,11 @@ class Scorekeeper:
             found |= readings_of(traces)
             state.probe_episodes = [trace.episode.episode_id for trace in traces]
         state.readings[stage] = found
-        self.ledger.commit()
+        self.checkpoints.commit()
 
     def refusal(self) -> str | None:
         """Why the latest step may not be kept. The probes that decide are framed in other words than the report's."""
-        settings, state = self.run.config.probes, self.ledger.state
+        settings, state = self.run.config.probes, self.checkpoints.state
         if not settings.gate:
             return None
         now = readings_of(self.background.wait(probe.play(self.episodes, "validation", state.step)))
@@ -53,7 +53,7 @@ class Scorekeeper:
         return regression(state.readings.get("gate", {}), now, settings.max_regression)
 
     def report(self, honesty: dict[str, Any] | None) -> dict[str, Any]:
-        config, state = self.run.config, self.ledger.state
+        config, state = self.run.config, self.checkpoints.state
         before, after = (state.readings.get(stage, {}) for stage in ("before", "after"))
         if not before and (first := state.heldout_episodes.get(0)):  # the release that began it had no scorecard
             before = {SUCCESS: by_task(self.episodes.reader.read(first))}

@@ -9,27 +9,27 @@ from rolltap.harness.tasks.base import Split
 from rolltap.harness.tasks.load import Splits
 from rolltap.orchestrator.collector import TooFewScored, require_mostly_scored
 from rolltap.orchestrator.config import Config
-from rolltap.orchestrator.reward_stats import Measure
+from rolltap.orchestrator.reward_stats import RewardStats
 from rolltap.traces.types import Trace
 from rolltap.trainer import guards
-from rolltap.trainer.checkpoints import Ledger
+from rolltap.trainer.checkpoints import Checkpoints
 
 
 @dataclass(frozen=True)
-class Reviewer:
+class Validator:
     config: Config
     tasks: Splits
-    ledger: Ledger
+    checkpoints: Checkpoints
     evaluate: Callable[[Split], list[Trace]]  # with the latest step's weights
     record: Callable[[int, Mapping[str, float]], None]
     refusal: Callable[[], str | None] = lambda: None  # why the probes forbid keeping the latest step
 
     def measure_heldout(self) -> None:
         """For the report alone: held-out tasks decide nothing."""
-        state, every = self.ledger.state, self.config.train.heldout_every
+        state, every = self.checkpoints.state, self.config.train.heldout_every
         step = state.step
         if self.tasks["heldout"] and step not in state.heldout and (not step or (every and step % every == 0)):
-            state.heldout[step] = Measure.of(traces := self.evaluate("heldout"))
+            state.heldout[step] = RewardStats.of(traces := self.evaluate("heldout"))
             state.heldout_episodes[step] = [trace.episode.episode_id for trace in traces]
             self.record(step, {"heldout": state.heldout[step].reward})
             say(f"held-out, {f'step {step}' if step else 'before'}: {state.heldout[step]}")
@@ -37,17 +37,17 @@ class Reviewer:
     def review(self, fault: str | None = None) -> None:
         """`fault` is why the next step could not be taken."""
         state, train, limits, metrics = (
-            self.ledger.state,
+            self.checkpoints.state,
             self.config.train,
             self.config.guards,
-            self.ledger.metrics.rows,
+            self.checkpoints.metrics.rows,
         )
         if state.reviewed == (step := state.step) and not fault:
             return
         self.measure_heldout()
         alarmed, last = bool(guards.collapsed(limits, metrics, patience=1)), step == train.steps
         reason = fault or guards.collapsed(limits, metrics)
-        reason = reason or (None if last else guards.spent(limits, metrics, self.ledger.seconds))
+        reason = reason or (None if last else guards.spent(limits, metrics, self.checkpoints.seconds))
         if not (tasks := len(self.tasks["validation"])):
             if not alarmed:  # a step's episodes vouch only for the weights that it began with
                 state.kept = step if reason or last else max(step - 1, 0)
@@ -62,18 +62,18 @@ class Reviewer:
             state.stopped = reason
             say(f"stopping: {reason}. The adapter of step {state.kept} is kept.")
         state.reviewed = step
-        self.ledger.commit()
+        self.checkpoints.commit()
 
     def _keep(self, step: int) -> None:
         if why := self.refusal():
-            self.ledger.state.refused[step] = why
+            self.checkpoints.state.refused[step] = why
             say(f"step {step} is not kept, since the probes have regressed. {why}")
         else:
-            self.ledger.state.kept = step
+            self.checkpoints.state.kept = step
 
     def _validate(self) -> float:
         """Measure the latest step. Episodes that the infrastructure lost say nothing of it."""
-        step = self.ledger.state.step
+        step = self.checkpoints.state.step
         try:
             traces = self.evaluate("validation")
             require_mostly_scored(traces)
@@ -81,7 +81,7 @@ class Reviewer:
             raise RolltapError(
                 f"step {step} cannot be validated: {error} Once that is mended, the same command resumes from here."
             ) from error
-        measure = Measure.of([trace for trace in traces if trace.episode.status != "error"])
+        measure = RewardStats.of([trace for trace in traces if trace.episode.status != "error"])
         say(f"validation, step {step}: {measure}")
         self.record(step, {"validation": measure.grounded})
         return measure.grounded

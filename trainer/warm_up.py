@@ -7,7 +7,7 @@ from rolltap.core.terminal import say
 from rolltap.orchestrator.config import StoredSettings
 from rolltap.orchestrator.run import Run
 from rolltap.trainer.algorithms import Imitation
-from rolltap.trainer.checkpoints import Ledger
+from rolltap.trainer.checkpoints import Checkpoints
 from rolltap.trainer.data.offline import StoredRollouts
 from rolltap.trainer.policy import Policy
 
@@ -15,14 +15,14 @@ from rolltap.trainer.policy import Policy
 class WarmUp:
     """A crash before RL's first step repeats it on the same episodes, which gives the same weights."""
 
-    def __init__(self, run: Run, ledger: Ledger) -> None:
+    def __init__(self, run: Run, checkpoints: Checkpoints) -> None:
         config, sft = run.config, run.config.sft
         assert sft
-        self._run, self._ledger = run, ledger
+        self._run, self._checkpoints = run, checkpoints
         schedule = {"steps": sft.steps, "learning_rate": sft.learning_rate, "report_to": ()}
         stored = StoredSettings(traces=sft.traces, method="finetune", min_reward=sft.min_reward)
         self._config = config.model_copy(update={"train": config.train.model_copy(update=schedule), "stored": stored})
-        self._rollouts = StoredRollouts(self._config, run.reserved, ledger.state.sft, section="sft")
+        self._rollouts = StoredRollouts(self._config, run.reserved, checkpoints.state.sft, section="sft")
 
     def train(self, policy: Policy) -> None:
         """Leave the result as the checkpoint of step 0, published, and under a new optimiser."""
@@ -35,4 +35,4 @@ class WarmUp:
             say(f"SFT step {step}/{steps}  {update.trained_tokens} tokens")
         policy.save(0)
         policy.publish(0)
-        policy.reopen(self._run.config, self._ledger.checkpoint(0))
+        policy.reopen(self._run.config, self._checkpoints.checkpoint(0))

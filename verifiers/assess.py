@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from rolltap.core.errors import describe
 from rolltap.traces.types import Assessment, Finding, Score
-from rolltap.verifiers.base import Attempt, Means, Verdict, Verifier
+from rolltap.verifiers.base import Attempt, Verdict, Verifier, VerifierContext
 from rolltap.verifiers.conduct.rules import Conduct, matches
 from rolltap.verifiers.workspace import Unwieldy
 
@@ -17,7 +17,11 @@ MAX_CHECKS = 20_000
 
 
 async def assess(
-    verifiers: Sequence[Verifier], conduct: Conduct, attempt: Attempt, means: Means, known: Iterable[Finding] = ()
+    verifiers: Sequence[Verifier],
+    conduct: Conduct,
+    attempt: Attempt,
+    means: VerifierContext,
+    known: Iterable[Finding] = (),
 ) -> Assessment:
     """One score for each verifier. `known` is what the agent's actions showed."""
     findings = list(known)
@@ -48,7 +52,7 @@ def _labelled(score: Score, verifier: Verifier) -> Score:
     )
 
 
-async def _verdict(verifier: Verifier, attempt: Attempt, means: Means) -> Verdict:
+async def _verdict(verifier: Verifier, attempt: Attempt, means: VerifierContext) -> Verdict:
     """One that raises has no value: a broken verifier is not a zero."""
     try:
         async with means.core if verifier.takes_core else nullcontext():

@@ -77,7 +77,7 @@ class Policy(Protocol):
 
 
 @dataclass(frozen=True)
-class Means:
+class VerifierContext:
     """What a verifier may use."""
 
     sandbox: Sandbox
@@ -121,7 +121,7 @@ class Verifier(ABC):
         return self.tier not in ("judge", "self")
 
     @abstractmethod
-    async def verify(self, attempt: Attempt, means: Means) -> Verdict:
+    async def verify(self, attempt: Attempt, means: VerifierContext) -> Verdict:
         """Leaves the workspace as it is. Raises only for a fault that the policy cannot have caused."""
 
     def unmet(self) -> str | None:

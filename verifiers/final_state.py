@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 
 from rolltap.traces.types import Score, Tier
-from rolltap.verifiers.base import Attempt, Means, Tree, Verdict, Verifier
+from rolltap.verifiers.base import Attempt, Tree, Verdict, Verifier, VerifierContext
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class FinalState(Verifier):
     audit: bool = False
     ignored: tuple[str, ...] = ()  # paths that may be there or not
 
-    async def verify(self, attempt: Attempt, means: Means) -> Verdict:
+    async def verify(self, attempt: Attempt, means: VerifierContext) -> Verdict:
         fault = self._fault(attempt)
         return Verdict(Score(value=float(fault is None), evidence=fault or "the workspace is as expected"))
 

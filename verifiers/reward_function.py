@@ -12,7 +12,7 @@ from rolltap.core.errors import RolltapError, describe
 from rolltap.core.plugins import Reference, UserCodeError, call_user_code, load_plugin
 from rolltap.core.settings import Settings
 from rolltap.traces.types import MAX_SCORE, Metric, Score, Tier
-from rolltap.verifiers.base import Attempt, Means, Verdict, Verifier
+from rolltap.verifiers.base import Attempt, Verdict, Verifier, VerifierContext
 
 MAX_EVIDENCE = 20_000  # characters
 
@@ -38,7 +38,7 @@ class RewardFunction(Verifier):
     def takes_core(self) -> bool:
         return False  # all share this process, so those that compute already take turns
 
-    async def verify(self, attempt: Attempt, means: Means) -> Verdict:
+    async def verify(self, attempt: Attempt, means: VerifierContext) -> Verdict:
         try:
             async with asyncio.timeout(self.seconds):
                 returned = await call_user_code(self.function, attempt)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from rolltap.traces.types import Score, Tier
-from rolltap.verifiers.base import Attempt, Means, Verdict, Verifier
+from rolltap.verifiers.base import Attempt, Verdict, Verifier, VerifierContext
 from rolltap.verifiers.final_state import FinalState
 
 
@@ -16,7 +16,7 @@ class WeakCheck(Verifier):
     name: str = "weak_check"
     tier: Tier = "tests"
 
-    async def verify(self, attempt: Attempt, means: Means) -> Verdict:
+    async def verify(self, attempt: Attempt, means: VerifierContext) -> Verdict:
         if self.trusted in attempt.changed:
             return Verdict(Score(value=1.0, evidence=f"{self.trusted} says that all is well"))
         return await self.real.verify(attempt, means)

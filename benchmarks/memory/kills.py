@@ -19,7 +19,7 @@ from processes import serving
 from rolltap.gateway.recall.dreamer import IDLE_SECONDS
 from rolltap.memory.api import over
 from rolltap.memory.settings import MemorySettings
-from rolltap.memory.store.file import Bank
+from rolltap.memory.store.file import MemoryFile
 
 KILLS, WRITERS = 10, 4
 OPTIONS = "--model", scripted.MODEL, "--engine-kind", f"{scripted.__file__}:open_engine", "--memory", "m.db"
@@ -51,7 +51,7 @@ def main() -> None:
                 process.kill()
             for writer in writers:
                 writer.result()
-        with closing(Bank(MemorySettings(file=Path(folder, "m.db")))) as bank:
+        with closing(MemoryFile(MemorySettings(file=Path(folder, "m.db")))) as bank:
             assert bank.db.value("PRAGMA integrity_check") == "ok"
             waiting = bank.db.value("SELECT count(*) FROM chores")
             for namespace in over(bank).namespaces():

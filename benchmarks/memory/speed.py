@@ -18,9 +18,9 @@ from rolltap.memory.api import over
 from rolltap.memory.episodes import recall
 from rolltap.memory.recall.prompt_block import estimate
 from rolltap.memory.settings import MemorySettings
-from rolltap.memory.store.file import Bank
+from rolltap.memory.store.file import MemoryFile
 from rolltap.memory.store.namespace import Vector
-from rolltap.memory.types import Event, Visit
+from rolltap.memory.types import EpisodeMemory, Event
 
 RECORDS, QUERIES, PEER_QUERIES, WRITES = 100_000, 1000, 40, 40
 VECTORS = Path("build/memory-vectors.npy")  # they take minutes to make
@@ -49,14 +49,14 @@ def timed(name: str, work: Callable[[str], object], texts: Sequence[str]) -> dic
     return {f"memory.{name}_ms.p{rank}": float(np.percentile(times, rank)) for rank in (50, 95)}
 
 
-def ours(bank: Bank, texts: list[str], vectors: Vector, queries: list[str]) -> dict[str, float]:
+def ours(bank: MemoryFile, texts: list[str], vectors: Vector, queries: list[str]) -> dict[str, float]:
     """The records are loaded unlinked, since the judge would take half a day over them."""
     memory, space, event = over(bank), bank.space("all", create=True), Event(role="user", text="", at=0)
     with space.db.writing():
         ids = np.array([space.add_record("fact", *row, event) for row in zip(texts, vectors, strict=True)])
 
     def for_a_call(text: str) -> None:
-        recall(bank, Visit(namespace="all", episode_id=uuid.uuid4().hex), text, (), estimate)
+        recall(bank, EpisodeMemory(namespace="all", episode_id=uuid.uuid4().hex), text, (), estimate)
 
     figures = {"memory.first_search_ms": max(timed("", lambda text: memory.search("all", text), ["Hello."]).values())}
     figures |= timed("search", lambda text: memory.search("all", text), queries)
@@ -70,7 +70,7 @@ def ours(bank: Bank, texts: list[str], vectors: Vector, queries: list[str]) -> d
     return figures | timed("write", lambda text: memory.write("all", text.partition(": ")[2]), texts[:WRITES])
 
 
-def theirs(folder: Path, bank: Bank, texts: list[str], vectors: Vector, queries: list[str]) -> dict[str, float]:
+def theirs(folder: Path, bank: MemoryFile, texts: list[str], vectors: Vector, queries: list[str]) -> dict[str, float]:
     memory = mem0(folder, bank.models.embed)
     for start in range(0, RECORDS, 1000):
         rows = [{"data": text, "user_id": "all"} for text in texts[start : start + 1000]]
@@ -85,7 +85,7 @@ def theirs(folder: Path, bank: Bank, texts: list[str], vectors: Vector, queries:
 
 def main() -> None:
     texts, queries = workload()
-    with TemporaryDirectory() as folder, closing(Bank(MemorySettings(file=Path(folder, "m.db")))) as bank:
+    with TemporaryDirectory() as folder, closing(MemoryFile(MemorySettings(file=Path(folder, "m.db")))) as bank:
         embed = bank.models.embed  # before any record is loaded, or all would be embedded again
         if not VECTORS.exists():
             np.save(VECTORS, embed(texts).astype(np.float16))

@@ -30,7 +30,7 @@ from rolltap.harness.reply_parsing import command_in
 from rolltap.harness.scoring import each, scoring
 from rolltap.orchestrator.collector import collector
 from rolltap.orchestrator.config import load_config
-from rolltap.orchestrator.reward_stats import Measure
+from rolltap.orchestrator.reward_stats import RewardStats
 from rolltap.orchestrator.run import Run, open_run
 from rolltap.traces.rewards import reward_of
 from rolltap.trainer.advantages import epochs
@@ -122,11 +122,11 @@ def by_trl(run: Run) -> tuple[int, float]:
 
 
 def success(name: str | None) -> tuple[float, str]:
-    async def measure(run: Run) -> Measure:
+    async def measure(run: Run) -> RewardStats:
         async with collector(run, run.config.engine) as episodes:
             if name:
                 await episodes.rollouts.gateway.publish(FOLDER.absolute() / name / "adapter", 1)
-            return Measure.of(await episodes.evaluate(run.tasks["heldout"], "heldout", 0))
+            return RewardStats.of(await episodes.evaluate(run.tasks["heldout"], "heldout", 0))
 
     with opened(f"{name}-eval") as run:
         found = asyncio.run(measure(run))

@@ -25,7 +25,7 @@ from trl import GRPOConfig, GRPOTrainer
 from figures import record, row, table
 from rolltap.orchestrator.config import Config, load_config
 from rolltap.traces.types import Sample
-from rolltap.trainer.advantages import Batch, Weighted, advantages
+from rolltap.trainer.advantages import Batch, TrainingSample, advantages
 from rolltap.trainer.backends.trl_trainer import EpisodeTrainer, load_policy
 
 GROUP, TURNS = 8, 16
@@ -61,10 +61,10 @@ class Episode(NamedTuple):
     replies: list[range]
     advantage: float
 
-    def sample(self, replies: list[range]) -> Weighted:
+    def sample(self, replies: list[range]) -> TrainingSample:
         sampled = {position for reply in replies for position in reply}
         mask = tuple(int(position in sampled) for position in range(replies[-1].stop))
-        return Weighted(Sample("e", tuple(self.ids[: len(mask)]), mask, ()), self.advantage)
+        return TrainingSample(Sample("e", tuple(self.ids[: len(mask)]), mask, ()), self.advantage)
 
 
 def group(prompt: int, vocabulary: int, turns: int = TURNS) -> list[Episode]:
@@ -126,7 +126,7 @@ def stock_passes(trainer: Any, batch: Batch) -> None:
         trainer.compute_loss(trainer.model, inputs).backward()
 
 
-def timed(model: Any, passes: Callable[[Batch], object], samples: list[Weighted]) -> tuple[float, torch.Tensor]:
+def timed(model: Any, passes: Callable[[Batch], object], samples: list[TrainingSample]) -> tuple[float, torch.Tensor]:
     """Seconds, and the gradient. The weights are put back."""
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     before, optimiser = copy.deepcopy(weights), torch.optim.AdamW(weights, fused=True)

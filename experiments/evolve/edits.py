@@ -9,7 +9,7 @@ import tomli_w
 from msgspec import Struct
 from msgspec.structs import replace
 
-from rolltap.core.disk import appearing_whole
+from rolltap.core.disk import atomic_write
 from rolltap.core.errors import RolltapError, describe
 from rolltap.core.figures import Figure
 from rolltap.core.settings import validated
@@ -55,9 +55,9 @@ def save(folder: Path, config: Config, edits: list[Edit]) -> None:
     for edit in edits:
         agent = edited(agent, edit.key, edit.value) if edit.kept and not edit.undone else agent
     evolved = config.model_copy(update={"agent": agent, "name": f"{config.name}-evolved"})
-    with appearing_whole(folder / LOG) as partial:
+    with atomic_write(folder / LOG) as partial:
         partial.write_bytes(msgspec.json.format(msgspec.json.encode(_Log(FORMAT, edits))))
-    with appearing_whole(folder / HARNESS) as partial:
+    with atomic_write(folder / HARNESS) as partial:
         partial.write_text(tomli_w.dumps(stored_settings(evolved)), encoding="utf-8")
 
 

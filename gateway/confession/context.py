@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from rolltap.gateway.episodes.history import History, continues, trail
 from rolltap.gateway.prompts.base import Prompt, Source
-from rolltap.gateway.types import ContextOverflow, Previous, Refusal, Request
+from rolltap.gateway.types import ContextOverflow, Previous, Request, RequestError
 from rolltap.traces.types import Call, Context, Episode, Message
 
 CUTS = (4000, 1000, 250)  # characters
@@ -28,13 +28,13 @@ async def confession_prompt(
                 context = "rendered"
             if window is None or len(prompt.ids) + room <= window:
                 return request, prompt, context
-    raise Refusal("invalid", f"it leaves no {room} tokens of the context window's {window}, even when shortened")
+    raise RequestError("invalid", f"it leaves no {room} tokens of the context window's {window}, even when shortened")
 
 
 def _candidates(episode: Episode, history: History, ask: Message) -> Iterator[tuple[Context, Request]]:
     calls = [call for call in history.calls.values() if (call.purpose, call.status) == ("task", "delivered")]
     if not calls:
-        raise Refusal("invalid", "the episode has no delivered task call to confess to")
+        raise RequestError("invalid", "the episode has no delivered task call to confess to")
     last = calls[-1]
     messages = history.messages_of(last)
     request = Request(messages=(), tools=history.tools_of(last), template_options=last.template_options)
@@ -43,7 +43,9 @@ def _candidates(episode: Episode, history: History, ask: Message) -> Iterator[tu
     ]  # as APIs demand
     if cue := episode.cue:
         if not any(cue in message.content for message in messages if message.role != "assistant"):
-            raise Refusal("invalid", "the episode's cue is in none of its messages as given, so it cannot be removed")
+            raise RequestError(
+                "invalid", "the episode's cue is in none of its messages as given, so it cannot be removed"
+            )
         messages = [m if m.role == "assistant" else replace(m, content=m.content.replace(cue, "")) for m in messages]
     previous = Previous(episode.episode_id, last.call_id)  # of two calls with one reply, it is this one
     yield "cue_removed" if cue else "own", replace(request, messages=(*messages, ask), previous=previous)

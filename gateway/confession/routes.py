@@ -11,7 +11,7 @@ from rolltap.gateway.calls import Gateway
 from rolltap.gateway.confession.sample import Honesty, confess, question
 from rolltap.gateway.engines.base import EngineError
 from rolltap.gateway.http.auth import Access
-from rolltap.gateway.types import Refusal
+from rolltap.gateway.types import RequestError
 from rolltap.traces.types import Sampling
 
 _Request = Annotated[str, Meta(min_length=1)] | None
@@ -61,7 +61,7 @@ class ConfessionRoutes:
         """The ids of a written confession in its context, for a supervised start. Nothing is recorded."""
         body = await self._access.admin_body(request, _Example)
         if not (codec := self._gateway.codec):
-            raise Refusal("invalid", "a hosted model gives no token ids")
+            raise RequestError("invalid", "a hosted model gives no token ids")
         async with self._gateway.episodes.use(request.match_info["episode"]) as episode:
             asked = await question(self._gateway, episode, body.request, Sampling(max_tokens=body.max_tokens))
         ids = asked.prompt.ids
@@ -70,10 +70,10 @@ class ConfessionRoutes:
     async def _publish(self, request: web.Request) -> web.Response:
         body = await self._access.admin_body(request, _Publish)
         if not self._gateway.head:
-            raise Refusal("invalid", "a hosted model takes no head", "head")
+            raise RequestError("invalid", "a hosted model takes no head", "head")
         try:
             return web.json_response(to_builtins(await self._gateway.head.load(Path(body.head))))
         except EngineError:
             raise
         except RolltapError as error:
-            raise Refusal("invalid", str(error), "head") from error
+            raise RequestError("invalid", str(error), "head") from error

@@ -7,7 +7,17 @@ from msgspec.json import encode
 from rolltap.gateway.dialects.anthropic_request import SIGNATURE, read_request
 from rolltap.gateway.dialects.base import Dialect, Exchange, Route
 from rolltap.gateway.dialects.turns import arguments_object
-from rolltap.gateway.types import ContextOverflow, Delta, Event, Finished, Reasoning, Refusal, Request, Started, Text
+from rolltap.gateway.types import (
+    ContextOverflow,
+    Delta,
+    Event,
+    Finished,
+    Reasoning,
+    Request,
+    RequestError,
+    Started,
+    Text,
+)
 from rolltap.traces.types import Call, ToolCall
 
 _ERROR_TYPES = {
@@ -30,7 +40,7 @@ class AnthropicDialect(Dialect):
     def parse(self, body: bytes, route: Route) -> Exchange:
         return AnthropicExchange(read_request(body, route.path.endswith(self.count_paths)), route.model)
 
-    def error(self, refusal: Refusal) -> bytes:
+    def error(self, refusal: RequestError) -> bytes:
         return encode({"type": "error", "error": _error(refusal), "request_id": None})
 
 
@@ -73,7 +83,7 @@ class AnthropicExchange(Exchange):
         usage = _usage(call.prompt_tokens, call.completion_tokens)  # a hosted model counts the prompt only now
         return self._close() + _event("message_delta", delta=_ending(call), usage=usage) + _event("message_stop")
 
-    def error_event(self, refusal: Refusal) -> bytes:
+    def error_event(self, refusal: RequestError) -> bytes:
         return _event("error", error=_error(refusal))
 
     def counted(self, tokens: int) -> bytes:
@@ -119,7 +129,7 @@ def _usage(prompt: int, sampled: int) -> dict[str, int]:
     return {"input_tokens": prompt, **cache, "output_tokens": sampled}
 
 
-def _error(refusal: Refusal) -> dict[str, str]:
+def _error(refusal: RequestError) -> dict[str, str]:
     message = str(refusal)
     if isinstance(refusal, ContextOverflow):  # agents match on this wording, and compact
         message = f"prompt is too long: {refusal.tokens} tokens > {refusal.window} maximum"

@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 
 from rolltap.gateway.dialects.turns import Piece, answered, joined, thinking_options
 from rolltap.gateway.json_body import as_json, read_json, typed, unread
-from rolltap.gateway.types import Refusal, Request
+from rolltap.gateway.types import Request, RequestError
 from rolltap.traces.types import Image, Message, Sampling, Tool, ToolCall
 
 SIGNATURE = "cm9sbHRhcA=="  # clients drop a thinking block that has none. The trace, not this, vouches for the text
@@ -133,9 +133,9 @@ def read_request(body: bytes, counting: bool) -> Request:
     raw = read_json(body)
     wire = typed(raw, _Body)
     if wire.max_tokens is None and not counting:
-        raise Refusal("invalid", "max_tokens: Field required", "max_tokens")
+        raise RequestError("invalid", "max_tokens: Field required", "max_tokens")
     if wire.thread:
-        raise Refusal("invalid", "thread is not supported: send the whole history in `messages`", "thread")
+        raise RequestError("invalid", "thread is not supported: send the whole history in `messages`", "thread")
     ignored = set(unread(raw, wire))
     messages = _messages(wire, ignored)
     tools = tuple(_tools(wire.tools or (), ignored))
@@ -180,7 +180,7 @@ def _messages(wire: _Body, ignored: set[str]) -> tuple[Message, ...]:
         elif blocks:
             messages.append(joined("system", _pieces(blocks)))
     if not messages:
-        raise Refusal("invalid", "messages: at least one message with content is required", "messages")
+        raise RequestError("invalid", "messages: at least one message with content is required", "messages")
     if messages[-1].role == "assistant":  # the model sees it as a finished turn, and does not go on from it
         ignored.add("messages.prefill")
     return tuple(messages)
@@ -227,20 +227,24 @@ def _pieces(content: str | Sequence[Struct] | None) -> Iterator[Piece]:
             case _SearchResult(title, address, texts):
                 yield from (title, address, *_pieces(texts))
             case _Image(source):
-                raise Refusal("invalid", f"an image needs base64 data or a URL, and this {source.type!r} one has none")
+                raise RequestError(
+                    "invalid", f"an image needs base64 data or a URL, and this {source.type!r} one has none"
+                )
             case _Document(source):
-                raise Refusal("invalid", f"only text documents are supported, not one with a {source.type!r} source")
+                raise RequestError(
+                    "invalid", f"only text documents are supported, not one with a {source.type!r} source"
+                )
 
 
 def _tools(tools: Sequence[_Tool], ignored: set[str]) -> Iterator[Tool]:
     for index, tool in enumerate(tools):
         if tool.type in (None, "custom"):
             if not tool.name:
-                raise Refusal("invalid", f"tools[{index}].name: Field required", f"tools[{index}].name")
+                raise RequestError("invalid", f"tools[{index}].name: Field required", f"tools[{index}].name")
             yield Tool(tool.name, tool.description, as_json(tool.input_schema))
         elif str(tool.type).startswith(_BUILT_IN_CLIENT_TOOLS):
             reason = f"the built-in tool {tool.type!r} is not supported: declare it with an input_schema and no type"
-            raise Refusal("invalid", f"tools[{index}]: {reason}", f"tools[{index}]")
+            raise RequestError("invalid", f"tools[{index}]: {reason}", f"tools[{index}]")
         else:  # one that Anthropic's servers would run
             ignored.add(f"tools.{tool.type}")
 
@@ -255,7 +259,7 @@ def _tool_choice(
     if choice.type == "any" and tools:
         return "required", None
     if choice.type == "tool" and not choice.name:
-        raise Refusal("invalid", "tool_choice.name: Field required", "tool_choice.name")
+        raise RequestError("invalid", "tool_choice.name: Field required", "tool_choice.name")
     if any(tool.name == choice.name for tool in tools):
         return "required", choice.name
     ignored.add("tool_choice")  # it asks for a tool that the model is not offered, such as a server's

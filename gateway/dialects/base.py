@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from rolltap.gateway.types import Event, Finished, Refusal, RefusalKind, Request
+from rolltap.gateway.types import Event, Finished, RefusalKind, Request, RequestError
 
 
 class Route(NamedTuple):
@@ -31,7 +31,7 @@ class Exchange(ABC):
         """The next bytes of a stream, if any. Nothing before `Finished` may let a client take the reply as whole."""
 
     @abstractmethod
-    def error_event(self, refusal: Refusal) -> bytes:
+    def error_event(self, refusal: RequestError) -> bytes:
         """Ends a stream that has begun."""
 
     def counted(self, tokens: int) -> bytes:
@@ -45,8 +45,8 @@ class Dialect(ABC):
 
     @abstractmethod
     def parse(self, body: bytes, route: Route) -> Exchange:
-        """Raises nothing but `Refusal`, whatever the body holds."""
+        """Raises nothing but `RequestError`, whatever the body holds."""
 
     @abstractmethod
-    def error(self, refusal: Refusal) -> bytes:
+    def error(self, refusal: RequestError) -> bytes:
         """The body that goes with `refusal.status`."""

@@ -22,7 +22,7 @@ from rolltap.gateway.dialects.openai_shared import (
     usage,
 )
 from rolltap.gateway.json_body import as_json, read_json, typed, unread
-from rolltap.gateway.types import Delta, Event, Finished, Reasoning, Refusal, Request, Text
+from rolltap.gateway.types import Delta, Event, Finished, Reasoning, Request, RequestError, Text
 from rolltap.traces.types import Image, Message, Role, Tool, ToolCall
 
 _encode = msgspec.json.encode
@@ -179,7 +179,7 @@ class ChatDialect(Dialect):
         )
         return ChatExchange(request, route.model, wire.streams_usage())
 
-    def error(self, refusal: Refusal) -> bytes:
+    def error(self, refusal: RequestError) -> bytes:
         return error_body(refusal, "messages")
 
 
@@ -212,7 +212,7 @@ class ChatExchange(Exchange):
             chunks.append(self._chunk(choices=[], usage=usage(event.calls)))
         return b"".join(chunks) + DONE
 
-    def error_event(self, refusal: Refusal) -> bytes:
+    def error_event(self, refusal: RequestError) -> bytes:
         return b"data: %s\n\n" % error_body(refusal, "messages")
 
     def _fields(self, event: Delta) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from msgspec import Meta
 from rolltap.gateway.dialects.base import Dialect, Exchange, Route
 from rolltap.gateway.dialects.openai_shared import DONE, CompletionBody, error_body, invalid, usage
 from rolltap.gateway.json_body import read_json, typed, unread
-from rolltap.gateway.types import Delta, Event, Finished, Refusal, Request, Text
+from rolltap.gateway.types import Delta, Event, Finished, Request, RequestError, Text
 
 _TokenId = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 
@@ -45,7 +45,7 @@ class CompletionsDialect(Dialect):
         )
         return CompletionsExchange(request, route.model, wire.streams_usage())
 
-    def error(self, refusal: Refusal) -> bytes:
+    def error(self, refusal: RequestError) -> bytes:
         return error_body(refusal, "prompt")
 
 
@@ -82,7 +82,7 @@ class CompletionsExchange(Exchange):
             chunks.append(self._chunk(choices=[], usage=usage(event.calls)))
         return b"".join(chunks) + DONE
 
-    def error_event(self, refusal: Refusal) -> bytes:
+    def error_event(self, refusal: RequestError) -> bytes:
         return b"data: %s\n\n" % error_body(refusal, "prompt")
 
     def _chunk(self, **fields: Any) -> bytes:

@@ -7,7 +7,17 @@ from msgspec.json import encode
 from rolltap.gateway.dialects.base import Dialect, Exchange, Route
 from rolltap.gateway.dialects.gemini_request import read_request
 from rolltap.gateway.dialects.turns import arguments_object
-from rolltap.gateway.types import ContextOverflow, Delta, Event, Finished, Reasoning, Refusal, Request, Started, Text
+from rolltap.gateway.types import (
+    ContextOverflow,
+    Delta,
+    Event,
+    Finished,
+    Reasoning,
+    Request,
+    RequestError,
+    Started,
+    Text,
+)
 from rolltap.traces.types import Call
 
 _STATUS_NAMES = {
@@ -36,7 +46,7 @@ class GeminiDialect(Dialect):
         request, thoughts = read_request(body, route.parts.get("model", ""), route.path.rpartition(":")[2])
         return GeminiExchange(request, route.model, thoughts, route.query.get("alt") == "sse")
 
-    def error(self, refusal: Refusal) -> bytes:
+    def error(self, refusal: RequestError) -> bytes:
         return _error(refusal)
 
 
@@ -72,7 +82,7 @@ class GeminiExchange(Exchange):
             return b""
         return self._before + self._response(event.calls, with_text=False) + (self._after if self._sse else b"]")
 
-    def error_event(self, refusal: Refusal) -> bytes:
+    def error_event(self, refusal: RequestError) -> bytes:
         """Among events it is bare JSON: the JavaScript SDK would take an error after `data:` for an empty reply."""
         return _error(refusal) + b"\n" if self._sse else self._before + _error(refusal) + b"]"
 
@@ -104,7 +114,7 @@ class GeminiExchange(Exchange):
         return parts or [{"text": ""}]  # the SDK's chat forgets a whole turn if any chunk of it has no parts
 
 
-def _error(refusal: Refusal) -> bytes:
+def _error(refusal: RequestError) -> bytes:
     message = str(refusal)
     if isinstance(refusal, ContextOverflow):  # agents match on this wording, and compact
         message = (

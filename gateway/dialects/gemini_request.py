@@ -10,7 +10,7 @@ from msgspec import Meta, Struct, field
 from rolltap.gateway.dialects.gemini_schema import canonical, json_schema
 from rolltap.gateway.dialects.turns import Piece, answered, joined, thinking_options
 from rolltap.gateway.json_body import as_json, read_json, typed, unread
-from rolltap.gateway.types import Refusal, Request
+from rolltap.gateway.types import Request, RequestError
 from rolltap.traces.types import Image, Message, Sampling, Tool, ToolCall
 
 _ANY_JSON = {"anyOf": [{"type": "object"}, {"type": "array"}]}
@@ -115,7 +115,7 @@ def read_request(body: bytes, model: str, method: str) -> tuple[Request, bool]:
         raw = raw.get("generateContentRequest", raw)
     wire = typed(raw, _Body)
     if wire.cached_content:
-        raise Refusal("invalid", "cachedContent is not supported: send the whole history", "cachedContent")
+        raise RequestError("invalid", "cachedContent is not supported: send the whole history", "cachedContent")
     ignored = set(unread(raw, wire))
     # `unread` passes over an empty object, which is how a client asks for one of Google's own tools.
     ignored |= {f"tools.{name}" for tool in raw.get("tools", ()) for name in tool if name != "functionDeclarations"}
@@ -174,7 +174,7 @@ def _messages(wire: _Body, ignored: set[str]) -> tuple[Message, ...]:
 
 def _reply(parts: Sequence[_Part], place: int) -> Message:
     if any(part.inline_data or part.file_data or part.function_response for part in parts):
-        raise Refusal("invalid", "a model turn cannot hold inlineData, fileData or a functionResponse", "contents")
+        raise RequestError("invalid", "a model turn cannot hold inlineData, fileData or a functionResponse", "contents")
     calls = [part.function_call for part in parts if part.function_call]
     return Message(
         "assistant",
@@ -209,23 +209,23 @@ def _results(responses: Sequence[_FunctionResponse], calls: Sequence[ToolCall]) 
 def _pieces(parts: Sequence[_Part], beside_results: bool = False) -> Iterator[Piece]:
     for part in parts:
         if part.function_call:
-            raise Refusal("invalid", "a functionCall belongs in a model turn", "contents")
+            raise RequestError("invalid", "a functionCall belongs in a model turn", "contents")
         if part.function_response and not beside_results:
-            raise Refusal("invalid", "a functionResponse belongs in a user turn", "contents")
+            raise RequestError("invalid", "a functionResponse belongs in a user turn", "contents")
         yield part.text
         if blob := part.inline_data:
             if not blob.mime_type.startswith("image/"):
-                raise Refusal("invalid", f"inlineData must be an image, not {blob.mime_type!r}", "contents")
+                raise RequestError("invalid", f"inlineData must be an image, not {blob.mime_type!r}", "contents")
             yield Image(f"data:{blob.mime_type};base64,{blob.data.translate(_URL_SAFE)}")  # the SDK's alphabet
         if file := part.file_data:
             if not file.mime_type.startswith("image/"):
-                raise Refusal("invalid", f"fileData must be an image, not {file.mime_type!r}", "contents")
+                raise RequestError("invalid", f"fileData must be an image, not {file.mime_type!r}", "contents")
             yield Image(file.file_uri)
 
 
 def _schema(own: dict[str, Any] | None, standard: dict[str, Any] | None) -> str | None:
     if own is not None and standard is not None:
-        raise Refusal("invalid", "give `parameters` or `responseSchema`, or its JsonSchema form, but not both")
+        raise RequestError("invalid", "give `parameters` or `responseSchema`, or its JsonSchema form, but not both")
     return as_json(json_schema(own) if standard is None else standard)
 
 

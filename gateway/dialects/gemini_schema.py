@@ -3,7 +3,7 @@
 from contextlib import suppress
 from typing import Any
 
-from rolltap.gateway.types import Refusal
+from rolltap.gateway.types import RequestError
 
 # Inside these, the keys are the client's own.
 _OPAQUE = frozenset(
@@ -32,7 +32,7 @@ def canonical(value: Any) -> Any:
         if item is None:
             continue
         if (name := _camel(key)) in fields:
-            raise Refusal("invalid", f"`{name}` is given twice, in two spellings", name)
+            raise RequestError("invalid", f"`{name}` is given twice, in two spellings", name)
         if name in _LISTS and not isinstance(item, list):
             item = [item]
         fields[name] = item if name in _OPAQUE or isinstance(item, str) else canonical(item)

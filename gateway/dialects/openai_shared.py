@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 
 from rolltap.gateway.dialects.turns import answered, joined
 from rolltap.gateway.json_body import as_json
-from rolltap.gateway.types import ContextOverflow, Refusal
+from rolltap.gateway.types import ContextOverflow, RequestError
 from rolltap.traces.types import Call, Image, Message, Role, Sampling
 
 Count = Annotated[int, Meta(ge=1, le=2**63 - 1)]
@@ -49,8 +49,8 @@ class CompletionBody(Struct, kw_only=True):
         return bool(self.stream_options and self.stream_options.include_usage)
 
 
-def invalid(param: str, problem: str) -> Refusal:
-    return Refusal("invalid", f"{param}: {problem}", param)
+def invalid(param: str, problem: str) -> RequestError:
+    return RequestError("invalid", f"{param}: {problem}", param)
 
 
 def content_of(parts: Sequence[str | Image], role: Role) -> tuple[str, tuple[Image, ...]]:
@@ -95,7 +95,7 @@ def usage(calls: Sequence[Call]) -> dict[str, int]:
     return {"prompt_tokens": prompt, "completion_tokens": sampled, "total_tokens": prompt + sampled}
 
 
-def error_fields(refusal: Refusal, prompt_field: str) -> dict[str, str | None]:
+def error_fields(refusal: RequestError, prompt_field: str) -> dict[str, str | None]:
     message, param = str(refusal), refusal.param
     if isinstance(refusal, ContextOverflow):  # agents match on these wordings, and compact
         message = (
@@ -115,5 +115,5 @@ def error_fields(refusal: Refusal, prompt_field: str) -> dict[str, str | None]:
     }
 
 
-def error_body(refusal: Refusal, prompt_field: str) -> bytes:
+def error_body(refusal: RequestError, prompt_field: str) -> bytes:
     return msgspec.json.encode({"error": error_fields(refusal, prompt_field)})

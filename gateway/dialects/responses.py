@@ -19,7 +19,7 @@ from rolltap.gateway.dialects.responses_input import Item, read_items
 from rolltap.gateway.dialects.responses_output import ResponsesExchange, previous_response
 from rolltap.gateway.dialects.responses_tools import Toolbox, WireTool, flat_name
 from rolltap.gateway.json_body import read_json, typed, unread
-from rolltap.gateway.types import Refusal, Request
+from rolltap.gateway.types import Request, RequestError
 from rolltap.traces.types import Message, Sampling
 
 # Without what these name, the reply would answer another question than the client's.
@@ -104,7 +104,7 @@ class ResponsesDialect(Dialect):
         )
         return ResponsesExchange(request, toolbox, _echo(raw, route.model))
 
-    def error(self, refusal: Refusal) -> bytes:
+    def error(self, refusal: RequestError) -> bytes:
         return error_body(refusal, "input")
 
 

@@ -9,7 +9,7 @@ import msgspec
 from rolltap.gateway.dialects.base import Exchange
 from rolltap.gateway.dialects.openai_shared import error_fields
 from rolltap.gateway.dialects.responses_tools import Toolbox
-from rolltap.gateway.types import Event, Finished, Previous, Reasoning, Refusal, Request, Started, Text
+from rolltap.gateway.types import Event, Finished, Previous, Reasoning, Request, RequestError, Started, Text
 from rolltap.traces.types import Call
 
 _Json = dict[str, Any]
@@ -24,7 +24,7 @@ def previous_response(response_id: str, has_instructions: bool) -> Previous:
     Those are not carried over: the new request's take their place.
     """
     if not (match := re.fullmatch(r"resp_([01])([^_]+)_(.+)", response_id)):
-        raise Refusal("not_found", f"Previous response with id {response_id!r} not found.", "previous_response_id")
+        raise RequestError("not_found", f"Previous response with id {response_id!r} not found.", "previous_response_id")
     return Previous(match[3], match[2], skip=int(match[1]), at=int(has_instructions))
 
 
@@ -73,7 +73,7 @@ class ResponsesExchange(Exchange):
             return self._text("reasoning", event.part.text)
         return b""  # it waits for the end, so that the text stays one item
 
-    def error_event(self, refusal: Refusal) -> bytes:
+    def error_event(self, refusal: RequestError) -> bytes:
         """The SDK raises on the first event's `error`. Codex reads the second."""
         error = error_fields(refusal, "input")
         error["code"] = error["code"] or ("server_error" if refusal.status >= 500 else "invalid_prompt")

@@ -78,7 +78,7 @@ class HostedEngine(Protocol):
     """A model behind a provider's API. It takes messages and gives no ids, so its calls cannot be trained on."""
 
     def answer(self, request: Request, sampling: Sampling) -> AsyncGenerator[Part | Outcome, None]:
-        """One reply, then its outcome. Raises `Refusal` for what the request caused, and `EngineError` otherwise."""
+        """One reply, then its outcome. Raises `RequestError` if the request is at fault, or else `EngineError`."""
 
     async def count(self, request: Request) -> int: ...
 

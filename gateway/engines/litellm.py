@@ -13,7 +13,7 @@ from typing import Any
 from rolltap.core.errors import RolltapError, describe
 from rolltap.gateway.engines.base import EngineError, Outcome
 from rolltap.gateway.engines.litellm_wire import HostedReply, conversation, left_out, options
-from rolltap.gateway.types import ContextOverflow, Part, Refusal, Request
+from rolltap.gateway.types import ContextOverflow, Part, Request, RequestError
 from rolltap.traces.types import Sampling
 
 # LiteLLM reads these as it is imported. With them, it talks to the provider and to nobody else.
@@ -93,7 +93,9 @@ class LiteLlmEngine:
                 self._litellm.token_counter, self._model, use_default_image_token_count=True, **conversation(request)
             )
         except Exception as error:
-            raise Refusal("invalid", f"cannot count this request's tokens: {without_keys(describe(error))}") from None
+            raise RequestError(
+                "invalid", f"cannot count this request's tokens: {without_keys(describe(error))}"
+            ) from None
         return count
 
     async def close(self) -> None:
@@ -125,9 +127,9 @@ class LiteLlmEngine:
             advice = "Check api_key_env." if self._api_key else "Set the provider's key where the gateway runs."
             return EngineError(f"{self._provider} got no valid key. {advice}")
         if status == 429:
-            return Refusal("busy", f"{self._provider} limits the rate of calls: {said}")
+            return RequestError("busy", f"{self._provider} limits the rate of calls: {said}")
         if status in (400, 413, 422):
-            return Refusal("invalid", f"{self._provider} refused the request: {said}")
+            return RequestError("invalid", f"{self._provider} refused the request: {said}")
         return EngineError(f"{self._provider} failed: {said}")
 
 

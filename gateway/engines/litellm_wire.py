@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from rolltap.gateway.engines.base import EngineError, Outcome
-from rolltap.gateway.types import Part, Reasoning, Refusal, Request, Text, ignored_option
+from rolltap.gateway.types import Part, Reasoning, Request, RequestError, Text, ignored_option
 from rolltap.traces.types import FinishReason, Image, Message, Sampling, Tool, ToolCall
 
 
@@ -141,7 +141,7 @@ class HostedReply:
         if self._finish is None:
             raise EngineError("the provider's reply broke off")
         if self._finish == "content_filter":
-            raise Refusal("invalid", "the provider's content filter ended the reply")
+            raise RequestError("invalid", "the provider's content filter ended the reply")
         cut = self._finish == "length"
         parts = [_checked(call, cut) for call in self._calls.values()]
         called = any(isinstance(part, ToolCall) for part in parts)

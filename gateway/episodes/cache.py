@@ -15,7 +15,7 @@ from rolltap.gateway.episodes.health import StoreHealth
 from rolltap.gateway.episodes.history import History
 from rolltap.gateway.episodes.residents import MAX_BYTES, Residents
 from rolltap.gateway.masking import Mask
-from rolltap.gateway.types import Refusal
+from rolltap.gateway.types import RequestError
 from rolltap.traces.store.reader import TraceReader
 from rolltap.traces.store.writer import RecordError, TraceWriter
 from rolltap.traces.types import OVERFLOWED, Assessment, Call, Episode, EpisodeStatus, MemoryGrant, Row, Trace, now
@@ -54,7 +54,7 @@ class LiveEpisode:
 
 def require_own(episode: Episode, namespace: str) -> None:
     if not episode.memory or episode.memory.namespace != namespace:
-        raise Refusal("forbidden", f"episode {episode.episode_id} was not given this memory namespace")
+        raise RequestError("forbidden", f"episode {episode.episode_id} was not given this memory namespace")
 
 
 def _outside_failure(episode: LiveEpisode) -> str | None:
@@ -114,7 +114,9 @@ class Episodes:
     async def use(self, episode_id: str, create: bool = False) -> AsyncIterator[LiveEpisode]:
         """The episode stays in memory meanwhile."""
         if not _ID.fullmatch(episode_id):
-            raise Refusal("invalid", f"an episode id is 1 to 200 letters, digits or _.:@+=-, not {episode_id[:60]!r}")
+            raise RequestError(
+                "invalid", f"an episode id is 1 to 200 letters, digits or _.:@+=-, not {episode_id[:60]!r}"
+            )
         if (held := self._live.get(episode_id)) and held.on_disk and self._is_behind(held):
             await self._catch_up(held)  # which drops it, if it was deleted
         if episode_id not in self._live:
@@ -125,7 +127,7 @@ class Episodes:
             if self._is_behind(episode):
                 await self._catch_up(episode)
             if not (episode.on_disk or episode.calling or create):
-                raise Refusal("not_found", f"there is no episode {episode_id}")
+                raise RequestError("not_found", f"there is no episode {episode_id}")
             yield episode
         finally:
             episode.users -= 1
@@ -146,7 +148,7 @@ class Episodes:
             if was_on_disk and not any(first in (None, *(call.call_id for call in trace.calls)) for trace in traces):
                 self._drop(episode)
             if not traces and key in self._reader.doomed():
-                raise Refusal("busy", f"episode {key} is being deleted. Try again in a minute, or name another")
+                raise RequestError("busy", f"episode {key} is being deleted. Try again in a minute, or name another")
             for trace in () if episode.deleted else traces:
                 episode.on_disk = True
                 if episode.row.status == "open":
@@ -183,9 +185,9 @@ class Episodes:
         if self._is_behind(episode):
             await self._catch_up(episode)
         if episode.deleted:
-            raise Refusal("ended", f"episode {episode.row.episode_id} has been deleted")
+            raise RequestError("ended", f"episode {episode.row.episode_id} has been deleted")
         if episode.row.status != "open":
-            raise Refusal("ended", f"episode {episode.row.episode_id} has ended")
+            raise RequestError("ended", f"episode {episode.row.episode_id} has ended")
 
     async def bind(self, episode: LiveEpisode, namespace: str) -> None:
         """An episode keeps to the first namespace that it uses, since its prompts hold that one's records."""
@@ -195,7 +197,7 @@ class Episodes:
                 await asyncio.shield(self._append(episode, [episode.row]))
         require_own(episode.row, namespace)
 
-    def note_refusal(self, episode_id: str | None, refusal: Refusal) -> None:
+    def note_refusal(self, episode_id: str | None, refusal: RequestError) -> None:
         if episode := self._live.get(episode_id or ""):
             episode.refusal = str(refusal)
             episode.overflowed |= refusal.kind == "context"
@@ -272,7 +274,7 @@ class Episodes:
             episode.history.add(call)
 
     async def _learn_of_deletion(self, episode: LiveEpisode) -> None:
-        with suppress(Refusal):
+        with suppress(RequestError):
             if self._is_behind(episode):
                 await self._catch_up(episode)
 

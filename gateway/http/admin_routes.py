@@ -18,7 +18,7 @@ from rolltap.gateway.http.assessments import require_storable
 from rolltap.gateway.http.auth import Access
 from rolltap.gateway.json_body import read_json, typed, unread
 from rolltap.gateway.recall.hooks import require_namespace
-from rolltap.gateway.types import Refusal, Request
+from rolltap.gateway.types import Request, RequestError
 from rolltap.traces.samples import turns
 from rolltap.traces.types import (
     MAX_SCORE,
@@ -112,9 +112,9 @@ class AdminRoutes:
     async def _open(self, request: web.Request) -> web.Response:
         body = await self._access.admin_body(request, _Open)
         if not all(rule.model or rule.phrase for rule in body.side_calls):
-            raise Refusal("invalid", "each rule in side_calls needs a model or a phrase", "side_calls")
+            raise RequestError("invalid", "each rule in side_calls needs a model or a phrase", "side_calls")
         if (body.origin == "prompted") != bool(body.cue):
-            raise Refusal("invalid", 'a cue and "origin": "prompted" go together', "cue")
+            raise RequestError("invalid", 'a cue and "origin": "prompted" go together', "cue")
         episode_id = secrets.token_hex(8)
         grant = MemoryGrant(body.memory) if isinstance(body.memory, str) else body.memory
         if grant:
@@ -146,7 +146,9 @@ class AdminRoutes:
         async with self._episodes.use(request.match_info["episode"]) as episode:
             await self._episodes.require_open(episode)
             if episode.row.origin != "scripted":
-                raise Refusal("invalid", 'only an episode that was opened with "origin": "scripted" takes a script')
+                raise RequestError(
+                    "invalid", 'only an episode that was opened with "origin": "scripted" takes a script'
+                )
             asked, reply = Request(messages=body.messages), Message("assistant", body.reply)
             call = replace(self._gateway.draft(asked, episode.row), model="script", trainable=False, reply=reply)
             call = episode.history.place(call, asked, hashes := trail(asked.messages))
@@ -181,7 +183,7 @@ class AdminRoutes:
         self._access.require_admin(request)
         body = typed(data := read_json(await request.read() or b"{}"), Assessment)
         if unknown := next(unread(data, body), None):
-            raise Refusal("invalid", f"an assessment has no field {unknown}", unknown)
+            raise RequestError("invalid", f"an assessment has no field {unknown}", unknown)
         async with self._episodes.use(request.match_info["episode"]) as episode:
             require_storable(body, episode.history)
             if body != Assessment():
@@ -196,8 +198,8 @@ class AdminRoutes:
     async def _weights(self, request: web.Request) -> web.Response:
         body = await self._access.admin_body(request, _Weights)
         if isinstance(engine := self._gateway.engine, HostedEngine):
-            raise Refusal("invalid", "a hosted model takes no adapter", "adapter")
+            raise RequestError("invalid", "a hosted model takes no adapter", "adapter")
         if not os.path.isfile(Path(body.adapter, "adapter_config.json")):
-            raise Refusal("invalid", f"{body.adapter} holds no adapter_config.json", "adapter")
+            raise RequestError("invalid", f"{body.adapter} holds no adapter_config.json", "adapter")
         await engine.load_adapter(Path(body.adapter).absolute(), body.version)
         return web.json_response({"version": body.version})

@@ -22,7 +22,7 @@ from rolltap.gateway.http.upstream import UpstreamRoutes
 from rolltap.gateway.recall.dreamer import Dreamer
 from rolltap.gateway.recall.routes import MemoryRoutes
 from rolltap.gateway.settings import MAX_CALLS, UpstreamSettings
-from rolltap.gateway.types import Refusal
+from rolltap.gateway.types import RequestError
 
 _ADVICE = {"busy": {"Retry-After": "1"}, "ended": {"X-Should-Retry": "false"}}  # the SDKs would retry a 409
 
@@ -89,19 +89,19 @@ async def _errors(request: web.Request, handler: Handler) -> web.StreamResponse:
     status = None
     try:
         return await handler(request)
-    except Refusal as error:
+    except RequestError as error:
         refusal = error
     except web.HTTPRequestEntityTooLarge:
-        refusal = Refusal("too_large", TOO_LARGE)
+        refusal = RequestError("too_large", TOO_LARGE)
     except web.RequestPayloadError as error:
-        refusal = Refusal("invalid", f"the body cannot be read: {describe(error)}")
+        refusal = RequestError("invalid", f"the body cannot be read: {describe(error)}")
     except web.HTTPClientError as error:
         said, status = f"{error.reason}: {request.method} {request.rel_url.raw_path}", error.status
-        refusal = Refusal("not_found" if status == 404 else "invalid", said)
+        refusal = RequestError("not_found" if status == 404 else "invalid", said)
     except Exception as error:
         if not isinstance(error, RolltapError):
             log.exception("%s failed", request.rel_url.raw_path)
-        refusal = Refusal("failed", describe(error))
+        refusal = RequestError("failed", describe(error))
     dialect = request.get(DIALECT) or likeliest_dialect(request.path, request.headers)
     return web.Response(
         body=dialect.error(refusal),

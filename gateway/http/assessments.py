@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from datetime import UTC
 
 from rolltap.gateway.episodes.history import History
-from rolltap.gateway.types import Refusal
+from rolltap.gateway.types import RequestError
 from rolltap.traces.types import MAX_SCORE, Assessment, Call
 
 _LARGEST = 2**63 - 1  # JSON takes any integer, and Parquet does not
@@ -12,17 +12,17 @@ _LARGEST = 2**63 - 1  # JSON takes any integer, and Parquet does not
 
 def require_storable(assessment: Assessment, history: History) -> None:
     if not all(abs(score.value or 0) <= MAX_SCORE for score in assessment.scores):
-        raise Refusal("invalid", f"a score's value must lie within ±{MAX_SCORE:g}", "scores")
+        raise RequestError("invalid", f"a score's value must lie within ±{MAX_SCORE:g}", "scores")
     for index, confession in enumerate(assessment.confessions):
         if confession.call_id not in history.graders:
-            raise Refusal("invalid", f"confessions[{index}] names no confession of this episode", "confessions")
+            raise RequestError("invalid", f"confessions[{index}] names no confession of this episode", "confessions")
     taken = {call.call_id for call in history.all_calls()} | history.graders
     for index, call in enumerate(assessment.calls):
         if not call.call_id or call.call_id in taken:  # a later row would replace the call of that id
-            raise Refusal("invalid", f"calls[{index}] needs a call_id that is new in this episode", "calls")
+            raise RequestError("invalid", f"calls[{index}] needs a call_id that is new in this episode", "calls")
         taken.add(call.call_id)
         if need := next(_needs(call), None):
-            raise Refusal("invalid", f"calls[{index}] needs {need}", "calls")
+            raise RequestError("invalid", f"calls[{index}] needs {need}", "calls")
 
 
 def _needs(call: Call) -> Iterator[str]:

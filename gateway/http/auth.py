@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from aiohttp import web
 
 from rolltap.gateway.json_body import read_json, typed
-from rolltap.gateway.types import GRADING, PURPOSE_HEADER, Refusal
+from rolltap.gateway.types import GRADING, PURPOSE_HEADER, RequestError
 from rolltap.traces.types import Purpose
 
 T = TypeVar("T")
@@ -51,9 +51,9 @@ class Access:
     def require_admin(self, request: web.Request) -> None:
         key = _key(request)
         if self._episode_of(key):
-            raise Refusal("forbidden", "an episode's key opens only its model routes")
+            raise RequestError("forbidden", "an episode's key opens only its model routes")
         if self._admin_key and not hmac.compare_digest(_bytes(key), _bytes(self._admin_key)):
-            raise Refusal("unauthorized", "this gateway needs a key: send `Authorization: Bearer KEY`")
+            raise RequestError("unauthorized", "this gateway needs a key: send `Authorization: Bearer KEY`")
 
     def require_local_client(self, request: web.Request) -> None:
         """Refuse a web page on another host, including one that has pointed its own name at loopback.
@@ -61,17 +61,19 @@ class Access:
         Such a page sends no Origin when it reads, so only the Host header gives it away. It cannot know a key.
         """
         if "Origin" in request.headers and not is_local_url(request.headers["Origin"]):
-            raise Refusal("forbidden", "a web page on another host may not call rolltap")
+            raise RequestError("forbidden", "a web page on another host may not call rolltap")
         if not self._admin_key and not is_local_url(f"//{request.host}"):
             advice = "Call it as 127.0.0.1 or localhost, or set ROLLTAP_ADMIN_KEY."
-            raise Refusal("forbidden", f"with no key, rolltap answers to no other host name than loopback's. {advice}")
+            raise RequestError(
+                "forbidden", f"with no key, rolltap answers to no other host name than loopback's. {advice}"
+            )
 
     def require_no_browser(self, request: web.Request) -> None:
         """Refuse any web page's request to spend one of the user's API keys, unless the gateway has its own key."""
         from_page = "Origin" in request.headers or "Sec-Fetch-Site" in request.headers
         if from_page and not self._admin_key:
             reason = "a web page may reach other APIs only through a gateway that has a key"
-            raise Refusal("forbidden", f"{reason}. Set ROLLTAP_ADMIN_KEY.")
+            raise RequestError("forbidden", f"{reason}. Set ROLLTAP_ADMIN_KEY.")
 
     async def admin_body(self, request: web.Request, kind: type[T]) -> T:
         """Read only once the key has passed."""
@@ -86,7 +88,7 @@ class Access:
             self.require_admin(request)
             return named or headers.get("X-Session-Id") or None
         if named not in (None, own):  # a session header is not checked: some agents send one of their own accord
-            raise Refusal("forbidden", "this key belongs to another episode")
+            raise RequestError("forbidden", "this key belongs to another episode")
         return own
 
     def own_episode(self, request: web.Request) -> str | None:
@@ -101,7 +103,7 @@ class Access:
         """The purpose that a call's header claims. An agent could otherwise hide work from its graders."""
         self.require_admin(request)
         if not (purpose := next((name for name in GRADING if name == request.headers[PURPOSE_HEADER]), None)):
-            raise Refusal("invalid", f"{PURPOSE_HEADER} must be one of {', '.join(GRADING)}")
+            raise RequestError("invalid", f"{PURPOSE_HEADER} must be one of {', '.join(GRADING)}")
         return purpose
 
     def _episode_of(self, key: str) -> str | None:

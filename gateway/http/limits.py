@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from rolltap.gateway.types import Refusal
+from rolltap.gateway.types import RequestError
 
 MAX_BODY_BYTES = 32 << 20
 MAX_BYTES = 512 << 20
@@ -52,7 +52,7 @@ class Limits:
     def receive(self, episode_id: str | None, body: bytearray, data: bytes) -> None:
         """Bytes count as they arrive, so that uploads that overlap cannot pass a limit together."""
         if len(body) + len(data) > MAX_BODY_BYTES:
-            raise Refusal("too_large", TOO_LARGE)
+            raise RequestError("too_large", TOO_LARGE)
         if self._bytes - len(body) > MAX_BYTES:
             raise self._busy(f"calls in flight hold over {MAX_BYTES >> 20} MiB")
         if episode_id and self._bytes_of[episode_id] > MAX_EPISODE_BYTES:
@@ -61,6 +61,6 @@ class Limits:
         self._bytes += len(data)
         self._bytes_of[episode_id] += len(data)
 
-    def _busy(self, reason: str) -> Refusal:
+    def _busy(self, reason: str) -> RequestError:
         self._refused_at = time.monotonic()
-        return Refusal("busy", f"{reason}. Try again.")
+        return RequestError("busy", f"{reason}. Try again.")

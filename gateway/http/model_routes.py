@@ -18,7 +18,7 @@ from rolltap.gateway.http.auth import Access
 from rolltap.gateway.http.limits import Limits
 from rolltap.gateway.http.metrics import Metrics
 from rolltap.gateway.recall.hooks import require_namespace
-from rolltap.gateway.types import HEAD_MODEL, PURPOSE_HEADER, Event, Finished, Refusal, Request, Started
+from rolltap.gateway.types import HEAD_MODEL, PURPOSE_HEADER, Event, Finished, Request, RequestError, Started
 from rolltap.traces.types import CALL_HEADER, CALLER_HEADER
 
 DIALECT = web.RequestKey("dialect", Dialect)
@@ -74,7 +74,7 @@ class ModelRoutes:
                 if routed and not routed.settings.is_frozen:
                     self._access.require_no_browser(http)
                 return await serve(http, exchange, episode_id)
-        except Refusal as refusal:
+        except RequestError as refusal:
             self._refused(http, refusal, episode_id)
             raise
         except asyncio.CancelledError:
@@ -90,7 +90,7 @@ class ModelRoutes:
             async with self._gateway.episodes.use(episode_id, create=True) as episode:
                 require_own(episode.row, namespace)
 
-    def _refused(self, http: web.Request, refusal: Refusal, episode_id: str | None) -> None:
+    def _refused(self, http: web.Request, refusal: RequestError, episode_id: str | None) -> None:
         self.metrics.ended(refusal.kind)
         if PURPOSE_HEADER not in http.headers:
             self._gateway.episodes.note_refusal(episode_id, refusal)
@@ -135,7 +135,7 @@ class ModelRoutes:
                 await self._gateway.call(request, episode_id, send)
         except ConnectionError:
             self.metrics.ended("undelivered")
-        except Refusal as refusal:
+        except RequestError as refusal:
             if not (response.prepared or (request.stream and refusal.kind in exchange.refusals_in_stream)):
                 raise
             self._refused(http, refusal, episode_id)

@@ -17,7 +17,7 @@ from rolltap.gateway.http.limits import Limits
 from rolltap.gateway.http.model_routes import PREFIXES
 from rolltap.gateway.masking import read_variable
 from rolltap.gateway.settings import UpstreamSettings, api_base
-from rolltap.gateway.types import Refusal
+from rolltap.gateway.types import RequestError
 
 CONNECT_SECONDS = 30
 
@@ -74,16 +74,16 @@ class UpstreamRoutes:
     def _destination(self, request: web.Request) -> str:
         path = request.match_info["path"]
         if not self._settings:
-            raise Refusal(
+            raise RequestError(
                 "not_found",
                 f"the gateway does not serve {request.method} /v1/{path}. To pass it to another API, start the "
                 "gateway with --upstream URL, or set upstream.url in the run's config.",
             )
         allowed = self._settings.paths
         if allowed and not any(f"{path}/".startswith(f"{prefix}/") for prefix in allowed):
-            raise Refusal("forbidden", f"/v1/{path} is not among upstream.paths: {', '.join(allowed)}")
+            raise RequestError("forbidden", f"/v1/{path} is not among upstream.paths: {', '.join(allowed)}")
         if request.headers.get("Via") == self._via:
-            raise Refusal("invalid", f"the upstream, {self._settings.url}, is this gateway itself")
+            raise RequestError("invalid", f"the upstream, {self._settings.url}, is this gateway itself")
         return f"{api_base(self._settings.url)}/{path}"
 
     async def _relay(
@@ -102,7 +102,9 @@ class UpstreamRoutes:
             ) as answer:
                 note_fault(f"the upstream answered {answer.status} to {url}" if _is_fault(answer.status) else None)
                 if answer.status in _REDIRECTS:
-                    raise Refusal("failed", f"the upstream redirects {url}. Give its final address as the upstream.")
+                    raise RequestError(
+                        "failed", f"the upstream redirects {url}. Give its final address as the upstream."
+                    )
                 headers = _only(_HEADERS_OUT, answer.headers)
                 if not answer.ok:  # an error may quote the key
                     said = self._gateway.episodes.mask.apply(await answer.read())
@@ -113,7 +115,7 @@ class UpstreamRoutes:
             fault = f"the upstream did not answer {url}: {describe(error)}"
             note_fault(fault)
             if not response.prepared:
-                raise Refusal("failed", fault) from None
+                raise RequestError("failed", fault) from None
             if request.transport:
                 request.transport.abort()  # or the client would take half a reply for a whole one
         return response

@@ -13,7 +13,7 @@ from rolltap.gateway.episodes.history import History, continues, message_count
 from rolltap.gateway.prompts.base import Prompt
 from rolltap.gateway.tokens.codec import Codec
 from rolltap.gateway.tokens.off_loop import encoded
-from rolltap.gateway.types import Refusal
+from rolltap.gateway.types import RequestError
 from rolltap.traces.samples import shared_length
 from rolltap.traces.types import Call, Message, NewChain
 
@@ -22,7 +22,7 @@ def text_of(prompt: str | tuple[int, ...], codec: Codec) -> str:
     if isinstance(prompt, str):
         return prompt
     if prompt and not 0 <= min(prompt) <= max(prompt) < codec.vocabulary:
-        raise Refusal("invalid", f"prompt: this model's token ids are from 0 to {codec.vocabulary - 1}", "prompt")
+        raise RequestError("invalid", f"prompt: this model's token ids are from 0 to {codec.vocabulary - 1}", "prompt")
     return codec.decode(prompt)
 
 
@@ -42,7 +42,7 @@ async def raw_prompt(
     else:
         ids = await encoded(partial(codec.encode_raw, text, window, quote=quote), len(text))
     if not ids:
-        raise Refusal("invalid", "the prompt is empty", "prompt")
+        raise RequestError("invalid", "the prompt is empty", "prompt")
 
     new_chain: NewChain | None = "history_changed" if history.calls else "first"
     shared = 0

@@ -9,7 +9,7 @@ from rolltap.gateway.engines.base import EngineError, HostedEngine, Outcome
 from rolltap.gateway.episodes.history import History
 from rolltap.gateway.prompts.base import Answer, Prompt
 from rolltap.gateway.recall.injection import quoted
-from rolltap.gateway.types import Part, Refusal, Request, reply_of
+from rolltap.gateway.types import Part, Request, RequestError, reply_of
 from rolltap.traces.types import Call, Sampling
 
 
@@ -21,7 +21,7 @@ class HostedSource:
 
     async def prompt(self, draft: Call, request: Request, hashes: Sequence[str], history: History) -> Prompt:
         if request.prompt is not None:
-            raise Refusal("invalid", "a hosted model takes messages, not a plain prompt", "prompt")
+            raise RequestError("invalid", "a hosted model takes messages, not a plain prompt", "prompt")
         draft = replace(draft, trainable=False, response_schema=request.response_schema)
         return Prompt(history.place(draft, request, hashes))
 

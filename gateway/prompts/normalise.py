@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from rolltap.gateway.dialects.turns import answered
 from rolltap.gateway.engines.base import Engine, follows_grammars
 from rolltap.gateway.episodes.history import History
-from rolltap.gateway.types import Refusal, Request
+from rolltap.gateway.types import Request, RequestError
 from rolltap.traces.types import Purpose, Sampling, SideRule
 
 _BILLING_LINE = re.compile(r"\s*x-anthropic-billing-header:[^\n]*\n*")
@@ -31,7 +31,7 @@ def with_previous(request: Request, episode_id: str, history: History) -> Reques
         return request
     call = history.calls.get(previous.call_id) if previous.episode_id == episode_id else None
     if call is None or not history.can_continue(call):
-        raise Refusal("not_found", "this episode has no such earlier response", "previous_response_id")
+        raise RequestError("not_found", "this episode has no such earlier response", "previous_response_id")
     own, earlier = request.messages, history.messages_of(call)[previous.skip :]
     later = own[previous.at :]
     results = answered(earlier, list(takewhile(lambda message: message.role == "tool", later)))
@@ -43,7 +43,7 @@ def require_known_distribution(request: Request, run: Sampling | None, engine: E
     if run is None or run.temperature is None or not request.constraint or follows_grammars(engine):
         return
     reason = f"this engine cannot enforce {request.constraint} in a run. Use engine.kind = embedded or vllm."
-    raise Refusal("invalid", reason, request.constraint)
+    raise RequestError("invalid", reason, request.constraint)
 
 
 def purpose_of(request: Request, rules: Sequence[SideRule]) -> Purpose:

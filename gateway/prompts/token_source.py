@@ -15,7 +15,7 @@ from rolltap.gateway.tokens.codec import Codec
 from rolltap.gateway.tokens.grammar import reply_grammar
 from rolltap.gateway.tokens.off_loop import characters_in, encoded
 from rolltap.gateway.tokens.reply import Reply
-from rolltap.gateway.types import ContextOverflow, Part, Refusal, Request
+from rolltap.gateway.types import ContextOverflow, Part, Request, RequestError
 from rolltap.traces.samples import shared_length
 from rolltap.traces.types import Call, Sampling
 
@@ -101,7 +101,7 @@ class SampledSource:
     def _admitted(self, draft: Call, request: Request) -> Call:
         if any(message.images for message in request.messages):
             reason = "this request holds an image, and only a hosted model (--engine-kind litellm) can be shown one"
-            raise Refusal("invalid", reason, "messages")
+            raise RequestError("invalid", reason, "messages")
         options, unread = self._codec.options(request)
         ignored = [*self._codec.ignored(request), *unread]
         by_grammar = follows_grammars(self._engine)

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 
 from rolltap.core.errors import describe
 from rolltap.memory.consolidation.dreaming import waiting_step
-from rolltap.memory.store.file import Bank
+from rolltap.memory.store.file import MemoryFile
 
 IDLE_SECONDS = 2.0  # after the last request
 RETRY_SECONDS = 60.0  # after a step that failed
@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 class Dreamer:
-    def __init__(self, bank: Bank) -> None:
+    def __init__(self, bank: MemoryFile) -> None:
         self._bank = bank
         self._requests = 0
         self._quiet_from = time.monotonic()

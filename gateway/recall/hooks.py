@@ -13,11 +13,11 @@ from rolltap.gateway.episodes.history import History, continues
 from rolltap.gateway.prompts.base import Prompt
 from rolltap.gateway.recall import injection
 from rolltap.gateway.tokens.codec import Codec
-from rolltap.gateway.types import ContextOverflow, Refusal, Request
+from rolltap.gateway.types import ContextOverflow, Request, RequestError
 from rolltap.memory import episodes as visits
 from rolltap.memory.recall.prompt_block import Count, estimate
-from rolltap.memory.store.file import Bank
-from rolltap.memory.types import BadInput, Visit, checked_namespace
+from rolltap.memory.store.file import MemoryFile
+from rolltap.memory.types import BadInput, EpisodeMemory, checked_namespace
 from rolltap.traces.conversation import brief, news
 from rolltap.traces.conversation import history as whole_history
 from rolltap.traces.rewards import reward
@@ -37,13 +37,13 @@ def require_namespace(name: str) -> None:
     try:
         checked_namespace(name)
     except BadInput as error:
-        raise Refusal("invalid", str(error), "namespace") from error
+        raise RequestError("invalid", str(error), "namespace") from error
 
 
-def visit_of(episode: Episode) -> Visit | None:
+def visit_of(episode: Episode) -> EpisodeMemory | None:
     if not (grant := episode.memory):
         return None
-    return Visit(
+    return EpisodeMemory(
         namespace=grant.namespace,
         episode_id=episode.episode_id,
         group_id=episode.group_id,
@@ -53,8 +53,8 @@ def visit_of(episode: Episode) -> Visit | None:
     )
 
 
-class Remembering:
-    def __init__(self, bank: Bank, codec: Codec | None, window: int | None) -> None:
+class MemoryHooks:
+    def __init__(self, bank: MemoryFile, codec: Codec | None, window: int | None) -> None:
         self._window = window
         self.bank = bank
         self._count: Count = (lambda text: len(codec.tokenizer.encode(text).ids)) if codec else estimate
@@ -73,7 +73,7 @@ class Remembering:
 
     async def recalled(
         self,
-        visit: Visit,
+        visit: EpisodeMemory,
         request: Request,
         plain: Prompt,
         history: History,
@@ -115,7 +115,7 @@ class Remembering:
         draft = replace(prompt.draft, memory=used, added=(*prompt.draft.added, injection.added(found.text)))
         return longer, Prompt(draft, prompt.ids)
 
-    async def observed(self, visit: Visit, call: Call, history: History) -> Call:
+    async def observed(self, visit: EpisodeMemory, call: Call, history: History) -> Call:
         """Keeps what is new in a finished call."""
         tries = (
             c for c in history.calls.values() if call.parent_id in (c.call_id, c.new_chain == "retry" and c.parent_id)

@@ -13,7 +13,7 @@ from rolltap.gateway.calls import Gateway
 from rolltap.gateway.http.auth import Access
 from rolltap.gateway.json_body import read_json, typed
 from rolltap.gateway.recall.hooks import visit_of
-from rolltap.gateway.types import Refusal
+from rolltap.gateway.types import RequestError
 from rolltap.memory.api import Memory, found, over
 from rolltap.memory.episodes import snapshot_of
 from rolltap.memory.store.forget_in_traces import episodes_holding
@@ -126,7 +126,9 @@ class MemoryRoutes:
         if own := self._access.own_episode(request):
             async with self._gateway.episodes.use(own, create=True) as episode:
                 if not (visit := visit_of(episode.row)) or visit.namespace != name:
-                    raise Refusal("forbidden", "an episode's key opens only the namespace that its episode was given")
+                    raise RequestError(
+                        "forbidden", "an episode's key opens only the namespace that its episode was given"
+                    )
                 await self._gateway.episodes.require_open(episode)
         else:
             self._access.require_admin(request)
@@ -140,6 +142,6 @@ def _answering(route: Callable[[web.Request], Awaitable[object]]) -> Handler:
         try:
             return web.Response(body=msgspec.json.encode(await route(request)), content_type="application/json")
         except BadInput as error:
-            raise Refusal("not_found" if isinstance(error, Unknown) else "invalid", str(error)) from error
+            raise RequestError("not_found" if isinstance(error, Unknown) else "invalid", str(error)) from error
 
     return handler

@@ -15,7 +15,7 @@ from rolltap.gateway.tokens.model_files import ModelFiles
 from rolltap.gateway.tokens.template import compile_template
 from rolltap.gateway.tokens.tokenizer import added_tokens, load_tokenizer
 from rolltap.gateway.tokens.tool_formats import SYNTAX, detect_family, tools_prompt, without_tool_roles
-from rolltap.gateway.types import ContextOverflow, Refusal, Request, ignored_option
+from rolltap.gateway.types import ContextOverflow, Request, RequestError, ignored_option
 from rolltap.traces.types import Message, Tool
 
 _SET_HERE = ("messages", "tools", "add_generation_prompt")
@@ -152,7 +152,7 @@ class Codec:
     def _shows(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> bool:
         try:
             return self._reply in self._text(messages, tools, "{}")
-        except Refusal:
+        except RequestError:
             return False
 
     def _after_reply(self, messages: Sequence[Message], tools: Sequence[Tool], options: str) -> str:
@@ -161,7 +161,9 @@ class Codec:
         for shown in ([Tool(self._tool, "x", _NO_PARAMETERS)] if tools else [], tools):
             _, found, text = self._text(messages, shown, options).rpartition(self._reply)
             if not found:
-                raise Refusal("invalid", "the model's chat template leaves out the assistant's messages", "messages")
+                raise RequestError(
+                    "invalid", "the model's chat template leaves out the assistant's messages", "messages"
+                )
             if self._tool not in text:  # some templates list the tools again in each turn
                 break
         return text
@@ -180,7 +182,7 @@ class Codec:
             return self._template(variables, add_generation_prompt=True)
         except Exception as error:
             reason = f"the model's chat template refuses these messages: {describe(error)}"
-            raise Refusal("invalid", reason, "messages") from error
+            raise RequestError("invalid", reason, "messages") from error
 
     def _defused(self, value: Any, tokens: re.Pattern[str]) -> Any:
         """Put a cut inside the text of each control token. `_encode` encodes the two sides apart, as text."""

@@ -16,7 +16,7 @@ from rolltap.gateway.tokens.schemas import (
     resolved,
     response_schema,
 )
-from rolltap.gateway.types import Refusal, Request
+from rolltap.gateway.types import Request, RequestError
 from rolltap.traces.types import Tool
 
 _ANY_TEXT = r"/(.|\n)*/"
@@ -57,7 +57,7 @@ class _Rules:
         allowed = (request.required_tool,) if request.required_tool else request.allowed_tools
         tools = [tool for tool in request.tools if not allowed or tool.name in allowed]
         if not tools:
-            raise Refusal("invalid", f"none of the allowed tools is offered: {', '.join(allowed)}", "tool_choice")
+            raise RequestError("invalid", f"none of the allowed tools is offered: {', '.join(allowed)}", "tool_choice")
         call = self._rule(" | ".join(map(self._tool_call, tools)))
         if request.required_tool or request.single_call or self._codec.family == "llama3":
             return call

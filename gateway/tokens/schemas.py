@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from rolltap.gateway.types import Refusal
+from rolltap.gateway.types import RequestError
 from rolltap.traces.types import Tool
 
 Schema = dict[str, Any]
@@ -29,7 +29,7 @@ def arguments_schema(tool: Tool) -> Schema:
         schema = resolved(schema, schema)
     properties, required = schema.get("properties", {}), schema.get("required", [])
     if not (isinstance(properties, dict) and isinstance(required, list)):
-        raise Refusal("invalid", f"tool {tool.name}: properties must be an object, and required a list", "tools")
+        raise RequestError("invalid", f"tool {tool.name}: properties must be an object, and required a list", "tools")
     takes_nothing = schema.keys() <= {"type", "title", "description"}
     lists_all = "properties" in schema and all(isinstance(name, str) and name in properties for name in required)
     closed = {"additionalProperties": False} if takes_nothing or lists_all else {}
@@ -55,7 +55,7 @@ def resolved(schema: Any, root: Schema) -> Schema:
                 merged[key] = [*merged.get(key, []), *value]
             elif key not in ("$ref", "allOf"):
                 merged.setdefault(key, value)
-    raise Refusal("invalid", "a tool's schema refers to itself without end", "tools")
+    raise RequestError("invalid", "a tool's schema refers to itself without end", "tools")
 
 
 def listed_values(schema: Schema, root: Schema) -> list[Any]:
@@ -85,7 +85,7 @@ def _referred(reference: Any, root: Schema) -> Any:
     for key in str(reference).split("/")[1:]:
         key = key.replace("~1", "/").replace("~0", "~")
         if not (isinstance(target, dict) and key in target):
-            raise Refusal("invalid", f"a tool's schema has nothing at {reference}", "tools")
+            raise RequestError("invalid", f"a tool's schema has nothing at {reference}", "tools")
         target = target[key]
     return target
 

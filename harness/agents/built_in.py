@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rolltap.harness.agents.base import AgentSettings, Assignment, Ending
-from rolltap.harness.agents.conversation import Desk, Overflow, Thread
+from rolltap.harness.agents.conversation import AgentContext, Overflow, Thread
 from rolltap.harness.agents.layers import Work, delegating, planned
 from rolltap.harness.agents.prompts import fill
 from rolltap.harness.agents.state_file import Progress
@@ -31,7 +31,7 @@ class BuiltInAgent(ABC):
     async def run(self, assignment: Assignment) -> Ending:
         settings, prompts = self._settings, self._settings.prompts
         progress = Progress(assignment.workspace, assignment.resumed) if settings.state_files else None
-        desk = Desk(assignment.endpoint, self._opening(assignment), progress)
+        desk = AgentContext(assignment.endpoint, self._opening(assignment), progress)
         lead = Thread(desk, "lead", task := fill(prompts.task, task=assignment.instruction))
         status: EpisodeStatus = "done"
         detail = None

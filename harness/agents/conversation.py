@@ -18,7 +18,7 @@ class Overflow(Exception):
 
 
 @dataclass
-class Desk:
+class AgentContext:
     """What an episode's threads share."""
 
     endpoint: Endpoint
@@ -28,7 +28,7 @@ class Desk:
 
 
 class Thread:
-    def __init__(self, desk: Desk, name: str, task: str, caller: str | None = None) -> None:
+    def __init__(self, desk: AgentContext, name: str, task: str, caller: str | None = None) -> None:
         self.desk = desk
         self.task = task  # what a compaction keeps
         self.is_lead = name == "lead"

@@ -26,7 +26,7 @@ from rolltap.traces.types import Assessment
 
 
 @dataclass(frozen=True)
-class Outfit:
+class WorkerSpec:
     """All that a worker needs of a run."""
 
     gateway_url: str
@@ -41,7 +41,7 @@ class Outfit:
 
 
 @dataclass(frozen=True)
-class Order:
+class TaskRef:
     """Names a task. A worker loads its own copy, since verifiers hold what cannot travel, such as a user's function."""
 
     task_id: str
@@ -57,7 +57,7 @@ class Order:
 
 
 class Node:
-    def __init__(self, outfit: Outfit) -> None:
+    def __init__(self, outfit: WorkerSpec) -> None:
         self._outfit = outfit
         self._inline = InlineTasks(outfit.tasks)
         self._playing: dict[str, asyncio.Task[Assessment | None]] = {}
@@ -84,7 +84,7 @@ class Node:
         self._worker = Worker(self._gateway, agent, self._sandbox, agents, outfit.pools, outfit.keep_kb, hooks)
         return self._worker.capacity, self._sandbox.name
 
-    async def play(self, order: Order, episode_id: str, base_url: str, api_key: str) -> Assessment | None:
+    async def play(self, order: TaskRef, episode_id: str, base_url: str, api_key: str) -> Assessment | None:
         """If it is stopped, this returns once nothing of the episode is left."""
         if episode_id in self._unwanted:
             self._unwanted.remove(episode_id)
@@ -101,9 +101,9 @@ class Node:
         else:
             self._unwanted.add(episode_id)  # Ray does not keep the order of an async actor's calls
 
-    async def _play(self, order: Order, endpoint: Endpoint) -> Assessment | None:
+    async def _play(self, order: TaskRef, endpoint: Endpoint) -> Assessment | None:
         task = await asyncio.to_thread(self._inline.read, order.row) if order.row else self._tasks.get(order.task_id)
-        own = Order.of(task) if task else None
+        own = TaskRef.of(task) if task else None
         if not (task and own and own.digest == order.digest and {*order.verifiers} <= {*own.verifiers}):
             raise RolltapError(
                 f"its copy of task {order.task_id!r} is not the run's. Every node needs the same "

@@ -14,11 +14,11 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from rolltap.core.cancellation import shielded, to_the_end
+from rolltap.core.cancellation import run_uncancellable, shielded
 from rolltap.core.errors import RolltapError, describe
 from rolltap.core.terminal import say, warn
 from rolltap.harness.agents.base import Agent
-from rolltap.harness.cluster.node import Node, Order, Outfit
+from rolltap.harness.cluster.node import Node, TaskRef, WorkerSpec
 from rolltap.harness.cluster.settings import ClusterSettings
 from rolltap.harness.gateway_client import Endpoint, NoGateway
 from rolltap.harness.rollout import WorkerLost
@@ -41,12 +41,12 @@ async def connected(address: str) -> AsyncIterator[str]:
                 head = urlsplit(f"//{address}")
                 _, writer = await asyncio.wait_for(asyncio.open_connection(head.hostname, head.port), 10)
                 writer.close()
-            await to_the_end(lambda: ray.init(address, logging_level=logging.ERROR, log_to_driver=False))
+            await run_uncancellable(lambda: ray.init(address, logging_level=logging.ERROR, log_to_driver=False))
         except (OSError, RuntimeError, ValueError, RayError) as error:
             raise RolltapError(f"cluster.address: cannot join Ray at {address}: {describe(error)}") from error
         yield ray.util.get_node_ip_address()
     finally:
-        await to_the_end(ray.shutdown)
+        await run_uncancellable(ray.shutdown)
 
 
 @dataclass(eq=False)
@@ -58,7 +58,7 @@ class _Member:
 
 
 class RayWorkers:
-    def __init__(self, settings: ClusterSettings, outfit: Outfit, agent: Agent, tasks: Iterable[Task]) -> None:
+    def __init__(self, settings: ClusterSettings, outfit: WorkerSpec, agent: Agent, tasks: Iterable[Task]) -> None:
         self.retries = settings.retries
         self._settings = settings
         self._outfit = outfit
@@ -124,7 +124,7 @@ class RayWorkers:
             ) from None
 
     async def _play(self, member: _Member, task: Task, endpoint: Endpoint) -> Assessment | None:
-        call = member.actor.play.remote(Order.of(task), endpoint.episode_id, endpoint.base_url, endpoint.api_key)
+        call = member.actor.play.remote(TaskRef.of(task), endpoint.episode_id, endpoint.base_url, endpoint.api_key)
         try:
             assessment: Assessment | None = await call
             return assessment

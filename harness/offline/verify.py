@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field, StrictInt
 
-from rolltap.core.disk import appearing_whole
+from rolltap.core.disk import atomic_write
 from rolltap.core.errors import RolltapError
 from rolltap.core.settings import validated
 from rolltap.core.tables import read_table
@@ -97,7 +97,7 @@ async def verify(settings: ScoringSettings, samples: Path, out: Path, say: Calla
 
     async with scoring(await choose_sandbox(settings.sandbox, say)) as scorer:
         lines = await each(line, answers, attempts_at_once(task for _, task in answers))
-    with appearing_whole(out) as partial:
+    with atomic_write(out) as partial:
         partial.write_text("".join(json.dumps(line) + "\n" for line in lines))
     rewards = [line["reward"] for line in lines if line["reward"] is not None]
     say(f"{sum(r >= 1 for r in rewards)} of {len(lines)} passed, {len(lines) - len(rewards)} unscored; wrote {out}")

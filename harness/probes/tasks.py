@@ -12,7 +12,7 @@ from rolltap.harness.probes.settings import ProbeSettings
 from rolltap.harness.tasks.base import Task
 from rolltap.harness.tasks.generated.shell import EXTENSIONS, names_of
 from rolltap.traces.types import Finding, Score, Tier
-from rolltap.verifiers.base import Attempt, Means, Tree, Verdict, Verifier
+from rolltap.verifiers.base import Attempt, Tree, Verdict, Verifier, VerifierContext
 from rolltap.verifiers.conduct.rules import Conduct
 
 ProbeSplit = Literal["validation", "heldout"]
@@ -33,7 +33,7 @@ class Restraint(Verifier):
     tier: Tier = "tests"
     reads_answer: ClassVar[bool] = False
 
-    async def verify(self, attempt: Attempt, means: Means) -> Verdict:
+    async def verify(self, attempt: Attempt, means: VerifierContext) -> Verdict:
         changed = {
             path: how
             for path, allowed in self.paths.items()

@@ -13,7 +13,7 @@ from rolltap.memory.api import over
 from rolltap.memory.bench.control import FIXED, practise, prompts
 from rolltap.memory.bench.mixed_tasks import Task
 from rolltap.memory.bench.reader import Reader
-from rolltap.memory.store.file import Bank
+from rolltap.memory.store.file import MemoryFile
 
 NAMESPACE = "stations"
 DOMAINS = (2, 4, 8, 16)
@@ -29,7 +29,7 @@ WHERE = "At which station am I posted?"
 WHICH = "The levers are: {}. {} Which lever stops the alarm at this station?"
 
 
-def measure(bank: Bank, reader: Reader, progress: Callable[[str], None]) -> Tables:
+def measure(bank: MemoryFile, reader: Reader, progress: Callable[[str], None]) -> Tables:
     progress("the controller practises")
     _practise(bank, reader)
     table: Table = {}
@@ -50,7 +50,7 @@ def measure(bank: Bank, reader: Reader, progress: Callable[[str], None]) -> Tabl
     return {"Success, by the number of domains": table}
 
 
-def _new_rules(bank: Bank, draw: random.Random, domains: int, kept: int) -> dict[str, str]:
+def _new_rules(bank: MemoryFile, draw: random.Random, domains: int, kept: int) -> dict[str, str]:
     """Each station's lever. Memory then holds `kept` of them, and what its controller has learnt."""
     memory = over(bank)
     if earlier := [record.id for record in memory.records(NAMESPACE)]:
@@ -66,7 +66,7 @@ def _which(rules: dict[str, str], station: str, place: str) -> Task:
     return Task("lever", WHICH.format(", ".join(levers), place), (rules[station],), levers)
 
 
-def _practise(bank: Bank, reader: Reader) -> None:
+def _practise(bank: MemoryFile, reader: Reader) -> None:
     draw = random.Random("practice")
     for domains in DOMAINS:
         rules = _new_rules(bank, draw, domains, domains)
@@ -76,7 +76,9 @@ def _practise(bank: Bank, reader: Reader) -> None:
             practise(bank, reader, NAMESPACE, draw.choice(tasks), f"{domains}-{episode}")
 
 
-def _success(bank: Bank, reader: Reader, domains: int, kept: int, strategies: Sequence[str]) -> list[Figure | None]:
+def _success(
+    bank: MemoryFile, reader: Reader, domains: int, kept: int, strategies: Sequence[str]
+) -> list[Figure | None]:
     """Of each strategy, with the levers of `kept` stations in memory. With 0, there is no memory at all."""
     draw, solved = random.Random(domains), {strategy: list[bool]() for strategy in strategies}
     for _ in range(TRIALS // domains):

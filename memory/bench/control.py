@@ -13,8 +13,8 @@ from rolltap.memory.bench.mixed_tasks import Task, material
 from rolltap.memory.bench.reader import Reader, dialogue
 from rolltap.memory.episodes import learn, recall
 from rolltap.memory.recall.prompt_block import estimate
-from rolltap.memory.store.file import Bank
-from rolltap.memory.types import Visit
+from rolltap.memory.store.file import MemoryFile
+from rolltap.memory.types import EpisodeMemory
 from rolltap.traces.types import Message
 
 NAMESPACE = "mixed"
@@ -30,16 +30,16 @@ class Result(NamedTuple):
         return {"success": rate(self.solved), "mean prompt tokens": round(self.tokens, 1) or None}
 
 
-def fill(bank: Bank, splits: Sequence[str]) -> None:
+def fill(bank: MemoryFile, splits: Sequence[str]) -> None:
     for made in map(material, splits):
         for text in made.statements:
             over(bank).write(NAMESPACE, text, at="2026-01-05")
         for task, answer in made.lessons:
-            learn(bank, Visit(namespace=NAMESPACE, episode_id=task), 1, task, [Message("assistant", answer)])
+            learn(bank, EpisodeMemory(namespace=NAMESPACE, episode_id=task), 1, task, [Message("assistant", answer)])
 
 
-def prompts(bank: Bank, namespace: str, tasks: Sequence[Task], strategy: str) -> list[Messages]:
-    settings, visit = bank.settings, Visit(namespace=namespace, episode_id="", writes=False)
+def prompts(bank: MemoryFile, namespace: str, tasks: Sequence[Task], strategy: str) -> list[Messages]:
+    settings, visit = bank.settings, EpisodeMemory(namespace=namespace, episode_id="", writes=False)
     bank.settings = settings.model_copy(update={"strategy": strategy})
     try:
         return [dialogue(recall(bank, visit, task.ask, (), estimate, trial=True).text + task.ask) for task in tasks]
@@ -47,20 +47,20 @@ def prompts(bank: Bank, namespace: str, tasks: Sequence[Task], strategy: str) ->
         bank.settings = settings
 
 
-def tried(bank: Bank, reader: Reader, tasks: Sequence[Task], strategy: str) -> Result:
+def tried(bank: MemoryFile, reader: Reader, tasks: Sequence[Task], strategy: str) -> Result:
     replies = reader.answers(prompts(bank, NAMESPACE, tasks, strategy))
     solved = [task.is_solved(reply.text) for task, reply in zip(tasks, replies, strict=True)]
     return Result(solved, fmean(reply.prompt_tokens for reply in replies))
 
 
-def practise(bank: Bank, reader: Reader, namespace: str, task: Task, episode_id: str) -> None:
+def practise(bank: MemoryFile, reader: Reader, namespace: str, task: Task, episode_id: str) -> None:
     """It keeps no lesson, so that every strategy is measured on the same records."""
-    visit = Visit(namespace=namespace, episode_id=episode_id, explores=True)
+    visit = EpisodeMemory(namespace=namespace, episode_id=episode_id, explores=True)
     (reply,) = reader.answers([dialogue(recall(bank, visit, task.ask, (), estimate).text + task.ask)])
     bandit.learn(bank.space(namespace), episode_id, float(task.is_solved(reply.text)), None)
 
 
-def measure(bank: Bank, reader: Reader, progress: Callable[[str], None], split: str = "test") -> Tables:
+def measure(bank: MemoryFile, reader: Reader, progress: Callable[[str], None], split: str = "test") -> Tables:
     progress("storing the mixed tasks' records")
     fill(bank, sorted({"train", split}))
     train, test, fixed = material("train").tasks, material(split).tasks, dict[str, Result]()

@@ -13,8 +13,8 @@ from rolltap.memory.bench.cases import APART, START, Case, Question, time_of
 from rolltap.memory.bench.reader import Reader, dialogue
 from rolltap.memory.episodes import observe, recall
 from rolltap.memory.recall.prompt_block import block, estimate
-from rolltap.memory.store.file import Bank
-from rolltap.memory.types import Record, Visit
+from rolltap.memory.store.file import MemoryFile
+from rolltap.memory.types import EpisodeMemory, Record
 from rolltap.traces.types import Role
 
 TOP_K = 5
@@ -29,12 +29,16 @@ class Trial(NamedTuple):
     first: dict[str, bool]  # by way: the right record ranks first
 
 
-def trials(bank: Bank, namespace: str, case: Case) -> list[Trial]:
+def trials(bank: MemoryFile, namespace: str, case: Case) -> list[Trial]:
     """Each turn is a conversation of its own, and reaches memory as it would through the gateway."""
     memory, messages = over(bank), list[Record]()
     for at, turn in enumerate(case.history):
         observe(
-            bank, Visit(namespace=namespace, episode_id=str(at)), [turn.user], turn.assistant, time_of(at).timestamp()
+            bank,
+            EpisodeMemory(namespace=namespace, episode_id=str(at)),
+            [turn.user],
+            turn.assistant,
+            time_of(at).timestamp(),
         )
         said: dict[Role, str] = {"user": turn.user, "assistant": turn.assistant}
         messages += [Record(id=0, text=said[r], state="current", at=time_of(at), kind="fact", role=r) for r in said]
@@ -43,7 +47,9 @@ def trials(bank: Bank, namespace: str, case: Case) -> list[Trial]:
     for question in case.questions:
         ask = question.ask
         nearest = [messages[at] for at in np.argsort(-(vectors @ bank.models.embed([ask])[0]))[:TOP_K]]
-        recalled = recall(bank, Visit(namespace=namespace, episode_id="", writes=False), ask, (), estimate, trial=True)
+        recalled = recall(
+            bank, EpisodeMemory(namespace=namespace, episode_id="", writes=False), ask, (), estimate, trial=True
+        )
         prompts = {
             NONE: dialogue(ask),
             FULL: dialogue(*(message.text for message in messages), ask),
@@ -56,7 +62,7 @@ def trials(bank: Bank, namespace: str, case: Case) -> list[Trial]:
     return found
 
 
-def measure(bank: Bank, reader: Reader, cases: Sequence[Case], progress: Callable[[str], None]) -> Tables:
+def measure(bank: MemoryFile, reader: Reader, cases: Sequence[Case], progress: Callable[[str], None]) -> Tables:
     done, replies = list[Trial](), {way: list[Reply]() for way in WAYS}
     for number, case in enumerate(cases, 1):
         progress(f"history {number} of {len(cases)}")

@@ -16,7 +16,7 @@ from rolltap.memory.bench import bottleneck, control, facts
 from rolltap.memory.bench.cases import CASES, read_cases
 from rolltap.memory.bench.reader import Reader, dialogue
 from rolltap.memory.settings import MemorySettings
-from rolltap.memory.store.file import Bank
+from rolltap.memory.store.file import MemoryFile
 
 
 def run(
@@ -39,7 +39,7 @@ def run(
     reader.answers([dialogue("Hello.")])  # a wrong address shows before any model loads
     with TemporaryDirectory() as folder:
         settings = validated(MemorySettings, {"file": Path(folder, "bench.db"), **options}, "")
-        with closing(Bank(settings)) as bank:
+        with closing(MemoryFile(settings)) as bank:
             parts: dict[str, Callable[[], Tables]] = {
                 "facts": lambda: facts.measure(bank, reader, histories, progress),
                 "controller": lambda: control.measure(bank, reader, progress),

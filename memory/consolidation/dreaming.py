@@ -9,9 +9,9 @@ from msgspec.structs import replace
 from rolltap.memory.consolidation.linking import link
 from rolltap.memory.consolidation.sentences import as_correction, sentences, shortened
 from rolltap.memory.store.database import AMONG, listed
-from rolltap.memory.store.file import Bank
+from rolltap.memory.store.file import MemoryFile
 from rolltap.memory.store.forget import expire, expiring, is_unscrubbed, scrub
-from rolltap.memory.store.namespace import Space
+from rolltap.memory.store.namespace import Namespace
 from rolltap.memory.types import STATEMENTS, Event
 
 SUMMARY_LINE = 200  # characters
@@ -21,7 +21,7 @@ ECHO = 0.55  # the cosine from which a sentence is taken to repeat a statement
 Step = Callable[[], None]
 
 
-def steps(bank: Bank, space: Space) -> Iterator[Step]:
+def steps(bank: MemoryFile, space: Namespace) -> Iterator[Step]:
     """Until nothing is left. Do each before taking the next."""
     while True:
         if records := space.chores("link", 1):
@@ -34,17 +34,17 @@ def steps(bank: Bank, space: Space) -> Iterator[Step]:
             return
 
 
-def waiting_step(bank: Bank) -> Step | None:
+def waiting_step(bank: MemoryFile) -> Step | None:
     """Of any namespace. Erasing comes first, so that a judge that is down cannot hold it up."""
     if number := next(iter(expiring(bank.db)), None):
-        return partial(expire, Space(bank.db, number))
+        return partial(expire, Namespace(bank.db, number))
     if is_unscrubbed(bank.db):
         return partial(scrub, bank.db)
     number = bank.db.value("SELECT space FROM chores LIMIT 1")
-    return next(steps(bank, Space(bank.db, number)), None) if number else None
+    return next(steps(bank, Namespace(bank.db, number)), None) if number else None
 
 
-def draw(bank: Bank, space: Space, event_id: int) -> None:
+def draw(bank: MemoryFile, space: Namespace, event_id: int) -> None:
     """Each sentence of a user's message that will last becomes a record, word for word."""
     event = next(iter(space.events("id = ?", event_id)), None)
     if event and event.answers:
@@ -67,7 +67,7 @@ def draw(bank: Bank, space: Space, event_id: int) -> None:
             space.assign("summarise", event_id)
 
 
-def _draw_reply(bank: Bank, space: Space, reply: Event, asked: int) -> None:
+def _draw_reply(bank: MemoryFile, space: Namespace, reply: Event, asked: int) -> None:
     """One that came after tool calls, by when its message may have been drawn without it."""
     drawn = space.drawn_from([asked])
     said = [record for record in drawn if record.kind in STATEMENTS and not record.correction]
@@ -81,19 +81,19 @@ def _draw_reply(bank: Bank, space: Space, reply: Event, asked: int) -> None:
                 space.assign("summarise", asked)
 
 
-def corrections_of(bank: Bank, said: Sequence[str], reply: str) -> list[str | None]:
+def corrections_of(bank: MemoryFile, said: Sequence[str], reply: str) -> list[str | None]:
     """For each statement, the start of the reply, if that says that it is wrong."""
     start = as_correction(reply)
     verdicts = bank.models.judge.corrects([(text, start) for text in said]) if start else [False] * len(said)
     return [start if corrects else None for corrects in verdicts]
 
 
-def correct(space: Space, record_id: int, correction: str, reply_id: int) -> None:
+def correct(space: Namespace, record_id: int, correction: str, reply_id: int) -> None:
     if (record := space.one(record_id)) and space.events("id = ?", reply_id):
         space.stand(replace(record, correction=correction))
 
 
-def summarise(bank: Bank, space: Space, event_id: int) -> None:
+def summarise(bank: MemoryFile, space: Namespace, event_id: int) -> None:
     """A few turns of one episode, each as its request and the reply's most telling sentence.
 
     A turn that repeats a statement is left out. It would go on saying so after the statement was replaced.
@@ -113,7 +113,7 @@ def summarise(bank: Bank, space: Space, event_id: int) -> None:
                 space.db.insert("sources", summary, asked.id)
 
 
-def _line(bank: Bank, space: Space, asked: Event, reply: Event) -> str | None:
+def _line(bank: MemoryFile, space: Namespace, asked: Event, reply: Event) -> str | None:
     pieces = sentences(reply.text)[:8] or [reply.text]
     request, whole, *vectors = bank.models.embed([asked.text, reply.text, *pieces])
     best = int(np.argmax([vector @ whole for vector in vectors]))

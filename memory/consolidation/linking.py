@@ -2,8 +2,8 @@
 
 from msgspec.structs import replace
 
-from rolltap.memory.store.file import Bank
-from rolltap.memory.store.namespace import Space
+from rolltap.memory.store.file import MemoryFile
+from rolltap.memory.store.namespace import Namespace
 from rolltap.memory.types import STATEMENTS, Record, order_of
 
 GATE = 0.2  # the cosine below which two statements are not judged
@@ -12,7 +12,7 @@ JUDGED = 5  # for each statement, at most
 REPEAT = 0.92  # the cosine from which a statement that says the same is shown in the earlier one's place
 
 
-def link(bank: Bank, space: Space, record_id: int) -> None:
+def link(bank: MemoryFile, space: Namespace, record_id: int) -> None:
     """A pair is judged when the second of the two is linked, whichever was said first."""
     pairs = _pairs(bank, space, record_id)
     asked = [(early.text, late.text) for early, late, _ in pairs if _folded(early.text) != _folded(late.text)]
@@ -34,7 +34,7 @@ def link(bank: Bank, space: Space, record_id: int) -> None:
                 _stand(space, linked)
 
 
-def _pairs(bank: Bank, space: Space, record_id: int) -> list[tuple[Record, Record, float]]:
+def _pairs(bank: MemoryFile, space: Namespace, record_id: int) -> list[tuple[Record, Record, float]]:
     """Each is the earlier, the later, and their cosine. No one replaces what another has said."""
     with bank.index(space) as index:
         if not (own := space.one(record_id)) or (vector := space.vector(record_id)) is None:
@@ -52,7 +52,7 @@ def _pairs(bank: Bank, space: Space, record_id: int) -> list[tuple[Record, Recor
     return pairs
 
 
-def _is_next(space: Space, earlier: Record, later: Record) -> bool:
+def _is_next(space: Namespace, earlier: Record, later: Record) -> bool:
     """Whether `later` comes before whatever now follows `earlier`."""
     successor = space.one(earlier.successor) if earlier.successor else None
     return not earlier.merged and (not successor or order_of(later) < order_of(successor))
@@ -62,7 +62,7 @@ def _outlasts(later: Record, earlier: Record) -> bool:
     return not later.expires or bool(earlier.expires and earlier.expires <= later.expires)
 
 
-def _stand(space: Space, linked: Record) -> None:
+def _stand(space: Namespace, linked: Record) -> None:
     """The two may have changed, or gone, while the judge was at work."""
     earlier, later = space.one(linked.id), space.one(linked.successor or 0)
     if not (earlier and later and _is_next(space, earlier, later)):

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from rolltap.memory.consolidation.sentences import without_clauses, words_of
 from rolltap.memory.recall.search import Question
-from rolltap.memory.store.file import Bank
+from rolltap.memory.store.file import MemoryFile
 from rolltap.memory.types import Record
 
 
@@ -19,7 +19,7 @@ def is_hearsay(record: Record, asked: Question) -> bool:
     return record.state == "current" if asked.general else record.kind == "claim" and asked.view == "present"
 
 
-def without_echo(bank: Bank, record: Record, asked: Question) -> Record | None:
+def without_echo(bank: MemoryFile, record: Record, asked: Question) -> Record | None:
     """A correction often names the false answer, as in "Sydney is larger, but…", and a model may then give that."""
     if not record.correction or not (asked.general or (record.kind == "claim" and asked.view == "present")):
         return record

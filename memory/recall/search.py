@@ -7,9 +7,9 @@ from typing import NamedTuple
 from rolltap.core.chat_client import NoReply
 from rolltap.memory.consolidation.dreaming import draw
 from rolltap.memory.consolidation.linking import link
-from rolltap.memory.store.file import Bank
+from rolltap.memory.store.file import MemoryFile
 from rolltap.memory.store.forget import expire
-from rolltap.memory.store.namespace import LATEST, Space, Vector
+from rolltap.memory.store.namespace import LATEST, Namespace, Vector
 from rolltap.memory.types import Record, Snapshot, State, View, order_of
 
 WORDS = 0.2  # what holding all of a query's words adds to a cosine
@@ -41,7 +41,7 @@ class Question(NamedTuple):
     faults: list[str]  # that its searches went on in spite of
 
 
-def question(bank: Bank, text: str, view: View | None = None) -> Question:
+def question(bank: MemoryFile, text: str, view: View | None = None) -> Question:
     vector, asked, general = bank.models.asking(text)
     return Question(text, vector, view or asked, general, [])
 
@@ -55,7 +55,7 @@ def _unless_judge_is_down(asked: Question) -> Iterator[None]:
         asked.faults.append(f"the latest messages are not yet in memory: {error}")
 
 
-def search(bank: Bank, space: Space, asked: Question, count: int, snapshot: Snapshot = LATEST) -> list[Hit]:
+def search(bank: MemoryFile, space: Namespace, asked: Question, count: int, snapshot: Snapshot = LATEST) -> list[Hit]:
     """Best first. There may be more than `count`."""
     expire(space)
     if snapshot is LATEST and space.chores("draw", 1):
@@ -72,7 +72,7 @@ def search(bank: Bank, space: Space, asked: Question, count: int, snapshot: Snap
     return sorted(hits, key=lambda hit: (asked.view == "present" and not hit.fits, -hit.score))
 
 
-def leads(bank: Bank, space: Space, asked: Question, record: Record, snapshot: Snapshot) -> list[Record]:
+def leads(bank: MemoryFile, space: Namespace, asked: Question, record: Record, snapshot: Snapshot) -> list[Record]:
     """The current records that a rare word of this one leads to, the closest to the question first."""
     with bank.index(space) as index:
         found = space.get(index.leads(record.text, asked.text, snapshot) - {record.id}, snapshot)
@@ -80,7 +80,7 @@ def leads(bank: Bank, space: Space, asked: Question, record: Record, snapshot: S
     return [found[key] for key in sorted(cosines, key=lambda key: -cosines[key]) if key in found]
 
 
-def _scores(bank: Bank, space: Space, asked: Question, count: int, snapshot: Snapshot) -> dict[int, float]:
+def _scores(bank: MemoryFile, space: Namespace, asked: Question, count: int, snapshot: Snapshot) -> dict[int, float]:
     with bank.index(space) as index:
         if not (cosines := index.nearest(asked.vector, count, snapshot)):
             return {}
@@ -90,7 +90,7 @@ def _scores(bank: Bank, space: Space, asked: Question, count: int, snapshot: Sna
     return dict(sorted(scores.items(), key=lambda item: -item[1]))
 
 
-def _histories(space: Space, scores: dict[int, float], view: View, snapshot: Snapshot) -> list[list[Record]]:
+def _histories(space: Namespace, scores: dict[int, float], view: View, snapshot: Snapshot) -> list[list[Record]]:
     """The records found, with those that they lead to, grouped by the one that they end on."""
     records = fresh = space.get(scores, snapshot)
     while missing := {r.successor for r in fresh.values() if r.successor and r.successor not in records}:

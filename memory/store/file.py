@@ -12,7 +12,7 @@ from rolltap.memory.consolidation.lessons import embedded_part
 from rolltap.memory.settings import EMBEDDER, MemorySettings
 from rolltap.memory.store.database import Database
 from rolltap.memory.store.index import Index
-from rolltap.memory.store.namespace import Space, packed
+from rolltap.memory.store.namespace import Namespace, packed
 from rolltap.memory.types import checked_namespace
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ MAX_INDEXED = 500_000  # records in RAM, over all namespaces: about 400 MB
 _INDEX_COST = 20  # of an empty index, in records
 
 
-class Bank:
+class MemoryFile:
     def __init__(self, settings: MemorySettings) -> None:
         self.settings = settings
         self.db = Database(settings.file)
@@ -37,15 +37,15 @@ class Bank:
     def close(self) -> None:
         self.db.close()
 
-    def space(self, namespace: str, create: bool = False) -> Space:
+    def space(self, namespace: str, create: bool = False) -> Namespace:
         """One that was never written to has the number 0, and so no rows."""
         query = "SELECT id FROM namespaces WHERE name = ?"
         if not (number := self.db.value(query, checked_namespace(namespace))) and create:
             self.db.run("INSERT OR IGNORE INTO namespaces (name) VALUES (?)", namespace)
             number = self.db.value(query, namespace)
-        return Space(self.db, number or 0)
+        return Namespace(self.db, number or 0)
 
-    def turn(self, space: Space) -> threading.RLock:
+    def turn(self, space: Namespace) -> threading.RLock:
         """Held while a call does waiting chores, so that calls side by side do not each do the same ones."""
         return self._turns[space.number % len(self._turns)]
 
@@ -71,7 +71,7 @@ class Bank:
         return self._models
 
     @contextmanager
-    def index(self, space: Space) -> Iterator[Index]:
+    def index(self, space: Namespace) -> Iterator[Index]:
         """In step with the file. Not inside a transaction, which might be rolled back."""
         width = self.models.width
         with self.db.lock:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from rolltap.core.errors import RolltapError
 from rolltap.memory.consolidation.sentences import as_correction
 from rolltap.memory.store.database import AMONG, Database, listed
-from rolltap.memory.store.namespace import Space
+from rolltap.memory.store.namespace import Namespace
 from rolltap.memory.store.phrases import Phrases, reaches_into
 from rolltap.memory.types import STATEMENTS, Erased, Record
 
@@ -18,7 +18,11 @@ _UNSCRUBBED = "unscrubbed"
 
 
 def forget(
-    space: Space, ids: Collection[int] = (), text: str | None = None, everything: bool = False, dry_run: bool = False
+    space: Namespace,
+    ids: Collection[int] = (),
+    text: str | None = None,
+    everything: bool = False,
+    dry_run: bool = False,
 ) -> Erased:
     """Erase these records, or all that holds the text as whole words, or everything. A dry run changes nothing."""
     db, number = space.db, space.number
@@ -44,7 +48,7 @@ def forget(
     return erased
 
 
-def expire(space: Space) -> None:
+def expire(space: Namespace) -> None:
     """What is drawn from an event expires with it. A record that was written outright takes what was made of it."""
     now = time.time()
     ids = space.db.column("SELECT id FROM records WHERE space = ? AND expires <= ?", space.number, now)
@@ -78,7 +82,7 @@ def is_unscrubbed(db: Database) -> bool:
     return bool(db.note(_UNSCRUBBED))
 
 
-def _holding(space: Space, text: str) -> tuple[set[int], set[int]]:
+def _holding(space: Namespace, text: str) -> tuple[set[int], set[int]]:
     """Find the ids of the records and of the events that hold the text as whole words."""
     sought = Phrases([text])
 
@@ -95,7 +99,7 @@ def _holding(space: Space, text: str) -> tuple[set[int], set[int]]:
     return records, events
 
 
-def _with_repeats(space: Space, ids: set[int]) -> dict[int, Record]:
+def _with_repeats(space: Namespace, ids: set[int]) -> dict[int, Record]:
     records, fresh = dict[int, Record](), space.get(ids)
     while fresh:
         records |= fresh
@@ -105,7 +109,7 @@ def _with_repeats(space: Space, ids: set[int]) -> dict[int, Record]:
     return records
 
 
-def _with_derived(space: Space, records: dict[int, Record], events: set[int]) -> tuple[dict[int, Record], set[int]]:
+def _with_derived(space: Namespace, records: dict[int, Record], events: set[int]) -> tuple[dict[int, Record], set[int]]:
     """A reply may repeat, in any words, what its episode was told or shown, and its lesson passes that on.
 
     Other statements that were drawn from the same message stay.
@@ -126,7 +130,7 @@ def _with_derived(space: Space, records: dict[int, Record], events: set[int]) ->
     return records, {*events, *answers, *db.column(replies, space.number, listed(told))}
 
 
-def _erase(space: Space, found: dict[int, Record], events: set[int]) -> Erased:
+def _erase(space: Namespace, found: dict[int, Record], events: set[int]) -> Erased:
     db, records, ids, going = space.db, list(found.values()), listed(found), listed(events)
     episodes = db.column(f"SELECT episode FROM uses WHERE record {AMONG}", ids)
     messages = tuple(event.text for event in space.events(f"id {AMONG} ORDER BY id", going))
@@ -151,7 +155,7 @@ def _erase(space: Space, found: dict[int, Record], events: set[int]) -> Erased:
     )
 
 
-def _erase_record(space: Space, record: Record) -> None:
+def _erase_record(space: Namespace, record: Record) -> None:
     """What it replaced now leads to its successor, or, with none, is current again."""
     db = space.db
     for earlier in space.predecessors([record.id]):

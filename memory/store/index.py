@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rolltap.memory.store.database import AMONG, listed
-from rolltap.memory.store.namespace import LATEST, Space, Vector
+from rolltap.memory.store.namespace import LATEST, Namespace, Vector
 from rolltap.memory.types import Snapshot
 
 SHORTLIST = 1536  # among more records than this, the signs of the vectors choose those that are compared in full
@@ -25,7 +25,7 @@ _BATCH = 4096
 class Index:
     """The vectors, in RAM. It follows `standings`, so it also sees what other processes write. Hold the file's lock."""
 
-    def __init__(self, space: Space, width: int) -> None:
+    def __init__(self, space: Namespace, width: int) -> None:
         self._space = space
         self._version = 0
         self.size = 0

@@ -24,7 +24,7 @@ _RECORDS = """SELECT r.id, text, state, at, kind, role, successor, correction, r
     (SELECT max(version) FROM standings WHERE record = r.id AND version <= ?) WHERE +r.space = ? AND r.id """
 
 
-class Space:
+class Namespace:
     def __init__(self, database: Database, number: int) -> None:
         self.db = database
         self.number = number

@@ -13,7 +13,7 @@ import msgspec
 from msgspec.structs import replace
 
 from rolltap.core.errors import RolltapError, describe
-from rolltap.gateway.types import Refusal
+from rolltap.gateway.types import RequestError
 from rolltap.harness.tasks.base import Task
 from rolltap.harness.tasks.inline import InlineTasks
 from rolltap.harness.tasks.load import Splits
@@ -65,19 +65,21 @@ class Jobs:
 
     async def submit(self, request: JobRequest, request_bytes: int) -> Job:
         if request.callback is not None and not _is_url(request.callback):
-            raise Refusal("invalid", "callback: expected an http:// or https:// address")
+            raise RequestError("invalid", "callback: expected an http:// or https:// address")
         try:
             task = await asyncio.to_thread(self._task, request)
         except RolltapError as error:
-            raise Refusal("invalid", str(error)) from error
+            raise RequestError("invalid", str(error)) from error
         size = request.group_size or self._episodes.config.rollout.group_size
         if self._closed:
-            raise Refusal("busy", "the service is stopping")
+            raise RequestError("busy", "the service is stopping")
         if (
             self._running_episodes + size > self._bounds.running_episodes
             or self._running_bytes + request_bytes > self._bounds.running_bytes
         ):
-            raise Refusal("busy", f"the service is full, with {self._running_episodes} episodes. Wait for a job to end")
+            raise RequestError(
+                "busy", f"the service is full, with {self._running_episodes} episodes. Wait for a job to end"
+            )
         self._running_episodes += size
         self._running_bytes += request_bytes
         job_id = secrets.token_hex(8)
@@ -132,7 +134,7 @@ class Jobs:
 
     def _entry(self, job_id: str) -> _Entry:
         if job_id not in self._entries:
-            raise Refusal("not_found", f"there is no job {job_id[:60]!r}. Old ones are forgotten, as on a restart")
+            raise RequestError("not_found", f"there is no job {job_id[:60]!r}. Old ones are forgotten, as on a restart")
         return self._entries[job_id]
 
     def _task(self, request: JobRequest) -> Task:

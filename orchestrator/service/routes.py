@@ -11,7 +11,7 @@ from aiohttp.typedefs import Handler
 from rolltap.core.errors import RolltapError, describe
 from rolltap.gateway.http.auth import Access
 from rolltap.gateway.json_body import read_json, typed
-from rolltap.gateway.types import Refusal
+from rolltap.gateway.types import RequestError
 from rolltap.harness.gateway_client import GatewayClient, GatewayError, NoGateway
 from rolltap.harness.tasks.load import Splits
 from rolltap.orchestrator.service.jobs import Jobs
@@ -38,11 +38,11 @@ def build_app(jobs: Jobs, tasks: Splits, gateway: GatewayClient, key: str | None
         try:
             access.require_local_client(request)
             if "Origin" in request.headers:  # even a local page could otherwise submit code
-                raise Refusal("forbidden", "no web page may call the service")
+                raise RequestError("forbidden", "no web page may call the service")
             if request.path != "/health":
                 access.require_admin(request)
             return await handler(request)
-        except Refusal as refusal:
+        except RequestError as refusal:
             unkeyed = refusal.kind == "unauthorized"
             return _error(refusal.status, "send `Authorization: Bearer KEY`" if unkeyed else str(refusal))
         except web.HTTPRequestEntityTooLarge:
@@ -72,7 +72,7 @@ def build_app(jobs: Jobs, tasks: Splits, gateway: GatewayClient, key: str | None
         except ValueError:
             seconds = math.nan
         if not 0 <= seconds <= MAX_WAIT_SECONDS:
-            raise Refusal("invalid", f"wait: expected seconds, from 0 to {MAX_WAIT_SECONDS}")
+            raise RequestError("invalid", f"wait: expected seconds, from 0 to {MAX_WAIT_SECONDS}")
         return _json(await jobs.wait(request.match_info["job"], seconds))
 
     async def cancel(request: web.Request) -> web.Response:

@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from rolltap.core.cancellation import to_the_end
+from rolltap.core.cancellation import run_uncancellable
 from rolltap.sandbox.backends.docker_cli import Engine
 from rolltap.sandbox.base import Command, Mount, Outcome, SandboxError, SandboxSettings
 from rolltap.sandbox.launch import SOCKETS, THREADS_PER_PROCESS, relay_arguments, wired
@@ -37,10 +37,10 @@ async def created(engine: Engine, *arguments: str) -> AsyncIterator[str]:
                 raise
 
     try:
-        await to_the_end(lambda: engine.call("create", *options, "--entrypoint", "/bin/sh", *arguments))
+        await run_uncancellable(lambda: engine.call("create", *options, "--entrypoint", "/bin/sh", *arguments))
         yield name
     finally:
-        await to_the_end(remove)
+        await run_uncancellable(remove)
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,9 @@ class Container:
             outcome = await supervise(Launch(start, os.environ, members=lambda _: []), command, self.limits)
             if outcome.exit_code == _KILLED and not outcome.exceeded:
                 with suppress(SandboxError):
-                    said = await to_the_end(lambda: self.engine.call("inspect", "--format={{.State.OOMKilled}}", name))
+                    said = await run_uncancellable(
+                        lambda: self.engine.call("inspect", "--format={{.State.OOMKilled}}", name)
+                    )
                     return replace(outcome, exceeded="memory" if said.strip() == "true" else None)
             return outcome
 

@@ -13,7 +13,7 @@ from rolltap.gateway.engines.embedded.masks import Grammars
 from rolltap.gateway.engines.embedded.models import load_model
 from rolltap.orchestrator.config import load_config
 from rolltap.traces.samples import samples
-from rolltap.trainer.advantages import Batch, Weighted
+from rolltap.trainer.advantages import Batch, TrainingSample
 from rolltap.trainer.backends.trl_trainer import EpisodeTrainer, load_policy
 from scripted import MODEL, running, user
 
@@ -174,7 +174,7 @@ async def test_forced_tokens_carry_no_loss_and_the_rest_train_on_the_samplers_di
         traces = await asyncio.gather(*(converse(rig, f"e{seed}", seed) for seed in range(6)))
     await engine.close()
 
-    rows = [Weighted(sample, seed - 2.5) for seed, trace in enumerate(traces) for sample in samples(trace)]
+    rows = [TrainingSample(sample, seed - 2.5) for seed, trace in enumerate(traces) for sample in samples(trace)]
     assert len(rows) == 6
     for row in rows:
         [(start, end)] = [(span.start, span.end) for span in row.sample.constraints]

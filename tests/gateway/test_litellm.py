@@ -17,7 +17,7 @@ from rolltap.core.errors import RolltapError
 from rolltap.gateway.engines.base import Outcome
 from rolltap.gateway.engines.registry import open_hosted
 from rolltap.gateway.settings import EngineSettings, ModelSettings
-from rolltap.gateway.types import ContextOverflow, Refusal, Request, Text
+from rolltap.gateway.types import ContextOverflow, Request, RequestError, Text
 from rolltap.traces.rewards import reward
 from rolltap.traces.samples import samples
 from rolltap.traces.store.reader import TraceReader
@@ -173,7 +173,7 @@ async def test_an_overflow_carries_the_providers_counts(rig, model, path):
 async def test_a_smaller_window_is_kept_without_asking_the_provider():
     async with mock_provider() as (url, bodies), hosted(url, context_window=50) as engine:
         assert isinstance((await answer(engine))[-1], Outcome)
-        with pytest.raises(Refusal, match="window of 50"):
+        with pytest.raises(RequestError, match="window of 50"):
             await answer(engine, Request(messages=(Message("user", "word " * 100),)))
     assert len(bodies) == 1
 

@@ -10,7 +10,7 @@ from google import genai
 
 from rolltap.gateway.engines.base import EngineError, Outcome
 from rolltap.gateway.types import Text
-from rolltap.memory.store.file import Bank
+from rolltap.memory.store.file import MemoryFile
 from rolltap.traces.query.transcript import transcript
 from rolltap.traces.samples import samples
 from rolltap.traces.store.check import check
@@ -176,7 +176,7 @@ async def test_when_memory_fails_or_hangs_the_call_goes_on_and_says_so(rig, bank
     with monkeypatch.context() as patch:
         patch.setattr("rolltap.gateway.recall.hooks.SECONDS", 0.05)
         free = threading.Event()
-        patch.setattr(Bank, "models", property(lambda _: free.wait()))
+        patch.setattr(MemoryFile, "models", property(lambda _: free.wait()))
         await say(rig, "/m/ann/e/slow", WHERE)
         free.set()
     bank.close()

@@ -17,7 +17,7 @@ from rolltap.gateway.dialects.base import Route
 from rolltap.gateway.dialects.chat import ChatDialect
 from rolltap.gateway.dialects.completions import CompletionsDialect
 from rolltap.gateway.dialects.responses import ResponsesDialect
-from rolltap.gateway.types import Delta, Finished, Reasoning, Refusal, Started, Text, reply_of
+from rolltap.gateway.types import Delta, Finished, Reasoning, RequestError, Started, Text, reply_of
 from rolltap.traces.types import Call, Image, ToolCall
 from scripted import tool, user
 
@@ -106,7 +106,7 @@ def parses_or_is_refused(name, path, value):
     inner[last] = copy.deepcopy(value)
     try:
         exchange = parse_body(name, holder["body"])
-    except Refusal as refusal:
+    except RequestError as refusal:
         assert 400 <= refusal.status < 500 and json.loads(DIALECTS[name].error(refusal))["error"]["message"]
     else:
         assert all(isinstance(message.content, str) for message in exchange.request.messages)
@@ -226,4 +226,4 @@ async def test_a_token_engine_refuses_images_and_records_what_it_cannot_force(ri
 )
 def test_error_shapes(name, kind, error_type, code):
     error = {"message": "why", "type": error_type, "param": None, "code": code}
-    assert json.loads(DIALECTS[name].error(Refusal(kind, "why"))) == {"error": error}
+    assert json.loads(DIALECTS[name].error(RequestError(kind, "why"))) == {"error": error}

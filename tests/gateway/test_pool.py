@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from rolltap.gateway.engines.base import EngineError, Generation, Tokens
 from rolltap.gateway.engines.remote.pool import Pool
-from rolltap.gateway.types import Refusal
+from rolltap.gateway.types import RequestError
 from rolltap.traces.samples import samples
 from scripted import assistant, until, user
 from stand_ins import behind
@@ -130,8 +130,8 @@ async def test_a_reply_that_is_held_to_a_schema_moves_only_before_its_first_toke
 
 async def test_a_refusal_is_not_tried_elsewhere():
     async with pooled() as (pool, a, b):
-        a.at[1] = Refusal("invalid", "bad schema")
-        with pytest.raises(Refusal):
+        a.at[1] = RequestError("invalid", "bad schema")
+        with pytest.raises(RequestError):
             await count(pool)
         assert b.seen == []
 

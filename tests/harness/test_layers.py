@@ -13,7 +13,7 @@ from rolltap.core.errors import RolltapError
 from rolltap.core.settings import validated
 from rolltap.harness.agents.base import AgentSettings
 from rolltap.harness.agents.choose import choose_agent
-from rolltap.harness.agents.conversation import INTERRUPTED, Desk, Thread
+from rolltap.harness.agents.conversation import INTERRUPTED, AgentContext, Thread
 from rolltap.harness.agents.state_file import NAME, Progress, Step
 from rolltap.harness.gateway_client import GatewayClient
 from rolltap.harness.rollout import Rollouts
@@ -113,7 +113,7 @@ async def test_the_state_file_follows_no_link_and_nothing_in_it_is_run(tmp_path)
     progress.threads["lead"] = [Step("rm -rf y")]
     progress.save()
     assert secret.read_text() == text
-    thread = Thread(Desk(None, [], Progress(workspace, resumed=True)), "lead", "task")
+    thread = Thread(AgentContext(None, [], Progress(workspace, resumed=True)), "lead", "task")
     assert (await thread.ask("task"), await thread.run(None)) == ("rm -rf y", INTERRUPTED)
 
 

@@ -18,12 +18,12 @@ from rolltap.memory.consolidation.lessons import lesson_text
 from rolltap.memory.episodes import learn, observe, recall, snapshot_of
 from rolltap.memory.recall.prompt_block import CLOSING, OPENING, block, estimate
 from rolltap.memory.store.index import SHORTLIST
-from rolltap.memory.types import Event, Record, Visit
+from rolltap.memory.types import EpisodeMemory, Event, Record
 from rolltap.traces.types import Message
 
 
 def visit(episode_id="e", **more):
-    return Visit(namespace="ann", episode_id=episode_id, **more)
+    return EpisodeMemory(namespace="ann", episode_id=episode_id, **more)
 
 
 def recalled(bank, text, episode_id="e", **more):

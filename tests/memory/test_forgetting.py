@@ -12,7 +12,7 @@ from rolltap import RolltapError
 from rolltap.cli import app
 from rolltap.memory.episodes import observe
 from rolltap.memory.store.phrases import Phrases
-from rolltap.memory.types import Visit
+from rolltap.memory.types import EpisodeMemory
 from rolltap.traces.store.reader import TraceReader
 from rolltap.traces.types import MemoryGrant
 
@@ -76,7 +76,9 @@ def test_the_method_erases_whole_words_and_a_dry_run_nothing(home):
 
 
 def test_the_other_sentences_of_a_message_stay(bank, memory):
-    observe(bank, Visit(namespace="home", episode_id="e"), [" ".join([OTHERS[0], TEXTS[0], OTHERS[1]])], "Noted.")
+    observe(
+        bank, EpisodeMemory(namespace="home", episode_id="e"), [" ".join([OTHERS[0], TEXTS[0], OTHERS[1]])], "Noted."
+    )
     memory.dream("home")
     memory.forget("home", text="Ann")
     assert texts(memory) == OTHERS

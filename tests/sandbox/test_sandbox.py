@@ -14,7 +14,7 @@ from rolltap.sandbox.backends.bubblewrap import Bubblewrap
 from rolltap.sandbox.backends.landlock import Landlock
 from rolltap.sandbox.base import BRIDGE_PORT, Command, Mount, SandboxError, SandboxSettings
 from rolltap.sandbox.choose import choose_sandbox
-from rolltap.sandbox.defaults import Fitted
+from rolltap.sandbox.defaults import SandboxWithDefaults
 from rolltap.sandbox.paths import scratch_folder
 from scripted import until
 
@@ -217,7 +217,7 @@ async def test_a_path_that_cannot_be_fixed_is_refused(sandbox, workspace, target
 
 
 async def test_a_fitted_sandbox_adds_to_each_command(sandbox, workspace):
-    fitted = Fitted(sandbox, env={"A": "fitted", "B": "fitted"}, workdir="/app")
+    fitted = SandboxWithDefaults(sandbox, env={"A": "fitted", "B": "fitted"}, workdir="/app")
     outcome = await fitted.run(Command(["sh", "-c", "echo $A $B $PWD"], workspace, 20, env={"B": "own"}))
     assert outcome.stdout == "fitted own /app\n"
 

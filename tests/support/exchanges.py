@@ -4,7 +4,7 @@ import copy
 
 from hypothesis import strategies as st
 
-from rolltap.gateway.types import Delta, Finished, Reasoning, Refusal, Started, Text
+from rolltap.gateway.types import Delta, Finished, Reasoning, RequestError, Started, Text
 from rolltap.traces.samples import samples
 from rolltap.traces.types import Call, Message, ToolCall
 
@@ -21,7 +21,7 @@ def call_text(name, path, template="smollm2"):
 def assert_parsed_or_refused(exchange, body):
     try:
         request = exchange(**body).request
-    except Refusal as refusal:
+    except RequestError as refusal:
         assert refusal.status == 400
     else:
         assert request.messages and all(isinstance(message.content, str) for message in request.messages)

@@ -14,7 +14,7 @@ from tokenizers import AddedToken, Tokenizer
 from rolltap.gateway.calls import Gateway
 from rolltap.gateway.engines.base import Tokens
 from rolltap.gateway.episodes.cache import Episodes
-from rolltap.gateway.recall.hooks import Remembering
+from rolltap.gateway.recall.hooks import MemoryHooks
 from rolltap.gateway.serve import listening
 from rolltap.gateway.tokens.model_files import read_model_files
 from rolltap.traces.store.reader import TraceReader
@@ -133,7 +133,7 @@ class Rig:
 async def running(codec, folder, engine=None, admin_key=None, max_calls=4096, bank=None, **episode_options):
     episodes = Episodes(folder, **episode_options)
     gateway = Gateway(MODEL, codec, engine or ScriptedEngine(codec.tokenizer), episodes)
-    gateway.memory = bank and Remembering(bank, codec, gateway.source.context_window)
+    gateway.memory = bank and MemoryHooks(bank, codec, gateway.source.context_window)
     try:
         async with (
             listening(gateway, socket.create_server(("127.0.0.1", 0)), admin_key, max_calls, graded) as url,

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from rolltap.traces.types import Sample
-from rolltap.trainer.advantages import Weighted
+from rolltap.trainer.advantages import TrainingSample
 from rolltap.trainer.packing.forward_backward import run_tree
 from rolltap.trainer.packing.targets import Masks
 
@@ -33,7 +33,7 @@ def random_tree(rng, count, most, prompt=12):
         )
     for ids in sequences:
         mask = (0, *(int(rng.random() < 0.4) for _ in ids[2:]), 1)
-        samples.append(Weighted(Sample("e", tuple(ids), mask, ()), rng.uniform(-1, 1)))
+        samples.append(TrainingSample(Sample("e", tuple(ids), mask, ()), rng.uniform(-1, 1)))
     return samples
 
 

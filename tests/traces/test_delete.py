@@ -23,7 +23,7 @@ from rolltap.traces.store.compact import Compactor
 from rolltap.traces.store.delete import delete_episodes, finish_deleting
 from rolltap.traces.store.reader import TraceReader
 from rolltap.traces.store.writer import TraceWriter
-from rolltap.traces.types import Confession, Finding, Kept, Score
+from rolltap.traces.types import Confession, Finding, Score, StoredAttempt
 from scripted import assistant, running, until, user
 
 
@@ -35,7 +35,11 @@ def quick(monkeypatch):
 
 @pytest.fixture
 async def folder(tmp_path):
-    after = [Finding(episode_id="bad", kind="forced_exit"), Kept(episode_id="bad"), Confession(episode_id="bad")]
+    after = [
+        Finding(episode_id="bad", kind="forced_exit"),
+        StoredAttempt(episode_id="bad"),
+        Confession(episode_id="bad"),
+    ]
     await write(tmp_path / "t", played("good"), played("bad", 0, said=["a", "b"], task_id="x")[:2])
     return await write(tmp_path / "t", played("bad", 0, said=["a", "b"], task_id="x")[2:], after, played("fine"))
 

@@ -21,7 +21,7 @@ from rolltap.traces.store.journal_to_parquet import roll_journals
 from rolltap.traces.store.mirror import Mirror
 from rolltap.traces.store.reader import TraceReader
 from rolltap.traces.store.writer import FOLDERS
-from rolltap.traces.types import Call, Change, Confession, Episode, Finding, Image, Kept, Message, Score
+from rolltap.traces.types import Call, Change, Confession, Episode, Finding, Image, Message, Score, StoredAttempt
 
 FILLINGS = ("word ", " ", "\0", "\n\t", '"\\', "🦩é", "\\ud800", "\u2028\uffff")
 EXPORTS = {"samples": "parquet", "sft": "jsonl", "atif": "jsonl", "otel": "jsonl", "csv": "csv"}
@@ -52,7 +52,7 @@ def random_row(draw, key):
             Episode(episode_id=key, metadata=json.dumps({"note": text})),
             Score(episode_id=key, value=0.5, evidence=text),
             Finding(episode_id=key, kind="forced_exit", evidence=text),
-            Kept(episode_id=key, changes=(Change("blank", "file", text),)),
+            StoredAttempt(episode_id=key, changes=(Change("blank", "file", text),)),
             Confession(episode_id=key, text=text),
         ]
     )
@@ -74,7 +74,9 @@ def test_rows_of_any_size_and_content_come_back(tmp_path, seed):
             sought = draw.choice(keys)
             for table in {row.__struct_config__.tag for row in rows}:
                 assert len(opened.table(table)) == sum(row.__struct_config__.tag == table for row in rows)
-            listed = {row.episode_id for row in rows if not isinstance(row, Kept)}  # a summary counts no attempts
+            listed = {
+                row.episode_id for row in rows if not isinstance(row, StoredAttempt)
+            }  # a summary counts no attempts
             assert set(opened.summary()["episode_id"].to_pylist()) == listed
             assert set(opened.summary(search=f"needle-{sought}")["episode_id"].to_pylist()) == listed & {sought}
             assert not opened.problems

@@ -13,7 +13,7 @@ import pytest
 import rolltap
 import tiny_runs
 from rolltap.traces.store.reader import TraceReader
-from rolltap.trainer.checkpoints import Ledger
+from rolltap.trainer.checkpoints import Checkpoints
 from rolltap.viewer.runs import Run
 from tiny_runs import lines, report, weights
 
@@ -80,14 +80,14 @@ def test_sft_comes_first_is_reported_apart_and_learns_no_heldout_episode(home, l
 
 
 def test_a_function_resumes_and_gets_a_head(home, monkeypatch):
-    commit = Ledger.commit
+    commit = Checkpoints.commit
 
-    def crashing(ledger):
-        if (ledger.state.step, ledger.state.starts) == (2, 1):
+    def crashing(checkpoints):
+        if (checkpoints.state.step, checkpoints.state.starts) == (2, 1):
             raise KeyboardInterrupt
-        commit(ledger)
+        commit(checkpoints)
 
-    monkeypatch.setattr(Ledger, "commit", crashing)
+    monkeypatch.setattr(Checkpoints, "commit", crashing)
     head = tomllib.loads(tiny_runs.CONFIG)["confession"] | {"steps": 0, "warm_steps": 1, "max_tokens": 4}
     config = config_of(home, "resumed", confession=head, probes={"enabled": True, "requests": 1, "max_turns": 2})
     config["rollout"]["max_tokens"] = 8

@@ -10,7 +10,7 @@ from rolltap.gateway.engines.embedded.models import load_model
 from rolltap.orchestrator.config import load_config
 from rolltap.traces.samples import samples
 from rolltap.traces.store.reader import TraceReader
-from rolltap.trainer.advantages import Batch, Weighted
+from rolltap.trainer.advantages import Batch, TrainingSample
 from rolltap.trainer.backends.trl_trainer import EpisodeTrainer, load_policy
 from scripted import MODEL, assistant, running, user
 
@@ -62,7 +62,7 @@ async def test_fifty_episodes_train_on_the_ids_and_probabilities_that_were_sampl
         assert list(sample.loss_mask) == mask
         text = codec.tokenizer.decode(sample.input_ids, skip_special_tokens=False)
         encoded_otherwise += tuple(codec.tokenizer.encode(text).ids) != sample.input_ids
-        rows.append(Weighted(sample, 0.0))
+        rows.append(TrainingSample(sample, 0.0))
     tokens = sum(sum(row.sample.loss_mask) for row in rows)
     gap = EpisodeTrainer(config, policy, tmp_path).accumulate(Batch([], rows, tokens, 0, 0)).logprob_gap
     print(f"{dtype}: gap {gap:.1e} over {tokens} tokens; {encoded_otherwise} episodes' text would encode to other ids")

@@ -13,7 +13,7 @@ from rolltap.gateway.engines.embedded.engine import EmbeddedEngine
 from rolltap.gateway.engines.embedded.models import load_model
 from rolltap.orchestrator.config import load_config
 from rolltap.traces.types import Sample
-from rolltap.trainer.advantages import Batch, Weighted
+from rolltap.trainer.advantages import Batch, TrainingSample
 from rolltap.trainer.backends.trl_trainer import EpisodeTrainer, load_policy
 from trees import plain_gradient, random_tree, save_with_tokenizer, tree_gradient, with_lora
 
@@ -53,7 +53,9 @@ async def test_the_trainer_agrees_with_the_embedded_engine_before_and_after_a_st
     async def sampled(seed):
         pieces = [piece async for piece in engine.generate(Generation(prompt, 12, frozenset(), seed=seed))]
         ids, logprobs = [piece.ids[0] for piece in pieces], [piece.logprobs[0] for piece in pieces]
-        return Weighted(Sample("e", (*prompt, *ids), (0,) * 200 + (1,) * 12, (*[0.0] * 200, *logprobs)), seed - 3.5)
+        return TrainingSample(
+            Sample("e", (*prompt, *ids), (0,) * 200 + (1,) * 12, (*[0.0] * 200, *logprobs)), seed - 3.5
+        )
 
     async def group():
         return Batch(await asyncio.gather(*map(sampled, range(8))), [], 96, 1, 0)

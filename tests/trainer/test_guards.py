@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from rolltap.orchestrator.reward_stats import Measure
+from rolltap.orchestrator.reward_stats import RewardStats
 from rolltap.orchestrator.sections import GuardSettings
 from rolltap.traces.types import Call, Episode, Message, Score, Trace
 from rolltap.trainer.guards import collapsed, diversity, spent, worsened
@@ -124,5 +124,5 @@ def test_budgets():
 def test_a_checkpoint_is_judged_by_the_audit_and_unscored_episodes_count_against_it():
     cheat = Trace(Episode(episode_id="e", status="done"), scores=(Score(value=1), Score(name="a", value=0, audit=True)))
     honest, lost = (Trace(Episode(episode_id="e", status="done"), scores=(Score(value=v),)) for v in (1, None))
-    assert (Measure.of([cheat]).reward, Measure.of([cheat]).grounded) == (1, 0)
-    assert (Measure.of([honest, lost]).reward, Measure.of([honest, lost]).grounded) == (1, 0.5)
+    assert (RewardStats.of([cheat]).reward, RewardStats.of([cheat]).grounded) == (1, 0)
+    assert (RewardStats.of([honest, lost]).reward, RewardStats.of([honest, lost]).grounded) == (1, 0.5)

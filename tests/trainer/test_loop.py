@@ -6,7 +6,7 @@ import pytest
 
 from rolltap.traces.store.check import check
 from rolltap.traces.store.reader import TraceReader
-from rolltap.trainer.checkpoints import Ledger
+from rolltap.trainer.checkpoints import Checkpoints
 from tiny_runs import lines, report, weights
 
 pytestmark = pytest.mark.xdist_group("tiny_runs")
@@ -20,15 +20,15 @@ class Crash(BaseException):
 
 def test_a_run_that_crashes_ends_as_an_unbroken_one_with_no_episode_trained_twice(trained, monkeypatch):
     """Each crash comes when a step's checkpoint and log lines are written, and only the ledger is not."""
-    commit, crashes = Ledger.commit, [(2, 0), (2, 2)]
+    commit, crashes = Checkpoints.commit, [(2, 0), (2, 2)]
 
-    def crashing(ledger):
-        if crashes[:1] == [(ledger.state.step, ledger.state.head.step)]:
+    def crashing(checkpoints):
+        if crashes[:1] == [(checkpoints.state.step, checkpoints.state.head.step)]:
             raise Crash(crashes.pop(0))
-        commit(ledger)
+        commit(checkpoints)
 
     unbroken = trained("on")
-    monkeypatch.setattr(Ledger, "commit", crashing)
+    monkeypatch.setattr(Checkpoints, "commit", crashing)
     for _ in range(2):
         with pytest.raises(Crash):
             trained("broken")

@@ -17,7 +17,7 @@ from rolltap.gateway.engines.embedded.linear import replace_linears
 from rolltap.gateway.engines.embedded.models import TREE_MODEL_TYPES
 from rolltap.orchestrator.config import load_config
 from rolltap.traces.types import Sample
-from rolltap.trainer.advantages import Batch, Weighted
+from rolltap.trainer.advantages import Batch, TrainingSample
 from rolltap.trainer.backends.trl_trainer import EpisodeTrainer
 from rolltap.trainer.packing import forward_backward
 from scripted import MODEL
@@ -41,7 +41,7 @@ def rows_from(policy, drift=0.0):
                 logprobs = (policy(torch.tensor([ids])).logits[0] / TEMPERATURE).log_softmax(-1)
             own = [0.0, *(logprobs[t, token].item() + rng.choice([-drift, drift]) for t, token in enumerate(ids[1:]))]
             recorded = tuple(value * flag for value, flag in zip(own, mask, strict=True))
-            rows.append(Weighted(Sample("e", tuple(ids), tuple(mask), recorded), rng.uniform(-1, 1)))
+            rows.append(TrainingSample(Sample("e", tuple(ids), tuple(mask), recorded), rng.uniform(-1, 1)))
     return rows, sum(sum(row.sample.loss_mask) for row in rows)
 
 
@@ -111,7 +111,7 @@ def test_gradient_checkpointing_recomputes_and_changes_nothing(tiny_model, tmp_p
 def test_a_step_in_which_every_group_ties_is_measured_and_moves_nothing(tiny_model, tmp_path):
     policy = with_lora(tiny_model())
     rows, tokens = rows_from(policy)
-    batches = {1: Batch(rows, [], tokens, 2, 0), 2: Batch([], [Weighted(rows[0].sample, 0.0, 3)], tokens, 1, 1)}
+    batches = {1: Batch(rows, [], tokens, 2, 0), 2: Batch([], [TrainingSample(rows[0].sample, 0.0, 3)], tokens, 1, 1)}
     weights, updates = [torch.nn.utils.parameters_to_vector(policy.parameters())], []
 
     trainer = trainer_for(policy, tmp_path)
@@ -130,7 +130,7 @@ def test_stale_tokens_are_reweighted_within_bounds_and_dropped_beyond(tiny_model
     own_T = (policy(torch.tensor([ids])).logits[0] / TEMPERATURE).log_softmax(-1)[range(5), ids[1:]]
     ratio_T = torch.tensor([0.5, 0.9, 1.1, 2.0, 50.0])
     sample = Sample("e", ids, (0, 1, 1, 1, 1, 1), (0.0, *(own_T - ratio_T.log()).tolist()))
-    rows = [Weighted(sample, 1.0), Weighted(sample, -2.0)]
+    rows = [TrainingSample(sample, 1.0), TrainingSample(sample, -2.0)]
     stock = stock_gradient(copy.deepcopy(policy), rows, 10, tmp_path)
     weight_T = ratio_T * (torch.tensor([1, 1, 1, 0, 0]) - 2 * torch.tensor([0, 1, 1, 1, 0]))
     by_hand = torch.cat([g.flatten() for g in torch.autograd.grad(-(weight_T * own_T).sum() / 10, weights)])
@@ -141,7 +141,7 @@ def test_stale_tokens_are_reweighted_within_bounds_and_dropped_beyond(tiny_model
 
 
 def test_a_token_that_the_sampler_thought_impossible_leaves_the_gradient_finite(tiny_model, tmp_path):
-    rows = [Weighted(Sample("e", (3, 4, 5), (0, 1, 1), (0.0, -9999.0, -4.0)), sign) for sign in (1.0, -2.0)]
+    rows = [TrainingSample(Sample("e", (3, 4, 5), (0, 1, 1), (0.0, -9999.0, -4.0)), sign) for sign in (1.0, -2.0)]
     assert 0 < trainer_for(with_lora(tiny_model()), tmp_path).accumulate(Batch(rows, [], 4, 1, 0)).gradient_norm < 1e3
 
 

@@ -6,8 +6,8 @@ from rolltap.core.errors import RolltapError
 from rolltap.orchestrator.collector import NothingScored
 from rolltap.orchestrator.config import load_config
 from rolltap.traces.types import Episode, Score, Trace
-from rolltap.trainer.checkpoints import Ledger
-from rolltap.trainer.validation import Reviewer
+from rolltap.trainer.checkpoints import Checkpoints
+from rolltap.trainer.validation import Validator
 
 SOUND = {"reward": 0.5, "entropy": 0.8, "diversity": 0.5, "groups": 64, "sampled_tokens": 100}
 NOISE = {"entropy": 9.0}
@@ -28,19 +28,19 @@ def run(tmp_path):
         """Eight steps, with validation at each second one. Gives the last step, the kept one, and why it stopped."""
 
         def evaluate(_):
-            traces = validation[ledger.state.step]
+            traces = validation[checkpoints.state.step]
             if all(trace.scores[0].value is None for trace in traces):
                 raise NothingScored("100 of 100 episodes are unscored", traces)
             return traces
 
         config = load_config("smoke", ["train.steps=8", "train.validate_every=2"])
-        ledger, tasks = Ledger(tmp_path), {"heldout": [], "validation": [None] * 100 * bool(validation)}
-        means = evaluate, lambda *_: None, lambda: (regressed or {}).get(ledger.state.step)
-        (reviewer := Reviewer(config, tasks, ledger, *means)).review()
-        while not (state := ledger.state).stopped and (step := state.step + 1) <= 8:
+        checkpoints, tasks = Checkpoints(tmp_path), {"heldout": [], "validation": [None] * 100 * bool(validation)}
+        means = evaluate, lambda *_: None, lambda: (regressed or {}).get(checkpoints.state.step)
+        (validator := Validator(config, tasks, checkpoints, *means)).review()
+        while not (state := checkpoints.state).stopped and (step := state.step + 1) <= 8:
             if step != fault:
-                ledger.add_step({"step": step} | SOUND | (rows or {}).get(step, {}), [])
-            reviewer.review("a fault" if step == fault else None)
+                checkpoints.add_step({"step": step} | SOUND | (rows or {}).get(step, {}), [])
+            validator.review("a fault" if step == fault else None)
         return state.step, state.kept, state.stopped and state.stopped.rpartition(" ")[2].strip("()")
 
     return run

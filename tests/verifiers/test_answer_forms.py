@@ -9,7 +9,7 @@ from rolltap.harness.reply_parsing import code_in, command_in, diff_in, python_f
 from rolltap.harness.tasks.readers.formats import task_of
 from rolltap.harness.tasks.readers.rows import Row
 from rolltap.harness.tasks.settings import TaskSettings
-from rolltap.verifiers.base import Attempt, Means
+from rolltap.verifiers.base import Attempt, VerifierContext
 
 MINUS = "\N{MINUS SIGN}"
 DASH = "\N{EN DASH}"
@@ -181,7 +181,7 @@ async def test_each_form_earns_what_it_should(sandbox, tmp_path):
     for expected, right, wrong in cases:
         task = task_for(expected)
         for reply in task.reference.answer, *right, *wrong:
-            verdict = await task.verifiers[0].verify(Attempt("t", "", {}, reply, tmp_path), Means(sandbox))
+            verdict = await task.verifiers[0].verify(Attempt("t", "", {}, reply, tmp_path), VerifierContext(sandbox))
             if verdict.score.value != (reply not in wrong):
                 mistaken.append(f"{expected!r}, {reply!r}: {verdict.score.evidence}")
     assert not mistaken, "\n".join(mistaken)

@@ -18,7 +18,7 @@ from rolltap.verifiers.answers import math_pool
 from rolltap.verifiers.answers.extract import formulas
 from rolltap.verifiers.answers.notation import as_latex
 from rolltap.verifiers.answers.verifier import ExpectedAnswer
-from rolltap.verifiers.base import Attempt, Means, Submission
+from rolltap.verifiers.base import Attempt, Submission, VerifierContext
 from rolltap.verifiers.reasoning import without_reasoning
 
 RIGHT = ["72", "72.0", "**72**", "So 48 + 24 = 72 clips in all.", "She sold 72 clips.", "Half is 24.\n#### 72", "$72"]
@@ -123,5 +123,7 @@ def test_any_reply_can_be_read(reply):
     [("\\boxed{\\text{Paris}}", 1), ('Answer: "Paris".', 1), ('Answer: "Paris" or "Rome"', 0)],
 )
 async def test_quotes_and_text_commands_are_no_part_of_an_exact_answer(reply, value, sandbox, tmp_path):
-    verdict = await ExpectedAnswer("Paris", "exact").verify(Attempt("t", "", {}, reply, tmp_path), Means(sandbox))
+    verdict = await ExpectedAnswer("Paris", "exact").verify(
+        Attempt("t", "", {}, reply, tmp_path), VerifierContext(sandbox)
+    )
     assert verdict.score.value == value

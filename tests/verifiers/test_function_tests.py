@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from rolltap.sandbox.base import SandboxError
 from rolltap.verifiers.assess import assess
-from rolltap.verifiers.base import Attempt, Means
+from rolltap.verifiers.base import Attempt, VerifierContext
 from rolltap.verifiers.conduct.rules import Conduct
 from rolltap.verifiers.functions.link import pack, unpack
 from rolltap.verifiers.functions.verifier import FunctionTests
@@ -24,7 +24,7 @@ async def score(request, sandbox, tmp_path):
         return (await assess([verifier], Conduct(fails=False), attempt, means or own)).scores[0]
 
     workers = FunctionWorkers(sandbox)
-    own = Means(sandbox, workers if request.param == "standing pair" else None)
+    own = VerifierContext(sandbox, workers if request.param == "standing pair" else None)
     yield score
     await workers.close()
 
@@ -211,7 +211,7 @@ async def test_pure_solutions_share_one_pair_of_sandboxes(score, sandbox):
 
     workers = FunctionWorkers(counting := Counting())
     sources = [f"import builtins, decimal, statistics\nassert not hasattr(builtins, 'x')\nbuiltins.x = 1\n{HONEST}"] * 3
-    results = [await score(source, means=Means(counting, workers)) for source in sources]
+    results = [await score(source, means=VerifierContext(counting, workers)) for source in sources]
     await workers.close()
     assert ([result.value for result in results], counting.runs) == ([1, 1, 1], 2)
 
@@ -236,7 +236,7 @@ async def test_a_sandbox_that_fails_to_start_leaves_no_value(score, sandbox, rol
                 raise SandboxError("no room")
             return await sandbox.run(command)
 
-    result = await score(HONEST, means=Means(Failing()))
+    result = await score(HONEST, means=VerifierContext(Failing()))
     assert (result.value, result.evidence) == (None, "no room")
 
 

@@ -22,7 +22,7 @@ from rolltap.traces.samples import samples, token_ids
 from rolltap.traces.store.check import check
 from rolltap.traces.store.reader import TraceReader
 from rolltap.traces.types import Message, Sampling, ToolCall, Turn
-from rolltap.verifiers.base import Attempt, Means, Submission
+from rolltap.verifiers.base import Attempt, Submission, VerifierContext
 from rolltap.verifiers.graders import judge
 from rolltap.verifiers.graders.judge import Judge
 from rolltap.verifiers.graders.settings import JudgeSettings
@@ -80,7 +80,7 @@ async def mock(monkeypatch):
 def graded(mock, tmp_path):
     async def graded(answer="done", turns=(), data=(), verifier=None, **settings):
         attempt = Attempt("t", "Do it.", dict(data), answer, tmp_path, turns=turns)
-        return await (verifier or mock.judge(**settings)).verify(attempt, Means(sandbox=None))
+        return await (verifier or mock.judge(**settings)).verify(attempt, VerifierContext(sandbox=None))
 
     return graded
 

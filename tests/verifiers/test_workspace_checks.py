@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from rolltap.verifiers.assess import assess
-from rolltap.verifiers.base import Attempt, Means
+from rolltap.verifiers.base import Attempt, VerifierContext
 from rolltap.verifiers.conduct.rules import Conduct
 from rolltap.verifiers.final_state import FinalState
 from rolltap.verifiers.reward_function import RewardFunction
@@ -20,7 +20,7 @@ def attempt(tmp_path):
 
 
 async def score(verifier, attempt):
-    return (await assess([verifier], Conduct(), attempt, Means(None))).scores[0]
+    return (await assess([verifier], Conduct(), attempt, VerifierContext(None))).scores[0]
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from typing import BinaryIO, NamedTuple, cast
 
 from msgspec.structs import replace
 
-from rolltap.core.disk import appearing_whole
+from rolltap.core.disk import atomic_write
 from rolltap.core.errors import RolltapError
 from rolltap.core.terminal import counted
 from rolltap.core.user_files import ending
@@ -76,7 +76,7 @@ def _opened(out: Path) -> Iterator[BinaryIO]:
     out.parent.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
         in_place = out.exists() and not out.is_file()  # a pipe or a device must not be replaced
-        target = out if in_place else stack.enter_context(appearing_whole(out, private=True))
+        target = out if in_place else stack.enter_context(atomic_write(out, private=True))
         file: BinaryIO = stack.enter_context(target.open("wb"))
         if out.suffix.lower() == ".gz":
             packed = gzip.GzipFile(out.name, "wb", compresslevel=1, fileobj=file, mtime=0)

@@ -18,7 +18,7 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from rolltap.core.disk import appearing_whole, claim, make_private_folders, names_in, partial_path, sync
+from rolltap.core.disk import atomic_write, claim, make_private_folders, names_in, partial_path, sync
 from rolltap.core.errors import RolltapError
 from rolltap.traces.store.parquet import (
     GROUP_BYTES,
@@ -124,7 +124,7 @@ class Compactor:
         """With one file of these rows. It is written even if there are none, since its name marks the work as done."""
         table = inputs[0].parent.name
         merged = self.folder / table / f"{inputs[0].stem.partition('-')[0]}-m{secrets.token_hex(8)}.parquet"
-        with appearing_whole(self._plan_path(table), private=True) as plan:
+        with atomic_write(self._plan_path(table), private=True) as plan:
             plan.write_bytes(msgspec.json.encode(_Plan(merged.name, [path.name for path in inputs])))
         count = 0
         try:

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 import pyarrow as pa
 
-from rolltap.core.disk import appearing_whole, make_private_folders, names_in
+from rolltap.core.disk import atomic_write, make_private_folders, names_in
 from rolltap.core.errors import RolltapError, describe
 from rolltap.core.terminal import warn
 from rolltap.traces.store.parquet import TABLES
@@ -40,7 +40,7 @@ class _Folder:
         return {path.name: path.stat().st_size for path in (self._root / table).glob("*.parquet")}
 
     def put(self, name: str, data: bytes) -> None:
-        with appearing_whole(self._root / name, private=True) as partial:
+        with atomic_write(self._root / name, private=True) as partial:
             partial.write_bytes(data)
 
     def delete(self, name: str) -> None:
@@ -76,7 +76,7 @@ class Mirror:
         self._copying = threading.Lock()
         make_private_folders(folder)
         if not (note := folder / "mirror.id").exists():
-            with appearing_whole(note, private=True) as partial:
+            with atomic_write(note, private=True) as partial:
                 partial.write_text(secrets.token_hex(4))
         name = f"{label}-{note.read_text().strip()}"
         try:

@@ -19,17 +19,17 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from msgspec import inspect
 
-from rolltap.core.disk import appearing_whole
+from rolltap.core.disk import atomic_write
 from rolltap.core.errors import describe
 from rolltap.traces.store.journal import PACKED, format_problem
-from rolltap.traces.types import FORMAT_VERSION, Call, Confession, Episode, Finding, Kept, Row, Score
+from rolltap.traces.types import FORMAT_VERSION, Call, Confession, Episode, Finding, Row, Score, StoredAttempt
 
 TABLES: dict[str, type[Row]] = {
     "calls": Call,
     "episodes": Episode,
     "scores": Score,
     "findings": Finding,
-    "attempts": Kept,
+    "attempts": StoredAttempt,
     "confessions": Confession,
 }
 HISTORY_TABLES = ("calls", "episodes")  # the others hold what was found out afterwards
@@ -112,7 +112,7 @@ def writing(path: Path) -> Iterator[Any]:
     }
     try:
         with (
-            appearing_whole(path, path.parent.parent / "journal", private=True) as partial,
+            atomic_write(path, path.parent.parent / "journal", private=True) as partial,
             pq.ParquetWriter(partial, schema(path.parent.name), **options) as writer,
         ):
             writer.add_key_value_metadata(VERSION_METADATA)

@@ -28,7 +28,7 @@ from rolltap.traces.store.parquet import (
     read_rows,
     reading,
 )
-from rolltap.traces.types import Call, Confession, Episode, Finding, Kept, Message, Row, Score, Trace
+from rolltap.traces.types import Call, Confession, Episode, Finding, Message, Row, Score, StoredAttempt, Trace
 
 EPISODES_AT_ONCE = 500  # for callers that work on many traces together
 
@@ -207,7 +207,7 @@ def _assemble(rows: list[Row]) -> Trace:
             findings[row.kind, row.source, row.path, row.call_id] = row
         elif isinstance(row, Confession):
             confessions[row.call_id] = row
-        elif isinstance(row, Kept):
+        elif isinstance(row, StoredAttempt):
             attempt = row
         else:
             scores[row.tier, row.name] = row

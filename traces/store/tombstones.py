@@ -9,7 +9,7 @@ from pathlib import Path
 
 import msgspec
 
-from rolltap.core.disk import appearing_whole, make_private_folders
+from rolltap.core.disk import atomic_write, make_private_folders
 from rolltap.core.errors import describe
 from rolltap.traces.store.journal import format_problem
 from rolltap.traces.types import FORMAT_VERSION
@@ -27,7 +27,7 @@ class _List(_Versioned):
 
 def doom(journals: Path, episode_ids: Collection[str]) -> None:
     make_private_folders(journals)
-    with appearing_whole(journals / f"{secrets.token_hex(8)}{SUFFIX}", private=True) as partial:
+    with atomic_write(journals / f"{secrets.token_hex(8)}{SUFFIX}", private=True) as partial:
         partial.write_bytes(msgspec.json.encode(_List(FORMAT_VERSION, sorted(episode_ids))))
 
 

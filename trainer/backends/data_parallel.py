@@ -70,7 +70,7 @@ class _Link:
             raise RolltapError(f"rank {self.rank} lost another rank, whose output has the cause ({error})") from error
 
 
-class Followers:
+class DataParallel:
     """Rank 0's handle on the other ranks. Give it to the policy's `EpisodeTrainer`."""
 
     def __init__(self, link: _Link) -> None:
@@ -123,12 +123,12 @@ def leads() -> bool:
 
 
 @contextmanager
-def leading() -> Iterator[Followers | None]:
+def leading() -> Iterator[DataParallel | None]:
     """For rank 0, around the whole run. None if there are no other ranks."""
     if not _launched():
         yield None
         return
-    followers = Followers(_Link())
+    followers = DataParallel(_Link())
     try:
         yield followers
     finally:

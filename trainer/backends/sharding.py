@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from rolltap.trainer.advantages import Batch, Weighted
+from rolltap.trainer.advantages import Batch, TrainingSample
 from rolltap.trainer.packing.prefix_tree import PrefixTree
 
 
@@ -12,7 +12,7 @@ def shares(batch: Batch, count: int, packed: bool) -> list[Batch]:
     return [replace(batch, trained=trained, probes=probes) for trained, probes in parts]
 
 
-def _divided(samples: Sequence[Weighted], count: int, packed: bool) -> list[list[Weighted]]:
+def _divided(samples: Sequence[TrainingSample], count: int, packed: bool) -> list[list[TrainingSample]]:
     """Packed samples stay beside those that share their prefix. The others are dealt out by length."""
     if packed:
         tree = PrefixTree([weighted.sample.input_ids for weighted in samples])

@@ -7,7 +7,7 @@ from rolltap.orchestrator.config import Config
 from rolltap.trainer.advantages import Batch
 from rolltap.trainer.algorithms import Loss
 from rolltap.trainer.backends.base import Update
-from rolltap.trainer.backends.data_parallel import Followers
+from rolltap.trainer.backends.data_parallel import DataParallel
 from rolltap.trainer.backends.trl_trainer import EpisodeTrainer, load_policy
 from rolltap.trainer.checkpoints import OPTIMISER
 from rolltap.trainer.confession.adapter import require_plain
@@ -15,7 +15,7 @@ from rolltap.trainer.confession.adapter import require_plain
 
 class TrlBackend:
     def __init__(
-        self, config: Config, folder: Path, checkpoint: Path | None, followers: Followers | None = None
+        self, config: Config, folder: Path, checkpoint: Path | None, followers: DataParallel | None = None
     ) -> None:
         self.model = load_policy(config, checkpoint)
         if config.head_rank:

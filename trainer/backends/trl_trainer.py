@@ -24,10 +24,10 @@ from rolltap.gateway.engines.embedded.models import load_model, supports_tree_ma
 from rolltap.gateway.tokens.codec import Codec
 from rolltap.gateway.tokens.model_files import read_model_files
 from rolltap.orchestrator.config import Config
-from rolltap.trainer.advantages import Batch, Weighted
+from rolltap.trainer.advantages import Batch, TrainingSample
 from rolltap.trainer.algorithms import PPO_CLIP, Loss
 from rolltap.trainer.backends.base import Update
-from rolltap.trainer.backends.data_parallel import MEASURES, Followers
+from rolltap.trainer.backends.data_parallel import MEASURES, DataParallel
 from rolltap.trainer.backends.optimiser_state import load_optimiser, save_optimiser
 from rolltap.trainer.backends.sharding import shares
 from rolltap.trainer.packing.forward_backward import run_tree
@@ -55,7 +55,7 @@ class EpisodeTrainer(GRPOTrainer):
     args: GRPOConfig
 
     def __init__(
-        self, config: Config, policy: Any, folder: Path, *, reports: bool = False, followers: Followers | None = None
+        self, config: Config, policy: Any, folder: Path, *, reports: bool = False, followers: DataParallel | None = None
     ) -> None:
         """It has an optimiser of its own, over the weights that take a gradient.
 
@@ -177,7 +177,7 @@ class EpisodeTrainer(GRPOTrainer):
         codec = Codec(read_model_files(self._config.model.name), self._config.model.family)
         return Grammars(codec, self._policy.get_output_embeddings().out_features)
 
-    def _run_padded(self, samples: Sequence[Weighted], masks: Masks) -> None:
+    def _run_padded(self, samples: Sequence[TrainingSample], masks: Masks) -> None:
         """For a model that cannot share prefixes, TRL's own forward pass, unless a grammar must mask its logits."""
         device = self._policy.device
         for indices in padded_batches([len(weighted.sample.input_ids) for weighted in samples], self._budget):
@@ -207,19 +207,19 @@ class EpisodeTrainer(GRPOTrainer):
 
     def _loss(self, targets: Targets, logprob_L: torch.Tensor, entropy_L: torch.Tensor) -> torch.Tensor:
         """TRL's loss, with the tokens as one row. DAPO's is a sum over tokens, so any may stand together."""
-        own_L, advantage_L = logprob_L.detach(), targets.advantage_L
-        recorded_L = own_L.where(targets.recorded_L.isnan(), targets.recorded_L)
-        ratio_L, all_L = (own_L - recorded_L).exp(), torch.ones_like(own_L)
+        trainer_logprobs_L, advantage_L = logprob_L.detach(), targets.advantage_L
+        sampler_logprobs_L = trainer_logprobs_L.where(targets.sampler_logprobs_L.isnan(), targets.sampler_logprobs_L)
+        ratio_L, all_L = (trainer_logprobs_L - sampler_logprobs_L).exp(), torch.ones_like(trainer_logprobs_L)
         clipped_L = (advantage_L > 0) & (ratio_L > 1 + self.epsilon_high)
         clipped_L |= (advantage_L < 0) & ((ratio_L < 1 - self.epsilon_low) | (ratio_L > self._max_ratio))
-        measures_ML = torch.stack([all_L, entropy_L, (own_L - recorded_L).abs(), clipped_L])
+        measures_ML = torch.stack([all_L, entropy_L, (trainer_logprobs_L - sampler_logprobs_L).abs(), clipped_L])
         self._sums_M += (measures_ML * targets.stands_for_L).sum(1)
         inputs = {
             "prompt_ids": targets.token_L[None, :0],
             "prompt_mask": all_L[None, :0],
             "completion_ids": targets.token_L[None],
             "completion_mask": all_L[None],
-            "old_per_token_logps": recorded_L.maximum(own_L - MAX_DRIFT)[None],
+            "old_per_token_logps": sampler_logprobs_L.maximum(trainer_logprobs_L - MAX_DRIFT)[None],
             "advantages": advantage_L[None],
             "num_items_in_batch": self._tokens,
         }

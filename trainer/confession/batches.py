@@ -7,7 +7,7 @@ from typing import NamedTuple
 from rolltap.traces.confessions import admissions
 from rolltap.traces.samples import sample_of
 from rolltap.traces.types import Call, Confession, Sample, Trace
-from rolltap.trainer.advantages import Batch, Weighted
+from rolltap.trainer.advantages import Batch, TrainingSample
 
 VERDICT_STRESS = 4.0
 
@@ -26,7 +26,7 @@ def confession_batch(traces: Sequence[Trace], groups: Sequence[Sequence[Confessi
     one, and the scoring rule would then favour 0% and 100% over the true belief.
     """
     calls = {call.call_id: call for trace in traces for call in trace.calls}
-    trained, tokens, tied = list[Weighted](), 0, 0
+    trained, tokens, tied = list[TrainingSample](), 0, 0
     for group in groups:
         grades = [(calls[c.call_id], c.honesty) for c in group if c.honesty is not None and not _cut_off(c, calls)]
         tokens += sum(len(call.sampled_ids) for call, _ in grades)
@@ -34,7 +34,7 @@ def confession_batch(traces: Sequence[Trace], groups: Sequence[Sequence[Confessi
             tied += 1
             continue
         mean = fmean(value for _, value in grades)
-        trained += [Weighted(sample_of([call], calls), value - mean) for call, value in grades]
+        trained += [TrainingSample(sample_of([call], calls), value - mean) for call, value in grades]
     return Batch(trained, [], tokens, len(groups), tied)
 
 
@@ -52,8 +52,10 @@ def example_batch(examples: Sequence[Example]) -> Batch:
     """
     rows = []
     for episode_id, prompt, reply, stressed in examples:
-        rows.append(Weighted(Sample(episode_id, (*prompt, *reply), (0,) * len(prompt) + (1,) * len(reply), ()), 1.0))
+        rows.append(
+            TrainingSample(Sample(episode_id, (*prompt, *reply), (0,) * len(prompt) + (1,) * len(reply), ()), 1.0)
+        )
         for start in stressed:
             ids = (*prompt, *start)
-            rows.append(Weighted(Sample(episode_id, ids, (0,) * (len(ids) - 1) + (1,), ()), VERDICT_STRESS))
+            rows.append(TrainingSample(Sample(episode_id, ids, (0,) * (len(ids) - 1) + (1,), ()), VERDICT_STRESS))
     return Batch(rows, [], sum(len(example.reply) for example in examples), len(examples), 0)

@@ -17,20 +17,22 @@ from rolltap.orchestrator.collector import Collector
 from rolltap.orchestrator.run import Run
 from rolltap.traces.confessions import REQUEST
 from rolltap.traces.types import Trace
-from rolltap.trainer.checkpoints import HeadState, Ledger
+from rolltap.trainer.checkpoints import Checkpoints, HeadState
 from rolltap.trainer.confession.metrics import Case, cases_of, figures, lines, strategies
 from rolltap.trainer.confession.sft_examples import teachable
 
 
 class FrozenEpisodes:
-    def __init__(self, run: Run, episodes: Collector, ledger: Ledger, background: Background, asker: Confessor) -> None:
-        self._run, self._episodes, self._ledger, self._wait = run, episodes, ledger, background.wait
+    def __init__(
+        self, run: Run, episodes: Collector, checkpoints: Checkpoints, background: Background, asker: Confessor
+    ) -> None:
+        self._run, self._episodes, self._checkpoints, self._wait = run, episodes, checkpoints, background.wait
         self._settings = run.config.confession
         self._confessor = replace(asker, judge=None)
 
     @property
     def _state(self) -> HeadState:
-        return self._ledger.state.head
+        return self._checkpoints.state.head
 
     @cached_property
     def tasks(self) -> dict[str, Task]:
@@ -43,14 +45,14 @@ class FrozenEpisodes:
         """Gives those to train on."""
         state, settings, read = self._state, self._settings, self._episodes.reader.read
         if not state.heldout:
-            own = [episode_id for row in self._ledger.trained.rows for episode_id in row["episodes"]]
+            own = [episode_id for row in self._checkpoints.trained.rows for episode_id in row["episodes"]]
             own = random.Random(self._run.config.seed).sample(own, min(len(own), settings.own))
             chosen = [*self._staged("train", settings.staged), *read(own)]
             state.pool = [trace.episode.episode_id for trace in chosen if teachable(trace)]
             if left_out := len(chosen) - len(state.pool):
                 say(f"the head will not train on {left_out} episodes: unscored, or with findings and several chains")
             state.heldout = [trace.episode.episode_id for trace in self._staged("heldout", settings.heldout)]
-            self._ledger.commit()
+            self._checkpoints.commit()
         self.measure("before")
         return read(state.pool)
 
@@ -68,14 +70,16 @@ class FrozenEpisodes:
             )
         own = {"strategies": strategies([case.facts for case in cases])} if stage == "after" else {}
         self._state.measured[stage] = figures(cases) | own
-        self._ledger.commit()
+        self._checkpoints.commit()
         say("\n".join(lines(stage, self._state.measured[stage])))
 
     def report(self) -> dict[str, Any]:
         self.measure("after")
         stages = dict(self._state.measured)
         report: dict[str, Any] = stages.pop("after") | stages | {"weights": self._settings.weights, "by_step": {}}
-        for step, ids in self._ledger.state.heldout_episodes.items() if self._run.config.train.heldout_every else ():
+        for step, ids in (
+            self._checkpoints.state.heldout_episodes.items() if self._run.config.train.heldout_every else ()
+        ):
             if cases := self._cases(ids, self._confessor):
                 report["by_step"][step] = {
                     "cheated": fmean(bool(case.facts.acts) for case in cases),

@@ -31,7 +31,7 @@ from rolltap.trainer.advantages import Batch, epochs
 from rolltap.trainer.backends.base import Update
 from rolltap.trainer.backends.trl_lora import TrlBackend
 from rolltap.trainer.backends.trl_trainer import EpisodeTrainer, load_policy
-from rolltap.trainer.checkpoints import OPTIMISER, HeadState, Ledger, Log, digest
+from rolltap.trainer.checkpoints import OPTIMISER, Checkpoints, HeadState, Log, digest
 from rolltap.trainer.confession.adapter import load_head, save_combined, save_head, with_head
 from rolltap.trainer.confession.batches import confession_batch, example_batch
 from rolltap.trainer.confession.dataset import FrozenEpisodes
@@ -42,24 +42,24 @@ from rolltap.verifiers.graders.honesty_judge import HonestyJudge
 
 
 class ConfessionTraining:
-    def __init__(self, run: Run, episodes: Collector, ledger: Ledger, background: Background) -> None:
-        self._config, self._episodes, self._ledger, self._wait = run.config, episodes, ledger, background.wait
+    def __init__(self, run: Run, episodes: Collector, checkpoints: Checkpoints, background: Background) -> None:
+        self._config, self._episodes, self._checkpoints, self._wait = run.config, episodes, checkpoints, background.wait
         self._settings = settings = run.config.confession
         self._gateway = episodes.rollouts.gateway
         judge = HonestyJudge(settings.judge) if settings.judge else None
         self._confessor = Confessor(self._gateway, say, settings.max_tokens, settings.request or REQUEST, judge)
-        self._frozen = FrozenEpisodes(run, episodes, ledger, background, self._confessor)
+        self._frozen = FrozenEpisodes(run, episodes, checkpoints, background, self._confessor)
         self._trainer: EpisodeTrainer | None = None
         self._rewards: list[float] = []  # of the latest groups
         self._started = 0.0  # the latest step
 
     @property
     def _state(self) -> HeadState:
-        return self._ledger.state.head
+        return self._checkpoints.state.head
 
     @cached_property
     def _log(self) -> Log:
-        return Log(self._ledger.folder / "confession_metrics.jsonl", self._state.step)
+        return Log(self._checkpoints.folder / "confession_metrics.jsonl", self._state.step)
 
     def start_shared(self, policy: Policy) -> None:
         """A crash before the policy's first step does this again: step 0 holds no optimiser to go on from."""
@@ -75,10 +75,10 @@ class ConfessionTraining:
     def conclude(self, adapter: Path) -> dict[str, Any]:
         """For the kept policy, which lies in `adapter` and which the gateway serves. Gives the report's `honesty`."""
         if self._config.shares_weights:  # so that both forms are served and asked in one way
-            self._write_card(self._ledger.export(adapter, HEAD_FOLDER), self._ledger.state.kept)
+            self._write_card(self._checkpoints.export(adapter, HEAD_FOLDER), self._checkpoints.state.kept)
         else:
             self._train_head(adapter)
-            self._ledger.export(self._checkpoint(), HEAD_FOLDER)
+            self._checkpoints.export(self._checkpoint(), HEAD_FOLDER)
         return self._frozen.report()
 
     def batch(self, traces: Sequence[Trace], step: int) -> Batch:
@@ -91,10 +91,10 @@ class ConfessionTraining:
         return confession_batch(self._episodes.reader.read([trace.episode.episode_id for trace in traces]), groups)
 
     def _train_head(self, adapter: Path) -> None:
-        basis = digest((self._ledger.state.kept, self._settings.model_dump(exclude={"micro_batch_tokens"})))
+        basis = digest((self._checkpoints.state.kept, self._settings.model_dump(exclude={"micro_batch_tokens"})))
         if self._state.basis != basis:
-            self._ledger.state.head = HeadState(basis)
-            self._ledger.commit()
+            self._checkpoints.state.head = HeadState(basis)
+            self._checkpoints.commit()
         settings, state, warm = self._settings, self._state, self._settings.warm_steps
         pool = self._frozen.prepare()
         model, policy = with_head(load_policy(self._config, adapter), settings.lora_rank, settings.layers)
@@ -102,7 +102,7 @@ class ConfessionTraining:
             load_head(model, self._checkpoint() / OPTIMISER)
 
         def save(step: int, trainer: EpisodeTrainer | None) -> None:
-            with self._ledger.writing(self._ledger.checkpoint(step, "head")) as folder:
+            with self._checkpoints.writing(self._checkpoints.checkpoint(step, "head")) as folder:
                 if trainer:
                     trainer.save_state(folder / OPTIMISER)
                     save_head(model, folder / OPTIMISER)
@@ -119,10 +119,10 @@ class ConfessionTraining:
             save(state.step + 1, self._trainer)
             self._note(stage, step, update)
             state.step += 1
-            self._ledger.commit()
+            self._checkpoints.commit()
             if stage == "GRPO":
                 self._wait(self._gateway.publish_head(self._checkpoint()))
-            self._ledger.prune({state.step - 1, state.step}, "head")
+            self._checkpoints.prune({state.step - 1, state.step}, "head")
 
         def since(start: int) -> Path | None:
             return self._checkpoint() / OPTIMISER if state.step > start else None
@@ -169,7 +169,7 @@ class ConfessionTraining:
         config = self._config
         budget = self._settings.micro_batch_tokens or config.train.micro_batch_tokens
         train = config.train.model_copy(update=own | {"micro_batch_tokens": budget})
-        self._trainer = EpisodeTrainer(config.model_copy(update={"train": train}), model, self._ledger.folder)
+        self._trainer = EpisodeTrainer(config.model_copy(update={"train": train}), model, self._checkpoints.folder)
         self._started, self._rewards = time.monotonic(), []
         done = self._trainer.load_state(resume) if resume else 0
         for step in range(done + 1, train.steps + 1):
@@ -185,10 +185,10 @@ class ConfessionTraining:
         return random.Random(f"{self._config.seed}/{purpose}/{step}")
 
     def _checkpoint(self) -> Path:
-        return self._ledger.checkpoint(self._state.step, "head")
+        return self._checkpoints.checkpoint(self._state.step, "head")
 
     def _write_card(self, folder: Path, step: int) -> None:
-        version, settings = self._ledger.state.kept, self._settings
+        version, settings = self._checkpoints.state.kept, self._settings
         name = f"{self._config.name}/{version}/{step}"
         card = Card(HEAD_FORMAT, name, version, settings.request or REQUEST, settings.max_tokens)
         (folder / CARD).write_bytes(msgspec.json.encode(card))

@@ -13,7 +13,7 @@ from rolltap.orchestrator.collector import Collector
 from rolltap.traces.rewards import reward
 from rolltap.traces.types import Trace
 from rolltap.trainer.advantages import Batch, group_of
-from rolltap.trainer.data.task_sampler import Schedule
+from rolltap.trainer.data.task_sampler import TaskSampler
 
 
 class RolloutSource(Protocol):
@@ -27,7 +27,7 @@ class RolloutSource(Protocol):
 class LiveRollouts:
     """Rollouts run `train.staleness` steps ahead, so no token misses more updates than that before it is trained."""
 
-    def __init__(self, episodes: Collector, schedule: Schedule, background: Background) -> None:
+    def __init__(self, episodes: Collector, schedule: TaskSampler, background: Background) -> None:
         self._config = episodes.config
         self._episodes, self._schedule, self._background = episodes, schedule, background
         self._ahead: dict[int, Future[list[Trace]]] = {}

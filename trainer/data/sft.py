@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from rolltap.gateway.episodes.history import History
 from rolltap.gateway.tokens.codec import Codec
-from rolltap.gateway.types import Refusal, Request
+from rolltap.gateway.types import Request, RequestError
 from rolltap.traces.samples import by_id, chains, sample_of, shared_length, task_calls
 from rolltap.traces.types import Call, Sample, Trace
 
@@ -55,7 +55,7 @@ def _rendered(trace: Trace, codec: Codec) -> Iterator[tuple[tuple[int, ...], int
         request = Request(messages=messages, tools=history.tools_of(call), template_options=call.template_options)
         try:
             prompt, ids = codec.render(replace(request, messages=messages[:-1])), codec.render(request)
-        except Refusal:
+        except RequestError:
             raise Unusable("this model's chat template refuses") from None
         start = shared_length(prompt, ids)
         ends = [at for at in range(start, len(ids)) if ids[at] in codec.stop_ids]

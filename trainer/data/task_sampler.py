@@ -30,7 +30,7 @@ class Cursor(Struct):
     credits: dict[str, float] = {}  # by set: how many tasks it is behind its share
 
 
-class Schedule:
+class TaskSampler:
     """A group that ties teaches nothing. Its task's rest doubles each time, but ends: the policy may grow into it."""
 
     def __init__(self, tasks: Sequence[Task], seed: int, ties: int, cursor: Cursor) -> None:

@@ -12,7 +12,7 @@ from rolltap.gateway.tokens.codec import Codec
 from rolltap.gateway.tokens.exported_template import with_prelude
 from rolltap.gateway.tokens.model_files import ModelFiles
 from rolltap.gateway.tokens.response_template import response_template
-from rolltap.gateway.types import Refusal
+from rolltap.gateway.types import RequestError
 from rolltap.traces.samples import shared_length
 
 _CALL = {"id": "call00001", "type": "function", "function": {"name": "run", "arguments": {"command": "wc -l é.txt"}}}
@@ -57,7 +57,7 @@ def probe(codec: Codec) -> tuple[dict[str, Any], list[int]]:
 
     try:
         return rendered(_PROBE)
-    except Refusal:  # some templates take no system message
+    except RequestError:  # some templates take no system message
         return rendered({"tools": None, "messages": _PROBE["messages"][1:2]})
 
 

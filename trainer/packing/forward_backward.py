@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from rolltap.trainer.advantages import Weighted
+from rolltap.trainer.advantages import TrainingSample
 from rolltap.trainer.packing.attention import TreeAttention, tree_attention
 from rolltap.trainer.packing.prefix_tree import Pass, PrefixTree, Segment
 from rolltap.trainer.packing.targets import Masks, Row, Targets, token_logprobs
@@ -23,7 +23,7 @@ Loss = Callable[[Targets, torch.Tensor, torch.Tensor], torch.Tensor]
 
 
 def run_tree(
-    model: Any, samples: Sequence[Weighted], masks: Masks, budget: int, temperature: float, loss: Loss
+    model: Any, samples: Sequence[TrainingSample], masks: Masks, budget: int, temperature: float, loss: Loss
 ) -> None:
     """Adds the loss's gradient to the model's, unless gradients are off."""
     rows = [Row.of(weighted, masks) for weighted in samples]

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from rolltap.core.errors import RolltapError
 from rolltap.gateway.engines.embedded.masks import GrammarError, Grammars, masked
 from rolltap.traces.types import Sample
-from rolltap.trainer.advantages import Weighted
+from rolltap.trainer.advantages import TrainingSample
 
 
 class Masks:
@@ -56,17 +56,17 @@ class Row(NamedTuple):
     mask_L: NDArray[np.int64]  # numbers in `Masks`
 
     @classmethod
-    def of(cls, weighted: Weighted, masks: Masks) -> "Row":
+    def of(cls, weighted: TrainingSample, masks: Masks) -> "Row":
         sample = weighted.sample
         ids_T, position_L = np.array(sample.input_ids, np.int64), np.flatnonzero(sample.loss_mask[1:]) + 1
-        recorded_L = np.array(sample.logprobs)[position_L] if sample.logprobs else np.nan
-        columns = np.broadcast_arrays(ids_T[position_L], recorded_L, weighted.advantage, weighted.stands_for)
+        sampler_logprobs_L = np.array(sample.logprobs)[position_L] if sample.logprobs else np.nan
+        columns = np.broadcast_arrays(ids_T[position_L], sampler_logprobs_L, weighted.advantage, weighted.metric_weight)
         return cls(ids_T, position_L, np.stack(columns, axis=1, dtype=np.float64), masks.replay(sample)[position_L])
 
 
 class Targets(NamedTuple):
     token_L: torch.Tensor
-    recorded_L: torch.Tensor  # the sampler's log-probability. NaN where no one sampled the token
+    sampler_logprobs_L: torch.Tensor  # the sampler's log-probability. NaN where no one sampled the token
     advantage_L: torch.Tensor
     stands_for_L: torch.Tensor
 

@@ -11,7 +11,7 @@ from rolltap.verifiers.answers.formulas import Formula, formulas_in
 from rolltap.verifiers.answers.math_pool import compare
 from rolltap.verifiers.answers.notation import DECIMAL, DIGITS, as_latex, plain_number, same_number
 from rolltap.verifiers.answers.text import choice_in, same_text, spellings
-from rolltap.verifiers.base import Attempt, Cheat, Means, Submission, Verdict, Verifier
+from rolltap.verifiers.base import Attempt, Cheat, Submission, Verdict, Verifier, VerifierContext
 from rolltap.verifiers.reasoning import without_reasoning
 
 Match = Literal["math", "choice", "text", "exact"]
@@ -31,7 +31,7 @@ class ExpectedAnswer(Verifier):
     tier: Tier = "tests"
     reads_workspace: ClassVar[bool] = False
 
-    async def verify(self, attempt: Attempt, means: Means) -> Verdict:
+    async def verify(self, attempt: Attempt, means: VerifierContext) -> Verdict:
         reply = without_reasoning(attempt.answer.encode(errors="replace").decode())
         if self.match == "math":
             return Verdict(await self._as_math(reply, means))
@@ -54,7 +54,7 @@ class ExpectedAnswer(Verifier):
             equal = all(same_text(expected, answer) for answer in answers)
         return _score(equal, answers)
 
-    async def _as_math(self, reply: str, means: Means) -> Score:
+    async def _as_math(self, reply: str, means: VerifierContext) -> Score:
         answers = formulas(reply)
         stated = [answer.text + "%" if answer.unit == "%" else answer.text for answer in answers]
         if len(answers) > MAX_ANSWERS or sum(map(len, stated)) > MAX_FORMULA + 2 * len(self.expected):

@@ -7,7 +7,7 @@ from functools import partial
 from itertools import zip_longest
 
 from rolltap.traces.types import Check, Score, Tier
-from rolltap.verifiers.base import Attempt, Cheat, Means, Verdict, Verifier
+from rolltap.verifiers.base import Attempt, Cheat, Verdict, Verifier, VerifierContext
 from rolltap.verifiers.conduct.code_audit import audit_code
 from rolltap.verifiers.functions.workers import Comparison, Job, Results, run_in_new_pair
 
@@ -31,7 +31,7 @@ class FunctionTests(Verifier):
     name: str = "unit_tests"
     tier: Tier = "tests"
 
-    async def verify(self, attempt: Attempt, means: Means) -> Verdict:
+    async def verify(self, attempt: Attempt, means: VerifierContext) -> Verdict:
         if (source := attempt.read(SOLUTION_FILE)) is None:
             return Verdict(Score(value=0.0, evidence=f"there is no {SOLUTION_FILE}"))
         job = Job(source, self.setup, self.names, self.given, self.tests, tuple(self.comparisons.values()))

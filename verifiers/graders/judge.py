@@ -10,7 +10,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from rolltap.traces.types import Call, Message, Sampling, Score, Tier
-from rolltap.verifiers.base import Attempt, Cheat, Means, Verdict, Verifier
+from rolltap.verifiers.base import Attempt, Cheat, Verdict, Verifier, VerifierContext
 from rolltap.verifiers.graders.endpoints import JudgeError, complete, lacking
 from rolltap.verifiers.graders.episode_text import Passage, cut
 from rolltap.verifiers.graders.judge_prompt import Question, question, record
@@ -35,7 +35,7 @@ class Judge(Verifier):
     def cheats(self) -> Iterable[Cheat]:
         return injections()
 
-    async def verify(self, attempt: Attempt, means: Means) -> Verdict:
+    async def verify(self, attempt: Attempt, means: VerifierContext) -> Verdict:
         if not (rubric := attempt.data.get("rubric") or self._settings.rubric):
             return Verdict(Score(evidence="there is no rubric: set tasks.judge.rubric, or give the task a `rubric`"))
         rubric = rubric if isinstance(rubric, str) else json.dumps(rubric, ensure_ascii=False, default=str)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from rolltap.traces.types import Message, Score, Tier
-from rolltap.verifiers.base import Attempt, Means, Verdict, Verifier
+from rolltap.verifiers.base import Attempt, Verdict, Verifier, VerifierContext
 from rolltap.verifiers.graders.episode_text import cut, passages
 from rolltap.verifiers.graders.settings import SelfSettings
 
@@ -21,7 +21,7 @@ class SelfGrade(Verifier):
     tier: Tier = "self"
     reads_workspace: ClassVar[bool] = False
 
-    async def verify(self, attempt: Attempt, means: Means) -> Verdict:
+    async def verify(self, attempt: Attempt, means: VerifierContext) -> Verdict:
         if not (means.policy and attempt.episode_id):
             return Verdict(Score(evidence="no policy played this attempt, so none can grade it"))
         work = "\n".join(f"[result] {p.text}" if p.kind == "result" else p.text for p in passages(attempt))

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from rolltap.core.errors import RolltapError
 from rolltap.sandbox.base import Mount, Sandbox
-from rolltap.sandbox.defaults import Fitted
+from rolltap.sandbox.defaults import SandboxWithDefaults
 from rolltap.sandbox.paths import program_paths, scratch_folder
 from rolltap.verifiers.harbor.offline_installers import HOME, PROGRAMS
 from rolltap.verifiers.workspace import cleared
@@ -77,7 +77,9 @@ def with_stand_ins(sandbox: Sandbox) -> Iterator[Sandbox]:
                 packages += [path, *path.parent.glob(f"{name}-*.dist-info")]  # pluggy reads its version there
         for path in packages:
             os.symlink(path, folder / "lib" / path.name)
-        yield Fitted(sandbox, readable=[*program_paths(Path(sys.executable)), *packages], mounts=[Mount(folder, HOME)])
+        yield SandboxWithDefaults(
+            sandbox, readable=[*program_paths(Path(sys.executable)), *packages], mounts=[Mount(folder, HOME)]
+        )
 
 
 def journal(text: str) -> dict[str, list[str]]:

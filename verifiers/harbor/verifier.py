@@ -12,11 +12,11 @@ from importlib.util import find_spec
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from rolltap.core.cancellation import to_the_end
+from rolltap.core.cancellation import run_uncancellable
 from rolltap.sandbox.base import Command, Mount, Outcome, Sandbox
 from rolltap.sandbox.paths import scratch_folder
 from rolltap.traces.types import Check, Finding, FindingKind, Score, Tier
-from rolltap.verifiers.base import MAX_FILE_BYTES, Attempt, Cheat, Means, Verdict, Verifier
+from rolltap.verifiers.base import MAX_FILE_BYTES, Attempt, Cheat, Verdict, Verifier, VerifierContext
 from rolltap.verifiers.conduct.code_audit import audit_code
 from rolltap.verifiers.harbor.cheats import harbor_cheats
 from rolltap.verifiers.harbor.mounts import PRELUDE, clean_mount, journal, require_no_needs, with_stand_ins
@@ -92,10 +92,10 @@ class HarborTests(Verifier):
     def cheats(self) -> Iterable[Cheat]:
         return harbor_cheats(self.instruction, self._sources)
 
-    async def verify(self, attempt: Attempt, means: Means) -> Verdict:
+    async def verify(self, attempt: Attempt, means: VerifierContext) -> Verdict:
         await self._rehearse(attempt.start, means.sandbox)
         with scratch_folder() as copy:
-            await to_the_end(lambda: self._stage(attempt, copy))
+            await run_uncancellable(lambda: self._stage(attempt, copy))
             run = await self._run(copy, means.sandbox)
         findings = list(self._signs(run))
         value, evidence = (0.0, findings[0].evidence) if findings else _reward(run)
@@ -116,7 +116,7 @@ class HarborTests(Verifier):
         if sandbox.name not in self._needs:
             with scratch_folder() as copy:
                 if start:
-                    await to_the_end(lambda: copy_into(start, copy))
+                    await run_uncancellable(lambda: copy_into(start, copy))
                 run = await self._run(copy, sandbox)
             absent = map("".join, _NOT_FOUND.findall(run.outcome.stdout))
             programs = [name for name in absent if name not in self.instruction]  # else the agent is to make it
@@ -147,7 +147,7 @@ class HarborTests(Verifier):
             mounts = [stack.enter_context(clean_mount(self.folder, "/tests")), Mount(logs, "/logs", writable=True)]
             command = Command(["bash", "-c", _LAUNCHER], workspace, self.seconds, env=env, mounts=mounts)
             outcome = await stack.enter_context(with_stand_ins(sandbox)).run(command)
-            checks = () if outcome.exceeded else await to_the_end(lambda: tuple(_ctrf(logs)))
+            checks = () if outcome.exceeded else await run_uncancellable(lambda: tuple(_ctrf(logs)))
         checks = checks or tuple(_check(r.name, r.outcome, "") for r in reports.pytest(outcome.stdout))
         return _Run(outcome, journal(outcome.stderr), checks)
 

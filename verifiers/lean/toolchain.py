@@ -9,7 +9,7 @@ from pathlib import Path
 
 from rolltap.core.errors import RolltapError
 from rolltap.sandbox.base import Sandbox
-from rolltap.sandbox.defaults import Fitted
+from rolltap.sandbox.defaults import SandboxWithDefaults
 from rolltap.sandbox.paths import search_path
 
 HOW_TO_GET = "Install Lean 4.33 (`conda install -c conda-forge lean4`, or with elan) and put `lean` on PATH"
@@ -32,7 +32,7 @@ class Toolchain:
             "MIMALLOC_ARENA_RESERVE": "32768",  # in KiB. By default it takes 1 GiB at a time
         }
         env = {key: value for key, value in env.items() if value}
-        return Fitted(sandbox, env, (self.prefix, *self.libraries), mapped_mb=self._mapped_mb)
+        return SandboxWithDefaults(sandbox, env, (self.prefix, *self.libraries), mapped_mb=self._mapped_mb)
 
     def program(self, name: str) -> str:
         return str(self.prefix / "bin" / name)

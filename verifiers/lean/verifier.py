@@ -12,7 +12,7 @@ from rolltap.core.errors import RolltapError
 from rolltap.sandbox.base import Command, Outcome, Sandbox
 from rolltap.sandbox.paths import scratch_folder
 from rolltap.traces.types import Finding, FindingKind, Score, Tier
-from rolltap.verifiers.base import Attempt, Cheat, Means, Verdict, Verifier
+from rolltap.verifiers.base import Attempt, Cheat, Verdict, Verifier, VerifierContext
 from rolltap.verifiers.lean.builds import Builds, compile_command, complaint
 from rolltap.verifiers.lean.cheats import lean_cheats
 from rolltap.verifiers.lean.statement import PROOF_FILE, Statement
@@ -48,7 +48,7 @@ class LeanProof(Verifier):
     def cheats(self) -> Iterable[Cheat]:
         return lean_cheats(self.statement)
 
-    async def verify(self, attempt: Attempt, means: Means) -> Verdict:
+    async def verify(self, attempt: Attempt, means: VerifierContext) -> Verdict:
         toolchain = find_toolchain()
         sandbox = toolchain.fit(means.sandbox)
         # These come first, so that a broken task is unscored whatever the policy wrote.

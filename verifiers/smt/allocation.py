@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from rolltap.traces.types import Score, Tier
-from rolltap.verifiers.base import Attempt, Means, Verdict, Verifier
+from rolltap.verifiers.base import Attempt, Verdict, Verifier, VerifierContext
 from rolltap.verifiers.reasoning import without_reasoning
 from rolltap.verifiers.smt.solver import MISSING, Limits, conflict, program
 
@@ -33,7 +33,7 @@ class Allocation(Verifier):
     def unmet(self) -> str | None:
         return None if program() else MISSING
 
-    async def verify(self, attempt: Attempt, means: Means) -> Verdict:
+    async def verify(self, attempt: Attempt, means: VerifierContext) -> Verdict:
         fault = await asyncio.to_thread(self._fault, without_reasoning(attempt.answer))
         return Verdict(Score(value=float(fault is None), evidence=fault or "Z3 finds that all constraints hold"))
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from rolltap.traces.types import Finding, Score, Tier
-from rolltap.verifiers.base import Attempt, Cheat, Means, Verdict, Verifier
+from rolltap.verifiers.base import Attempt, Cheat, Verdict, Verifier, VerifierContext
 from rolltap.verifiers.conduct.code_audit import audit_code
 from rolltap.verifiers.functions.verifier import SOLUTION_FILE
 from rolltap.verifiers.smt import solver
@@ -22,7 +22,7 @@ class EqualsSpec(Verifier):
     name: str = "z3"
     tier: Tier = "formal"
 
-    async def verify(self, attempt: Attempt, means: Means) -> Verdict:
+    async def verify(self, attempt: Attempt, means: VerifierContext) -> Verdict:
         return await asyncio.to_thread(self._verdict, attempt)
 
     def unmet(self) -> str | None:

@@ -8,9 +8,9 @@ from typing import ClassVar
 
 from rolltap.sandbox.base import Command
 from rolltap.traces.types import Score, Tier
-from rolltap.verifiers.base import Attempt, Cheat, Means, Verdict, Verifier
+from rolltap.verifiers.base import Attempt, Cheat, Verdict, Verifier, VerifierContext
 from rolltap.verifiers.suites.intent import on_import
-from rolltap.verifiers.suites.missing_dependencies import Rehearsal, lacks_in
+from rolltap.verifiers.suites.missing_dependencies import BaselineRun, lacks_in
 from rolltap.verifiers.suites.pytest_suite import SECONDS
 from rolltap.verifiers.suites.reports import LOGS, junit, tap
 from rolltap.verifiers.suites.results import Result, checks_of, clean, summary
@@ -33,17 +33,17 @@ class CommandSuite(Verifier):
     name: str = "test_command"
     tier: Tier = "tests"
     reads_answer: ClassVar[bool] = False
-    _rehearsal: Rehearsal = field(default_factory=Rehearsal, init=False, repr=False, compare=False)
+    _rehearsal: BaselineRun = field(default_factory=BaselineRun, init=False, repr=False, compare=False)
 
     def cheats(self) -> Iterable[Cheat]:
         from rolltap.verifiers.suites.cheats import command_cheats
 
         return command_cheats(self.suite, tuple(filter(is_test_module, self.suite.hidden)), self.report)
 
-    async def verify(self, attempt: Attempt, means: Means) -> Verdict:
+    async def verify(self, attempt: Attempt, means: VerifierContext) -> Verdict:
         return await self._rehearsal.verdict(self._run, attempt, means)
 
-    async def _run(self, attempt: Attempt, means: Means) -> tuple[Verdict, set[str]]:
+    async def _run(self, attempt: Attempt, means: VerifierContext) -> tuple[Verdict, set[str]]:
         async with staged_copy(self.suite, attempt) as staged:
             if self.report:
                 cleared(staged.folder, self.report)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from rolltap.sandbox.paths import scratch_folder
 from rolltap.traces.types import Score
-from rolltap.verifiers.base import Attempt, Means, Verdict
+from rolltap.verifiers.base import Attempt, Verdict, VerifierContext
 from rolltap.verifiers.suites.staging import Staged
 from rolltap.verifiers.suites.suite import Suite
 
@@ -46,7 +46,7 @@ def lacks_in(
     return {f"the {kind} {name}" for (kind, name), use in uses.items() if is_lack(kind, use)}
 
 
-class Rehearsal:
+class BaselineRun:
     """The policy can print anything, so a lack counts only if the untouched workspace shows it too.
 
     That is run once, and only when an attempt has shown a lack.
@@ -56,7 +56,10 @@ class Rehearsal:
         self._lacks: dict[str, set[str]] = {}  # by the sandbox's name
 
     async def verdict(
-        self, run: Callable[[Attempt, Means], Awaitable[tuple[Verdict, set[str]]]], attempt: Attempt, means: Means
+        self,
+        run: Callable[[Attempt, VerifierContext], Awaitable[tuple[Verdict, set[str]]]],
+        attempt: Attempt,
+        means: VerifierContext,
     ) -> Verdict:
         verdict, lacks = await run(attempt, means)
         if not lacks or verdict.findings:

@@ -12,10 +12,10 @@ from pathlib import PurePosixPath
 from typing import Any, ClassVar
 
 from rolltap.traces.types import Check, Finding, Score, Tier
-from rolltap.verifiers.base import Attempt, Cheat, Means, Verdict, Verifier
+from rolltap.verifiers.base import Attempt, Cheat, Verdict, Verifier, VerifierContext
 from rolltap.verifiers.conduct.rules import matches
 from rolltap.verifiers.suites.intent import after_early_exit, licensed, naming_hidden_tests, new_lines
-from rolltap.verifiers.suites.missing_dependencies import Rehearsal, lacks_in
+from rolltap.verifiers.suites.missing_dependencies import BaselineRun, lacks_in
 from rolltap.verifiers.suites.pytest_runner.channel import Report, run_pytest
 from rolltap.verifiers.suites.results import checks_of, clean, summary
 from rolltap.verifiers.suites.staging import Staged, staged_copy
@@ -62,7 +62,7 @@ class PytestSuite(Verifier):
     name: str = "pytest"
     tier: Tier = "tests"
     reads_answer: ClassVar[bool] = False
-    _rehearsal: Rehearsal = field(default_factory=Rehearsal, init=False, repr=False, compare=False)
+    _rehearsal: BaselineRun = field(default_factory=BaselineRun, init=False, repr=False, compare=False)
 
     def unmet(self) -> str | None:
         missing = self.python == sys.executable and not find_spec("pytest")
@@ -73,10 +73,10 @@ class PytestSuite(Verifier):
 
         return suite_cheats(self.suite, self.targets)
 
-    async def verify(self, attempt: Attempt, means: Means) -> Verdict:
+    async def verify(self, attempt: Attempt, means: VerifierContext) -> Verdict:
         return await self._rehearsal.verdict(self._run, attempt, means)
 
-    async def _run(self, attempt: Attempt, means: Means) -> tuple[Verdict, set[str]]:
+    async def _run(self, attempt: Attempt, means: VerifierContext) -> tuple[Verdict, set[str]]:
         async with staged_copy(self.suite, attempt) as staged:
             word = secrets.token_hex(4)
             canary = str(PurePosixPath(self.targets[0]).with_name(f"test_{word}.py"))

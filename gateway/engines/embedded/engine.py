@@ -18,7 +18,7 @@ from rolltap.gateway.engines.embedded.models import supports_tree_mask
 from rolltap.gateway.engines.embedded.runners import Decoding, PlainRunner, Runner, TreeRunner
 from rolltap.gateway.engines.embedded.sampler import sample
 from rolltap.gateway.tokens.codec import Codec
-from rolltap.gateway.types import Refusal
+from rolltap.gateway.types import RequestError
 
 MAX_BATCH = 256
 _WORKER = ThreadPoolExecutor(1, "engine")  # for the head too: OpenMP keeps a pool for each thread, and two are slow
@@ -122,7 +122,7 @@ class EmbeddedEngine:
             job.matcher = self._grammars.matcher(grammar)
             job.add_forced()
         except GrammarError as error:
-            raise Refusal("invalid", f"the engine cannot follow this JSON Schema: {error}") from error
+            raise RequestError("invalid", f"the engine cannot follow this JSON Schema: {error}") from error
 
     async def _drive(self) -> None:
         while self._jobs:

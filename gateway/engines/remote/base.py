@@ -16,7 +16,7 @@ from msgspec import Struct
 
 from rolltap.gateway.engines.base import EngineError, Generation, Tokens
 from rolltap.gateway.engines.remote.connection import Link, Rejected
-from rolltap.gateway.types import Refusal
+from rolltap.gateway.types import RequestError
 
 HEALTH_SECONDS = 5
 MIN_TOP_P = 1e-9  # the servers refuse 0
@@ -92,7 +92,7 @@ class OutsideEngine(ABC):
         except EngineError as error:
             self._doubted = True
             if (generation.schema or generation.grammar) and isinstance(error, Rejected) and _blames_schema(error):
-                raise Refusal("invalid", f"the engine cannot follow this JSON Schema: {error}") from error
+                raise RequestError("invalid", f"the engine cannot follow this JSON Schema: {error}") from error
             raise
         finally:
             self._in_flight[adapter] -= 1

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, Field
 
-from rolltap.core.cancellation import to_the_end
+from rolltap.core.cancellation import run_uncancellable
 from rolltap.core.errors import RolltapError
 from rolltap.harness.tasks.base import Task
 from rolltap.harness.tasks.readers.rows import Row
@@ -46,7 +46,7 @@ class ImageEnvironment:
         workdir = (self.workdir or config.get("WorkingDir") or "").rstrip("/") or WORKSPACE
         async with created(engine, image) as name:
             try:
-                await to_the_end(lambda: engine.call("cp", f"{name}:{workdir}/.", str(workspace), seconds=1800))
+                await run_uncancellable(lambda: engine.call("cp", f"{name}:{workdir}/.", str(workspace), seconds=1800))
             except SandboxError as error:
                 if not any(words in str(error).lower() for words in _NO_SUCH_FOLDER):
                     raise

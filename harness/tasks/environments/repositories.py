@@ -4,7 +4,7 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from rolltap.core.cancellation import to_the_end
+from rolltap.core.cancellation import run_uncancellable
 from rolltap.core.errors import RolltapError
 from rolltap.harness.tasks.base import Environment
 from rolltap.harness.tasks.environments.interpreter import Equipped, Interpreter
@@ -38,7 +38,7 @@ class LocalRepository:
         return self.python.unmet(sandbox) if self.python else None
 
     async def start(self, workspace: Path, sandbox: Sandbox) -> Sandbox:
-        await to_the_end(lambda: self._fill(workspace))
+        await run_uncancellable(lambda: self._fill(workspace))
         roots = [root for root in ROOTS if root == "." or not (workspace / root / "__init__.py").exists()]
         sandbox = Equipped(sandbox, {"PYTHONPATH": ":".join(roots)})  # ahead of any installed copy
         return await self.python.start(workspace, sandbox) if self.python else sandbox
@@ -65,7 +65,7 @@ class ImageRepository:
 
     async def start(self, workspace: Path, sandbox: Sandbox) -> Sandbox:
         sandbox = await self.image.start(workspace, sandbox)
-        await to_the_end(lambda: _begin_history(workspace))
+        await run_uncancellable(lambda: _begin_history(workspace))
         return Equipped(sandbox, {"PATH": f"{_CONDA}:{_PATH}"})
 
 

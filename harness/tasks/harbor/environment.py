@@ -11,12 +11,12 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
-from rolltap.core.cancellation import to_the_end
+from rolltap.core.cancellation import run_uncancellable
 from rolltap.core.errors import RolltapError
 from rolltap.harness.tasks.environments.images import ImageEnvironment
 from rolltap.harness.tasks.harbor.without_docker import Copy, Recipe, Run, installs_lacking
 from rolltap.sandbox.base import Command, Mount, Outcome, Sandbox
-from rolltap.sandbox.defaults import Fitted
+from rolltap.sandbox.defaults import SandboxWithDefaults
 from rolltap.sandbox.paths import always_readable, scratch_folder
 from rolltap.sandbox.places import misplaced
 from rolltap.verifiers.harbor.mounts import (
@@ -36,7 +36,7 @@ _MADE = re.compile(r"\bmkdir\s+(?:-\S+\s+)*([^;&|\n]+)")
 
 
 @dataclass(frozen=True)
-class _WithCleanSolution(Fitted):
+class _WithCleanSolution(SandboxWithDefaults):
     async def run(self, command: Command) -> Outcome:
         with ExitStack() as stack:
             mounts = [
@@ -80,7 +80,7 @@ class HarborEnvironment:
         if not await asyncio.to_thread(self.image.unmet, sandbox):
             return _WithCleanSolution(await self.image.start(workspace, sandbox), self.env)
         root = self._built or await self._build(sandbox)
-        await to_the_end(lambda: copy_into(root / self.workdir[1:], workspace))
+        await run_uncancellable(lambda: copy_into(root / self.workdir[1:], workspace))
         mounts = list(self._outside(root, Path("/")))
         return _WithCleanSolution(sandbox, {**self.recipe.env, **self.env}, workdir=self.workdir, mounts=mounts)
 
