@@ -1,10 +1,8 @@
 """Put a gateway together, and run it until told to stop."""
 
-import asyncio
 import gc
 import logging
 import resource
-import signal
 import socket
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
@@ -15,6 +13,7 @@ from aiohttp.http_exceptions import HttpProcessingError
 
 from rolltap.core.errors import RolltapError
 from rolltap.core.plugins import load_plugin
+from rolltap.core.serving import stop_signal
 from rolltap.gateway.calls import Gateway
 from rolltap.gateway.confession.head import Head, read_card
 from rolltap.gateway.confession.sample import Honesty
@@ -86,9 +85,7 @@ async def serve(settings: GatewaySettings, ready: Callable[[str, Gateway], None]
         # Calls make many short-lived objects and few cycles, so the collector need not look often, or at start-up's.
         gc.freeze()
         gc.set_threshold(20_000)
-        stop = asyncio.Event()
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        stop = stop_signal()
         ready(url, gateway)
         await stop.wait()
 

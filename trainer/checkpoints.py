@@ -19,6 +19,7 @@ from msgspec import Struct, field
 
 from rolltap.core.disk import atomic_write, folder_appearing_whole
 from rolltap.core.errors import RolltapError, describe
+from rolltap.core.versioned import read_versioned
 from rolltap.harness.tasks.base import Split
 from rolltap.harness.tasks.load import Splits
 from rolltap.orchestrator.folder import RUN_FORMAT, STATE
@@ -165,10 +166,4 @@ def _remove(folder: Path) -> None:
 
 
 def _read(path: Path) -> RunState:
-    try:
-        data = msgspec.json.decode(path.read_bytes(), type=dict)
-        if (version := data.get("format")) != RUN_FORMAT:
-            raise RolltapError(f"{path} has format {version!r}, and this rolltap reads {RUN_FORMAT}")
-        return msgspec.convert(data, RunState, str_keys=True)
-    except msgspec.DecodeError as error:
-        raise RolltapError(f"{path} is damaged ({describe(error)}). Start again with --fresh.") from error
+    return read_versioned(path, RunState, RUN_FORMAT, advice="Start again with --fresh.")

@@ -1,7 +1,6 @@
 """Serve the page and its data: on loopback, and by GET alone."""
 
 import asyncio
-import signal
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
@@ -12,6 +11,7 @@ import msgspec
 from aiohttp import web
 
 from rolltap.core.errors import RolltapError, describe
+from rolltap.core.serving import stop_signal
 from rolltap.traces.query.filters import CHOICES
 from rolltap.viewer.library import Library
 from rolltap.viewer.peers import is_another_user
@@ -143,9 +143,7 @@ async def viewing(library: Library, port: int = 0, any_user: bool = False) -> As
 
 async def serve(library: Library, port: int, ready: Callable[[str], None], any_user: bool = False) -> None:
     """Until SIGINT or SIGTERM."""
-    stop = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    stop = stop_signal()
     async with viewing(library, port, any_user) as url:
         ready(url)
         await stop.wait()

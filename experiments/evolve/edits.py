@@ -10,10 +10,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from rolltap.core.disk import atomic_write
-from rolltap.core.errors import RolltapError, describe
+from rolltap.core.errors import RolltapError
 from rolltap.core.figures import Figure
 from rolltap.core.settings import validated
-from rolltap.core.user_files import read_text
+from rolltap.core.versioned import read_versioned
 from rolltap.harness.agents.base import AgentSettings
 from rolltap.orchestrator.config import Config, load_config
 from rolltap.orchestrator.secrets import stored_settings
@@ -64,13 +64,7 @@ def save(folder: Path, config: Config, edits: list[Edit]) -> None:
 def read(folder: Path) -> list[Edit]:
     if not (path := folder / LOG).is_file():
         raise RolltapError(f"{folder} is not a run of `rolltap evolve`: it has no {LOG}")
-    try:
-        data = msgspec.json.decode(read_text(path), type=dict)
-        if (version := data.get("format")) != FORMAT:
-            raise RolltapError(f"{path} has format {version!r}, and this rolltap reads {FORMAT}")
-        return msgspec.convert(data, _Log).edits
-    except msgspec.DecodeError as error:
-        raise RolltapError(f"{path} is damaged ({describe(error)})") from error
+    return read_versioned(path, _Log, FORMAT).edits
 
 
 def mark(folder: Path, numbers: dict[int, bool]) -> None:

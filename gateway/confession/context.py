@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
+from rolltap.core.text import cut_middle
 from rolltap.gateway.episodes.history import History, continues, trail
 from rolltap.gateway.prompts.base import Prompt, Source
 from rolltap.gateway.types import ContextOverflow, Previous, Request, RequestError
@@ -58,7 +59,5 @@ def _shortened(messages: Sequence[Message], limit: int) -> Iterator[Message]:
     for message in messages:
         if message.role == "assistant":
             yield replace(message, reasoning="")
-        elif len(text := message.content) > limit:
-            yield replace(message, content=f"{text[: limit // 2]}\n[...]\n{text[-limit // 2 :]}")
         else:
-            yield message
+            yield replace(message, content=cut_middle(message.content, keep=limit))

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
-import msgspec
 from msgspec import Meta, Struct
 
-from rolltap.core.errors import RolltapError, describe
+from rolltap.core.errors import RolltapError
+from rolltap.core.versioned import read_versioned
 from rolltap.gateway.engines.base import Engine
 from rolltap.gateway.prompts.token_source import SampledSource
 from rolltap.gateway.tokens.codec import Codec
@@ -32,13 +32,9 @@ class Card(Struct, frozen=True):
 
 
 def read_card(folder: Path) -> Card:
-    try:
-        data = msgspec.json.decode((folder / CARD).read_text(encoding="utf-8-sig"), type=dict)
-        if (version := data.get("format")) != HEAD_FORMAT:
-            raise RolltapError(f"{folder / CARD} has format {version!r}, and this rolltap reads {HEAD_FORMAT}")
-        return msgspec.convert(data, Card)
-    except (OSError, ValueError, msgspec.DecodeError) as error:
-        raise RolltapError(f"{folder} is not a confession head. Its {CARD}: {describe(error)}") from error
+    if not (folder / CARD).is_file():
+        raise RolltapError(f"{folder} is not a confession head: it has no {CARD}")
+    return read_versioned(folder / CARD, Card, HEAD_FORMAT)
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 
+from rolltap.core.text import cut_middle
 from rolltap.harness.agents.base import AgentSettings, Assignment, Replies
 from rolltap.harness.agents.built_in import BuiltInAgent
 from rolltap.harness.agents.conversation import Thread
@@ -88,6 +89,5 @@ class ShellAgent(BuiltInAgent):
         self._refusals.read(outcome, assignment.sandbox.limits, crashed=False)  # only to warn: the policy wrote it
         cut = outcome.exceeded == "output"
         output = (masked(outcome.stdout, self._secrets, cut) + masked(outcome.stderr, self._secrets, cut)).strip()
-        if len(output) > OUTPUT_CHARACTERS:
-            output = f"{output[: OUTPUT_CHARACTERS // 2]}\n[...]\n{output[-OUTPUT_CHARACTERS // 2 :]}"
+        output = cut_middle(output, keep=OUTPUT_CHARACTERS)
         return f"{output}\n(stopped: over the limit on {outcome.exceeded})".strip() if outcome.exceeded else output

@@ -17,6 +17,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from rolltap.core.cancellation import run_uncancellable, shielded
 from rolltap.core.errors import RolltapError, describe
 from rolltap.core.terminal import say, warn
+from rolltap.core.text import cut_middle
 from rolltap.harness.agents.base import Agent
 from rolltap.harness.cluster.node import Node, TaskRef, WorkerSpec
 from rolltap.harness.cluster.settings import ClusterSettings
@@ -196,4 +197,4 @@ class RayWorkers:
 def _cause(error: BaseException) -> str:
     """Ray's own messages hold a whole traceback, whose end says most."""
     text = describe(error.cause if isinstance(error, RayTaskError) else error)
-    return text if len(text) <= 500 else f"{text[:150]} … {text[-350:]}"
+    return cut_middle(text, keep=700, marker=" … ")

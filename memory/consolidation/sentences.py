@@ -4,6 +4,8 @@ import re
 from collections.abc import Set
 from itertools import groupby
 
+from rolltap.core.text import cut_middle
+
 MAX_SENTENCES = 32  # of one message, from its two ends: the middle of a long one is something pasted
 MAX_SENTENCE = 400  # characters, here and below
 CORRECTION = 400
@@ -23,7 +25,7 @@ def sentences(text: str) -> list[str]:
 def shortened(text: str, limit: int) -> str:
     """On one line, without its middle if it is too long."""
     text = " ".join(text.split())
-    return text if len(text) <= limit else f"{text[: limit // 2]} … {text[-((limit - 6) // 2) :]}"
+    return text if len(text) <= limit else cut_middle(text, keep=limit - 3, marker=" … ")
 
 
 def as_correction(reply: str) -> str:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rolltap.core.errors import RolltapError
+from rolltap.core.versioned import require_format
 
 MEMORY_FORMAT = 1
 AMONG = "IN (SELECT value FROM json_each(?))"
@@ -100,8 +101,7 @@ class Database:
             return True
         if application != _APPLICATION:
             raise RolltapError(f"{self.path} is a SQLite file, but not a memory of rolltap's")
-        if version != MEMORY_FORMAT:
-            raise RolltapError(f"{self.path} has memory format {version}, and this rolltap reads {MEMORY_FORMAT}")
+        require_format(self.path, version, MEMORY_FORMAT)
         return False
 
     def close(self) -> None:

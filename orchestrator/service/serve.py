@@ -1,7 +1,6 @@
 """Put the rollout service together, and run it until told to stop."""
 
 import asyncio
-import signal
 import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -10,6 +9,7 @@ from dataclasses import replace
 from aiohttp import web
 
 from rolltap.core.errors import RolltapError
+from rolltap.core.serving import stop_signal
 from rolltap.core.terminal import say
 from rolltap.gateway.http.auth import is_loopback
 from rolltap.gateway.serve import bound, url_of
@@ -51,9 +51,7 @@ def serve(config: Config, host: str, port: int, key: str | None) -> None:
             collector(run, config.engine) as episodes,
             listening(episodes, run.tasks, listener, key, Bounds()) as url,
         ):
-            stop = asyncio.Event()
-            for number in (signal.SIGINT, signal.SIGTERM):
-                asyncio.get_running_loop().add_signal_handler(number, stop.set)
+            stop = stop_signal()
             say(f"serving rollouts at {url}; recording to {episodes.reader.folder}")
             await stop.wait()
 

@@ -139,7 +139,7 @@ def test_a_file_that_is_not_ours_or_is_newer_is_refused_and_left_alone(tmp_path)
     for name, change in (("other", "CREATE TABLE t (a)"), ("newer", f"PRAGMA user_version = {MEMORY_FORMAT + 1}")):
         with closing(sqlite3.connect(tmp_path / name)) as db:
             db.execute(change)
-    for name, cause in (("notes", "not a database"), ("other", "not a memory"), ("newer", "has memory format 2")):
+    for name, cause in (("notes", "not a database"), ("other", "not a memory"), ("newer", "has format 2")):
         before = (tmp_path / name).read_bytes()
         with pytest.raises(RolltapError, match=cause):
             Memory(tmp_path / name)

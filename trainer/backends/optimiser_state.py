@@ -7,6 +7,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from rolltap.core.errors import RolltapError
+from rolltap.core.versioned import require_format
 
 FILE = "optimiser.safetensors"
 FORMAT = "1"
@@ -29,8 +30,7 @@ def saved_step(folder: Path) -> int:
             header = file.metadata() or {}
     except (OSError, SafetensorError) as error:
         raise RolltapError(f"{folder / FILE}: the optimiser's state cannot be read ({error})") from error
-    if header.get("version") != FORMAT:
-        raise RolltapError(f"{folder / FILE} has format {header.get('version')}, and this rolltap reads {FORMAT}")
+    require_format(folder / FILE, header.get("version"), FORMAT)
     return int(header["step"])
 
 

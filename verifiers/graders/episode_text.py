@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
+from rolltap.core.text import cut_middle
 from rolltap.traces.conversation import news
 from rolltap.traces.types import Message, Turn
 from rolltap.verifiers.base import Attempt
@@ -40,7 +41,5 @@ def _results(messages: Sequence[Message]) -> list[Message]:
 
 def cut(text: str, limit: int) -> str:
     """Its first and last `limit / 2` characters, and a note of how many lie between. Always valid UTF-8."""
-    if len(text) > limit:
-        head, tail = text[: limit - limit // 2], text[len(text) - limit // 2 :]
-        text = f"{head}\n[{len(text) - limit} characters left out]\n{tail}"
+    text = cut_middle(text, keep=limit, marker="\n[{count} characters left out]\n")
     return text.encode(errors="replace").decode()
