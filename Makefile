@@ -5,7 +5,7 @@ CONFIG ?= configs/$(if $(GPU),gpu,cpu).toml
 TORCH := $(shell grep '^torch==' constraints.txt)
 OFFLINE := bwrap --dev-bind / / --unshare-net --die-with-parent
 
-.PHONY: help setup train test test-gpu bench bench-gateway bench-training bench-gpu bench-faults bench-verifiers bench-inspection bench-memory lint
+.PHONY: help setup setup-dev train test test-quick test-gpu bench bench-gateway bench-training bench-gpu bench-faults bench-verifiers bench-inspection bench-memory lint
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-15s %s\n", $$1, $$2 }' Makefile
@@ -21,7 +21,13 @@ ifeq ($(GPU),)
 	$(BIN)/pip install -q --no-deps '$(TORCH)+cpu' 2>/dev/null \
 		|| $(BIN)/pip install -q --no-deps '$(TORCH)+cpu' --index-url https://download.pytorch.org/whl/cpu
 endif
-	$(BIN)/pip install -q --disable-pip-version-check -c constraints.txt -e '.[train,hosted,verify,dev]'
+	$(BIN)/pip install -q --disable-pip-version-check -c constraints.txt -e '.[train,hosted,verify,examples]'
+	@touch $@
+
+setup-dev: .venv/complete-dev ## Add what only the tests, the linters and the benchmarks need
+
+.venv/complete-dev: .venv/complete
+	$(BIN)/pip install -q --disable-pip-version-check -c constraints.txt -e '.[dev]'
 	@touch $@
 
 train: setup ## Train, and report held-out success. CONFIG=FILE takes your own; ARGS='key.path=value ...' overrides
@@ -31,10 +37,13 @@ train: setup ## Train, and report held-out success. CONFIG=FILE takes your own; 
 build/harbor: | setup
 	$(BIN)/pip install -q --disable-pip-version-check --no-deps --no-compile --ignore-requires-python --target $@ harbor==0.26.0
 
-test: setup build/harbor ## Run the tests. ARGS goes to pytest, as in ARGS='-m "not model"'
+test: setup-dev build/harbor ## Run the tests. ARGS goes to pytest, as in ARGS='-m "not model"'
 	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
 
-test-gpu: setup ## Run the tests that need CUDA. They download nothing
+test-quick: setup-dev ## Run the quick tests alone, in under a minute
+	$(BIN)/pytest -n 2 --dist loadgroup -m quick $(ARGS)
+
+test-gpu: setup-dev ## Run the tests that need CUDA. They download nothing
 	@$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch sees no GPU")'
 	$(BIN)/pytest tests/trainer/test_gpu.py $(ARGS)
 
@@ -51,39 +60,39 @@ bench: ## Measure the gateway and the trainer beside their peers, one after the 
 	$(MAKE) bench-gateway
 	$(MAKE) bench-training
 
-bench-training: setup ## Measure updates and sampling beside stock TRL
+bench-training: setup-dev ## Measure updates and sampling beside stock TRL
 	$(BIN)/python benchmarks/training/update.py
 	$(BIN)/python benchmarks/training/sampling.py
 
-bench-gpu: setup ## Measure updates on CUDA beside stock TRL. It downloads nothing
+bench-gpu: setup-dev ## Measure updates on CUDA beside stock TRL. It downloads nothing
 	$(BIN)/python benchmarks/training/update.py --device cuda
 
-bench-faults: setup ## Kill a training, drive one to collapse, and kill a Ray node
+bench-faults: setup-dev ## Kill a training, drive one to collapse, and kill a Ray node
 	$(BIN)/python benchmarks/training/kills.py
 	$(BIN)/python benchmarks/training/collapse.py
 	$(BIN)/python benchmarks/training/cluster.py
 
 # The model's files are fetched first, since the programs under test get a network with loopback alone.
-bench-gateway: setup build/peers/complete ## Measure the gateway beside its peers. ARGS='cost disk' picks parts
+bench-gateway: setup-dev build/peers/complete ## Measure the gateway beside its peers. ARGS='cost disk' picks parts
 	model=$$($(BIN)/python benchmarks/gateway/workload.py) \
 		&& $(OFFLINE) $(BIN)/python benchmarks/gateway/run.py "$$model" $(ARGS) \
 		&& $(OFFLINE) $(BIN)/python benchmarks/gateway/level.py "$$model"
 
-bench-verifiers: setup build/verifier-peers/complete ## Measure speed and cheats beside human-eval and plain pytest
+bench-verifiers: setup-dev build/verifier-peers/complete ## Measure speed and cheats beside human-eval and plain pytest
 	$(OFFLINE) $(BIN)/python benchmarks/verify_speed.py build/verifier-peers/lib/*/site-packages/human_eval/data/HumanEval.jsonl.gz
 	$(BIN)/python benchmarks/cheats.py $(ARGS)
 
-bench-inspection: setup ## Measure the viewer, stats and exports on 1,000,000 calls, and the failure rules
+bench-inspection: setup-dev ## Measure the viewer, stats and exports on 1,000,000 calls, and the failure rules
 	test -d build/million || (rm -rf build/million.partial && $(BIN)/python benchmarks/inspection/million.py build/million.partial && mv build/million.partial build/million)
 	$(BIN)/python benchmarks/inspection/speed.py build/million $(ARGS)
 	$(BIN)/python benchmarks/inspection/export_memory.py
 	PYTHONPATH=tests/support $(BIN)/python benchmarks/inspection/failure_rules.py
 
-bench-memory: setup build/memory-peers/complete ## Time recall among 100,000 records beside Mem0, and kill a gateway that remembers
+bench-memory: setup-dev build/memory-peers/complete ## Time recall among 100,000 records beside Mem0, and kill a gateway that remembers
 	PYTHONPATH=tests/support $(BIN)/python benchmarks/memory/kills.py
 	HF_HUB_OFFLINE=1 $(OFFLINE) $(BIN)/python benchmarks/memory/speed.py
 
-lint: setup ## Check style, types, and which folder imports which
+lint: setup-dev ## Check style, types, and which folder imports which
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict -p rolltap

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from types import FrameType
+from typing import Annotated
 
 import typer
 
@@ -26,7 +27,7 @@ from rolltap.commands import (
 from rolltap.core.errors import RolltapError
 from rolltap.core.terminal import printable
 
-app = typer.Typer(help="Train any LLM agent without changing it.", add_completion=False, no_args_is_help=True)
+app = typer.Typer(add_completion=False, no_args_is_help=True)
 app.pretty_exceptions_enable = False
 app.command()(serve.serve)
 app.command(context_settings=run.CONTEXT)(run.run)
@@ -47,6 +48,23 @@ app.command()(doctor.doctor)
 app.add_typer(scoring.app, name="tasks")
 app.add_typer(traces_admin.app, name="traces")
 app.add_typer(memory.app, name="memory")
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"rolltap {version('rolltap')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Train any LLM agent without changing it."""
 
 
 def _interrupt(_number: int, frame: FrameType | None) -> None:
