@@ -13,7 +13,7 @@ from rolltap.sandbox.launch import SOCKETS, limited, relay_arguments, resource_l
 from rolltap.sandbox.network import Network, own_loopback
 from rolltap.sandbox.paths import SCRIPTS, always_readable, search_path
 from rolltap.sandbox.places import around, misplaced
-from rolltap.sandbox.seccomp import unmetered_calls
+from rolltap.sandbox.seccomp import bubblewrap_filter
 from rolltap.sandbox.supervise import Launch, announced, supervise, tree
 from rolltap.sandbox.users import leased_user
 
@@ -37,7 +37,7 @@ class Bubblewrap:
         async with own_loopback(command, self.limits) as network:
             with leased_user(*command.writable) if self._as_root else nullcontext() as uid:
                 limits = resource_limits(self.limits, command.mapped_mb)
-                with forked(command, {"uid": uid, "seccomp": unmetered_calls().hex(), "limits": limits}) as fork:
+                with forked(command, {"uid": uid, "seccomp": bubblewrap_filter().hex(), "limits": limits}) as fork:
                     return network.report(await self._run(fork, network, uid))
 
     async def _run(self, fork: Fork, network: Network, uid: int | None) -> Outcome:
@@ -47,7 +47,7 @@ class Bubblewrap:
         argv = ["env", *(f"{key}={value}" for key, value in env.items()), *announced(argv)]
         if network.sockets:
             argv = [*script("relay.py"), *relay_arguments(network), *argv]
-        with _etc(uid) as made_up, _holding(unmetered_calls()) as seccomp:
+        with _etc(uid) as made_up, _holding(bubblewrap_filter()) as seccomp:
             outer = [self._program, *self._isolation(), *self._files(command, network, made_up)]
             outer += ["--seccomp", str(seccomp), "--", *_becoming(uid)]
             launch = Launch(

@@ -13,6 +13,7 @@ from rolltap.sandbox.launch import limited, resource_limits, script, wired
 from rolltap.sandbox.network import shared_loopback
 from rolltap.sandbox.paths import always_readable, scratch_folder, search_path
 from rolltap.sandbox.places import refuse_fixed_paths
+from rolltap.sandbox.seccomp import landlock_filter
 from rolltap.sandbox.supervise import Launch, announced, supervise
 from rolltap.sandbox.users import UIDS, leased_user
 
@@ -43,6 +44,7 @@ class Landlock:
                     "ports": network.ports,
                     "readable": readable,
                     "writable": [str(command.workspace), str(home), *_WRITABLE],
+                    "seccomp": landlock_filter(tcp=bool(network.ports)).hex(),
                 }
                 confined = [*script("confine.py"), json.dumps(settings), *limited(self.limits, command.mapped_mb)]
                 confinement = {"landlock": settings, "limits": resource_limits(self.limits, command.mapped_mb)}

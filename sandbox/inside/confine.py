@@ -1,10 +1,10 @@
 """Confine this process with Landlock and seccomp, become another user, and run a command.
 
 Usage: confine.py SETTINGS_JSON COMMAND...   Standard library only. The numbers are the kernel's public interface.
+The settings hold `uid`, `readable`, `writable`, `ports`, and `seccomp`: a filter from seccomp.py, in hex.
 """
 
 import ctypes
-import errno
 import json
 import os
 import signal
@@ -21,27 +21,15 @@ _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
 _EXECUTE, _WRITE_FILE, _READ_FILE, _READ_DIR, _TRUNCATE = 1, 2, 4, 8, 1 << 14
 _FILE_RIGHTS = _EXECUTE | _WRITE_FILE | _READ_FILE | _TRUNCATE
 _BIND_TCP, _CONNECT_TCP = 1, 2
+_RULE_PATH, _RULE_PORT = 1, 2
+_ASK_VERSION = 1
 
-# System call numbers on x86_64 and on aarch64.
-_MACHINES = {"x86_64": (0, 0xC000003E), "aarch64": (1, 0xC00000B7)}
-_SOCKET, _SOCKETPAIR, _SENDTO, _SENDMSG, _SENDMMSG = (41, 198), (53, 199), (44, 206), (46, 211), (307, 269)
-_FALLOCATE = (285, 47)
-_REFUSED = {
-    "listen": (50, 201),  # it would bind a port that Landlock never sees
-    "io_uring_setup": (425, 425),  # it opens sockets past seccomp
-    "truncate": (76, 45),  # Landlock covers it only from version 3
-    "setxattr": (188, 5),
-    "lsetxattr": (189, 6),
-    "fsetxattr": (190, 7),
-    "setxattrat": (463, 463),
-    "removexattr": (197, 14),
-    "lremovexattr": (198, 15),
-    "fremovexattr": (199, 16),
-    "removexattrat": (466, 466),
-    "shmget": (29, 194),  # System V objects outlive their process, and other episodes could open them
-    "msgget": (68, 186),
-    "semget": (64, 190),
-}
+_PR_SET_PDEATHSIG, _PR_SET_SECCOMP, _PR_SET_SECUREBITS, _PR_SET_NO_NEW_PRIVS, _PR_CAP_AMBIENT = 1, 22, 28, 38, 47
+_SECCOMP_MODE_FILTER = 2
+_SECBIT_NO_SETUID_FIXUP = 4
+_AMBIENT_RAISE = 2
+_CAP_DAC_OVERRIDE = 1
+_CAPABILITY_VERSION_3 = 0x20080522
 
 
 def _checked(result: int, what: str) -> int:
@@ -59,58 +47,32 @@ def prctl(*arguments: int) -> None:
 
 
 def _ruleset(readable: list[str], writable: list[str], ports: list[int]) -> int:
-    version = _checked(_syscall(_CREATE_RULESET, None, 0, 1), "this kernel offers no Landlock")
+    """Build a Landlock ruleset that allows only these paths and ports. Returns its descriptor."""
+    version = _checked(_syscall(_CREATE_RULESET, None, 0, _ASK_VERSION), "this kernel offers no Landlock")
     if ports and version < 4:
         sys.exit("under Landlock, agent.command, sandbox.ports and sandbox.hosts need Linux 6.7 or later")
-    handled = (1 << {1: 13, 2: 14}.get(version, 15)) - 1
-    attributes = struct.pack("QQ", handled, _BIND_TCP | _CONNECT_TCP)[: 16 if version >= 4 else 8]
+    known_rights = {1: 13, 2: 14}.get(version, 15)  # versions 2 and 3 each added one
+    all_rights = (1 << known_rights) - 1
+    attributes = struct.pack("Q", all_rights)
+    if version >= 4:
+        attributes += struct.pack("Q", _BIND_TCP | _CONNECT_TCP)
     ruleset = _checked(_syscall(_CREATE_RULESET, attributes, len(attributes), 0), "Landlock")
-    for paths, rights in ((readable, _EXECUTE | _READ_FILE | _READ_DIR), (writable, handled)):
+
+    for paths, rights in ((readable, _EXECUTE | _READ_FILE | _READ_DIR), (writable, all_rights)):
         for path in filter(os.path.exists, paths):
             descriptor = os.open(path, os.O_PATH)
             allowed = rights if os.path.isdir(path) else rights & _FILE_RIGHTS
-            _checked(_syscall(_ADD_RULE, ruleset, 1, struct.pack("=Qi", allowed, descriptor), 0), path)
+            rule = struct.pack("=Qi", allowed, descriptor)
+            _checked(_syscall(_ADD_RULE, ruleset, _RULE_PATH, rule, 0), path)
             os.close(descriptor)
     for port in ports:
-        _checked(_syscall(_ADD_RULE, ruleset, 2, struct.pack("QQ", _CONNECT_TCP, port), 0), "Landlock")
+        rule = struct.pack("QQ", _CONNECT_TCP, port)
+        _checked(_syscall(_ADD_RULE, ruleset, _RULE_PORT, rule, 0), "Landlock")
     return ruleset
 
 
-def _filter(tcp: bool) -> bytes:
-    """A BPF program. It allows no socket but a connected pair and, with `tcp`, the kind that Landlock governs."""
-    column, architecture = _MACHINES[os.uname().machine]
-
-    def op(code: int, value: int, then: int = 0, otherwise: int = 0) -> bytes:
-        return struct.pack("HBBI", code, then, otherwise, value)
-
-    allow, refuse = op(0x06, 0x7FFF0000), op(0x06, 0x50000 | errno.EACCES)
-
-    def refuse_unless(argument: int, mask: int, *values: int) -> bytes:
-        tests = b"".join(op(0x15, value, then=len(values) - index) for index, value in enumerate(values))
-        return op(0x20, 16 + 8 * argument) + op(0x54, mask) + tests + refuse
-
-    def on(call: tuple[int, int], body: bytes) -> bytes:
-        return op(0x15, call[column], otherwise=len(body) // 8 + 1) + body + allow
-
-    stream, whole, fast_open = refuse_unless(1, 0xF, 1), 0xFFFFFFFF, 0x20000000
-    only_tcp = refuse_unless(0, whole, 2, 10) + stream + refuse_unless(2, whole, 0, 6)
-    return b"".join(
-        [
-            op(0x20, 4) + op(0x15, architecture, then=1) + refuse,
-            op(0x20, 0) + op(0x35, 0x40000000, otherwise=1) + refuse,  # the x32 numbering
-            on(_SOCKET, only_tcp if tcp else refuse),
-            on(_SOCKETPAIR, refuse_unless(1, 0xF, 1, 5)),  # one of datagrams could send to any path
-            on(_SENDTO, refuse_unless(3, fast_open, 0)),  # TCP Fast Open connects past Landlock
-            on(_SENDMSG, refuse_unless(2, fast_open, 0)),
-            on(_SENDMMSG, refuse_unless(3, fast_open, 0)),
-            on(_FALLOCATE, op(0x06, 0x50000 | errno.EOPNOTSUPP)),  # one call could take the whole disk
-            *(on(call, refuse) for call in _REFUSED.values()),
-            allow,
-        ]
-    )
-
-
 def _closed_to_others(path: str) -> bool:
+    """Tell whether some folder on the way to `path` lacks the search permission for other users."""
     parent = os.path.dirname(path)
     return parent != path and (not os.stat(parent).st_mode & 1 or _closed_to_others(parent))
 
@@ -121,24 +83,24 @@ def become(uid: int | None, keep_search: bool) -> None:
     Python often lives under /root. To pass through it the user keeps CAP_DAC_OVERRIDE, which Landlock bounds.
     """
     if keep_search:
-        prctl(28, 4)  # PR_SET_SECUREBITS, SECBIT_NO_SETUID_FIXUP: access(2) then honours the capability too
+        prctl(_PR_SET_SECUREBITS, _SECBIT_NO_SETUID_FIXUP)  # access(2) then honours the capability too
     if uid is not None:
         os.setgroups([])
         os.setresgid(uid, uid, uid)
         os.setresuid(uid, uid, uid)
-    kept = 1 << 1 if keep_search else 0
-    header = ctypes.create_string_buffer(struct.pack("Ii", 0x20080522, 0))
+    kept = 1 << _CAP_DAC_OVERRIDE if keep_search else 0
+    header = ctypes.create_string_buffer(struct.pack("Ii", _CAPABILITY_VERSION_3, 0))
     _checked(_libc.capset(header, struct.pack("6I", kept, kept, kept, 0, 0, 0)), "capset")
     if keep_search:
-        prctl(47, 2, 1)  # PR_CAP_AMBIENT_RAISE
+        prctl(_PR_CAP_AMBIENT, _AMBIENT_RAISE, _CAP_DAC_OVERRIDE)
 
 
 def install_filter(code: bytes) -> None:
     """Put this process and its descendants under a seccomp program."""
-    prctl(38, 1)  # PR_SET_NO_NEW_PRIVS
+    prctl(_PR_SET_NO_NEW_PRIVS, 1)
     instructions = ctypes.create_string_buffer(code)
     program = ctypes.create_string_buffer(struct.pack("HP", len(code) // 8, ctypes.addressof(instructions)))
-    prctl(22, 2, ctypes.addressof(program))  # PR_SET_SECCOMP
+    prctl(_PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, ctypes.addressof(program))
 
 
 def confine(settings: "dict[str, Any]") -> None:
@@ -147,8 +109,8 @@ def confine(settings: "dict[str, Any]") -> None:
     paths = filter(os.path.exists, settings["readable"] + settings["writable"])
     keep_search = any(_closed_to_others(path) or _closed_to_others(os.path.realpath(path)) for path in paths)
     become(settings["uid"], keep_search)
-    prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
-    install_filter(_filter(tcp=bool(settings["ports"])))
+    prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    install_filter(bytes.fromhex(settings["seccomp"]))
     _checked(_syscall(_RESTRICT_SELF, ruleset, 0), "Landlock")
     os.close(ruleset)
 

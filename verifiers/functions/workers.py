@@ -17,8 +17,8 @@ import msgspec
 
 from rolltap.sandbox.base import Command, Limit, Outcome, Sandbox, SandboxError
 from rolltap.sandbox.paths import scratch_folder
+from rolltap.sandbox.seccomp import compute_only_filter
 from rolltap.verifiers.functions.differential import Oracle
-from rolltap.verifiers.functions.purity import pure_filter
 
 _RUNNER = Path(__file__).with_name("runner.py")
 _PARTING_SECONDS = 1  # for a solution to end, once its tests have
@@ -135,7 +135,7 @@ class FunctionWorkers:
 
     def __init__(self, sandbox: Sandbox) -> None:
         self._sandbox = sandbox
-        self._seccomp = pure_filter()
+        self._seccomp = compute_only_filter()
         self._idle: list[tuple[_Worker, _Worker]] = []
 
     async def run(self, job: Job, seconds: float) -> Results | None:
