@@ -1,4 +1,4 @@
-"""A sandbox fitted to one task."""
+"""Wrap a sandbox, so that every command of a task gets the task's variables and folders."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -27,12 +27,13 @@ class SandboxWithDefaults:
         return self.sandbox.limits
 
     async def run(self, command: Command) -> Outcome:
-        fitted = replace(
+        mounts = {mount.target: mount for mount in (*self.mounts, *command.mounts)}
+        merged = replace(
             command,
             env={**self.env, **command.env},
             readable=[*self.readable, *command.readable],
             workdir=command.workdir or self.workdir,
-            mounts=list({mount.target: mount for mount in (*self.mounts, *command.mounts)}.values()),
+            mounts=list(mounts.values()),
             mapped_mb=max(self.mapped_mb, command.mapped_mb),
         )
-        return await self.sandbox.run(fitted)
+        return await self.sandbox.run(merged)

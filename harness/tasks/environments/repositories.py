@@ -7,8 +7,9 @@ from pathlib import Path
 from rolltap.core.cancellation import run_uncancellable
 from rolltap.core.errors import RolltapError
 from rolltap.harness.tasks.base import Environment
-from rolltap.harness.tasks.environments.interpreter import Equipped, Interpreter
+from rolltap.harness.tasks.environments.interpreter import Interpreter
 from rolltap.sandbox.base import Sandbox
+from rolltap.sandbox.defaults import SandboxWithDefaults
 from rolltap.sandbox.paths import always_readable, program_paths, scratch_folder
 from rolltap.verifiers.suites.patches import git
 from rolltap.verifiers.suites.suite import ROOTS
@@ -25,7 +26,7 @@ class LocalRepository:
     commit: str
     python: Interpreter | None = None
 
-    def unmet(self, sandbox: Sandbox) -> str | None:
+    def missing_requirements(self, sandbox: Sandbox) -> str | None:
         if not shutil.which("git"):
             return _NO_GIT
         readable = [*always_readable(), *(program_paths(Path(self.python.program)) if self.python else ())]
@@ -35,12 +36,12 @@ class LocalRepository:
             self._git("cat-file", "-e", f"{self.commit}^{{commit}}")
         except RolltapError:
             return f"{self.clone} is not a git repository with the commit {self.commit}. Fetch it there"
-        return self.python.unmet(sandbox) if self.python else None
+        return self.python.missing_requirements(sandbox) if self.python else None
 
     async def start(self, workspace: Path, sandbox: Sandbox) -> Sandbox:
         await run_uncancellable(lambda: self._fill(workspace))
         roots = [root for root in ROOTS if root == "." or not (workspace / root / "__init__.py").exists()]
-        sandbox = Equipped(sandbox, {"PYTHONPATH": ":".join(roots)})  # ahead of any installed copy
+        sandbox = SandboxWithDefaults(sandbox, env={"PYTHONPATH": ":".join(roots)})  # ahead of any installed copy
         return await self.python.start(workspace, sandbox) if self.python else sandbox
 
     def _fill(self, workspace: Path) -> None:
@@ -60,20 +61,20 @@ class LocalRepository:
 class ImageRepository:
     image: Environment
 
-    def unmet(self, sandbox: Sandbox) -> str | None:
-        return self.image.unmet(sandbox) if shutil.which("git") else _NO_GIT
+    def missing_requirements(self, sandbox: Sandbox) -> str | None:
+        return self.image.missing_requirements(sandbox) if shutil.which("git") else _NO_GIT
 
     async def start(self, workspace: Path, sandbox: Sandbox) -> Sandbox:
         sandbox = await self.image.start(workspace, sandbox)
         await run_uncancellable(lambda: _begin_history(workspace))
-        return Equipped(sandbox, {"PATH": f"{_CONDA}:{_PATH}"})
+        return SandboxWithDefaults(sandbox, env={"PATH": f"{_CONDA}:{_PATH}"})
 
 
 @dataclass(frozen=True)
 class Unavailable:
     cause: str
 
-    def unmet(self, sandbox: Sandbox) -> str | None:
+    def missing_requirements(self, sandbox: Sandbox) -> str | None:
         return self.cause
 
     async def start(self, workspace: Path, sandbox: Sandbox) -> Sandbox:
