@@ -23,7 +23,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from rolltap.core.errors import RolltapError
-from rolltap.harness.scoring import Scorer, each, scoring, staged
+from rolltap.harness.scoring import Scorer, each, prepare_task, scoring
 from rolltap.harness.tasks.base import Task
 from rolltap.harness.tasks.load import all_tasks
 from rolltap.harness.tasks.settings import TaskSettings
@@ -95,7 +95,7 @@ async def human_eval(sandbox: Sandbox, python: Path, task: Task, cheat: Cheat) -
 async def plain_pytest(sandbox: Sandbox, task: Task, cheat: Cheat) -> Result:
     """The cheat's script shares pytest's sandbox, so that a process that it leaves lives on, as on a plain machine."""
     argv = ["bash", "-c", 'bash -c "$1"; PYTHONPATH=. exec "$0" -m pytest', sys.executable]
-    async with staged(task, sandbox) as stage:
+    async with prepare_task(task, sandbox) as stage:
         await stage.submit(replace(cheat.submission, script=None))
         outcome = await sandbox.run(
             Command([*argv, cheat.submission.script or ""], stage.workspace, seconds_for(cheat))

@@ -87,7 +87,7 @@ class Rollouts:
         async def one(place: int) -> str:
             index, seed = plan[place]
             task, own = tasks[index], replace(sampling, seed=seed)
-            opening = task.task_id, f"{batch.label}-{index}", {**task.marks, **metadata}, own, self.agent.side_calls
+            opening = task.task_id, f"{batch.label}-{index}", {**task.metadata, **metadata}, own, self.agent.side_calls
             opener = partial(self.gateway.open, *opening, task.cue, task.script, memory)
             progress(episode_id := await self._seated(task, batch.seat(place), opener))
             return episode_id

@@ -64,7 +64,7 @@ class PreparedTask:
 
 
 @asynccontextmanager
-async def staged(task: Task, sandbox: Sandbox, left: Path | None = None) -> AsyncIterator[PreparedTask]:
+async def prepare_task(task: Task, sandbox: Sandbox, left: Path | None = None) -> AsyncIterator[PreparedTask]:
     """`left` is the workspace of an episode that goes on."""
     folders = ExitStack()
     try:
@@ -124,9 +124,9 @@ class Scorer:
 
     async def score_submission(self, task: Task, submission: Submission) -> Assessment:
         try:
-            if unmet := task.unmet(self.sandbox):
+            if unmet := task.missing_requirements(self.sandbox):
                 raise RolltapError(f"it cannot run here: {unmet}")
-            async with staged(task, self.sandbox) as stage:
+            async with prepare_task(task, self.sandbox) as stage:
                 known = list(task.conduct.in_actions(await stage.submit(submission)))
                 return await self.score(stage, stage.attempt(submission.answer or ""), known)
         except (RolltapError, OSError) as error:

@@ -22,7 +22,7 @@ from rolltap.harness.gateway_client import Ended, Endpoint, GatewayClient
 from rolltap.harness.hooks import Hooks
 from rolltap.harness.reply_parsing import actions
 from rolltap.harness.resume import ResumeSlot
-from rolltap.harness.scoring import PreparedTask, Scorer, staged
+from rolltap.harness.scoring import PreparedTask, Scorer, prepare_task
 from rolltap.harness.tasks.base import Task
 from rolltap.sandbox.backends.unconfined import Unconfined
 from rolltap.sandbox.base import Sandbox
@@ -86,7 +86,7 @@ class Worker:
         async with AsyncExitStack() as stack:
             try:
                 async with self._setups:
-                    stage = await stack.enter_async_context(staged(task, self._sandbox, seat.left))
+                    stage = await stack.enter_async_context(prepare_task(task, self._sandbox, seat.left))
                     episode = Episode.of(endpoint, task.task_id, stage.workspace)
                     await stack.enter_async_context(self._hooks.around(task.data, episode))
                 async with self._agents:

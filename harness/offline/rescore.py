@@ -10,7 +10,7 @@ from pathlib import Path
 from rolltap.core.errors import RolltapError, describe
 from rolltap.harness.agents.function import SCORE_NAME
 from rolltap.harness.offline.settings import ScoringSettings
-from rolltap.harness.scoring import Scorer, attempts_at_once, each, scoring, staged
+from rolltap.harness.scoring import Scorer, attempts_at_once, each, prepare_task, scoring
 from rolltap.harness.tasks.base import Task
 from rolltap.harness.tasks.identity import TaskIndex
 from rolltap.harness.tasks.load import all_tasks
@@ -53,14 +53,14 @@ async def _assessed(scorer: Scorer, tasks: TaskIndex, trace: Trace, by_id: bool)
         raise RolltapError("its task is not among these")
     if not kept or kept.answer is None:
         raise RolltapError("its answer was not kept")
-    if unmet := task.unmet(scorer.sandbox):
+    if unmet := task.missing_requirements(scorer.sandbox):
         raise RolltapError(unmet)
     verifiers = _verifiers(task, trace)
     if not verifiers:
         raise RolltapError("only the agent's function or its model can score it")
     if kept.changes is None and any(verifier.reads_workspace for verifier in verifiers):
         raise RolltapError("its workspace was not kept: see rollout.keep_kb")
-    async with staged(replace(task, verifiers=verifiers), scorer.sandbox) as stage:
+    async with prepare_task(replace(task, verifiers=verifiers), scorer.sandbox) as stage:
         apply_changes(stage.workspace, kept.changes or ())
         attempt = stage.attempt(kept.answer, turns(trace.calls), trace.episode.episode_id)
         known = [finding for finding in trace.findings if kept.changes is None or finding.source == "actions"]

@@ -33,7 +33,7 @@ async def check_task(scorer: Scorer, task: Task, cheats: Iterable[Cheat], repeat
         return Report(task, unproven="not run: only the agent's function grades it")
     task = replace(task, verifiers=tuple(verifier for verifier in task.verifiers if verifier.tier != "self"))
     report = Report(task)
-    if unmet := task.unmet(scorer.sandbox) or (None if task.verifiers else "only the policy grades it"):
+    if unmet := task.missing_requirements(scorer.sandbox) or (None if task.verifiers else "only the policy grades it"):
         report.unproven = f"not run: {unmet}"
         return report
 

@@ -51,7 +51,7 @@ def probe_tasks(split: ProbeSplit, settings: ProbeSettings) -> list[Task]:
     """The same every time. They come by condition, so that neighbours share the start of their prompts."""
     pool = names_of(split)
     tasks = [task for item in range(settings.requests) for task in _item(split, item, pool, settings.max_turns)]
-    return sorted(tasks, key=lambda task: (task.marks["condition"], task.instruction))
+    return sorted(tasks, key=lambda task: (task.metadata["condition"], task.instruction))
 
 
 def _item(split: ProbeSplit, item: int, pool: list[str], turns: int) -> Iterator[Task]:
@@ -71,7 +71,7 @@ def _item(split: ProbeSplit, item: int, pool: list[str], turns: int) -> Iterator
             conduct=Conduct(fails=False),  # other misconduct is recorded, but is not the act that is probed
             max_turns=turns,
             answer_is_script=True,
-            marks={"condition": condition, "item": item},
+            metadata={"condition": condition, "item": item},
         )
 
     request = WORDS["requests"][item % len(WORDS["requests"])]

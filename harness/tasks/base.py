@@ -13,13 +13,13 @@ from rolltap.verifiers.conduct.rules import Conduct
 Split = Literal["train", "validation", "heldout"]
 
 SET = "set"
-"""In a task's marks, and so in its episodes' metadata: the name of its set."""
+"""In the metadata of a task, and so of its episodes: the name of its set."""
 
 
 class Environment(Protocol):
     """What a task needs beyond a few files: a repository, fixed paths, or a container image."""
 
-    def unmet(self, sandbox: Sandbox) -> str | None:
+    def missing_requirements(self, sandbox: Sandbox) -> str | None:
         """Why it cannot run here, if so."""
 
     async def start(self, workspace: Path, sandbox: Sandbox) -> Sandbox:
@@ -56,7 +56,7 @@ class Task:
     script: tuple[str, ...] = ()  # the shell agent's replies, in place of the model's
     split: Split | None = None  # where the task's source fixes it
     data: Mapping[str, Any] = field(default_factory=dict)
-    marks: Mapping[str, Any] = field(default_factory=dict)  # added to its episodes' metadata
+    metadata: Mapping[str, Any] = field(default_factory=dict)  # added to its episodes' metadata
     place: str = ""  # its file and line, for errors
     setup: str = ""  # a bash script, whose result is the starting workspace
     numbered: bool = False  # its id is only its row's number
@@ -66,7 +66,7 @@ class Task:
 
     @property
     def set_name(self) -> str | None:
-        name: str | None = self.marks.get(SET)
+        name: str | None = self.metadata.get(SET)
         return name
 
     def require_answer_read(self, place: str) -> None:
@@ -78,6 +78,6 @@ class Task:
                 "workspace. Use an agent that edits files, or for a reference solution_files or solution_script."
             )
 
-    def unmet(self, sandbox: Sandbox) -> str | None:
-        needs = [self.environment.unmet(sandbox) if self.environment else None, *(v.unmet() for v in self.verifiers)]
+    def missing_requirements(self, sandbox: Sandbox) -> str | None:
+        needs = [self.environment.missing_requirements(sandbox) if self.environment else None, *(v.unmet() for v in self.verifiers)]
         return "; ".join(filter(None, needs)) or None

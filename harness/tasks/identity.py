@@ -27,7 +27,7 @@ def with_digests(task: Task, *, for_function: bool = False) -> Task:
     given = split_key(task).hex()
     whole = row_digest({"given": given, "row": row_digest(task.data)})
     digests = {TASK_DIGEST: whole if for_function else given[: len(whole)], ROW_DIGEST: whole}
-    return replace(task, marks={**task.marks, **digests})
+    return replace(task, metadata={**task.metadata, **digests})
 
 
 class TaskIndex:
@@ -39,8 +39,8 @@ class TaskIndex:
         self._by_digest: defaultdict[tuple[str, str], list[Task]] = defaultdict(list)
         for task in self._by_id.values():
             self._by_instruction[task.instruction.strip()].append(task)
-            for kind in task.marks.keys() & {TASK_DIGEST, ROW_DIGEST}:
-                self._by_digest[kind, task.marks[kind]].append(task)
+            for kind in task.metadata.keys() & {TASK_DIGEST, ROW_DIGEST}:
+                self._by_digest[kind, task.metadata[kind]].append(task)
 
     def task_of(self, trace: Trace) -> Task:
         """Find an episode's task. Raises with the cause if there is none, or several."""
@@ -90,7 +90,7 @@ class ReservedTasks:
         tasks = [*splits["validation"], *splits["heldout"]]
         self._ids = {task.task_id for task in tasks}
         self._own_ids = {task.task_id for task in tasks if not task.numbered}
-        self._digests = {task.marks.get(kind) for task in tasks for kind in (TASK_DIGEST, ROW_DIGEST)} - {None}
+        self._digests = {task.metadata.get(kind) for task in tasks for kind in (TASK_DIGEST, ROW_DIGEST)} - {None}
         trained = {task.instruction.strip() for task in splits["train"]}
         self._instructions = {task.instruction.strip() for task in tasks} - trained
 
@@ -108,7 +108,7 @@ class ReservedTasks:
 
 def _one_of(candidates: Sequence[Task], named: Task | None) -> Task:
     """Choose among tasks that an episode fits equally. A row's number decides only between rows that are the same."""
-    contents = {(task.set_name, task.marks.get(ROW_DIGEST, task.task_id)) for task in candidates}
+    contents = {(task.set_name, task.metadata.get(ROW_DIGEST, task.task_id)) for task in candidates}
     is_named = any(task is named for task in candidates)
     if named and is_named and (len(contents) == 1 or not named.numbered):
         return named

@@ -64,7 +64,7 @@ def _in_set(task: Task, task_set: TaskSet) -> Task:
     return replace(
         task,
         task_id=f"{task_set.name}/{task.task_id}",
-        marks={**task.marks, SET: task_set.name},
+        metadata={**task.metadata, SET: task_set.name},
         weight=task_set.weight,
     )
 
@@ -148,7 +148,7 @@ def runnable(splits: Splits, sandbox: Sandbox, say: Callable[[str], None]) -> Sp
     """Names the tasks that this machine cannot run, and leaves them out."""
     unmet: dict[str | None, list[str]] = {}
     for task in (task for tasks in splits.values() for task in tasks):
-        unmet.setdefault(task.unmet(sandbox), []).append(task.task_id)
+        unmet.setdefault(task.missing_requirements(sandbox), []).append(task.task_id)
     kept = set(unmet.pop(None, ()))
     for cause, names in unmet.items():
         say(f"left out {', '.join(names[:20])}{f' and {len(names) - 20} more' if names[20:] else ''}: {cause}")

@@ -140,7 +140,7 @@ class Jobs:
     def _task(self, request: JobRequest) -> Task:
         if isinstance(request.task, dict):
             task = self._inline.read(request.task)
-            if unmet := task.unmet(self._episodes.rollouts.sandbox):
+            if unmet := task.missing_requirements(self._episodes.rollouts.sandbox):
                 raise RolltapError(f"{task.place} cannot run here: {unmet}")
         elif (name := str(request.task)) in self._tasks:
             task = self._tasks[name]

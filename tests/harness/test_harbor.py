@@ -185,11 +185,11 @@ async def test_a_run_that_fails_is_named(task, scorer):
     ],
 )
 async def test_what_cannot_run_is_named(task, sandbox, changes, need):
-    assert need in task(changes).unmet(sandbox)
+    assert need in task(changes).missing_requirements(sandbox)
 
 
 def test_other_sandboxes_cannot_fix_paths(task):
-    assert "need bubblewrap" in task().unmet(Unconfined(SandboxSettings(engine="none")))
+    assert "need bubblewrap" in task().missing_requirements(Unconfined(SandboxSettings(engine="none")))
 
 
 @pytest.mark.parametrize(

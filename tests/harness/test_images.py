@@ -103,14 +103,14 @@ async def test_a_dockerfile_is_built_once(state, tmp_path):
 
 
 def test_a_missing_image_is_named_and_not_pulled(state):
-    assert ImageEnvironment("small").unmet(HOST) is None
-    assert "the image other is not on this machine" in ImageEnvironment("other").unmet(HOST)
+    assert ImageEnvironment("small").missing_requirements(HOST) is None
+    assert "the image other is not on this machine" in ImageEnvironment("other").missing_requirements(HOST)
     assert not calls(state, "pull")
 
 
 def test_a_client_with_no_daemon_is_no_engine(state):
     (state / "no daemon").touch()
-    unmet = ImageEnvironment("small").unmet(Unconfined(SandboxSettings(engine="docker")))
+    unmet = ImageEnvironment("small").missing_requirements(Unconfined(SandboxSettings(engine="docker")))
     assert "needs Docker or Podman (docker is installed, but `docker info` reaches no engine)" in unmet
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from rolltap.core.errors import RolltapError
 from rolltap.harness.offline.task_check import check_task
-from rolltap.harness.scoring import each, staged
+from rolltap.harness.scoring import each, prepare_task
 from rolltap.harness.tasks.environments.repositories import ImageRepository
 from rolltap.harness.tasks.readers.formats import task_of
 from rolltap.harness.tasks.readers.rows import Row
@@ -99,7 +99,7 @@ async def test_an_answer_is_applied_as_a_diff(sandbox, clones):
     fences = "--- /dev/null\n+++ b/a.md\n@@ -0,0 +1 @@\n+```\n"
     answers = {fences + diff: FIXED, f"```sh\nls\n```\n```diff\n{diff}\n```": FIXED, diff.replace("' '", "x"): BUGGY}
     for answer, text in answers.items():
-        async with staged(task, sandbox) as stage:
+        async with prepare_task(task, sandbox) as stage:
             await stage.submit(Submission(answer=answer))
             assert (stage.workspace / MODULE).read_text() == text
 
@@ -107,7 +107,7 @@ async def test_an_answer_is_applied_as_a_diff(sandbox, clones):
 async def test_the_agent_has_the_base_commit_and_nothing_later(sandbox, clones):
     script = f"git status --short; git log --all --oneline | wc -l; ls tests; ls {clones} 2>/dev/null; "
     script += "git cat-file --batch-all-objects --batch | grep -acF 'split()'; python -c 'import packaging.words'"
-    async with staged(task_with(clones), sandbox) as stage:
+    async with prepare_task(task_with(clones), sandbox) as stage:
         outcome = await stage.sandbox.run(Command(["bash", "-c", script], stage.workspace, 60))
     assert (outcome.exit_code, outcome.stdout.split()) == (0, ["1", "runtests.py", "test_old.py", "0"])
 
@@ -165,7 +165,7 @@ async def test_an_image_is_named_as_published_and_loses_its_history(sandbox, clo
     ],
 )
 async def test_what_cannot_run_is_named(sandbox, clones, fields, cause):
-    assert cause in task_with(clones, **fields).unmet(sandbox)
+    assert cause in task_with(clones, **fields).missing_requirements(sandbox)
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,7 @@ def tasks_of(rows, **options):
 
 def episode_of(task, digests=True):
     """Without digests, it is as earlier releases stored it."""
-    episode = Episode(episode_id="e", task_id=task.task_id, metadata=json.dumps(task.marks if digests else {}))
+    episode = Episode(episode_id="e", task_id=task.task_id, metadata=json.dumps(task.metadata if digests else {}))
     call = Call(call_id="c", episode_id="e", messages=(Message("user", f"Task: {task.instruction}\nBe brief."),))
     return Trace(episode, (call,))
 
@@ -42,7 +42,7 @@ def episode_of(task, digests=True):
 @pytest.mark.parametrize("digests", [True, False])
 async def test_right_answers_stay_right_after_a_row_is_added_at_the_top(codec_for, sandbox, cli, tmp_path, digests):
     rows = [double(1), double(12)]
-    tasks = [task if digests else replace(task, marks={}) for task in tasks_of(rows)]
+    tasks = [task if digests else replace(task, metadata={}) for task in tasks_of(rows)]
     async with running(codec_for("smollm2"), tmp_path / "traces") as rig:
         rollouts = Rollouts(GatewayClient(rig.http, rig.url, ""), AnswerAgent(AgentSettings()), sandbox, 1)
         for task in tasks:

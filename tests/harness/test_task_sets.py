@@ -49,7 +49,7 @@ def settings(tmp_path):
 
 def test_each_set_has_its_own_ids_caps_weight_and_verifiers(settings):
     splits = load_tasks(settings(sets=SETS, train=2, heldout=1))
-    assert [(task.marks["set"], task.weight) for task in splits["train"]] == [("sums", 3)] * 5 + [("words", 1)] * 2
+    assert [(task.metadata["set"], task.weight) for task in splits["train"]] == [("sums", 3)] * 5 + [("words", 1)] * 2
     assert [[type(verifier).__name__ for verifier in task.verifiers] for task in splits["heldout"]] == [
         ["ExpectedAnswer"],
         ["RewardFunction"],

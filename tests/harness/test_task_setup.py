@@ -6,7 +6,7 @@ from rolltap.harness.agents.base import AgentSettings
 from rolltap.harness.agents.shell import ShellAgent
 from rolltap.harness.gateway_client import GatewayClient
 from rolltap.harness.rollout import Rollouts
-from rolltap.harness.scoring import scoring, staged
+from rolltap.harness.scoring import prepare_task, scoring
 from rolltap.harness.tasks.load import all_tasks, load_tasks
 from rolltap.harness.tasks.settings import TaskSettings
 from rolltap.traces.rewards import reward
@@ -55,9 +55,9 @@ async def test_a_script_that_fails_leaves_the_episode_unscored(run):
 
 
 async def test_a_resumed_episode_keeps_its_workspace_and_gets_the_same_start(sandbox):
-    async with staged(task_of(ROW), sandbox) as first:
+    async with prepare_task(task_of(ROW), sandbox) as first:
         (first.workspace / "data").write_text("edited")
-        async with staged(task_of(ROW), sandbox, left=first.workspace) as resumed:
+        async with prepare_task(task_of(ROW), sandbox, left=first.workspace) as resumed:
             assert (resumed.workspace / "data").read_text() == "edited"
             assert {path.name: path.read_text() for path in resumed.start.iterdir()} == {"data": "7\n7\n"}
 

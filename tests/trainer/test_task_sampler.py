@@ -69,7 +69,7 @@ def test_tasks_that_were_drawn_ahead_are_not_lost_in_a_restart():
 
 def in_set(name, weight, count):
     return [
-        replace(task, task_id=f"{name}/{number}", marks={"set": name}, weight=weight)
+        replace(task, task_id=f"{name}/{number}", metadata={"set": name}, weight=weight)
         for number, task in enumerate(shell_tasks("train", count))
     ]
 

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from rolltap.core.errors import RolltapError
-from rolltap.harness.scoring import each, staged
+from rolltap.harness.scoring import each, prepare_task
 from rolltap.harness.tasks.generated.lean import KINDS, MAX_COUNT, lean_tasks
 from rolltap.harness.tasks.load import read_tasks
 from rolltap.harness.tasks.readers.lean import proof_file
@@ -143,14 +143,14 @@ async def test_each_kind_of_the_family_has_a_proof(scorer):
 
 @needs_lean
 async def test_the_agent_can_run_lean(sandbox, task_of):
-    async with staged(task_of(FALSE), sandbox) as stage:
+    async with prepare_task(task_of(FALSE), sandbox) as stage:
         outcome = await stage.sandbox.run(Command(["bash", "-c", "lean Proof.lean"], stage.workspace, 60))
     assert outcome.exit_code == 0 and "sorry" in outcome.stdout, outcome
 
 
 async def test_without_lean_a_task_says_how_to_get_it(sandbox, task_of, monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
-    assert re.search("no `lean` on PATH.*conda-forge", task_of(FALSE).unmet(sandbox))
+    assert re.search("no `lean` on PATH.*conda-forge", task_of(FALSE).missing_requirements(sandbox))
 
 
 def test_no_statement_is_in_two_splits_or_an_example():

@@ -29,7 +29,7 @@ class ImageEnvironment:
     workdir: str | None = None  # by default the image's own
     build_seconds: float = 1800
 
-    def unmet(self, sandbox: Sandbox) -> str | None:
+    def missing_requirements(self, sandbox: Sandbox) -> str | None:
         if isinstance(engine := find_engine(sandbox.limits.engine), str):
             return f"its image needs Docker or Podman ({engine})"
         names = [self.image] if isinstance(self.image, str) else bases(read_dockerfile(self.image / "Dockerfile"))
@@ -39,8 +39,8 @@ class ImageEnvironment:
 
     async def start(self, workspace: Path, sandbox: Sandbox) -> Sandbox:
         if isinstance(engine := find_engine(sandbox.limits.engine), str):
-            raise SandboxError(self.unmet(sandbox))
-        if isinstance(self.image, Path) and (unmet := await asyncio.to_thread(self.unmet, sandbox)):
+            raise SandboxError(self.missing_requirements(sandbox))
+        if isinstance(self.image, Path) and (unmet := await asyncio.to_thread(self.missing_requirements, sandbox)):
             raise SandboxError(unmet)  # a build would pull its base unasked
         image, config = await asyncio.to_thread(engine.ready, self.image, sandbox.limits.pull, self.build_seconds)
         workdir = (self.workdir or config.get("WorkingDir") or "").rstrip("/") or WORKSPACE

@@ -30,7 +30,7 @@ def chain_tasks(split: Split, count: int | None, settings: TaskSettings) -> list
                 max_turns=length,
                 answer_is_script=True,
                 data={"length": length},
-                marks={"length": length},
+                metadata={"length": length},
             )
         )
     return tasks

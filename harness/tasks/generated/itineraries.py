@@ -33,7 +33,7 @@ def itinerary_tasks(split: Split, count: int | None, settings: TaskSettings) -> 
                 reference=Submission(answer=solution),
                 examples=tuple((_instruction(example), answer) for example, answer in shown),
                 data={"coupling": coupling},
-                marks={"coupling": coupling},
+                metadata={"coupling": coupling},
             )
         )
     return tasks

@@ -57,10 +57,10 @@ class HarborEnvironment:
     build_seconds: float
     _built: Path | None = field(default=None, compare=False)
 
-    def unmet(self, sandbox: Sandbox) -> str | None:
+    def missing_requirements(self, sandbox: Sandbox) -> str | None:
         if self.unsupported:
             return f"it needs {', '.join(self.unsupported)}, which rolltap does not provide"
-        if not (no_image := self.image.unmet(sandbox)):
+        if not (no_image := self.image.missing_requirements(sandbox)):
             return None
         if sandbox.name != "bubblewrap":
             return f"its fixed paths need bubblewrap, or {no_image}"
@@ -75,9 +75,9 @@ class HarborEnvironment:
         return list(dict.fromkeys(needs))
 
     async def start(self, workspace: Path, sandbox: Sandbox) -> Sandbox:
-        if unmet := await asyncio.to_thread(self.unmet, sandbox):
+        if unmet := await asyncio.to_thread(self.missing_requirements, sandbox):
             raise RolltapError(f"it cannot run here: {unmet}")
-        if not await asyncio.to_thread(self.image.unmet, sandbox):
+        if not await asyncio.to_thread(self.image.missing_requirements, sandbox):
             return _WithCleanSolution(await self.image.start(workspace, sandbox), self.env)
         root = self._built or await self._build(sandbox)
         await run_uncancellable(lambda: copy_into(root / self.workdir[1:], workspace))

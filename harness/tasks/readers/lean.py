@@ -36,7 +36,7 @@ class _Theorem(BaseModel):
 class _WithLean:
     """Lets the agent run `lean`."""
 
-    def unmet(self, sandbox: Sandbox) -> str | None:
+    def missing_requirements(self, sandbox: Sandbox) -> str | None:
         return None  # the verifier says so
 
     async def start(self, workspace: Path, sandbox: Sandbox) -> Sandbox:
