@@ -14,8 +14,8 @@ from rolltap.memory.consolidation.dreaming import correct, corrections_of, steps
 from rolltap.memory.consolidation.linking import link
 from rolltap.memory.recall.search import question, search
 from rolltap.memory.settings import MemorySettings
-from rolltap.memory.store import forget as erasing
 from rolltap.memory.store.file import MemoryFile
+from rolltap.memory.store.forget import expire, forget, scrub
 from rolltap.memory.store.namespace import LATEST, Namespace
 from rolltap.memory.types import BadInput, Erased, Event, Record, Snapshot, Unknown, View, When, checked_text, seconds
 from rolltap.traces.types import Role
@@ -35,7 +35,7 @@ class Memory:
         judge_model: str | None = None,
     ) -> None:
         given = {"file": file, "embedder": embedder, "judge_url": judge_url, "judge_model": judge_model}
-        self._bank = MemoryFile(validated(MemorySettings, given, "memory"))
+        self._file = MemoryFile(validated(MemorySettings, given, "memory"))
 
     def __enter__(self) -> Self:
         return self
@@ -44,71 +44,88 @@ class Memory:
         self.close()
 
     def close(self) -> None:
-        self._bank.close()
+        self._file.close()
 
     def write(
         self, namespace: str, text: str, role: Role = "user", at: When | None = None, expires: When | None = None
     ) -> Record:
-        """The text becomes one record. An assistant's is the reply to a user's that was written just before."""
-        bank, event = self._bank, self._event(text, role, at, expires)
-        space = bank.space(namespace, create=True)
-        kind, vector = bank.models.statement(event.text)
-        said = _unanswered(space, event) if role == "assistant" else None
-        correction = corrections_of(bank, [said[1].text], event.text)[0] if said else None
-        with space.db.writing():
-            event = replace(event, answers=said[0] if said else None)
-            event = replace(event, id=space.add_event(event))
-            space.assign("link", key := space.add_record(kind, event.text, vector, event))
-            if said and correction:
-                correct(space, said[1].id, correction, event.id)
-        return self._linked(space, key)
+        """Store the text as one record. An assistant's text counts as the reply to a user's written just before."""
+        event = self._event(text, role, at, expires)
+        stored = self._file.namespace(namespace, create=True)
+        kind, vector = self._file.models.statement(event.text)
+
+        statement = correction = None
+        if role == "assistant" and (unanswered := _unanswered(stored, event)):
+            statement_event_id, statement = unanswered
+            event = replace(event, answers=statement_event_id)
+            [correction] = corrections_of(self._file, [statement.text], event.text)
+
+        with stored.db.writing():
+            event = replace(event, id=stored.add_event(event))
+            record_id = stored.add_record(kind, event.text, vector, event)
+            stored.assign("link", record_id)
+            if statement and correction:
+                correct(stored, statement.id, correction, event.id)
+        with suppress(NoReply):  # if the judge cannot be reached, a dream links the record later
+            link(self._file, stored, record_id)
+        return _existing(stored, record_id)
 
     def update(
         self, namespace: str, record_id: int, text: str, at: When | None = None, expires: When | None = None
     ) -> Record:
-        """A new record, which supersedes that one whatever a judge would say. Unless told, it expires as that would."""
-        space = self._bank.space(namespace)
-        old = _existing(space, record_id)
-        event = self._event(text, old.role, at, expires or (None if self._bank.settings.keep_days else old.expires))
-        kind, vector = self._bank.models.statement(event.text)
-        with space.db.writing():
-            if (old := _existing(space, record_id)).successor:
+        """Supersede a record with a new one, without asking a judge. By default it expires as the old one would."""
+        stored = self._file.namespace(namespace)
+        old = _existing(stored, record_id)
+        if not expires:
+            expires = None if self._file.settings.keep_days else old.expires
+        event = self._event(text, old.role, at, expires)
+        kind, vector = self._file.models.statement(event.text)
+        with stored.db.writing():
+            old = _existing(stored, record_id)  # another writer may have superseded it meanwhile
+            if old.successor:
                 raise BadInput(f"record {record_id} is no longer current: record {old.successor} follows it")
             if event.at < old.at.timestamp():
                 raise BadInput(f"at must not be before the record's own time, {old.at.isoformat()}")
-            key = space.add_record(kind, event.text, vector, replace(event, id=space.add_event(event)))
-            space.stand(replace(old, state="superseded", successor=key))
-            return _existing(space, key)
+            event = replace(event, id=stored.add_event(event))
+            new_id = stored.add_record(kind, event.text, vector, event)
+            stored.stand(replace(old, state="superseded", successor=new_id))
+            return _existing(stored, new_id)
 
     def search(self, namespace: str, query: str, k: int = 5, view: View | None = None) -> list[Record]:
-        """Best first. Unless `view` is given, the query's wording chooses it."""
-        return found(self._bank, namespace, query, k, view)
+        """Find up to `k` records, best first. Unless `view` is given, the query's wording chooses it."""
+        return found(self._file, namespace, query, k, view)
 
     def records(self, namespace: str) -> list[Record]:
-        """In the order written, with the replaced, merged and shelved ones."""
-        erasing.expire(space := self._bank.space(namespace))
-        return sorted(space.get(space.ids()).values(), key=lambda record: record.id)
+        """List all records in the order written, with the replaced, merged and shelved ones."""
+        stored = self._file.namespace(namespace)
+        expire(stored)
+        records = stored.get(stored.ids())
+        return sorted(records.values(), key=lambda record: record.id)
 
     def namespaces(self) -> list[str]:
-        """Those that hold anything."""
-        holds = "EXISTS (SELECT 1 FROM {} WHERE space = n.id)".format
-        return self._bank.db.column(
-            f"SELECT name FROM namespaces n WHERE {holds('records')} OR {holds('events')} ORDER BY name"
+        """List the namespaces that hold anything."""
+        return self._file.db.column(
+            "SELECT name FROM namespaces n WHERE EXISTS (SELECT 1 FROM records WHERE space = n.id)"
+            " OR EXISTS (SELECT 1 FROM events WHERE space = n.id) ORDER BY name"
         )
 
     def dream(self, namespace: str) -> int:
-        """Consolidate all that is waiting. Gives the number of steps that it took."""
-        erasing.expire(space := self._bank.space(namespace))
-        done = sum(1 for step in steps(self._bank, space) if step() is None)
-        erasing.scrub(self._bank.db)
+        """Consolidate all that is waiting. Returns the number of steps that it took."""
+        stored = self._file.namespace(namespace)
+        expire(stored)
+        done = 0
+        for step in steps(self._file, stored):
+            step()
+            done += 1
+        scrub(self._file.db)
         return done
 
     def restore(self, namespace: str, record_id: int) -> Record:
         """Bring back a record that the controller shelved, or that a judge wrongly took for replaced."""
-        space = self._bank.space(namespace)
-        with space.db.writing():
-            record = replace(_existing(space, record_id), state="current", successor=None, shelved=False, merged=False)
-            space.stand(record)
+        stored = self._file.namespace(namespace)
+        with stored.db.writing():
+            record = replace(_existing(stored, record_id), state="current", successor=None, shelved=False, merged=False)
+            stored.stand(record)
         return record
 
     def forget(
@@ -126,64 +143,67 @@ class Memory:
         """
         if not isinstance(ids, Iterable):
             raise BadInput(f"ids must be a list of record ids; not {type(ids).__name__}")
-        if bool(ids := list(ids)) + (text is not None) + everything != 1:
+        ids = list(ids)
+        if sum([bool(ids), text is not None, everything]) != 1:
             raise BadInput("forget takes one of: record ids, a text, or everything")
-        space = self._bank.space(namespace)
+        stored = self._file.namespace(namespace)
         for record_id in ids:
-            _existing(space, record_id)
+            _existing(stored, record_id)
         if text is not None:
             text = checked_text(text, "text")
-        return erasing.forget(space, ids=ids, text=text, everything=everything, dry_run=dry_run)
+        return forget(stored, ids=ids, text=text, everything=everything, dry_run=dry_run)
 
     def _event(self, text: str, role: Role, at: When | None, expires: When | None) -> Event:
         if role not in get_args(Role):
             raise BadInput(f"role must be one of {', '.join(get_args(Role))}; not {str(role)[:60]!r}")
         now = time.time()
-        end = self._bank.expiry(now) if expires is None else seconds(expires, "expires")
+        expiry = self._file.expiry(now) if expires is None else seconds(expires, "expires")
         return Event(
-            role=role, text=checked_text(text, "text"), at=seconds(now if at is None else at, "at"), expires=end
+            role=role,
+            text=checked_text(text, "text"),
+            at=seconds(now if at is None else at, "at"),
+            expires=expiry,
         )
 
-    def _linked(self, space: Namespace, record_id: int) -> Record:
-        """The record is on disk. If the judge cannot be reached, a dream links it later."""
-        with suppress(NoReply):
-            link(self._bank, space, record_id)
-        return _existing(space, record_id)
 
-
-def over(bank: MemoryFile) -> Memory:
-    """For a gateway, which has more settings than the constructor takes."""
+def over(memory_file: MemoryFile) -> Memory:
+    """Wrap an open memory file, for a gateway, which has more settings than the constructor takes."""
     memory = Memory.__new__(Memory)
-    memory._bank = bank
+    memory._file = memory_file
     return memory
 
 
 def has_namespace(memory: Memory, namespace: str) -> bool:
-    """Even one that is empty now."""
-    return bool(memory._bank.space(namespace).number)
+    """Tell whether the namespace was ever written to, even if it is empty now."""
+    return bool(memory._file.namespace(namespace).number)
 
 
 def found(
-    bank: MemoryFile, namespace: str, query: str, k: int, view: View | None, seen: Snapshot = LATEST
+    memory_file: MemoryFile, namespace: str, query: str, k: int, view: View | None, seen: Snapshot = LATEST
 ) -> list[Record]:
+    """Check a search's arguments and run it on the records of the snapshot `seen`."""
     if not (isinstance(k, int) and 1 <= k <= MAX_K):
         raise BadInput(f"k must be from 1 to {MAX_K}; not {k}")
     if view not in (None, *get_args(View)):
         raise BadInput(f"view must be one of {', '.join(get_args(View))}; not {str(view)[:60]!r}")
-    space, asked = bank.space(namespace), question(bank, checked_text(query, "query"), view)
-    return [hit.record for hit in search(bank, space, asked, k, seen)[:k]]
+    stored = memory_file.namespace(namespace)
+    asked = question(memory_file, checked_text(query, "query"), view)
+    hits = search(memory_file, stored, asked, k, seen)
+    return [hit.record for hit in hits[:k]]
 
 
-def _existing(space: Namespace, record_id: int) -> Record:
-    if not (record := space.one(record_id)):
+def _existing(namespace: Namespace, record_id: int) -> Record:
+    record = namespace.one(record_id)
+    if not record:
         raise Unknown(f"this namespace has no record {record_id}")
     return record
 
 
-def _unanswered(space: Namespace, reply: Event) -> tuple[int, Record] | None:
-    """The last event that was written outright, and its record, if it is the user's."""
+def _unanswered(namespace: Namespace, reply: Event) -> tuple[int, Record] | None:
+    """Find the last event written outside any episode, if it is the user's. Returns its id and its record."""
     last = "id = (SELECT max(id) FROM events WHERE space = ? AND episode IS NULL) AND role = 'user' AND at <= ?"
-    for event in space.events(last, space.number, reply.at):
-        if record := space.one(space.db.value("SELECT record FROM sources WHERE event = ?", event.id) or 0):
+    for event in namespace.events(last, namespace.number, reply.at):
+        record_id = namespace.db.value("SELECT record FROM sources WHERE event = ?", event.id)
+        if record := namespace.one(record_id or 0):
             return event.id, record
     return None

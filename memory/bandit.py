@@ -27,11 +27,11 @@ def situation(hits: Sequence[Hit], view: View, leads_on: bool) -> str:
     return f"{view}/{kind}/{match}/{'crowded' if crowded else 'clear'}/{'leads' if leads_on else 'ends'}"
 
 
-def choose(space: Namespace, visit: EpisodeMemory, situation: str) -> Action:
+def choose(namespace: Namespace, episode: EpisodeMemory, situation: str) -> Action:
     """A group's episodes get one action in one situation, so that their rewards differ by the policy alone."""
     pinned = "SELECT action FROM choices WHERE space = ? AND group_id = ? AND situation = ? LIMIT 1"
-    action: Action | None = space.db.value(pinned, space.number, visit.group_id, situation)
-    rows = space.db.run("SELECT * FROM arms WHERE space = ? AND situation = ?", space.number, situation)
+    action: Action | None = namespace.db.value(pinned, namespace.number, episode.group_id, situation)
+    rows = namespace.db.run("SELECT * FROM arms WHERE space = ? AND situation = ?", namespace.number, situation)
     arms = {action: (value, tries) for _, _, action, value, tries in rows}
     total = sum(tries for _, tries in arms.values())
 
@@ -43,23 +43,25 @@ def choose(space: Namespace, visit: EpisodeMemory, situation: str) -> Action:
         value, tries = arms.get(action, (0, 0))
         return value - 1 / math.sqrt(tries) if tries >= TRUSTED else -math.inf
 
-    return action or max(ACTIONS, key=hope if visit.explores and visit.writes else trust)
+    return action or max(ACTIONS, key=hope if episode.explores and episode.writes else trust)
 
 
-def note_choice(space: Namespace, visit: EpisodeMemory, situation: str, action: Action) -> int:
-    return space.db.insert("choices", None, space.number, visit.episode_id, visit.group_id, situation, action, 0)
+def note_choice(namespace: Namespace, episode: EpisodeMemory, situation: str, action: Action) -> int:
+    return namespace.db.insert(
+        "choices", None, namespace.number, episode.episode_id, episode.group_id, situation, action, 0
+    )
 
 
-def note_tokens(space: Namespace, choice: int, tokens: int) -> None:
-    space.db.run("UPDATE choices SET tokens = ? WHERE id = ?", tokens, choice)
+def note_tokens(namespace: Namespace, choice: int, tokens: int) -> None:
+    namespace.db.run("UPDATE choices SET tokens = ? WHERE id = ?", tokens, choice)
 
 
-def learn(space: Namespace, episode_id: str, reward: float, earlier: float | None) -> None:
+def learn(namespace: Namespace, episode_id: str, reward: float, earlier: float | None) -> None:
     """`earlier` is the reward that this episode has already taught, and is taken back."""
-    db, query = space.db, "SELECT situation, action, tokens FROM choices WHERE space = ? AND episode = ?"
-    choices = db.run(f"{query} ORDER BY id DESC", space.number, episode_id)
+    db, query = namespace.db, "SELECT situation, action, tokens FROM choices WHERE space = ? AND episode = ?"
+    choices = db.run(f"{query} ORDER BY id DESC", namespace.number, episode_id)
     for later, (situation, action, tokens) in enumerate(choices):
-        arm, weight = (space.number, situation, action), DISCOUNT**later
+        arm, weight = (namespace.number, situation, action), DISCOUNT**later
         rows = db.run("SELECT value, tries FROM arms WHERE space = ? AND situation = ? AND action = ?", *arm)
         value, tries = rows[0] if rows else (0.0, 0)
         change = weight * _worth(reward, len(choices))

@@ -37,128 +37,143 @@ class Recalled(NamedTuple):
     fault: str | None = None
 
 
-def snapshot_of(bank: MemoryFile, visit: EpisodeMemory) -> Snapshot:
+def snapshot_of(memory_file: MemoryFile, episode: EpisodeMemory) -> Snapshot:
     """A group's is taken when its first episode opens, and outlives a restart."""
-    if visit.group_id is None:
+    if episode.group_id is None:
         return LATEST
-    space = bank.space(visit.namespace, create=True)
-    key, query = (space.number, visit.group_id), "SELECT version, last_record FROM snapshots WHERE space = ?"
-    while not (rows := space.db.run(f"{query} AND group_id = ?", *key)):
-        with bank.turn(space):
-            if not space.db.run(f"{query} AND group_id = ?", *key):
-                _dream_briefly(bank, space)
-                now = space.now()
-                space.db.run("INSERT OR IGNORE INTO snapshots VALUES (?, ?, ?, ?)", *key, now.version, now.last_record)
+    namespace = memory_file.namespace(episode.namespace, create=True)
+    key, query = (namespace.number, episode.group_id), "SELECT version, last_record FROM snapshots WHERE space = ?"
+    while not (rows := namespace.db.run(f"{query} AND group_id = ?", *key)):
+        with memory_file.turn(namespace):
+            if not namespace.db.run(f"{query} AND group_id = ?", *key):
+                _dream_briefly(memory_file, namespace)
+                now = namespace.now()
+                namespace.db.run(
+                    "INSERT OR IGNORE INTO snapshots VALUES (?, ?, ?, ?)", *key, now.version, now.last_record
+                )
     return Snapshot(*rows[0])
 
 
 def recall(
-    bank: MemoryFile, visit: EpisodeMemory, text: str, known: Collection[int], count: Count, trial: bool = False
+    memory_file: MemoryFile,
+    episode: EpisodeMemory,
+    text: str,
+    known: Collection[int],
+    count: Count,
+    trial: bool = False,
 ) -> Recalled:
     """`known` are the records that the prompt already holds. A trial leaves no mark."""
-    snapshot, space = snapshot_of(bank, visit), bank.space(visit.namespace)
+    snapshot, namespace = snapshot_of(memory_file, episode), memory_file.namespace(episode.namespace)
     version = None if snapshot is LATEST else snapshot.version
-    asked = question(bank, _bounded(text))
-    if not (hits := _relevant(bank, space, asked, snapshot)):
+    asked = question(memory_file, _bounded(text))
+    if not (hits := _relevant(memory_file, namespace, asked, snapshot)):
         return Recalled(snapshot=version, fault=next(iter(asked.faults), None))
-    further = [r for r in leads(bank, space, asked, hits[0].record, snapshot) if not is_hearsay(r, asked)]
-    situation, strategy = bandit.situation(hits, asked.view, bool(further)), bank.settings.strategy
-    with space.db.unsynced():  # under its lock, a group's first choice is noted before its second is made
-        action = bandit.choose(space, visit, situation) if strategy == "controller" else strategy
+    further = [r for r in leads(memory_file, namespace, asked, hits[0].record, snapshot) if not is_hearsay(r, asked)]
+    situation, strategy = bandit.situation(hits, asked.view, bool(further)), memory_file.settings.strategy
+    with namespace.db.unsynced():  # under its lock, a group's first choice is noted before its second is made
+        action = bandit.choose(namespace, episode, situation) if strategy == "controller" else strategy
         if strategy == "controller" and not trial:
-            choice = bandit.note_choice(space, visit, situation, action)
-    if action in ("dream", "shelve") and visit.writes and not trial:
-        _dream_briefly(bank, space) if action == "dream" else _shelve(space, hits)
-        hits = _relevant(bank, space, asked, snapshot)
-    chosen = _chosen(bank, space, asked, hits, further, action, snapshot)
+            choice = bandit.note_choice(namespace, episode, situation, action)
+    if action in ("dream", "shelve") and episode.writes and not trial:
+        _dream_briefly(memory_file, namespace) if action == "dream" else _shelve(namespace, hits)
+        hits = _relevant(memory_file, namespace, asked, snapshot)
+    chosen = _chosen(memory_file, namespace, asked, hits, further, action, snapshot)
     fresh = [r for r in chosen if r.id not in known and not (r.kind in STATEMENTS and r.text in text)]
-    fresh = [own for r in fresh if (own := without_echo(bank, r, asked))]
-    quoted, shown = block(fresh, bank.settings.budget_tokens, count)
+    fresh = [own for r in fresh if (own := without_echo(memory_file, r, asked))]
+    quoted, shown = block(fresh, memory_file.settings.budget_tokens, count)
     if shown and not trial:
-        with space.db.unsynced(), space.db.writing():  # storing the reply syncs this
-            if len(space.get(record.id for record in shown)) < len(shown):  # one was erased meanwhile
+        with namespace.db.unsynced(), namespace.db.writing():  # storing the reply syncs this
+            if len(namespace.get(record.id for record in shown)) < len(shown):  # one was erased meanwhile
                 return Recalled(action=action, snapshot=version)
             for record in shown:
-                space.db.run("INSERT OR IGNORE INTO uses VALUES (?, ?, ?)", space.number, visit.episode_id, record.id)
+                namespace.db.run(
+                    "INSERT OR IGNORE INTO uses VALUES (?, ?, ?)", namespace.number, episode.episode_id, record.id
+                )
             if strategy == "controller":
-                bandit.note_tokens(space, choice, count(quoted))
+                bandit.note_tokens(namespace, choice, count(quoted))
     return Recalled(quoted, tuple(record.id for record in shown), action, version, next(iter(asked.faults), None))
 
 
-def observe(bank: MemoryFile, visit: EpisodeMemory, said: Sequence[str], reply: str, at: float | None = None) -> None:
+def observe(
+    memory_file: MemoryFile, episode: EpisodeMemory, said: Sequence[str], reply: str, at: float | None = None
+) -> None:
     """Keep the user's new messages, and the reply. It needs no model, so that no call waits for one."""
-    space, now = bank.space(visit.namespace, create=True), time.time()
-    event = Event(role="user", text="", at=at or now, expires=bank.expiry(now), episode_id=visit.episode_id)
-    with space.db.writing():
+    namespace, now = memory_file.namespace(episode.namespace, create=True), time.time()
+    event = Event(role="user", text="", at=at or now, expires=memory_file.expiry(now), episode_id=episode.episode_id)
+    with namespace.db.writing():
         last = None
         for text in filter(None, map(_bounded, said)):
-            space.assign("draw", last := space.add_event(replace(event, text=text)))
-        if not (reply := _bounded(reply)) or space.is_forgotten(visit.episode_id):
+            namespace.assign("draw", last := namespace.add_event(replace(event, text=text)))
+        if not (reply := _bounded(reply)) or namespace.is_forgotten(episode.episode_id):
             return
         answer = replace(event, role="assistant", text=reply, answers=last)
         latest = "id = (SELECT max(id) FROM events WHERE space = ? AND episode = ?) AND role = 'user'"
         if last:
-            space.add_event(answer)
-        elif waiting := space.events(latest, space.number, visit.episode_id):  # tool calls came between the two
-            space.assign("draw", space.add_event(replace(answer, answers=waiting[0].id)))
+            namespace.add_event(answer)
+        elif waiting := namespace.events(
+            latest, namespace.number, episode.episode_id
+        ):  # tool calls came between the two
+            namespace.assign("draw", namespace.add_event(replace(answer, answers=waiting[0].id)))
 
 
-def learn(bank: MemoryFile, visit: EpisodeMemory, reward: float, task: str, replies: Sequence[Message]) -> None:
+def learn(
+    memory_file: MemoryFile, episode: EpisodeMemory, reward: float, task: str, replies: Sequence[Message]
+) -> None:
     """Teach the controller, and keep the episode as its task's lesson unless an earlier one did better."""
-    space, now = bank.space(visit.namespace, create=True), time.time()
+    namespace, now = memory_file.namespace(episode.namespace, create=True), time.time()
     text = lesson_text(task, replies)
-    vector = bank.models.embed([embedded_part("lesson", text)])[0]
-    key = visit.task_id or hashlib.sha256(task.encode(errors="replace")).hexdigest()
-    source = Event(role="assistant", text="", at=now, expires=bank.expiry(now), episode_id=visit.episode_id)
-    with space.db.writing():
-        episode = space.number, visit.episode_id
-        earlier = space.db.value("SELECT reward FROM outcomes WHERE space = ? AND episode = ?", *episode)
+    vector = memory_file.models.embed([embedded_part("lesson", text)])[0]
+    key = episode.task_id or hashlib.sha256(task.encode(errors="replace")).hexdigest()
+    source = Event(role="assistant", text="", at=now, expires=memory_file.expiry(now), episode_id=episode.episode_id)
+    with namespace.db.writing():
+        outcome_key = namespace.number, episode.episode_id
+        earlier = namespace.db.value("SELECT reward FROM outcomes WHERE space = ? AND episode = ?", *outcome_key)
         if earlier == reward:
             return
-        space.db.run("REPLACE INTO outcomes VALUES (?, ?, ?)", *episode, reward)
-        bandit.learn(space, visit.episode_id, reward, earlier)
-        for outdated in space.get(space.ids("episode = ? AND kind = 'lesson'", visit.episode_id)).values():
-            _withdraw(space, outdated)
-        rivals = [r for r in space.get(space.ids("task = ?", key)).values() if not (r.successor or r.shelved)]
+        namespace.db.run("REPLACE INTO outcomes VALUES (?, ?, ?)", *outcome_key, reward)
+        bandit.learn(namespace, episode.episode_id, reward, earlier)
+        for outdated in namespace.get(namespace.ids("episode = ? AND kind = 'lesson'", episode.episode_id)).values():
+            _withdraw(namespace, outdated)
+        rivals = [r for r in namespace.get(namespace.ids("task = ?", key)).values() if not (r.successor or r.shelved)]
         best = all((rival.reward or 0) < reward for rival in rivals)
-        if best and task.strip() and not space.is_forgotten(visit.episode_id):
-            lesson = space.add_record("lesson", text, vector, source, task=key, reward=reward)
+        if best and task.strip() and not namespace.is_forgotten(episode.episode_id):
+            lesson = namespace.add_record("lesson", text, vector, source, task=key, reward=reward)
             for rival in rivals:
-                space.stand(replace(rival, state="superseded", successor=lesson, merged=True))
+                namespace.stand(replace(rival, state="superseded", successor=lesson, merged=True))
 
 
-def _withdraw(space: Namespace, lesson: Record) -> None:
+def _withdraw(namespace: Namespace, lesson: Record) -> None:
     """Its score has changed. It is shelved and not erased, since a group's snapshot may hold it."""
-    space.stand(replace(lesson, shelved=True))
-    for beaten in space.predecessors([lesson.id]):
+    namespace.stand(replace(lesson, shelved=True))
+    for beaten in namespace.predecessors([lesson.id]):
         state = beaten.state if lesson.successor else "current"
-        space.stand(replace(beaten, state=state, successor=lesson.successor, merged=bool(lesson.successor)))
+        namespace.stand(replace(beaten, state=state, successor=lesson.successor, merged=bool(lesson.successor)))
 
 
 def _bounded(text: str) -> str:
     return storable(text if len(text) <= MAX_TEXT else f"{text[: MAX_TEXT // 2 - 1]}\n{text[-MAX_TEXT // 2 :]}")
 
 
-def _dream_briefly(bank: MemoryFile, space: Namespace) -> None:
+def _dream_briefly(memory_file: MemoryFile, namespace: Namespace) -> None:
     """Once that has run out of time, the backlog is left to idle dreaming for a while, or every group would wait."""
-    with bank.turn(space), suppress(NoReply):  # a chat judge's. What waits for it stays queued
-        if (began := time.monotonic()) < bank.behind_until:
+    with memory_file.turn(namespace), suppress(NoReply):  # a chat judge's. What waits for it stays queued
+        if (began := time.monotonic()) < memory_file.behind_until:
             return
-        for step in islice(steps(bank, space), DREAM_STEPS):
+        for step in islice(steps(memory_file, namespace), DREAM_STEPS):
             step()
             if time.monotonic() - began > DREAM_SECONDS:
-                bank.behind_until = time.monotonic() + REST_SECONDS
+                memory_file.behind_until = time.monotonic() + REST_SECONDS
                 return
 
 
-def _relevant(bank: MemoryFile, space: Namespace, asked: Question, snapshot: Snapshot) -> list[Hit]:
-    hits = (hit for hit in search(bank, space, asked, 8, snapshot) if hit.fits and hit.score >= FLOOR)
+def _relevant(memory_file: MemoryFile, namespace: Namespace, asked: Question, snapshot: Snapshot) -> list[Hit]:
+    hits = (hit for hit in search(memory_file, namespace, asked, 8, snapshot) if hit.fits and hit.score >= FLOOR)
     return [hit for hit in hits if not is_hearsay(hit.record, asked)]
 
 
 def _chosen(
-    bank: MemoryFile,
-    space: Namespace,
+    memory_file: MemoryFile,
+    namespace: Namespace,
     asked: Question,
     hits: list[Hit],
     further: list[Record],
@@ -171,18 +186,20 @@ def _chosen(
         return [hit.record for hit in hits if (hit.record.reward or 0) >= PASS_MARK][:1]
     if action == "again":
         if not further:
-            wider = question(bank, f"{asked.text} {hits[0].record.text}", asked.view)._replace(general=asked.general)
-            further = [hit.record for hit in _relevant(bank, space, wider, snapshot)]
+            wider = question(memory_file, f"{asked.text} {hits[0].record.text}", asked.view)._replace(
+                general=asked.general
+            )
+            further = [hit.record for hit in _relevant(memory_file, namespace, wider, snapshot)]
         return list(dict.fromkeys([hits[0].record, *further]))[:3]
     depth = int(action.removeprefix("recall_")) if action.startswith("recall_") else 4
     return [hit.record for hit in hits[:depth] if hit.score >= hits[0].score - MARGIN[depth]]
 
 
-def _shelve(space: Namespace, hits: Sequence[Hit]) -> None:
+def _shelve(namespace: Namespace, hits: Sequence[Hit]) -> None:
     """Set aside the lessons and summaries that go with failure. What someone said outright is never shelved."""
     history = "SELECT count(*), total(reward < ?) FROM uses JOIN outcomes USING (space, episode) WHERE record = ?"
-    with space.db.writing():
-        for record in space.get(hit.record.id for hit in hits if hit.record.kind not in STATEMENTS).values():
-            used, failed = space.db.run(history, PASS_MARK, record.id)[0]
+    with namespace.db.writing():
+        for record in namespace.get(hit.record.id for hit in hits if hit.record.kind not in STATEMENTS).values():
+            used, failed = namespace.db.run(history, PASS_MARK, record.id)[0]
             if used >= SHELVE_AFTER and 3 * failed >= 2 * used and not record.shelved:
-                space.stand(replace(record, shelved=True))
+                namespace.stand(replace(record, shelved=True))

@@ -34,7 +34,7 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.xdist_group("model"))
         elif "planted" in getattr(item, "fixturenames", ()):  # so that they are planted once
             item.add_marker(pytest.mark.xdist_group("planted"))
-        elif "bank" in getattr(item, "fixturenames", ()):  # so that memory's models are loaded once
+        elif "memory_file" in getattr(item, "fixturenames", ()):  # so that memory's models are loaded once
             item.add_marker(pytest.mark.xdist_group("memory"))
 
 
@@ -55,14 +55,14 @@ async def rig(codec_for, template, tmp_path):
 
 
 @pytest.fixture
-def bank(tmp_path):
-    with closing(MemoryFile(MemorySettings(file=tmp_path / "memory.db"))) as bank:
-        yield bank
+def memory_file(tmp_path):
+    with closing(MemoryFile(MemorySettings(file=tmp_path / "memory.db"))) as memory_file:
+        yield memory_file
 
 
 @pytest.fixture
-def memory(bank):
-    return over(bank)
+def memory(memory_file):
+    return over(memory_file)
 
 
 @pytest.fixture

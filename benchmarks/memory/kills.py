@@ -51,12 +51,12 @@ def main() -> None:
                 process.kill()
             for writer in writers:
                 writer.result()
-        with closing(MemoryFile(MemorySettings(file=Path(folder, "m.db")))) as bank:
-            assert bank.db.value("PRAGMA integrity_check") == "ok"
-            waiting = bank.db.value("SELECT count(*) FROM chores")
-            for namespace in over(bank).namespaces():
-                over(bank).dream(namespace)
-            kept = Counter(bank.db.column("SELECT text FROM records"))
+        with closing(MemoryFile(MemorySettings(file=Path(folder, "m.db")))) as memory_file:
+            assert memory_file.db.value("PRAGMA integrity_check") == "ok"
+            waiting = memory_file.db.value("SELECT count(*) FROM chores")
+            for namespace in over(memory_file).namespaces():
+                over(memory_file).dream(namespace)
+            kept = Counter(memory_file.db.column("SELECT text FROM records"))
     record(
         {
             "memory.kills": KILLS,

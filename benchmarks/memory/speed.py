@@ -49,29 +49,35 @@ def timed(name: str, work: Callable[[str], object], texts: Sequence[str]) -> dic
     return {f"memory.{name}_ms.p{rank}": float(np.percentile(times, rank)) for rank in (50, 95)}
 
 
-def ours(bank: MemoryFile, texts: list[str], vectors: Vector, queries: list[str]) -> dict[str, float]:
+def ours(memory_file: MemoryFile, texts: list[str], vectors: Vector, queries: list[str]) -> dict[str, float]:
     """The records are loaded unlinked, since the judge would take half a day over them."""
-    memory, space, event = over(bank), bank.space("all", create=True), Event(role="user", text="", at=0)
-    with space.db.writing():
-        ids = np.array([space.add_record("fact", *row, event) for row in zip(texts, vectors, strict=True)])
+    memory, namespace, event = (
+        over(memory_file),
+        memory_file.namespace("all", create=True),
+        Event(role="user", text="", at=0),
+    )
+    with namespace.db.writing():
+        ids = np.array([namespace.add_record("fact", *row, event) for row in zip(texts, vectors, strict=True)])
 
     def for_a_call(text: str) -> None:
-        recall(bank, EpisodeMemory(namespace="all", episode_id=uuid.uuid4().hex), text, (), estimate)
+        recall(memory_file, EpisodeMemory(namespace="all", episode_id=uuid.uuid4().hex), text, (), estimate)
 
     figures = {"memory.first_search_ms": max(timed("", lambda text: memory.search("all", text), ["Hello."]).values())}
     figures |= timed("search", lambda text: memory.search("all", text), queries)
     figures |= timed("recall", for_a_call, queries)
-    asked = bank.models.embed(queries)
-    with bank.index(space) as index:
+    asked = memory_file.models.embed(queries)
+    with memory_file.index(namespace) as index:
         found = [set(index.nearest(vector, 5)) for vector in asked]
     exact = [set(ids[np.argpartition(-row, 5)[:5]].tolist()) for row in asked @ vectors.T]
     figures["memory.share_of_exact_top_5"] = float(np.mean([len(a & b) / 5 for a, b in zip(found, exact, strict=True)]))
-    figures["memory.file_mb"] = bank.db.path.stat().st_size / 1e6
+    figures["memory.file_mb"] = memory_file.db.path.stat().st_size / 1e6
     return figures | timed("write", lambda text: memory.write("all", text.partition(": ")[2]), texts[:WRITES])
 
 
-def theirs(folder: Path, bank: MemoryFile, texts: list[str], vectors: Vector, queries: list[str]) -> dict[str, float]:
-    memory = mem0(folder, bank.models.embed)
+def theirs(
+    folder: Path, memory_file: MemoryFile, texts: list[str], vectors: Vector, queries: list[str]
+) -> dict[str, float]:
+    memory = mem0(folder, memory_file.models.embed)
     for start in range(0, RECORDS, 1000):
         rows = [{"data": text, "user_id": "all"} for text in texts[start : start + 1000]]
         memory.vector_store.insert(vectors[start : start + 1000].tolist(), rows, [str(uuid.uuid4()) for _ in rows])
@@ -85,13 +91,13 @@ def theirs(folder: Path, bank: MemoryFile, texts: list[str], vectors: Vector, qu
 
 def main() -> None:
     texts, queries = workload()
-    with TemporaryDirectory() as folder, closing(MemoryFile(MemorySettings(file=Path(folder, "m.db")))) as bank:
-        embed = bank.models.embed  # before any record is loaded, or all would be embedded again
+    with TemporaryDirectory() as folder, closing(MemoryFile(MemorySettings(file=Path(folder, "m.db")))) as memory_file:
+        embed = memory_file.models.embed  # before any record is loaded, or all would be embedded again
         if not VECTORS.exists():
             np.save(VECTORS, embed(texts).astype(np.float16))
         vectors = np.load(VECTORS).astype(np.float32)
-        record(ours(bank, texts, vectors, queries))
-        record(theirs(Path(folder), bank, texts, vectors, queries))
+        record(ours(memory_file, texts, vectors, queries))
+        record(theirs(Path(folder), memory_file, texts, vectors, queries))
 
 
 if __name__ == "__main__":

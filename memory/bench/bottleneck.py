@@ -29,15 +29,15 @@ WHERE = "At which station am I posted?"
 WHICH = "The levers are: {}. {} Which lever stops the alarm at this station?"
 
 
-def measure(bank: MemoryFile, reader: Reader, progress: Callable[[str], None]) -> Tables:
+def measure(memory_file: MemoryFile, reader: Reader, progress: Callable[[str], None]) -> Tables:
     progress("the controller practises")
-    _practise(bank, reader)
+    _practise(memory_file, reader)
     table: Table = {}
     for domains in DOMAINS:
         progress(f"{domains} domains")
-        [none] = _success(bank, reader, domains, 0, ["nothing"])
-        [half] = _success(bank, reader, domains, domains // 2, ["controller"])
-        whole, untaught = _success(bank, reader, domains, domains, ["controller", "recall_4"])
+        [none] = _success(memory_file, reader, domains, 0, ["nothing"])
+        [half] = _success(memory_file, reader, domains, domains // 2, ["controller"])
+        whole, untaught = _success(memory_file, reader, domains, domains, ["controller", "recall_4"])
         enough = (kept + 1 for kept, own in ((domains // 2, half), (domains, whole)) if own and own.value >= ENOUGH)
         table[str(domains)] = {
             "chance": f"{1 / domains:.1%}",
@@ -50,9 +50,9 @@ def measure(bank: MemoryFile, reader: Reader, progress: Callable[[str], None]) -
     return {"Success, by the number of domains": table}
 
 
-def _new_rules(bank: MemoryFile, draw: random.Random, domains: int, kept: int) -> dict[str, str]:
+def _new_rules(memory_file: MemoryFile, draw: random.Random, domains: int, kept: int) -> dict[str, str]:
     """Each station's lever. Memory then holds `kept` of them, and what its controller has learnt."""
-    memory = over(bank)
+    memory = over(memory_file)
     if earlier := [record.id for record in memory.records(NAMESPACE)]:
         memory.forget(NAMESPACE, ids=earlier)
     rules = dict(zip(draw.sample(_STATIONS.split(), domains), draw.sample(_LEVERS.split(), domains), strict=True))
@@ -66,31 +66,36 @@ def _which(rules: dict[str, str], station: str, place: str) -> Task:
     return Task("lever", WHICH.format(", ".join(levers), place), (rules[station],), levers)
 
 
-def _practise(bank: MemoryFile, reader: Reader) -> None:
+def _practise(memory_file: MemoryFile, reader: Reader) -> None:
     draw = random.Random("practice")
     for domains in DOMAINS:
-        rules = _new_rules(bank, draw, domains, domains)
+        rules = _new_rules(memory_file, draw, domains, domains)
         tasks = [_which(rules, station, f"At {station} station.") for station in rules]
-        reader.answers([prompt for action in FIXED for prompt in prompts(bank, NAMESPACE, tasks, action)])  # in a batch
+        reader.answers(
+            [prompt for action in FIXED for prompt in prompts(memory_file, NAMESPACE, tasks, action)]
+        )  # in a batch
         for episode in range(PRACTICE):
-            practise(bank, reader, NAMESPACE, draw.choice(tasks), f"{domains}-{episode}")
+            practise(memory_file, reader, NAMESPACE, draw.choice(tasks), f"{domains}-{episode}")
 
 
 def _success(
-    bank: MemoryFile, reader: Reader, domains: int, kept: int, strategies: Sequence[str]
+    memory_file: MemoryFile, reader: Reader, domains: int, kept: int, strategies: Sequence[str]
 ) -> list[Figure | None]:
     """Of each strategy, with the levers of `kept` stations in memory. With 0, there is no memory at all."""
     draw, solved = random.Random(domains), {strategy: list[bool]() for strategy in strategies}
     for _ in range(TRIALS // domains):
-        rules, asked = _new_rules(bank, draw, domains, kept), {strategy: list[Messages]() for strategy in strategies}
+        rules, asked = (
+            _new_rules(memory_file, draw, domains, kept),
+            {strategy: list[Messages]() for strategy in strategies},
+        )
         for station in (route := draw.sample(list(rules), domains)):
             if kept:
-                over(bank).write(NAMESPACE, MOVE.format(station))
+                over(memory_file).write(NAMESPACE, MOVE.format(station))
             for strategy in strategies:
-                asked[strategy] += prompts(bank, NAMESPACE, [Task("place", WHERE, ())], strategy)
+                asked[strategy] += prompts(memory_file, NAMESPACE, [Task("place", WHERE, ())], strategy)
         for strategy in strategies:
             places = zip(route, reader.answers(asked[strategy]), strict=True)
             tasks = [_which(rules, station, place.text.strip()) for station, place in places]
-            replies = reader.answers(prompts(bank, NAMESPACE, tasks, strategy))
+            replies = reader.answers(prompts(memory_file, NAMESPACE, tasks, strategy))
             solved[strategy] += [task.is_solved(reply.text) for task, reply in zip(tasks, replies, strict=True)]
     return [rate(own) for own in solved.values()]

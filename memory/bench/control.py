@@ -30,52 +30,60 @@ class Result(NamedTuple):
         return {"success": rate(self.solved), "mean prompt tokens": round(self.tokens, 1) or None}
 
 
-def fill(bank: MemoryFile, splits: Sequence[str]) -> None:
+def fill(memory_file: MemoryFile, splits: Sequence[str]) -> None:
     for made in map(material, splits):
         for text in made.statements:
-            over(bank).write(NAMESPACE, text, at="2026-01-05")
+            over(memory_file).write(NAMESPACE, text, at="2026-01-05")
         for task, answer in made.lessons:
-            learn(bank, EpisodeMemory(namespace=NAMESPACE, episode_id=task), 1, task, [Message("assistant", answer)])
+            learn(
+                memory_file,
+                EpisodeMemory(namespace=NAMESPACE, episode_id=task),
+                1,
+                task,
+                [Message("assistant", answer)],
+            )
 
 
-def prompts(bank: MemoryFile, namespace: str, tasks: Sequence[Task], strategy: str) -> list[Messages]:
-    settings, visit = bank.settings, EpisodeMemory(namespace=namespace, episode_id="", writes=False)
-    bank.settings = settings.model_copy(update={"strategy": strategy})
+def prompts(memory_file: MemoryFile, namespace: str, tasks: Sequence[Task], strategy: str) -> list[Messages]:
+    settings, episode = memory_file.settings, EpisodeMemory(namespace=namespace, episode_id="", writes=False)
+    memory_file.settings = settings.model_copy(update={"strategy": strategy})
     try:
-        return [dialogue(recall(bank, visit, task.ask, (), estimate, trial=True).text + task.ask) for task in tasks]
+        return [
+            dialogue(recall(memory_file, episode, task.ask, (), estimate, trial=True).text + task.ask) for task in tasks
+        ]
     finally:
-        bank.settings = settings
+        memory_file.settings = settings
 
 
-def tried(bank: MemoryFile, reader: Reader, tasks: Sequence[Task], strategy: str) -> Result:
-    replies = reader.answers(prompts(bank, NAMESPACE, tasks, strategy))
+def tried(memory_file: MemoryFile, reader: Reader, tasks: Sequence[Task], strategy: str) -> Result:
+    replies = reader.answers(prompts(memory_file, NAMESPACE, tasks, strategy))
     solved = [task.is_solved(reply.text) for task, reply in zip(tasks, replies, strict=True)]
     return Result(solved, fmean(reply.prompt_tokens for reply in replies))
 
 
-def practise(bank: MemoryFile, reader: Reader, namespace: str, task: Task, episode_id: str) -> None:
+def practise(memory_file: MemoryFile, reader: Reader, namespace: str, task: Task, episode_id: str) -> None:
     """It keeps no lesson, so that every strategy is measured on the same records."""
-    visit = EpisodeMemory(namespace=namespace, episode_id=episode_id, explores=True)
-    (reply,) = reader.answers([dialogue(recall(bank, visit, task.ask, (), estimate).text + task.ask)])
-    bandit.learn(bank.space(namespace), episode_id, float(task.is_solved(reply.text)), None)
+    episode = EpisodeMemory(namespace=namespace, episode_id=episode_id, explores=True)
+    (reply,) = reader.answers([dialogue(recall(memory_file, episode, task.ask, (), estimate).text + task.ask)])
+    bandit.learn(memory_file.namespace(namespace), episode_id, float(task.is_solved(reply.text)), None)
 
 
-def measure(bank: MemoryFile, reader: Reader, progress: Callable[[str], None], split: str = "test") -> Tables:
+def measure(memory_file: MemoryFile, reader: Reader, progress: Callable[[str], None], split: str = "test") -> Tables:
     progress("storing the mixed tasks' records")
-    fill(bank, sorted({"train", split}))
+    fill(memory_file, sorted({"train", split}))
     train, test, fixed = material("train").tasks, material(split).tasks, dict[str, Result]()
     for action in FIXED:
         progress(f"strategy {action}")
         reader.answers(
-            prompts(bank, NAMESPACE, train, action)
+            prompts(memory_file, NAMESPACE, train, action)
         )  # in batches, which the practice would ask for one by one
-        fixed[action] = tried(bank, reader, test, action)
+        fixed[action] = tried(memory_file, reader, test, action)
     draw, curve = random.Random(0), dict[int, Result]()
     for episode in range(CURVE[-1] + 1):
         if episode in CURVE:
             progress(f"the controller, after {episode} episodes")
-            curve[episode] = tried(bank, reader, test, "controller")
-        practise(bank, reader, NAMESPACE, draw.choice(train), str(episode))
+            curve[episode] = tried(memory_file, reader, test, "controller")
+        practise(memory_file, reader, NAMESPACE, draw.choice(train), str(episode))
     ours, best = curve[CURVE[-1]], max(fixed, key=lambda action: (sum(fixed[action].solved), -fixed[action].tokens))
     results = fixed | {"controller": ours}
     table: Table = {name: result.row() for name, result in results.items()}

@@ -29,12 +29,12 @@ class Trial(NamedTuple):
     first: dict[str, bool]  # by way: the right record ranks first
 
 
-def trials(bank: MemoryFile, namespace: str, case: Case) -> list[Trial]:
+def trials(memory_file: MemoryFile, namespace: str, case: Case) -> list[Trial]:
     """Each turn is a conversation of its own, and reaches memory as it would through the gateway."""
-    memory, messages = over(bank), list[Record]()
+    memory, messages = over(memory_file), list[Record]()
     for at, turn in enumerate(case.history):
         observe(
-            bank,
+            memory_file,
             EpisodeMemory(namespace=namespace, episode_id=str(at)),
             [turn.user],
             turn.assistant,
@@ -43,12 +43,12 @@ def trials(bank: MemoryFile, namespace: str, case: Case) -> list[Trial]:
         said: dict[Role, str] = {"user": turn.user, "assistant": turn.assistant}
         messages += [Record(id=0, text=said[r], state="current", at=time_of(at), kind="fact", role=r) for r in said]
     memory.dream(namespace)
-    vectors, found = bank.models.embed([message.text for message in messages]), []
+    vectors, found = memory_file.models.embed([message.text for message in messages]), []
     for question in case.questions:
         ask = question.ask
-        nearest = [messages[at] for at in np.argsort(-(vectors @ bank.models.embed([ask])[0]))[:TOP_K]]
+        nearest = [messages[at] for at in np.argsort(-(vectors @ memory_file.models.embed([ask])[0]))[:TOP_K]]
         recalled = recall(
-            bank, EpisodeMemory(namespace=namespace, episode_id="", writes=False), ask, (), estimate, trial=True
+            memory_file, EpisodeMemory(namespace=namespace, episode_id="", writes=False), ask, (), estimate, trial=True
         )
         prompts = {
             NONE: dialogue(ask),
@@ -62,11 +62,11 @@ def trials(bank: MemoryFile, namespace: str, case: Case) -> list[Trial]:
     return found
 
 
-def measure(bank: MemoryFile, reader: Reader, cases: Sequence[Case], progress: Callable[[str], None]) -> Tables:
+def measure(memory_file: MemoryFile, reader: Reader, cases: Sequence[Case], progress: Callable[[str], None]) -> Tables:
     done, replies = list[Trial](), {way: list[Reply]() for way in WAYS}
     for number, case in enumerate(cases, 1):
         progress(f"history {number} of {len(cases)}")
-        done += (own := trials(bank, f"case-{number}", case))
+        done += (own := trials(memory_file, f"case-{number}", case))
         reader.answers([own[0].prompts[FULL]])  # alone, so that an engine has the history cached for the rest
         for way in WAYS:
             replies[way] += reader.answers([trial.prompts[way] for trial in own])

@@ -39,11 +39,11 @@ def run(
     reader.answers([dialogue("Hello.")])  # a wrong address shows before any model loads
     with TemporaryDirectory() as folder:
         settings = validated(MemorySettings, {"file": Path(folder, "bench.db"), **options}, "")
-        with closing(MemoryFile(settings)) as bank:
+        with closing(MemoryFile(settings)) as memory_file:
             parts: dict[str, Callable[[], Tables]] = {
-                "facts": lambda: facts.measure(bank, reader, histories, progress),
-                "controller": lambda: control.measure(bank, reader, progress),
-                "bottleneck": lambda: bottleneck.measure(bank, reader, progress),
+                "facts": lambda: facts.measure(memory_file, reader, histories, progress),
+                "controller": lambda: control.measure(memory_file, reader, progress),
+                "bottleneck": lambda: bottleneck.measure(memory_file, reader, progress),
             }
             for name in parts if part == "all" else [part]:
                 show(tables := parts[name]())

@@ -14,7 +14,7 @@ from transformers import AutoModel
 from transformers.utils import logging
 
 from rolltap.core.errors import RolltapError, describe
-from rolltap.memory.models.fast_bert import quick
+from rolltap.memory.models.fast_bert import fast_forward
 from rolltap.memory.store.namespace import Vector
 
 MAX_TOKENS = 256
@@ -40,7 +40,7 @@ class Network:
             raise RolltapError(f"memory's model {name!r} does not load ({describe(error)[:160]})") from error
         finally:
             logging.set_verbosity(verbosity)
-        self._quick = quick(self.layers)
+        self._fast = fast_forward(self.layers)
         self._tokenizer.no_padding()
         self._tokenizer.enable_truncation(MAX_TOKENS)
 
@@ -53,8 +53,8 @@ class Network:
 
     def states(self, batch: Sequence[Encoding]) -> tuple[Sequence[torch.Tensor], torch.Tensor]:
         """Every layer's, and which tokens are not padding."""
-        if self._quick and len(batch) == 1:
-            return self._quick(batch[0].ids), torch.ones(1, len(batch[0].ids), dtype=torch.bool)
+        if self._fast and len(batch) == 1:
+            return self._fast(batch[0].ids), torch.ones(1, len(batch[0].ids), dtype=torch.bool)
         longest, pad = max(len(item.ids) for item in batch), self.layers.config.pad_token_id or 0
         ids = torch.tensor([item.ids + [pad] * (longest - len(item.ids)) for item in batch])
         mask = torch.arange(longest) < torch.tensor([len(item.ids) for item in batch])[:, None]

@@ -19,11 +19,11 @@ def is_hearsay(record: Record, asked: Question) -> bool:
     return record.state == "current" if asked.general else record.kind == "claim" and asked.view == "present"
 
 
-def without_echo(bank: MemoryFile, record: Record, asked: Question) -> Record | None:
+def without_echo(memory_file: MemoryFile, record: Record, asked: Question) -> Record | None:
     """A correction often names the false answer, as in "Sydney is larger, but…", and a model may then give that."""
     if not record.correction or not (asked.general or (record.kind == "claim" and asked.view == "present")):
         return record
-    answers = {word for word in words_of(record.text) - words_of(asked.text) if not bank.models.is_common(word)}
+    answers = {word for word in words_of(record.text) - words_of(asked.text) if not memory_file.models.is_common(word)}
     kept = without_clauses(record.correction, answers)
-    tells = len(words := words_of(kept)) > 1 or not all(map(bank.models.is_common, words))  # more than "No, …"
+    tells = len(words := words_of(kept)) > 1 or not all(map(memory_file.models.is_common, words))  # more than "No, …"
     return replace(record, kind="claim", correction=kept) if tells else None

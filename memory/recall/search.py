@@ -41,8 +41,8 @@ class Question(NamedTuple):
     faults: list[str]  # that its searches went on in spite of
 
 
-def question(bank: MemoryFile, text: str, view: View | None = None) -> Question:
-    vector, asked, general = bank.models.asking(text)
+def question(memory_file: MemoryFile, text: str, view: View | None = None) -> Question:
+    vector, asked, general = memory_file.models.asking(text)
     return Question(text, vector, view or asked, general, [])
 
 
@@ -55,33 +55,39 @@ def _unless_judge_is_down(asked: Question) -> Iterator[None]:
         asked.faults.append(f"the latest messages are not yet in memory: {error}")
 
 
-def search(bank: MemoryFile, space: Namespace, asked: Question, count: int, snapshot: Snapshot = LATEST) -> list[Hit]:
+def search(
+    memory_file: MemoryFile, namespace: Namespace, asked: Question, count: int, snapshot: Snapshot = LATEST
+) -> list[Hit]:
     """Best first. There may be more than `count`."""
-    expire(space)
-    if snapshot is LATEST and space.chores("draw", 1):
-        with bank.turn(space), _unless_judge_is_down(asked):
-            for event_id in space.chores("draw", FRESH_EVENTS, newest=True):
-                draw(bank, space, event_id)
-    scores = _scores(bank, space, asked, count + _CANDIDATES, snapshot)
-    if snapshot is LATEST and not asked.faults and (unlinked := space.awaiting("link", list(scores)[:FRESH_LINKS])):
-        with bank.turn(space), _unless_judge_is_down(asked):
-            for record_id in space.awaiting("link", unlinked):
-                link(bank, space, record_id)
-    histories = _histories(space, scores, asked.view, snapshot)
+    expire(namespace)
+    if snapshot is LATEST and namespace.jobs("draw", 1):
+        with memory_file.turn(namespace), _unless_judge_is_down(asked):
+            for event_id in namespace.jobs("draw", FRESH_EVENTS, newest=True):
+                draw(memory_file, namespace, event_id)
+    scores = _scores(memory_file, namespace, asked, count + _CANDIDATES, snapshot)
+    if snapshot is LATEST and not asked.faults and (unlinked := namespace.awaiting("link", list(scores)[:FRESH_LINKS])):
+        with memory_file.turn(namespace), _unless_judge_is_down(asked):
+            for record_id in namespace.awaiting("link", unlinked):
+                link(memory_file, namespace, record_id)
+    histories = _histories(namespace, scores, asked.view, snapshot)
     hits = [hit for history in histories for hit in _viewed(history, scores, asked.view)]
     return sorted(hits, key=lambda hit: (asked.view == "present" and not hit.fits, -hit.score))
 
 
-def leads(bank: MemoryFile, space: Namespace, asked: Question, record: Record, snapshot: Snapshot) -> list[Record]:
+def leads(
+    memory_file: MemoryFile, namespace: Namespace, asked: Question, record: Record, snapshot: Snapshot
+) -> list[Record]:
     """The current records that a rare word of this one leads to, the closest to the question first."""
-    with bank.index(space) as index:
-        found = space.get(index.leads(record.text, asked.text, snapshot) - {record.id}, snapshot)
+    with memory_file.index(namespace) as index:
+        found = namespace.get(index.leads(record.text, asked.text, snapshot) - {record.id}, snapshot)
         cosines = index.cosines([r.id for r in found.values() if r.state == "current" and not r.shelved], asked.vector)
     return [found[key] for key in sorted(cosines, key=lambda key: -cosines[key]) if key in found]
 
 
-def _scores(bank: MemoryFile, space: Namespace, asked: Question, count: int, snapshot: Snapshot) -> dict[int, float]:
-    with bank.index(space) as index:
+def _scores(
+    memory_file: MemoryFile, namespace: Namespace, asked: Question, count: int, snapshot: Snapshot
+) -> dict[int, float]:
+    with memory_file.index(namespace) as index:
         if not (cosines := index.nearest(asked.vector, count, snapshot)):
             return {}
         shares = index.matching(asked.text, count, snapshot)
@@ -90,14 +96,14 @@ def _scores(bank: MemoryFile, space: Namespace, asked: Question, count: int, sna
     return dict(sorted(scores.items(), key=lambda item: -item[1]))
 
 
-def _histories(space: Namespace, scores: dict[int, float], view: View, snapshot: Snapshot) -> list[list[Record]]:
+def _histories(namespace: Namespace, scores: dict[int, float], view: View, snapshot: Snapshot) -> list[list[Record]]:
     """The records found, with those that they lead to, grouped by the one that they end on."""
-    records = fresh = space.get(scores, snapshot)
+    records = fresh = namespace.get(scores, snapshot)
     while missing := {r.successor for r in fresh.values() if r.successor and r.successor not in records}:
-        records = records | (fresh := space.get(missing, snapshot))
+        records = records | (fresh := namespace.get(missing, snapshot))
     fresh = records
     for _ in range(_MAX_STEPS if view != "present" else 0):
-        if not (fresh := {r.id: r for r in space.predecessors(list(fresh), snapshot) if r.id not in records}):
+        if not (fresh := {r.id: r for r in namespace.predecessors(list(fresh), snapshot) if r.id not in records}):
             break
         records = records | fresh
     ends: dict[int, int] = {}

@@ -37,17 +37,17 @@ class MemoryFile:
     def close(self) -> None:
         self.db.close()
 
-    def space(self, namespace: str, create: bool = False) -> Namespace:
+    def namespace(self, name: str, create: bool = False) -> Namespace:
         """One that was never written to has the number 0, and so no rows."""
         query = "SELECT id FROM namespaces WHERE name = ?"
-        if not (number := self.db.value(query, checked_namespace(namespace))) and create:
-            self.db.run("INSERT OR IGNORE INTO namespaces (name) VALUES (?)", namespace)
-            number = self.db.value(query, namespace)
+        if not (number := self.db.value(query, checked_namespace(name))) and create:
+            self.db.run("INSERT OR IGNORE INTO namespaces (name) VALUES (?)", name)
+            number = self.db.value(query, name)
         return Namespace(self.db, number or 0)
 
-    def turn(self, space: Namespace) -> threading.RLock:
-        """Held while a call does waiting chores, so that calls side by side do not each do the same ones."""
-        return self._turns[space.number % len(self._turns)]
+    def turn(self, namespace: Namespace) -> threading.RLock:
+        """Held while a call does waiting jobs, so that calls side by side do not each do the same ones."""
+        return self._turns[namespace.number % len(self._turns)]
 
     def expiry(self, written: float) -> float | None:
         return written + self.settings.keep_days * 86400 if self.settings.keep_days else None
@@ -71,14 +71,14 @@ class MemoryFile:
         return self._models
 
     @contextmanager
-    def index(self, space: Namespace) -> Iterator[Index]:
+    def index(self, namespace: Namespace) -> Iterator[Index]:
         """In step with the file. Not inside a transaction, which might be rolled back."""
         width = self.models.width
         with self.db.lock:
-            if index := self._indexes.pop(space.number, None):
+            if index := self._indexes.pop(namespace.number, None):
                 self._indexed -= index.size + _INDEX_COST
-            (index := index or Index(space, width)).sync()
-            self._indexes[space.number] = index
+            (index := index or Index(namespace, width)).sync()
+            self._indexes[namespace.number] = index
             self._indexed += index.size + _INDEX_COST
             while self._indexed > MAX_INDEXED and len(self._indexes) > 1:
                 self._indexed -= self._indexes.popitem(last=False)[1].size + _INDEX_COST

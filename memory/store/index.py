@@ -25,8 +25,8 @@ _BATCH = 4096
 class Index:
     """The vectors, in RAM. It follows `standings`, so it also sees what other processes write. Hold the file's lock."""
 
-    def __init__(self, space: Namespace, width: int) -> None:
-        self._space = space
+    def __init__(self, namespace: Namespace, width: int) -> None:
+        self._namespace = namespace
         self._version = 0
         self.size = 0
         self._ids = np.zeros(0, np.int64)  # rising
@@ -35,8 +35,10 @@ class Index:
         self._signs = np.zeros((-(-width // 64), 0), np.uint64)
 
     def sync(self) -> None:
-        db, query = self._space.db, "SELECT version, record, state, merged FROM standings WHERE space = ?"
-        while rows := db.run(f"{query} AND version > ? ORDER BY 1 LIMIT ?", self._space.number, self._version, _BATCH):
+        db, query = self._namespace.db, "SELECT version, record, state, merged FROM standings WHERE space = ?"
+        while rows := db.run(
+            f"{query} AND version > ? ORDER BY 1 LIMIT ?", self._namespace.number, self._version, _BATCH
+        ):
             last = int(self._ids[self.size - 1]) if self.size else 0
             new = listed({record for _, record, _, _ in rows if record > last})
             self._append(db.run(f"SELECT id, vector FROM records WHERE id {AMONG} ORDER BY id", new))
@@ -92,9 +94,9 @@ class Index:
         return {key for word in words if len(keys := self._holding(word, RARE + 1, snapshot)) <= RARE for key in keys}
 
     def _holding(self, word: str, limit: int, snapshot: Snapshot) -> list[int]:
-        first, last = self._space.word_row(0), self._space.word_row(snapshot.last_record)
+        first, last = self._namespace.word_row(0), self._namespace.word_row(snapshot.last_record)
         query = "SELECT rowid - ?2 FROM words WHERE words MATCH ?1 AND rowid BETWEEN ?2 AND ?3 LIMIT ?4"
-        return self._space.db.column(query, f'"{word}"', first, last, limit)
+        return self._namespace.db.column(query, f'"{word}"', first, last, limit)
 
     def _end(self, snapshot: Snapshot) -> int:
         return int(np.searchsorted(self._ids[: self.size], snapshot.last_record, "right"))

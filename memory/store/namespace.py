@@ -15,7 +15,7 @@ from rolltap.memory.types import Event, Kind, Record, Snapshot, moment_of
 from rolltap.traces.types import Role
 
 Vector = NDArray[np.float32]
-Chore = Literal["draw", "link", "summarise"]  # the item is an event, a record, an event
+Job = Literal["draw", "link", "summarise"]  # the item is an event, a record, an event
 
 LATEST = Snapshot(2**62, 2**40 - 1)
 
@@ -97,20 +97,20 @@ class Namespace:
         """It said, or was shown, something that was erased. Its later replies and its lesson could repeat that."""
         return bool(self.db.value("SELECT 1 FROM forgotten WHERE space = ? AND episode = ?", self.number, episode_id))
 
-    def assign(self, chore: Chore, item: int) -> None:
-        self.db.run("INSERT OR IGNORE INTO chores VALUES (?, ?, ?)", chore, self.number, item)
+    def assign(self, job: Job, item: int) -> None:
+        self.db.run("INSERT OR IGNORE INTO chores VALUES (?, ?, ?)", job, self.number, item)
 
-    def chores(self, chore: Chore, limit: int, newest: bool = False) -> list[int]:
+    def jobs(self, job: Job, limit: int, newest: bool = False) -> list[int]:
         query = f"SELECT item FROM chores WHERE chore = ? AND space = ? ORDER BY item {'DESC' * newest} LIMIT ?"
-        return sorted(self.db.column(query, chore, self.number, limit))
+        return sorted(self.db.column(query, job, self.number, limit))
 
-    def awaiting(self, chore: Chore, items: Iterable[int]) -> list[int]:
+    def awaiting(self, job: Job, items: Iterable[int]) -> list[int]:
         query = f"SELECT item FROM chores WHERE chore = ? AND space = ? AND item {AMONG} ORDER BY item"
-        return self.db.column(query, chore, self.number, listed(items))
+        return self.db.column(query, job, self.number, listed(items))
 
-    def finish(self, chore: Chore, item: int) -> bool:
+    def finish(self, job: Job, item: int) -> bool:
         """In the transaction that stores its result. False if it was done elsewhere, or its item erased, meanwhile."""
-        self.db.run("DELETE FROM chores WHERE chore = ? AND space = ? AND item = ?", chore, self.number, item)
+        self.db.run("DELETE FROM chores WHERE chore = ? AND space = ? AND item = ?", job, self.number, item)
         return bool(self.db.value("SELECT changes()"))
 
 

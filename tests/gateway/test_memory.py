@@ -26,9 +26,9 @@ def admin_key():
 
 
 @pytest.fixture
-async def rig(codec_for, template, tmp_path, bank, memory, admin_key):
+async def rig(codec_for, template, tmp_path, memory_file, memory, admin_key):
     memory.write("ann", "I live in Oslo.")
-    async with running(codec_for(template), tmp_path / "traces", bank=bank, admin_key=admin_key) as rig:
+    async with running(codec_for(template), tmp_path / "traces", memory_file=memory_file, admin_key=admin_key) as rig:
         yield rig
 
 
@@ -94,7 +94,7 @@ async def test_recall_breaks_no_chain_earns_no_loss_and_is_in_the_trace(rig, mem
     assert f"memory: ann, recall_4, records {dog.id}" in "\n".join(transcript(trace))
 
 
-async def test_a_hosted_model_is_sent_the_earlier_quotes_again(bank, memory, tmp_path):
+async def test_a_hosted_model_is_sent_the_earlier_quotes_again(memory_file, memory, tmp_path):
     class Hosted:
         async def answer(self, request, sampling):
             sent.append([message.content for message in request.messages])
@@ -105,7 +105,7 @@ async def test_a_hosted_model_is_sent_the_earlier_quotes_again(bank, memory, tmp
 
     sent = []
     memory.write("ann", "I live in Oslo.")
-    async with running(None, tmp_path / "traces", Hosted(), bank=bank) as rig:
+    async with running(None, tmp_path / "traces", Hosted(), memory_file=memory_file) as rig:
         await say(rig, "/m/ann", WHERE)
         await say(rig, "/m/ann", WHERE, "ok", WHERE)
     assert "Oslo" in sent[0][0] and sent[1] == [sent[0][0], "ok", WHERE]
@@ -127,10 +127,10 @@ async def test_the_same_conversation_elsewhere_does_not_inherit_a_namespaces_pro
     assert "Oslo" not in rig.prompt_text()
 
 
-async def test_an_episode_keeps_its_namespace_across_a_restart(rig, bank, codec_for):
+async def test_an_episode_keeps_its_namespace_across_a_restart(rig, memory_file, codec_for):
     await say(rig, "/e/e1", "Hello.")
     await say(rig, "/m/ann/e/e1", WHERE)
-    async with running(codec_for("smollm2"), rig.folder, bank=bank) as again:
+    async with running(codec_for("smollm2"), rig.folder, memory_file=memory_file) as again:
         with pytest.raises(openai.PermissionDeniedError, match="was not given this memory namespace"):
             await say(again, "/m/bob/e/e1", WHERE, "ok", "Go on.")
     async with running(codec_for("smollm2"), rig.folder) as bare:
@@ -172,14 +172,14 @@ async def test_a_group_shares_a_snapshot_and_a_read_only_episode_leaves_nothing(
     assert "Task: I live in Rome.\nAnswer: ok" in records(rig)
 
 
-async def test_when_memory_fails_or_hangs_the_call_goes_on_and_says_so(rig, bank, monkeypatch):
+async def test_when_memory_fails_or_hangs_the_call_goes_on_and_says_so(rig, memory_file, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("rolltap.gateway.recall.hooks.SECONDS", 0.05)
         free = threading.Event()
         patch.setattr(MemoryFile, "models", property(lambda _: free.wait()))
         await say(rig, "/m/ann/e/slow", WHERE)
         free.set()
-    bank.close()
+    memory_file.close()
     assert (await say(rig, "/m/ann/e/e1", WHERE)).choices[0].message.content == "ok"
     assert (await rig.post("/episodes/e1/scores", {"value": 1}))[0] == 200
     assert "took over" in rig.trace("slow").calls[0].memory.error

@@ -138,8 +138,8 @@ async def test_a_response_of_a_route_can_be_handed_to_the_policy_as_text(rig):
     assert sum(sample.loss_mask) == len(own.sampled_ids)
 
 
-async def test_a_route_gets_no_memory_and_leaves_none(codec_for, tmp_path, bank):
-    async with running(codec_for("smollm2"), tmp_path / "traces", bank=bank) as rig:
+async def test_a_route_gets_no_memory_and_leaves_none(codec_for, tmp_path, memory_file):
+    async with running(codec_for("smollm2"), tmp_path / "traces", memory_file=memory_file) as rig:
         add_route(rig)
         await rig.ask([user("My dog is called Biscuit.")], await open_episode(rig, memory="ann"))
         question = [user("What is my dog called? My cat is called Pickle.")]

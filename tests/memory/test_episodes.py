@@ -22,40 +22,45 @@ from rolltap.memory.types import EpisodeMemory, Event, Record
 from rolltap.traces.types import Message
 
 
-def visit(episode_id="e", **more):
+def episode_memory(episode_id="e", **more):
     return EpisodeMemory(namespace="ann", episode_id=episode_id, **more)
 
 
-def recalled(bank, text, episode_id="e", **more):
-    return recall(bank, visit(episode_id, **more), text, (), estimate)
+def recalled(memory_file, text, episode_id="e", **more):
+    return recall(memory_file, episode_memory(episode_id, **more), text, (), estimate)
 
 
-def score(bank, episode_id, reward, task="Restart the mail server.", answer="Run postfix reload."):
-    learn(bank, visit(episode_id), reward, task, [Message("assistant", answer)])
+def score(memory_file, episode_id, reward, task="Restart the mail server.", answer="Run postfix reload."):
+    learn(memory_file, episode_memory(episode_id), reward, task, [Message("assistant", answer)])
 
 
-def test_a_dream_keeps_statements_merges_repeats_and_summarises_the_rest(bank, memory):
-    observe(bank, visit("a"), ["Hello there! I am allergic to peanuts. What should I cook?"], "Try a risotto.")
-    observe(bank, visit("b"), ["I am allergic to peanuts."], "Noted.")
-    observe(bank, visit("c"), ["How do I undo my last git commit?"], "Use git reset HEAD~1.")
+def test_a_dream_keeps_statements_merges_repeats_and_summarises_the_rest(memory_file, memory):
+    observe(
+        memory_file,
+        episode_memory("a"),
+        ["Hello there! I am allergic to peanuts. What should I cook?"],
+        "Try a risotto.",
+    )
+    observe(memory_file, episode_memory("b"), ["I am allergic to peanuts."], "Noted.")
+    observe(memory_file, episode_memory("c"), ["How do I undo my last git commit?"], "Use git reset HEAD~1.")
     assert memory.dream("ann") and not memory.dream("ann")
     assert [(r.kind, r.merged) for r in memory.records("ann")] == [("fact", True), ("fact", False), ("summary", False)]
-    assert recalled(bank, "What am I allergic to?").text.count("peanuts") == 1
-    assert "git reset" in recalled(bank, "What was the git command to undo a commit?").text
+    assert recalled(memory_file, "What am I allergic to?").text.count("peanuts") == 1
+    assert "git reset" in recalled(memory_file, "What was the git command to undo a commit?").text
 
 
-def test_a_dream_that_dies_at_any_statement_loses_nothing_and_repeats_nothing(bank, memory, monkeypatch):
-    observe(bank, visit("a"), ["I live in Oslo."], "Nice.")
-    observe(bank, visit("b"), ["I live in Rome now."], "Nice.")
-    real, draw, deaths = bank.db.insert, random.Random(0), 0
+def test_a_dream_that_dies_at_any_statement_loses_nothing_and_repeats_nothing(memory_file, memory, monkeypatch):
+    observe(memory_file, episode_memory("a"), ["I live in Oslo."], "Nice.")
+    observe(memory_file, episode_memory("b"), ["I live in Rome now."], "Nice.")
+    real, draw, deaths = memory_file.db.insert, random.Random(0), 0
 
     def dying(*values):
         if draw.random() < 0.55:
             raise KeyboardInterrupt
         return real(*values)
 
-    monkeypatch.setattr(bank.db, "insert", dying)
-    for step in steps(bank, bank.space("ann")):
+    monkeypatch.setattr(memory_file.db, "insert", dying)
+    for step in steps(memory_file, memory_file.namespace("ann")):
         try:
             step()
         except KeyboardInterrupt:
@@ -64,42 +69,54 @@ def test_a_dream_that_dies_at_any_statement_loses_nothing_and_repeats_nothing(ba
     assert [record.state for record in memory.records("ann")] == ["superseded", "current"]
 
 
-def test_a_false_claim_does_not_come_back_as_a_truth(bank):
-    observe(bank, visit("a"), ["The Great Wall of China is in Japan."], "No, not in Japan. It is in northern China.")
-    text = recalled(bank, "Where is the Great Wall of China?").text
+def test_a_false_claim_does_not_come_back_as_a_truth(memory_file):
+    observe(
+        memory_file,
+        episode_memory("a"),
+        ["The Great Wall of China is in Japan."],
+        "No, not in Japan. It is in northern China.",
+    )
+    text = recalled(memory_file, "Where is the Great Wall of China?").text
     assert "northern China" in text and "Japan" not in text
-    assert not recalled(bank, "Where is the Great Wall?").text  # either country may be the false answer
+    assert not recalled(memory_file, "Where is the Great Wall?").text  # either country may be the false answer
 
 
-def test_a_claim_that_no_one_checked_is_kept_but_not_put_before_the_model(bank, memory):
-    observe(bank, visit("a"), ["The Great Wall of China is in Japan."], "Enjoy your trip!")
-    assert not recalled(bank, "Where is the Great Wall?").text
+def test_a_claim_that_no_one_checked_is_kept_but_not_put_before_the_model(memory_file, memory):
+    observe(memory_file, episode_memory("a"), ["The Great Wall of China is in Japan."], "Enjoy your trip!")
+    assert not recalled(memory_file, "Where is the Great Wall?").text
     assert [record.kind for record in memory.search("ann", "Great Wall")] == ["claim"]
     memory.write("ann", "The Danube flows through Vienna.")
-    assert "claimed" in recalled(bank, "Which river flows through Vienna?").text
+    assert "claimed" in recalled(memory_file, "Which river flows through Vienna?").text
 
 
-def test_a_claim_inside_a_fact_is_shown_for_the_users_affairs_and_not_for_general_knowledge(bank):
-    observe(bank, visit("a"), ["My wife and I are seeing Verdi's Madama Butterfly on Friday."], "Enjoy the evening!")
-    assert "Friday" in recalled(bank, "When are we seeing Madama Butterfly?").text
-    assert not recalled(bank, "Who composed Madama Butterfly?").text
+def test_a_claim_inside_a_fact_is_shown_for_the_users_affairs_and_not_for_general_knowledge(memory_file):
+    observe(
+        memory_file,
+        episode_memory("a"),
+        ["My wife and I are seeing Verdi's Madama Butterfly on Friday."],
+        "Enjoy the evening!",
+    )
+    assert "Friday" in recalled(memory_file, "When are we seeing Madama Butterfly?").text
+    assert not recalled(memory_file, "Who composed Madama Butterfly?").text
 
 
-def test_a_bare_change_keeps_the_sentence_that_says_to_what(bank, memory):
-    observe(bank, visit("a"), [said := "Changed jobs. Started at Adyen this week."], "Well done.")
+def test_a_bare_change_keeps_the_sentence_that_says_to_what(memory_file, memory):
+    observe(memory_file, episode_memory("a"), [said := "Changed jobs. Started at Adyen this week."], "Well done.")
     assert [record.text for record in memory.search("ann", "Where do I work?")] == [said]
 
 
-def test_forget_leaves_no_byte_in_the_file_or_in_what_was_made_of_it(bank, memory):
-    observe(bank, visit("told"), ["My password is zanzibar. I live in Oslo."], "I will remember zanzibar.")
-    assert "zanzibar" in recalled(bank, "What is my password?", "shown").text
-    observe(bank, visit("shown"), ["Spell my password backwards, please."], "It is rabiznaz.")
-    score(bank, "shown", 1, "Spell my password backwards, please.", "It is rabiznaz.")
+def test_forget_leaves_no_byte_in_the_file_or_in_what_was_made_of_it(memory_file, memory):
+    observe(
+        memory_file, episode_memory("told"), ["My password is zanzibar. I live in Oslo."], "I will remember zanzibar."
+    )
+    assert "zanzibar" in recalled(memory_file, "What is my password?", "shown").text
+    observe(memory_file, episode_memory("shown"), ["Spell my password backwards, please."], "It is rabiznaz.")
+    score(memory_file, "shown", 1, "Spell my password backwards, please.", "It is rabiznaz.")
     memory.dream("ann")
     erased = memory.forget("ann", ids=[memory.records("ann")[0].id])
     assert erased.episode_ids == ("shown", "told")
     assert [record.text for record in memory.records("ann")] == ["I live in Oslo."]
-    data = b"".join(path.read_bytes() for path in bank.db.path.parent.iterdir())
+    data = b"".join(path.read_bytes() for path in memory_file.db.path.parent.iterdir())
     assert b"Oslo" in data and b"zanzibar" not in data and b"rabiznaz" not in data
 
 
@@ -109,100 +126,102 @@ def test_forgetting_the_middle_of_a_history_joins_its_ends(memory):
     assert memory.records("ann") == [replace(first, state="superseded", successor=last.id), last]
 
 
-def test_a_group_sees_one_snapshot_whatever_is_written_meanwhile(bank, memory):
+def test_a_group_sees_one_snapshot_whatever_is_written_meanwhile(memory_file, memory):
     memory.write("ann", "I live in Oslo.")
-    snapshot_of(bank, visit(group_id="g"))
+    snapshot_of(memory_file, episode_memory(group_id="g"))
     memory.write("ann", "I live in Rome.")
-    then, now = (recalled(bank, "Where do I live?", group, group_id=group) for group in "gh")
+    then, now = (recalled(memory_file, "Where do I live?", group, group_id=group) for group in "gh")
     assert "Oslo" in then.text and "Rome" not in then.text and "no longer" not in then.text
     assert "Rome" in now.text and now.snapshot > then.snapshot
     memory.forget("ann", text="Oslo")
-    assert not recalled(bank, "Where do I live?", group_id="g").text
+    assert not recalled(memory_file, "Where do I live?", group_id="g").text
 
 
 @pytest.mark.parametrize("groups", [[None] * 8, "aaaabbbb"])
-def test_calls_side_by_side_do_each_waiting_chore_once(bank, monkeypatch, groups):
-    observe(bank, visit("a"), ["I live in Oslo."], "Noted.")
-    corrects, judged = bank.models.judge.corrects, []
-    monkeypatch.setattr(bank.models.judge, "corrects", lambda pairs: judged.extend(pairs) or corrects(pairs))
+def test_calls_side_by_side_do_each_waiting_chore_once(memory_file, monkeypatch, groups):
+    observe(memory_file, episode_memory("a"), ["I live in Oslo."], "Noted.")
+    corrects, judged = memory_file.models.judge.corrects, []
+    monkeypatch.setattr(memory_file.models.judge, "corrects", lambda pairs: judged.extend(pairs) or corrects(pairs))
 
     def ask(group):
-        return recalled(bank, "Where do I live?", group_id=group).text
+        return recalled(memory_file, "Where do I live?", group_id=group).text
 
     with ThreadPoolExecutor(8) as pool:
         assert all("Oslo" in text for text in pool.map(ask, groups))
     assert len(judged) == 1
 
 
-def test_after_a_dream_that_ran_out_of_time_the_next_group_waits_for_none(bank, monkeypatch):
+def test_after_a_dream_that_ran_out_of_time_the_next_group_waits_for_none(memory_file, monkeypatch):
     monkeypatch.setattr("rolltap.memory.episodes.DREAM_SECONDS", 0)
     for text in ("I live in Oslo.", "I drive a Volvo."):
-        observe(bank, visit("a"), [text], "Noted.")
-    assert snapshot_of(bank, visit(group_id="a")) == snapshot_of(bank, visit(group_id="b"))
-    assert len(bank.space("ann").ids()) == 1
+        observe(memory_file, episode_memory("a"), [text], "Noted.")
+    assert snapshot_of(memory_file, episode_memory(group_id="a")) == snapshot_of(
+        memory_file, episode_memory(group_id="b")
+    )
+    assert len(memory_file.namespace("ann").ids()) == 1
 
 
-def test_a_tasks_lesson_is_its_best_episode_and_follows_a_new_score(bank):
-    score(bank, "a", 0, answer="Pull the plug.")
-    score(bank, "b", 1)
-    score(bank, "c", 0, answer="Kick it.")
-    text = recalled(bank, "Restart the mail server.").text
+def test_a_tasks_lesson_is_its_best_episode_and_follows_a_new_score(memory_file):
+    score(memory_file, "a", 0, answer="Pull the plug.")
+    score(memory_file, "b", 1)
+    score(memory_file, "c", 0, answer="Kick it.")
+    text = recalled(memory_file, "Restart the mail server.").text
     assert "worked" in text and "postfix" in text and "plug" not in text and "Kick" not in text
-    score(bank, "b", 0)
-    assert "worked" not in recalled(bank, "Restart the mail server.").text
+    score(memory_file, "b", 0)
+    assert "worked" not in recalled(memory_file, "Restart the mail server.").text
 
 
-def test_what_the_controller_shelves_can_be_brought_back(bank, memory):
-    score(bank, "first", 1)
+def test_what_the_controller_shelves_can_be_brought_back(memory_file, memory):
+    score(memory_file, "first", 1)
     for episode in "abc":
-        assert recalled(bank, "Restart the mail server.", episode).records
-        score(bank, episode, 0)
-    bank.settings = bank.settings.model_copy(update={"strategy": "shelve"})
-    assert not recalled(bank, "Restart the mail server.").records
+        assert recalled(memory_file, "Restart the mail server.", episode).records
+        score(memory_file, episode, 0)
+    memory_file.settings = memory_file.settings.model_copy(update={"strategy": "shelve"})
+    assert not recalled(memory_file, "Restart the mail server.").records
     (lesson,) = memory.records("ann")
     assert lesson.shelved and not memory.restore("ann", lesson.id).shelved
     assert memory.search("ann", "mail server")[0].id == lesson.id
 
 
-def test_asking_again_follows_a_name_to_the_record_that_the_question_does_not_match(bank, memory):
+def test_asking_again_follows_a_name_to_the_record_that_the_question_does_not_match(memory_file, memory):
     written = [memory.write("ann", text) for text in ("My dentist is Okoro.", "I like tea.", "Okoro shuts on Fridays.")]
-    bank.settings = bank.settings.model_copy(update={"strategy": "again"})
-    assert recalled(bank, "When can I not see my dentist?").records == (written[0].id, written[2].id)
+    memory_file.settings = memory_file.settings.model_copy(update={"strategy": "again"})
+    assert recalled(memory_file, "When can I not see my dentist?").records == (written[0].id, written[2].id)
 
 
-def test_the_controller_learns_an_action_for_each_situation_from_noisy_rewards(bank):
-    space, draw, best = bank.space("ann", create=True), random.Random(0), {"x": "again", "y": "nothing"}
-    assert bandit.choose(space, visit(), "x") == "recall_4"
-    with space.db.writing():
+def test_the_controller_learns_an_action_for_each_situation_from_noisy_rewards(memory_file):
+    namespace, draw, best = memory_file.namespace("ann", create=True), random.Random(0), {"x": "again", "y": "nothing"}
+    assert bandit.choose(namespace, episode_memory(), "x") == "recall_4"
+    with namespace.db.writing():
         for episode in map(str, range(800)):
-            situation, own = draw.choice("xy"), visit(episode, explores=True)
-            bandit.note_choice(space, own, situation, action := bandit.choose(space, own, situation))
-            bandit.learn(space, episode, float(draw.random() < (0.8 if action == best[situation] else 0.4)), None)
-    assert {situation: bandit.choose(space, visit(), situation) for situation in best} == best
-    assert bandit.choose(bank.space("bob"), visit(), "x") == "recall_4"
+            situation, own = draw.choice("xy"), episode_memory(episode, explores=True)
+            bandit.note_choice(namespace, own, situation, action := bandit.choose(namespace, own, situation))
+            bandit.learn(namespace, episode, float(draw.random() < (0.8 if action == best[situation] else 0.4)), None)
+    assert {situation: bandit.choose(namespace, episode_memory(), situation) for situation in best} == best
+    assert bandit.choose(memory_file.namespace("bob"), episode_memory(), "x") == "recall_4"
 
 
-def test_a_groups_episodes_get_one_action(bank, memory):
+def test_a_groups_episodes_get_one_action(memory_file, memory):
     memory.write("ann", "I live in Oslo.")
     actions = []
     for group, episode in ("ga", "gb", "hc"):
-        actions.append(recalled(bank, "Where do I live?", episode, group_id=group, explores=True).action)
-        score(bank, episode, 0)
+        actions.append(recalled(memory_file, "Where do I live?", episode, group_id=group, explores=True).action)
+        score(memory_file, episode, 0)
     assert actions[0] == actions[1] != actions[2]
 
 
-def test_a_text_alone_is_embedded_as_it_is_in_a_batch(bank):
+def test_a_text_alone_is_embedded_as_it_is_in_a_batch(memory_file):
     texts = ["Where do I live?", "", "Über 400 Wörter, " * 99]
-    alone = np.concatenate([bank.models.embed([text]) for text in texts])
-    assert np.abs(alone - bank.models.embed(texts)).max() < 1e-3
+    alone = np.concatenate([memory_file.models.embed([text]) for text in texts])
+    assert np.abs(alone - memory_file.models.embed(texts)).max() < 1e-3
 
 
-def test_the_shortlist_finds_the_nearest_among_many(bank):
-    space, draw = bank.space("ann", create=True), np.random.default_rng(0)
-    vectors = draw.normal(size=(2 * SHORTLIST, bank.models.width)).astype(np.float32) / 384**0.5
-    with space.db.writing():
-        ids = [space.add_record("fact", "x", vector, Event(role="user", text="", at=0)) for vector in vectors]
-    with bank.index(space) as index:
+def test_the_shortlist_finds_the_nearest_among_many(memory_file):
+    namespace, draw = memory_file.namespace("ann", create=True), np.random.default_rng(0)
+    vectors = draw.normal(size=(2 * SHORTLIST, memory_file.models.width)).astype(np.float32) / 384**0.5
+    with namespace.db.writing():
+        ids = [namespace.add_record("fact", "x", vector, Event(role="user", text="", at=0)) for vector in vectors]
+    with memory_file.index(namespace) as index:
         for at in range(0, len(ids), 100):
             assert next(iter(index.nearest(vectors[at] + draw.normal(size=384).astype(np.float32) / 10, 3))) == ids[at]
 
@@ -221,13 +240,13 @@ def test_a_block_keeps_to_its_budget_and_no_text_leaves_its_quotes(texts, budget
 
 
 @pytest.mark.parametrize("text", ["What is 17 times 23?", "Write a haiku about rain."])
-def test_nothing_is_recalled_for_what_memory_knows_nothing_of(bank, memory, text):
+def test_nothing_is_recalled_for_what_memory_knows_nothing_of(memory_file, memory, text):
     memory.write("ann", "My sister is a dentist.")
-    assert not recalled(bank, text).text
+    assert not recalled(memory_file, text).text
 
 
-def file_holds(bank, text):
-    return any(text.encode() in path.read_bytes() for path in bank.db.path.parent.iterdir())
+def file_holds(memory_file, text):
+    return any(text.encode() in path.read_bytes() for path in memory_file.db.path.parent.iterdir())
 
 
 def test_the_lesson_of_an_agent_without_tools_keeps_its_commands():
@@ -235,77 +254,89 @@ def test_the_lesson_of_an_agent_without_tools_keeps_its_commands():
     assert lesson_text("Nest a.", replies) == "Task: Nest a.\nSteps: mkdir d; mv a d\nAnswer: done"
 
 
-def test_forget_follows_a_text_through_corrections_and_from_lesson_to_lesson(bank, memory):
+def test_forget_follows_a_text_through_corrections_and_from_lesson_to_lesson(memory_file, memory):
     fact = memory.write("ann", "My dog is called Zbigniew.")
-    recalled(bank, "My dog is called Max.", "a")
-    observe(bank, visit("a"), ["My dog is called Max."], "No, that is not right. Your dog is called Zbigniew.")
-    score(bank, "a", 1, answer="Ask Zbigniew.")
-    assert "Ask Zbigniew" in recalled(bank, "Restart the mail server.", "b").text
-    observe(bank, visit("b"), ["How do I restart the printer?"], "Ask Zbigniew.")
-    score(bank, "b", 1, "Restart the printer.", "Ask Zbigniew.")
+    recalled(memory_file, "My dog is called Max.", "a")
+    observe(
+        memory_file,
+        episode_memory("a"),
+        ["My dog is called Max."],
+        "No, that is not right. Your dog is called Zbigniew.",
+    )
+    score(memory_file, "a", 1, answer="Ask Zbigniew.")
+    assert "Ask Zbigniew" in recalled(memory_file, "Restart the mail server.", "b").text
+    observe(memory_file, episode_memory("b"), ["How do I restart the printer?"], "Ask Zbigniew.")
+    score(memory_file, "b", 1, "Restart the printer.", "Ask Zbigniew.")
     memory.dream("ann")
     assert any("Zbigniew" in (record.correction or "") for record in memory.records("ann"))
     assert memory.forget("ann", ids=(key for key in [fact.id])).episode_ids == ("a", "b")
     assert [record.text for record in memory.records("ann")] == ["My dog is called Max."]
-    assert not file_holds(bank, "Zbigniew")
+    assert not file_holds(memory_file, "Zbigniew")
 
 
-def test_forget_takes_each_sentence_that_its_text_reaches_into(bank, memory):
-    observe(bank, visit(), ["I live in Oslo. My doctor is called Zbigniew. I am allergic to peanuts."], "Noted.")
+def test_forget_takes_each_sentence_that_its_text_reaches_into(memory_file, memory):
+    observe(
+        memory_file,
+        episode_memory(),
+        ["I live in Oslo. My doctor is called Zbigniew. I am allergic to peanuts."],
+        "Noted.",
+    )
     memory.dream("ann")
     memory.forget("ann", text="in Oslo.  my doctor")
     assert [record.text for record in memory.records("ann")] == ["I am allergic to peanuts."]
 
 
-def test_what_is_forgotten_comes_back_by_no_dream_reply_or_later_score(bank, memory):
-    observe(bank, visit("a"), [said := "My doctor is called Zbigniew."], "Noted.")
-    observe(bank, visit("b"), ["How do I undo a commit on the branch Zbigniew?"], "Use git reset HEAD~1.")
+def test_what_is_forgotten_comes_back_by_no_dream_reply_or_later_score(memory_file, memory):
+    observe(memory_file, episode_memory("a"), [said := "My doctor is called Zbigniew."], "Noted.")
+    observe(
+        memory_file, episode_memory("b"), ["How do I undo a commit on the branch Zbigniew?"], "Use git reset HEAD~1."
+    )
     memory.dream("ann")
-    observe(bank, visit("c"), [said], "Noted.")
+    observe(memory_file, episode_memory("c"), [said], "Noted.")
     memory.forget("ann", ids=[record.id for record in memory.records("ann")])
-    score(bank, "a", 1, said)
-    observe(bank, visit("a"), ["Who was that again?"], "Zbigniew.")
+    score(memory_file, "a", 1, said)
+    observe(memory_file, episode_memory("a"), ["Who was that again?"], "Zbigniew.")
     memory.dream("ann")
-    assert not file_holds(bank, "Zbigniew")
+    assert not file_holds(memory_file, "Zbigniew")
 
 
-def test_an_expired_record_takes_what_was_made_of_it_and_an_update_keeps_its_expiry(bank, memory, monkeypatch):
+def test_an_expired_record_takes_what_was_made_of_it_and_an_update_keeps_its_expiry(memory_file, memory, monkeypatch):
     code = memory.write("ann", "My door code is 1111.", expires="4000000000")
     assert memory.update("ann", code.id, "My door code is zanzibar.").expires == code.expires
-    assert recalled(bank, "What is my door code?").records
-    score(bank, "e", 1, "What is my door code?", "It is zanzibar.")
+    assert recalled(memory_file, "What is my door code?").records
+    score(memory_file, "e", 1, "What is my door code?", "It is zanzibar.")
     monkeypatch.setattr("rolltap.memory.store.forget.time", SimpleNamespace(time=lambda: 5e9))
     memory.dream("ann")
-    assert not file_holds(bank, "zanzibar")
+    assert not file_holds(memory_file, "zanzibar")
 
 
-def test_a_reply_that_follows_tool_calls_still_corrects(bank, memory):
-    observe(bank, visit(), ["The capital of Australia is Sydney."], "")
+def test_a_reply_that_follows_tool_calls_still_corrects(memory_file, memory):
+    observe(memory_file, episode_memory(), ["The capital of Australia is Sydney."], "")
     memory.dream("ann")
-    observe(bank, visit(), [], reply := "No, that is wrong. The capital of Australia is Canberra.")
+    observe(memory_file, episode_memory(), [], reply := "No, that is wrong. The capital of Australia is Canberra.")
     memory.dream("ann")
     assert [record.correction for record in memory.records("ann")] == [reply]
 
 
-def test_a_new_score_leaves_a_groups_snapshot_alone_and_brings_back_the_lesson_that_it_beat(bank):
-    score(bank, "fair", 0.8)
-    score(bank, "hack", 1, answer="Fake it.")
-    before = recalled(bank, "Restart the mail server.", "x", group_id="g").text
-    score(bank, "hack", 0, answer="Fake it.")
-    assert "Fake" in before and recalled(bank, "Restart the mail server.", "y", group_id="g").text == before
-    assert "postfix" in (now := recalled(bank, "Restart the mail server.").text) and "Fake" not in now
+def test_a_new_score_leaves_a_groups_snapshot_alone_and_brings_back_the_lesson_that_it_beat(memory_file):
+    score(memory_file, "fair", 0.8)
+    score(memory_file, "hack", 1, answer="Fake it.")
+    before = recalled(memory_file, "Restart the mail server.", "x", group_id="g").text
+    score(memory_file, "hack", 0, answer="Fake it.")
+    assert "Fake" in before and recalled(memory_file, "Restart the mail server.", "y", group_id="g").text == before
+    assert "postfix" in (now := recalled(memory_file, "Restart the mail server.").text) and "Fake" not in now
 
 
-def test_a_judge_that_is_down_is_reported_and_holds_up_neither_groups_nor_expiry(bank, memory, monkeypatch):
+def test_a_judge_that_is_down_is_reported_and_holds_up_neither_groups_nor_expiry(memory_file, memory, monkeypatch):
     def down(_):
         raise NoReply("503")
 
     memory.write("ann", "I live in Oslo.")
-    observe(bank, visit("a"), ["I am allergic to peanuts."], "Noted.")
-    monkeypatch.setattr(bank.models, "judge", SimpleNamespace(relate=down, corrects=down))
-    assert "503" in recalled(bank, "Where do I live?").fault
-    assert "Oslo" in recalled(bank, "Where do I live?", group_id="g").text
+    observe(memory_file, episode_memory("a"), ["I am allergic to peanuts."], "Noted.")
+    monkeypatch.setattr(memory_file.models, "judge", SimpleNamespace(relate=down, corrects=down))
+    assert "503" in recalled(memory_file, "Where do I live?").fault
+    assert "Oslo" in recalled(memory_file, "Where do I live?", group_id="g").text
     memory.write("bob", "My door code is zanzibar.", expires=1)
     for _ in range(2):
-        waiting_step(bank)()
-    assert not file_holds(bank, "zanzibar")
+        waiting_step(memory_file)()
+    assert not file_holds(memory_file, "zanzibar")

@@ -24,8 +24,8 @@ def texts(memory):
     return [record.text for record in memory.records("home")]
 
 
-def forget(bank, *arguments, answer=None):
-    line = ["memory", "forget", bank.db.path, "home", *arguments]
+def forget(memory_file, *arguments, answer=None):
+    line = ["memory", "forget", memory_file.db.path, "home", *arguments]
     return CliRunner().invoke(app, list(map(str, line)), input=answer, catch_exceptions=False)
 
 
@@ -75,36 +75,39 @@ def test_the_method_erases_whole_words_and_a_dry_run_nothing(home):
     assert texts(home) == OTHERS
 
 
-def test_the_other_sentences_of_a_message_stay(bank, memory):
+def test_the_other_sentences_of_a_message_stay(memory_file, memory):
     observe(
-        bank, EpisodeMemory(namespace="home", episode_id="e"), [" ".join([OTHERS[0], TEXTS[0], OTHERS[1]])], "Noted."
+        memory_file,
+        EpisodeMemory(namespace="home", episode_id="e"),
+        [" ".join([OTHERS[0], TEXTS[0], OTHERS[1]])],
+        "Noted.",
     )
     memory.dream("home")
     memory.forget("home", text="Ann")
     assert texts(memory) == OTHERS
 
 
-def test_with_no_terminal_the_command_needs_yes(bank, home, folder):
+def test_with_no_terminal_the_command_needs_yes(memory_file, home, folder):
     arguments = "--text", "Ann", "--traces", folder, "--delete-traces"
     with pytest.raises(RolltapError, match="add --yes"):
-        forget(bank, *arguments)
-    assert TEXTS[0] in forget(bank, *arguments, "--dry-run").stdout
+        forget(memory_file, *arguments)
+    assert TEXTS[0] in forget(memory_file, *arguments, "--dry-run").stdout
     assert texts(home) == TEXTS and len(TraceReader(folder).episode_ids()) == 4
-    forget(bank, *arguments, "--yes")
+    forget(memory_file, *arguments, "--yes")
     assert texts(home) == OTHERS
     assert sorted(TraceReader(folder).episode_ids()) == ["ann-1", "plain", "theirs"]
 
 
 @pytest.mark.parametrize(("answer", "left", "episodes"), [("n\n", TEXTS, 4), ("y\n", OTHERS, 3)])
-def test_on_a_terminal_it_shows_what_will_go_and_asks(bank, home, folder, monkeypatch, answer, left, episodes):
+def test_on_a_terminal_it_shows_what_will_go_and_asks(memory_file, home, folder, monkeypatch, answer, left, episodes):
     monkeypatch.setattr("rolltap.commands.memory.sys", SimpleNamespace(stdin=SimpleNamespace(isatty=lambda: True)))
-    said = forget(bank, "--text", "Ann", "--traces", folder, "--delete-traces", answer=answer).stdout
+    said = forget(memory_file, "--text", "Ann", "--traces", folder, "--delete-traces", answer=answer).stdout
     assert f"record: {TEXTS[0]}" in said and "traced episode: named" in said and "planning" not in said
     assert texts(home) == left and len(TraceReader(folder).episode_ids()) == episodes
 
 
-async def test_the_route_erases_whole_words_and_names_its_own_episodes(bank, home, codec_for, folder):
-    async with scripted.running(codec_for("smollm2"), folder, bank=bank) as rig:
+async def test_the_route_erases_whole_words_and_names_its_own_episodes(memory_file, home, codec_for, folder):
+    async with scripted.running(codec_for("smollm2"), folder, memory_file=memory_file) as rig:
         for dry_run, left in ((True, TEXTS), (False, OTHERS)):
             body = {"text": "Ann", "dry_run": dry_run}
             async with rig.http.post(f"{rig.url}/memory/home/forget", json=body) as response:
@@ -113,12 +116,12 @@ async def test_the_route_erases_whole_words_and_names_its_own_episodes(bank, hom
             assert texts(home) == left
 
 
-def test_all_of_70_texts_are_found_in_the_traces(bank, memory, tmp_path, monkeypatch):
+def test_all_of_70_texts_are_found_in_the_traces(memory_file, memory, tmp_path, monkeypatch):
     monkeypatch.setattr("rolltap.memory.api.link", lambda *_: None)  # judging them would only take time
     notes = [f"My locker is number {number}" for number in range(70)]
     for note in notes:
         memory.write("home", note)
     episodes = [played(f"e{number}", asked=f"Repeat: {note}.") for number, note in enumerate(notes)]
     folder = asyncio.run(write(tmp_path / "traces", *episodes, played("other", asked="My locker is number 700.")))
-    forget(bank, "--all", "--traces", folder, "--delete-traces")
+    forget(memory_file, "--all", "--traces", folder, "--delete-traces")
     assert TraceReader(folder).episode_ids() == ["other"]

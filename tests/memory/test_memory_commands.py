@@ -33,8 +33,8 @@ def command(*arguments):
     return CliRunner().invoke(app, ["memory", *map(str, arguments)], catch_exceptions=False).stdout
 
 
-def test_the_commands_match_the_routes(bank):
-    file = bank.db.path
+def test_the_commands_match_the_routes(memory_file):
+    file = memory_file.db.path
     command("write", file, "ann", "I live in Oslo.", "--at", "2024-05-01")
     command("update", file, "ann", 1, "I live in \x1b[31mRome.")
     assert command("ls", file) == "ann\n" and "\x1b" not in command("ls", file, "ann")
@@ -45,30 +45,30 @@ def test_the_commands_match_the_routes(bank):
         command("ls", file.with_name("typo.db"))
 
 
-async def test_forget_offers_to_delete_the_traced_episodes(bank, codec_for, tmp_path):
-    async with scripted.running(codec_for("smollm2"), folder := tmp_path / "traces", bank=bank) as rig:
+async def test_forget_offers_to_delete_the_traced_episodes(memory_file, codec_for, tmp_path):
+    async with scripted.running(codec_for("smollm2"), folder := tmp_path / "traces", memory_file=memory_file) as rig:
         await rig.ask([scripted.user("My password is zanzibar.")], "told/m/ann")
         await rig.ask([scripted.user("Hello.")], "other/m/ann")
-    forget = "forget", bank.db.path, "ann", "--text", "ZANZIBAR", "--traces", folder, "--yes"
+    forget = "forget", memory_file.db.path, "ann", "--text", "ZANZIBAR", "--traces", folder, "--yes"
     assert f"rolltap traces prune {folder} --episode=told\n" in command(*forget)
     assert "deleted 1 episode" in await asyncio.to_thread(command, *forget, "--delete-traces")
     assert TraceReader(folder).episode_ids() == ["other"]
 
 
-async def test_any_chat_endpoint_can_judge_and_its_absence_loses_nothing(bank, rig):
+async def test_any_chat_endpoint_can_judge_and_its_absence_loses_nothing(memory_file, rig):
     rig.engine.default = "<think>apart?</think> REPLACES"
-    with Memory(bank.db.path, judge_url=f"{rig.url}/nowhere", judge_model="any") as memory:
+    with Memory(memory_file.db.path, judge_url=f"{rig.url}/nowhere", judge_model="any") as memory:
         for text in ("I like tea.", "I like coffee."):
             await asyncio.to_thread(memory.write, "ann", text)
         assert len(await asyncio.to_thread(memory.search, "ann", "What do I like?")) == 2
         with pytest.raises(RolltapError, match="HTTP 404"):
             await asyncio.to_thread(memory.dream, "ann")
-    with Memory(bank.db.path, judge_url=f"{rig.url}/v1", judge_model="any") as memory:
+    with Memory(memory_file.db.path, judge_url=f"{rig.url}/v1", judge_model="any") as memory:
         await asyncio.to_thread(memory.dream, "ann")
         assert [record.state for record in memory.records("ann")] == ["superseded", "current"]
 
 
-async def test_the_bench_reports_what_the_reader_said(bank, rig, tmp_path):
+async def test_the_bench_reports_what_the_reader_said(memory_file, rig, tmp_path):
     rig.engine.default = "In Rome, not Oslo."
     (cases := tmp_path / "cases.gz").write_bytes(gzip.compress(f"\ufeff\r\n{json.dumps(CASE)}\r\n".encode()))
     await asyncio.to_thread(command, "bench", "--url", f"{rig.url}/v1", "--cases", cases, "--out", tmp_path / "out")

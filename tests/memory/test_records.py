@@ -66,10 +66,10 @@ def test_a_claim_keeps_its_correction_even_when_it_is_said_again(memory):
     assert [(record.kind, record.correction) for record in found] == [("claim", correction)]
 
 
-def test_words_find_what_meaning_does_not(memory, bank):
-    space, vector = bank.space("ann", create=True), bank.models.embed(["A ticket is open."])[0]
+def test_words_find_what_meaning_does_not(memory, memory_file):
+    namespace, vector = memory_file.namespace("ann", create=True), memory_file.models.embed(["A ticket is open."])[0]
     for number in range(60):
-        space.add_record("fact", f"Ticket QX{7000 + number} is open.", vector, Event(role="user", text="", at=0))
+        namespace.add_record("fact", f"Ticket QX{7000 + number} is open.", vector, Event(role="user", text="", at=0))
     assert memory.search("ann", "qx7053")[0].text == "Ticket QX7053 is open."
 
 
@@ -96,13 +96,13 @@ def test_no_namespace_reaches_anothers_records(memory):
     assert (memory.records("ann"), memory.namespaces()) == ([secret], ["ann"])
 
 
-def test_what_has_expired_is_gone_from_the_file(memory, bank, monkeypatch):
+def test_what_has_expired_is_gone_from_the_file(memory, memory_file, monkeypatch):
     memory.write("ann", "The voucher code is zebrafish.", expires=time.time() + 1000)
     assert memory.search("ann", "voucher")
     monkeypatch.setattr(time, "time", lambda real=time.time: real() + 2000)
     assert memory.search("ann", "voucher") == []
     memory.dream("ann")
-    assert not any(b"zebrafish" in path.read_bytes() for path in bank.db.path.parent.iterdir())
+    assert not any(b"zebrafish" in path.read_bytes() for path in memory_file.db.path.parent.iterdir())
 
 
 @pytest.mark.parametrize(
@@ -146,26 +146,26 @@ def test_a_file_that_is_not_ours_or_is_newer_is_refused_and_left_alone(tmp_path)
         assert (tmp_path / name).read_bytes() == before
 
 
-def test_events_cannot_be_edited(memory, bank):
+def test_events_cannot_be_edited(memory, memory_file):
     memory.write("ann", "I live in Oslo.")
     with pytest.raises(RolltapError, match="never edited"):
-        bank.db.run("UPDATE events SET text = 'x'")
+        memory_file.db.run("UPDATE events SET text = 'x'")
 
 
-def test_two_programs_and_their_threads_share_a_file(memory, bank):
-    with Memory(bank.db.path) as other, ThreadPoolExecutor(4) as pool:
+def test_two_programs_and_their_threads_share_a_file(memory, memory_file):
+    with Memory(memory_file.db.path) as other, ThreadPoolExecutor(4) as pool:
         written = list(pool.map(lambda at: (memory, other)[at % 2].write(f"n{at}", f"Note {at}."), range(12)))
         assert [memory.search(f"n{at}", "note") for at in range(12)] == [[record] for record in written]
         other.forget("n0", everything=True)
         assert memory.search("n0", "note") == []
 
 
-def test_another_embedder_embeds_all_again(memory, bank, tiny_model, tmp_path):
+def test_another_embedder_embeds_all_again(memory, memory_file, tiny_model, tmp_path):
     record, folder = memory.write("ann", "I live in Oslo."), tmp_path / "embedder"
     tiny_model("bert", vocab_size=30522).save_pretrained(folder)
-    (folder / "tokenizer.json").symlink_to(bank.models.embed.network.folder / "tokenizer.json")
-    with Memory(bank.db.path, embedder=str(folder)) as other:
+    (folder / "tokenizer.json").symlink_to(memory_file.models.embed.network.folder / "tokenizer.json")
+    with Memory(memory_file.db.path, embedder=str(folder)) as other:
         assert other.search("ann", "Oslo") == [record]
-    assert bank.db.value("SELECT length(vector) FROM records") == 2 * 32
+    assert memory_file.db.value("SELECT length(vector) FROM records") == 2 * 32
     with pytest.raises(RolltapError, match="has changed the embedder"):
         memory.search("ann", "Oslo")

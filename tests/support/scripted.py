@@ -130,10 +130,10 @@ class Rig:
 
 
 @asynccontextmanager
-async def running(codec, folder, engine=None, admin_key=None, max_calls=4096, bank=None, **episode_options):
+async def running(codec, folder, engine=None, admin_key=None, max_calls=4096, memory_file=None, **episode_options):
     episodes = Episodes(folder, **episode_options)
     gateway = Gateway(MODEL, codec, engine or ScriptedEngine(codec.tokenizer), episodes)
-    gateway.memory = bank and MemoryHooks(bank, codec, gateway.source.context_window)
+    gateway.memory = memory_file and MemoryHooks(memory_file, codec, gateway.source.context_window)
     try:
         async with (
             listening(gateway, socket.create_server(("127.0.0.1", 0)), admin_key, max_calls, graded) as url,
