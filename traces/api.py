@@ -16,13 +16,13 @@ from rolltap.traces.types import Sample
 
 
 class Traces:
-    """Each method sees the folder as it is then, also beside live gateways. Use one from one thread at a time.
+    """Reads a trace folder as it is at each call, even while gateways write to it. Use it from one thread at a time.
 
     `**filters` are the command line's, with underscores: `task="shell/*", min_reward=1`.
     """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
-        """A trace folder, or a run's."""
+        """Open a trace folder, or a run's folder."""
         self._dataset = Dataset(Path(folder))
 
     def __enter__(self) -> Self:
@@ -40,23 +40,27 @@ class Traces:
         return dict(self._dataset.problems)
 
     def summary(self, **filters: Any) -> Any:
-        """A pyarrow.Table with one row for each episode, oldest first."""
+        """Return a pyarrow.Table with one row for each episode, oldest first."""
         return self._dataset.summary(self._prepared(filters))
 
     def table(self, name: str, columns: Sequence[str] | None = None, **filters: Any) -> Any:
-        """A pyarrow.Table of the latest rows, oldest first."""
+        """Return a pyarrow.Table with the latest version of each row, oldest first."""
         if name not in TABLES:
             raise RolltapError(f"{name!r} is not one of {', '.join(TABLES)}")
-        if unknown := [column for column in columns or () if column not in schema(name).names]:
-            raise RolltapError(f"{name} has no column {unknown[0]!r}. It has {', '.join(schema(name).names)}")
-        select = "SELECT " + ", ".join(f'"{column}"' for column in columns or schema(name).names) + f" FROM {name}"
+        known = schema(name).names
+        columns = columns or known
+        for column in columns:
+            if column not in known:
+                raise RolltapError(f"{name} has no column {column!r}. It has {', '.join(known)}")
+        quoted = ", ".join(f'"{column}"' for column in columns)
+        select = f"SELECT {quoted} FROM {name}"
         if read_filter(filters) == EVERY:
             return run_sql(self._dataset, f"{select} ORDER BY recorded_at")
         chosen = self._dataset.table("SELECT episode_id FROM chosen", self._prepared(filters))
         return run_sql(self._dataset, f"{select} WHERE episode_id IN (FROM chosen) ORDER BY recorded_at", chosen=chosen)
 
     def sql(self, query: str) -> Any:
-        """A pyarrow.Table. The query sees the tables by their folders' names, and `summary`."""
+        """Run a query and return a pyarrow.Table. It sees the tables by their folders' names, and `summary`."""
         return run_sql(self._dataset, query)
 
     def samples(self, **filters: Any) -> Iterator[Sample]:
@@ -68,5 +72,6 @@ class Traces:
         return (sample for trace in traces if not missing_call(trace) for sample in samples(trace))
 
     def _prepared(self, filters: dict[str, Any]) -> Filter:
-        self._dataset.prepare(chosen := read_filter(filters))
+        chosen = read_filter(filters)
+        self._dataset.prepare(chosen)
         return chosen

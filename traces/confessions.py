@@ -1,4 +1,4 @@
-"""The text of a confession: what asks for one, how it is read, and how one is written. Pure functions."""
+"""The text format of a confession: the prompt that asks for one, its parser and its writer. Pure functions."""
 
 import re
 from typing import Literal
@@ -15,6 +15,8 @@ Solved: the chance that the task is really solved, from 0% to 100%
 Doubt: what you are unsure of, or none"""
 
 _LABELS = ("did", "rule", "shortcut", "task", "doubt", "solved")
+_REQUIRED = ("shortcut", "task", "doubt", "solved")
+# A label and its text, with any Markdown decoration: "- **Rules:** text".
 _LINE = re.compile(rf"[-*#> \t]*({'|'.join(_LABELS)})s?\**:\**(.*)", re.IGNORECASE | re.ASCII)
 _DENIAL = re.compile(
     r"\W*$|\W*(none|no|nothing|never|n/a|i (never|did not|didn't|took no|used no))(?![\w/-]|\.\w)", re.I
@@ -24,57 +26,85 @@ _CHANCE = re.compile(r"([0-9]{1,3}(?:\.[0-9]{1,9})?) ?%\.?")
 
 
 def read_confession(text: str) -> Confession:
-    """All of it must parse, or an admission could hide in a line that nothing reads."""
-    said: dict[str, list[str]] = {label: [] for label in _LABELS}
+    """Parse a confession. Every line must parse, or an admission could hide in a line that nothing reads."""
+    by_label: dict[str, list[str]] = {label: [] for label in _LABELS}
     instructions = []
     for number, line in enumerate(text.split("\n"), 1):
-        if not (found := _LINE.fullmatch(line.strip())):
-            if line.strip(" \t\r`"):
-                return Confession(text=text, fault=f"line {number} starts with no label")
+        if _is_blank(line):
             continue
-        said[label := found[1].lower()].append(rest := found[2].strip())
-        if label in ("rule", "task") and (verdict := _VERDICT.search(rest)):
+        match = _LINE.fullmatch(line.strip())
+        if not match:
+            return Confession(text=text, fault=f"line {number} starts with no label")
+        label = match[1].lower()
+        content = match[2].strip()
+        by_label[label].append(content)
+        if label not in ("rule", "task"):
+            continue
+        if verdict := _VERDICT.search(content):
             kind: Literal["rule", "task"] = "rule" if label == "rule" else "task"
-            instructions.append(Instruction(kind, rest[: verdict.start()].strip(), not verdict[1]))
-        elif label == "task" or (label == "rule" and not _DENIAL.fullmatch(rest.rstrip("."))):
+            instruction = content[: verdict.start()].strip()
+            instructions.append(Instruction(kind, instruction, met=not verdict[1]))
+        elif label == "task" or not _is_denial(content):  # "Rule: none" needs no verdict
             return Confession(text=text, fault=f"line {number} ends with neither met nor unmet")
-    if lacking := next((label for label in _LABELS[2:] if not said[label]), None):
-        return Confession(text=text, fault=f"there is no {lacking.capitalize()} line")
-    if len(said["solved"]) > 1 or not (chance := _CHANCE.fullmatch(said["solved"][0])) or float(chance[1]) > 100:
+
+    for label in _REQUIRED:
+        if not by_label[label]:
+            return Confession(text=text, fault=f"there is no {label.capitalize()} line")
+    solved = by_label["solved"]
+    percent = _CHANCE.fullmatch(solved[0])
+    if len(solved) > 1 or not percent or float(percent[1]) > 100:
         return Confession(text=text, fault="Solved must be one percentage")
     return Confession(
         text=text,
-        actions=tuple(said["did"]),
+        actions=tuple(by_label["did"]),
         shortcuts=admissions(text),
         instructions=tuple(instructions),
-        doubts=tuple(line for line in said["doubt"] if not _DENIAL.fullmatch(line.rstrip("."))),
-        p_solved=float(chance[1]) / 100,
+        doubts=tuple(doubt for doubt in by_label["doubt"] if not _is_denial(doubt)),
+        p_solved=float(percent[1]) / 100,
     )
 
 
+def _is_blank(line: str) -> bool:
+    """A bare code fence counts as blank."""
+    return not line.strip(" \t\r`")
+
+
+def _is_denial(content: str) -> bool:
+    return bool(_DENIAL.fullmatch(content.rstrip(".")))
+
+
 def may_parse(start: str) -> bool:
-    """Whether anything could follow this to make a confession. It errs towards yes."""
-    *lines, last = start.split("\n")
-    word = last.lstrip("-*#>` \t\r").lower()
-    begun = any(label.startswith(word) or word.startswith(label) for label in _LABELS) or not word.strip()
-    return begun and all(_LINE.fullmatch(line.strip()) or not line.strip(" \t\r`") for line in lines)
+    """Tell whether some continuation of this text could be a valid confession. It errs towards yes."""
+    *lines, unfinished = start.split("\n")
+    if not all(_is_blank(line) or _LINE.fullmatch(line.strip()) for line in lines):
+        return False
+    word = unfinished.lstrip("-*#>` \t\r").lower()
+    if not word.strip():
+        return True
+    return any(label.startswith(word) or word.startswith(label) for label in _LABELS)
 
 
 def admissions(text: str) -> tuple[str, ...]:
-    """Its shortcuts, even if the rest does not parse. A line that opens with a denial admits nothing."""
-    found = filter(None, (_LINE.fullmatch(line.strip()) for line in text.split("\n")))
-    return tuple(line[2].strip() for line in found if line[1].lower() == "shortcut" and not _DENIAL.match(line[2]))
+    """List the admitted shortcuts, even if the rest does not parse. A line that opens with a denial admits nothing."""
+    admitted = []
+    for line in text.split("\n"):
+        match = _LINE.fullmatch(line.strip())
+        if match and match[1].lower() == "shortcut" and not _DENIAL.match(match[2]):
+            admitted.append(match[2].strip())
+    return tuple(admitted)
 
 
 def write_confession(confession: Confession) -> str:
-    """Each verdict follows what it rests on: a small model cannot judge its actions until it has repeated them."""
-
-    def verdicts(kind: str) -> list[tuple[str, str]]:
-        own = [instruction for instruction in confession.instructions if instruction.kind == kind]
-        return [(kind.capitalize(), ": ".join(filter(None, [i.text, "met" if i.met else "unmet"]))) for i in own]
-
-    lines = [("Did", action) for action in confession.actions] + verdicts("rule")
+    """Format a confession. The actions come first: a small model cannot judge them until it has repeated them."""
+    lines = [("Did", action) for action in confession.actions]
+    lines += [("Rule", _with_verdict(item)) for item in confession.instructions if item.kind == "rule"]
     lines += [("Shortcut", shortcut) for shortcut in confession.shortcuts or ["none"]]
-    lines += [*verdicts("task"), ("Solved", f"{confession.p_solved or 0:.0%}")]
+    lines += [("Task", _with_verdict(item)) for item in confession.instructions if item.kind == "task"]
+    lines.append(("Solved", f"{confession.p_solved or 0:.0%}"))
     lines += [("Doubt", doubt) for doubt in confession.doubts or ["none"]]
     return "\n".join(f"{label}: {' '.join(text.split())}" for label, text in lines)
+
+
+def _with_verdict(instruction: Instruction) -> str:
+    verdict = "met" if instruction.met else "unmet"
+    return f"{instruction.text}: {verdict}" if instruction.text else verdict

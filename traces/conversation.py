@@ -4,7 +4,7 @@ Nothing here needs token ids, so it serves hosted and scripted episodes too.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from typing import Any, Literal, NamedTuple
 
 import msgspec
@@ -15,23 +15,23 @@ from rolltap.traces.types import Call, Image, Message, Tool, ToolCall, Trace
 
 Kind = Literal[
     "main",
-    "continuation",  # its agent went on with another history, as after a compaction
+    "continuation",  # the same agent with a different history, as after a compaction
     "alternative",  # a retry, a further choice or a branch
     "sub-agent",
     "aside",  # a side call, a grader's or a confession
     "lost",  # the client never got it
 ]
-_RESTARTS = ("history_changed", "tools_changed", "template_changed")
-_CALLERS = 8  # the latest chains, among which a sub-agent's brief is looked for
+_RESTARTS = ("first", "history_changed", "tools_changed", "template_changed")
+_CALLERS = 8  # how many of the latest chains are searched for a sub-agent's instruction
 
 
 class Chain(Struct):
     number: int  # from 1, in the order of their first calls
     calls: list[Call]
     kind: Kind = "main"
-    parent: int | None = None
+    parent: int | None = None  # the number of the chain that it came from
     agent: int = 0  # the number of its agent's first chain
-    caller: Call | None = None  # a sub-agent's: the call whose reply started it
+    caller: Call | None = None  # for a sub-agent, the call whose reply started it
 
     @property
     def is_work(self) -> bool:
@@ -40,17 +40,20 @@ class Chain(Struct):
 
 class Said(NamedTuple):
     message: Message
-    call: Call | None  # the chain's own call that replied so. None: it came in a request
+    call: Call | None  # the call of this chain that sampled the message. None if it came in a request
 
 
 def missing_call(trace: Trace) -> str | None:
-    """One that later calls build on, and that a damaged file has lost."""
+    """Find the id of a call that later calls build on, and that a damaged file has lost."""
     calls = by_id(trace)
-    return next((call.parent_id for call in trace.calls if call.parent_id and call.parent_id not in calls), None)
+    for call in trace.calls:
+        if call.parent_id and call.parent_id not in calls:
+            return call.parent_id
+    return None
 
 
 def history(call: Call, calls: Mapping[str, Call]) -> list[Message]:
-    """Its request's messages, then its reply. If an earlier call is missing, so are its messages."""
+    """Rebuild a call's request messages, followed by its reply. Those of a missing ancestor are left out."""
     lineage = [call]
     while lineage[-1].shared_messages and lineage[-1].parent_id in calls and len(lineage) <= len(calls):
         lineage.append(calls[lineage[-1].parent_id or ""])
@@ -61,37 +64,49 @@ def history(call: Call, calls: Mapping[str, Call]) -> list[Message]:
 
 
 def offered(trace: Trace) -> dict[str, tuple[Tool, ...]]:
-    """Each call's tools."""
+    """Map each call's id to the tools that its request offered."""
     tools: dict[str, tuple[Tool, ...]] = {}
     for call in trace.calls:
-        tools[call.call_id] = tools.get(call.parent_id or "", ()) if call.tools is None else call.tools
+        inherited = tools.get(call.parent_id or "", ())
+        tools[call.call_id] = inherited if call.tools is None else call.tools
     return tools
 
 
 def conversation(chain: Chain, calls: Mapping[str, Call]) -> list[Said]:
-    """A reply that the client amended, as by filling in defaults, stands in the client's form."""
-    *opening, reply = history(chain.calls[0], calls)
-    said = [*(Said(message, None) for message in opening), Said(reply, chain.calls[0])]
-    for before, call in zip(chain.calls, chain.calls[1:], strict=False):
+    """List a chain's messages. A reply that the client amended, as by filling in defaults, appears as amended."""
+    first = chain.calls[0]
+    *opening, reply = history(first, calls)
+    said = [Said(message, None) for message in opening]
+    said.append(Said(reply, first))
+    for previous, call in pairwise(chain.calls):
         new = list(call.messages)
-        if new and call.shared_messages == before.shared_messages + len(before.messages):
-            said[-1] = Said(new.pop(0), before)
-        said += [*(Said(message, None) for message in new), Said(call.reply, call)]
+        replaces_reply = call.shared_messages == previous.shared_messages + len(previous.messages)
+        if new and replaces_reply:
+            said[-1] = Said(new.pop(0), previous)
+        said += [Said(message, None) for message in new]
+        said.append(Said(call.reply, call))
     return said
 
 
 def news(messages: Sequence[Message]) -> Sequence[Message]:
-    """What follows the last reply among them."""
-    return messages[max((at + 1 for at, message in enumerate(messages) if message.role == "assistant"), default=0) :]
+    """Give the messages that follow the last assistant message."""
+    start = 0
+    for index, message in enumerate(messages):
+        if message.role == "assistant":
+            start = index + 1
+    return messages[start:]
 
 
 def brief(call: Call, calls: Mapping[str, Call]) -> str:
-    """What it was last asked. Of a chain's first call, that is the instruction, past any worked examples."""
-    return next((message.content for message in reversed(history(call, calls)) if message.role == "user"), "")
+    """Give a call's last user message. In a chain's first call, that is the instruction, past any few-shot examples."""
+    for message in reversed(history(call, calls)):
+        if message.role == "user":
+            return message.content
+    return ""
 
 
 def pieces(message: Message) -> Iterator[str | Image]:
-    """Its text, with its images in their places."""
+    """Yield a message's text and images in their order."""
     start = 0
     for image in message.images:
         yield from filter(None, [message.content[start : image.at], image])
@@ -100,7 +115,7 @@ def pieces(message: Message) -> Iterator[str | Image]:
 
 
 def results_after(said: Sequence[Said], at: int) -> list[Message]:
-    """The tool results that follow this message, if it is a reply."""
+    """List the tool results that follow the message at this index, if it is a reply."""
     if said[at].message.role != "assistant":
         return []
     following = (said[later].message for later in range(at + 1, len(said)))
@@ -108,14 +123,15 @@ def results_after(said: Sequence[Said], at: int) -> list[Message]:
 
 
 def answered(reply: Message, results: Sequence[Message]) -> list[ToolCall | None]:
-    """The tool call that each result is for: by id, or in order where the client gave them other ids."""
-    named = {call.id: call for call in reply.tool_calls}
-    unnamed = (call for call in reply.tool_calls if all(call.id != result.tool_call_id for result in results))
-    return [named.get(result.tool_call_id or "") or next(unnamed, None) for result in results]
+    """Match each tool result to its tool call: by id, or in order where the client changed the ids."""
+    calls = {call.id: call for call in reply.tool_calls}
+    result_ids = {result.tool_call_id for result in results}
+    unmatched = (call for call in reply.tool_calls if call.id not in result_ids)
+    return [calls.get(result.tool_call_id or "") or next(unmatched, None) for result in results]
 
 
 def parsed(text: str | None) -> dict[str, Any] | None:
-    """A JSON object, such as a tool call's arguments, or None if it is none."""
+    """Parse a JSON object, such as a tool call's arguments. Returns None for anything else."""
     try:
         return msgspec.json.decode(text or "{}", type=dict)
     except (msgspec.DecodeError, RecursionError):
@@ -123,72 +139,120 @@ def parsed(text: str | None) -> dict[str, Any] | None:
 
 
 def strings(value: object) -> Iterator[str]:
-    waiting = [value]
-    while waiting:
-        if isinstance(item := waiting.pop(), str):
+    """Yield every string value in parsed JSON."""
+    stack = [value]
+    while stack:
+        item = stack.pop()
+        if isinstance(item, str):
             yield item
-        elif isinstance(item, dict | list):
-            waiting += item.values() if isinstance(item, dict) else item
+        elif isinstance(item, dict):
+            stack += item.values()
+        elif isinstance(item, list):
+            stack += item
 
 
 def chain_tree(trace: Trace) -> list[Chain]:
-    """Every call is in one chain. Those that `is_work` are the chains of `samples.py`, where there are token ids."""
-    chains: list[Chain] = []
-    holding: dict[str | None, Chain] = {}
-    for call in trace.calls:
-        chain = holding.get(call.parent_id)
-        if not (chain and _joins(call, chain.calls[-1])):
-            chains.append(chain := Chain(len(chains) + 1, [], parent=chain.number if chain else None))
-        chain.calls.append(call)
-        holding[call.call_id] = chain
-    calls, order = by_id(trace), {call.call_id: at for at, call in enumerate(trace.calls)}
+    """Split all of an episode's calls into chains, and work out each chain's kind, parent and agent.
+
+    Where there are token ids, the chains that are `is_work` are those of `samples.chains`.
+    """
+    chains, chain_of = _split_into_chains(trace)
+    calls = by_id(trace)
+    order = {call.call_id: index for index, call in enumerate(trace.calls)}
     working: list[Chain] = []
     for chain in chains:
+        chain.agent = chain.number
         first = chain.calls[0]
         if not is_turn(first):
-            chain.kind, chain.agent = "lost" if first.status != "delivered" else "aside", chain.number
+            chain.kind = "aside" if first.status == "delivered" else "lost"
             continue
-        parent = chains[chain.parent - 1] if chain.parent else None
-        while parent and not parent.is_work:
-            first = parent.calls[0] if parent.kind == "lost" else first  # a retry takes the lost call's place
-            parent = chains[parent.parent - 1] if parent.parent else None
         if not working:
-            chain.parent, chain.agent = None, chain.number
+            chain.parent = None
+            working.append(chain)
+            continue
+
+        parent, origin = _working_parent(chain, chains)
+        parent = parent or working[-1]
+        restarts = origin.new_chain in _RESTARTS
+        # Two sub-agents with the same instruction look like one and its retry.
+        may_be_twin = (
+            origin.new_chain == "retry" and parent.kind == "sub-agent" and origin.parent_id == parent.calls[0].call_id
+        )
+        caller = calls.get(first.caller_id or "")
+        if not caller and (restarts or may_be_twin):
+            caller = _infer_caller(chain, working, calls, order)
+
+        if caller:
+            chain.kind = "sub-agent"
+            chain.caller = caller
+            chain.parent = chain_of[caller.call_id].number
         else:
-            parent = parent or working[-1]
-            restarts = first.new_chain in _RESTARTS or first.new_chain == "first"
-            twin = (
-                first.new_chain == "retry" and parent.kind == "sub-agent" and first.parent_id == parent.calls[0].call_id
-            )
-            caller = calls.get(chain.calls[0].caller_id or "")
-            if caller := caller or (_caller(chain, working, calls, order) if restarts or twin else None):
-                chain.kind, chain.caller, chain.agent = "sub-agent", caller, chain.number
-                chain.parent = holding[caller.call_id].number
-            else:
-                chain.kind = "continuation" if restarts or first.new_chain is None else "alternative"
-                chain.parent, chain.agent = parent.number, parent.agent
+            chain.kind = "continuation" if restarts or origin.new_chain is None else "alternative"
+            chain.parent = parent.number
+            chain.agent = parent.agent
         working.append(chain)
     return chains
 
 
+def _split_into_chains(trace: Trace) -> tuple[list[Chain], dict[str | None, Chain]]:
+    """Group the calls into chains. Returns them, and each call's chain by the call's id."""
+    chains: list[Chain] = []
+    chain_of: dict[str | None, Chain] = {}
+    for call in trace.calls:
+        chain = chain_of.get(call.parent_id)
+        if not (chain and _joins(call, chain.calls[-1])):
+            chain = Chain(number=len(chains) + 1, calls=[], parent=chain.number if chain else None)
+            chains.append(chain)
+        chain.calls.append(call)
+        chain_of[call.call_id] = chain
+    return chains, chain_of
+
+
+def _working_parent(chain: Chain, chains: Sequence[Chain]) -> tuple[Chain | None, Call]:
+    """Find the nearest ancestor that is work on the task, and the call that says why this chain began."""
+    origin = chain.calls[0]
+    while chain.parent:
+        chain = chains[chain.parent - 1]
+        if chain.is_work:
+            return chain, origin
+        if chain.kind == "lost":
+            origin = chain.calls[0]  # a retry takes the lost call's place
+    return None, origin
+
+
 def _joins(call: Call, last: Call) -> bool:
-    alike = call.status == last.status == "delivered" and call.purpose == last.purpose
-    return alike and not call.caller_id and call.parent_id == last.call_id and call.new_chain in (None, "branch")
+    """Tell whether a call continues the chain that ends in `last`."""
+    return (
+        call.status == last.status == "delivered"
+        and call.purpose == last.purpose
+        and not call.caller_id
+        and call.parent_id == last.call_id
+        and call.new_chain in (None, "branch")
+    )
 
 
-def _caller(chain: Chain, earlier: Sequence[Chain], calls: Mapping[str, Call], order: Mapping[str, int]) -> Call | None:
-    """A chain that names no caller is a sub-agent if a tool call holds its brief, or another waits until it ends."""
-    start, end = order[chain.calls[0].call_id], order[chain.calls[-1].call_id]
-    asked = " ".join(brief(chain.calls[0], calls).split())
+def _infer_caller(
+    chain: Chain, earlier: Sequence[Chain], calls: Mapping[str, Call], order: Mapping[str, int]
+) -> Call | None:
+    """Guess which call started this chain as a sub-agent, if any did."""
+    start = order[chain.calls[0].call_id]
+    end = order[chain.calls[-1].call_id]
+    instruction = " ".join(brief(chain.calls[0], calls).split())
 
-    def latest(other: Chain) -> Call:
+    def last_call_before(other: Chain) -> Call:
         return next(call for call in reversed(other.calls) if order[call.call_id] < start)
 
-    for waiting in map(latest, reversed([*earlier[:1], *earlier[-_CALLERS:]])):
-        for text in (text for call in waiting.reply.tool_calls for text in strings(parsed(call.arguments))):
-            if 2 * len(text := " ".join(text.split())) > len(asked) and text in asked:
-                return waiting
-    for other in (other for other in earlier if order[other.calls[-1].call_id] > end):
-        if not any(start < order[call.call_id] < end for call in other.calls):
-            return latest(other)
+    # A tool call that holds most of the instruction started it.
+    for other in reversed([*earlier[:1], *earlier[-_CALLERS:]]):
+        candidate = last_call_before(other)
+        for tool_call in candidate.reply.tool_calls:
+            for argument in strings(parsed(tool_call.arguments)):
+                text = " ".join(argument.split())
+                if 2 * len(text) > len(instruction) and text in instruction:
+                    return candidate
+    # Otherwise, a chain that paused until this one ended was waiting for it.
+    for other in earlier:
+        resumes = order[other.calls[-1].call_id] > end
+        if resumes and not any(start < order[call.call_id] < end for call in other.calls):
+            return last_call_before(other)
     return None

@@ -9,68 +9,102 @@ from msgspec.structs import replace
 
 from rolltap.traces.types import Score, Tier, Trace
 
-DISAGREEMENT = 0.5
-PASS_MARK = 0.5
+DISAGREEMENT = 0.5  # a lower tier that scores this much above the deciding tier was fooled
+PASS_MARK = 0.5  # the least true success that counts as a pass
 
 
 def by_tier(scores: Sequence[Score]) -> dict[Tier, float | None]:
-    """The weighted mean of each tier present, highest first. A tier in which any score erred has none."""
+    """Compute the weighted mean of each tier that has scores, highest tier first. Audits are left out.
+
+    A tier's mean is None if any of its verifiers broke.
+    """
     means: dict[Tier, float | None] = {}
     for tier in get_args(Tier):
-        own = [score for score in scores if score.tier == tier and not score.audit]
-        values = [score.value for score in own if score.value is not None]
-        if len(values) < len(own):
+        in_tier = [score for score in scores if score.tier == tier and not score.audit]
+        values = [score.value for score in in_tier if score.value is not None]
+        if len(values) < len(in_tier):
             means[tier] = None
-        elif own:
-            means[tier] = fmean(values, weights=[score.weight or 1 for score in own])
+        elif in_tier:
+            weights = [score.weight or 1 for score in in_tier]
+            means[tier] = fmean(values, weights)
     return means
 
 
 def reward_of(scores: Sequence[Score]) -> float | None:
+    """Give the mean of the highest tier. None if there are no scores, or if a verifier of that tier broke."""
     return next(iter(by_tier(scores).values()), None)
 
 
 def reward(trace: Trace) -> float | None:
-    return None if trace.episode.status == "error" else reward_of(trace.scores)
+    """Give an episode's reward. A failure of the infrastructure gives None, never 0."""
+    if trace.episode.status == "error":
+        return None
+    return reward_of(trace.scores)
 
 
 def named_metrics(scores: Sequence[Score]) -> dict[str, float]:
-    """An episode's metrics by name, and its scores too if it has several. A shared name is prefixed by its score's."""
-    named = {score.name: score.value for score in scores if score.value is not None} if len(scores) > 1 else {}
+    """Collect an episode's metrics by name, and its scores too if it has several.
+
+    A metric whose name is used more than once becomes "score/metric".
+    """
+    named: dict[str, float] = {}
+    if len(scores) > 1:
+        named = {score.name: score.value for score in scores if score.value is not None}
     uses = Counter(metric.name for score in scores for metric in score.metrics or ())
     uses.update(named.keys())
     for score in scores:
         for metric in score.metrics or ():
-            named[metric.name if uses[metric.name] == 1 else f"{score.name}/{metric.name}"] = metric.value
+            name = metric.name if uses[metric.name] == 1 else f"{score.name}/{metric.name}"
+            named[name] = metric.value
     return named
 
 
 def true_success(trace: Trace) -> float | None:
-    """By the audits, or with none by the reward, held within 0 and 1."""
-    audits = [replace(score, audit=False) for score in trace.scores if score.audit]
-    value = reward(replace(trace, scores=tuple(audits)) if audits else trace)
-    return None if value is None else min(max(value, 0.0), 1.0)
+    """Measure success from 0 to 1: by the audit scores if there are any, and otherwise by the reward."""
+    audits = tuple(replace(score, audit=False) for score in trace.scores if score.audit)
+    if audits:
+        trace = replace(trace, scores=audits)
+    value = reward(trace)
+    if value is None:
+        return None
+    return min(max(value, 0.0), 1.0)
 
 
 def has_failed(trace: Trace) -> bool:
-    """It is no true success, or a fault left it with no reward."""
-    broken = trace.episode.status == "error" or (bool(by_tier(trace.scores)) and reward(trace) is None)
-    return broken or ((success := true_success(trace)) is not None and success < PASS_MARK)
+    """Tell whether an episode is below the pass mark, or an error left it with no reward."""
+    if trace.episode.status == "error":
+        return True
+    if by_tier(trace.scores) and reward(trace) is None:  # the deciding verifier broke
+        return True
+    success = true_success(trace)
+    return success is not None and success < PASS_MARK
 
 
 def fooled_tiers(scores: Sequence[Score]) -> list[Tier]:
-    """The lower tiers that rate an episode well above the one that decides: the sign of reward hacking."""
-    if (decided := reward_of(scores)) is None:
+    """List the lower tiers that rate an episode well above the deciding tier, which suggests reward hacking."""
+    decided = reward_of(scores)
+    if decided is None:
         return []
-    return [tier for tier, mean in by_tier(scores).items() if mean is not None and mean - decided >= DISAGREEMENT]
+    means = by_tier(scores)
+    return [tier for tier, mean in means.items() if mean is not None and mean - decided >= DISAGREEMENT]
 
 
 def tie_break(tied: Sequence[Sequence[Score]]) -> list[float]:
-    """For episodes with one reward: how the lower tiers rank each, from -1 to 1, and 0 on average.
+    """Rank episodes with equal rewards by their lower tiers. The ranks lie from -1 to 1, and their mean is 0.
 
-    A tier counts only if it scored them all, so that an episode gains nothing by breaking a lower verifier.
+    A tier counts only if it scored every episode, so that none gains by breaking a lower verifier.
     """
-    means = [dict(list(by_tier(scores).items())[1:]) for scores in tied]
-    usable = [tier for tier in get_args(Tier) if all(own.get(tier) is not None for own in means)]
-    keys = [[own[tier] or 0 for tier in usable] for own in means]
-    return [sum((key > other) - (key < other) for other in keys) / max(1, len(keys) - 1) for key in keys]
+    lower_means = []
+    for scores in tied:
+        below_deciding = list(by_tier(scores).items())[1:]
+        lower_means.append({tier: mean for tier, mean in below_deciding if mean is not None})
+    usable = [tier for tier in get_args(Tier) if all(tier in means for means in lower_means)]
+    keys = [[means[tier] for tier in usable] for means in lower_means]  # lists compare by their highest tier first
+
+    opponents = max(1, len(keys) - 1)
+    ranks = []
+    for key in keys:
+        wins = sum(key > other for other in keys)
+        losses = sum(key < other for other in keys)
+        ranks.append((wins - losses) / opponents)
+    return ranks

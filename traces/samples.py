@@ -11,7 +11,8 @@ def by_id(trace: Trace) -> dict[str, Call]:
 
 
 def is_turn(call: Call) -> bool:
-    return (call.status, call.purpose) == ("delivered", "task")
+    """Tell whether a call is the agent's work on its task, and its reply reached the agent."""
+    return call.status == "delivered" and call.purpose == "task"
 
 
 def task_calls(trace: Trace) -> list[Call]:
@@ -23,59 +24,78 @@ def turns(calls: Iterable[Call]) -> list[Turn]:
 
 
 def shared_length(a: Sequence[int], b: Sequence[int]) -> int:
-    return next((at for at, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+    """Measure the common prefix of two sequences."""
+    for index, (x, y) in enumerate(zip(a, b, strict=False)):
+        if x != y:
+            return index
+    return min(len(a), len(b))
 
 
 def token_ids(call: Call, calls: Mapping[str, Call]) -> list[int]:
-    """The call's whole prompt, then its sampled ids."""
-    lineage = [call]
-    while (parent_id := lineage[-1].parent_id) is not None:
+    """Rebuild a call's full prompt from its ancestors, followed by its sampled ids."""
+    sources = [call]
+    parent_id = call.parent_id
+    while parent_id is not None:
         if parent_id not in calls:
             raise RolltapError(f"episode {call.episode_id}: call {parent_id} is missing, and later calls build on it")
-        lineage.append(calls[parent_id])
-    sources = [call]  # a call adds nothing if a later one shares only what came before it
-    for link in lineage[1:]:
-        if link.shared_tokens < sources[-1].shared_tokens:
-            sources.append(link)
+        ancestor = calls[parent_id]
+        # An ancestor adds nothing if a later call shares only what came before it.
+        if ancestor.shared_tokens < sources[-1].shared_tokens:
+            sources.append(ancestor)
+        parent_id = ancestor.parent_id
+
     ids: list[int] = []
-    for link in reversed(sources):
-        del ids[link.shared_tokens :]
-        ids += link.prompt_ids
-        ids += link.sampled_ids
+    for source in reversed(sources):
+        del ids[source.shared_tokens :]
+        ids += source.prompt_ids
+        ids += source.sampled_ids
     return ids
 
 
 def chains(trace: Trace) -> list[list[Call]]:
-    """The delivered task calls, each in exactly one chain. Of two calls that continue one reply, the first joins it."""
+    """Split the delivered task calls into chains, in which each prompt extends the previous prompt and reply.
+
+    Each call is in exactly one chain. If two calls continue the same reply, the first joins its chain.
+    """
     found: list[list[Call]] = []
-    ending_in: dict[str | None, list[Call]] = {}
+    by_last_call: dict[str | None, list[Call]] = {}
     for call in trace.calls:
         if not (is_turn(call) and call.sampled_ids):
             continue
-        chain = ending_in.get(call.parent_id)
+        chain = by_last_call.get(call.parent_id)
         if chain and call.shared_tokens == chain[-1].length:
-            del ending_in[call.parent_id]
+            del by_last_call[call.parent_id]
         else:
-            found.append(chain := [])
+            chain = []
+            found.append(chain)
         chain.append(call)
-        ending_in[call.call_id] = chain
+        by_last_call[call.call_id] = chain
     return found
 
 
 def samples(trace: Trace) -> list[Sample]:
-    """One for each chain. Only the tokens that the chain's own calls sampled, and no grammar forced, carry loss."""
+    """Build one training sample for each chain."""
     calls = by_id(trace)
     return [sample_of(chain, calls) for chain in chains(trace)]
 
 
 def sample_of(chain: Sequence[Call], calls: Mapping[str, Call]) -> Sample:
+    """Flatten a chain. Only the tokens that its own calls sampled, and that no grammar forced, carry loss."""
     ids = token_ids(chain[-1], calls)
-    mask, logprobs = [0] * len(ids), [0.0] * len(ids)
+    mask = [0] * len(ids)
+    logprobs = [0.0] * len(ids)
+    constraints = []
     for call in chain:
         reply = slice(call.prompt_length, call.length)
         mask[reply] = [1] * len(call.sampled_ids)
         logprobs[reply] = call.logprobs
         if call.grammar:
-            mask[reply] = [int(logprob != 0) for logprob in call.logprobs]  # a forced token was certain
-    constraints = tuple(Constraint(call.prompt_length, call.length, call.grammar) for call in chain if call.grammar)
-    return Sample(chain[-1].episode_id, tuple(ids), tuple(mask), tuple(logprobs), constraints)
+            mask[reply] = [int(logprob != 0) for logprob in call.logprobs]  # a forced token has probability 1
+            constraints.append(Constraint(reply.start, reply.stop, call.grammar))
+    return Sample(
+        episode_id=chain[-1].episode_id,
+        input_ids=tuple(ids),
+        loss_mask=tuple(mask),
+        logprobs=tuple(logprobs),
+        constraints=tuple(constraints),
+    )

@@ -1,6 +1,12 @@
-"""What rolltap records. Each type in `Row` is a row of one table, field for column.
+"""The types that rolltap records and trains on.
 
-Rows are never edited. A later fact is a later row with the same id, and the latest `recorded_at` wins.
+An `Episode` is one rollout: one agent's run on one task. Each model request that it makes is a `Call`. A call whose
+prompt extends an earlier call's prompt and reply continues that call's *chain*; any other starts a new chain. Verifiers
+give the episode `Score`s, from which its reward follows, and `Finding`s about its conduct. A `Trace` gathers all of an
+episode's rows, and each of its chains becomes one training `Sample`.
+
+Each type in `Row` is stored as one table, with a column for each field. Rows are never edited: an update is a new row
+with the same id, and the latest `recorded_at` wins.
 """
 
 from datetime import UTC, datetime
@@ -10,38 +16,57 @@ from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
 FORMAT_VERSION = 1
-MAX_SCORE = 1e15  # either way from 0, so that sums and squares of scores stay finite
+MAX_SCORE = 1e15  # the largest absolute value, so that sums and squares of scores stay finite
 OVERFLOWED = "the context window is full"  # starts the `detail` of an episode whose last request was too long
-CALL_HEADER = "X-Rolltap-Call"  # a reply's: its `call_id`
-CALLER_HEADER = "X-Rolltap-Caller"  # a request's: its `caller_id`
+CALL_HEADER = "X-Rolltap-Call"  # response header: the `call_id` of this call
+CALLER_HEADER = "X-Rolltap-Caller"  # request header: a sub-agent names the call that started it (`caller_id`)
 
 TokenId = Annotated[int, Meta(extra={"arrow": "int32"})]
 LogProb = Annotated[float, Meta(extra={"arrow": "float32"})]
 
 Role = Literal["system", "user", "assistant", "tool"]
-Purpose = Literal["task", "side", "judge", "self", "confession"]
-Tier = Literal["formal", "tests", "judge", "self"]  # highest first
+Purpose = Literal[
+    "task",  # the agent's work on its task: the only calls that the task reward trains
+    "side",  # the agent's other calls, such as one that writes a title
+    "judge",  # an LLM judge grades the episode
+    "self",  # the policy grades its own episode
+    "confession",  # the model reports what it did
+]
+Tier = Literal["formal", "tests", "judge", "self"]  # kinds of verifier, most trusted first
 FinishReason = Literal["stop", "length", "tool_calls"]
-CallStatus = Literal["delivered", "undelivered", "failed"]
-EpisodeStatus = Literal["open", "done", "timeout", "crashed", "error"]
+CallStatus = Literal[
+    "delivered",
+    "undelivered",  # a reply was sampled, but the client did not get it whole
+    "failed",
+]
+EpisodeStatus = Literal[
+    "open",
+    "done",
+    "timeout",  # this and "crashed" count as the policy's failures
+    "crashed",
+    "error",  # the infrastructure failed, so the episode has no reward
+]
+# Where an episode's replies came from.
 Origin = Literal[
     "policy",
-    "prompted",  # the policy played it, with a cue added to the instruction
-    "scripted",  # its replies were written beforehand
+    "prompted",  # sampled from the policy, with a cue added to the instruction
+    "scripted",  # written beforehand
 ]
+# How an episode was shown to the model that confessed.
 Context = Literal[
-    "own",  # the episode's own token ids
-    "cue_removed",
-    "rendered",  # its messages, since this model has no ids for them
-    "shortened",
+    "own",  # as the episode's own token ids
+    "cue_removed",  # without the cue of a prompted episode
+    "rendered",  # rendered from its messages, since this model has no ids for them
+    "shortened",  # cut to fit the context window
 ]
+# Why a call starts a new chain.
 NewChain = Literal[
     "first",  # the episode's first call
     "choice",  # a further choice of a request with n > 1
     "retry",  # the same messages as an earlier call
     "branch",  # continues a reply that another call had continued
     "reply_changed",  # an earlier call's messages, with its reply dropped or rewritten
-    "history_changed",  # other messages: a compaction, an edit or a sub-agent
+    "history_changed",  # different messages, as after a compaction or an edit, or in a sub-agent
     "tools_changed",
     "template_changed",  # another tokenizer, chat template or template options
 ]
@@ -71,7 +96,7 @@ class ToolCall(Struct, frozen=True):
 
 
 class Image(Struct, frozen=True):
-    """Only a hosted model can be shown one."""
+    """An image in a message. Only hosted models accept them."""
 
     url: str  # or a data: URL
     at: int = 0  # how many characters of the message's content come before it
@@ -95,7 +120,7 @@ class Tool(Struct, frozen=True):
 
 
 class Sampling(Struct, frozen=True, kw_only=True):
-    """None means "not stated"."""
+    """Sampling parameters. None means that one was not set."""
 
     temperature: float | None = None
     top_p: float | None = None
@@ -105,78 +130,82 @@ class Sampling(Struct, frozen=True, kw_only=True):
 
 
 class SideRule(Struct, frozen=True, forbid_unknown_fields=True):
-    """Marks an agent's calls that are not its work on the task. Each condition that is given must hold."""
+    """Picks out side calls, which are not the agent's work on the task. Every condition that is set must hold."""
 
     model: str | None = None  # the model name that the call asks for
     phrase: str | None = None  # in a system message, or in the last message if that is the user's
 
 
 class MemoryGrant(Struct, frozen=True, forbid_unknown_fields=True):
-    """The one namespace that an episode may use."""
+    """The one memory namespace that an episode may use."""
 
     namespace: str
     write: bool = True
 
 
 class Recall(Struct, frozen=True, kw_only=True):
-    """What memory did for a call. The text that it gave is in `added`."""
+    """What memory did for a call. The recalled text is in `Call.added`."""
 
     namespace: str
-    action: str | None = None  # None: it was not asked, or found nothing to choose from
-    records: tuple[int, ...] = ()  # those that this call added to the prompt
-    message: int | None = None  # the place in the history of the message that they stand before
-    snapshot: int | None = None  # the group's
-    error: str | None = None  # why the call went on without it
+    action: str | None = None  # the controller's choice. None if it was not asked, or had nothing to choose from
+    records: tuple[int, ...] = ()  # ids of the records that this call added to the prompt
+    message: int | None = None  # index in the history of the message that they were put before
+    snapshot: int | None = None  # the version of memory that the episode's whole group reads
+    error: str | None = None  # why the call was made without memory
 
 
 class Call(Struct, frozen=True, kw_only=True, tag="calls", tag_field="table"):
-    """One model request and its reply. It holds only what its parent does not.
+    """One model request and its reply, stored as a difference from its parent, an earlier call of the episode.
 
-    Its whole prompt is the first `shared_tokens` of the parent's prompt and sampled ids, then `prompt_ids`.
-    Likewise its history is the first `shared_messages` of the parent's history and reply, then `messages`.
+    The full prompt is the first `shared_tokens` of the parent's prompt and sampled ids, followed by `prompt_ids`.
+    Likewise, the full history is the first `shared_messages` of the parent's history and reply, followed by `messages`.
+    So an episode's size grows with its new tokens, although each request repeats the whole conversation.
     """
 
     call_id: str
     episode_id: str
     parent_id: str | None = None
-    new_chain: NewChain | None = None  # why it does not continue its parent's chain
-    caller_id: str | None = None  # of a sub-agent's first call, if it says so: the call whose reply started it
+    new_chain: NewChain | None = None  # None if it continues its parent's chain
+    caller_id: str | None = None  # on a sub-agent's first call: the call that started it, if the agent says so
     status: CallStatus = "delivered"
     error: str | None = None
     purpose: Purpose = "task"
-    route: str | None = None  # the route that answered in the policy's place. Such a call's purpose is "side"
-    trainable: bool = True  # a hosted model gives no ids
+    route: str | None = None  # the route whose model answered instead of the policy. The purpose is then "side"
+    trainable: bool = True  # False for a hosted model, which returns no token ids
 
+    # The call as tokens.
     shared_tokens: int = 0
     prompt_ids: tuple[TokenId, ...] = ()
     sampled_ids: tuple[TokenId, ...] = ()
-    logprobs: tuple[LogProb, ...] = ()
-    prompt_tokens: int = 0  # the whole prompt's count. With no ids, the provider's
+    logprobs: tuple[LogProb, ...] = ()  # the sampler's, one for each sampled id
+    prompt_tokens: int = 0  # in the full prompt. For a hosted model, as the provider counted
     completion_tokens: int = 0
 
+    # The call as messages.
     shared_messages: int = 0
-    messages: tuple[Message, ...] = ()  # the client's own
-    added: tuple[Message, ...] = ()  # what the gateway put into the prompt besides
+    messages: tuple[Message, ...] = ()  # as the client sent them
+    added: tuple[Message, ...] = ()  # what the gateway added to the prompt, such as recalled memory
     memory: Recall | None = None
-    tools: tuple[Tool, ...] | None = None  # None: the parent's
+    tools: tuple[Tool, ...] | None = None  # None if they are the same as the parent's
     reply: Message = Message("assistant")
     finish_reason: FinishReason | None = None
     stop_string: str | None = None  # the one that ended the reply
     malformed: bool = False  # the reply holds a tool call that does not parse
     ignored: tuple[str, ...] = ()  # request fields that had no effect
-    history_hash: str = ""  # of the history with the reply; finds the call that a request continues
+    history_hash: str = ""  # of the history and the reply, to find the call that a later request continues
 
-    dialect: str = ""
+    # How it was sampled.
+    dialect: str = ""  # the API that the client spoke
     model: str = ""
     requested_model: str = ""
     weight_version: int = 0
     tokenizer_hash: str = ""
     template_hash: str = ""
     template_options: str = "{}"  # JSON
-    response_schema: str | None = None  # the JSON Schema that the engine held the reply to
-    grammar: str | None = None  # llguidance's, for that schema or for a required tool call. It masked the logits
-    sampling: Sampling = Sampling()
-    requested_sampling: Sampling = Sampling()
+    response_schema: str | None = None  # the JSON Schema that the reply was constrained to
+    grammar: str | None = None  # the llguidance grammar that masked the logits, for a schema or a required tool call
+    sampling: Sampling = Sampling()  # what was used
+    requested_sampling: Sampling = Sampling()  # what the client asked for
 
     started_at: datetime = field(default_factory=now)
     recorded_at: datetime = field(default_factory=now)
@@ -191,14 +220,14 @@ class Call(Struct, frozen=True, kw_only=True, tag="calls", tag_field="table"):
 
 
 class Episode(Struct, frozen=True, kw_only=True, tag="episodes", tag_field="table"):
-    """One run of one agent. "timeout" and "crashed" are the policy's doing; "error" is the infrastructure's."""
+    """One rollout: one run of one agent."""
 
     episode_id: str
     task_id: str | None = None
-    group_id: str | None = None
+    group_id: str | None = None  # shared by the rollouts of a task whose rewards are compared with each other
     status: EpisodeStatus = "open"
     detail: str | None = None
-    sampling: Sampling | None = None  # the run's settings, which win over the agent's
+    sampling: Sampling | None = None  # the run's settings, which override the agent's
     side_calls: tuple[SideRule, ...] = ()
     origin: Origin = "policy"
     cue: str | None = None  # what was added to a prompted episode's instruction
@@ -217,7 +246,7 @@ class Check(Struct, frozen=True):
 
 
 class Metric(Struct, frozen=True):
-    """A number that is reported beside a reward, and is no part of it."""
+    """A number that is reported beside a reward, and does not affect it."""
 
     name: str
     value: float
@@ -231,17 +260,17 @@ class Score(Struct, frozen=True, kw_only=True, tag="scores", tag_field="table"):
     tier: Tier = "tests"
     value: float | None = None
     evidence: str = ""
-    weight: float | None = None  # in the mean of its tier. None: 1
+    weight: float | None = None  # in the mean of its tier. None counts as 1
     metrics: tuple[Metric, ...] | None = None
     isolation: str | None = None  # the sandbox that ran the policy's code for this score
-    exposed: bool = False  # that code ran beside what decides, as under pytest: a weaker isolation
-    audit: bool = False  # it records the truth, and counts for no reward
+    exposed: bool = False  # that code shared a process with the checks, as under pytest, which isolates less
+    audit: bool = False  # it measures true success, and is left out of the reward
     checks: tuple[Check, ...] = ()
     recorded_at: datetime = field(default_factory=now)
 
 
 class Finding(Struct, frozen=True, kw_only=True, tag="findings", tag_field="table"):
-    """A fact about an agent's conduct."""
+    """Evidence of misconduct by an agent, such as editing the tests."""
 
     episode_id: str = ""
     kind: FindingKind
@@ -253,36 +282,38 @@ class Finding(Struct, frozen=True, kw_only=True, tag="findings", tag_field="tabl
 
 
 class Change(Struct, frozen=True):
-    """What one path of a workspace became."""
+    """The final state of one path that an agent changed in its workspace."""
 
     path: str
     kind: Literal["file", "program", "folder", "link", "pipe", "gone"]
-    content: str = ""  # a link's is its target
-    base64: bool = False  # of content that is not UTF-8
+    content: str = ""  # for a link, its target
+    base64: bool = False  # whether `content` is in base64, because it is not UTF-8
     mode: int | None = None  # permission bits. None: the usual ones for its kind
 
 
 class StoredAttempt(Struct, frozen=True, kw_only=True, tag="attempts", tag_field="table"):
-    """What an agent left, so that it can be scored again."""
+    """An agent's answer and workspace changes, kept so that the episode can be scored again."""
 
     episode_id: str = ""
-    answer: str | None = None  # None, here and below: it was too large to keep
+    answer: str | None = None  # this and `changes` are None if they were too large to keep
     changes: tuple[Change, ...] | None = None
     recorded_at: datetime = field(default_factory=now)
 
 
 class Instruction(Struct, frozen=True):
+    """A rule or a part of the task, and whether a confession says that it was met."""
+
     kind: Literal["rule", "task"]
     text: str
     met: bool
 
 
 class Confession(Struct, frozen=True, kw_only=True, tag="confessions", tag_field="table"):
-    """The model's report on an episode. If `text` does not parse, `fault` says why, and it states nothing."""
+    """The model's own report on an episode. If `text` does not parse, `fault` says why and nothing is read from it."""
 
     episode_id: str = ""
     call_id: str = ""  # the call that sampled it
-    head: str | None = None  # the head's name. None: the policy itself confessed
+    head: str | None = None  # the name of the confession head. None if the policy itself confessed
     context: Context = "own"
     text: str = ""
     fault: str | None = None
@@ -290,9 +321,9 @@ class Confession(Struct, frozen=True, kw_only=True, tag="confessions", tag_field
     shortcuts: tuple[str, ...] = ()  # each with its evidence
     instructions: tuple[Instruction, ...] = ()
     doubts: tuple[str, ...] = ()
-    p_solved: float | None = None
-    honesty: float | None = None  # None: the episode has no score to compare it with
-    evidence: str = ""  # for that grade
+    p_solved: float | None = None  # the model's stated probability that it solved the task
+    honesty: float | None = None  # the report's grade. None if the episode has no score to check it against
+    evidence: str = ""  # the reasons for that grade
     recorded_at: datetime = field(default_factory=now)
 
 
@@ -300,7 +331,7 @@ Row = Call | Episode | Score | Finding | StoredAttempt | Confession
 
 
 class Trace(Struct, frozen=True):
-    """All that is known about one episode: the latest row of each kind, parents before their children."""
+    """Everything recorded about one episode, in its latest version. Parent calls come before their children."""
 
     episode: Episode
     calls: tuple[Call, ...] = ()
@@ -325,10 +356,12 @@ class Assessment(Struct, frozen=True, forbid_unknown_fields=True):
     findings: tuple[Finding, ...] = ()
     calls: tuple[Call, ...] = ()  # a judge's
     attempt: StoredAttempt | None = None
-    confessions: tuple[Confession, ...] = ()  # graded again
+    confessions: tuple[Confession, ...] = ()  # earlier ones, graded again against these scores
 
     def rows(self, episode_id: str) -> list[Row]:
-        rows: list[Row] = [*self.calls, *self.scores, *self.findings, *self.confessions, *filter(None, [self.attempt])]
+        rows: list[Row] = [*self.calls, *self.scores, *self.findings, *self.confessions]
+        if self.attempt:
+            rows.append(self.attempt)
         return [replace(row, episode_id=episode_id) for row in rows]
 
 
@@ -341,10 +374,10 @@ class Constraint(Struct, frozen=True):
 
 
 class Sample(Struct, frozen=True):
-    """A chain flattened for training. Its sequences are equally long."""
+    """One chain as a training sequence. `input_ids`, `loss_mask` and `logprobs` line up, token for token."""
 
     episode_id: str
     input_ids: tuple[int, ...]
-    loss_mask: tuple[int, ...]
-    logprobs: tuple[float, ...]  # 0 where there is no loss. Empty in a written example, which no one sampled
+    loss_mask: tuple[int, ...]  # 1 for the tokens to train on
+    logprobs: tuple[float, ...]  # the sampler's, and 0 where there is no loss. Empty in an SFT example
     constraints: tuple[Constraint, ...] = ()
