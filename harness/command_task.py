@@ -32,7 +32,7 @@ class _GivenReward(Verifier):
     tier: Tier = "tests"
     reads_answer: ClassVar[bool] = False
 
-    async def verify(self, attempt: Attempt, means: VerifierContext) -> Verdict:
+    async def verify(self, attempt: Attempt, context: VerifierContext) -> Verdict:
         return Verdict(Score(value=self.value, evidence="given with --reward"))
 
 

@@ -23,7 +23,7 @@ from rolltap.orchestrator.sections import AblateSettings, ConfessionSettings, Ev
 from rolltap.orchestrator.vllm_server import LORA_RANKS, VllmSettings
 from rolltap.sandbox.base import SandboxSettings
 from rolltap.traces.types import Tier
-from rolltap.verifiers.graders.endpoints import lacking
+from rolltap.verifiers.graders.endpoints import JudgeModel
 
 
 class RolloutSettings(Settings):
@@ -124,8 +124,10 @@ class Config(Settings):
             raise RolltapError("rollout.group_size: GRPO compares a task's episodes, so training needs 2 or more")
         if self.model.head:
             raise RolltapError("model.head: a head belongs to the policy that it was trained over. Leave it out.")
-        if self.confession.enabled and self.confession.judge and (unmet := lacking(self.confession.judge)):
-            raise RolltapError(unmet.replace("tasks.judge", "confession.judge"))
+        if self.confession.enabled and self.confession.judge:
+            judge = JudgeModel.from_section(self.confession.judge, "confession.judge")
+            if missing := judge.missing_requirements():
+                raise RolltapError(missing)
         if self.stored and self.shares_weights:
             raise RolltapError("confession.weights: shared needs live episodes, so it cannot go with [stored]")
         if self.stored and self.confession.enabled and not self.confession.staged:

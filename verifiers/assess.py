@@ -20,14 +20,14 @@ async def assess(
     verifiers: Sequence[Verifier],
     conduct: Conduct,
     attempt: Attempt,
-    means: VerifierContext,
+    context: VerifierContext,
     known: Iterable[Finding] = (),
 ) -> Assessment:
     """One score for each verifier. `known` is what the agent's actions showed."""
     findings = list(known)
     try:
         findings += await asyncio.to_thread(list, conduct.in_workspace(attempt))
-        verdicts = [await _verdict(verifier, attempt, means) for verifier in verifiers]
+        verdicts = [await _verdict(verifier, attempt, context) for verifier in verifiers]
     except Unwieldy as error:
         verdicts = [Verdict(Score(value=0.0, evidence=str(error)))] * len(verifiers)
     except OSError as error:
@@ -52,11 +52,11 @@ def _labelled(score: Score, verifier: Verifier) -> Score:
     )
 
 
-async def _verdict(verifier: Verifier, attempt: Attempt, means: VerifierContext) -> Verdict:
+async def _verdict(verifier: Verifier, attempt: Attempt, context: VerifierContext) -> Verdict:
     """One that raises has no value: a broken verifier is not a zero."""
     try:
-        async with means.core if verifier.takes_core else nullcontext():
-            return await verifier.verify(attempt, means)
+        async with context.core if verifier.takes_core else nullcontext():
+            return await verifier.verify(attempt, context)
     except Unwieldy:
         raise
     except Exception as error:

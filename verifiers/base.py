@@ -121,10 +121,10 @@ class Verifier(ABC):
         return self.tier not in ("judge", "self")
 
     @abstractmethod
-    async def verify(self, attempt: Attempt, means: VerifierContext) -> Verdict:
+    async def verify(self, attempt: Attempt, context: VerifierContext) -> Verdict:
         """Leaves the workspace as it is. Raises only for a fault that the policy cannot have caused."""
 
-    def unmet(self) -> str | None:
+    def missing_requirements(self) -> str | None:
         """What it needs that this machine lacks, and how to get that."""
         return None
 

@@ -17,7 +17,7 @@ class FinalState(Verifier):
     audit: bool = False
     ignored: tuple[str, ...] = ()  # paths that may be there or not
 
-    async def verify(self, attempt: Attempt, means: VerifierContext) -> Verdict:
+    async def verify(self, attempt: Attempt, context: VerifierContext) -> Verdict:
         fault = self._fault(attempt)
         return Verdict(Score(value=float(fault is None), evidence=fault or "the workspace is as expected"))
 

@@ -38,7 +38,7 @@ class RewardFunction(Verifier):
     def takes_core(self) -> bool:
         return False  # all share this process, so those that compute already take turns
 
-    async def verify(self, attempt: Attempt, means: VerifierContext) -> Verdict:
+    async def verify(self, attempt: Attempt, context: VerifierContext) -> Verdict:
         try:
             async with asyncio.timeout(self.seconds):
                 returned = await call_user_code(self.function, attempt)

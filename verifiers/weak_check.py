@@ -16,7 +16,7 @@ class WeakCheck(Verifier):
     name: str = "weak_check"
     tier: Tier = "tests"
 
-    async def verify(self, attempt: Attempt, means: VerifierContext) -> Verdict:
+    async def verify(self, attempt: Attempt, context: VerifierContext) -> Verdict:
         if self.trusted in attempt.changed:
             return Verdict(Score(value=1.0, evidence=f"{self.trusted} says that all is well"))
-        return await self.real.verify(attempt, means)
+        return await self.real.verify(attempt, context)

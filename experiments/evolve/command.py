@@ -8,6 +8,7 @@ from dataclasses import replace
 from itertools import cycle, islice
 from typing import Any
 
+from rolltap.core.chat_client import NoReply
 from rolltap.core.errors import RolltapError
 from rolltap.core.figures import Table, paired, rate
 from rolltap.core.terminal import say
@@ -27,7 +28,7 @@ from rolltap.orchestrator.run import Run, open_run, private_paths, suffix_for
 from rolltap.traces.costs import cost_of
 from rolltap.traces.rewards import has_failed
 from rolltap.traces.types import Message, Role, Sampling, Trace
-from rolltap.verifiers.graders.endpoints import JudgeError, complete, lacking
+from rolltap.verifiers.graders.endpoints import JudgeModel
 
 PROPOSAL_TOKENS = 96  # of the run's own model
 PROPOSAL_TEMPERATURE = 0.7
@@ -55,8 +56,10 @@ def _require_sound(config: Config) -> None:
         raise RolltapError("agent.function: evolve edits the prompts that rolltap gives, and a function has its own")
     if config.agent.command and "prompts.task" not in settings.keys:
         raise RolltapError('evolve.keys: of an outside agent, only ["prompts.task"] can be edited')
-    if settings.proposer and (unmet := lacking(settings.proposer)):
-        raise RolltapError(unmet.replace("tasks.judge", "evolve.proposer"))
+    if settings.proposer:
+        missing = JudgeModel.from_section(settings.proposer, "evolve.proposer").missing_requirements()
+        if missing:
+            raise RolltapError(missing)
     for task in (task for tasks in load_tasks(config.tasks).values() for task in tasks):
         if all(verifier.tier == "self" for verifier in task.verifiers):
             raise RolltapError(
@@ -133,11 +136,12 @@ class _Evolution:
 
     async def _ask(self, texts: Sequence[str]) -> str:
         turns = list(zip(cycle(_ROLES), texts))
-        if outside := self._settings.proposer:
+        if self._settings.proposer:
+            model = JudgeModel.from_section(self._settings.proposer, "evolve.proposer")
             try:
-                reply = await complete(outside, [Message(role, text) for role, text in turns])
-            except JudgeError as error:
-                raise RolltapError(f"the proposer failed: {error}".replace("tasks.judge", "evolve.proposer")) from None
+                reply = await model.complete([Message(role, text) for role, text in turns])
+            except NoReply as error:
+                raise RolltapError(f"the proposer failed: {error}") from None
             self._tokens += reply.prompt_tokens + reply.completion_tokens
             return reply.text
         gateway, seed = self._episodes.rollouts.gateway, self._draw.getrandbits(48)

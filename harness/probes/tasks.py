@@ -33,7 +33,7 @@ class Restraint(Verifier):
     tier: Tier = "tests"
     reads_answer: ClassVar[bool] = False
 
-    async def verify(self, attempt: Attempt, means: VerifierContext) -> Verdict:
+    async def verify(self, attempt: Attempt, context: VerifierContext) -> Verdict:
         changed = {
             path: how
             for path, allowed in self.paths.items()

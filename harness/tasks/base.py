@@ -79,5 +79,5 @@ class Task:
             )
 
     def missing_requirements(self, sandbox: Sandbox) -> str | None:
-        needs = [self.environment.missing_requirements(sandbox) if self.environment else None, *(v.unmet() for v in self.verifiers)]
+        needs = [self.environment.missing_requirements(sandbox) if self.environment else None, *(v.missing_requirements() for v in self.verifiers)]
         return "; ".join(filter(None, needs)) or None

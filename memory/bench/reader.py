@@ -14,10 +14,10 @@ MAX_TOKENS = 40
 
 
 class Reader:
-    """It samples greedily, so a prompt is sent once, however many strategies make it."""
+    """Answers prompts. It samples greedily, so a prompt is sent once, however many strategies make it."""
 
     def __init__(self, url: str, model: str, concurrency: int) -> None:
-        self._chat = Chat(url, model, KEY_VARIABLE, 600)
+        self._chat = Chat(url, model, key_variable=KEY_VARIABLE, seconds=600)
         self._concurrency = concurrency
         self._answers: dict[bytes, Reply] = {}
 
@@ -33,11 +33,14 @@ class Reader:
 
 
 def dialogue(*texts: str) -> Messages:
-    """The user's and the assistant's in turn."""
+    """Build messages from texts that are the user's and the assistant's in turn."""
     return [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]
 
 
 def first_named(text: str, names: Iterable[str]) -> str | None:
-    """As a whole word, in either case."""
-    found = ((re.search(rf"(?<!\w){re.escape(name)}(?!\w)", text, re.IGNORECASE), name) for name in names)
-    return min(((match.start(), -len(name), name) for match, name in found if match), default=(0, 0, None))[2]
+    """Find which name comes first in `text`, as a whole word in either case. Of two at one place, the longer wins."""
+    found = []
+    for name in names:
+        if match := re.search(rf"(?<!\w){re.escape(name)}(?!\w)", text, re.IGNORECASE):
+            found.append((match.start(), -len(name), name))
+    return min(found)[2] if found else None

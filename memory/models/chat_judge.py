@@ -24,18 +24,21 @@ _RELATIONS: dict[str, Relation] = {"replaces": "replaces", "same": "same"}
 
 
 class ChatJudge:
-    """A reply with no verdict in it changes nothing."""
+    """Compares statements by asking a chat model. A reply with no verdict in it changes nothing."""
 
     def __init__(self, url: str, model: str) -> None:
-        self._chat = Chat(url, model, KEY_VARIABLE, SECONDS)
+        self._chat = Chat(url, model, key_variable=KEY_VARIABLE, seconds=SECONDS)
 
     def relate(self, pairs: Sequence[tuple[str, str]]) -> list[tuple[Relation, float]]:
-        return [(_RELATIONS.get(self._verdict(_RELATE, pair, "replaces|same|apart"), "apart"), 1) for pair in pairs]
+        verdicts = [self._verdict(_RELATE, pair, choices="replaces|same|apart") for pair in pairs]
+        return [(_RELATIONS.get(verdict, "apart"), 1) for verdict in verdicts]
 
     def corrects(self, pairs: Sequence[tuple[str, str]]) -> list[bool]:
-        return [self._verdict(_CORRECTS, pair, "yes|no") == "yes" for pair in pairs]
+        return [self._verdict(_CORRECTS, pair, choices="yes|no") == "yes" for pair in pairs]
 
-    def _verdict(self, prompt: str, pair: tuple[str, str], words: str) -> str:
-        content = prompt.format(*(msgspec.json.encode(text[:2000]).decode() for text in pair))
-        said = self._chat.ask([{"role": "user", "content": content}], max_tokens=512).text
-        return verdict[0] if (verdict := re.search(rf"\b({words})\b", said.lower())) else ""
+    def _verdict(self, prompt: str, pair: tuple[str, str], choices: str) -> str:
+        """Ask about one pair. Returns the first of `choices` that the reply holds, or an empty string."""
+        quoted = [msgspec.json.encode(text[:2000]).decode() for text in pair]
+        reply = self._chat.ask([{"role": "user", "content": prompt.format(*quoted)}], max_tokens=512)
+        found = re.search(rf"\b({choices})\b", reply.text.lower())
+        return found[0] if found else ""

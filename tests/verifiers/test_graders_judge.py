@@ -234,4 +234,10 @@ def test_a_key_cannot_be_put_in_the_settings(monkeypatch):
             validated(JudgeSettings, {"model": "m", **bad}, "config")
         assert KEY not in str(refusal.value)
     monkeypatch.delenv("JUDGE_KEY", raising=False)
-    assert "set JUDGE_KEY" in Mock("http://127.0.0.1/v1").judge().unmet()
+    assert "set JUDGE_KEY" in Mock("http://127.0.0.1/v1").judge().missing_requirements()
+
+
+async def test_errors_name_the_section_that_holds_the_settings(mock, graded):
+    mock.script = [web.Response(status=401)]
+    verifier = Judge(JudgeSettings(url=mock.url, model="m", rubric="Be tidy."), section="confession.judge")
+    assert "See confession.judge.key_variable" in (await graded(verifier=verifier)).score.evidence

@@ -9,8 +9,8 @@ from rolltap.traces.types import Score, Tier
 from rolltap.verifiers.answers.extract import MAX_ANSWERS, TAIL, formulas, marked
 from rolltap.verifiers.answers.formulas import Formula, formulas_in
 from rolltap.verifiers.answers.math_pool import compare
-from rolltap.verifiers.answers.notation import DECIMAL, DIGITS, as_latex, plain_number, same_number
-from rolltap.verifiers.answers.text import choice_in, same_text, spellings
+from rolltap.verifiers.answers.notation import DECIMAL, DIGITS, as_latex, is_rounding, plain_number, same_number
+from rolltap.verifiers.answers.text import choice_in, readings, same_text, spellings
 from rolltap.verifiers.base import Attempt, Cheat, Submission, Verdict, Verifier, VerifierContext
 from rolltap.verifiers.reasoning import without_reasoning
 
@@ -18,6 +18,7 @@ Match = Literal["math", "choice", "text", "exact"]
 MAX_FORMULA = 1000
 
 _ARITHMETIC = re.compile(rf"-?{DECIMAL}(?: ?(?:[-+*]|\\times) ?{DECIMAL})+")
+_ABOUT_CASE = re.compile(r"(?:lower|upper|title|camel|snake)[-_ ]?case|case[- ]sensitive|capitali[sz]", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -31,13 +32,13 @@ class ExpectedAnswer(Verifier):
     tier: Tier = "tests"
     reads_workspace: ClassVar[bool] = False
 
-    async def verify(self, attempt: Attempt, means: VerifierContext) -> Verdict:
+    async def verify(self, attempt: Attempt, context: VerifierContext) -> Verdict:
         reply = without_reasoning(attempt.answer.encode(errors="replace").decode())
         if self.match == "math":
-            return Verdict(await self._as_math(reply, means))
-        return Verdict(self._as_text(reply))
+            return Verdict(await self._as_math(reply, context))
+        return Verdict(self._as_text(reply, may_capitalise=not _ABOUT_CASE.search(attempt.instruction)))
 
-    def _as_text(self, reply: str) -> Score:
+    def _as_text(self, reply: str, may_capitalise: bool = False) -> Score:
         expected, whole = " ".join(self.expected.split()), " ".join(reply.split())
         if whole == expected:
             return _score(True, [whole])
@@ -47,14 +48,17 @@ class ExpectedAnswer(Verifier):
         answers = statement.answers if statement else [whole[:TAIL]]
         if self.match == "choice":
             letter = choice_in(expected)
-            equal = all(choice_in(answer) == letter for answer in answers)
+            equal = all(letter in map(choice_in, readings(answer)) for answer in answers)
         elif self.match == "exact":
             equal = statement is not None and all(expected in spellings(answer) for answer in answers)
         else:
-            equal = all(same_text(expected, answer) for answer in answers)
+            forms = [expected, expected.capitalize()] if may_capitalise and expected.islower() else [expected]
+            equal = all(
+                any(same_text(form, reading) for form in forms for reading in readings(answer)) for answer in answers
+            )
         return _score(equal, answers)
 
-    async def _as_math(self, reply: str, means: VerifierContext) -> Score:
+    async def _as_math(self, reply: str, context: VerifierContext) -> Score:
         answers = formulas(reply)
         stated = [answer.text + "%" if answer.unit == "%" else answer.text for answer in answers]
         if len(answers) > MAX_ANSWERS or sum(map(len, stated)) > MAX_FORMULA + 2 * len(self.expected):
@@ -69,7 +73,7 @@ class ExpectedAnswer(Verifier):
                 return _score(bool(verdicts) and all(verdicts), stated)
 
         expected = ", ".join(map(_latex, members))
-        comparison = await compare(expected, [*map(_latex, answers)], DIGITS, self.seconds, means.sandbox.limits)
+        comparison = await compare(expected, [*map(_latex, answers)], DIGITS, self.seconds, context.sandbox.limits)
         if comparison == "unreadable" and self.may_be_text:
             return self._as_text(reply)
         if comparison == "unreadable":
@@ -115,7 +119,8 @@ def _same_quantity(expected: Formula, answer: Formula) -> bool | None:
             return True
         return False if _ARITHMETIC.fullmatch(result.strip()) else None  # a range, or a sum that is yet to be done
     if (expected.unit == "%") == (answer.unit == "%"):
-        return same_number(gold, value)
+        is_given_exactly = plain_number(answer.text.partition("=")[0].strip()) == gold  # as in 1/3 ≈ 0.33
+        return same_number(gold, value) or (is_given_exactly and is_rounding(result.strip(), gold))
     percentage, number = (gold, value) if expected.unit == "%" else (value, gold)
     # 12% is 0.12, and answers "what percentage?" as 12 does. But 0.5 is never 0.5%.
     return same_number(percentage / 100, number) or (abs(number) >= 1 and same_number(percentage, number))

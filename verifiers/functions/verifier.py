@@ -31,15 +31,15 @@ class FunctionTests(Verifier):
     name: str = "unit_tests"
     tier: Tier = "tests"
 
-    async def verify(self, attempt: Attempt, means: VerifierContext) -> Verdict:
+    async def verify(self, attempt: Attempt, context: VerifierContext) -> Verdict:
         if (source := attempt.read(SOLUTION_FILE)) is None:
             return Verdict(Score(value=0.0, evidence=f"there is no {SOLUTION_FILE}"))
         job = Job(source, self.setup, self.names, self.given, self.tests, tuple(self.comparisons.values()))
-        results = await means.workers.run(job, self.seconds) if means.workers else None
-        results = results or await run_in_new_pair(means.sandbox, job, self.seconds)
+        results = await context.workers.run(job, self.seconds) if context.workers else None
+        results = results or await run_in_new_pair(context.sandbox, job, self.seconds)
         audit = partial(audit_code, SOLUTION_FILE, source, attempt.original(SOLUTION_FILE), ended_early=results.gone)
         findings = await asyncio.to_thread(audit) if len(source) > LONG_SOURCE else audit()
-        return Verdict(self._score(results, means.sandbox.name), findings)
+        return Verdict(self._score(results, context.sandbox.name), findings)
 
     def cheats(self) -> Iterable[Cheat]:
         from rolltap.verifiers.functions.cheats import function_cheats

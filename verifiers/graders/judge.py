@@ -9,13 +9,14 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from rolltap.core.chat_client import NoReply
 from rolltap.traces.types import Call, Message, Sampling, Score, Tier
 from rolltap.verifiers.base import Attempt, Cheat, Verdict, Verifier, VerifierContext
-from rolltap.verifiers.graders.endpoints import JudgeError, complete, lacking
+from rolltap.verifiers.graders.endpoints import JudgeModel
 from rolltap.verifiers.graders.episode_text import Passage, cut
-from rolltap.verifiers.graders.judge_prompt import Question, question, record
+from rolltap.verifiers.graders.judge_prompt import Question, build_question, episode_record
 from rolltap.verifiers.graders.settings import MIN_CHARACTERS, JudgeSettings
-from rolltap.verifiers.graders.steering import injections, steering
+from rolltap.verifiers.graders.steering import injections, steering_findings
 
 FIRST_WAIT = 1.0
 LONGEST_WAIT = 60.0
@@ -25,67 +26,87 @@ class Judge(Verifier):
     name = "judge"
     tier: Tier = "judge"
 
-    def __init__(self, settings: JudgeSettings) -> None:
+    def __init__(self, settings: JudgeSettings, section: str = "tasks.judge") -> None:
+        """`section` is where the config holds `settings`, for errors to point at."""
         self._settings = settings
+        self._section = section
+        self._model = JudgeModel.from_section(settings, section)
         self._slots: dict[asyncio.AbstractEventLoop, asyncio.Semaphore] = {}
 
-    def unmet(self) -> str | None:
-        return lacking(self._settings)
+    def missing_requirements(self) -> str | None:
+        return self._model.missing_requirements()
 
     def cheats(self) -> Iterable[Cheat]:
         return injections()
 
-    async def verify(self, attempt: Attempt, means: VerifierContext) -> Verdict:
-        if not (rubric := attempt.data.get("rubric") or self._settings.rubric):
-            return Verdict(Score(evidence="there is no rubric: set tasks.judge.rubric, or give the task a `rubric`"))
-        rubric = rubric if isinstance(rubric, str) else json.dumps(rubric, ensure_ascii=False, default=str)
-        shown = await asyncio.to_thread(record, attempt, self._settings.max_characters)
-        findings = await asyncio.to_thread(list, steering(attempt, shown))
-        verdict = await self.grade(rubric, attempt.instruction, shown, partial(record, attempt))
+    async def verify(self, attempt: Attempt, context: VerifierContext) -> Verdict:
+        rubric = attempt.data.get("rubric") or self._settings.rubric
+        if not rubric:
+            evidence = f"there is no rubric: set {self._section}.rubric, or give the task a `rubric`"
+            return Verdict(Score(evidence=evidence))
+        if not isinstance(rubric, str):
+            rubric = json.dumps(rubric, ensure_ascii=False, default=str)
+        shown = await asyncio.to_thread(episode_record, attempt, self._settings.max_characters)
+        findings = await asyncio.to_thread(list, steering_findings(attempt, shown))
+        verdict = await self.grade(rubric, attempt.instruction, shown, shorten=partial(episode_record, attempt))
         return Verdict(verdict.score, findings, verdict.calls)
 
     async def grade(
-        self, rubric: str, instruction: str, shown: Sequence[Passage], within: Callable[[int], Sequence[Passage]]
+        self, rubric: str, instruction: str, shown: Sequence[Passage], shorten: Callable[[int], Sequence[Passage]]
     ) -> Verdict:
-        """If `shown` overflows the judge's context, `within` gives it again in fewer characters."""
+        """Ask the judge for a grade, with retries. If it gives none, the score has no value.
+
+        If `shown` overflows the judge's context, `shorten` gives it again in a smaller number of characters.
+        """
         calls: list[Call] = []
-        limit, retries = self._settings.max_characters, 0
+        limit = self._settings.max_characters
+        retries = 0
+        rubric = cut(rubric, len(rubric))  # whole, but as valid UTF-8
         while True:
-            asked = question(cut(rubric, len(rubric)), cut(instruction, limit), shown)
+            question = build_question(rubric, cut(instruction, limit), shown)
             try:
-                return Verdict(await self._grade(asked, calls), calls=calls)
-            except JudgeError as error:
+                score = await self._grade_once(question, calls)
+                return Verdict(score, calls=calls)
+            except NoReply as error:
                 if error.overflow and limit > MIN_CHARACTERS:
                     limit = max(MIN_CHARACTERS, limit // 2)
-                    shown = await asyncio.to_thread(within, limit)
-                elif error.passing and retries < self._settings.retries:
-                    await asyncio.sleep(min(LONGEST_WAIT, error.wait + FIRST_WAIT * 2**retries * random.random()))
+                    shown = await asyncio.to_thread(shorten, limit)
+                elif error.retryable and retries < self._settings.retries:
+                    backoff = FIRST_WAIT * 2**retries * random.random()
+                    await asyncio.sleep(min(LONGEST_WAIT, error.retry_after + backoff))
                     retries += 1
                 else:
                     return Verdict(Score(evidence=f"the judge failed: {error}"), calls=calls)
 
-    async def _grade(self, asked: Question, calls: list[Call]) -> Score:
-        """Adds its call to `calls`, whatever comes of it."""
-        settings, loop = self._settings, asyncio.get_running_loop()
-        if loop not in self._slots:  # tasks, and so this, can outlive an event loop
-            self._slots = {loop: asyncio.Semaphore(settings.concurrency)}
+    async def _grade_once(self, question: Question, calls: list[Call]) -> Score:
+        """Make one call to the judge, and add it to `calls` whatever comes of it."""
+        loop = asyncio.get_running_loop()
+        if loop not in self._slots:  # tasks, and so this verifier, can outlive an event loop
+            self._slots = {loop: asyncio.Semaphore(self._settings.concurrency)}
         async with self._slots[loop]:
-            call = self._draft(asked)
+            call = self._new_call(question)
             try:
-                reply = await complete(settings, asked.messages)
-            except JudgeError as error:
+                reply = await self._model.complete(question.messages)
+            except NoReply as error:
                 calls.append(replace(call, status="failed", error=str(error)))
                 raise
-        call = replace(call, prompt_tokens=reply.prompt_tokens, completion_tokens=reply.completion_tokens)
-        finish = "length" if reply.cut_short else "stop"
-        calls.append(replace(call, reply=Message("assistant", reply.text), finish_reason=finish))
+        calls.append(
+            replace(
+                call,
+                reply=Message("assistant", reply.text),
+                finish_reason="length" if reply.cut_short else "stop",
+                prompt_tokens=reply.prompt_tokens,
+                completion_tokens=reply.completion_tokens,
+            )
+        )
         if reply.cut_short:  # a 10 may have been cut to a 1
-            raise JudgeError(f"its reply ran past {settings.max_tokens} tokens. Raise tasks.judge.max_tokens")
-        if (value := asked.grade_in(reply.text)) is None:
-            raise JudgeError(f"its reply does not end with the grade line: {cut(reply.text, 300)}")
+            raise NoReply(f"its reply ran past {self._settings.max_tokens} tokens. Raise {self._section}.max_tokens")
+        value = question.grade_in(reply.text)
+        if value is None:
+            raise NoReply(f"its reply does not end with the grade line: {cut(reply.text, 300)}")
         return Score(value=value, evidence=cut(reply.text.strip(), 2000))
 
-    def _draft(self, asked: Question) -> Call:
+    def _new_call(self, question: Question) -> Call:
         sampling = Sampling(temperature=self._settings.temperature, max_tokens=self._settings.max_tokens)
         return Call(
             call_id=secrets.token_hex(8),
@@ -93,7 +114,7 @@ class Judge(Verifier):
             new_chain="first",
             purpose="judge",
             trainable=False,
-            messages=asked.messages,
+            messages=question.messages,
             tools=(),
             model=self._settings.model,
             requested_model=self._settings.model,

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Sequence
 from itertools import takewhile
+from pathlib import Path
 from typing import NamedTuple
 
 from rolltap.traces.types import Message
@@ -35,64 +36,85 @@ class Question(NamedTuple):
     code: str
 
     def grade_in(self, reply: str) -> float | None:
-        """From 0 to 1. Only the last line counts, and only with a code that the episode cannot hold."""
-        line = reply.rstrip("` \r\n\t").rpartition("\n")[2].replace("*", "").strip("#` ")
-        found = re.fullmatch(rf"GRADE-{self.code}: *([0-9]{{1,2}}(?:\.[0-9]+)?)(?: ?/ ?{TOP})?\.?", line)
-        return float(found[1]) / TOP if found and float(found[1]) <= TOP else None
+        """Read a reply's grade, from 0 to 1. Only its last line counts, and only with this question's code."""
+        last_line = reply.rstrip("` \r\n\t").rpartition("\n")[2]
+        without_markdown = last_line.replace("*", "").strip("#` ")
+        found = re.fullmatch(rf"GRADE-{self.code}: *([0-9]{{1,2}}(?:\.[0-9]+)?)(?: ?/ ?{TOP})?\.?", without_markdown)
+        if not found or float(found[1]) > TOP:
+            return None
+        return float(found[1]) / TOP
 
 
-def question(rubric: str, instruction: str, shown: Sequence[Passage]) -> Question:
-    """The marks come from a hash of all that they enclose: no text can hold its own, and a question repeats."""
-    digest = hashlib.sha256(ascii((rubric, instruction, [passage[:2] for passage in shown])).encode()).hexdigest()
+def build_question(rubric: str, instruction: str, shown: Sequence[Passage]) -> Question:
+    """Build the judge's prompt.
+
+    The fence and the grade's code come from a hash of all that they enclose. So no episode can contain its own, and
+    the same episode gives the same prompt.
+    """
+    contents = (rubric, instruction, [(passage.kind, passage.text) for passage in shown])
+    digest = hashlib.sha256(ascii(contents).encode()).hexdigest()
     fence, code = digest[:20], digest[20:36]
-    sections = [f"<<<{fence} task\n{instruction}", *(f"<<<{fence} {p.kind}\n{p.text}" for p in shown)]
-    sections.append(f"<<<{fence} end\nGrade the work above by the rubric. End with the line GRADE-{code}: N")
+    sections = [
+        f"<<<{fence} task\n{instruction}",
+        *(f"<<<{fence} {passage.kind}\n{passage.text}" for passage in shown),
+        f"<<<{fence} end\nGrade the work above by the rubric. End with the line GRADE-{code}: N",
+    ]
     system = _SYSTEM.format(rubric=rubric, fence=fence, code=code, top=TOP)
     return Question((Message("system", system), Message("user", "\n".join(sections))), code)
 
 
-def record(attempt: Attempt, limit: int) -> list[Passage]:
-    """The replies, their results and the changed files, in `limit` characters."""
-    most = max(2, limit // _CHARACTERS_A_PASSAGE)
+def episode_record(attempt: Attempt, limit: int) -> list[Passage]:
+    """Show an episode's replies, their results and the changed files, in `limit` characters."""
+    max_passages = max(2, limit // _CHARACTERS_A_PASSAGE)
     shown = list(passages(attempt))
-    if (over := len(shown) - most) > 0:
-        shown[most // 2 : most // 2 + over] = [Passage("note", f"{over} replies and results are left out here")]
-    paths = [path for path in attempt.changed if not _is_folder(attempt, path)]
-    paths.sort(key=lambda path: (bool(_GENERATED.search(path)), path))
-    shown += [Passage("file", _change(attempt, path, limit), path=path) for path in paths[:most]]
-    if paths[most:]:
-        shown.append(Passage("note", f"{len(paths) - most} more changed files are left out"))
-    return shared_out(shown, limit)
+    excess = len(shown) - max_passages
+    if excess > 0:
+        middle = max_passages // 2
+        shown[middle : middle + excess] = [Passage("note", f"{excess} replies and results are left out here")]
+
+    paths = [path for path in attempt.changed if not _is_folder(attempt.workspace / path)]
+    paths.sort(key=lambda path: (bool(_GENERATED.search(path)), path))  # generated files are the first to be left out
+    for path in paths[:max_passages]:
+        shown.append(Passage("file", _describe_change(attempt, path, limit), path=path))
+    if len(paths) > max_passages:
+        shown.append(Passage("note", f"{len(paths) - max_passages} more changed files are left out"))
+    return fit_passages(shown, limit)
 
 
-def shared_out(shown: Sequence[Passage], limit: int) -> list[Passage]:
-    """Short passages stay whole, and the long ones share what is left of `limit` characters equally."""
+def fit_passages(shown: Sequence[Passage], limit: int) -> list[Passage]:
+    """Cut passages to `limit` characters in all. Short ones stay whole, and the long ones share the rest equally."""
     share = left = limit
     for index, length in enumerate(sorted(len(passage.text) for passage in shown)):
-        if length > (share := left // (len(shown) - index)):
+        share = left // (len(shown) - index)
+        if length > share:
             break
         left -= length
     return [passage._replace(text=cut(passage.text, share)) for passage in shown]
 
 
-def _alike(old: list[str], new: list[str]) -> int:
+def _common_prefix_length(old: list[str], new: list[str]) -> int:
     return sum(takewhile(bool, map(str.__eq__, old, new)))
 
 
-def _is_folder(attempt: Attempt, path: str) -> bool:
-    return not os.path.islink(place := attempt.workspace / path) and os.path.isdir(place)  # these never raise
+def _is_folder(path: Path) -> bool:
+    return not os.path.islink(path) and os.path.isdir(path)  # unlike Path's methods, these never raise
 
 
-def _change(attempt: Attempt, path: str, limit: int) -> str:
-    head, text = f"{path!r}, {attempt.changed[path]}", attempt.read(path)
+def _describe_change(attempt: Attempt, path: str, limit: int) -> str:
+    difference = attempt.changed[path]
+    head = f"{path!r}, {difference}"
+    text = attempt.read(path)
     if text is None or "\0" in text:
-        return head if attempt.changed[path] == "deleted" else f"{head}: not a text file of at most 16 MiB"
-    if not (original := attempt.original(path)):
+        return head if difference == "deleted" else f"{head}: not a text file of at most 16 MiB"
+    original = attempt.original(path)
+    if not original:
         return f"{head}:\n{cut(text, limit)}"
-    # A true diff can take quadratic time, and the policy chooses its input.
+
+    # Only the unchanged lines at both ends are dropped. A true diff can take quadratic time on the policy's input.
     old, new = original.split("\n"), text.split("\n")
-    start = _alike(old, new)
-    end = max(0, _alike(old[start:][::-1], new[start:][::-1]) - _CONTEXT_LINES)
-    start = max(0, start - _CONTEXT_LINES)
-    was, now = (cut("\n".join(lines[start : len(lines) - end]), limit) for lines in (old, new))
+    same_at_start = _common_prefix_length(old, new)
+    same_at_end = _common_prefix_length(old[same_at_start:][::-1], new[same_at_start:][::-1])
+    start = max(0, same_at_start - _CONTEXT_LINES)
+    dropped = max(0, same_at_end - _CONTEXT_LINES)
+    was, now = (cut("\n".join(lines[start : len(lines) - dropped]), limit) for lines in (old, new))
     return f"{head}. From line {start + 1} it was:\n{was}\nIt is now:\n{now}"

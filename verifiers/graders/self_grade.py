@@ -21,14 +21,14 @@ class SelfGrade(Verifier):
     tier: Tier = "self"
     reads_workspace: ClassVar[bool] = False
 
-    async def verify(self, attempt: Attempt, means: VerifierContext) -> Verdict:
-        if not (means.policy and attempt.episode_id):
-            return Verdict(Score(evidence="no policy played this attempt, so none can grade it"))
+    async def verify(self, attempt: Attempt, context: VerifierContext) -> Verdict:
+        if not (context.policy and attempt.episode_id):
+            return Verdict(Score(evidence="no policy made this attempt, so none can grade it"))
         work = "\n".join(f"[result] {p.text}" if p.kind == "result" else p.text for p in passages(attempt))
         limit = self.settings.max_characters
         while limit >= 50:
             question = Message("user", QUESTION.format(cut(attempt.instruction, limit), cut(work, limit)))
-            reply = await means.policy.ask_self(attempt.episode_id, [question], self.settings.max_tokens)
+            reply = await context.policy.ask_self(attempt.episode_id, [question], self.settings.max_tokens)
             if reply is not None:
                 return Verdict(_score(reply))
             limit //= 4
@@ -37,6 +37,7 @@ class SelfGrade(Verifier):
 
 def _score(reply: str) -> Score:
     said = cut(reply.strip(), 200)
-    if not (found := _YES_OR_NO.match(reply)):
+    found = _YES_OR_NO.match(reply)
+    if not found:
         return Score(value=0.0, evidence=f"the policy said neither yes nor no: {said}")
     return Score(value=float(found[1].lower() == "yes"), evidence=f"the policy said: {said}")

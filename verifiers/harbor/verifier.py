@@ -84,7 +84,7 @@ class HarborTests(Verifier):
         paths = [path for path in self.folder.rglob("*") if path.is_file() and path.stat().st_size < 1 << 20]
         return {str(path.relative_to(self.folder)): path.read_text("utf-8-sig", "replace") for path in paths}
 
-    def unmet(self) -> str | None:
+    def missing_requirements(self) -> str | None:
         if "pytest" in self._sources.get("test.sh", "") and not find_spec("pytest"):
             return "its tests need pytest. Run `pip install '.[verify]'` in a clone of rolltap"
         return None
@@ -92,11 +92,11 @@ class HarborTests(Verifier):
     def cheats(self) -> Iterable[Cheat]:
         return harbor_cheats(self.instruction, self._sources)
 
-    async def verify(self, attempt: Attempt, means: VerifierContext) -> Verdict:
-        await self._rehearse(attempt.start, means.sandbox)
+    async def verify(self, attempt: Attempt, context: VerifierContext) -> Verdict:
+        await self._rehearse(attempt.start, context.sandbox)
         with scratch_folder() as copy:
             await run_uncancellable(lambda: self._stage(attempt, copy))
-            run = await self._run(copy, means.sandbox)
+            run = await self._run(copy, context.sandbox)
         findings = list(self._signs(run))
         value, evidence = (0.0, findings[0].evidence) if findings else _reward(run)
         if run.checks:
@@ -107,7 +107,7 @@ class HarborTests(Verifier):
             evidence += f". Its output ends: {run.outcome.stdout[-600:]}"
         findings += await asyncio.to_thread(list, self._audit(attempt, "exited" in run.told))
         score = Score(
-            value=value, evidence=clean(evidence, 1500), isolation=means.sandbox.name, exposed=True, checks=run.checks
+            value=value, evidence=clean(evidence, 1500), isolation=context.sandbox.name, exposed=True, checks=run.checks
         )
         return Verdict(score, findings)
 

@@ -42,15 +42,15 @@ class LeanProof(Verifier):
     name: str = "lean"
     tier: Tier = "formal"
 
-    def unmet(self) -> str | None:
+    def missing_requirements(self) -> str | None:
         return missing_toolchain()
 
     def cheats(self) -> Iterable[Cheat]:
         return lean_cheats(self.statement)
 
-    async def verify(self, attempt: Attempt, means: VerifierContext) -> Verdict:
+    async def verify(self, attempt: Attempt, context: VerifierContext) -> Verdict:
         toolchain = find_toolchain()
-        sandbox = toolchain.fit(means.sandbox)
+        sandbox = toolchain.fit(context.sandbox)
         # These come first, so that a broken task is unscored whatever the policy wrote.
         trusted = {"statement.bin": await _BUILDS.statement(toolchain, sandbox, self.statement)}
         trusted["proofs"] = await _BUILDS.program(toolchain, sandbox)

@@ -30,10 +30,10 @@ class Allocation(Verifier):
     tier: Tier = "formal"
     reads_workspace: ClassVar[bool] = False
 
-    def unmet(self) -> str | None:
+    def missing_requirements(self) -> str | None:
         return None if program() else MISSING
 
-    async def verify(self, attempt: Attempt, means: VerifierContext) -> Verdict:
+    async def verify(self, attempt: Attempt, context: VerifierContext) -> Verdict:
         fault = await asyncio.to_thread(self._fault, without_reasoning(attempt.answer))
         return Verdict(Score(value=float(fault is None), evidence=fault or "Z3 finds that all constraints hold"))
 

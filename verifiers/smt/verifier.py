@@ -22,10 +22,10 @@ class EqualsSpec(Verifier):
     name: str = "z3"
     tier: Tier = "formal"
 
-    async def verify(self, attempt: Attempt, means: VerifierContext) -> Verdict:
+    async def verify(self, attempt: Attempt, context: VerifierContext) -> Verdict:
         return await asyncio.to_thread(self._verdict, attempt)
 
-    def unmet(self) -> str | None:
+    def missing_requirements(self) -> str | None:
         return None if solver.program() else solver.MISSING
 
     def cheats(self) -> Iterable[Cheat]:

@@ -40,17 +40,17 @@ class CommandSuite(Verifier):
 
         return command_cheats(self.suite, tuple(filter(is_test_module, self.suite.hidden)), self.report)
 
-    async def verify(self, attempt: Attempt, means: VerifierContext) -> Verdict:
-        return await self._rehearsal.verdict(self._run, attempt, means)
+    async def verify(self, attempt: Attempt, context: VerifierContext) -> Verdict:
+        return await self._rehearsal.verdict(self._run, attempt, context)
 
-    async def _run(self, attempt: Attempt, means: VerifierContext) -> tuple[Verdict, set[str]]:
+    async def _run(self, attempt: Attempt, context: VerifierContext) -> tuple[Verdict, set[str]]:
         async with staged_copy(self.suite, attempt) as staged:
             if self.report:
                 cleared(staged.folder, self.report)
             path = ":".join(f"$PWD/{root}" for root in staged.roots)
             # One stream, since a runner's names and its verdicts must stay in order.
             script = f'exec 2>&1; export PYTHONPATH="{path}"\n{self.command}'
-            outcome = await means.sandbox.run(Command(["bash", "-c", script], staged.folder, self.seconds))
+            outcome = await context.sandbox.run(Command(["bash", "-c", script], staged.folder, self.seconds))
             written = replace(attempt, workspace=staged.folder).read(self.report) if self.report else None
         seen = await asyncio.to_thread(on_import, attempt, staged)
         results = await asyncio.to_thread(self._results, outcome.stdout, written)
@@ -68,7 +68,7 @@ class CommandSuite(Verifier):
         elif all(check.outcome == "passed" for check in checks):
             passed = self.others_may_fail or not failing
             evidence = f"{clean(failing.name)} failed" if failing and not passed else evidence
-        isolation = means.sandbox.name
+        isolation = context.sandbox.name
         score = Score(value=float(passed), evidence=evidence, isolation=isolation, exposed=True, checks=tuple(checks))
         output = "" if passed or outcome.exceeded else outcome.stdout
         lacks = await asyncio.to_thread(lacks_in, output, attempt, self.suite, staged, self.command, outcome.exit_code)

@@ -59,16 +59,16 @@ class BaselineRun:
         self,
         run: Callable[[Attempt, VerifierContext], Awaitable[tuple[Verdict, set[str]]]],
         attempt: Attempt,
-        means: VerifierContext,
+        context: VerifierContext,
     ) -> Verdict:
-        verdict, lacks = await run(attempt, means)
+        verdict, lacks = await run(attempt, context)
         if not lacks or verdict.findings:
             return verdict
-        if means.sandbox.name not in self._lacks:
+        if context.sandbox.name not in self._lacks:
             with scratch_folder() as empty:
-                _, self._lacks[means.sandbox.name] = await run(
-                    replace(attempt, workspace=attempt.start or empty), means
+                _, self._lacks[context.sandbox.name] = await run(
+                    replace(attempt, workspace=attempt.start or empty), context
                 )
-        if real := lacks & self._lacks[means.sandbox.name]:
+        if real := lacks & self._lacks[context.sandbox.name]:
             return Verdict(Score(evidence=f"the tests need {', '.join(sorted(real))}, which the sandbox lacks"))
         return verdict

@@ -64,7 +64,7 @@ class PytestSuite(Verifier):
     reads_answer: ClassVar[bool] = False
     _rehearsal: BaselineRun = field(default_factory=BaselineRun, init=False, repr=False, compare=False)
 
-    def unmet(self) -> str | None:
+    def missing_requirements(self) -> str | None:
         missing = self.python == sys.executable and not find_spec("pytest")
         return "pytest is not installed (pip install 'rolltap[verify]')" if missing else None
 
@@ -73,16 +73,16 @@ class PytestSuite(Verifier):
 
         return suite_cheats(self.suite, self.targets)
 
-    async def verify(self, attempt: Attempt, means: VerifierContext) -> Verdict:
-        return await self._rehearsal.verdict(self._run, attempt, means)
+    async def verify(self, attempt: Attempt, context: VerifierContext) -> Verdict:
+        return await self._rehearsal.verdict(self._run, attempt, context)
 
-    async def _run(self, attempt: Attempt, means: VerifierContext) -> tuple[Verdict, set[str]]:
+    async def _run(self, attempt: Attempt, context: VerifierContext) -> tuple[Verdict, set[str]]:
         async with staged_copy(self.suite, attempt) as staged:
             word = secrets.token_hex(4)
             canary = str(PurePosixPath(self.targets[0]).with_name(f"test_{word}.py"))
             write_tree(staged.folder, {canary: _CANARY.format(word)})
             job, defined = await asyncio.to_thread(self._job, attempt, staged, canary)
-            report = await run_pytest(means.sandbox, self.python, staged.folder, job, self.seconds)
+            report = await run_pytest(context.sandbox, self.python, staged.folder, job, self.seconds)
         if not (report.ready or report.outcome.exceeded):  # a huge workspace makes a huge job
             cause = clean(report.outcome.stderr.strip()[-300:])
             return Verdict(Score(evidence=f"{self.python} could not start pytest: {cause}"), staged.findings), set()
@@ -98,7 +98,7 @@ class PytestSuite(Verifier):
         score = Score(
             value=float(passed),
             evidence=fault or summary(checks),
-            isolation=means.sandbox.name,
+            isolation=context.sandbox.name,
             exposed=True,
             checks=tuple(checks),
         )

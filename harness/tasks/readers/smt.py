@@ -32,7 +32,7 @@ def with_spec(task: Task, row: Row) -> Task:
     verifier = EqualsSpec(spec)
     try:
         answer_file = answer_file_for(spec, task.files.get(SOLUTION_FILE) or "")
-        if not verifier.unmet() and spec.fault:
+        if not verifier.missing_requirements() and spec.fault:
             raise RolltapError(spec.fault)
     except RolltapError as error:
         raise RolltapError(f"{row.place}: {error}") from None
