@@ -38,7 +38,7 @@ def atomic_write(path: Path, scratch: Path | None = None, *, private: bool = Fal
 
 
 @contextmanager
-def folder_appearing_whole(path: Path) -> Iterator[Path]:
+def atomic_folder(path: Path) -> Iterator[Path]:
     """As `atomic_write`. It fails if a file, or a folder that holds any, lies at `path` by the end."""
     partial = partial_path(path)
     shutil.rmtree(partial, ignore_errors=True)  # a crash left it

@@ -17,7 +17,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct, field
 
-from rolltap.core.disk import atomic_write, folder_appearing_whole
+from rolltap.core.disk import atomic_folder, atomic_write
 from rolltap.core.errors import RolltapError, describe
 from rolltap.core.versioned import read_versioned
 from rolltap.harness.tasks.base import Split
@@ -140,7 +140,7 @@ class Checkpoints:
     def writing(self, folder: Path) -> Iterator[Path]:
         """What is there already is from a step that did not count."""
         _remove(folder)
-        with folder_appearing_whole(folder) as partial:
+        with atomic_folder(folder) as partial:
             yield partial
 
     def export(self, checkpoint: Path, name: str) -> Path:

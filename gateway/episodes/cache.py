@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from rolltap.gateway.episodes.auto_assign import UNNAMED, Unnamed
 from rolltap.gateway.episodes.health import StoreHealth
-from rolltap.gateway.episodes.history import History
+from rolltap.gateway.episodes.history import History, continues
 from rolltap.gateway.episodes.residents import MAX_BYTES, Residents
 from rolltap.gateway.masking import Mask
 from rolltap.gateway.types import RequestError
@@ -43,7 +43,7 @@ class LiveEpisode:
     deleted: bool = False  # from the folder. This object has left `Episodes`, and records nothing more
 
     def add(self, call: Call) -> None:
-        last = next(reversed(self.history.calls.values()), None)
+        last = self.history.last_call()
         if last:
             self.longest_pause = max(self.longest_pause, (call.started_at - last.started_at).total_seconds())
         self.history.add(call)
@@ -67,7 +67,7 @@ def _outside_failure(episode: LiveEpisode) -> str | None:
         return None
     halfway = now() - (now() - episode.row.started_at) / 2
     for history in histories:
-        last = next(reversed(history.calls.values()), None)
+        last = history.last_call()
         if last and last.route and last.status == "undelivered" and last.started_at < halfway:
             return f"route {last.route} kept the agent waiting for most of the episode, and never finished its reply"
     return episode.upstream_fault
@@ -147,7 +147,7 @@ class Episodes:
             # If it was deleted, another gateway may have begun a new episode under its id.
             if was_on_disk and not any(first in (None, *(call.call_id for call in trace.calls)) for trace in traces):
                 self._drop(episode)
-            if not traces and key in self._reader.doomed():
+            if not traces and key in self._reader.tombstones():
                 raise RequestError("busy", f"episode {key} is being deleted. Try again in a minute, or name another")
             for trace in () if episode.deleted else traces:
                 episode.on_disk = True
@@ -168,17 +168,28 @@ class Episodes:
         self._live[episode_id] = LiveEpisode(Episode(episode_id=episode_id), self._writer.mark())
         return episode_id
 
-    def never_arrived(self, episode: LiveEpisode, asked: str, draft: Call, repeated: bool) -> list[Call]:
-        """An earlier answer to this request that was recorded, but that its client never got.
+    async def note_lost_replies(self, episode: LiveEpisode, request_hash: str, draft: Call, repeated: bool) -> bool:
+        """Mark an earlier answer to this request as undelivered if its client never got it. Returns whether it did.
 
         Either the client says that it is trying again, or that answer was the episode's last before a restart.
         """
         history = episode.history.of_route(draft.route)
-        calls = history.unused_answer(asked, draft)
+        calls = history.unused_answer(request_hash, draft)
         if repeated:
-            return [] if history.explains_retry(asked) else calls
-        is_last = calls and calls[-1] is next(reversed(history.calls.values()))
-        return calls if is_last and calls[-1].started_at < self._started else []
+            lost = not history.explains_retry(request_hash)
+        else:
+            lost = bool(calls) and calls[-1] is history.last_call() and calls[-1].started_at < self._started
+        if not (lost and calls):
+            return False
+        await self.record(episode, [replace(history.ids.restored(call), status="undelivered") for call in calls])
+        return True
+
+    async def note_arrived_reply(self, episode: LiveEpisode, draft: Call) -> None:
+        """Mark the reply that this call continues as delivered, if it was taken for undelivered."""
+        history = episode.history.of_route(draft.route)
+        parent = history.calls.get(draft.parent_id or "")
+        if parent and parent.status == "undelivered" and continues(draft):
+            await self.record(episode, [replace(history.ids.restored(parent), status="delivered")])
 
     async def require_open(self, episode: LiveEpisode) -> None:
         """Another gateway on this folder may have ended it."""
@@ -197,7 +208,7 @@ class Episodes:
                 await asyncio.shield(self._append(episode, [episode.row]))
         require_own(episode.row, namespace)
 
-    def note_refusal(self, episode_id: str | None, refusal: RequestError) -> None:
+    def note_request_error(self, episode_id: str | None, refusal: RequestError) -> None:
         if episode := self._live.get(episode_id or ""):
             episode.refusal = str(refusal)
             episode.overflowed |= refusal.kind == "context"

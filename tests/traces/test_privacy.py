@@ -6,7 +6,7 @@ import pytest
 
 from folders import EXPORTS, command, played, write
 from rolltap.traces.store.mirror import Mirror
-from rolltap.traces.store.tombstones import doom
+from rolltap.traces.store.tombstones import write_tombstones
 from rolltap.traces.store.writer import TraceWriter
 
 
@@ -28,7 +28,7 @@ async def test_journals_tables_and_copies(tmp_path):
     assert list(folder.glob("journal/*.journal")) and not open_to_others(folder)
     await writer.close()
 
-    doom(folder / "journal", ["first"])
+    write_tombstones(folder / "journal", ["first"])
     assert not open_to_others(folder)
     (folder / "findings").rmdir()
     command("compact", folder)

@@ -22,7 +22,7 @@ from rolltap.traces.query.summary import NARROW, outcomes, summary, work
 from rolltap.traces.store.index import Place
 from rolltap.traces.store.journal import journals_among
 from rolltap.traces.store.parquet import TABLES, schema, table_files
-from rolltap.traces.store.tombstones import doomed_episodes
+from rolltap.traces.store.tombstones import read_tombstones
 
 FILES_AT_ONCE = 32
 THREADS = min(8, os.cpu_count() or 1)
@@ -49,7 +49,7 @@ class Catalog:
         self._files: dict[str, dict[str, int]] = {table: {} for table in TABLES}  # each with its number
         self._journals: dict[str, tuple[int, JournalTail]] = {}
         self._holders: dict[int, Path | JournalTail] = {}
-        self._doomed: set[str] = set()
+        self._tombstones: set[str] = set()
         self._damaged: dict[Path, object] = {}  # as each was when it was read
         self._stale = dict.fromkeys(_SUMS, False)
         self._summed: set[str] = set()
@@ -87,9 +87,9 @@ class Catalog:
         numbers = [*self._files[table].values(), *(number for number, _ in self._journals.values())]
         return {number: self._holders[number] for number in numbers}
 
-    def doomed(self) -> set[str]:
+    def tombstones(self) -> set[str]:
         listing = self._listings["journal"]
-        return doomed_episodes(listing.path, listing.names(), self.problems)
+        return read_tombstones(listing.path, listing.names(), self.problems)
 
     def _show(self, rows: str) -> None:
         self.database.run(f"CREATE OR REPLACE VIEW summary AS FROM {rows} ANTI JOIN doomed USING (episode_id)")
@@ -101,9 +101,11 @@ class Catalog:
         for table in reversed(TABLES):
             if left := self._read_table(table, deadline if table == "calls" else None):
                 break
-        if (doomed := self.doomed()) != self._doomed:
-            self._doomed = doomed
-            self.database.run("CREATE OR REPLACE TABLE doomed AS SELECT unnest(?::VARCHAR[]) AS episode_id", [*doomed])
+        if (tombstones := self.tombstones()) != self._tombstones:
+            self._tombstones = tombstones
+            self.database.run(
+                "CREATE OR REPLACE TABLE doomed AS SELECT unnest(?::VARCHAR[]) AS episode_id", [*tombstones]
+            )
         for path in [path for path in self.problems if not os.path.lexists(path)]:
             del self.problems[path]
         return left

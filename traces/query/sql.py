@@ -20,7 +20,7 @@ from rolltap.traces.query.database import Database
 from rolltap.traces.query.dataset import Dataset
 from rolltap.traces.store.journal import journals_among
 from rolltap.traces.store.parquet import TABLES, Damaged, blaming, reading, schema, table_files
-from rolltap.traces.store.tombstones import doomed_episodes
+from rolltap.traces.store.tombstones import read_tombstones
 
 KEYS = {
     "calls": "episode_id, call_id",
@@ -111,8 +111,10 @@ def _open_views(
     """Adds to `files` those that the views read. Rows move only from journals to tables, so those come first."""
     names = names_in(journals := folder / "journal")
     tails = [JournalTail(journals / name).new_rows(problems) for name in journals_among(journals, names, problems)]
-    doomed = doomed_episodes(journals, names, problems)
-    database.run("CREATE SCHEMA _own; CREATE TABLE _own.doomed AS SELECT unnest(?::VARCHAR[]) AS episode_id", [*doomed])
+    tombstones = read_tombstones(journals, names, problems)
+    database.run(
+        "CREATE SCHEMA _own; CREATE TABLE _own.doomed AS SELECT unnest(?::VARCHAR[]) AS episode_id", [*tombstones]
+    )
     for table in tables:
         paths = [folder / table / name for name in table_files(folder / table, names_in(folder / table), problems)]
         files += paths
@@ -120,7 +122,7 @@ def _open_views(
         parts = [ds.FileSystemDataset(fragments, schema(table), _FORMAT)]
         parts += [ds.dataset(tail[table].select(schema(table).names)) for tail in tails if table in tail]
         database.connection.register(f"all_{table}", ds.dataset(parts))
-        _open_view(database, table, bool(doomed))
+        _open_view(database, table, bool(tombstones))
 
 
 def _open_view(database: Database, table: str, has_doomed: bool) -> None:

@@ -15,9 +15,9 @@ from rolltap.core.disk import names_in, sync
 from rolltap.traces.store.compact import Compactor
 from rolltap.traces.store.index import Index
 from rolltap.traces.store.journal_to_parquet import roll_journals
-from rolltap.traces.store.other_writers import has_writers, unsettle_writers
+from rolltap.traces.store.other_writers import has_writers, make_writers_reload
 from rolltap.traces.store.parquet import hiding_rows
-from rolltap.traces.store.tombstones import SUFFIX, doom, doomed_episodes
+from rolltap.traces.store.tombstones import SUFFIX, read_tombstones, write_tombstones
 
 GRACE_SECONDS = 1.0  # for a row that a gateway had queued just before the list appeared
 ROLL_SECONDS = 45.0  # a gateway rolls its journal within 30
@@ -31,7 +31,7 @@ def delete_episodes(
 ) -> dict[Path, str]:
     """Gives the files that may still hold some of their rows, and why."""
     if episode_ids:
-        doom(folder / "journal", episode_ids)
+        write_tombstones(folder / "journal", episode_ids)
     return finish_deleting(folder, ROLL_SECONDS, waiting)
 
 
@@ -39,19 +39,21 @@ def finish_deleting(folder: Path, seconds: float = 0, waiting: Callable[[], None
     """Waits so long for gateways to roll their journals, and calls `waiting` once if it has to."""
     journals, index, compactor = folder / "journal", Index(folder), Compactor(folder)
     lists = {name for name in names_in(journals) if name.endswith(SUFFIX)}
-    if not (doomed := doomed_episodes(journals, lists, index.problems)):
+    if not (tombstones := read_tombstones(journals, lists, index.problems)):
         return {path: problem for path, problem in index.problems.items() if path.suffix == SUFFIX}
     if has_writers(journals):
-        unsettle_writers(journals)
+        make_writers_reload(journals)
         time.sleep(GRACE_SECONDS)
     clean: set[Path] = set()
     deadline, told = None, False
     while True:
         roll_journals(folder)
-        paths = {path for path, _ in index.find("episode_id", doomed)} - clean
+        paths = {path for path, _ in index.find("episode_id", tombstones)} - clean
         if not (paths := paths - compactor.problems.keys()):
             break
-        done = {path for path in sorted(paths) if path.suffix == ".parquet" and compactor.without(path, doomed, clean)}
+        done = {
+            path for path in sorted(paths) if path.suffix == ".parquet" and compactor.without(path, tombstones, clean)
+        }
         if not done:
             deadline = deadline or time.monotonic() + seconds
             if time.monotonic() >= deadline:

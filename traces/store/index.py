@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from rolltap.core.disk import Listing
 from rolltap.traces.store.journal import Entry, Scan, journals_among
 from rolltap.traces.store.parquet import TABLES, Damaged, blaming, read_columns, reading, table_files
-from rolltap.traces.store.tombstones import doomed_episodes
+from rolltap.traces.store.tombstones import read_tombstones
 
 Place = tuple[Path, Entry | int]
 """A journal's row, or a Parquet file's row group."""
@@ -29,7 +29,7 @@ class Locator(Protocol):
     def find(self, column: str, values: Collection[str] | None) -> list[Place]:
         """The places that may hold these values, or any. A row that is on the move may be in two."""
 
-    def doomed(self) -> set[str]:
+    def tombstones(self) -> set[str]:
         """The episodes that are being deleted."""
 
 
@@ -138,9 +138,9 @@ class Index:
             parquet.catch_up(self._listings[table])
         return [*(parquet.places.values() if values is None else parquet.find(values)), *places]
 
-    def doomed(self) -> set[str]:
+    def tombstones(self) -> set[str]:
         listing = self._listings["journal"]
-        return doomed_episodes(listing.path, listing.names(), self.problems)
+        return read_tombstones(listing.path, listing.names(), self.problems)
 
     def _live_journals(self) -> Iterator[_JournalKeys]:
         listing = self._listings["journal"]

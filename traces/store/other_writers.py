@@ -29,13 +29,13 @@ def has_writers(journals: Path) -> bool:
         return False
 
 
-def unsettle_writers(journals: Path) -> None:
+def make_writers_reload(journals: Path) -> None:
     """Has each read its episodes from disk again, by naming a journal that it cannot follow."""
     with suppress(FileNotFoundError), open(os.open(journals / "roster", os.O_WRONLY | os.O_APPEND), "ab") as roster:
         roster.write(b"\nnone.journal\n")
 
 
-class Neighbours:
+class OtherWriters:
     def __init__(self, journals: Path) -> None:
         self._journals = journals
         self._roster = open_locked(journals / "roster", os.O_RDWR | os.O_APPEND, shared=True)

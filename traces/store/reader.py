@@ -59,10 +59,10 @@ class TraceReader:
         self._indexing = Lock()
         self.problems = self._index.problems
 
-    def doomed(self) -> set[str]:
+    def tombstones(self) -> set[str]:
         """The episodes that are being deleted. No other method gives any of them."""
         with self._indexing:
-            return self._index.doomed()
+            return self._index.tombstones()
 
     def episode_ids(self) -> list[str]:
         """List the episodes, oldest first."""
@@ -87,15 +87,15 @@ class TraceReader:
 
         started: dict[str, datetime] = {}
         sizes: Counter[str] = Counter()
-        doomed = self.doomed()
+        tombstones = self.tombstones()
         for key, time, size in self._gather("episode_id", None, of_row, of_group):
             started[key] = min(time, started.get(key, time))
             sizes[key] += size
-        return {key: sizes[key] for key in sorted(started, key=started.__getitem__) if key not in doomed}
+        return {key: sizes[key] for key in sorted(started, key=started.__getitem__) if key not in tombstones}
 
     def read(self, episode_ids: Collection[str], ids: bool = True) -> list[Trace]:
         """In the order asked for. An unknown id gives nothing. With `ids` off, calls may lack their token ids."""
-        wanted = set(episode_ids) - self.doomed()
+        wanted = set(episode_ids) - self.tombstones()
 
         def of_group(file: Any, group: int, table: str) -> list[Row]:
             return read_rows(file, group, table, wanted, ids)
@@ -104,7 +104,7 @@ class TraceReader:
         messages: dict[Message, Message] = {}
         for row in self._gather("episode_id", wanted, lambda row, _: [row], of_group):
             by_episode[row.episode_id].append(_sharing_messages(row, messages))
-        whole = by_episode.keys() - self.doomed()  # a deletion may have begun meanwhile
+        whole = by_episode.keys() - self.tombstones()  # a deletion may have begun meanwhile
         return [_assemble(by_episode[key]) for key in episode_ids if key in whole]
 
     def find(self, start: str | None, among: list[str] | None = None) -> Trace:

@@ -25,13 +25,13 @@ class _List(_Versioned):
     episode_ids: list[str]
 
 
-def doom(journals: Path, episode_ids: Collection[str]) -> None:
+def write_tombstones(journals: Path, episode_ids: Collection[str]) -> None:
     make_private_folders(journals)
     with atomic_write(journals / f"{secrets.token_hex(8)}{SUFFIX}", private=True) as partial:
         partial.write_bytes(msgspec.json.encode(_List(FORMAT_VERSION, sorted(episode_ids))))
 
 
-def doomed_episodes(journals: Path, names: Collection[str], problems: dict[Path, str]) -> set[str]:
+def read_tombstones(journals: Path, names: Collection[str], problems: dict[Path, str]) -> set[str]:
     found: set[str] = set()
     for path in (journals / name for name in names if name.endswith(SUFFIX)):
         try:

@@ -20,7 +20,7 @@ from rolltap.traces.store.compact import Compactor
 from rolltap.traces.store.delete import finish_deleting
 from rolltap.traces.store.journal import HEADER, encode_commit
 from rolltap.traces.store.journal_to_parquet import roll_journals
-from rolltap.traces.store.other_writers import Neighbours
+from rolltap.traces.store.other_writers import OtherWriters
 from rolltap.traces.store.parquet import TABLES
 from rolltap.traces.types import Row, now
 
@@ -39,9 +39,9 @@ class RecordError(RolltapError):
 class _Journal:
     """An open journal. Its lock tells other processes that its writer is alive."""
 
-    def __init__(self, neighbours: Neighbours) -> None:
-        self._neighbours = neighbours
-        self._path = neighbours.new_journal()
+    def __init__(self, other_writers: OtherWriters) -> None:
+        self._other_writers = other_writers
+        self._path = other_writers.new_journal()
         self._descriptor = open_locked(self._path, os.O_WRONLY | os.O_EXCL)
         self.size = 0
 
@@ -55,7 +55,7 @@ class _Journal:
             os.fsync(self._descriptor)
             if not self.size:
                 sync(self._path.parent)
-                self._neighbours.announce(self._path)
+                self._other_writers.announce(self._path)
         except OSError:
             with suppress(OSError):
                 os.ftruncate(self._descriptor, self.size)  # these calls fail, so they must not read as delivered
@@ -77,7 +77,7 @@ class TraceWriter:
             make_private_folders(folder, FOLDERS)
             sync(folder)
             roll_journals(folder)
-            self._neighbours = Neighbours(folder / "journal")
+            self._other_writers = OtherWriters(folder / "journal")
         except OSError as error:
             raise RecordError(f"cannot write traces to {folder}: {error.strerror}") from error
         self._folder = folder
@@ -115,11 +115,11 @@ class TraceWriter:
 
     def mark(self) -> int:
         """A moment to ask about later. Take it before reading an episode. Like the next, for the event loop."""
-        return self._neighbours.mark()
+        return self._other_writers.mark()
 
     def changed_elsewhere(self, episode_id: str, mark: int) -> bool:
         """Has another writer added a call or an episode row to it since the mark? A yes may be mistaken, a no never."""
-        return self._neighbours.changed(episode_id, mark)
+        return self._other_writers.changed(episode_id, mark)
 
     async def close(self) -> None:
         if self._closed:
@@ -129,7 +129,7 @@ class TraceWriter:
         self._groups.put([])
         await asyncio.to_thread(self._disk.join)
         await asyncio.to_thread(self._parquet.shutdown)
-        self._neighbours.close()
+        self._other_writers.close()
 
     def _stamped(self, row: Row) -> Row:
         self._stamp = max(now(), self._stamp + _TICK)  # the latest row wins, so no two may tie
@@ -173,7 +173,7 @@ class TraceWriter:
 
     def _write(self, data: bytes) -> RecordError | None:
         try:
-            self._journal = self._journal or _Journal(self._neighbours)
+            self._journal = self._journal or _Journal(self._other_writers)
             self._journal.append(data)
         except Exception as error:
             self._end_journal()

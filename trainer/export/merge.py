@@ -12,7 +12,7 @@ import transformers
 from peft.tuners import lora
 
 from rolltap.core.config_files import read_config
-from rolltap.core.disk import folder_appearing_whole
+from rolltap.core.disk import atomic_folder
 from rolltap.core.errors import RolltapError, describe
 from rolltap.core.settings import validated
 from rolltap.core.terminal import say, warn
@@ -31,7 +31,7 @@ def merge(run: Path, out: Path, adapter: Path | None = None) -> None:
     codec = Codec(files, model.family)
     if os.path.lexists(out):
         raise RolltapError(f"--out: {out} exists. Name a new folder.")
-    with folder_appearing_whole(out) as folder:
+    with atomic_folder(out) as folder:
         merged, rounding = _merged(model, probe(codec)[1])
         # The base model's own settings, such as a top-k cut or a repetition penalty, had no part in training.
         merged.generation_config = transformers.GenerationConfig(
