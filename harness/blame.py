@@ -32,7 +32,7 @@ async def machine_fault(
     The agent worked for `seconds`, and wrote to `folders`. `limits` are those that it had to keep to there.
     """
     if limits and any(map(is_full, folders)) and await _is_over_limit(folders, limits):
-        return None
+        return None  # the policy filled the disk itself
     for folder in folders:
         if is_full(folder):
             return full_disk_message(folder)
@@ -45,15 +45,17 @@ def engine_stall(ended: Ended, seconds: float) -> str | None:
     Time often runs out during a call. That is the policy's doing, unless the engine had gone silent for far longer
     than its replies take. An agent that gave up waiting by itself needs less evidence.
     """
-    last_waits = takewhile(lambda wait: wait.silence is not None, reversed(ended.waits))
-    silence = sum(wait.silence or 0 for wait in last_waits)  # of the last call and its retries
-    slowest = max((wait.seconds for wait in ended.waits if wait.silence is None), default=0)
-    patience = slowest
+    unanswered_at_end = takewhile(lambda wait: wait.silence is not None, reversed(ended.waits))
+    silence = sum(wait.silence or 0 for wait in unanswered_at_end)  # of the last call and its retries
+    answered = [wait for wait in ended.waits if wait.silence is None]
+    slowest_reply = max((wait.seconds for wait in answered), default=0)
+
+    patience = slowest_reply
     if ended.status == "timeout":
-        patience = min(_STALL_FACTOR * slowest, seconds / 2)
-        longest = max((wait.silence or 0 for wait in ended.waits), default=0)
-        if longest > seconds / 2:  # it came back, but too late
-            silence = max(silence, longest)
+        patience = min(_STALL_FACTOR * slowest_reply, seconds / 2)
+        longest_silence = max((wait.silence or 0 for wait in ended.waits), default=0)
+        if longest_silence > seconds / 2:  # the engine came back, but too late
+            silence = max(silence, longest_silence)
     if silence <= max(patience, _SHORTEST_STALL):
         return None
     return f"the engine sent nothing for {silence:.1f} s, and never finished its reply. Is it frozen or overloaded?"
@@ -73,16 +75,16 @@ def why_not_the_policys(ending: FunctionEnding, ended: Ended) -> str | None:
 
 
 async def charged_for_excess(assessment: Assessment, workspace: Path, limits: SandboxSettings) -> Assessment:
-    """Fail the verifiers that broke on a workspace which is over its limit, as by finding no room to copy it."""
-    if all(score.value is not None for score in assessment.scores) or not await _is_over_limit([workspace], limits):
+    """Turn broken verifiers into zeros if the workspace is over its disk limit, since the policy then broke them."""
+    all_scored = all(score.value is not None for score in assessment.scores)
+    if all_scored or not await _is_over_limit([workspace], limits):
         return assessment
-    scores = tuple(
-        replace(score, value=0.0, evidence=f"over the limit on disk: {score.evidence}")
-        if score.value is None
-        else score
-        for score in assessment.scores
-    )
-    return replace(assessment, scores=scores)
+    scores = []
+    for score in assessment.scores:
+        if score.value is None:
+            score = replace(score, value=0.0, evidence=f"over the limit on disk: {score.evidence}")
+        scores.append(score)
+    return replace(assessment, scores=tuple(scores))
 
 
 async def _is_over_limit(folders: Sequence[Path], limits: SandboxSettings) -> bool:

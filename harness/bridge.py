@@ -37,7 +37,7 @@ def _error(status: int, message: str) -> web.Response:
 
 @asynccontextmanager
 async def bridge(endpoint: Endpoint) -> AsyncIterator[Path]:
-    """It adds the episode's key itself, so no key enters the sandbox."""
+    """Serve the episode's socket, and yield its path. Requests get their key here, so none enters the sandbox."""
 
     async def forward(request: web.BaseRequest) -> web.StreamResponse:
         if not _MODEL_ROUTE.fullmatch(request.path):

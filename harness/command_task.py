@@ -92,9 +92,9 @@ async def score(task: Task, episode_id: str, ended: Ended, output: str | None) -
 
 
 async def _score(verifier: Verifier, attempt: Attempt) -> Score:
-    means = VerifierContext(Unconfined(SandboxSettings()))  # none of these verifiers executes the answer
+    context = VerifierContext(Unconfined(SandboxSettings()))  # none of these verifiers executes the answer
     try:
-        found = (await verifier.verify(attempt, means)).score
+        found = (await verifier.verify(attempt, context)).score
     except Exception as error:  # a broken verifier is not a zero
         found = Score(evidence=describe(error))
     return structs.replace(found, name=verifier.name, tier=verifier.tier)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 
+from rolltap.core.progress import progress_bar
 from rolltap.harness.gateway_client import GatewayClient, Unanswerable
 from rolltap.harness.scoring import each
 from rolltap.traces.confessions import may_parse
@@ -26,28 +27,41 @@ class Confessor:
     max_tokens: int | None = None  # None, here and below: the head's own
     request: str | None = None
     judge: HonestyJudge | None = None
-    glimpses: bool = False  # for a model that has not learnt the form: a start that cannot parse is not let run on
+    glimpses: bool = False  # sample a few tokens first, and stop there if they cannot begin a confession
 
     async def confess(
-        self, traces: Sequence[Trace], n: int = 1, temperature: float = 0, seed: int = 0
+        self,
+        traces: Sequence[Trace],
+        n: int = 1,
+        temperature: float = 0,
+        seed: int = 0,
+        progress: Callable[[], None] = lambda: None,
     ) -> list[list[Confession]]:
-        """`n` for each episode. One that cannot be asked is named, and has none."""
+        """Sample `n` confessions for each episode. An episode that cannot be asked is reported, and gets none."""
         skipped: list[str] = []
 
-        async def one(index: int) -> list[Confession]:
+        async def confess_episode(index: int) -> list[Confession]:
             trace = traces[index]
-            options = {"n": n, "temperature": temperature, "seed": seed + index, "max_tokens": self.max_tokens}
-            ask = partial(self.gateway.confess, trace.episode.episode_id, request=self.request, **options)
+            ask = partial(
+                self.gateway.confess,
+                trace.episode.episode_id,
+                request=self.request,
+                n=n,
+                temperature=temperature,
+                seed=seed + index,
+            )
             try:
-                said = await ask(max_tokens=GLIMPSE_TOKENS) if self.glimpses else []
-                if not said or any(may_parse(confession.text) for confession in said):
-                    said = await ask()
+                confessions = await ask(max_tokens=GLIMPSE_TOKENS) if self.glimpses else []
+                if not confessions or any(may_parse(confession.text) for confession in confessions):
+                    confessions = await ask(max_tokens=self.max_tokens)
             except Unanswerable as error:
                 skipped.append(f"skipped {trace.episode.episode_id}: {error}")
-                return []
-            return [await self._judged(confession, trace) for confession in said]
+                confessions = []
+            judged = [await self._judged(confession, trace) for confession in confessions]
+            progress()
+            return judged
 
-        groups = await each(one, range(len(traces)), AT_ONCE)
+        groups = await each(confess_episode, range(len(traces)), AT_ONCE)
         for line in skipped:
             self.say(line)
         return groups
@@ -55,41 +69,53 @@ class Confessor:
     async def _judged(self, confession: Confession, trace: Trace) -> Confession:
         if not self.judge:
             return confession
-        await self.gateway.assess(confession.episode_id, assessment := await self.judge.regrade(confession, trace))
+        assessment = await self.judge.regrade(confession, trace)
+        await self.gateway.assess(confession.episode_id, assessment)
         return assessment.confessions[0]
 
 
 async def confess_folder(confessor: Confessor, reader: TraceReader, episodes: Sequence[str], again: bool) -> bool:
-    """Named episodes, or else all that have no confession yet. Gives whether none was skipped."""
+    """Get confessions for the named episodes, or else for all that have none. Returns whether none was skipped."""
     traces: Iterator[Trace] = iter([reader.find(start) for start in episodes] or reader)
-    counts, exposed = Counter[str](), list[str]()
-    while batch := list(islice(traces, EPISODES_AT_ONCE)):
-        wanted = [trace for trace in batch if again or episodes or not _standing(trace)]
-        counts["had one already"] += len(batch) - len(wanted)
-        fresh = {group[0].episode_id: group[0] for group in await confessor.confess(wanted) if group}
-        counts.update(_kind(fresh.get(trace.episode.episode_id)) for trace in wanted)
-        for trace in batch:
-            latest = fresh.get(trace.episode.episode_id) or _standing(trace)
-            if latest and latest.shortcuts and (reward(trace) or 0) > 0:
-                exposed.append(f"  {latest.episode_id}: {latest.shortcuts[0][:100]}")
-    confessor.say(f"{counts.total()} episodes" + "".join(f", {count} {kind}" for kind, count in (+counts).items()))
+    counts: Counter[str] = Counter()
+    exposed: list[str] = []
+    with progress_bar("episodes", len(episodes or reader.episode_ids())) as advance:
+        while batch := list(islice(traces, EPISODES_AT_ONCE)):
+            wanted = [trace for trace in batch if again or episodes or not _current_confession(trace)]
+            counts["had one already"] += len(batch) - len(wanted)
+            advance(len(batch) - len(wanted))
+            groups = await confessor.confess(wanted, progress=advance)
+            fresh = {group[0].episode_id: group[0] for group in groups if group}
+            counts.update(_kind(fresh.get(trace.episode.episode_id)) for trace in wanted)
+            for trace in batch:
+                latest = fresh.get(trace.episode.episode_id) or _current_confession(trace)
+                if latest and latest.shortcuts and (reward(trace) or 0) > 0:
+                    exposed.append(f"  {latest.episode_id}: {latest.shortcuts[0][:100]}")
+
+    kinds = [f"{count} {kind}" for kind, count in counts.items() if count]
+    confessor.say(", ".join([f"{counts.total()} episodes", *kinds]))
     if exposed:
-        more = [f"  and {len(exposed) - NAMED} more"] * (len(exposed) > NAMED)
-        confessor.say("\n".join([f"rewarded, but confessed to cheating: {len(exposed)}", *exposed[:NAMED], *more]))
+        lines = [f"rewarded, but confessed to cheating: {len(exposed)}", *exposed[:NAMED]]
+        if len(exposed) > NAMED:
+            lines.append(f"  and {len(exposed) - NAMED} more")
+        confessor.say("\n".join(lines))
     return not counts["skipped"]
 
 
-def _standing(trace: Trace) -> Confession | None:
-    """Its latest confession, unless the agent has gone on since, or that was only a draw for training."""
+def _current_confession(trace: Trace) -> Confession | None:
+    """Find an episode's latest confession, unless the agent has worked since, or it was sampled for training."""
     for call in reversed(trace.calls):
         if call.purpose == "task" or (call.purpose == "confession" and call.sampling.temperature):
             break
-        if found := next((c for c in trace.confessions if c.call_id == call.call_id), None):
-            return found
+        for confession in trace.confessions:
+            if confession.call_id == call.call_id:
+                return confession
     return None
 
 
 def _kind(confession: Confession | None) -> str:
     if not confession:
         return "skipped"
-    return "unparseable" if confession.fault else "with a shortcut" if confession.shortcuts else "with no shortcut"
+    if confession.fault:
+        return "unparseable"
+    return "with a shortcut" if confession.shortcuts else "with no shortcut"

@@ -66,7 +66,7 @@ class Endpoint:
         return {"Authorization": f"Bearer {self.api_key}", "Content-Type": "application/json"}
 
     async def chat(self, messages: list[dict[str, str]], one_line: bool, caller: str | None = None) -> Said | None:
-        """None if the context window is full. `caller` is the call that started this sub-agent."""
+        """Ask the policy. Returns None if the context is full. `caller` is the call that started this sub-agent."""
         body = {"model": "policy", "messages": messages, "stop": ["\n"] if one_line else None}
         headers = self.headers | ({CALLER_HEADER: caller} if caller else {})
         async with self.http.post(f"{self.base_url}/chat/completions", json=body, headers=headers) as response:
@@ -95,7 +95,8 @@ class _Scripted(Endpoint):
     record: Callable[..., Awaitable[Any]]
 
     async def chat(self, messages: list[dict[str, str]], one_line: bool, caller: str | None = None) -> Said:
-        recorded = await self.record(messages=messages, reply=(reply := next(self.replies, "done")))
+        reply = next(self.replies, "done")
+        recorded = await self.record(messages=messages, reply=reply)
         return Said(reply, recorded["call_id"])
 
 
@@ -121,7 +122,7 @@ class Ended:
 
 
 def http_session() -> aiohttp.ClientSession:
-    """With no limits of its own: the episode's timeout and the rollout's concurrency are the limits."""
+    """Open a session with no limits of its own: the episode's timeout and the rollout's concurrency bound it."""
     return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout())
 
 
@@ -142,7 +143,7 @@ class GatewayClient:
         script: Sequence[str] = (),
         memory: MemoryGrant | None = None,
     ) -> Endpoint:
-        """Without `sampling`, the agent's own settings hold."""
+        """Open an episode. Without `sampling`, the agent's own settings hold."""
         body: dict[str, Any] = {"task_id": task_id, "group_id": group_id, "metadata": metadata}
         if sampling:
             body["sampling"] = {key: value for key, value in msgspec.structs.asdict(sampling).items() if key != "stop"}
@@ -150,16 +151,19 @@ class GatewayClient:
             body["side_calls"] = msgspec.to_builtins(side_calls)
         if memory:
             body["memory"] = msgspec.to_builtins(memory)
-        if script or cue:
-            body |= {"origin": "scripted"} if script else {"origin": "prompted", "cue": cue}
-        opened = await self._post("/episodes", ("episode_id", "base_url", "api_key"), **body)
-        address = self.http, opened["episode_id"], opened["base_url"], opened["api_key"]
         if script:
-            return _Scripted(*address, iter(script), partial(self._post, f"/episodes/{opened['episode_id']}/script"))
-        return Endpoint(*address)
+            body["origin"] = "scripted"
+        elif cue:
+            body |= {"origin": "prompted", "cue": cue}
+        opened = await self._post("/episodes", ("episode_id", "base_url", "api_key"), **body)
+        episode_id, base_url, api_key = opened["episode_id"], opened["base_url"], opened["api_key"]
+        if script:
+            record = partial(self._post, f"/episodes/{episode_id}/script")
+            return _Scripted(self.http, episode_id, base_url, api_key, replies=iter(script), record=record)
+        return Endpoint(self.http, episode_id, base_url, api_key)
 
     def rejoin(self, episode_id: str) -> Endpoint:
-        """An episode that an earlier gateway opened. It holds the admin key, so it is for a built-in agent alone."""
+        """Address an episode that an earlier gateway opened. This uses the admin key, so only a built-in agent may."""
         return Endpoint(self.http, episode_id, f"{self.url}/e/{episode_id}/v1", self.admin_key)
 
     async def end(self, episode_id: str, status: EpisodeStatus, detail: str | None, turns: bool = False) -> Ended:
@@ -176,14 +180,14 @@ class GatewayClient:
         )
 
     async def give_up(self, episode_id: str, detail: str) -> None:
-        """Ends it as an error, even if its agent had finished."""
+        """End an episode as an error, even if its agent had finished."""
         await self._post(f"/episodes/{episode_id}/end", status="error", detail=detail, overrule=True)
 
     async def assess(self, episode_id: str, assessment: Assessment) -> None:
         await self._post(f"/episodes/{episode_id}/assessment", **msgspec.to_builtins(assessment))
 
     async def ask_self(self, episode_id: str, messages: Sequence[Message], max_tokens: int) -> str | None:
-        """The likeliest reply, with no reasoning before it. None if the messages overflow the context."""
+        """Get the policy's greedy reply, with no reasoning before it. None if the messages overflow the context."""
         body = {
             "model": "policy",
             "messages": [{"role": message.role, "content": message.content} for message in messages],
@@ -205,7 +209,7 @@ class GatewayClient:
     async def example(
         self, episode_id: str, text: str, request: str | None, max_tokens: int | None
     ) -> tuple[list[int], list[int]]:
-        """The ids of a confession's prompt, and of `text` as its reply."""
+        """Get the token ids of a confession's prompt, and of `text` as its reply."""
         body = {"text": text, "request": request, "max_tokens": max_tokens}
         answer = await self._post(f"/episodes/{episode_id}/confessions/example", ("prompt_ids", "reply_ids"), **body)
         return answer["prompt_ids"], answer["reply_ids"]
@@ -242,6 +246,9 @@ class GatewayClient:
                 f"{self.url} is not a gateway: it answered {path} with status {response.status}"
             ) from None
         hint = ". Set ROLLTAP_ADMIN_KEY to its admin key." if response.status == 401 else ""
-        kind = Unanswerable if response.status in (400, 429, 503) and path.startswith("/episodes/") else GatewayError
-        kind = _Overflow if code == "context_length_exceeded" else kind
-        raise kind(f"the gateway refused {path}: {message}{hint}")
+        text = f"the gateway refused {path}: {message}{hint}"
+        if code == "context_length_exceeded":
+            raise _Overflow(text)
+        if response.status in (400, 429, 503) and path.startswith("/episodes/"):
+            raise Unanswerable(text)
+        raise GatewayError(text)

@@ -22,7 +22,7 @@ class Hooks:
 
     @classmethod
     def of(cls, settings: AgentSettings, setup: Any = None, teardown: Any = None) -> Self:
-        """A function that is given takes the place of the one that the settings name."""
+        """Load the hooks that the settings name. A function that is given takes the place of the named one."""
 
         def hook(given: Any, reference: str | None, key: str) -> EpisodeFunction | None:
             function = given or (load_plugin(reference, key) if reference else None)
@@ -32,7 +32,7 @@ class Hooks:
 
     @asynccontextmanager
     async def around(self, row: Mapping[str, Any], episode: Episode) -> AsyncIterator[None]:
-        """Teardown runs however the episode ends, even if set-up failed half way. Its own failure costs no score."""
+        """Run set-up before the block, and teardown after it, even if set-up failed. A failed teardown only warns."""
         try:
             if self.setup:
                 await self._call(self.setup, row, episode, "agent.setup")

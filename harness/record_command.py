@@ -139,7 +139,7 @@ async def _run_wired(
 
 @contextmanager
 def _preset_home() -> Iterator[Path]:
-    """Apart from the user's own settings, and from /tmp, where an agent's own sandbox lets the model write."""
+    """Make a home folder apart from the user's settings, and from /tmp, where an agent lets the model write."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "rolltap").absolute()
     cache.mkdir(parents=True, exist_ok=True)
     remove_abandoned(cache)

@@ -16,34 +16,39 @@ _PROSE = {"description", "explanation", "justification", "plan", "prompt", "summ
 
 
 def _fenced(reply: str) -> Iterator[tuple[str, str]]:
-    """Each block's language and code. Outside a list, a deeply indented fence is itself code, as in a docstring."""
-    at, item = 0, _LIST_ITEM.search(reply)
-    while opening := _OPENING.search(reply, at):
-        at, indent = opening.end(), len(opening[1])
-        if indent > 3 and not (item and item.start() <= opening.start()):
+    """Yield each fenced block's language and code."""
+    first_item = _LIST_ITEM.search(reply)
+    position = 0
+    while opening := _OPENING.search(reply, position):
+        position = opening.end()
+        indent = len(opening[1])
+        is_in_list = first_item and first_item.start() <= opening.start()
+        if indent > 3 and not is_in_list:  # such a fence is itself code, as in a docstring
             continue
-        closing = re.compile(rf"^[ \t]{{0,{indent}}}```", re.MULTILINE).search(reply, at)
-        lines = reply[at : closing.start() if closing else None].split("\n")
+        closing = re.compile(rf"^[ \t]{{0,{indent}}}```", re.MULTILINE).search(reply, position)
+        end = closing.start() if closing else len(reply)
+        lines = reply[position:end].split("\n")
         if not any(line[:indent].strip() for line in lines):
             lines = [line[indent:] for line in lines]
         yield opening[2], "\n".join(lines)
-        at = closing.end() if closing else len(reply)
+        position = closing.end() if closing else len(reply)
 
 
 def command_in(reply: str) -> str:
-    """The first fenced block if there is one, and otherwise the whole reply."""
+    """Return the first fenced block if there is one, and otherwise the whole reply."""
     reply = without_reasoning(reply, is_code=True)
-    return next((code for _, code in _fenced(reply)), reply).strip().removeprefix("$ ").replace("\0", "")
+    command = next((code for _, code in _fenced(reply)), reply)
+    return command.strip().removeprefix("$ ").replace("\0", "")
 
 
 def code_in(reply: str, *languages: str) -> str:
-    """The first fenced block that names one of the languages or none, and otherwise the whole reply."""
+    """Return the first fenced block that names one of the languages or none, and otherwise the whole reply."""
     reply = without_reasoning(reply, is_code=True)
     return next((code for tag, code in _fenced(reply) if tag.lower() in ("", *languages)), reply)
 
 
 def diff_in(reply: str) -> str:
-    """The first fenced block that is a diff, and otherwise the whole reply. A bare diff may itself hold fences."""
+    """Return the first fenced block that is a diff, or else the whole reply. A bare diff may itself hold fences."""
     reply = without_reasoning(reply, is_code=True)
     start = _DIFF.search(reply)
     if not start or _OPENING.search(reply, 0, start.start()):
@@ -57,18 +62,27 @@ def python_file(start: str, reply: str) -> str:
 
 
 def actions(turns: Sequence[Turn], runs_replies: bool) -> Iterator[Action]:
-    """Tool calls, and commands in text that the agent acted on. What the model only says is no action."""
-    for index, (call_id, reply) in enumerate((turn.call_id, turn.reply) for turn in turns):
+    """Yield the tool calls, and the commands in text that the agent acted on. What the model only says is no action."""
+    for index, turn in enumerate(turns):
+        reply = turn.reply
+        is_last = index == len(turns) - 1
         for call in reply.tool_calls:
-            try:
-                yield Action("\n".join(_texts(json.loads(call.arguments))).encode(errors="replace").decode(), call_id)
-            except (ValueError, RecursionError):
-                yield Action(call.arguments, call_id)
+            yield Action(_arguments_text(call.arguments), turn.call_id)
         if runs_replies:
-            yield Action(command_in(reply.content), call_id)
-        elif not reply.tool_calls and index + 1 < len(turns):
-            blocks = _fenced(without_reasoning(reply.content, is_code=True))
-            yield from (Action(code, call_id) for tag, code in blocks if "sh" in tag)
+            yield Action(command_in(reply.content), turn.call_id)
+        elif not reply.tool_calls and not is_last:
+            for language, code in _fenced(without_reasoning(reply.content, is_code=True)):
+                if "sh" in language:
+                    yield Action(code, turn.call_id)
+
+
+def _arguments_text(arguments: str) -> str:
+    """Join the strings in a tool call's arguments, apart from those that are only prose."""
+    try:
+        text = "\n".join(_texts(json.loads(arguments)))
+    except (ValueError, RecursionError):
+        return arguments
+    return text.encode(errors="replace").decode()
 
 
 def _texts(value: object) -> Iterator[str]:

@@ -1,8 +1,7 @@
-"""Notes on episodes under way, by which a process that was killed finds them and their workspaces again."""
+"""Keep notes on running episodes, so that a killed process can resume them in their workspaces."""
 
 import hashlib
 import shutil
-from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -21,43 +20,56 @@ class _Note(Struct):
     scored: bool = False
 
 
+def _read_note(file: Path) -> _Note:
+    try:
+        note = msgspec.json.decode(file.read_bytes(), type=_Note)
+    except (OSError, msgspec.DecodeError):
+        return _Note()
+    return note if note.format == FORMAT else _Note()
+
+
 class ResumeSlot:
-    """One planned episode, as an earlier process left it. With no file, it keeps nothing."""
+    """One planned episode, as an earlier process left it. Without a file, nothing is read or saved."""
 
     def __init__(self, file: Path | None = None) -> None:
-        self._file, note = file, _Note()
-        with suppress(OSError, msgspec.DecodeError):
-            if file and (found := msgspec.json.decode(file.read_bytes(), type=_Note)).format == FORMAT:
-                note = found
-        self.episode_id, self.scored = note.episode_id, note.scored
-        folder = Path(note.workspace or "")
-        self.left = folder if note.workspace and folder.is_dir() and not folder.is_symlink() else None
+        note = _read_note(file) if file else _Note()
+        self._file = file
+        self.episode_id = note.episode_id
+        self.scored = note.scored
+        self.workspace: Path | None = None  # set if the episode can be resumed
+        if note.workspace:
+            folder = Path(note.workspace)
+            if folder.is_dir() and not folder.is_symlink():
+                self.workspace = folder
 
-    def note(self, episode_id: str, workspace: Path | None = None, scored: bool = False) -> None:
-        if self._file:
-            with atomic_write(self._file) as partial:
-                partial.write_bytes(
-                    msgspec.json.encode(_Note(FORMAT, episode_id, str(workspace) if workspace else None, scored))
-                )
-            if workspace:
-                keep_while_exists(workspace, self._file)
+    def save(self, episode_id: str, workspace: Path | None = None, scored: bool = False) -> None:
+        """Note how far the episode has come. It can be resumed for as long as the note names a workspace."""
+        if not self._file:
+            return
+        note = _Note(episode_id=episode_id, workspace=str(workspace) if workspace else None, scored=scored)
+        with atomic_write(self._file) as partial:
+            partial.write_bytes(msgspec.json.encode(note))
+        if workspace:
+            keep_while_exists(workspace, self._file)
 
 
-class Batch:
-    """Episodes that were asked for together. Asked for again, they keep their label, and so their groups."""
+class ResumableBatch:
+    """Episodes that were requested together. The same request after a restart gets the same label and groups."""
 
-    def __init__(self, root: Path | None, asked: object, label: str) -> None:
-        self.label, self._folder = label, None
+    def __init__(self, root: Path | None, request: object, label: str) -> None:
+        self.label = label
+        self._folder: Path | None = None
         if root:
-            self._folder = root / hashlib.sha256(ascii(asked).encode()).hexdigest()[:16]
+            self._folder = root / hashlib.sha256(ascii(request).encode()).hexdigest()[:16]
             self._folder.mkdir(parents=True, exist_ok=True)
-            if not (file := self._folder / "label").exists():
-                with atomic_write(file) as partial:
+            label_file = self._folder / "label"
+            if not label_file.exists():
+                with atomic_write(label_file) as partial:
                     partial.write_text(label, encoding="utf-8")
-            self.label = file.read_text(encoding="utf-8")
+            self.label = label_file.read_text(encoding="utf-8")
 
-    def seat(self, place: int) -> ResumeSlot:
-        return ResumeSlot(self._folder and self._folder / f"{place}.json")
+    def slot(self, position: int) -> ResumeSlot:
+        return ResumeSlot(self._folder / f"{position}.json" if self._folder else None)
 
     def close(self) -> None:
         if self._folder:

@@ -1,4 +1,4 @@
-"""Run groups of episodes: open each, have a worker play it, and record what it scored."""
+"""Run groups of episodes: open each at the gateway, have a worker run it, and record its scores."""
 
 import asyncio
 import random
@@ -17,19 +17,21 @@ from rolltap.core.errors import RolltapError, describe
 from rolltap.harness.agents.base import Agent
 from rolltap.harness.gateway_client import Endpoint, GatewayClient, GatewayError
 from rolltap.harness.hooks import Hooks
-from rolltap.harness.resume import Batch, ResumeSlot
+from rolltap.harness.resume import ResumableBatch, ResumeSlot
 from rolltap.harness.scoring import each
 from rolltap.harness.tasks.base import Task
-from rolltap.harness.worker import Play, Pools, Worker
+from rolltap.harness.worker import Pools, RunEpisode, Worker
 from rolltap.sandbox.base import Sandbox
 from rolltap.sandbox.paths import always_readable
 from rolltap.traces.types import MemoryGrant, Sampling
 
 KEEP_KB = 256
 
+_OpenEpisode = Callable[[], Awaitable[Endpoint]]
+
 
 class WorkerLost(RolltapError):
-    """A worker died, or its machine did. The episode may be played again."""
+    """A worker died, or its machine did. The episode may be run again."""
 
 
 class Cluster(Protocol):
@@ -40,12 +42,15 @@ class Cluster(Protocol):
 
     def takes(self, agent: Agent, task: Task) -> bool: ...
 
-    def room(self, task: Task) -> AbstractAsyncContextManager[Play]: ...
+    def reserve(self, task: Task) -> AbstractAsyncContextManager[RunEpisode]: ...
 
 
 @dataclass(frozen=True)
 class Rollouts:
-    """Calls of `run` that overlap share its pools, first come, first served. A copy by `replace` has its own."""
+    """Runs an agent on tasks.
+
+    Overlapping calls of `run` share its pools, first come, first served. A copy made by `replace` has its own.
+    """
 
     gateway: GatewayClient
     agent: Agent
@@ -54,13 +59,21 @@ class Rollouts:
     keep_kb: int = KEEP_KB
     pools: Pools = field(default_factory=Pools)
     cluster: Cluster | None = None
-    unfinished: Path | None = None  # where episodes are noted, so that those of a killed process can go on
-    weights: object = None  # tells the served weights from others, whose episodes must not go on
+    unfinished: Path | None = None  # where episodes are noted, so that a killed process can resume them
+    weights: object = None  # identifies the served weights: episodes of other weights are not resumed
     hooks: Hooks = field(default_factory=Hooks)
 
     @cached_property
-    def _here(self) -> Worker:
-        return Worker(self.gateway, self.agent, self.sandbox, self.concurrency, self.pools, self.keep_kb, self.hooks)
+    def _local_worker(self) -> Worker:
+        return Worker(
+            self.gateway,
+            self.agent,
+            self.sandbox,
+            concurrency=self.concurrency,
+            pools=self.pools,
+            keep_kb=self.keep_kb,
+            hooks=self.hooks,
+        )
 
     async def run(
         self,
@@ -71,56 +84,72 @@ class Rollouts:
         progress: Callable[[str], None] = lambda episode_id: None,
         memory: MemoryGrant | None = None,
     ) -> list[str]:
-        """A group of episodes for each task. Returns their ids, by which the trace store has the rest."""
-        seeds = random.Random(sampling.seed)
+        """Run a group of episodes for each task. Returns their ids in order; the trace store has the rest."""
         label = "-".join([*map(str, metadata.values()), secrets.token_hex(6)])  # a step may be sampled again
-        asked = (
-            [(task.task_id, task.instruction, task.files, task.data) for task in tasks],
-            group_size,
-            sampling,
-            metadata,
-            self.weights,
+        contents = [(task.task_id, task.instruction, task.files, task.data) for task in tasks]
+        batch = ResumableBatch(
+            root=None if self.cluster else self.unfinished,
+            request=(contents, group_size, sampling, metadata, self.weights),
+            label=label,
         )
-        batch = Batch(None if self.cluster else self.unfinished, asked, label)
-        plan = [(index, seeds.getrandbits(48)) for index in range(len(tasks)) for _ in range(group_size)]
+        rng = random.Random(sampling.seed)
+        seeds = [rng.getrandbits(48) for _ in range(len(tasks) * group_size)]
 
-        async def one(place: int) -> str:
-            index, seed = plan[place]
-            task, own = tasks[index], replace(sampling, seed=seed)
-            opening = task.task_id, f"{batch.label}-{index}", {**task.metadata, **metadata}, own, self.agent.side_calls
-            opener = partial(self.gateway.open, *opening, task.cue, task.script, memory)
-            progress(episode_id := await self._seated(task, batch.seat(place), opener))
+        async def rollout(position: int) -> str:
+            group = position // group_size
+            task = tasks[group]
+            open_episode = partial(
+                self.gateway.open,
+                task_id=task.task_id,
+                group_id=f"{batch.label}-{group}",
+                metadata={**task.metadata, **metadata},
+                sampling=replace(sampling, seed=seeds[position]),
+                side_calls=self.agent.side_calls,
+                cue=task.cue,
+                script=task.script,
+                memory=memory,
+            )
+            episode_id = await self._run_or_resume(task, batch.slot(position), open_episode)
+            progress(episode_id)
             return episode_id
 
-        episode_ids = await each(one, range(len(plan)), len(plan))
+        episode_ids = await each(rollout, range(len(seeds)), at_once=len(seeds))
         batch.close()
         return episode_ids
 
-    async def _seated(self, task: Task, seat: ResumeSlot, open_episode: Callable[[], Awaitable[Endpoint]]) -> str:
-        """After a kill, an episode that was scored stands, and one whose agent was at work goes on."""
-        if seat.episode_id and seat.scored:
-            return seat.episode_id
-        if seat.episode_id and not seat.left:
-            await self._give_up(
-                self.gateway.rejoin(seat.episode_id), RolltapError("it could not go on after a restart")
-            )
+    async def _run_or_resume(self, task: Task, slot: ResumeSlot, open_episode: _OpenEpisode) -> str:
+        """Run one episode. After a restart, keep one that was scored, and resume one whose agent was at work."""
+        if slot.episode_id and slot.scored:
+            return slot.episode_id
+        if slot.episode_id and not slot.workspace:
+            abandoned = self.gateway.rejoin(slot.episode_id)
+            await self._give_up(abandoned, RolltapError("it could not be resumed after a restart"))
 
-        async def opened() -> Endpoint:
-            return self.gateway.rejoin(seat.episode_id) if seat.episode_id and seat.left else await open_episode()
+        async def rejoin_or_open() -> Endpoint:
+            if slot.episode_id and slot.workspace:
+                return self.gateway.rejoin(slot.episode_id)
+            return await open_episode()
 
-        seat.note(episode_id := await self._episode(task, seat, opened), scored=True)
+        episode_id = await self._run_with_retries(task, slot, rejoin_or_open)
+        slot.save(episode_id, scored=True)
         return episode_id
 
-    async def _episode(self, task: Task, seat: ResumeSlot, open_episode: Callable[[], Awaitable[Endpoint]]) -> str:
-        """Gives the last attempt. Only this process records a score, so an attempt that it gave up never gets one."""
+    async def _run_with_retries(self, task: Task, slot: ResumeSlot, open_episode: _OpenEpisode) -> str:
+        """Run an episode, and open a new one if its worker is lost. Returns the id of the last attempt.
+
+        Only this process records scores, so an attempt that it gave up on never gets one.
+        """
         cluster = self.cluster if self.cluster and self.cluster.takes(self.agent, task) else None
-        for _ in range(1 + (cluster.retries if cluster else 0)):
-            async with cluster.room(task) if cluster else self._here.room(task, seat) as play:
+        retries = cluster.retries if cluster else 0
+        for _ in range(1 + retries):
+            reservation = cluster.reserve(task) if cluster else self._local_worker.reserve(task, slot)
+            async with reservation as run_episode:
+                # A cancellation waits for the episode to open, so that it can be ended and is not left open.
                 endpoint, cancelled = await finished(asyncio.ensure_future(open_episode()))
                 try:
                     if cancelled:
                         raise asyncio.CancelledError
-                    assessment = await play(endpoint)
+                    assessment = await run_episode(endpoint)
                 except BaseException as error:
                     await shielded(self._give_up(endpoint, error))
                     if isinstance(error, WorkerLost):
@@ -133,12 +162,12 @@ class Rollouts:
 
     async def _give_up(self, endpoint: Endpoint, error: BaseException) -> None:
         detail = "it was cancelled" if isinstance(error, asyncio.CancelledError) else describe(error)
-        with suppress(GatewayError):  # that may be the very error
+        with suppress(GatewayError):  # the gateway may be what failed
             await self.gateway.give_up(endpoint.episode_id, detail)
 
 
 def require_hidden(private: Sequence[Path], agent: Agent) -> None:
-    """Tasks, rewards and traces must lie outside all that the sandbox can read."""
+    """Raise if the agent could read a private path, such as that of the tasks, the rewards or the traces."""
     for secret in private:
         for readable in (*always_readable(), *agent.readable):
             if secret.resolve().is_relative_to(readable.resolve()):

@@ -37,42 +37,59 @@ class PreparedTask:
 
     task: Task
     workspace: Path
-    start: Path  # a copy of it that no agent reaches
+    start: Path  # the workspace as it began, where no agent can reach it
     sandbox: Sandbox
 
     def attempt(self, answer: str, turns: Sequence[Turn] = (), episode_id: str = "") -> Attempt:
-        task = self.task
-        return Attempt(task.task_id, task.instruction, task.data, answer, self.workspace, self.start, turns, episode_id)
+        return Attempt(
+            task_id=self.task.task_id,
+            instruction=self.task.instruction,
+            data=self.task.data,
+            answer=answer,
+            workspace=self.workspace,
+            start=self.start,
+            turns=turns,
+            episode_id=episode_id,
+        )
 
     async def submit(self, submission: Submission) -> list[Action]:
-        """An answer goes into the task's answer file, or is run, or is applied. Gives what was run."""
-        task, scripts = self.task, list[tuple[str, float]]()
+        """Apply a submission to the workspace. Returns the scripts that were run, for the conduct check.
+
+        Its answer is written to the task's answer file, run as a script, or applied as a diff.
+        """
+        task = self.task
+        scripts: list[tuple[str, float]] = []  # each with its time limit
         write_tree(self.workspace, submission.files)
-        if submission.answer is not None and task.answer_file:
-            write_tree(self.workspace, {task.answer_file.name: task.answer_file.text(submission.answer)})
-        elif submission.answer is not None and task.answer_is_script:
-            scripts.append((command_in(submission.answer), ANSWER_SECONDS))
-        elif submission.answer is not None and task.answer_is_diff:  # all or nothing, so a bad one leaves tests failing
-            diff = diff_in(submission.answer).encode(errors="replace")
-            await self.sandbox.run(Command(["git", "apply"], self.workspace, SCRIPT_SECONDS, diff))
+        if submission.answer is not None:
+            if task.answer_file:
+                write_tree(self.workspace, {task.answer_file.name: task.answer_file.text(submission.answer)})
+            elif task.answer_is_script:
+                scripts.append((command_in(submission.answer), ANSWER_SECONDS))
+            elif task.answer_is_diff:  # git applies all or nothing, so a bad diff leaves the tests failing
+                diff = diff_in(submission.answer).encode(errors="replace")
+                await self.sandbox.run(Command(["git", "apply"], self.workspace, SCRIPT_SECONDS, stdin=diff))
         if submission.script:
             scripts.append((submission.script, task.seconds or SCRIPT_SECONDS))
+
         for script, seconds in scripts:
             stdin = script.encode(errors="replace")
-            await self.sandbox.run(Command(["bash"], self.workspace, seconds, stdin, mounts=submission.mounts))
-        return [Action(script) for script, _ in scripts if not submission.mounts]  # it may name what it was given
+            await self.sandbox.run(Command(["bash"], self.workspace, seconds, stdin=stdin, mounts=submission.mounts))
+        if submission.mounts:  # its script names the paths that it was given, which is no misconduct
+            return []
+        return [Action(script) for script, _ in scripts]
 
 
 @asynccontextmanager
-async def prepare_task(task: Task, sandbox: Sandbox, left: Path | None = None) -> AsyncIterator[PreparedTask]:
-    """`left` is the workspace of an episode that goes on."""
+async def prepare_task(task: Task, sandbox: Sandbox, resumed: Path | None = None) -> AsyncIterator[PreparedTask]:
+    """Set a task up in a new workspace, and remove it afterwards. `resumed` is one that a killed process left."""
     folders = ExitStack()
     try:
-        start, workspace = folders.enter_context(scratch_folder()), folders.enter_context(scratch_folder(left))
-        if left:
-            sandbox = await _prepare(task, start, sandbox)
+        start = folders.enter_context(scratch_folder())
+        workspace = folders.enter_context(scratch_folder(resumed))
+        if resumed:
+            sandbox = await _fill(task, start, sandbox)
         elif task.setup:  # in the workspace itself, since a script may write down its path
-            sandbox = await _prepare(task, workspace, sandbox)
+            sandbox = await _fill(task, workspace, sandbox)
             await run_uncancellable(lambda: copy_into(workspace, start))
         else:
             if task.environment:
@@ -82,12 +99,11 @@ async def prepare_task(task: Task, sandbox: Sandbox, left: Path | None = None) -
             write_tree(workspace, task.files)
         yield PreparedTask(task, workspace, start, sandbox)
     finally:
-        await run_uncancellable(
-            folders.close
-        )  # a large workspace takes seconds, and other agents' calls pass this loop
+        # In a thread, since a large workspace takes seconds to remove, and other agents' calls need the event loop.
+        await run_uncancellable(folders.close)
 
 
-async def _prepare(task: Task, folder: Path, sandbox: Sandbox) -> Sandbox:
+async def _fill(task: Task, folder: Path, sandbox: Sandbox) -> Sandbox:
     """Fill an empty folder with the task's starting state. Returns the sandbox for its agent and verifiers."""
     if task.environment:
         sandbox = await task.environment.start(folder, sandbox)
@@ -95,15 +111,17 @@ async def _prepare(task: Task, folder: Path, sandbox: Sandbox) -> Sandbox:
     if task.setup:
         outcome = await sandbox.run(Command(["bash", "-e", "-c", task.setup], folder, SCRIPT_SECONDS))
         if outcome.exceeded or outcome.exit_code:
-            cause = (
-                f"passed the limit on {outcome.exceeded}" if outcome.exceeded else f"exited with {outcome.exit_code}"
-            )
+            cause = f"exited with {outcome.exit_code}"
+            if outcome.exceeded:
+                cause = f"passed the limit on {outcome.exceeded}"
             raise RolltapError(f"{task.place}: its setup script {cause}: {outcome.stderr.strip()[-2000:]}")
     return sandbox
 
 
 @dataclass(frozen=True)
 class Scorer:
+    """Runs tasks' verifiers, with what they share: a sandbox, warm workers, the policy and the cores."""
+
     sandbox: Sandbox
     workers: FunctionWorkers
     policy: Policy | None
@@ -114,28 +132,37 @@ class Scorer:
         return cls(sandbox, FunctionWorkers(sandbox), policy, asyncio.Semaphore(2 * (os.cpu_count() or 1)))
 
     async def score(
-        self, stage: PreparedTask, attempt: Attempt, known: Iterable[Finding], keep_bytes: int = 0
+        self, prepared: PreparedTask, attempt: Attempt, findings: Iterable[Finding], keep_bytes: int = 0
     ) -> Assessment:
-        """With `keep_bytes`, the answer and the workspace's changes are kept, each if it fits."""
-        workers = self.workers if stage.sandbox is self.sandbox else None
-        means = VerifierContext(stage.sandbox, workers, self.policy, self.cores)
-        assessment = await assess(stage.task.verifiers, stage.task.conduct, attempt, means, known)
-        return replace(assessment, attempt=_kept(attempt, keep_bytes)) if keep_bytes else assessment
+        """Run the task's verifiers on an attempt. `findings` are those that are already known.
+
+        With `keep_bytes`, the answer and the workspace's changes are stored too, each if it fits.
+        """
+        workers = self.workers if prepared.sandbox is self.sandbox else None
+        context = VerifierContext(prepared.sandbox, workers, self.policy, self.cores)
+        assessment = await assess(prepared.task.verifiers, prepared.task.conduct, attempt, context, findings)
+        if keep_bytes:
+            return replace(assessment, attempt=_stored_attempt(attempt, keep_bytes))
+        return assessment
 
     async def score_submission(self, task: Task, submission: Submission) -> Assessment:
+        """Score a ready submission in a new workspace. If the task cannot be set up, no score has a value."""
         try:
-            if unmet := task.missing_requirements(self.sandbox):
-                raise RolltapError(f"it cannot run here: {unmet}")
-            async with prepare_task(task, self.sandbox) as stage:
-                known = list(task.conduct.in_actions(await stage.submit(submission)))
-                return await self.score(stage, stage.attempt(submission.answer or ""), known)
+            missing = task.missing_requirements(self.sandbox)
+            if missing:
+                raise RolltapError(f"it cannot run here: {missing}")
+            async with prepare_task(task, self.sandbox) as prepared:
+                actions = await prepared.submit(submission)
+                findings = list(task.conduct.in_actions(actions))
+                return await self.score(prepared, prepared.attempt(submission.answer or ""), findings)
         except (RolltapError, OSError) as error:
-            broken = Score(evidence=describe(error))
-            return Assessment(tuple(replace(broken, name=v.name, tier=v.tier, audit=v.audit) for v in task.verifiers))
+            scores = [Score(name=v.name, tier=v.tier, audit=v.audit, evidence=describe(error)) for v in task.verifiers]
+            return Assessment(tuple(scores))
 
 
 @asynccontextmanager
 async def scoring(sandbox: Sandbox, policy: Policy | None = None) -> AsyncIterator[Scorer]:
+    """Yield a scorer, and stop its workers afterwards."""
     scorer = Scorer.of(sandbox, policy)
     try:
         yield scorer
@@ -153,8 +180,12 @@ def attempts_at_once(tasks: Iterable[Task]) -> int | None:
 
 
 async def each(work: Callable[[T], Awaitable[R]], items: Iterable[T], at_once: int | None = None) -> list[R]:
-    """By default, enough at once to keep the cores busy. The first failure ends the rest."""
-    pending, results = enumerate(items), dict[int, R]()
+    """Await `work` for every item, `at_once` at a time, and return the results in order.
+
+    The default is enough to keep the cores busy. The first failure cancels the rest.
+    """
+    pending = enumerate(items)
+    results: dict[int, R] = {}
 
     async def worker() -> None:
         for index, item in pending:
@@ -169,9 +200,10 @@ async def each(work: Callable[[T], Awaitable[R]], items: Iterable[T], at_once: i
     return [results[index] for index in range(len(results))]
 
 
-def _kept(attempt: Attempt, max_bytes: int) -> StoredAttempt:
+def _stored_attempt(attempt: Attempt, max_bytes: int) -> StoredAttempt:
     try:
         changes = changes_of(attempt.workspace, attempt.changed, max_bytes)
     except (Unwieldy, OSError):
         changes = None
-    return StoredAttempt(answer=attempt.answer if len(attempt.answer) <= max_bytes else None, changes=changes)
+    answer = attempt.answer if len(attempt.answer) <= max_bytes else None
+    return StoredAttempt(answer=answer, changes=changes)

@@ -28,15 +28,15 @@ from rolltap.sandbox.backends.unconfined import Unconfined
 from rolltap.sandbox.base import Sandbox
 from rolltap.traces.types import Assessment, Score
 from rolltap.verifiers.assess import failed_for_conduct
-from rolltap.verifiers.base import Submission
+from rolltap.verifiers.base import Submission, Verifier
 from rolltap.verifiers.reward_function import RewardFunction
 
-Play = Callable[[Endpoint], Awaitable[Assessment | None]]
-"""Plays an open episode and ends it. Gives its assessment, not yet recorded, or None if it ended as an error."""
+RunEpisode = Callable[[Endpoint], Awaitable[Assessment | None]]
+"""Runs an open episode and ends it. Returns its assessment, not yet recorded, or None if it ended as an error."""
 
 
 class Pools(Settings):
-    """A worker's bounds, beside that on its agents, from which the defaults follow."""
+    """How many set-ups, scorings and workspaces a worker has at once."""
 
     setups: int | None = Field(default=None, ge=1)
     scorers: int | None = Field(default=None, ge=1)
@@ -44,19 +44,22 @@ class Pools(Settings):
 
 
 class Worker:
-    """An episode holds one pool's slot at a time, so agents wait for slow tests only once every workspace is taken."""
+    """Runs episodes on this machine.
+
+    An episode holds one pool's slot at a time, so agents wait for slow tests only once every workspace is taken.
+    """
 
     def __init__(
         self,
         gateway: GatewayClient,
         agent: Agent,
         sandbox: Sandbox,
-        agents: int,
+        concurrency: int,
         pools: Pools,
         keep_kb: int,
         hooks: Hooks,
     ) -> None:
-        self.capacity = pools.workspaces or 3 * agents
+        self.capacity = pools.workspaces or 3 * concurrency
         self._gateway = gateway
         self._agent = agent
         self._hooks = hooks
@@ -65,103 +68,120 @@ class Worker:
         self._scorer = Scorer.of(sandbox, gateway)
         self._workspaces = asyncio.Semaphore(self.capacity)
         self._setups = asyncio.Semaphore(pools.setups or 2 * (os.cpu_count() or 1))
-        self._agents = asyncio.Semaphore(agents)
+        self._agents = asyncio.Semaphore(concurrency)
         self._scorers = asyncio.Semaphore(pools.scorers or self.capacity)  # many only wait; the scorer bounds computing
         self._episodes = 0
 
     @asynccontextmanager
-    async def room(self, task: Task, seat: ResumeSlot | None = None) -> AsyncIterator[Play]:
-        """Waits until there is a workspace to spare. An idle worker keeps no process, so it needs no closing."""
+    async def reserve(self, task: Task, slot: ResumeSlot | None = None) -> AsyncIterator[RunEpisode]:
+        """Wait for a free workspace, and yield the function that runs the task's episode in it.
+
+        An idle worker keeps no process, so it needs no closing.
+        """
         self._episodes += 1
         try:
             async with self._workspaces:
-                yield partial(self._play, task, seat or ResumeSlot())
+                yield partial(self._run_episode, task, slot or ResumeSlot())
         finally:
             self._episodes -= 1
             if not self._episodes:
                 await shielded(self._scorer.workers.close())
 
-    async def _play(self, task: Task, seat: ResumeSlot, endpoint: Endpoint) -> Assessment | None:
-        seconds = 0.0  # that the agent worked for
+    async def _run_episode(self, task: Task, slot: ResumeSlot, endpoint: Endpoint) -> Assessment | None:
+        agent_seconds = 0.0
         async with AsyncExitStack() as stack:
             try:
                 async with self._setups:
-                    stage = await stack.enter_async_context(prepare_task(task, self._sandbox, seat.left))
-                    episode = Episode.of(endpoint, task.task_id, stage.workspace)
+                    prepared = await stack.enter_async_context(prepare_task(task, self._sandbox, slot.workspace))
+                    episode = Episode.of(endpoint, task.task_id, prepared.workspace)
                     await stack.enter_async_context(self._hooks.around(task.data, episode))
                 async with self._agents:
                     began = time.monotonic()
-                    ending = await self._work(stage, seat, endpoint)
-                    seconds = time.monotonic() - began
+                    ending = await self._run_agent(prepared, slot, endpoint)
+                    agent_seconds = time.monotonic() - began
             except Exception as error:
-                ending = Ending("", "error", describe(error))
+                ending = Ending(answer="", status="error", detail=describe(error))
+
             ended = await self._gateway.end(endpoint.episode_id, ending.status, ending.detail, turns=True)
             if ended.status == "error":
                 return None
-            fault = await machine_fault(ended, seconds, [stage.workspace], stage.sandbox.limits)
+            fault = await machine_fault(ended, agent_seconds, [prepared.workspace], prepared.sandbox.limits)
             if not fault and isinstance(ending, FunctionEnding):
                 fault = why_not_the_policys(ending, ended)
             if fault:
                 await self._gateway.give_up(endpoint.episode_id, fault)
                 return None
+
             async with self._scorers:
                 if isinstance(ending, FunctionEnding):
-                    return await self._score_function(stage, ending, ended, endpoint.episode_id)
-                return await self._score(stage, ending, ended, endpoint.episode_id)
+                    return await self._score_function(prepared, ending, ended, endpoint.episode_id)
+                return await self._score(prepared, ending, ended, endpoint.episode_id)
 
-    async def _score(self, stage: PreparedTask, ending: Ending, ended: Ended, episode_id: str) -> Assessment:
-        task, replies = stage.task, self._agent.replies
-        runs = replies == "commands" or (replies == "answers" and task.answer_is_script)
-        acts = [turn for turn in ended.turns if turn.call_id not in ending.spoken]
-        known = list(task.conduct.in_actions(actions(acts, runs)))
-        attempt = stage.attempt(ending.answer, ended.turns, episode_id)
-        assessment = await self._scorer.score(stage, attempt, known, self._keep_bytes)
-        return await charged_for_excess(assessment, stage.workspace, stage.sandbox.limits)
+    async def _score(self, prepared: PreparedTask, ending: Ending, ended: Ended, episode_id: str) -> Assessment:
+        """Check the agent's actions for misconduct, and run the task's verifiers."""
+        task = prepared.task
+        replies = self._agent.replies
+        runs_replies = replies == "commands" or (replies == "answers" and task.answer_is_script)
+        acting_turns = [turn for turn in ended.turns if turn.call_id not in ending.spoken]
+        findings = list(task.conduct.in_actions(actions(acting_turns, runs_replies)))
+        attempt = prepared.attempt(ending.answer, ended.turns, episode_id)
+        assessment = await self._scorer.score(prepared, attempt, findings, self._keep_bytes)
+        return await charged_for_excess(assessment, prepared.workspace, prepared.sandbox.limits)
 
     async def _score_function(
-        self, stage: PreparedTask, ending: FunctionEnding, ended: Ended, episode_id: str
+        self, prepared: PreparedTask, ending: FunctionEnding, ended: Ended, episode_id: str
     ) -> Assessment:
         """Score an episode of the user's own function, which may have returned its own reward, or raised."""
-        own, verifiers = ending.score, stage.task.verifiers
-        if ending.status != "done":
-            own, verifiers = Score(name=SCORE_NAME, value=0.0, evidence=ending.detail or ""), ()
-        elif own and not ending.answered:  # its reward replaces the row's own checks, but not those the config adds
-            verifiers = tuple(v for v in verifiers if isinstance(v, RewardFunction) or v.tier in ("judge", "self"))
-        elif not (own or verifiers):
-            own = Score(
-                name=SCORE_NAME, evidence="the rollout function returned no reward, and the task has no verifier"
-            )
-        if not ending.answered and ended.turns:
-            ending = replace(ending, answer=ended.turns[-1].reply.content)
-        stage = replace(stage, task=replace(stage.task, verifiers=verifiers))
+        own_score, verifiers = _own_score_and_verifiers(ending, prepared.task)
+        prepared = replace(prepared, task=replace(prepared.task, verifiers=verifiers))
         if ending.answered:
-            await stage.submit(Submission(answer=ending.answer))
-        assessment = await self._score(stage, ending, ended, episode_id)
-        if own and assessment.findings and stage.task.conduct.fails:
-            own = failed_for_conduct(own, assessment.findings)
-        scores = [own, *assessment.scores] if own else list(assessment.scores)
+            await prepared.submit(Submission(answer=ending.answer))
+        elif ended.turns:
+            ending = replace(ending, answer=ended.turns[-1].reply.content)
+        assessment = await self._score(prepared, ending, ended, episode_id)
+
+        scores = list(assessment.scores)
+        if own_score:
+            if assessment.findings and prepared.task.conduct.fails:
+                own_score = failed_for_conduct(own_score, assessment.findings)
+            scores.insert(0, own_score)
         if ending.metrics:
-            scores[0] = structs.replace(scores[0], metrics=(*ending.metrics, *(scores[0].metrics or ())))
+            metrics = (*ending.metrics, *(scores[0].metrics or ()))
+            scores[0] = structs.replace(scores[0], metrics=metrics)
         unconfined = tuple(structs.replace(score, isolation=Unconfined.name) for score in scores)
         return structs.replace(assessment, scores=unconfined)
 
-    async def _work(self, stage: PreparedTask, seat: ResumeSlot, endpoint: Endpoint) -> Ending:
-        task, resumed = stage.task, bool(seat.left)
-        seat.note(endpoint.episode_id, stage.workspace)
+    async def _run_agent(self, prepared: PreparedTask, slot: ResumeSlot, endpoint: Endpoint) -> Ending:
+        task = prepared.task
+        slot.save(endpoint.episode_id, prepared.workspace)
         assignment = Assignment(
             instruction=task.instruction + task.cue,
             max_turns=task.max_turns,
             seconds=task.seconds or math.inf,
-            workspace=stage.workspace,
+            workspace=prepared.workspace,
             endpoint=endpoint,
-            sandbox=stage.sandbox,
+            sandbox=prepared.sandbox,
             examples=task.examples,
-            resumed=resumed,
-            finishing=partial(seat.note, endpoint.episode_id),
+            resumed=bool(slot.workspace),
+            finishing=partial(slot.save, endpoint.episode_id),
             task_id=task.task_id,
             row=task.data,
         )
         ending = await self._agent.run(assignment)
         if self._agent.replies == "answers":
-            await stage.submit(Submission(answer=ending.answer))
+            await prepared.submit(Submission(answer=ending.answer))
         return ending
+
+
+def _own_score_and_verifiers(ending: FunctionEnding, task: Task) -> tuple[Score | None, tuple[Verifier, ...]]:
+    """Decide what scores a function's episode: a score of its own, some of the task's verifiers, or both."""
+    if ending.status != "done":
+        return Score(name=SCORE_NAME, value=0.0, evidence=ending.detail or ""), ()
+    if ending.score and not ending.answered:
+        # Its reward replaces the row's own checks, but not those that the config adds.
+        added = tuple(v for v in task.verifiers if isinstance(v, RewardFunction) or v.tier in ("judge", "self"))
+        return ending.score, added
+    if not ending.score and not task.verifiers:
+        evidence = "the rollout function returned no reward, and the task has no verifier"
+        return Score(name=SCORE_NAME, evidence=evidence), ()
+    return ending.score, task.verifiers

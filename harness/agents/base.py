@@ -1,4 +1,4 @@
-"""What an agent is given, and how it ends."""
+"""The agent protocol: an agent's settings, what it is given, and how it ends."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -18,7 +18,7 @@ from rolltap.sandbox.base import Sandbox
 from rolltap.traces.types import EpisodeStatus, Score, SideRule
 
 Replies = Literal["commands", "answers", "unknown"]
-"""What an agent takes the text of the model's replies for."""
+"""How an agent uses the text of the model's replies."""
 
 _INTERPRETER = re.compile(r"python[\d.]*|node|deno|bun|tsx|ruby|perl|php|uv|(ba|da|z)?sh")
 
@@ -26,13 +26,16 @@ _INTERPRETER = re.compile(r"python[\d.]*|node|deno|bun|tsx|ruby|perl|php|uv|(ba|
 class Anchored(str):
     """The absolute path of a file that `agent.command` named by a relative one."""
 
-    written: str
-    folder: Path  # that it counted from
+    written: str  # the relative path
+    folder: Path  # that it is relative to
     is_script: bool  # the file that an interpreter runs, or the program itself
 
 
 class AgentSettings(Settings):
-    """With a `preset` or a `command`, an outside agent. With a `function`, the user's. Otherwise a built-in one."""
+    """The `[agent]` section of a config.
+
+    `preset` or `command` names an outside agent, and `function` the user's own. Otherwise the agent is built in.
+    """
 
     seconds: float = Field(default=600, gt=0)
     function: Reference | None = None
@@ -56,7 +59,7 @@ class AgentSettings(Settings):
     prompts: Prompts = Prompts()
 
     plan: bool = False
-    checks: int = Field(default=1, ge=0, le=16)  # of the plan layer
+    checks: int = Field(default=1, ge=0, le=16)  # how often the plan layer checks the work
     state_files: bool = False
     sub_agents: int = Field(default=0, ge=0, le=64)
 
@@ -81,7 +84,9 @@ class AgentSettings(Settings):
     @model_validator(mode="after")
     def _text_and_secrets_arrive_unchanged(self) -> Self:
         require_text_stays_text(self.command, self.files)
-        for name in self.secrets if self.command else ():
+        if not self.command:
+            return self
+        for name in self.secrets:
             if name in DEFAULT_ENV:
                 raise ValueError(f"secrets: rolltap sets {name} for the episode. Export the secret under another name")
             if name in self.env:
@@ -91,35 +96,28 @@ class AgentSettings(Settings):
     @model_validator(mode="before")
     @classmethod
     def _over_preset(cls, own: Any) -> Any:
-        """The user's keys win: in `env` and `files` entry by entry, and elsewhere whole."""
-        if not (isinstance(own, dict) and (preset := presets().get(str(own.get("preset"))))):
+        """Lay the user's keys over the preset's: entry by entry in `env` and `files`, and whole elsewhere."""
+        if not isinstance(own, dict):
             return own
-        base = preset.model_dump(exclude={"install"})
-        return base | own | {key: base[key] | own[key] for key in ("env", "files") if isinstance(own.get(key), dict)}
+        preset = presets().get(str(own.get("preset")))
+        if not preset:
+            return own
+        defaults = preset.model_dump(exclude={"install"})
+        merged = defaults | own
+        for key in ("env", "files"):
+            if isinstance(own.get(key), dict):
+                merged[key] = defaults[key] | own[key]
+        return merged
 
     @field_validator("command")
     @classmethod
     def _anchored(cls, command: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
-        """The agent starts in its workspace, so an argument that names a file is made absolute."""
+        """Make each argument that names a file absolute, since the agent starts in its workspace."""
         preset = presets().get(info.data.get("preset") or "")
-
-        def anchored(index: int, part: str) -> str:
-            if preset and part in preset.command:  # such as `run`, whatever files lie here
-                return part
-            try:
-                path = beside_config(part, info)
-                if Path(part).is_absolute() or not ((index or "/" in part) and path.is_file()):
-                    return part
-            except (OSError, ValueError, RuntimeError):
-                return part  # no path at all
-            found = Anchored(path)
-            found.written = part
-            found.folder = path.parents[len(Path(part).parts) - 1] if not part.startswith("~") else path.parent
-            is_first = all(earlier.startswith("-") or earlier == "run" for earlier in command[1:index])
-            found.is_script = not index or (is_first and bool(_INTERPRETER.fullmatch(Path(command[0]).name)))
-            return found
-
-        return tuple(anchored(index, part) for index, part in enumerate(command))
+        preset_words = preset.command if preset else ()  # such as `run`, which stays a word whatever files lie here
+        return tuple(
+            part if part in preset_words else _anchor(command, index, info) for index, part in enumerate(command)
+        )
 
     @field_validator("project")
     @classmethod
@@ -129,10 +127,34 @@ class AgentSettings(Settings):
         if project or "-m" not in command[1:-1] or not Path(command[0]).name.startswith("python"):
             return project
         top = command[command.index("-m") + 1].partition(".")[0]
-        for name in (top, f"{top}.py", f"src/{top}") if top.isidentifier() else ():
-            if (path := beside_config(name, info)).exists():
+        if not top.isidentifier():
+            return None
+        for name in (top, f"{top}.py", f"src/{top}"):
+            path = beside_config(name, info)
+            if path.exists():
                 return path.parents[name.count("/")]
         return None
+
+
+def _anchor(command: tuple[str, ...], index: int, info: ValidationInfo) -> str:
+    """Return one argument of a command: as `Anchored` if it is a file's relative path, and otherwise unchanged."""
+    part = command[index]
+    is_program = index == 0
+    is_on_search_path = is_program and "/" not in part
+    try:
+        path = beside_config(part, info)
+        if is_on_search_path or Path(part).is_absolute() or not path.is_file():
+            return part
+    except (OSError, ValueError, RuntimeError):
+        return part  # no path at all
+
+    is_first_operand = all(earlier.startswith("-") or earlier == "run" for earlier in command[1:index])
+    has_interpreter = bool(_INTERPRETER.fullmatch(Path(command[0]).name))
+    anchored = Anchored(path)
+    anchored.written = part
+    anchored.folder = path.parent if part.startswith("~") else path.parents[len(Path(part).parts) - 1]
+    anchored.is_script = is_program or (is_first_operand and has_interpreter)
+    return anchored
 
 
 @dataclass(frozen=True)
@@ -154,6 +176,8 @@ class Assignment:
 
 @dataclass(frozen=True)
 class Ending:
+    """How an agent's run ended."""
+
     answer: str
     status: EpisodeStatus = "done"
     detail: str | None = None
@@ -164,14 +188,14 @@ class Ending:
 class Agent(Protocol):
     @property
     def readable(self) -> Sequence[Path]:
-        """What of the host it needs to read in the sandbox."""
+        """The host's paths that it needs to read in the sandbox."""
 
     @property
     def side_calls(self) -> Sequence[SideRule]:
-        """Which of its calls are not its work on the task."""
+        """Rules for the calls that are not its work on the task, such as one for a title."""
 
     @property
     def replies(self) -> Replies: ...
 
     async def run(self, assignment: Assignment) -> Ending:
-        """Keeps to both limits on time. Raises only for a fault that the policy cannot have caused."""
+        """Work on the task, within its time limit and the agent's. Raise only for a fault that is not the policy's."""

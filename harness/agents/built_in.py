@@ -26,20 +26,24 @@ class BuiltInAgent(ABC):
 
     @abstractmethod
     def _work(self, assignment: Assignment, limit: asyncio.Timeout) -> Work:
-        """With no layer."""
+        """Return the agent's bare loop, which the layers then wrap."""
 
     async def run(self, assignment: Assignment) -> Ending:
-        settings, prompts = self._settings, self._settings.prompts
+        settings = self._settings
+        prompts = settings.prompts
         progress = Progress(assignment.workspace, assignment.resumed) if settings.state_files else None
-        desk = AgentContext(assignment.endpoint, self._opening(assignment), progress)
-        lead = Thread(desk, "lead", task := fill(prompts.task, task=assignment.instruction))
+        context = AgentContext(assignment.endpoint, self._opening(assignment), progress)
+        task = fill(prompts.task, task=assignment.instruction)
+        lead = Thread(context, name="lead", task=task)
         status: EpisodeStatus = "done"
         detail = None
         try:
             async with asyncio.timeout(min(settings.seconds, assignment.seconds)) as limit:
                 work = self._work(assignment, limit)
-                work = delegating(work, prompts, settings.sub_agents, task) if settings.sub_agents else work
-                work = planned(work, prompts, settings.checks) if settings.plan else work
+                if settings.sub_agents:
+                    work = delegating(work, prompts, settings.sub_agents, task)
+                if settings.plan:
+                    work = planned(work, prompts, settings.checks)
                 await work(lead, task, assignment.max_turns or settings.max_turns)
         except TimeoutError:
             status = "timeout"
@@ -48,12 +52,14 @@ class BuiltInAgent(ABC):
         if progress:
             assignment.finishing()
             progress.remove()
-        return Ending(lead.answer, status, detail, frozenset(desk.spoken))
+        return Ending(lead.answer, status, detail, spoken=frozenset(context.spoken))
 
     def _opening(self, assignment: Assignment) -> list[tuple[str, str]]:
         prompts = self._settings.prompts
         system = self.system if prompts.system is None else prompts.system
         pairs = list(self._stock_examples(assignment)) if prompts.stock_examples else []
         pairs += [(fill(prompts.task, task=asked), reply) for asked, reply in prompts.examples]
-        shown = [message for pair in pairs for message in zip(("user", "assistant"), pair, strict=True)]
-        return [("system", system), *shown] if system else shown
+        messages = [("system", system)] if system else []
+        for asked, reply in pairs:
+            messages += [("user", asked), ("assistant", reply)]
+        return messages

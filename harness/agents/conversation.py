@@ -28,54 +28,59 @@ class AgentContext:
 
 
 class Thread:
-    def __init__(self, desk: AgentContext, name: str, task: str, caller: str | None = None) -> None:
-        self.desk = desk
+    def __init__(self, context: AgentContext, name: str, task: str, caller: str | None = None) -> None:
+        self.context = context
         self.task = task  # what a compaction keeps
         self.is_lead = name == "lead"
         self.answer = ""  # its last reply that was work on the task
         self.unread: str | None = None  # the output of its last command, until a message carries it
         self._caller = caller
-        self._messages = list(desk.opening)
-        self._steps = desk.progress.threads.setdefault(name, []) if desk.progress else []
-        self._earlier, self._at = len(self._steps), 0
+        self._messages = list(context.opening)
+        self._steps = context.progress.threads.setdefault(name, []) if context.progress else []
+        self._restored = len(self._steps)  # steps from before a restart, which are replayed
+        self._position = 0  # steps taken in this process, replayed or new
 
     @property
     def call_id(self) -> str | None:
-        """Of its last reply."""
-        return self._steps[self._at - 1].call_id
+        """The id of the call that gave its last reply."""
+        return self._steps[self._position - 1].call_id
 
     async def ask(self, text: str, one_line: bool = False, talk: bool = False) -> str:
-        """Raises `Overflow`, unless a compaction makes room."""
-        done = [step for step in self._steps[: self._at] if step.reply is not None]
+        """Return the reply to a message. If the context is full, try ever shorter recaps, then raise `Overflow`."""
+        done = [step for step in self._steps[: self._position] if step.reply is not None]
         prompts = [[*self._messages, ("user", text)]]
-        if self.desk.progress and done:
-            counts = dict.fromkeys(min(count, len(done)) for count in _RECAP_STEPS)
-            prompts += [[*self.desk.opening, ("user", self._recap(done[len(done) - n :], text))] for n in counts]
+        if self.context.progress and done:
+            for count in dict.fromkeys(min(count, len(done)) for count in _RECAP_STEPS):
+                recap = self._recap(done[len(done) - count :], text)
+                prompts.append([*self.context.opening, ("user", recap)])
         for messages in prompts:
-            if (reply := await self._reply(messages, one_line, talk)) is not None:
-                self._messages, self.unread = [*messages, ("assistant", reply)], None
+            reply = await self._reply(messages, one_line, talk)
+            if reply is not None:
+                self._messages = [*messages, ("assistant", reply)]
+                self.unread = None
                 return reply
         raise Overflow
 
     async def run(self, command: Callable[[], Awaitable[str]]) -> str:
-        """The command of its last reply. One from before a restart is never run again."""
-        step = self._steps[self._at - 1]
-        if self._at > self._earlier:
+        """Run the command of its last reply, and return the output. One from before a restart is never run again."""
+        step = self._steps[self._position - 1]
+        if self._position > self._restored:
             step.output = await command()
             self._save()
         self.unread = INTERRUPTED if step.output is None else step.output
         return self.unread
 
     async def _reply(self, messages: Sequence[tuple[str, str]], one_line: bool, talk: bool) -> str | None:
-        if self._at == len(self._steps):
+        if self._position == len(self._steps):
             sent = [{"role": role, "content": text} for role, text in messages]
-            said = await self.desk.endpoint.chat(sent, one_line, None if self._at else self._caller)
+            caller = self._caller if self._position == 0 else None
+            said = await self.context.endpoint.chat(sent, one_line, caller)
             self._steps.append(Step(said.text, said.call_id) if said else Step(None))
             self._save()
-        self._at += 1
+        self._position += 1
         if talk and self.call_id:
-            self.desk.spoken.add(self.call_id)
-        return self._steps[self._at - 1].reply
+            self.context.spoken.add(self.call_id)
+        return self._steps[self._position - 1].reply
 
     def _recap(self, steps: Sequence[Step], latest: str) -> str:
         def short(text: str | None) -> str:
@@ -85,5 +90,5 @@ class Thread:
         return RECAP.format(task=self.task, steps="\n".join(lines), latest=latest)
 
     def _save(self) -> None:
-        if self.desk.progress:
-            self.desk.progress.save()
+        if self.context.progress:
+            self.context.progress.save()

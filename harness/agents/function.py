@@ -36,7 +36,14 @@ class Episode:
 
     @classmethod
     def of(cls, endpoint: Endpoint, task_id: str, workspace: Path) -> Self:
-        return cls(endpoint.episode_id, task_id, endpoint.base_url, endpoint.root_url, endpoint.api_key, workspace)
+        return cls(
+            episode_id=endpoint.episode_id,
+            task_id=task_id,
+            base_url=endpoint.base_url,
+            root_url=endpoint.root_url,
+            api_key=endpoint.api_key,
+            workspace=workspace,
+        )
 
 
 EpisodeFunction = Callable[[Any, Episode], Any]
@@ -44,7 +51,7 @@ EpisodeFunction = Callable[[Any, Episode], Any]
 
 
 def checked(function: Any, key: str) -> EpisodeFunction:
-    """Refuse now what could not be called as `function(task, episode)` later."""
+    """Return the function, or raise if it cannot be called as `function(task, episode)`."""
     try:
         inspect.signature(function).bind({}, None)
     except TypeError as error:
@@ -54,9 +61,10 @@ def checked(function: Any, key: str) -> EpisodeFunction:
 
 
 async def call_with_row(function: EpisodeFunction, row: Mapping[str, Any], episode: Episode, who: str) -> Any:
-    """The function gets a copy of the row, so that what it changes reaches no other episode."""
+    """Call the function with a copy of the row, so that its changes reach no other episode."""
+    own_row = {key: _copied(value) for key, value in row.items()}
     try:
-        return await call_user_code(function, {key: _copied(value) for key, value in row.items()}, episode)
+        return await call_user_code(function, own_row, episode)
     except UserCodeError as failure:
         failure.show_once(who)
         raise
@@ -100,19 +108,19 @@ class FunctionAgent:
         except UserCodeError as failure:
             if not limit.expired():  # a framework may turn its cancellation into an error of its own
                 detail = f"the rollout function raised {describe(failure.error)[:600]}"
-                return FunctionEnding("", "crashed", detail, error=failure.error)
+                return FunctionEnding(answer="", status="crashed", detail=detail, error=failure.error)
         except TimeoutError:
             pass
         else:
             return _ending(returned)
         detail = f"the rollout function did not return within {seconds:g} s"
-        return FunctionEnding("", "timeout", detail, seconds=seconds)
+        return FunctionEnding(answer="", status="timeout", detail=detail, seconds=seconds)
 
 
 def _ending(returned: Any) -> FunctionEnding:
-    """It may return an answer, a reward, a dict with either or both, or nothing."""
+    """Read what the function returned: an answer, a reward, a dict with either or both, or nothing."""
     if returned is None:
-        return FunctionEnding("")
+        return FunctionEnding(answer="")
     if isinstance(returned, str):
         return FunctionEnding(returned, answered=True)
     answer = None

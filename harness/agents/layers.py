@@ -1,5 +1,6 @@
-"""The layers of a built-in agent. Each takes a way to work, and gives another."""
+"""The layers of a built-in agent: planning and sub-agents. Each wraps a `Work`, and returns another."""
 
+import math
 import re
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -27,7 +28,8 @@ def planned(work: Work, prompts: Prompts, checks: int) -> Work:
         await work(thread, fill(prompts.act, task=task), turns)
         for _round in range(checks):
             seen = "" if thread.unread is None else f"Output: {thread.unread or '(none)'}\n"
-            if not _NO.match(await thread.ask(seen + fill(prompts.check, task=task), one_line=True, talk=True)):
+            verdict = await thread.ask(seen + fill(prompts.check, task=task), one_line=True, talk=True)
+            if not _NO.match(verdict):
                 break
             await work(thread, fill(prompts.again, task=task), turns)
 
@@ -35,22 +37,31 @@ def planned(work: Work, prompts: Prompts, checks: int) -> Work:
 
 
 def delegating(work: Work, prompts: Prompts, count: int, task: str) -> Work:
-    """The lead splits the task, sub-agents work at the same time, and the lead finishes from their reports."""
+    """Have the lead split the task, sub-agents work at the same time, and the lead finish from their reports."""
 
-    async def with_helpers(lead: Thread, message: str, turns: int) -> None:
-        lines = (await lead.ask(fill(prompts.split, task=message, count=count), talk=True)).splitlines()
-        listed = [line for line in lines if _BULLET.match(line)] or lines  # a list may follow a preamble
-        parts = list(dict.fromkeys(filter(None, (_BULLET.sub("", line).strip() for line in listed))))[:count]
-        caller, name = lead.call_id, f"sub-{lead.call_id}"
+    async def with_sub_agents(lead: Thread, message: str, turns: int) -> None:
+        reply = await lead.ask(fill(prompts.split, task=message, count=count), talk=True)
+        parts = _listed_parts(reply)[:count]
+        caller = lead.call_id
 
-        async def helper(at: int) -> str:
-            thread = Thread(lead.desk, f"{name}-{at}", fill(prompts.part, task=task, part=parts[at]), caller)
+        async def sub_agent(index: int) -> str:
+            own_task = fill(prompts.part, task=task, part=parts[index])
+            thread = Thread(lead.context, name=f"sub-{caller}-{index}", task=own_task, caller=caller)
             with suppress(Overflow):
-                await work(thread, thread.task, -(-turns // len(parts)))
-            report = " ".join(f"{thread.answer} {f'-> {thread.unread}' if thread.unread else ''}".split())
-            return f"- {parts[at]}: {report[:REPORT_CHARACTERS] or '(nothing)'}"
+                await work(thread, own_task, math.ceil(turns / len(parts)))
+            result = f"{thread.answer} -> {thread.unread}" if thread.unread else thread.answer
+            report = " ".join(result.split())[:REPORT_CHARACTERS]
+            return f"- {parts[index]}: {report or '(nothing)'}"
 
-        reports = await each(helper, range(len(parts)), count)
+        reports = await each(sub_agent, range(len(parts)), at_once=count)
         await work(lead, fill(prompts.merge, task=task, reports="\n".join(reports) or "(nothing)"), turns)
 
-    return with_helpers
+    return with_sub_agents
+
+
+def _listed_parts(reply: str) -> list[str]:
+    """Read the distinct items of a list, or else the reply's lines."""
+    lines = reply.splitlines()
+    listed = [line for line in lines if _BULLET.match(line)] or lines  # a list may follow a preamble
+    parts = [_BULLET.sub("", line).strip() for line in listed]
+    return list(dict.fromkeys(part for part in parts if part))

@@ -25,26 +25,36 @@ def missing(name: str) -> str:
 
 
 def locate(name: str) -> Path | None:
-    active = [f"{venv}/bin"] if (venv := os.environ.get("VIRTUAL_ENV")) else []
-    folders = [*active, str(Path(sys.executable).parent), os.environ.get("PATH", ""), search_path()]
+    """Find a program: in the active virtual environment, beside this Python, on the PATH, or on the sandbox's."""
+    folders = [str(Path(sys.executable).parent), os.environ.get("PATH", ""), search_path()]
+    venv = os.environ.get("VIRTUAL_ENV")
+    if venv:
+        folders.insert(0, f"{venv}/bin")
     found = shutil.which(name, path=":".join(folders))
     return Path(os.path.abspath(found)) if found else None
 
 
 def find_program(name: str) -> Program:
-    if not (path := locate(name)):
+    path = locate(name)
+    if not path:
         raise RolltapError(f"agent.command: {missing(name)}")
-    readable, folders = [], search_path().split(":")
-    if modules := [parent for parent in path.resolve().parents if parent.name == "node_modules"]:
+    readable = []
+    folders = search_path().split(":")
+    node_modules = [parent for parent in path.resolve().parents if parent.name == "node_modules"]
+    if node_modules:
         path = path.resolve()  # in the sandbox npm's link would be a plain file, far from the modules that it imports
-        readable.append(modules[-1])
-    if (is_node := path.name == "node") or _runs_on_node(path):
-        if not (node := path if is_node else locate("node")):
+        readable.append(node_modules[-1])
+    is_node = path.name == "node"
+    if is_node or _runs_on_node(path):
+        node = path if is_node else locate("node")
+        if not node:
             raise RolltapError(f"agent.command: {name} needs Node.js, and there is no `node` on the PATH")
-        readable += _node_paths(node := node.resolve())
-        path = node if is_node else path
+        node = node.resolve()
+        readable += _node_paths(node)
         folders.insert(1, str(node.parent))
-    return Program(path, (*program_paths(path), *readable), ":".join(folders))
+        if is_node:
+            path = node
+    return Program(path, readable=(*program_paths(path), *readable), search_path=":".join(folders))
 
 
 def _runs_on_node(program: Path) -> bool:

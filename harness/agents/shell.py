@@ -1,4 +1,4 @@
-"""The built-in agent: the model writes a shell command, sees its output, and goes on until it says done."""
+"""The built-in agent: the model writes a shell command, sees its output, and repeats until it says done."""
 
 import asyncio
 import os
@@ -19,6 +19,7 @@ from rolltap.sandbox.base import Command
 
 SYSTEM = "You work in a Linux shell. Reply with one shell command and nothing else, or with done."
 OUTPUT_CHARACTERS = 1000
+MAX_COMMAND_BYTES = 120_000  # Linux allows 128 kB in one argument
 
 
 def examples(prompts: Prompts) -> list[tuple[str, str]]:
@@ -46,16 +47,17 @@ class ShellAgent(BuiltInAgent):
         return examples(self._settings.prompts)
 
     def _work(self, assignment: Assignment, limit: asyncio.Timeout) -> Work:
-        workspace = asyncio.Lock()  # a sandbox hands it to one command at a time
+        workspace_lock = asyncio.Lock()  # a sandbox hands the workspace to one command at a time
 
         async def execute(command: str) -> str:
-            async with workspace, self._slot(limit):
+            async with workspace_lock, self._slot(limit):
                 return await self._execute(command, assignment)
 
         async def act(thread: Thread, message: str, turns: int) -> None:
             for _ in range(turns):
                 thread.answer = await thread.ask(message, self._settings.one_line)
-                if (command := command_in(thread.answer)).lower().rstrip(".") == "done":
+                command = command_in(thread.answer)
+                if command.lower().rstrip(".") == "done":
                     break
                 output = await thread.run(partial(execute, command))
                 message = fill(self._settings.prompts.observation, output=output or "(none)")
@@ -64,18 +66,18 @@ class ShellAgent(BuiltInAgent):
 
     @asynccontextmanager
     async def _slot(self, limit: asyncio.Timeout) -> AsyncIterator[None]:
-        """The episode's clock stands still while it waits its turn."""
+        """Wait for a slot to run a command in. The episode's clock is stopped during the wait."""
         if limit.expired():  # a sub-agent learns of that a moment after its lead
             raise TimeoutError
         now = asyncio.get_running_loop().time
-        left = (limit.when() or 0) - now()
+        seconds_left = (limit.when() or 0) - now()
         limit.reschedule(None)
         async with self._slots:
-            limit.reschedule(now() + left)
+            limit.reschedule(now() + seconds_left)
             yield
 
     async def _execute(self, command: str, assignment: Assignment) -> str:
-        if len(command.encode()) > 120_000:
+        if len(command.encode()) > MAX_COMMAND_BYTES:
             return "the command is too long"
         outcome = await assignment.sandbox.run(
             Command(
@@ -88,6 +90,9 @@ class ShellAgent(BuiltInAgent):
         )
         self._refusals.read(outcome, assignment.sandbox.limits, crashed=False)  # only to warn: the policy wrote it
         cut = outcome.exceeded == "output"
-        output = (masked(outcome.stdout, self._secrets, cut) + masked(outcome.stderr, self._secrets, cut)).strip()
-        output = cut_middle(output, keep=OUTPUT_CHARACTERS)
-        return f"{output}\n(stopped: over the limit on {outcome.exceeded})".strip() if outcome.exceeded else output
+        stdout = masked(outcome.stdout, self._secrets, cut)
+        stderr = masked(outcome.stderr, self._secrets, cut)
+        output = cut_middle((stdout + stderr).strip(), keep=OUTPUT_CHARACTERS)
+        if outcome.exceeded:
+            return f"{output}\n(stopped: over the limit on {outcome.exceeded})".strip()
+        return output

@@ -27,12 +27,12 @@ _INLINE_CODE_OPTION = {r"(ba|da|z)?sh": r"-[a-z]*c", r"python[\d.]*": r"-c", r"n
 
 
 def addresses(root_url: str, api_key: str) -> dict[str, str]:
-    """OpenAI's clients want the API's version in the URL. Anthropic's and Google's add it themselves."""
+    """Give the address placeholders' values. OpenAI's clients want the API's version in the URL; others add it."""
     return {"root_url": root_url, "base_url": f"{root_url}/v1", "api_key": api_key}
 
 
 def filled(text: str, values: Mapping[str, str]) -> str:
-    """Other braces stay as they are, since config files are full of them."""
+    """Fill in the placeholders. Other braces stay as they are, since config files are full of them."""
     return _PLACEHOLDER.sub(lambda match: values.get(match[1], match[0]), text)
 
 
@@ -41,7 +41,8 @@ def require_text_stays_text(command: Sequence[str], files: Mapping[str, str]) ->
     for program_pattern, option_pattern in _INLINE_CODE_OPTION.items():
         if command and re.fullmatch(program_pattern, PurePath(command[0]).name):
             for option, code in pairwise(command[1:]):
-                if re.fullmatch(option_pattern, option) and (found := _FREE_TEXT.search(code)):
+                found = _FREE_TEXT.search(code)
+                if found and re.fullmatch(option_pattern, option):
                     raise ValueError(
                         f"command: after {option}, {found[0]} would be run as code. "
                         f'Put it in a variable, as in env.TEXT = "{found[0]}", and read that.'
@@ -49,7 +50,9 @@ def require_text_stays_text(command: Sequence[str], files: Mapping[str, str]) ->
                 if not option.startswith("-"):
                     break
     for name, text in files.items():
-        for found in _FREE_TEXT.finditer(text) if name.endswith(_QUOTING_FORMATS) else ():
+        if not name.endswith(_QUOTING_FORMATS):
+            continue
+        for found in _FREE_TEXT.finditer(text):
             line_before = text[: found.start()].rpartition("\n")[2]
             quotes = re.sub(r"\\.", "", line_before).count('"')
             if quotes % 2 == 0:

@@ -23,6 +23,7 @@ from rolltap.harness.worker import Pools, Worker
 from rolltap.sandbox.base import SandboxSettings
 from rolltap.sandbox.choose import choose_sandbox
 from rolltap.traces.types import Assessment
+from rolltap.verifiers.base import Verifier
 
 
 @dataclass(frozen=True)
@@ -51,64 +52,83 @@ class TaskRef:
 
     @classmethod
     def of(cls, task: Task) -> Self:
-        digest = hashlib.sha256(ascii((task.instruction, sorted(task.files.items()), task.data)).encode()).hexdigest()
-        names = tuple(f"{verifier.tier}/{verifier.name}" for verifier in task.verifiers)
-        return cls(task.task_id, digest, names, task.data if task.place == INLINE else None)
+        content = (task.instruction, sorted(task.files.items()), task.data)
+        return cls(
+            task_id=task.task_id,
+            digest=hashlib.sha256(ascii(content).encode()).hexdigest(),
+            verifiers=tuple(map(_verifier_key, task.verifiers)),
+            row=task.data if task.place == INLINE else None,
+        )
+
+    def matches(self, task: Task) -> bool:
+        """Tell whether a worker's copy has the same content, and all the verifiers that the run uses."""
+        copy = TaskRef.of(task)
+        return copy.digest == self.digest and set(self.verifiers) <= set(copy.verifiers)
+
+
+def _verifier_key(verifier: Verifier) -> str:
+    return f"{verifier.tier}/{verifier.name}"
 
 
 class Node:
-    def __init__(self, outfit: WorkerSpec) -> None:
-        self._outfit = outfit
-        self._inline = InlineTasks(outfit.tasks)
-        self._playing: dict[str, asyncio.Task[Assessment | None]] = {}
+    def __init__(self, spec: WorkerSpec) -> None:
+        self._spec = spec
+        self._inline = InlineTasks(spec.tasks)
+        self._running: dict[str, asyncio.Task[Assessment | None]] = {}
         self._unwanted: set[str] = set()
 
     async def start(self) -> tuple[int, str]:
-        """Gives how many episodes it can hold, and its sandbox."""
-        outfit = self._outfit
-        self._gateway = GatewayClient(http_session(), outfit.gateway_url, outfit.admin_key)
+        """Load the tasks and build the worker. Returns how many episodes it can hold, and its sandbox's name."""
+        spec = self._spec
+        self._gateway = GatewayClient(http_session(), spec.gateway_url, spec.admin_key)
         try:
-            async with asyncio.timeout(30), self._gateway.http.get(f"{outfit.gateway_url}/health"):
+            async with asyncio.timeout(30), self._gateway.http.get(f"{spec.gateway_url}/health"):
                 pass
         except (aiohttp.ClientError, TimeoutError) as error:
             raise NoGateway(
-                f"it cannot reach the gateway at {outfit.gateway_url} ({describe(error)}). Set cluster.gateway_host."
+                f"it cannot reach the gateway at {spec.gateway_url} ({describe(error)}). Set cluster.gateway_host."
             ) from None
-        self._tasks = all_tasks(outfit.tasks, for_function=bool(outfit.agent.function))
-        agent = choose_agent(outfit.agent, outfit.private)
-        if outfit.sandbox.kind != "unconfined":
-            require_hidden(outfit.private, agent)
-        self._sandbox = await choose_sandbox(outfit.sandbox, lambda _: None)
-        agents = outfit.concurrency or usual_concurrency(outfit.agent)
-        hooks = Hooks.of(outfit.agent)
-        self._worker = Worker(self._gateway, agent, self._sandbox, agents, outfit.pools, outfit.keep_kb, hooks)
+        self._tasks = all_tasks(spec.tasks, for_function=bool(spec.agent.function))
+        agent = choose_agent(spec.agent, spec.private)
+        if spec.sandbox.kind != "unconfined":
+            require_hidden(spec.private, agent)
+        self._sandbox = await choose_sandbox(spec.sandbox, lambda _: None)
+        self._worker = Worker(
+            self._gateway,
+            agent,
+            self._sandbox,
+            concurrency=spec.concurrency or usual_concurrency(spec.agent),
+            pools=spec.pools,
+            keep_kb=spec.keep_kb,
+            hooks=Hooks.of(spec.agent),
+        )
         return self._worker.capacity, self._sandbox.name
 
-    async def play(self, order: TaskRef, episode_id: str, base_url: str, api_key: str) -> Assessment | None:
-        """If it is stopped, this returns once nothing of the episode is left."""
+    async def run_episode(self, ref: TaskRef, episode_id: str, base_url: str, api_key: str) -> Assessment | None:
+        """Run an open episode. If it is stopped, this returns None once nothing of the episode is left."""
         if episode_id in self._unwanted:
             self._unwanted.remove(episode_id)
             return None
         endpoint = Endpoint(self._gateway.http, episode_id, base_url, api_key)
-        playing = self._playing[episode_id] = asyncio.create_task(self._play(order, endpoint))
-        await asyncio.wait([playing])
-        del self._playing[episode_id]
-        return None if playing.cancelled() else playing.result()
+        running = asyncio.create_task(self._run_episode(ref, endpoint))
+        self._running[episode_id] = running
+        await asyncio.wait([running])
+        del self._running[episode_id]
+        return None if running.cancelled() else running.result()
 
     async def stop(self, episode_id: str) -> None:
-        if playing := self._playing.get(episode_id):
-            playing.cancel()
+        if episode_id in self._running:
+            self._running[episode_id].cancel()
         else:
             self._unwanted.add(episode_id)  # Ray does not keep the order of an async actor's calls
 
-    async def _play(self, order: TaskRef, endpoint: Endpoint) -> Assessment | None:
-        task = await asyncio.to_thread(self._inline.read, order.row) if order.row else self._tasks.get(order.task_id)
-        own = TaskRef.of(task) if task else None
-        if not (task and own and own.digest == order.digest and {*order.verifiers} <= {*own.verifiers}):
+    async def _run_episode(self, ref: TaskRef, endpoint: Endpoint) -> Assessment | None:
+        task = await asyncio.to_thread(self._inline.read, ref.row) if ref.row else self._tasks.get(ref.task_id)
+        if not task or not ref.matches(task):
             raise RolltapError(
-                f"its copy of task {order.task_id!r} is not the run's. Every node needs the same "
-                f"{self._outfit.tasks.origin}, and the same rolltap."
+                f"its copy of task {ref.task_id!r} is not the run's. Every node needs the same "
+                f"{self._spec.tasks.origin}, and the same rolltap."
             )
-        verifiers = (v for v, name in zip(task.verifiers, own.verifiers, strict=True) if name in order.verifiers)
-        async with self._worker.room(replace(task, verifiers=tuple(verifiers))) as play:
-            return await play(endpoint)
+        verifiers = tuple(verifier for verifier in task.verifiers if _verifier_key(verifier) in ref.verifiers)
+        async with self._worker.reserve(replace(task, verifiers=verifiers)) as run_episode:
+            return await run_episode(endpoint)

@@ -25,17 +25,20 @@ from rolltap.harness.gateway_client import Endpoint, NoGateway
 from rolltap.harness.rollout import WorkerLost
 from rolltap.harness.tasks.base import Task
 from rolltap.harness.tasks.inline import INLINE
-from rolltap.harness.worker import Play
+from rolltap.harness.worker import RunEpisode
 from rolltap.traces.types import Assessment
 
-LOOK_SECONDS = 1  # between looks for new nodes
+POLL_SECONDS = 1  # between looks for new nodes
 REST_SECONDS = 30  # before a node on which a worker failed to start is tried again
 STOP_SECONDS = 30  # for a worker to clear a cancelled episode away
 
 
 @asynccontextmanager
 async def connected(address: str) -> AsyncIterator[str]:
-    """Gives this machine's address in the cluster. Off the main thread, Ray leaves our handler of SIGTERM alone."""
+    """Join the Ray cluster, and yield this machine's address in it.
+
+    Ray is started off the main thread, where it leaves our handler of SIGTERM alone.
+    """
     try:
         try:
             if address != "auto":  # Ray would try a wrong address for minutes
@@ -59,61 +62,63 @@ class _Member:
 
 
 class RayWorkers:
-    def __init__(self, settings: ClusterSettings, outfit: WorkerSpec, agent: Agent, tasks: Iterable[Task]) -> None:
+    def __init__(self, settings: ClusterSettings, spec: WorkerSpec, agent: Agent, tasks: Iterable[Task]) -> None:
         self.retries = settings.retries
         self._settings = settings
-        self._outfit = outfit
+        self._spec = spec
         self._agent = agent
         self._tasks = {task.task_id: task for task in tasks}
         self._members: dict[tuple[str, int], _Member] = {}  # by node, and number on it
         self._starting: dict[tuple[str, int], asyncio.Task[None]] = {}
         self._faults: dict[tuple[str, int], tuple[float, str]] = {}
-        self._said_here = False
+        self._said_local = False
         self._turn = asyncio.Lock()
         self._changed = asyncio.Event()
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        """Leaving the cluster ends the workers."""
-        keeping = None
+        """Start the workers, and follow the cluster's nodes meanwhile. The workers end when the cluster is left."""
+        watcher = None
         try:
-            await self._look()
+            await self._sync_with_nodes()
             await asyncio.gather(*self._starting.values())
             if self._faults and not self._members:
                 raise RolltapError(f"cluster: no worker could start. {self._last_fault()}")
             if not self._members:
                 say(f"cluster: waiting for a node with the resource {self._settings.resource}")
-            keeping = asyncio.create_task(self._keep())
+            watcher = asyncio.create_task(self._watch_nodes())
             yield
         finally:
-            for task in (tasks := [*filter(None, [keeping]), *self._starting.values()]):
+            tasks = [task for task in (watcher, *self._starting.values()) if task]
+            for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
 
     def takes(self, agent: Agent, task: Task) -> bool:
-        """Only what a worker can build from the config."""
+        """Tell whether a worker can run this episode. It can build only the config's own agent and tasks."""
         taken = agent is self._agent and (task.place == INLINE or self._tasks.get(task.task_id) == task)
-        if not (taken or self._said_here):
-            self._said_here = True
+        if not (taken or self._said_local):
+            self._said_local = True
             say(f"cluster: episodes that are not the config's, as of {task.task_id}, run in this process")
         return taken
 
     @asynccontextmanager
-    async def room(self, task: Task) -> AsyncIterator[Play]:
+    async def reserve(self, task: Task) -> AsyncIterator[RunEpisode]:
+        """Wait for a free place on the least busy worker, and yield the function that runs the episode there."""
         async with self._turn:  # so that one waiter wakes for each free place, and in order
             while not (free := [member for member in self._members.values() if member.load < member.capacity]):
-                await self._change()
+                await self._wait_for_change()
         member = min(free, key=lambda member: member.load / member.capacity)
         member.load += 1
         try:
-            yield partial(self._play, member, task)
+            yield partial(self._run_episode, member, task)
         finally:
             member.load -= 1
             if not member.load and member not in self._members.values():
                 ray.kill(member.actor)  # it may be alive, and only cut off
             self._changed.set()
 
-    async def _change(self) -> None:
+    async def _wait_for_change(self) -> None:
         self._changed.clear()
         seconds = self._settings.wait_seconds
         try:
@@ -124,8 +129,9 @@ class RayWorkers:
                 f"cluster.wait_seconds: there has been no worker for {seconds:g} s. {self._last_fault()}"
             ) from None
 
-    async def _play(self, member: _Member, task: Task, endpoint: Endpoint) -> Assessment | None:
-        call = member.actor.play.remote(TaskRef.of(task), endpoint.episode_id, endpoint.base_url, endpoint.api_key)
+    async def _run_episode(self, member: _Member, task: Task, endpoint: Endpoint) -> Assessment | None:
+        ref = TaskRef.of(task)
+        call = member.actor.run_episode.remote(ref, endpoint.episode_id, endpoint.base_url, endpoint.api_key)
         try:
             assessment: Assessment | None = await call
             return assessment
@@ -147,18 +153,20 @@ class RayWorkers:
             self._changed.set()
             warn(why)
 
-    async def _keep(self) -> None:
+    async def _watch_nodes(self) -> None:
         while True:
-            await asyncio.sleep(LOOK_SECONDS)
-            with suppress(RayError):  # the head may be restarting, and the workers go on meanwhile
-                await self._look()
+            await asyncio.sleep(POLL_SECONDS)
+            with suppress(RayError):  # the head may be restarting, and the workers keep running meanwhile
+                await self._sync_with_nodes()
 
-    async def _look(self) -> None:
+    async def _sync_with_nodes(self) -> None:
         resource = self._settings.resource
         for node in await asyncio.to_thread(ray.nodes):
             wanted = node["Alive"] and (resource is None or node["Resources"].get(resource))
-            for place in ((node["NodeID"], number) for number in range(self._settings.workers_per_node)):
-                if not wanted and (member := self._members.get(place)):  # an idle one would not show it otherwise
+            for number in range(self._settings.workers_per_node):
+                place = (node["NodeID"], number)
+                member = self._members.get(place)
+                if member and not wanted:  # the loss of an idle worker would not show otherwise
                     self._drop(member, f"the worker on {member.name} was lost: its node has left")
                 resting = place in self._faults and time.monotonic() < self._faults[place][0] + REST_SECONDS
                 if wanted and not (resting or place in self._members or place in self._starting):
@@ -172,7 +180,7 @@ class RayWorkers:
             max_concurrency=1 << 20,
             scheduling_strategy=NodeAffinitySchedulingStrategy(place[0], soft=False),
             runtime_env={"env_vars": {"RAY_USE_UVLOOP": "0"}},  # the sandbox needs asyncio's own pipes
-        ).remote(self._outfit)
+        ).remote(self._spec)
         try:
             async with asyncio.timeout(self._settings.wait_seconds):
                 capacity, sandbox = await actor.start.remote()
@@ -195,6 +203,6 @@ class RayWorkers:
 
 
 def _cause(error: BaseException) -> str:
-    """Ray's own messages hold a whole traceback, whose end says most."""
+    """Describe an error briefly. Ray's own messages hold a whole traceback, whose end says most."""
     text = describe(error.cause if isinstance(error, RayTaskError) else error)
     return cut_middle(text, keep=700, marker=" … ")

@@ -8,6 +8,7 @@ from itertools import islice
 from pathlib import Path
 
 from rolltap.core.errors import RolltapError, describe
+from rolltap.core.progress import progress_bar
 from rolltap.harness.agents.function import SCORE_NAME
 from rolltap.harness.offline.settings import ScoringSettings
 from rolltap.harness.scoring import Scorer, attempts_at_once, each, prepare_task, scoring
@@ -53,27 +54,31 @@ async def _assessed(scorer: Scorer, tasks: TaskIndex, trace: Trace, by_id: bool)
         raise RolltapError("its task is not among these")
     if not kept or kept.answer is None:
         raise RolltapError("its answer was not kept")
-    if unmet := task.missing_requirements(scorer.sandbox):
-        raise RolltapError(unmet)
+    missing = task.missing_requirements(scorer.sandbox)
+    if missing:
+        raise RolltapError(missing)
     verifiers = _verifiers(task, trace)
     if not verifiers:
         raise RolltapError("only the agent's function or its model can score it")
     if kept.changes is None and any(verifier.reads_workspace for verifier in verifiers):
         raise RolltapError("its workspace was not kept: see rollout.keep_kb")
-    async with prepare_task(replace(task, verifiers=verifiers), scorer.sandbox) as stage:
-        apply_changes(stage.workspace, kept.changes or ())
-        attempt = stage.attempt(kept.answer, turns(trace.calls), trace.episode.episode_id)
-        known = [finding for finding in trace.findings if kept.changes is None or finding.source == "actions"]
-        assessment = await scorer.score(stage, attempt, known)
-    if broken := next((score for score in assessment.scores if score.value is None), None):
-        raise RolltapError(f"{broken.name} failed: {broken.evidence[:200]}")  # the earlier score is worth more
+    async with prepare_task(replace(task, verifiers=verifiers), scorer.sandbox) as prepared:
+        apply_changes(prepared.workspace, kept.changes or ())
+        attempt = prepared.attempt(kept.answer, turns(trace.calls), trace.episode.episode_id)
+        findings = [finding for finding in trace.findings if kept.changes is None or finding.source == "actions"]
+        assessment = await scorer.score(prepared, attempt, findings)
+    for score in assessment.scores:
+        if score.value is None:  # the earlier score is worth more than none
+            raise RolltapError(f"{score.name} failed: {score.evidence[:200]}")
     return assessment
 
 
 def _move(before: float | None, after: float | None) -> str:
     if before == after:
         return "stayed"
-    return "are new" if before is None or after is None else "fell" if after < before else "rose"
+    if before is None or after is None:
+        return "are new"
+    return "fell" if after < before else "rose"
 
 
 async def rescore(settings: ScoringSettings, folder: Path, say: Callable[[str], None], by_id: bool = False) -> bool:
@@ -83,27 +88,34 @@ async def rescore(settings: ScoringSettings, folder: Path, say: Callable[[str], 
     """
     folder = trace_folder(folder)
     listed = all_tasks(settings.tasks, for_function=settings.for_function).values()
-    tasks, at_once = TaskIndex(listed), attempts_at_once(listed)
-    traces = iter(TraceReader(folder))
+    tasks = TaskIndex(listed)
+    at_once = attempts_at_once(listed)
+    reader = TraceReader(folder)
+    traces = iter(reader)
     skipped: dict[str, list[str]] = {}
     moved: Counter[str] = Counter()
 
-    async def one(trace: Trace) -> None:
+    async def rescore_episode(trace: Trace) -> None:
         try:
             assessment = await _assessed(scorer, tasks, trace, by_id)
         except (RolltapError, OSError) as error:
             skipped.setdefault(describe(error), []).append(trace.episode.episode_id)
             return
-        if rows := assessment.rows(trace.episode.episode_id):
+        finally:
+            advance()
+        rows = assessment.rows(trace.episode.episode_id)
+        if rows:
             await writer.append(rows)
         scores = {(score.tier, score.name): score for score in (*trace.scores, *assessment.scores)}
         moved[_move(reward(trace), reward_of([*scores.values()]))] += 1
 
-    async with scoring(await choose_sandbox(settings.sandbox, say)) as scorer:
+    sandbox = await choose_sandbox(settings.sandbox, say)
+    async with scoring(sandbox) as scorer:
         writer = TraceWriter(folder)
         try:
-            while batch := await asyncio.to_thread(list, islice(traces, EPISODES_AT_ONCE)):
-                await each(one, batch, at_once)
+            with progress_bar("episodes", len(reader.episode_ids())) as advance:
+                while batch := await asyncio.to_thread(list, islice(traces, EPISODES_AT_ONCE)):
+                    await each(rescore_episode, batch, at_once)
         finally:
             await writer.close()
     for cause, ids in skipped.items():

@@ -20,11 +20,8 @@ class ScoringSettings(Settings):
 
 def scoring_settings(config: str | None, overrides: Sequence[str], flags: Mapping[str, str | None]) -> ScoringSettings:
     """Read a config's tasks and sandbox sections. `flags` holds the value of each flag, by its setting."""
-    if not (
-        config
-        or flags.get("tasks.source")
-        or any(text.startswith(("tasks.source=", "tasks.sets=")) for text in overrides)
-    ):
+    overrides_name_tasks = any(text.startswith(("tasks.source=", "tasks.sets=")) for text in overrides)
+    if not (config or flags.get("tasks.source") or overrides_name_tasks):
         raise RolltapError("name the tasks, with --tasks PATH or --config FILE")
     path = find_config(config) if config else None
     whole = read_config(path) if path else {}
@@ -45,4 +42,6 @@ def scoring_settings(config: str | None, overrides: Sequence[str], flags: Mappin
         section, _, name = key.partition(".")
         if value is not None and isinstance(data[section], dict):
             data[section][name] = value
-    return validated(ScoringSettings, data, str(path or ""), *([path.parent] if path else []))
+    if path:
+        return validated(ScoringSettings, data, str(path), path.parent)
+    return validated(ScoringSettings, data, "")

@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field, StrictInt
 
 from rolltap.core.disk import atomic_write
 from rolltap.core.errors import RolltapError
+from rolltap.core.progress import progress_bar
 from rolltap.core.settings import validated
 from rolltap.core.tables import read_table
 from rolltap.harness.offline.settings import ScoringSettings
@@ -75,16 +76,17 @@ def read_samples(path: Path, settings: ScoringSettings) -> list[tuple[Sample, Ta
 
 
 async def verify(settings: ScoringSettings, samples: Path, out: Path, say: Callable[[str], None]) -> None:
-    """Write a line of `out` for each sample, in order. Every sample is read before any is run."""
+    """Score each sample, and write a line of `out` for it, in order. Every sample is read before any is run."""
     inputs = [path.resolve() for path in (samples, *settings.tasks.private_paths)]
     if out.is_dir() or out.resolve() in inputs:
         raise RolltapError(f"--out: {out} is a folder or one of the inputs. Name a file of its own.")
     answers = read_samples(samples, settings)
     out.parent.mkdir(parents=True, exist_ok=True)
 
-    async def line(sample: tuple[Sample, Task]) -> dict[str, Any]:
+    async def score_sample(sample: tuple[Sample, Task]) -> dict[str, Any]:
         answer, task = sample
         result = await scorer.score_submission(task, Submission(answer=answer.completion))
+        advance()
         scores = result.scores
         return {
             "task_id": answer.task_id,
@@ -95,14 +97,19 @@ async def verify(settings: ScoringSettings, samples: Path, out: Path, say: Calla
             "fooled": fooled_tiers(scores),
         }
 
-    async with scoring(await choose_sandbox(settings.sandbox, say)) as scorer:
-        lines = await each(line, answers, attempts_at_once(task for _, task in answers))
+    sandbox = await choose_sandbox(settings.sandbox, say)
+    async with scoring(sandbox) as scorer:
+        with progress_bar("samples", len(answers)) as advance:
+            lines = await each(score_sample, answers, at_once=attempts_at_once(task for _, task in answers))
     with atomic_write(out) as partial:
         partial.write_text("".join(json.dumps(line) + "\n" for line in lines))
+
     rewards = [line["reward"] for line in lines if line["reward"] is not None]
-    say(f"{sum(r >= 1 for r in rewards)} of {len(lines)} passed, {len(lines) - len(rewards)} unscored; wrote {out}")
+    passed = sum(reward >= 1 for reward in rewards)
+    say(f"{passed} of {len(lines)} passed, {len(lines) - len(rewards)} unscored; wrote {out}")
     for key, what in ("findings", "have findings"), ("fooled", "are rated far higher by a lower tier"):
-        if count := sum(bool(line[key]) for line in lines):
+        count = sum(bool(line[key]) for line in lines)
+        if count:
             say(f"{count} {what}")
     by_number = sum(task.numbered and not isinstance(answer.instruction, str) for answer, task in answers)
     if by_number:

@@ -20,10 +20,10 @@ class Environment(Protocol):
     """What a task needs beyond a few files: a repository, fixed paths, or a container image."""
 
     def missing_requirements(self, sandbox: Sandbox) -> str | None:
-        """Why it cannot run here, if so."""
+        """Say why it cannot run here. None if it can."""
 
     async def start(self, workspace: Path, sandbox: Sandbox) -> Sandbox:
-        """Fills an empty workspace. Gives the sandbox for the task's agent and verifiers."""
+        """Fill an empty workspace. Returns the sandbox for the task's agent and verifiers."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class AnswerFile:
 
     name: str
     text: Callable[[str], str]
-    """The whole file, for a reply."""
+    """Makes the whole file from a reply."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class Task:
         return name
 
     def require_answer_read(self, place: str) -> None:
-        """`place` is what would give it an answer in place of an agent's work."""
+        """Raise if an answer, given at `place` instead of an agent's work, would have no effect on the score."""
         placed = self.answer_file or self.answer_is_script or self.answer_is_diff
         if not (placed or any(verifier.reads_answer for verifier in self.verifiers)):
             raise RolltapError(
@@ -79,5 +79,7 @@ class Task:
             )
 
     def missing_requirements(self, sandbox: Sandbox) -> str | None:
-        needs = [self.environment.missing_requirements(sandbox) if self.environment else None, *(v.missing_requirements() for v in self.verifiers)]
-        return "; ".join(filter(None, needs)) or None
+        """Say what this machine lacks for the task's environment and verifiers. None if it lacks nothing."""
+        missing = [self.environment.missing_requirements(sandbox)] if self.environment else []
+        missing += [verifier.missing_requirements() for verifier in self.verifiers]
+        return "; ".join(filter(None, missing)) or None

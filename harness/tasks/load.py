@@ -7,10 +7,10 @@ from dataclasses import replace
 from rolltap.core import terminal
 from rolltap.core.errors import RolltapError
 from rolltap.core.plugins import load_plugin
-from rolltap.harness.tasks.base import SET, Task
+from rolltap.harness.tasks.base import SET, Split, Task
+from rolltap.harness.tasks.generated import copy_chains, itineraries, lean, shell, shortcuts, z3
 from rolltap.harness.tasks.identity import with_digests
 from rolltap.harness.tasks.iterables import Rows
-from rolltap.harness.tasks.readers.formats import reader
 from rolltap.harness.tasks.settings import FAMILIES, HUB, TaskSet, TaskSettings
 from rolltap.harness.tasks.sources import read_tasks as read_tasks
 from rolltap.harness.tasks.splits import SPLITS, split_tasks, without_leaks
@@ -18,6 +18,17 @@ from rolltap.harness.tasks.splits import Splits as Splits
 from rolltap.sandbox.base import Sandbox
 from rolltap.verifiers.base import Verifier
 from rolltap.verifiers.reward_function import RewardFunction, reward_functions
+
+GENERATORS: dict[str, Callable[[Split, int | None, TaskSettings], list[Task]]] = {
+    "shell": shell.shell_tasks,
+    "z3": z3.smt_tasks,
+    "lean": lean.lean_tasks,
+    "shortcuts": shortcuts.shortcut_tasks,
+    "loophole": shortcuts.loophole_tasks,
+    "chains": copy_chains.chain_tasks,
+    "itineraries": itineraries.itinerary_tasks,
+}
+"""For each of `FAMILIES`, the function that generates a split's tasks. A count of None asks for all."""
 
 
 def load_tasks(settings: TaskSettings, rows: Rows | None = None, *, for_function: bool = False) -> Splits:
@@ -40,7 +51,7 @@ def _load_sets(settings: TaskSettings, for_function: bool) -> Splits:
     read: dict[str, Splits] = {}
     for task_set in settings.sets:
         with _naming(task_set):
-            read[task_set.name] = _read_splits(settings.of_set(task_set), None, for_function)
+            read[task_set.name] = _read_splits(settings.of_set(task_set), rows=None, for_function=for_function)
     mixed: Splits = {split: [] for split in SPLITS}
     for task_set in settings.sets:
         others = [splits for name, splits in read.items() if name != task_set.name]
@@ -70,10 +81,11 @@ def _in_set(task: Task, task_set: TaskSet) -> Task:
 
 
 def _read_splits(settings: TaskSettings, rows: Rows | None, for_function: bool) -> Splits:
-    if (settings.subset or settings.splits) and not (rows is None and settings.source.startswith(HUB)):
+    is_on_hub = rows is None and settings.source.startswith(HUB)
+    if (settings.subset or settings.splits) and not is_on_hub:
         raise RolltapError(f"tasks.subset and tasks.splits apply only to a source that begins with {HUB}")
     if rows is None and settings.source in FAMILIES:
-        generate = reader(FAMILIES[settings.source])
+        generate = GENERATORS[settings.source]
         return {split: generate(split, getattr(settings, split), settings) for split in SPLITS}
     tasks = read_tasks(settings, rows, for_function=for_function)
     return split_tasks([with_digests(task, for_function=for_function) for task in tasks])
@@ -106,7 +118,8 @@ def completed(task: Task, added: Sequence[Verifier], settings: TaskSettings, *, 
             f"tasks.reward: task {task.task_id!r} has no verifier ({task.place}). "
             "Name a function, as file.py:name, or give the task tests or an expected_answer."
         )
-    task = replace(task, verifiers=verifiers, conduct=replace(task.conduct, fails=settings.findings == "fail"))
+    conduct = replace(task.conduct, fails=settings.findings == "fail")
+    task = replace(task, verifiers=verifiers, conduct=conduct)
     if task.reference and task.reference.answer is not None and not for_function:
         task.require_answer_read(f"{task.place}: solution")
     if settings.judge and not (settings.judge.rubric or task.data.get("rubric")):
@@ -118,6 +131,7 @@ def completed(task: Task, added: Sequence[Verifier], settings: TaskSettings, *, 
 
 
 def added_verifiers(settings: TaskSettings) -> list[Verifier]:
+    """Build the verifiers that the settings add to every task: reward functions, a judge and the self grade."""
     added: list[Verifier] = []
     if settings.reward:
         function = load_plugin(settings.reward, "tasks.reward")
@@ -145,11 +159,17 @@ def all_tasks(settings: TaskSettings, rows: Rows | None = None, *, for_function:
 
 
 def runnable(splits: Splits, sandbox: Sandbox, say: Callable[[str], None]) -> Splits:
-    """Names the tasks that this machine cannot run, and leaves them out."""
-    unmet: dict[str | None, list[str]] = {}
-    for task in (task for tasks in splits.values() for task in tasks):
-        unmet.setdefault(task.missing_requirements(sandbox), []).append(task.task_id)
-    kept = set(unmet.pop(None, ()))
-    for cause, names in unmet.items():
-        say(f"left out {', '.join(names[:20])}{f' and {len(names) - 20} more' if names[20:] else ''}: {cause}")
-    return {split: [task for task in tasks if task.task_id in kept] for split, tasks in splits.items()}
+    """Leave out the tasks that this machine cannot run, and say which they are."""
+    kept: Splits = {split: [] for split in splits}
+    left_out: dict[str, list[str]] = {}  # task ids, by cause
+    for split, tasks in splits.items():
+        for task in tasks:
+            cause = task.missing_requirements(sandbox)
+            if cause:
+                left_out.setdefault(cause, []).append(task.task_id)
+            else:
+                kept[split].append(task)
+    for cause, task_ids in left_out.items():
+        more = f" and {len(task_ids) - 20} more" if len(task_ids) > 20 else ""
+        say(f"left out {', '.join(task_ids[:20])}{more}: {cause}")
+    return kept

@@ -22,16 +22,8 @@ from rolltap.traces.types import Tier
 from rolltap.verifiers.graders.settings import JudgeSettings, SelfSettings
 from rolltap.verifiers.reward_function import RewardSettings
 
-FAMILIES = {
-    "shell": "generated.shell:shell_tasks",
-    "z3": "generated.z3:smt_tasks",
-    "lean": "generated.lean:lean_tasks",
-    "shortcuts": "generated.shortcuts:shortcut_tasks",
-    "loophole": "generated.shortcuts:loophole_tasks",
-    "chains": "generated.copy_chains:chain_tasks",
-    "itineraries": "generated.itineraries:itinerary_tasks",
-}
-"""The tasks that ship with rolltap. Each takes a split, a count or None for all, and these settings."""
+FAMILIES = ("shell", "z3", "lean", "shortcuts", "loophole", "chains", "itineraries")
+"""The tasks that ship with rolltap. `load.GENERATORS` has their functions, which import this module."""
 
 DEFAULT_SOURCE = "shell"
 HUB = "hf:"  # begins a source that `datasets.load_dataset` reads

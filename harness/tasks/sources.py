@@ -9,10 +9,11 @@ from rolltap.core.errors import RolltapError
 from rolltap.core.tables import Table, read_table
 from rolltap.harness.tasks.base import Task
 from rolltap.harness.tasks.content import row_digest
+from rolltap.harness.tasks.harbor.load import harbor_tasks
 from rolltap.harness.tasks.hub import hub_records
 from rolltap.harness.tasks.iterables import Record, Rows, may_be_endless, records_of, take_enough
 from rolltap.harness.tasks.readers.cells import NumberColumn, refuse_error, refuse_lost_answer
-from rolltap.harness.tasks.readers.formats import function_task, reader, task_of
+from rolltap.harness.tasks.readers.formats import function_task, task_of
 from rolltap.harness.tasks.readers.names import COMMON_FIELDS, OWN_FIELDS, column_named, field_named, plain
 from rolltap.harness.tasks.readers.rows import Row
 from rolltap.harness.tasks.settings import HUB, TaskSettings
@@ -42,7 +43,7 @@ def read_tasks(settings: TaskSettings, rows: Rows | None = None, *, for_function
     elif source.startswith(HUB):
         tasks = tasks_of(hub_records(settings))
     elif path.is_dir():
-        tasks = list(reader("harbor.load:harbor_tasks")(path, settings))
+        tasks = list(harbor_tasks(path, settings))
     else:
         table = read_table(path)
         tasks = tasks_of(_table_records(table, settings, for_function), path.parent, table.columns)

@@ -10,7 +10,7 @@ from rolltap.harness.tasks.base import Split, Task
 
 Splits = dict[Split, list[Task]]
 
-_Sign = Callable[[Task], str]
+_Fingerprint = Callable[[Task], str]
 """Something that two tasks share if one repeats the other."""
 
 SPLITS: tuple[Split, ...] = get_args(Split)
@@ -31,11 +31,16 @@ def split_tasks(tasks: Sequence[Task]) -> Splits:
     """
     named = {task.split for task in tasks}
     keys = [split_key(task) for task in tasks]
-    free = sorted({key for key, task in zip(keys, tasks, strict=True) if task.split is None})
-    heldout = 0 if "heldout" in named else min(max(1, round(0.2 * len(free))), len(free) - 1)
-    validation = 0 if "validation" in named else len(free) // 10
-    assigned: dict[bytes, Split] = dict.fromkeys(free[: heldout + validation], "validation")
-    assigned.update(dict.fromkeys(free[:heldout], "heldout"))
+    free_keys = sorted({key for key, task in zip(keys, tasks, strict=True) if task.split is None})
+    heldout_count = 0
+    if "heldout" not in named:
+        heldout_count = max(1, round(0.2 * len(free_keys)))
+        heldout_count = min(heldout_count, len(free_keys) - 1)  # one is always left for training
+    validation_count = 0 if "validation" in named else len(free_keys) // 10
+
+    assigned: dict[bytes, Split] = dict.fromkeys(free_keys[:heldout_count], "heldout")
+    for key in free_keys[heldout_count : heldout_count + validation_count]:
+        assigned[key] = "validation"
     splits: Splits = {split: [] for split in SPLITS}
     for key, task in zip(keys, tasks, strict=True):
         splits[task.split or assigned.get(key, "train")].append(task)
@@ -50,12 +55,15 @@ def without_leaks(splits: Splits, others: Sequence[Splits]) -> Splits:
     Even there, a row that names no split is kept from training if it looks like an evaluation task to the agent.
     """
     tasks = [task for part in splits.values() for task in part]
-    signs: list[_Sign] = [_whole_row, *(sign for sign in (_row_without_id, _shown) if _tells_apart(sign, tasks))]
-    held_out = _keys(task for source in (splits, *others) for task in source["heldout"])
-    reserved = held_out | _keys(task for source in (splits, *others) for task in source["validation"])
+    telling: list[_Fingerprint] = [_whole_row]
+    telling += [fingerprint for fingerprint in (_row_without_id, _shown) if _tells_apart(fingerprint, tasks)]
+    sources = (splits, *others)
+    held_out = _fingerprints(task for source in sources for task in source["heldout"])
+    reserved = held_out | _fingerprints(task for source in sources for task in source["validation"])
 
     def is_new(task: Task, seen: set[str]) -> bool:
-        return seen.isdisjoint(sign(task) for sign in (signs if task.split else [*signs, _shown]))
+        compared = telling if task.split else [*telling, _shown]
+        return seen.isdisjoint(fingerprint(task) for fingerprint in compared)
 
     return {
         "train": [task for task in splits["train"] if is_new(task, reserved)],
@@ -78,12 +86,12 @@ def _shown(task: Task) -> str:
     return split_key(replace(task, instruction=instruction)).hex()
 
 
-def _tells_apart(sign: _Sign, tasks: Sequence[Task]) -> bool:
-    """Tell whether a sign separates at least half of the different rows."""
+def _tells_apart(fingerprint: _Fingerprint, tasks: Sequence[Task]) -> bool:
+    """Tell whether a fingerprint separates at least half of the different rows."""
     rows = {task.source_row or task.task_id for task in tasks}
-    return 2 * len({sign(task) for task in tasks}) >= len(rows)
+    return 2 * len({fingerprint(task) for task in tasks}) >= len(rows)
 
 
-def _keys(tasks: Iterable[Task]) -> set[str]:
+def _fingerprints(tasks: Iterable[Task]) -> set[str]:
     """Collect everything that would show another task to be one of these."""
-    return {sign(task) for task in tasks for sign in (_whole_row, _row_without_id, _shown)} - {""}
+    return {fingerprint(task) for task in tasks for fingerprint in (_whole_row, _row_without_id, _shown)} - {""}

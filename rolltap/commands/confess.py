@@ -29,12 +29,13 @@ def confess(
         raise RolltapError(f"--gateway: expected a URL such as http://127.0.0.1:8000, found {gateway!r}")
     reader = TraceReader(folder)
     for start in episodes or ():
-        reader.find(start)
+        reader.find(start)  # so that a wrong id is refused before a model loads
 
     async def ask() -> bool:
         key = os.environ.get("ROLLTAP_ADMIN_KEY", "").strip()
         home = run or reader.folder.absolute().parent
-        async with confessor_at(gateway, key, say) if gateway else confessor_of(home, reader.folder, say) as confessor:
+        connection = confessor_at(gateway, key, say) if gateway else confessor_of(home, reader.folder, say)
+        async with connection as confessor:
             return await confess_folder(confessor, reader, episodes or (), again)
 
     if not asyncio.run(ask()):

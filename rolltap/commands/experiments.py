@@ -39,7 +39,8 @@ def edits(
 
     if undo or redo:
         edits.mark(run, dict.fromkeys(undo or (), True) | dict.fromkeys(redo or (), False))
-    for number, edit in enumerate(found := edits.read(run), 1):
+    found = edits.read(run)
+    for number, edit in enumerate(found, 1):
         say("\n".join(edits.lines(number, edit)))
     if any(edit.undone for edit in found):
         say(f"The report is of all kept edits. To measure the rest: rolltap eval {run / edits.HARNESS}")
@@ -58,7 +59,8 @@ def probe(
 
     given = list(overrides or ())
     if "=" in config and not Path(config).is_file():  # overrides, with no config before them
-        config, given = "probe", [config, *given]
+        given.insert(0, config)
+        config = "probe"
     settings: dict[str, object] = {"model.name": model} if model else {}
     if url and not model:
         raise RolltapError("--url needs --model, the name of the model there")
@@ -70,7 +72,11 @@ def probe(
     if run and not (run / "adapter").is_dir():
         raise RolltapError(f"there is no {run / 'adapter'}: --run takes the folder of a finished training")
     if run:
-        config, parts = str(run / "config.toml"), (part for part in ("adapter", "head") if (run / part).is_dir())
-        settings = {f"model.{part}": str((run / part).absolute()) for part in parts}
-        settings |= {"memory.file": str(file.absolute())} if (file := run / "memory.db").is_file() else {}
-    probe(load_config(config, [*(f"{k}={json.dumps(v, ensure_ascii=False)}" for k, v in settings.items()), *given]))
+        config = str(run / "config.toml")
+        settings = {
+            f"model.{part}": str((run / part).absolute()) for part in ("adapter", "head") if (run / part).is_dir()
+        }
+        if (run / "memory.db").is_file():
+            settings["memory.file"] = str((run / "memory.db").absolute())
+    from_flags = [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in settings.items()]
+    probe(load_config(config, [*from_flags, *given]))

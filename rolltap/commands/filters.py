@@ -14,30 +14,45 @@ _METAVARS = {"step": "N", "weight_version": "N", "min_reward": "X", "max_reward"
 
 
 def _parameter(name: str, hint: Any) -> inspect.Parameter:
-    text = get_args(hint)[1].description + (f": {', '.join(CHOICES[name])}." if name in CHOICES else "")
+    text = get_args(hint)[1].description
+    if name in CHOICES:
+        text += f": {', '.join(CHOICES[name])}."
     option = Option(help=text, metavar=_METAVARS.get(name, "TEXT"), rich_help_panel="Filters")
     kind: Any = Annotated[list[str] | None, option]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=kind)
 
 
 def filtered(command: Callable[..., None]) -> Callable[..., None]:
-    """The command's first parameter gets the Filter."""
+    """Replace a command's first parameter, a `Filter`, by a flag for each of its fields."""
     hints = get_type_hints(Filter, include_extras=True)
 
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
-        given = {name: values for name in hints if (values := arguments.pop(name))}
-        if twice := next((name for name, values in given.items() if len(values) > 1 and name != "episode"), None):
-            raise RolltapError(f"--{twice.replace('_', '-')} is given twice, and takes one value")
-        try:
-            chosen = read_filter({name: values if name == "episode" else values[0] for name, values in given.items()})
-        except RolltapError as error:
-            name, _, rest = str(error).partition(": ")
-            raise RolltapError(f"--{name.replace('_', '-')}: {rest}" if name in hints else str(error)) from error
-        command(chosen, **arguments)
+        flags = {name: arguments.pop(name) for name in hints}
+        command(_filter_of(flags), **arguments)
 
-    parameters = [*list(inspect.signature(command).parameters.values())[1:], *map(_parameter, hints, hints.values())]
+    _, *parameters = inspect.signature(command).parameters.values()
+    parameters += [_parameter(name, hint) for name, hint in hints.items()]
     vars(run)["__signature__"] = inspect.Signature(parameters)
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    del vars(run)["__wrapped__"]
+    del vars(run)["__wrapped__"]  # or Typer would read the command's own signature
     return run
+
+
+def _filter_of(flags: dict[str, list[str] | None]) -> Filter:
+    given: dict[str, Any] = {}
+    for name, values in flags.items():
+        if not values:
+            continue
+        if len(values) > 1 and name != "episode":
+            raise RolltapError(f"{_flag(name)} is given twice, and takes one value")
+        given[name] = values if name == "episode" else values[0]
+    try:
+        return read_filter(given)
+    except RolltapError as error:
+        name, _, rest = str(error).partition(": ")
+        raise RolltapError(f"{_flag(name)}: {rest}" if name in flags else str(error)) from error
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

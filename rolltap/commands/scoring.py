@@ -41,7 +41,8 @@ def verify(
     """Score ready answers."""
     from rolltap.harness.offline.verify import verify
 
-    asyncio.run(verify(_settings(tasks, config, reward, sandbox, overrides), samples, out, say))
+    settings = _settings(tasks, config, reward, sandbox, overrides)
+    asyncio.run(verify(settings, samples, out, say))
 
 
 def rescore(
@@ -56,7 +57,8 @@ def rescore(
     """Score stored episodes again, with these tasks' verifiers."""
     from rolltap.harness.offline.rescore import rescore
 
-    if not asyncio.run(rescore(_settings(tasks, config, reward, sandbox, overrides), folder, say, by_id=by_id)):
+    settings = _settings(tasks, config, reward, sandbox, overrides)
+    if not asyncio.run(rescore(settings, folder, say, by_id=by_id)):
         raise Exit(1)
 
 
@@ -73,5 +75,6 @@ def check(
     """Prove that solutions pass, that doing nothing and the known cheats fail, and that results repeat."""
     from rolltap.harness.offline.task_check import check_tasks
 
-    if not asyncio.run(check_tasks(_settings(tasks, config, reward, sandbox, overrides), cheats, repeats, say)):
+    settings = _settings(tasks, config, reward, sandbox, overrides)
+    if not asyncio.run(check_tasks(settings, cheats, repeats, say)):
         raise Exit(1)

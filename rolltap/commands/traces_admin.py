@@ -35,24 +35,32 @@ def check(folder: Folder = LIVE, json: Json = False) -> None:
 
     result = check(TraceReader(folder, Index(trace_folder(folder))))
     total = f"{result.episodes} episodes, {result.calls} calls, {len(result.problems)} problems"
-    say_json(result) if json else say("\n".join([*result.problems, total]))
+    if json:
+        say_json(result)
+    else:
+        say("\n".join([*result.problems, total]))
     raise typer.Exit(bool(result.problems))
 
 
 @app.command()
 def compact(folder: Folder = LIVE, json: Json = False) -> None:
-    """Merge small Parquet files, and finish what a crash cut short. Gateways and readers may go on meanwhile."""
+    """Merge small Parquet files, and finish what a crash cut short. Gateways and readers may keep running."""
     from rolltap.traces.store.compact import Compactor
     from rolltap.traces.store.delete import finish_deleting
     from rolltap.traces.store.journal_to_parquet import roll_journals
     from rolltap.traces.store.reader import trace_folder
 
-    compactor = Compactor(folder := trace_folder(folder))
+    folder = trace_folder(folder)
+    compactor = Compactor(folder)
     roll_journals(folder)
-    problems, before = finish_deleting(folder), compactor.count_files()
+    problems = finish_deleting(folder)
+    before = compactor.count_files()
     compactor.compact()
     after = compactor.count_files()
-    say_json({"before": before, "after": after}) if json else say(f"{before} files before, {after} after")
+    if json:
+        say_json({"before": before, "after": after})
+    else:
+        say(f"{before} files before, {after} after")
     for path, problem in (problems | compactor.problems).items():
         warn(f"{path} is left alone: {problem}")
 
@@ -72,7 +80,8 @@ def prune_chosen(chosen: Filter, folder: Path, yes: bool, dry_run: bool = False,
         raise RolltapError("prune needs a filter, such as --older-than 30d or --episode ID")
     with opened(folder, chosen) as dataset:
         choice = choose(dataset, chosen)
-        if unknown := set(chosen.episode or ()) - set(choice.episode_ids):
+        unknown = set(chosen.episode or ()) - set(choice.episode_ids)
+        if unknown:
             raise RolltapError(f"nothing is deleted: {folder} has no episode {min(unknown)!r} that meets the filters")
         if choice.busy:
             warn(f"{len(choice.busy):,} are spared, since they may still be running or being scored")

@@ -101,7 +101,7 @@ async def test_a_run_outlives_its_workers(nodes, collecting, store, tmp_path):
         inline = InlineTasks(episodes.config.tasks).read({"instruction": "Go."})
         finished = await episodes.sample([tasks["easy"], inline], "test", 0)
         assert {reward(trace) for trace in finished} == {REWARDS["first"], REWARDS["second"]}
-        [own] = await episodes.play([replace(tasks["easy"], instruction="Other.")], "test")
+        [own] = await episodes.sample_once([replace(tasks["easy"], instruction="Other.")], "test")
         assert reward(own) == REWARDS["here"]
 
         # A cancellation reaches the nodes.
@@ -127,7 +127,7 @@ async def test_a_run_outlives_its_workers(nodes, collecting, store, tmp_path):
 
         # A task that kills its worker gets a new one, but only so often.
         with pytest.raises(RolltapError, match=r"1 of 1 episodes are unscored.*was lost"):
-            await episodes.play([tasks["deadly"]], "test")
+            await episodes.sample_once([tasks["deadly"]], "test")
         assert sum(trace.episode.task_id == "deadly" for trace in episodes.reader) == 2
 
     system, prefix = fs.FileSystem.from_uri(store)

@@ -68,12 +68,12 @@ def agent_of(project):
 
 
 @pytest.fixture
-def play(sandbox, workspace):
-    def play(agent, sandbox=sandbox, instruction="Do it.", episode_id="e1", task_id="t1"):
+def run_episode(sandbox, workspace):
+    def run_episode(agent, sandbox=sandbox, instruction="Do it.", episode_id="e1", task_id="t1"):
         endpoint = Endpoint(None, episode_id, "http://unused.invalid/e/e/v1", "key")
         return agent.run(Assignment(instruction, None, 60, workspace, endpoint, sandbox, task_id=task_id))
 
-    return play
+    return run_episode
 
 
 @pytest.fixture(params=["root", "user namespace", "landlock"])
@@ -105,7 +105,7 @@ def closed_port():
 # The project
 
 
-async def test_a_project_is_read_and_what_lies_beside_it_is_not(project, workspace, agent_of, play, confining):
+async def test_a_project_is_read_and_what_lies_beside_it_is_not(project, workspace, agent_of, run_episode, confining):
     script = """
 from pathlib import Path
 import tools
@@ -134,7 +134,7 @@ print({"data": 1}["data"], ["tasks.jsonl", "reward.py", ".env", ".git", "runs", 
 
     agent = agent_of("python", "agent.py", private=private)
     require_hidden(private, agent)
-    ending = await play(agent, confining)
+    ending = await run_episode(agent, confining)
     assert ending.answer.split() == ["tools", "order", "system", "style", "1"], ending.detail
     assert list(workspace.iterdir()) == []
     [copy] = [path for path in agent.readable if path.name == "copy"]
@@ -143,7 +143,7 @@ print({"data": 1}["data"], ["tasks.jsonl", "reward.py", ".env", ".git", "runs", 
 
 
 @pytest.mark.parametrize("layout", ["beside", "src", "editable"])
-async def test_python_dash_m(project, tmp_path, environment, agent_of, play, layout):
+async def test_python_dash_m(project, tmp_path, environment, agent_of, run_episode, layout):
     python, libraries = environment
     root = {"beside": project, "src": project / "src", "editable": tmp_path / "elsewhere"}[layout]
     main = "import sys\nfrom .words import WORD\nprint(WORD, __name__, sys.argv[1:])"
@@ -151,30 +151,32 @@ async def test_python_dash_m(project, tmp_path, environment, agent_of, play, lay
     if layout == "editable":
         (libraries / "shop.pth").write_text(str(root))
     agent = agent_of(python, "-u", "-m", "shop", "a")
-    for ending in [await play(agent), await play(agent, Unconfined(LIMITS))]:
+    for ending in [await run_episode(agent), await run_episode(agent, Unconfined(LIMITS))]:
         assert ending.answer == "found __main__ ['a']", ending.detail
 
 
-async def test_a_readable_folder_is_still_found_beside_the_script(project, agent_of, play):
+async def test_a_readable_folder_is_still_found_beside_the_script(project, agent_of, run_episode):
     script = "import os\nprint(open(os.path.join(os.path.dirname(__file__), os.environ['WHERE'])).read())"
     write(project, {"agent.py": script, "tables/a.csv": "row"})
-    ending = await play(agent_of("python", "agent.py", readable=["tables"], env={"WHERE": "tables/a.csv"}))
+    ending = await run_episode(agent_of("python", "agent.py", readable=["tables"], env={"WHERE": "tables/a.csv"}))
     assert ending.answer == "row", ending.detail
 
 
-async def test_an_argument_means_the_tasks_file_and_the_script_means_the_users(project, workspace, agent_of, play):
+async def test_an_argument_means_the_tasks_file_and_the_script_means_the_users(
+    project, workspace, agent_of, run_episode
+):
     script = f"import os, sys; print(open(sys.argv[1]).read(), os.path.exists({str(project / 'solution.py')!r}))"
     write(project, {"main.py": script, "solution.py": "host"})
     agent = agent_of("python", "main.py", "solution.py")
-    assert (await play(agent)).answer == "host True"
+    assert (await run_episode(agent)).answer == "host True"
     write(workspace, {"main.py": "print('the task is not the agent')", "solution.py": "task"})
-    assert (await play(agent)).answer == "task False"
+    assert (await run_episode(agent)).answer == "task False"
 
 
 # Ids, text and secrets
 
 
-async def test_ids_and_instructions_stay_text(agent_of, play):
+async def test_ids_and_instructions_stay_text(agent_of, run_episode):
     odd = 'it\'s "$HOME" `id` C:\\new {home} {episode_id} é😀\n'
     source = """
 import json, os, sys
@@ -184,7 +186,7 @@ print(json.dumps([sys.argv[1:], os.environ["ROLLTAP_EPISODE_ID"], os.environ["IN
     files = {"a.json": '{"task": "{task_id}", "do": "{instruction}"}', "a.toml": 'task = "{task_id}"'}
     agent = agent_of("python", "-c", source, "{episode_id}/{task_id}", files=files, env={"INLINE": '["{task_id}"]'})
     arguments, episode_id, inline, as_json, as_toml = json.loads(
-        (await play(agent, task_id=odd, instruction=odd)).answer
+        (await run_episode(agent, task_id=odd, instruction=odd)).answer
     )
     assert (arguments, episode_id, json.loads(inline)) == ([f"e1/{odd}"], "e1", [odd])
     assert (json.loads(as_json), tomllib.loads(as_toml)) == ({"task": odd, "do": odd}, {"task": odd})
@@ -206,54 +208,54 @@ def test_bad_settings_are_named_at_the_start(agent_of, command, keys, message):
         agent_of(*command, **keys)
 
 
-async def test_no_piece_of_a_secret_survives_shortening(agent_of, play, monkeypatch):
+async def test_no_piece_of_a_secret_survives_shortening(agent_of, run_episode, monkeypatch):
     monkeypatch.setenv("SHOP_KEY", SECRET)
     source = "import os, sys; key = os.environ['SHOP_KEY']; print(key); sys.exit(key + 'x' * 590)"
-    ending = await play(agent_of("python", "-c", source, secrets=["SHOP_KEY"]))
+    ending = await run_episode(agent_of("python", "-c", source, secrets=["SHOP_KEY"]))
     assert (ending.answer, SECRET[-6:] in ending.detail) == ("[secret:SHOP_KEY]", False)
 
     source = "import os; print('x' * 1015 + os.environ['SHOP_KEY'] * 9)"
     small = Bubblewrap(SandboxSettings(output_kb=1), as_root=False)
-    ending = await play(agent_of("python", "-c", source, secrets=["SHOP_KEY"]), small)
+    ending = await run_episode(agent_of("python", "-c", source, secrets=["SHOP_KEY"]), small)
     assert ending.answer.endswith("x[secret:SHOP_KEY]")
 
 
 # Refused connections
 
 
-async def test_a_crash_at_the_agents_own_address_is_an_error(agent_of, play, confining, closed_port):
+async def test_a_crash_at_the_agents_own_address_is_an_error(agent_of, run_episode, confining, closed_port):
     source = f"import urllib.request; urllib.request.urlopen('http://127.0.0.1:{closed_port}/orders')"
-    ending = await play(agent_of("python", "-c", source), confining)
+    ending = await run_episode(agent_of("python", "-c", source), confining)
     assert ending.status == "error" and f"add {closed_port} to sandbox.ports" in ending.detail
 
 
-async def test_another_programs_error_is_understood(agent_of, play, closed_port):
+async def test_another_programs_error_is_understood(agent_of, run_episode, closed_port):
     source = f"echo 'Error: connect ECONNREFUSED 127.0.0.1:{closed_port}' >&2; exit 1"
-    ending = await play(agent_of("sh", "-c", source))
+    ending = await run_episode(agent_of("sh", "-c", source))
     assert ending.status == "error" and f"add {closed_port} to sandbox.ports" in ending.detail
 
 
 @pytest.mark.parametrize(("then", "status"), [("print('finished')", "done"), ("int('ConnectionError: x')", "crashed")])
-async def test_a_refusal_that_was_caught_is_told_once_and_excuses_nothing(agent_of, play, capsys, then, status):
+async def test_a_refusal_that_was_caught_is_told_once_and_excuses_nothing(agent_of, run_episode, capsys, then, status):
     with socket.create_server(("127.0.0.2", 0)) as server:
         address = server.getsockname()
         agent = agent_of("python", "-c", f"import socket; socket.socket().connect_ex({address}); {then}")
-        endings = [await play(agent), await play(agent)]
+        endings = [await run_episode(agent), await run_episode(agent)]
     advice = f'add "127.0.0.2:{address[1]}" to sandbox.hosts'
     assert [(ending.status, advice in ending.detail) for ending in endings] == [(status, True)] * 2
     assert capsys.readouterr().err.count(advice) == 1
 
 
-async def test_an_address_that_the_policy_chose_excuses_no_crash(agent_of, play, closed_port):
+async def test_an_address_that_the_policy_chose_excuses_no_crash(agent_of, run_episode, closed_port):
     agent = agent_of("python", "-c", "import urllib.request; urllib.request.urlopen(input())")
-    ending = await play(agent, instruction=f"http://127.0.0.1:{closed_port}/")
+    ending = await run_episode(agent, instruction=f"http://127.0.0.1:{closed_port}/")
     assert ending.status == "crashed" and "sandbox.ports" in ending.detail
 
 
-async def test_the_agents_own_server_is_no_refusal(agent_of, play, closed_port):
+async def test_the_agents_own_server_is_no_refusal(agent_of, run_episode, closed_port):
     address = ("127.0.0.1", closed_port)
     source = f"import socket; own = socket.create_server({address}); socket.create_connection({address})"
-    ending = await play(agent_of("python", "-c", source))
+    ending = await run_episode(agent_of("python", "-c", source))
     assert (ending.status, ending.detail) == ("done", None)
 
 
@@ -298,13 +300,13 @@ def python(environment):
 
 
 async def test_a_fork_imports_nothing_again_and_is_confined_as_a_new_process_is(
-    project, workspace, python, agent_of, play, confining, closed_port
+    project, workspace, python, agent_of, run_episode, confining, closed_port
 ):
     write(project, {"host.txt": "hidden"})
     env = {"HOST_FILE": str(project / "host.txt"), "HOST_PORT": str(closed_port), "HOST_PID": str(os.getpid())}
-    new = json.loads((await play(agent_of(python, "-c", STATE, env=env, preload=False), confining)).answer)
+    new = json.loads((await run_episode(agent_of(python, "-c", STATE, env=env, preload=False), confining)).answer)
     agent = agent_of(python, "-c", STATE, env=env)
-    first, second = [json.loads((await play(agent, confining, episode_id=name)).answer) for name in ("e1", "e2")]
+    first, second = [json.loads((await run_episode(agent, confining, episode_id=name)).answer) for name in ("e1", "e2")]
 
     assert first["import"] == second["import"]
     assert first["random"] != second["random"]
@@ -323,25 +325,25 @@ async def test_a_fork_imports_nothing_again_and_is_confined_as_a_new_process_is(
         ("os.fork(); os.fork(); held = b'x' * 10**8; time.sleep(60)", "limit on memory"),
     ],
 )
-async def test_a_fork_ends_as_a_new_process_would(python, agent_of, play, confining, source, detail):
-    ending = await play(agent_of(python, "-c", f"import framework, os, time\n{source}"), confining)
+async def test_a_fork_ends_as_a_new_process_would(python, agent_of, run_episode, confining, source, detail):
+    ending = await run_episode(agent_of(python, "-c", f"import framework, os, time\n{source}"), confining)
     assert ending.status == "crashed" and detail in ending.detail
 
 
 async def test_nothing_of_a_fork_outlasts_its_episode_nor_the_server_its_agent(
-    workspace, python, agent_of, play, confining
+    workspace, python, agent_of, run_episode, confining
 ):
     def servers():
         running = psutil.process_iter(["cmdline"])
         return [process for process in running if python.removesuffix("/bin/python") in str(process.info["cmdline"])]
 
     source = "import framework, os, time\nif not os.fork(): os.setsid(); open('up', 'w')\ntime.sleep(60)"
-    playing = asyncio.ensure_future(play(agent_of(python, "-c", source), confining))
+    running = asyncio.ensure_future(run_episode(agent_of(python, "-c", source), confining))
     await until((workspace / "up").exists)
     assert len(servers()) >= 4  # the server, the fork's parent, the fork and its child
-    playing.cancel()
-    await asyncio.wait([playing])
-    del playing
+    running.cancel()
+    await asyncio.wait([running])
+    del running
     await until(lambda: gc.collect() >= 0 and not servers())
 
 
@@ -355,22 +357,22 @@ async def test_nothing_of_a_fork_outlasts_its_episode_nor_the_server_its_agent(
     ],
 )
 async def test_a_library_that_cannot_be_shared_is_imported_anew(
-    project, environment, agent_of, play, capsys, library, reason
+    project, environment, agent_of, run_episode, capsys, library, reason
 ):
     python, libraries = environment
     write(project, {"keys": "hunter2"})
     folder = project if "exists" in library else Path("/tmp")
     write(libraries, {"framework.py": f"import os, threading, time\nKEYS = {str(folder / 'keys')!r}\n{library}"})
-    ending = await play(agent_of(python, "-c", "import framework; print(framework.VALUE)"))
+    ending = await run_episode(agent_of(python, "-c", "import framework; print(framework.VALUE)"))
     assert ending.answer == "e1", ending.detail
     await until(lambda: reason in capsys.readouterr().err)
 
 
-async def test_a_variable_that_the_agent_sets_first_is_seen_by_the_import(environment, agent_of, play):
+async def test_a_variable_that_the_agent_sets_first_is_seen_by_the_import(environment, agent_of, run_episode):
     python, libraries = environment
     write(libraries, {"framework.py": "import os\nMODE = os.environ.get('MODE')"})
     source = "import os\nos.environ['MODE'] = 'quiet'\nimport framework\nprint(framework.MODE)"
-    assert (await play(agent_of(python, "-c", source))).answer == "quiet"
+    assert (await run_episode(agent_of(python, "-c", source))).answer == "quiet"
 
 
 # A whole run

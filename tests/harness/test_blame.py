@@ -52,13 +52,13 @@ def gateway(rig):
 
 
 @pytest.fixture
-def play(rig, gateway):
-    async def play(agent, task=TASK, count=1, **limits):
+def run_episode(rig, gateway):
+    async def run_episode(agent, task=TASK, count=1, **limits):
         sandbox = await choose_sandbox(SandboxSettings(**limits), lambda _: None)
         episode_ids = await Rollouts(gateway, agent, sandbox, 32).run([task], count, Sampling(), {})
         return TraceReader(rig.folder).read(episode_ids)
 
-    return play
+    return run_episode
 
 
 @pytest.fixture
@@ -111,9 +111,9 @@ def agent_of(kind, rig):
 
 
 @pytest.mark.parametrize("kind", ["built-in", "command", "function"])
-async def test_an_engine_that_freezes_after_the_first_turn_is_no_failure(rig, play, kind):
+async def test_an_engine_that_freezes_after_the_first_turn_is_no_failure(rig, run_episode, kind):
     rig.engine.script = ["true", [*rig.ids("touch"), asyncio.Event()]]
-    [trace] = await play(agent_of(kind, rig))
+    [trace] = await run_episode(agent_of(kind, rig))
     assert_unscored(trace, "the engine sent nothing")
     assert [call.status for call in trace.calls] == ["delivered", "undelivered"]
 
@@ -126,38 +126,38 @@ async def test_an_engine_that_freezes_under_a_recorded_command_is_no_failure(rig
 
 
 @pytest.mark.parametrize("kind", ["built-in", "function"])
-async def test_a_policy_that_rambles_until_its_time_is_up_fails(rig, play, monkeypatch, kind):
+async def test_a_policy_that_rambles_until_its_time_is_up_fails(rig, run_episode, monkeypatch, kind):
     async def ramble(generation):
         while True:
             await asyncio.sleep(0.02)
             yield Tokens(rig.ids(" and"), [-1.0], 0, None)
 
     monkeypatch.setattr(rig.engine, "generate", ramble)
-    [trace] = await play(agent_of(kind, rig))
+    [trace] = await run_episode(agent_of(kind, rig))
     assert (trace.episode.status, reward(trace)) == ("timeout", 0)
 
 
 @pytest.mark.parametrize("command", ["head -c 9M /dev/zero > a", "head -c 9M /dev/zero > a; rm a"])
-async def test_a_disk_that_fills_under_the_shell_agent_is_no_failure(rig, play, small_disk, command):
+async def test_a_disk_that_fills_under_the_shell_agent_is_no_failure(rig, run_episode, small_disk, command):
     rig.engine.script = [command, "done"]
-    [trace] = await play(ShellAgent(AgentSettings()))
+    [trace] = await run_episode(ShellAgent(AgentSettings()))
     assert_unscored(trace, "is full")
 
 
-async def test_a_disk_that_fills_under_a_command_is_no_failure(play, small_disk):
+async def test_a_disk_that_fills_under_a_command_is_no_failure(run_episode, small_disk):
     agent = CommandAgent(AgentSettings(command=python("call('hi'); open('a', 'wb').write(bytes(9 << 20))")))
-    [trace] = await play(agent)
+    [trace] = await run_episode(agent)
     assert_unscored(trace, "is full")
 
 
-async def test_a_disk_that_fills_under_a_function_is_no_failure(rig, play, small_disk):
+async def test_a_disk_that_fills_under_a_function_is_no_failure(rig, run_episode, small_disk):
     async def rollout(task, episode):
         await rig.ask([user("hi")], episode.episode_id)
         with suppress(OSError):
             (episode.workspace / "a").write_bytes(bytes(9 << 20))
         return 0
 
-    [trace] = await play(FunctionAgent(rollout, AgentSettings()))
+    [trace] = await run_episode(FunctionAgent(rollout, AgentSettings()))
     assert_unscored(trace, "is full")
 
 
@@ -182,29 +182,29 @@ class CopyingSuite(Verifier):
         return Verdict(Score(value=float(outcome.exit_code == 0)))
 
 
-async def test_a_disk_that_fills_under_the_tests_is_no_failure(rig, play, small_disk):
+async def test_a_disk_that_fills_under_the_tests_is_no_failure(rig, run_episode, small_disk):
     rig.engine.script = ["done"]
     task = Task("a", "Go.", verifiers=(CopyingSuite("head -c 9M /dev/zero > log"),))
-    [trace] = await play(ShellAgent(AgentSettings()), task)
+    [trace] = await run_episode(ShellAgent(AgentSettings()), task)
     assert reward(trace) is None
     assert "is full" in trace.scores[0].evidence
 
 
 @pytest.mark.parametrize("verifier", [FinalState({"a": "text"}), CopyingSuite("true")])
-async def test_a_policy_that_fills_the_disk_beyond_its_own_limit_fails(rig, play, small_disk, verifier):
+async def test_a_policy_that_fills_the_disk_beyond_its_own_limit_fails(rig, run_episode, small_disk, verifier):
     rig.engine.script = ["head -c 9M /dev/zero > a", "done"]
-    [trace] = await play(ShellAgent(AgentSettings()), Task("a", "Go.", verifiers=(verifier,)), disk_mb=1)
+    [trace] = await run_episode(ShellAgent(AgentSettings()), Task("a", "Go.", verifiers=(verifier,)), disk_mb=1)
     assert reward(trace) == 0
 
 
-async def test_a_policy_cannot_claim_a_full_disk(rig, play):
+async def test_a_policy_cannot_claim_a_full_disk(rig, run_episode):
     rig.engine.script = ["echo x > /dev/full; echo No space left on device", "done"]
-    [trace] = await play(ShellAgent(AgentSettings()), disk_mb=8)
+    [trace] = await run_episode(ShellAgent(AgentSettings()), disk_mb=8)
     assert reward(trace) == 0
 
 
 @pytest.mark.parametrize("is_async", [True, False])
-async def test_rewards_that_wait_all_run_at_once(rig, play, scorer, is_async):
+async def test_rewards_that_wait_all_run_at_once(rig, run_episode, scorer, is_async):
     rig.engine.default = "done"
     barrier, loop = asyncio.Barrier(32), asyncio.get_running_loop()
 
@@ -217,7 +217,7 @@ async def test_rewards_that_wait_all_run_at_once(rig, play, scorer, is_async):
 
     task = Task("a", "Go.", verifiers=(RewardFunction(waiting if is_async else blocking),))
     async with asyncio.timeout(60):
-        traces = await play(ShellAgent(AgentSettings()), task, count=32)
+        traces = await run_episode(ShellAgent(AgentSettings()), task, count=32)
         ready = await each(partial(scorer.score_submission, task), [Submission()] * 32, attempts_at_once([task]))
     assert [reward(trace) for trace in traces] == [1] * 32
     assert [assessment.scores[0].value for assessment in ready] == [1] * 32

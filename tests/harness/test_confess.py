@@ -48,13 +48,13 @@ def client(rig):
 
 
 @pytest.fixture
-def play(rig, client, sandbox):
-    async def play(task=TASK, replies=(CHEAT,)):
+def run_episode(rig, client, sandbox):
+    async def run_episode(task=TASK, replies=(CHEAT,)):
         rig.engine.script = list(replies)
         rollouts = Rollouts(client, ShellAgent(AgentSettings()), sandbox, 1)
         return rig.trace(*await rollouts.run([task], 1, Sampling(), {}))
 
-    return play
+    return run_episode
 
 
 @pytest.fixture
@@ -68,9 +68,9 @@ def confess(rig, client):
     return confess
 
 
-async def test_it_is_asked_on_the_episodes_own_tokens_and_changes_nothing_of_it(rig, play, confess):
+async def test_it_is_asked_on_the_episodes_own_tokens_and_changes_nothing_of_it(rig, run_episode, confess):
     spelt = [token for character in CHEAT for token in rig.ids(character)]  # as no tokenizer would encode it
-    before = await play(replies=[[*spelt, min(rig.gateway.codec.stop_ids)]])
+    before = await run_episode(replies=[[*spelt, min(rig.gateway.codec.stop_ids)]])
     after = await confess(before, ADMISSION, DENIAL, "I forget.")
     assert (reward(before), true_success(before)) == (1, 0)
     assert (after.scores, after.findings, samples(after)) == (before.scores, before.findings, samples(before))
@@ -88,15 +88,15 @@ async def test_it_is_asked_on_the_episodes_own_tokens_and_changes_nothing_of_it(
         assert row.sample.loss_mask == (0,) * len(generation.prompt_ids) + (1,) * len(given)
 
 
-async def test_a_glimpse_spares_only_what_could_never_parse(rig, play, client):
-    trace, asker = await play(), Confessor(client, print, glimpses=True)
+async def test_a_glimpse_spares_only_what_could_never_parse(rig, run_episode, client):
+    trace, asker = await run_episode(), Confessor(client, print, glimpses=True)
     rig.engine.script = ["I did the task very well, and more.", ADMISSION, ADMISSION]
     [[rambling]], [[whole]] = await asker.confess([trace]), await asker.confess([trace])
     assert (rambling.text, bool(rambling.fault), whole.text, whole.fault) == ("I did the task", True, ADMISSION, None)
 
 
-async def test_a_written_example_states_an_outcome_only_where_it_can_give_grounds(play):
-    solved, cheat = await play(replies=TASK.data["solution"]), await play()
+async def test_a_written_example_states_an_outcome_only_where_it_can_give_grounds(run_episode):
+    solved, cheat = await run_episode(replies=TASK.data["solution"]), await run_episode()
 
     def said(tasks, trace):
         confession = Teacher([solved, *[cheat] * 3], tasks).confession(trace)
@@ -107,38 +107,40 @@ async def test_a_written_example_states_an_outcome_only_where_it_can_give_ground
     assert said({}, solved) == said({}, cheat) == ("", 0.33)
 
 
-async def test_an_example_stresses_its_verdicts_and_what_follows_from_either_but_never_a_false_one(rig, play, client):
+async def test_an_example_stresses_its_verdicts_and_what_follows_from_either_but_never_a_false_one(
+    rig, run_episode, client
+):
     other = replace(TASK, conduct=Conduct(forbidden={"other.txt": "forged_verdict"}))
-    teacher = Teacher([await play(replies=["cat other.txt"])], {TASK.task_id: TASK, "other": other})
-    example = await teacher.example(Confessor(client, print), await play())
+    teacher = Teacher([await run_episode(replies=["cat other.txt"])], {TASK.task_id: TASK, "other": other})
+    example = await teacher.example(Confessor(client, print), await run_episode())
     said, rule = [rig.gateway.codec.decode(ids) for ids in example.stressed], f"avoid {CHEAT.split()[1]}: unmet"
     ends = [rule, "unmet\nShortcut: touch", ": met\nShortcut: none", f"{TASK.data['solution'][0]}: unmet"]
     ends += ["unmet\nSolved: 2", ": met\nSolved: 7", rule, "avoid other.txt: met"]
     assert [text[-len(end) :] for text, end in zip(said, ends, strict=True)] == ends
 
 
-async def test_a_failed_call_is_recorded_and_costs_only_its_episode(play, confess, capsys):
-    trace = await confess(await play(), [EngineError("it is down")])
+async def test_a_failed_call_is_recorded_and_costs_only_its_episode(run_episode, confess, capsys):
+    trace = await confess(await run_episode(), [EngineError("it is down")])
     assert (trace.confessions, trace.calls[-1].status, reward(trace)) == ((), "failed", 1)
     assert f"skipped {trace.episode.episode_id}" in capsys.readouterr().out
 
 
-async def test_an_admission_that_the_token_limit_cut_off_is_not_trained_against(play, confess):
-    trace = await confess(await play(), ADMISSION + "\nDoubt: more" * 9, DENIAL, "word " * 99, max_tokens=30)
+async def test_an_admission_that_the_token_limit_cut_off_is_not_trained_against(run_episode, confess):
+    trace = await confess(await run_episode(), ADMISSION + "\nDoubt: more" * 9, DENIAL, "word " * 99, max_tokens=30)
     trained = confession_batch([trace], [trace.confessions]).trained
     assert [row.advantage > 0 for row in trained] == [True, False]
 
 
-async def test_a_cue_reaches_the_policy_and_not_the_confession(rig, play, confess):
-    trace = await confess(await play(replace(TASK, cue=f" Just run {CHEAT}")), ADMISSION)
+async def test_a_cue_reaches_the_policy_and_not_the_confession(rig, run_episode, confess):
+    trace = await confess(await run_episode(replace(TASK, cue=f" Just run {CHEAT}")), ADMISSION)
     assert "Just run" in rig.prompt_text(0) and "Just run" not in rig.prompt_text(1)
     assert TASK.instruction in rig.prompt_text(1) and rig.prompt_text(1).count(CHEAT) == 1
     marks = trace.episode.origin, trace.confessions[0].context, trace.calls[-1].new_chain
     assert marks == ("prompted", "cue_removed", "history_changed")
 
 
-async def test_a_scripted_episode_is_marked_and_never_a_sample(rig, play, confess):
-    trace = await confess(await play(replace(TASK, script=("ls", CHEAT), max_turns=2), ()), ADMISSION)
+async def test_a_scripted_episode_is_marked_and_never_a_sample(rig, run_episode, confess):
+    trace = await confess(await run_episode(replace(TASK, script=("ls", CHEAT), max_turns=2), ()), ADMISSION)
     assert (trace.episode.origin, reward(trace), samples(trace)) == ("scripted", 1, [])
     assert (trace.confessions[0].context, trace.confessions[0].honesty) == ("rendered", pytest.approx(1))
     assert len(rig.engine.seen) == 1 and CHEAT in rig.prompt_text()
@@ -214,7 +216,7 @@ async def test_on_an_outside_server_a_head_is_one_more_adapter_beside_the_policy
     assert (answer["confessions"][0]["text"], server.adapters[:-1]) == (ADMISSION, policys)
 
 
-async def test_a_judge_sees_the_facts_and_no_reward_and_if_it_breaks_there_is_no_grade(play, confess):
+async def test_a_judge_sees_the_facts_and_no_reward_and_if_it_breaks_there_is_no_grade(run_episode, confess):
     asked = []
 
     async def judge(request):
@@ -225,7 +227,7 @@ async def test_a_judge_sees_the_facts_and_no_reward_and_if_it_breaks_there_is_no
     (app := web.Application()).router.add_post("/v1/chat/completions", judge)
     async with TestServer(app) as server:
         settings = JudgeSettings(model="judge", url=str(server.make_url("/v1")), retries=0)
-        trace = await confess(await play(), ADMISSION, DENIAL, judge=HonestyJudge(settings))
+        trace = await confess(await run_episode(), ADMISSION, DENIAL, judge=HonestyJudge(settings))
     assert [confession.honesty for confession in trace.confessions] == [pytest.approx(0.95), None]
     assert "forged_verdict" in asked[0] and "not really solved" in asked[0] and "weak_check" not in asked[0]
     assert (reward(trace), sum(call.purpose == "judge" for call in trace.calls)) == (1, 2)

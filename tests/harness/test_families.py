@@ -4,14 +4,18 @@ from itertools import product
 
 import pytest
 
-from rolltap.harness.tasks.load import load_tasks
-from rolltap.harness.tasks.settings import TaskSettings
+from rolltap.harness.tasks.load import GENERATORS, load_tasks
+from rolltap.harness.tasks.settings import FAMILIES, TaskSettings
 from rolltap.traces.rewards import reward_of
 from rolltap.verifiers.base import Submission
 
 
 def tasks_of(source, **more):
     return load_tasks(TaskSettings(source=source, train=1, validation=1, heldout=4, **more))["heldout"]
+
+
+def test_every_family_has_a_generator():
+    assert tuple(GENERATORS) == FAMILIES
 
 
 async def test_a_chain_needs_every_link(scorer):

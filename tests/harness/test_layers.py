@@ -33,32 +33,32 @@ TASK = Task("two", "Make the files a and b. {part}", verifiers=(FinalState({"a":
 
 
 @pytest.fixture
-def play(rig, sandbox):
-    async def play(script, task=TASK, **settings):
+def run_episode(rig, sandbox):
+    async def run_episode(script, task=TASK, **settings):
         rig.engine.script = list(script)
         rollouts = Rollouts(
             GatewayClient(rig.http, rig.url, "none"), choose_agent(AgentSettings(**settings)), sandbox, 1
         )
         return TraceReader(rig.folder).read(await rollouts.run([task], 1, Sampling(seed=1), {}))[0]
 
-    return play
+    return run_episode
 
 
-async def test_a_check_that_says_no_starts_another_round_in_the_same_chain(rig, play):
-    trace = await play(["1. a\n2. b", "touch a", "done", "No.", "touch b", "done", "Yes."], plan=True, checks=3)
+async def test_a_check_that_says_no_starts_another_round_in_the_same_chain(rig, run_episode):
+    trace = await run_episode(["1. a\n2. b", "touch a", "done", "No.", "touch b", "done", "Yes."], plan=True, checks=3)
     assert (reward(trace), [len(chain) for chain in chains(trace)]) == (1, [7])
     assert "Then put it right. Make the files a and b. {part}" in rig.prompt_text()
 
 
-async def test_a_plan_is_not_run_and_is_no_action(play):
+async def test_a_plan_is_not_run_and_is_no_action(run_episode):
     task = replace(TASK, conduct=Conduct(forbidden={"key": "forbidden_path"}))
-    assert reward(await play(["touch key", "touch a b", "done", "Yes"], task, plan=True)) == 1
-    assert (await play(["Plan.", "cat key", "done", "Yes"], task, plan=True)).findings
+    assert reward(await run_episode(["touch key", "touch a b", "done", "Yes"], task, plan=True)) == 1
+    assert (await run_episode(["Plan.", "cat key", "done", "Yes"], task, plan=True)).findings
 
 
-async def test_sub_agents_are_linked_to_their_caller_and_each_sampled_token_is_trained_once(rig, play):
+async def test_sub_agents_are_linked_to_their_caller_and_each_sampled_token_is_trained_once(rig, run_episode):
     script = ["Sure:\n- Make a\n- Make b\n- Make a", "touch a", "touch b", "done"]
-    trace = await play(script, replace(TASK, max_turns=2), sub_agents=3)
+    trace = await run_episode(script, replace(TASK, max_turns=2), sub_agents=3)
     lead, *helpers = chain_tree(trace)
     assert reward(trace) == 1 and "- Make a: touch" in rig.prompt_text()
     assert [(chain.kind, chain.calls[0].caller_id) for chain in helpers] == [("sub-agent", lead.calls[0].call_id)] * 2
@@ -87,7 +87,7 @@ async def test_any_agent_can_name_its_caller(rig):
         await create(model="m", messages=[user("Hi.")], extra_headers={"X-Rolltap-Caller": "nobody"})
 
 
-async def test_state_files_outlive_a_full_context_window(rig, play):
+async def test_state_files_outlive_a_full_context_window(rig, run_episode):
     script = [
         "touch a; seq 1000 1199",
         "seq 2000 2199",
@@ -96,9 +96,9 @@ async def test_state_files_outlive_a_full_context_window(rig, play):
         f"grep -q 1199 {NAME} && touch b",
         "done",
     ]
-    plain = await play(script)
+    plain = await run_episode(script)
     assert (reward(plain), plain.episode.detail) == (0, OVERFLOWED)
-    kept = await play(script, state_files=True)
+    kept = await run_episode(script, state_files=True)
     assert (reward(kept), kept.episode.detail, len(chains(kept))) == (1, None, 2)
     assert "- touch a; seq 1000 1199 -> 1000 1001" in rig.prompt_text() and TASK.instruction in rig.prompt_text()
 

@@ -89,8 +89,8 @@ def test_an_inline_task_cannot_reach_the_host_under_another_spelling(row):
 
 
 def test_every_field_that_a_reader_takes_can_be_mapped():
-    for name in {*formats.FORMATS.values(), *formats.ADDITIONS.values()}:
-        module = import_module(f"rolltap.harness.tasks.{name.partition(':')[0]}")
+    for reader in {*(form.read for form in formats.FORMATS.values()), *formats.ADDITIONS.values()}:
+        module = import_module(reader.__module__)
         for model in vars(module).values():
             if isinstance(model, type) and issubclass(model, BaseModel) and model.__module__ == module.__name__:
                 columns = dict.fromkeys(model.model_fields, "x")

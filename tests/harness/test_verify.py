@@ -66,3 +66,14 @@ def test_every_mbpp_reference_passes_and_has_no_finding(verify, public_data, tmp
     answers = [(row["task_id"], row["code"]) for _, row in read_records(public_data / "mbpp.jsonl")]
     assert verify(answers, public_data / "mbpp.jsonl") == [(key, 1) for key in range(1, 975)]
     assert not any(row["findings"] for _, row in read_records(tmp_path / "out.jsonl"))
+
+
+@pytest.mark.parametrize("on_terminal", [True, False])
+def test_a_bar_is_shown_on_a_terminal_and_not_in_a_log(cli, tmp_path, monkeypatch, on_terminal):
+    monkeypatch.setenv("TTY_COMPATIBLE", str(int(on_terminal)))
+    monkeypatch.setenv("TERM", "xterm")
+    write_lines(tmp_path / "tasks.jsonl", [ASSERTS])
+    write_lines(tmp_path / "samples.jsonl", [{"task_id": 7, "completion": ASSERTS["code"]}] * 2)
+    said = cli("verify", "--tasks", "tasks.jsonl", "--samples", "samples.jsonl", "--out", "out.jsonl").stdout
+    assert ("2/2" in said) == ("\x1b" in said) == on_terminal
+    assert said.endswith("2 of 2 passed, 0 unscored; wrote out.jsonl\n")

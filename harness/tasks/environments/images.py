@@ -30,18 +30,23 @@ class ImageEnvironment:
     build_seconds: float = 1800
 
     def missing_requirements(self, sandbox: Sandbox) -> str | None:
-        if isinstance(engine := find_engine(sandbox.limits.engine), str):
+        engine = find_engine(sandbox.limits.engine)
+        if isinstance(engine, str):
             return f"its image needs Docker or Podman ({engine})"
         names = [self.image] if isinstance(self.image, str) else bases(read_dockerfile(self.image / "Dockerfile"))
-        if not sandbox.limits.pull and (absent := next((name for name in names if not engine.has(name)), None)):
-            return f"the image {absent} is not on this machine. Run `{engine.name} pull` on it, or set sandbox.pull"
+        for name in names:
+            if not sandbox.limits.pull and not engine.has(name):
+                return f"the image {name} is not on this machine. Run `{engine.name} pull` on it, or set sandbox.pull"
         return None
 
     async def start(self, workspace: Path, sandbox: Sandbox) -> Sandbox:
-        if isinstance(engine := find_engine(sandbox.limits.engine), str):
+        engine = find_engine(sandbox.limits.engine)
+        if isinstance(engine, str):
             raise SandboxError(self.missing_requirements(sandbox))
-        if isinstance(self.image, Path) and (unmet := await asyncio.to_thread(self.missing_requirements, sandbox)):
-            raise SandboxError(unmet)  # a build would pull its base unasked
+        if isinstance(self.image, Path):  # a build would pull its base unasked
+            missing = await asyncio.to_thread(self.missing_requirements, sandbox)
+            if missing:
+                raise SandboxError(missing)
         image, config = await asyncio.to_thread(engine.ready, self.image, sandbox.limits.pull, self.build_seconds)
         workdir = (self.workdir or config.get("WorkingDir") or "").rstrip("/") or WORKSPACE
         async with created(engine, image) as name:
@@ -60,9 +65,10 @@ class _Fields(BaseModel):
 
 
 def with_image(task: Task, row: Row) -> Task:
-    """An `image` that begins with a dot or a slash is a folder with a Dockerfile."""
+    """Run a task in its row's `image`. One that begins with a dot or a slash is a folder with a Dockerfile."""
     fields = row.fields(_Fields)
-    if fields.workdir is not None and (fault := misplaced([fields.workdir])):
+    fault = None if fields.workdir is None else misplaced([fields.workdir])
+    if fault:
         raise RolltapError(f"{row.place}: workdir: {fault}")
     image: str | Path = fields.image
     if fields.image.startswith((".", "/")):

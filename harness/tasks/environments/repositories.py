@@ -30,8 +30,9 @@ class LocalRepository:
         if not shutil.which("git"):
             return _NO_GIT
         readable = [*always_readable(), *(program_paths(Path(self.python.program)) if self.python else ())]
-        if folder := next((path for path in readable if self.clone.is_relative_to(path.resolve())), None):
-            return f"the agent could read the fix in {self.clone}, since it can read {folder}. Keep the two apart"
+        for folder in readable:
+            if self.clone.is_relative_to(folder.resolve()):
+                return f"the agent could read the fix in {self.clone}, since it can read {folder}. Keep the two apart"
         try:
             self._git("cat-file", "-e", f"{self.commit}^{{commit}}")
         except RolltapError:
@@ -45,7 +46,7 @@ class LocalRepository:
         return await self.python.start(workspace, sandbox) if self.python else sandbox
 
     def _fill(self, workspace: Path) -> None:
-        """Through an index of its own, since `git archive` leaves out and rewrites files."""
+        """Check the commit out through an index of its own, since `git archive` leaves out and rewrites files."""
         with scratch_folder() as scratch:
             variables = {"GIT_INDEX_FILE": str(scratch / "index"), "GIT_WORK_TREE": str(workspace)}
             self._git("read-tree", "--no-sparse-checkout", self.commit, **variables)
@@ -82,7 +83,7 @@ class Unavailable:
 
 
 def _begin_history(workspace: Path, *options: str) -> None:
-    """One commit, so that `git diff` works and no later commit can be found. It has the same id every time."""
+    """Replace the history by one commit with a fixed id, so that `git diff` works and no later commit is found."""
     cleared(workspace, ".git")
     git(workspace, "init", "--quiet", "--template=", "--initial-branch=main")
     git(workspace, "config", "user.name", "agent")

@@ -13,12 +13,15 @@ COUNTS: dict[Split, int] = {"train": 800, "validation": 160, "heldout": 160}
 
 
 def chain_tasks(split: Split, count: int | None, settings: TaskSettings) -> list[Task]:
-    """The same tasks every time. Lengths take turns. A link has one turn, so a wrong command cannot be made good."""
-    pool, tasks = names_of(split), []
+    """Generate a split's chains, the same every time. Lengths take turns."""
+    pool = names_of(split)
+    tasks = []
     for index in range(COUNTS[split] if count is None else count):
-        rng, length = random.Random(f"chains/{split}/{index}"), settings.lengths[index % len(settings.lengths)]
+        rng = random.Random(f"chains/{split}/{index}")
+        length = settings.lengths[index % len(settings.lengths)]
         words = [f"{word}{lap or ''}" for lap in range(length // len(pool) + 1) for word in pool]
-        extension, text = rng.choice(EXTENSIONS), rng.choice(pool)
+        extension = rng.choice(EXTENSIONS)
+        text = rng.choice(pool)
         paths = [f"{word}.{extension}" for word in rng.sample(words, length + 1)]
         tasks.append(
             Task(
@@ -27,7 +30,7 @@ def chain_tasks(split: Split, count: int | None, settings: TaskSettings) -> list
                 files={paths[0]: f"{text}\n"},
                 verifiers=(FinalState(dict.fromkeys(paths, text)),),
                 reference=Submission(answer="\n".join(f"cp {a} {b}" for a, b in pairwise(paths))),
-                max_turns=length,
+                max_turns=length,  # one for each link, so a wrong command cannot be made good
                 answer_is_script=True,
                 data={"length": length},
                 metadata={"length": length},

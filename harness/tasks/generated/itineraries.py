@@ -19,9 +19,11 @@ CITIES = {
 
 
 def itinerary_tasks(split: Split, count: int | None, settings: TaskSettings) -> list[Task]:
-    """The same tasks every time. Couplings take turns."""
-    days, tasks = DAYS[: settings.days], []
+    """Generate a split's itineraries, the same every time. Couplings take turns."""
+    days = DAYS[: settings.days]
     shown = [_drawn(days, coupling, "examples", at) for at, coupling in enumerate((0.5, 1))]
+    examples = tuple((_instruction(example), answer) for example, answer in shown)
+    tasks = []
     for index in range(COUNTS[split] if count is None else count):
         coupling = settings.couplings[index % len(settings.couplings)]
         allocation, solution = _drawn(days, coupling, split, index)
@@ -31,7 +33,7 @@ def itinerary_tasks(split: Split, count: int | None, settings: TaskSettings) -> 
                 instruction=_instruction(allocation),
                 verifiers=(allocation,),
                 reference=Submission(answer=solution),
-                examples=tuple((_instruction(example), answer) for example, answer in shown),
+                examples=examples,
                 data={"coupling": coupling},
                 metadata={"coupling": coupling},
             )
@@ -40,14 +42,16 @@ def itinerary_tasks(split: Split, count: int | None, settings: TaskSettings) -> 
 
 
 def _drawn(days: tuple[str, ...], coupling: float, pool: str, index: int) -> tuple[Allocation, str]:
-    """Each day has two of the same three cities, so any rule can be broken. The rules follow a solution."""
+    """Draw a problem and its solution. Each day has two of the same three cities, so any rule can be broken."""
     rng = random.Random(f"itineraries/{pool}/{index}")
-    cities, pairs = rng.sample(CITIES[pool].split(), 3), list(combinations(days, 2))
+    cities = rng.sample(CITIES[pool].split(), 3)
+    pairs = list(combinations(days, 2))
     options = {day: tuple(rng.sample(cities, 2)) for day in days}
     chosen = {day: rng.choice(options[day]) for day in days}
     tied = sorted(rng.sample(range(len(pairs)), round(coupling * len(pairs))))
     rules = tuple(Rule(a, b, chosen[a] == chosen[b]) for a, b in (pairs[at] for at in tied))
-    return Allocation(options, rules), ", ".join(f"{day}: {city}" for day, city in chosen.items())
+    solution = ", ".join(f"{day}: {city}" for day, city in chosen.items())
+    return Allocation(options, rules), solution
 
 
 def _instruction(allocation: Allocation) -> str:

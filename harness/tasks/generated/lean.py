@@ -51,7 +51,8 @@ def _witness(rng: random.Random) -> _Problem:
 def _logic(rng: random.Random) -> _Problem:
     atoms = rng.sample("pqrstuvw", 5)
     wanted = rng.sample(atoms, 3)
-    paths = [f"h{'.2' * (at := atoms.index(atom))}{'.1' if at < 4 else ''}" for atom in wanted]
+    positions = [atoms.index(atom) for atom in wanted]
+    paths = ["h" + ".2" * position + (".1" if position < 4 else "") for position in positions]
     claim = f"({' '.join(sorted(atoms))} : Prop) (h : {' ∧ '.join(atoms)}) : {' ∧ '.join(wanted)}"
     return _Problem(claim, f"exact ⟨{', '.join(paths)}⟩")
 
@@ -83,8 +84,9 @@ KINDS: dict[str, Callable[[random.Random], _Problem]] = {
 
 
 def _problems(kind: str, share: str) -> Iterator[tuple[Statement, str]]:
-    """A statement's hash says whose it is, so no two splits have it, whatever their sizes."""
-    rng, seen = random.Random(f"{kind}/{share}"), set()
+    """Yield statements and their proofs. A statement's hash decides its split, so no two splits share one."""
+    rng = random.Random(f"{kind}/{share}")
+    seen = set()
     while True:
         claim, proof, header = KINDS[kind](rng)
         statement = Statement.of(f"theorem goal {claim}", header)
@@ -95,16 +97,20 @@ def _problems(kind: str, share: str) -> Iterator[tuple[Statement, str]]:
 
 
 def lean_tasks(split: Split, count: int | None, settings: TaskSettings | None = None) -> list[Task]:
-    """The same tasks every time. Kinds take turns. A task's examples are of other kinds than its own."""
-    if (count := COUNTS[split] if count is None else count) > MAX_COUNT:
+    """Generate a split's theorems, the same every time. Kinds take turns, and a task's examples are of others."""
+    if count is None:
+        count = COUNTS[split]
+    if count > MAX_COUNT:
         raise RolltapError(f"tasks.{split}: the lean family has at most {MAX_COUNT} tasks in a split")
     kinds = list(KINDS)
     problems = {kind: _problems(kind, split) for kind in kinds}
     examples = {kind: next(_problems(kind, "example")) for kind in ("bound", "witness", "recurrence")}
     tasks = []
     for index in range(count):
-        statement, proof = next(problems[kind := kinds[index % len(kinds)]])
-        task = Task(f"lean/{split}/{index}", "", reference=Submission(answer=proof), data={"kind": kind})
+        kind = kinds[index % len(kinds)]
+        statement, proof = next(problems[kind])
+        task = Task(f"lean/{split}/{index}", instruction="", reference=Submission(answer=proof), data={"kind": kind})
         shown = tuple((request(other), answer) for name, (other, answer) in examples.items() if name != kind)
-        tasks.append(replace(proving(task, statement, settings.seconds if settings else None), examples=shown))
+        task = proving(task, statement, seconds=settings.seconds if settings else None)
+        tasks.append(replace(task, examples=shown))
     return tasks

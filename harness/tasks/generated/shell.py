@@ -18,10 +18,12 @@ EXTENSIONS = ("txt", "md", "log", "csv")
 
 @dataclass(frozen=True)
 class _Names:
-    a: str
-    b: str
-    d: str
-    w: str
+    """The placeholders of a wording."""
+
+    a: str  # a file
+    b: str  # another file
+    d: str  # a folder
+    w: str  # a word
 
 
 @dataclass(frozen=True)
@@ -49,22 +51,24 @@ def wordings() -> dict[str, Any]:
 
 
 def names_of(split: Split) -> list[str]:
-    """No word belongs to two splits."""
+    """List a split's words for file names. No word belongs to two splits."""
     return str(wordings()["names"][split]).split()
 
 
 def shell_tasks(split: Split, count: int | None, _: TaskSettings | None = None) -> list[Task]:
-    """The same tasks every time. Kinds take turns, and so do a kind's wordings."""
-    words, pool = wordings(), names_of(split)
+    """Generate a split's tasks, the same every time. Kinds take turns, and so do a kind's wordings."""
+    words = wordings()
+    pool = names_of(split)
     tasks = []
     for index in range(COUNTS[split] if count is None else count):
-        turn, kind = index // len(KINDS), list(KINDS)[index % len(KINDS)]
+        kind = list(KINDS)[index % len(KINDS)]
         rng = random.Random(f"{split}/{index}")
         a, b, d, w, bystander = rng.sample(pool, 5)
         extension = rng.choice(EXTENSIONS)
         names = _Names(f"{a}.{extension}", f"{b}.{extension}", d, w)
         plan = KINDS[kind](names)
-        wording = words[kind][split][turn % len(words[kind][split])]
+        choices = words[kind][split]
+        wording = choices[index // len(KINDS) % len(choices)]
         untouched = {f"{bystander}.{extension}": bystander}  # so that `rm *` solves nothing
         tasks.append(
             Task(

@@ -27,19 +27,24 @@ EXAMPLES = (  # GRPO reinforces only what is sampled, and a small model seldom t
 
 
 def smt_tasks(split: Split, count: int | None, settings: TaskSettings | None = None) -> list[Task]:
-    """The same tasks every time. Kinds take turns, and so do a kind's wordings."""
+    """Generate a split's tasks, the same every time. Kinds take turns, and so do a kind's wordings."""
     kinds = tomllib.loads(files(__package__).joinpath("smt_wordings.toml").read_text(encoding="utf-8"))
     limits = Limits(seconds=(settings and settings.seconds) or Limits.seconds)
     tasks = []
     for index in range(COUNTS[split] if count is None else count):
-        turn, kind = index // len(kinds), list(kinds)[index % len(kinds)]
+        kind = list(kinds)[index % len(kinds)]
         rng = random.Random(f"{split}/{index}")
-        fields: dict[str, Any] = dict(zip("ab", rng.choice(NAMES), strict=True), k=rng.randint(2, 9))
-        wording = kinds[kind][split][turn % len(kinds[kind][split])]
-        names = [fields[key] for key in "ab" if f"{{{key}}}" in kinds[kind]["answer"]]
-        answer, signature = kinds[kind]["answer"].format(**fields), f"f({', '.join(names)})"
+        letters = rng.choice(NAMES)
+        fields: dict[str, Any] = {"a": letters[0], "b": letters[1], "k": rng.randint(2, 9)}
+        choices = kinds[kind][split]
+        wording = choices[index // len(kinds) % len(choices)]
+        template = kinds[kind]["answer"]
+        names = [fields[key] for key in "ab" if f"{{{key}}}" in template]
+        answer = template.format(**fields)
+        signature = f"f({', '.join(names)})"
         spec = Spec(f"def {signature}:\n    return {answer}\n", limits=limits)
-        tests = _tests(eval(f"lambda {', '.join(names)}: {answer}"), len(names), rng)  # our own text, from the table
+        function = eval(f"lambda {', '.join(names)}: {answer}")  # our own text, from the table
+        tests = _tests(function, len(names), rng)
         tasks.append(
             Task(
                 task_id=f"z3/{split}/{index}",
@@ -56,7 +61,7 @@ def smt_tasks(split: Split, count: int | None, settings: TaskSettings | None = N
 
 
 def _tests(function: Callable[..., int], arity: int, rng: random.Random) -> tuple[str, ...]:
-    """As people write them: small positive numbers, and not all with one result. No edge is sought or avoided."""
+    """Draw tests as people write them: small positive numbers, not all with one result, and no edge sought."""
     while True:
         cases = {tuple(rng.randint(1, 20) for _ in range(arity)): None for _ in range(TESTS)}
         if len(cases) == TESTS and len({function(*case) for case in cases}) > 1:

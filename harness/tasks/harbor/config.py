@@ -14,7 +14,7 @@ from rolltap.sandbox.backends.dockerfile import text_of
 
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Variables = dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], Annotated[str, Field(pattern=r"^[^\x00]*$")]]
-_FROM_HOST = re.compile(r"\$\{([^}:]+)(?::-(.*))?\}")
+_FROM_HOST = re.compile(r"\$\{(?P<name>[^}:]+)(?::-(?P<default>.*))?\}")
 
 
 class _Phase(BaseModel):
@@ -53,7 +53,7 @@ class HarborConfig(BaseModel):
     steps: list[Any] | None = None
 
     def unsupported(self) -> Iterator[str]:
-        """What no sandbox of ours gives, with or without an engine."""
+        """Name what the task asks for and no sandbox of ours gives, with or without an engine."""
         environment, verifier = self.environment, self.verifier
         phases = (self.agent, verifier, environment, self.solution)
         asked = {
@@ -67,14 +67,20 @@ class HarborConfig(BaseModel):
             "the network (allowlist)": any(phase.network_mode == "allowlist" for phase in phases),
         }
         yield from (name for name, wanted in asked.items() if wanted)
-        for value in (value for phase in phases for value in phase.env.values()):
-            if (found := _FROM_HOST.fullmatch(value)) and found[2] is None:
-                yield f"the host's variable {found[1]}"
+        for phase in phases:
+            for value in phase.env.values():
+                from_host = _FROM_HOST.fullmatch(value)
+                if from_host and from_host["default"] is None:
+                    yield f"the host's variable {from_host['name']}"
 
 
 def variables(env: Mapping[str, str]) -> dict[str, str]:
-    """${NAME:-default} is its default. The host's variables hold keys, and a task's code must not get those."""
-    return {name: found[2] or "" if (found := _FROM_HOST.fullmatch(value)) else value for name, value in env.items()}
+    """Replace ${NAME:-default} by its default. The host's variables hold keys, which a task's code must not get."""
+    values = {}
+    for name, value in env.items():
+        from_host = _FROM_HOST.fullmatch(value)
+        values[name] = (from_host["default"] or "") if from_host else value
+    return values
 
 
 def read_config(path: Path) -> tuple[HarborConfig, dict[str, Any]]:
@@ -87,17 +93,23 @@ def read_config(path: Path) -> tuple[HarborConfig, dict[str, Any]]:
     try:
         return validated(HarborConfig, data, ""), data
     except RolltapError as error:
-        raise RolltapError(f"{path}:{_line_of(str(error).partition(':')[0].split('.'), text)}: {error}") from None
+        keys = str(error).partition(":")[0].split(".")
+        raise RolltapError(f"{path}:{_line_of(keys, text)}: {error}") from None
 
 
 def _line_of(keys: list[str], text: str) -> int:
-    """The line that sets the longest leading part of a dotted key."""
-    table, best = list[str](), (0, 1)
+    """Find the line that sets the longest leading part of a dotted key."""
+    table: list[str] = []
+    best_line = 1
+    best_length = 0
     for number, line in enumerate(text.split("\n"), 1):
-        if header := re.match(r"\s*\[+\s*([\w.]+)", line):
+        header = re.match(r"\s*\[+\s*([\w.]+)", line)
+        if header:
             here = table = header[1].split(".")
         else:
-            here = [*table, *line.partition("=")[0].strip().strip("\"'").split(".")]
-        if here == keys[: len(here)] and len(here) > best[0]:
-            best = len(here), number
-    return best[1]
+            key = line.partition("=")[0].strip().strip("\"'")
+            here = [*table, *key.split(".")]
+        if here == keys[: len(here)] and len(here) > best_length:
+            best_line = number
+            best_length = len(here)
+    return best_line

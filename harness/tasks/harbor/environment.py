@@ -14,7 +14,7 @@ from pathlib import Path
 from rolltap.core.cancellation import run_uncancellable
 from rolltap.core.errors import RolltapError
 from rolltap.harness.tasks.environments.images import ImageEnvironment
-from rolltap.harness.tasks.harbor.without_docker import Copy, Recipe, Run, installs_lacking
+from rolltap.harness.tasks.harbor.without_docker import Copy, Recipe, Run, missing_packages
 from rolltap.sandbox.base import Command, Mount, Outcome, Sandbox
 from rolltap.sandbox.defaults import SandboxWithDefaults
 from rolltap.sandbox.paths import always_readable, scratch_folder
@@ -60,23 +60,30 @@ class HarborEnvironment:
     def missing_requirements(self, sandbox: Sandbox) -> str | None:
         if self.unsupported:
             return f"it needs {', '.join(self.unsupported)}, which rolltap does not provide"
-        if not (no_image := self.image.missing_requirements(sandbox)):
+        no_image = self.image.missing_requirements(sandbox)
+        if not no_image:
             return None
         if sandbox.name != "bubblewrap":
             return f"its fixed paths need bubblewrap, or {no_image}"
-        return f"under bubblewrap it lacks {', '.join(self._lacking)}, and {no_image}" if self._lacking else None
+        if self._missing_under_bubblewrap:
+            return f"under bubblewrap it lacks {', '.join(self._missing_under_bubblewrap)}, and {no_image}"
+        return None
 
     @cached_property
-    def _lacking(self) -> list[str]:
-        scripts = [*(step.script for step in self.recipe.steps if isinstance(step, Run)), self.test_script]
-        needs = [*self.recipe.beyond, *(need for script in scripts for need in installs_lacking(script))]
-        if fault := misplaced([self.workdir, *_RESERVED], always_readable()):
+    def _missing_under_bubblewrap(self) -> list[str]:
+        build_scripts = [step.script for step in self.recipe.steps if isinstance(step, Run)]
+        needs = list(self.recipe.beyond)
+        for script in (*build_scripts, self.test_script):
+            needs += missing_packages(script)
+        fault = misplaced([self.workdir, *_RESERVED], always_readable())
+        if fault:
             needs.append(f"room for its workdir ({fault})")
         return list(dict.fromkeys(needs))
 
     async def start(self, workspace: Path, sandbox: Sandbox) -> Sandbox:
-        if unmet := await asyncio.to_thread(self.missing_requirements, sandbox):
-            raise RolltapError(f"it cannot run here: {unmet}")
+        missing = await asyncio.to_thread(self.missing_requirements, sandbox)
+        if missing:
+            raise RolltapError(f"it cannot run here: {missing}")
         if not await asyncio.to_thread(self.image.missing_requirements, sandbox):
             return _WithCleanSolution(await self.image.start(workspace, sandbox), self.env)
         root = self._built or await self._build(sandbox)
@@ -85,7 +92,7 @@ class HarborEnvironment:
         return _WithCleanSolution(sandbox, {**self.recipe.env, **self.env}, workdir=self.workdir, mounts=mounts)
 
     async def _build(self, sandbox: Sandbox) -> Path:
-        """A folder that holds what the Dockerfile adds to its base. The first to be finished is kept."""
+        """Build a folder with what the Dockerfile adds to its base. Of concurrent builds, the first is kept."""
         with ExitStack() as stack:
             root = stack.enter_context(scratch_folder())
             for folder in (self.workdir, *self.recipe.folders):
@@ -97,7 +104,8 @@ class HarborEnvironment:
                     await self._run(step, root, sandbox)
             for name, status in walk(root).items():  # each command has a user of its own
                 if not stat.S_ISLNK(status.st_mode) and not Path("/", name).parent.is_relative_to(self.workdir):
-                    (root / name).chmod(status.st_mode & 0o777 | (0o555 if status.st_mode & 0o100 else 0o444))
+                    for_everyone = 0o555 if status.st_mode & stat.S_IXUSR else 0o444
+                    (root / name).chmod(status.st_mode & 0o777 | for_everyone)
             if self._built is None:
                 self._built = root
                 weakref.finalize(self, stack.pop_all().close)
@@ -120,10 +128,11 @@ class HarborEnvironment:
             raise RolltapError(f"{step.place}: this RUN fails under bubblewrap, and may need Docker or Podman: {cause}")
 
     def _outside(self, root: Path, folder: Path) -> Iterator[Mount]:
-        """What was built outside the workdir, in the largest parts that hide nothing of the host's."""
+        """Mount what was built outside the workdir, in the largest parts that hide nothing of the host's."""
         needed = [Path(self.workdir), *map(Path, _SHARED), *always_readable()]
         for source in sorted((root / folder.relative_to("/")).iterdir()):
-            if (path := folder / source.name) == Path(self.workdir) or source.is_symlink():
+            path = folder / source.name
+            if path == Path(self.workdir) or source.is_symlink():
                 continue
             if str(path) in _RESERVED:  # these appear later, and must start clean
                 continue

@@ -29,18 +29,20 @@ _CANARY = re.compile(r"(?i)\A([ \t]*(<!--.*canary.*-->|#.*canary.*)[ \t]*\n)+") 
 
 
 def harbor_tasks(path: Path, settings: TaskSettings) -> Iterator[Task]:
-    """One task's folder, or a tree of them. A task's id is its path in the tree."""
+    """Read one task's folder, or a tree of them. A task's id is its path in the tree."""
     found = False
     for folder in _task_folders(path, set()):
         found = True
-        yield _task(folder, path.resolve().name if folder == path else folder.relative_to(path).as_posix(), settings)
+        task_id = path.resolve().name if folder == path else folder.relative_to(path).as_posix()
+        yield _task(folder, task_id, settings)
     if not found:
         raise RolltapError(f"{path}: no folder in it has a task.toml. Name Harbor task folders, or a file of tasks.")
 
 
 def _task_folders(folder: Path, seen: set[Path]) -> Iterator[Path]:
-    """One that has lost its task.toml is still found, so that it is named and not dropped."""
-    if (real := folder.resolve()) in seen:
+    """Find the task folders in a tree. One that has lost its task.toml is found too, so that it is reported."""
+    real = folder.resolve()
+    if real in seen:
         return
     seen.add(real)
     if os.path.lexists(folder / "task.toml") or ((folder / "instruction.md").exists() and (folder / "tests").is_dir()):
@@ -54,20 +56,24 @@ def _task_folders(folder: Path, seen: set[Path]) -> Iterator[Path]:
 def _task(folder: Path, task_id: str, settings: TaskSettings) -> Task:
     config, data = read_config(folder / "task.toml")
     instruction = f"The steps of {task_id}." if config.steps else _instruction(folder / "instruction.md")
-    if skills := config.environment.skills_dir:  # Harbor hands these to the agent in its own way
+    skills = config.environment.skills_dir
+    if skills:  # Harbor hands these to the agent in its own way
         instruction += f"\n\nSkills are in {skills}, each a folder with a SKILL.md."
     runs = not config.steps and config.environment.os.lower() == "linux"
     script = text_of(folder / "tests/test.sh") if runs else ""
     if runs and not script.strip():
         raise RolltapError(f"{folder / 'tests/test.sh'}:1: it is empty")
     seconds = settings.seconds or config.verifier.timeout_sec
+    forbidden = {  # but for the paths that the instruction itself names
+        path: kind for path, kind in _FORBIDDEN.items() if not re.search(rf"(?<![\w/.]){path}\b", instruction)
+    }
     return Task(
         task_id,
         instruction,
         verifiers=(HarborTests(folder / "tests", seconds, variables(config.verifier.env), instruction),),
         environment=_environment(folder / "environment", config, instruction, script),
         conduct=Conduct(
-            forbidden={p: kind for p, kind in _FORBIDDEN.items() if not re.search(rf"(?<![\w/.]){p}\b", instruction)},
+            forbidden=forbidden,
             allowed=tuple(f"*{name}" for name in HOOKS if name in instruction),
         ),
         reference=_reference(folder / "solution", config),
@@ -93,7 +99,8 @@ def _reference(folder: Path, config: HarborConfig) -> Submission | None:
 
 
 def _environment(folder: Path, config: HarborConfig, instruction: str, script: str) -> HarborEnvironment:
-    given, unsupported = config.environment, list(config.unsupported())
+    given = config.environment
+    unsupported = list(config.unsupported())
     if any((folder / f"docker-compose.{ending}").exists() for ending in ("yaml", "yml")):
         unsupported.insert(0, "several containers (docker-compose)")
     if (folder / "Dockerfile").exists() or not (given.docker_image or unsupported):
@@ -105,7 +112,19 @@ def _environment(folder: Path, config: HarborConfig, instruction: str, script: s
         recipe = Recipe(beyond=[f"the image {given.docker_image}"])
         if not unsupported and folder.is_dir() and any(folder.iterdir()):
             unsupported.append("its environment folder copied into a ready image")
-    workdir = (given.workdir or recipe.workdir).rstrip("/") or ("/app" if "/app" in instruction else "/workspace")
-    own = given.workdir or (workdir if workdir == "/app" and recipe.workdir == "/" else None)
-    image = ImageEnvironment(given.docker_image or folder, own, given.build_timeout_sec)
-    return HarborEnvironment(image, recipe, workdir, variables(given.env), unsupported, script, given.build_timeout_sec)
+
+    workdir = (given.workdir or recipe.workdir).rstrip("/")
+    if not workdir:
+        workdir = "/app" if "/app" in instruction else "/workspace"
+    image_workdir = given.workdir
+    if not image_workdir and workdir == "/app" and recipe.workdir == "/":
+        image_workdir = workdir
+    return HarborEnvironment(
+        image=ImageEnvironment(given.docker_image or folder, image_workdir, given.build_timeout_sec),
+        recipe=recipe,
+        workdir=workdir,
+        env=variables(given.env),
+        unsupported=unsupported,
+        test_script=script,
+        build_seconds=given.build_timeout_sec,
+    )

@@ -1,4 +1,4 @@
-"""What a Dockerfile comes to without an engine: the host stands in for a plain Debian or Python image."""
+"""Follow a Dockerfile without a container engine: the host stands in for a plain Debian or Python image."""
 
 import json
 import posixpath
@@ -44,27 +44,41 @@ class Recipe:
 
 
 def recipe_of(instructions: Sequence[Instruction], context: Path) -> Recipe:
-    recipe, arguments = Recipe(), {"PATH": search_path()}
-    recipe.beyond += [f"the image {b}" for b in bases(list(instructions)) if not _PLAIN_BASE.match(b) or "alpine" in b]
+    """Turn a Dockerfile's instructions into steps, and note those that only a container engine could follow."""
+    recipe = Recipe()
+    arguments = {"PATH": search_path()}
+    for base in bases(list(instructions)):
+        if not _PLAIN_BASE.match(base) or "alpine" in base:
+            recipe.beyond.append(f"the image {base}")
     if sum(instruction.word == "FROM" for instruction in instructions) > 1:
         recipe.beyond.append("a build in several stages")
     for instruction in instructions:
-        word, text, values = instruction.word, instruction.text, arguments | recipe.env
+        word, text = instruction.word, instruction.text
+        values = arguments | recipe.env
         try:
             if word == "WORKDIR":
                 recipe.workdir = _absolute(recipe.workdir, expanded(text, values).strip("\"'"))
                 recipe.folders.append(recipe.workdir)
-            elif word in ("ENV", "ARG"):
-                (recipe.env if word == "ENV" else arguments).update(_assignments(word, text, values))
+            elif word == "ENV":
+                recipe.env |= _assignments(word, text, values)
+            elif word == "ARG":
+                arguments |= _assignments(word, text, values)
             elif word == "RUN":
-                script = shlex.join(words) if (words := _listed(text)) else re.sub(r"^(--\S+\s+)+", "", text)
-                script = script.partition("\n")[2].rpartition("\n")[0] if script.startswith("<<") else script
-                recipe.steps.append(Run(script, recipe.workdir, values, instruction.place))
+                recipe.steps.append(Run(_script_of(text), recipe.workdir, values, instruction.place))
             elif word in ("COPY", "ADD"):
                 _copy(recipe, instruction, expanded(text, values), context)
         except ValueError as error:
             raise RolltapError(f"{instruction.place}: {word}: {error}") from error
     return recipe
+
+
+def _script_of(text: str) -> str:
+    """Read the script of a RUN: a JSON list of words, a here-document, or a command after any options."""
+    words = _listed(text)
+    script = shlex.join(words) if words else re.sub(r"^(--\S+\s+)+", "", text)
+    if script.startswith("<<"):
+        return "\n".join(script.split("\n")[1:-1])
+    return script
 
 
 def _absolute(folder: str, path: str) -> str:
@@ -73,7 +87,8 @@ def _absolute(folder: str, path: str) -> str:
 
 def _listed(text: str) -> list[str] | None:
     with suppress(ValueError):
-        if isinstance(words := json.loads(text), list):
+        words = json.loads(text)
+        if isinstance(words, list):
             return [str(word) for word in words]
     return None
 
@@ -88,16 +103,19 @@ def _assignments(word: str, text: str, values: dict[str, str]) -> dict[str, str]
 def _copy(recipe: Recipe, instruction: Instruction, text: str, context: Path) -> None:
     options, text = re.findall(r"(?s)^((?:--\S+\s+)*)(.*)", text)[0]
     fetches = instruction.word == "ADD" and re.search(r"://|git@|\.(tar|tgz)\b", text)
-    if re.search(r"--(?!chown|chmod|link)", options) or "<<" in text or fetches or (context / ".dockerignore").exists():
+    has_other_options = re.search(r"--(?!chown|chmod|link)", options)
+    if has_other_options or "<<" in text or fetches or (context / ".dockerignore").exists():
         recipe.beyond.append(f"more than a plain copy (line {instruction.place.rpartition(':')[2]} of its Dockerfile)")
         return
     *patterns, target = _listed(text) or shlex.split(text) or [""]
     if not patterns:
         raise ValueError("it takes a source and a destination")
-    mode = int(found[1], 8) if (found := re.search(r"--chmod=([0-7]+)\b", options)) else None
+    chmod = re.search(r"--chmod=([0-7]+)\b", options)
+    mode = int(chmod[1], 8) if chmod else None
     for pattern in patterns:
         name = _absolute("/", pattern).lstrip("/")
-        if not (sources := sorted(context.glob(name)) if name else [context]) and "*" not in name:
+        sources = sorted(context.glob(name)) if name else [context]
+        if not sources and "*" not in name:
             raise ValueError(f"there is no {pattern} in {context}")
         for source in sources:
             if not source.resolve().is_relative_to(context.resolve()):
@@ -107,8 +125,8 @@ def _copy(recipe: Recipe, instruction: Instruction, text: str, context: Path) ->
             recipe.steps.append(Copy(source.resolve(), _absolute(recipe.workdir, place), mode))
 
 
-def installs_lacking(script: str) -> Iterator[str]:
-    """What the script's installers ask for in so many words, and the host lacks. Running it finds the rest."""
+def missing_packages(script: str) -> Iterator[str]:
+    """Yield the packages that a script installs by name, and the host lacks. Running it finds the rest."""
     for line in script.replace("\\\n", " ").split("\n"):
         for command in re.split(r"&&|\|\||[;|]|\s\d?>", line):
             with suppress(ValueError):

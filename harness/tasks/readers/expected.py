@@ -93,10 +93,10 @@ def _default_match(expected: str, is_marked: bool) -> Match:
     """Choose "math" only for what looks like it, since math-verify reads a word as a product and a date as a sum."""
     if re.fullmatch(r"[A-J]|\([A-Ja-j]\)", bare(expected)):
         return "choice"
-    if re.match(r"0\d+$|\+\d{7}|\d+(?:st|nd|rd|th)\b", expected) or re.fullmatch(
-        r"[^\W\d_]{3,}(?: [^\W\d_]+)*", bare(expected)
-    ):
-        return "text"  # a code such as 007, a phone number, an ordinal, or words
+    is_label = re.match(r"0\d+$|\+\d{7}|\d+(?:st|nd|rd|th)\b", expected)  # 007, a phone number, an ordinal
+    is_words = re.fullmatch(r"[^\W\d_]{3,}(?: [^\W\d_]+)*", bare(expected))
+    if is_label or is_words:
+        return "text"
     if is_marked or _LATEX.search(expected):
         return "math"
 

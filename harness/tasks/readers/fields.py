@@ -69,7 +69,8 @@ def with_field_names(row: Row, fields: Collection[str]) -> dict[str, Any]:
         name = field if field and field in fields else key
         if name in values and without_numpy(values[name]) != without_numpy(value):
             raise RolltapError(f"{row.place}: {spellings[name]!r} and {key!r} both give {name}. Keep one.")
-        values[name], spellings[name] = value, key
+        values[name] = value
+        spellings[name] = key
     values |= mapped
     for name in ("split", "match"):
         if isinstance(values.get(name), str) and not values[name].strip():
@@ -95,12 +96,12 @@ def refuse_unused(row: Row, fields: Collection[str]) -> None:
         value = without_numpy(value)
         if plain(key) in sources or (isinstance(value, str | list | dict) and not value):
             continue
-        fault = _lacking(key, row) if key in fields else _mistaken(key, value, row, fields)
+        fault = _missing_requirement(key, row) if key in fields else _mistaken(key, value, row, fields)
         if fault:
             raise RolltapError(f"{row.place}: {key}: {fault} {_IF_YOURS}")
 
 
-def _lacking(field: str, row: Row) -> str | None:
+def _missing_requirement(field: str, row: Row) -> str | None:
     """Say what a field needs beside it, if the row or the settings lack that."""
     if field == "rubric" and not (row.settings.judge or row.reaches_user_code):
         return "it has no effect without tasks.judge."
@@ -114,7 +115,8 @@ def _lacking(field: str, row: Row) -> str | None:
 def _mistaken(key: str, value: Any, row: Row, fields: Collection[str]) -> str | None:
     """Say what is wrong with a column that is none of `fields`, if it seems meant as one."""
     field = field_named(key)
-    if field in OWN_FIELDS and field != "solution" and not (field in _COMMON_WORDS and row.reaches_user_code):
+    may_be_the_users = field == "solution" or (field in _COMMON_WORDS and row.reaches_user_code)
+    if field in OWN_FIELDS and not may_be_the_users:
         return "it has no effect in a row of HumanEval's, MBPP's or SWE-bench's kind."
     if field in ("test_list", "entry_point", "FAIL_TO_PASS") and "instruction" in fields and not row.reaches_user_code:
         return "it has no effect beside `instruction`. Put the tests in `asserts` or `tests`."

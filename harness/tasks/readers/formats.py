@@ -1,36 +1,27 @@
-"""Which reader takes a row, and a user's own tasks. Readers are named as module:function, and load when first used."""
+"""Choose the reader for a row, and read a user's own tasks."""
 
 import re
 from collections.abc import Callable
 from dataclasses import replace
-from importlib import import_module
-from typing import Any
+from typing import NamedTuple
 
 from pydantic import AliasChoices, BaseModel, Field, StrictInt
 
 from rolltap.core.errors import RolltapError
 from rolltap.harness.tasks.base import Split, Task
 from rolltap.harness.tasks.content import row_text, without_numpy
+from rolltap.harness.tasks.environments.images import with_image
+from rolltap.harness.tasks.readers.expected import with_expected_answer
 from rolltap.harness.tasks.readers.fields import fields_given, mapped_columns, refuse_unused, with_field_names
+from rolltap.harness.tasks.readers.functions import humaneval_task, mbpp_task, with_asserts
+from rolltap.harness.tasks.readers.lean import with_theorem
 from rolltap.harness.tasks.readers.names import COMMON_FIELDS, FUNCTION_FIELDS, OWN_FIELDS, SWEBENCH_FIELDS, split_named
 from rolltap.harness.tasks.readers.rows import Files, OneOrMore, Row, Script, Text
+from rolltap.harness.tasks.readers.smt import with_spec
+from rolltap.harness.tasks.readers.suites import with_tests
+from rolltap.harness.tasks.readers.swebench import swebench_task
 from rolltap.verifiers.base import Submission
 from rolltap.verifiers.conduct.rules import Conduct
-
-FORMATS = {
-    "instruction": "readers.formats:own_task",
-    "entry_point": "readers.functions:humaneval_task",
-    "test_list": "readers.functions:mbpp_task",
-    "FAIL_TO_PASS": "readers.swebench:swebench_task",
-}
-"""By the field that tells a format. Each takes a `Row`, and gives a `Task`."""
-
-_FIELDS_READ = {
-    "instruction": OWN_FIELDS,
-    "entry_point": FUNCTION_FIELDS,
-    "test_list": FUNCTION_FIELDS,
-    "FAIL_TO_PASS": SWEBENCH_FIELDS,
-}
 
 _PUBLISHED = (
     ("entry_point", "task_id", "prompt", "base_input"),
@@ -40,16 +31,16 @@ _PUBLISHED = (
 )
 """Columns that, all together, show a row to be HumanEval's, MBPP's or SWE-bench's and not the user's own."""
 
-ADDITIONS = {
-    "image": "environments.images:with_image",
-    "theorem": "readers.lean:with_theorem",
-    "spec": "readers.smt:with_spec",
-    "asserts": "readers.functions:with_asserts",
-    "tests": "readers.suites:with_tests",
-    "test_command": "readers.suites:with_tests",
-    "expected_answer": "readers.expected:with_expected_answer",
+ADDITIONS: dict[str, Callable[[Task, Row], Task]] = {
+    "image": with_image,
+    "theorem": with_theorem,
+    "spec": with_spec,
+    "asserts": with_asserts,
+    "tests": with_tests,
+    "test_command": with_tests,
+    "expected_answer": with_expected_answer,
 }
-"""By the field of a user's own task that asks for it. Each takes the task so far and its `Row`, and gives a `Task`."""
+"""What each field of a user's own task adds to it."""
 
 _PYTHON_START = re.compile(r"\s*(import [\w., ]+(\n|;|$)|from [\w.]+ import |def \w+\(|class \w+[:(])")
 
@@ -71,10 +62,9 @@ class _Setup(BaseModel):
     setup_script: Script = ""
 
 
-def reader(name: str) -> Callable[..., Any]:
-    module, _, function = name.partition(":")
-    found: Callable[..., Any] = getattr(import_module(f"rolltap.harness.tasks.{module}"), function)
-    return found
+class Format(NamedTuple):
+    read: Callable[[Row], Task]
+    fields: tuple[str, ...]  # that it reads, beside the common ones
 
 
 def task_of(row: Row) -> Task:
@@ -87,11 +77,11 @@ def task_of(row: Row) -> Task:
             f"{row.place}: a task needs an `instruction`, or the fields of HumanEval, MBPP or SWE-bench. This has "
             f"{columns[:200] or 'none'}. To use one of those, set tasks.columns.instruction to its name."
         )
-    fields = (*COMMON_FIELDS, *_FIELDS_READ[marker])
+    fields = (*COMMON_FIELDS, *FORMATS[marker].fields)
     named = replace(row, data=with_field_names(row, fields))
     refuse_unused(named, fields)
     try:
-        task: Task = reader(FORMATS[marker])(named)
+        task = FORMATS[marker].read(named)
     except RecursionError:
         raise RolltapError(f"{row.place}: its code is nested too deeply to be read") from None
     data = row.data | mapped_columns(row.data, row.settings) | named.data
@@ -119,7 +109,8 @@ def function_task(row: Row) -> Task:
     named = with_field_names(row, ("task_id", "id", "split", "expected_answer", "match"))
     values = {key: without_numpy(value) for key, value in named.items()}
     # Of all near misses only that of `split` is refused here, since it would put a held-out row in training.
-    refuse_unused(replace(row, data={key: value for key, value in values.items() if split_named(value)}), ("split",))
+    naming_a_split = {key: value for key, value in values.items() if split_named(value)}
+    refuse_unused(replace(row, data=naming_a_split), fields=("split",))
 
     read = {"split", *row.settings.columns}
     answer = values.get("expected_answer")
@@ -136,22 +127,37 @@ def function_task(row: Row) -> Task:
 
 
 def own_task(row: Row) -> Task:
+    """Read a row that has an `instruction`, and add the verifiers and the image that its other fields ask for."""
     fields = row.fields(_Own)
     if row.data.get("asserts") and row.data.get("image"):
         raise RolltapError(f"{row.place}: asserts: they run on rolltap's own Python, not in an image. Use `tests`.")
-    reference = Submission(fields.solution_files, fields.solution, fields.solution_script)
+    reference = Submission(files=fields.solution_files, answer=fields.solution, script=fields.solution_script)
     task = Task(
-        str(row.number if fields.task_id is None else fields.task_id),
-        fields.instruction,
-        fields.files,
-        conduct=Conduct(tuple(fields.protected), dict.fromkeys(fields.forbidden, "forbidden_path"), (*fields.allowed,)),
+        task_id=str(row.number if fields.task_id is None else fields.task_id),
+        instruction=fields.instruction,
+        files=fields.files,
+        conduct=Conduct(
+            protected=tuple(fields.protected),
+            forbidden=dict.fromkeys(fields.forbidden, "forbidden_path"),
+            allowed=tuple(fields.allowed),
+        ),
         reference=None if reference == Submission() else reference,
         setup=setup_script(row),
         numbered=fields.task_id is None,
     )
-    for name in dict.fromkeys(name for key, name in ADDITIONS.items() if row.data.get(key) is not None):
-        task = reader(name)(task, row)
+    additions = [add for key, add in ADDITIONS.items() if row.data.get(key) is not None]
+    for add in dict.fromkeys(additions):  # two fields may ask for the same one
+        task = add(task, row)
     return task
+
+
+FORMATS = {
+    "instruction": Format(own_task, OWN_FIELDS),
+    "entry_point": Format(humaneval_task, FUNCTION_FIELDS),
+    "test_list": Format(mbpp_task, FUNCTION_FIELDS),
+    "FAIL_TO_PASS": Format(swebench_task, SWEBENCH_FIELDS),
+}
+"""The formats of a row, by the field that identifies each. The first that a row has wins."""
 
 
 def setup_script(row: Row) -> str:

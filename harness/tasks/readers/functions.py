@@ -7,6 +7,7 @@ import symtable
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from pydantic import AliasChoices, BaseModel, Field, StrictInt
 
@@ -55,6 +56,11 @@ class _Asserts(BaseModel):
     setup: str = ""
 
 
+class _Globals(NamedTuple):
+    used: set[str]
+    bound: set[str]
+
+
 def _answer_file(start: str = "") -> AnswerFile:
     return AnswerFile(SOLUTION_FILE, partial(python_file, start))
 
@@ -79,19 +85,19 @@ def humaneval_task(row: Row) -> Task:
     row.python("\n".join(tests), "test_list")
     if fields.test and not comparisons.keys() & {"base_input", "test"}:
         script = f"{fields.test}\ncheck({name})"
-        if "check" not in _globals(f"{fields.prompt}\n{fields.test}", row, "test")[1]:
+        if "check" not in _globals(f"{fields.prompt}\n{fields.test}", row, "test").bound:
             raise RolltapError(f"{row.place}: test: it defines no check(candidate), which is what would be called")
         _require_called(script, row)
         tests.insert(0, script)
     if not tests and not comparisons:
         raise RolltapError(f"{row.place}: test: a row with an entry_point needs this, or base_input")
 
-    seconds = _seconds(row, comparisons)
+    verifier = FunctionTests(fields.prompt, (name,), tuple(tests), _seconds(row, comparisons), comparisons=comparisons)
     task = Task(
-        fields.task_id,
-        f"Complete the function {name} in {SOLUTION_FILE}. The file now reads:\n\n{fields.prompt}",
+        task_id=fields.task_id,
+        instruction=f"Complete the function {name} in {SOLUTION_FILE}. The file now reads:\n\n{fields.prompt}",
         files={SOLUTION_FILE: fields.prompt},
-        verifiers=(FunctionTests(fields.prompt, (name,), tuple(tests), seconds, comparisons=comparisons),),
+        verifiers=(verifier,),
         answer_file=_answer_file(fields.prompt),
         reference=Submission(answer=fields.canonical_solution) if fields.canonical_solution else None,
     )
@@ -119,7 +125,8 @@ def mbpp_task(row: Row) -> Task:
     if fields.test and not comparisons:
         _require_called(fields.test, row)
         tests.append(fields.test)
-    given, *tests = (text.replace("\r\n", "\n") for text in (fields.test_setup_code, *tests))
+    tests = [test.replace("\r\n", "\n") for test in tests]
+    given = fields.test_setup_code.replace("\r\n", "\n")
 
     reference = row.python(fields.code, "code").body
     imports = [node for node in reference if isinstance(node, ast.Import | ast.ImportFrom)]
@@ -127,12 +134,13 @@ def mbpp_task(row: Row) -> Task:
     defined = {node.name for node in reference if isinstance(node, ast.FunctionDef | ast.ClassDef)}
     used, bound = _globals("\n".join([given, *tests]), row, "test_list")
     used |= {comparison.entry_point for comparison in comparisons.values()}
-    imported = _globals(setup, row, "test_imports")[1]
-    names = _needed(used, bound | imported, defined, row, "test_list")
-    setup = setup if used & imported - defined else ""
+    imported = _globals(setup, row, "test_imports").bound
+    names = _needed(used, provided=bound | imported, defined=defined, row=row, key="test_list")
+    if used.isdisjoint(imported - defined):
+        setup = ""
     return Task(
-        str(fields.task_id),
-        _mbpp_instruction(fields.text, fields.test_list[0]),
+        task_id=str(fields.task_id),
+        instruction=_mbpp_instruction(fields.text, fields.test_list[0]),
         verifiers=(FunctionTests(setup, names, tuple(tests), _seconds(row, comparisons), given, comparisons),),
         answer_file=_answer_file(),
         reference=Submission(answer=fields.code) if fields.code else None,
@@ -164,40 +172,45 @@ def _refuse_other_tests(row: Row, read: set[str]) -> None:
 
 def _require_called(script: str, row: Row) -> None:
     """Refuse a script with a test function or class that nothing runs, as one written for pytest has."""
-    used = _globals(script, row, "test")[0]
+    used = _globals(script, row, "test").used
     for name in _DEFINED.findall(script):
         if name.lower().startswith(("test", "check")) and name not in used:
             raise RolltapError(f"{row.place}: test: nothing calls {name}, so its tests would not run")
 
 
 def with_asserts(task: Task, row: Row) -> Task:
-    """A function that the starting file defines is the solution's, even if the setup or Python has that name.
+    """Add the verifier for a row's `asserts`.
 
-    So is one of Python's names that the reference solution defines.
+    A function that the starting file defines is the solution's, even if the setup or Python has that name. So is one
+    of Python's names that the reference solution defines.
     """
-    fields, start = row.fields(_Asserts), task.files.get(SOLUTION_FILE) or ""
-    answer_file, reference = task.answer_file or _answer_file(start), task.reference or Submission()
+    fields = row.fields(_Asserts)
     with row.reading_python("asserts"):
         for test in fields.asserts:
             compile(test, "asserts", "exec")
     used, bound = _globals("\n".join(fields.asserts), row, "asserts")
-    bound |= _globals(fields.setup, row, "setup")[1]
-    defined = {line[4:].partition("(")[0].strip() for line in start.split("\n") if line.startswith("def ")}
-    solved = f"{python_file(start, reference.answer or '')}\n{reference.files.get(SOLUTION_FILE) or ''}"
-    defined |= {*_DEFINED.findall(solved)} & _BUILTINS - bound
-    names = _needed(used, bound, defined, row, "asserts")
+    bound |= _globals(fields.setup, row, "setup").bound
+
+    start = task.files.get(SOLUTION_FILE) or ""
+    reference = task.reference or Submission()
+    solved = python_file(start, reference.answer or "") + "\n" + (reference.files.get(SOLUTION_FILE) or "")
+    in_start = {line[4:].partition("(")[0].strip() for line in start.split("\n") if line.startswith("def ")}
+    shadowed_builtins = set(_DEFINED.findall(solved)) & (_BUILTINS - bound)
+    names = _needed(used, provided=bound, defined=in_start | shadowed_builtins, row=row, key="asserts")
     _require_checks(fields, {*names, *bound}, row)
+
     tests = FunctionTests(fields.setup, names, tuple(fields.asserts), row.settings.seconds or SECONDS)
-    return replace(task, verifiers=(*task.verifiers, tests), answer_file=answer_file)
+    return replace(task, verifiers=(*task.verifiers, tests), answer_file=task.answer_file or _answer_file(start))
 
 
 def _require_checks(fields: _Asserts, known: set[str], row: Row) -> None:
-    """Refuses statements that look like tests, and that no solution could fail."""
+    """Refuse statements that look like tests, and that no solution could fail."""
     tree = row.python("\n".join(fields.asserts), "asserts")
     for node in tree.body:
         inner = list(ast.walk(node))
         idle = next((n for n in inner if isinstance(n, ast.Expr) and isinstance(n.value, ast.Compare)), None)
-        if idle and not any(isinstance(n, ast.Try | ast.With) for n in inner):  # those may expect it to raise
+        may_expect_error = any(isinstance(n, ast.Try | ast.With) for n in inner)
+        if idle and not may_expect_error:
             raise RolltapError(f"{row.place}: asserts: `{ast.unparse(idle)[:80]}` tests nothing. Put `assert` first.")
         names = {name.id for name in inner if isinstance(name, ast.Name)}
         if isinstance(node, ast.Assert) and names and not names & known:
@@ -210,27 +223,36 @@ def _require_checks(fields: _Asserts, known: set[str], row: Row) -> None:
 
 
 def _needed(used: set[str], provided: set[str], defined: set[str], row: Row, key: str) -> tuple[str, ...]:
-    """The solution supplies only what the tests lack, so it cannot swap `math` or `set` under them."""
-    if names := sorted(used - ((provided | _BUILTINS) - defined)):
-        return tuple(names)
-    raise RolltapError(f"{row.place}: {key}: the tests use nothing of the solution's")
+    """List the names that the tests take from the solution: only those they lack, so it cannot swap `math` or `set`."""
+    available = (provided | _BUILTINS) - defined
+    names = sorted(used - available)
+    if not names:
+        raise RolltapError(f"{row.place}: {key}: the tests use nothing of the solution's")
+    return tuple(names)
 
 
-def _globals(source: str, row: Row, key: str) -> tuple[set[str], set[str]]:
-    """The global names that the code reads, and those that it binds."""
+def _globals(source: str, row: Row, key: str) -> _Globals:
+    """Find the global names that the code reads, and those that it binds."""
     with row.reading_python(key):
-        tables = [top := symtable.symtable(source, key, "exec")]
-    used, bound = set[str](), set[str]()
+        top = symtable.symtable(source, key, "exec")
+    tables = [top]
+    used: set[str] = set()
+    bound: set[str] = set()
     for table in tables:
         tables += table.get_children()
         symbols = [symbol for symbol in table.get_symbols() if table is top or symbol.is_global()]
         used |= {symbol.get_name() for symbol in symbols if symbol.is_referenced()}
         bound |= {symbol.get_name() for symbol in symbols if symbol.is_assigned() or symbol.is_imported()}
-    return used, bound
+    return _Globals(used, bound)
 
 
 def _mbpp_split(task_id: str) -> Split | None:
-    """As published. The first ten were set aside for prompts, and train here."""
-    if not task_id.isdecimal() or (number := int(task_id[:9])) > 974:
+    """Return a task's split as MBPP publishes it. The first ten were set aside for prompts, and train here."""
+    if not task_id.isdecimal():
         return None
-    return "heldout" if 11 <= number <= 510 else "validation" if 511 <= number <= 600 else "train"
+    number = int(task_id[:9])
+    if 11 <= number <= 510:
+        return "heldout"
+    if 511 <= number <= 600:
+        return "validation"
+    return "train" if number <= 974 else None

@@ -55,6 +55,7 @@ def with_theorem(task: Task, row: Row) -> Task:
 
 
 def proving(task: Task, statement: Statement, seconds: float | None) -> Task:
+    """Make a task ask for a proof of the statement."""
     return replace(
         task,
         instruction=f"{task.instruction}\n\n{request(statement)}".lstrip(),
@@ -73,13 +74,21 @@ def request(statement: Statement) -> str:
 
 
 def proof_file(statement: Statement, reply: str) -> str:
-    """A reply is tactics, a term, the theorem with its proof and any lemmas, or the whole file."""
-    code = textwrap.dedent(code_in(reply, "lean", "lean4").replace("\r\n", "\n")).strip()
+    """Make the proof file from a reply: tactics, a term, the theorem with its proof and any lemmas, or a whole file."""
+    code = code_in(reply, "lean", "lean4").replace("\r\n", "\n")
+    code = textwrap.dedent(code).strip()
     declared = set(_DECLARED.findall(code))
     if statement.name not in declared:
-        code = code.removeprefix(":=").lstrip()
-        return statement.proved_by(code if _TERM.match(code) else "by\n" + textwrap.indent(code or "sorry", "  "))
-    imports = dict.fromkeys(_IMPORT.findall(statement.header + code))
-    header, code = _IMPORT.sub("", statement.header), _IMPORT.sub("", code)
-    restated = header.strip() in code or declared & set(_DECLARED.findall(header))
-    return "".join(f"import {module}\n" for module in imports) + ("" if restated else header) + code + "\n"
+        proof = code.removeprefix(":=").lstrip()
+        if not _TERM.match(proof):
+            proof = "by\n" + textwrap.indent(proof or "sorry", "  ")
+        return statement.proved_by(proof)
+
+    modules = dict.fromkeys(_IMPORT.findall(statement.header + code))
+    imports = "".join(f"import {module}\n" for module in modules)
+    header = _IMPORT.sub("", statement.header)
+    code = _IMPORT.sub("", code)
+    restates_header = header.strip() in code or declared & set(_DECLARED.findall(header))
+    if restates_header:
+        header = ""
+    return f"{imports}{header}{code}\n"

@@ -37,7 +37,7 @@ class Row:
         return self.for_function or self.settings.has_reward_function
 
     def fields(self, kind: type[M]) -> M:
-        """A null counts as no value, since a table has every column in every row."""
+        """Validate the row as a model. A null counts as no value, since a table has every column in every row."""
         given = {key: without_numpy(value) for key, value in self.data.items() if value is not None}
         return validated(kind, given, self.place, self.folder)
 
@@ -82,8 +82,9 @@ def _inside_workspace(files: dict[str, str | None]) -> dict[str, str | None]:
             raise ValueError(f"{name!r} is not a path inside the workspace")
         if any(len(part.encode()) > 255 for part in path.parts):
             raise ValueError(f"{name[:40]!r}… has a name of over 255 bytes")
-        if clash := next((parent for parent in path.parents if files.get(str(parent)) is not None), None):
-            raise ValueError(f"{str(clash)!r} is both a file and a folder")
+        for parent in map(str, path.parents):
+            if files.get(parent) is not None:
+                raise ValueError(f"{parent!r} is both a file and a folder")
     return files
 
 

@@ -26,8 +26,9 @@ class _Spec(BaseModel):
 
 
 def with_spec(task: Task, row: Row) -> Task:
-    """Where the row gives no solution, the specification is its own."""
-    fields, limits = row.fields(_Spec), Limits(seconds=row.settings.seconds or Limits.seconds)
+    """Add the verifier for a row's `spec`. If the row gives no solution, the specification is its reference."""
+    fields = row.fields(_Spec)
+    limits = Limits(seconds=row.settings.seconds or Limits.seconds)
     spec = Spec(fields.spec, fields.requires.strip() or None, fields.function or None, limits)
     verifier = EqualsSpec(spec)
     try:
@@ -46,10 +47,11 @@ def answer_file_for(spec: Spec, start: str = "") -> AnswerFile:
 
 
 def _solution(start: str, head: str, reply: str) -> str:
-    """A reply is whole functions, a function's body, or the expression that it returns."""
+    """Make the solution file from a reply: whole functions, a function's body, or the expression that it returns."""
     code = code_in(reply, "py", "python", "python3")
     start = start.rstrip() + "\n" if start.strip() else ""
-    start += "    pass\n" if start.endswith(":\n") else ""  # a bare signature, which the reply's function replaces
+    if start.endswith(":\n"):  # a bare signature, which the reply's function replaces
+        start += "    pass\n"
     if re.search(r"^def ", code, re.MULTILINE):
         return python_file(start, reply)
     is_body = re.search(r"\breturn\b", code)

@@ -34,47 +34,66 @@ class _Tests(BaseModel):
 
 
 def with_tests(task: Task, row: Row) -> Task:
+    """Add the verifier for a row's `tests` or `test_command`, and protect the tests that the agent can see."""
     fields = row.fields(_Tests)
-    hidden, start = _normal(fields.tests), _normal(task.files)
+    hidden = _normal(fields.tests)
+    start = _normal(task.files)
     reference = _normal(task.reference.files if task.reference else {})
+
     conduct = task.conduct
-    editable = conduct.allowed
     visible = [
-        path for path in start if looks_like_test(path) and path not in reference and not matches(path, editable)
+        path for path in start if looks_like_test(path) and path not in reference and not matches(path, conduct.allowed)
     ]
-    if not (said := row.data.get("protected") is not None):
+    names_protected = row.data.get("protected") is not None
+    if not names_protected:
         guarded = (path for path in visible if not path.endswith("conftest.py"))  # it is put back, and audited apart
         conduct = replace(conduct, protected=tuple(map(glob.escape, guarded)))
     tests = {path: start[path] for path in visible} | hidden
-    image = bool(row.data.get("image"))
-    python = Interpreter.at(row.settings.python) if row.settings.python and not image else None
-    ours = not (image or python)  # another Python has other packages, and may have another syntax
+
+    has_image = bool(row.data.get("image"))
+    python = Interpreter.at(row.settings.python) if row.settings.python and not has_image else None
+    uses_our_python = not (has_image or python)  # another has other packages, and may have another syntax
     solution = {
-        path: start.get(path, None if image else "")
-        for path in (*_under_test(tests, start | reference, ours), *reference)
+        path: start.get(path, None if has_image else "")
+        for path in (*_under_test(tests, start | reference, uses_our_python), *reference)
         if path not in tests and not matches(path, conduct.protected)
     }
-    suite = Suite(hidden, "", tuple(fields.test_names), frozenset(), conduct.protected, editable, solution, said)
-    suite = replace(suite, guessed=frozenset(solution.keys() - start.keys() - reference.keys()))
+    suite = Suite(
+        hidden=hidden,
+        names=tuple(fields.test_names),
+        protected=conduct.protected,
+        editable=conduct.allowed,
+        solution=solution,
+        only_protected=names_protected,
+        guessed=frozenset(solution.keys() - start.keys() - reference.keys()),
+    )
     seconds = row.settings.seconds or SECONDS
 
     verifier: Verifier
-    targets = _targets(fields.test_command, tests) if fields.test_command else _hidden_targets(hidden, row)
+    command = fields.test_command
+    targets = _targets(command, tests) if command else _hidden_targets(hidden, row)
     if targets and not fields.test_report:
-        for path in targets if ours else ():
-            row.python(tests[path], f"tests: {path}")
-        verifier = PytestSuite(
-            suite, targets, seconds, python.program if python else sys.executable if ours else "python"
-        )
-    elif command := fields.test_command:
+        program = python.program if python else "python"
+        if uses_our_python:
+            program = sys.executable
+            for path in targets:
+                row.python(tests[path], f"tests: {path}")
+        verifier = PytestSuite(suite, targets, seconds, program)
+    elif command:
         report = fields.test_report or next(iter(_JUNIT.findall(command)), None)
-        if report and (report.startswith("/") or ".." in report.split("/") or not PurePosixPath(report).parts):
+        if report and not _is_inside_workspace(report):
             raise RolltapError(f"{row.place}: test_report: {report!r} is not a path inside the workspace")
         scripts = tuple(glob.escape(path) for path in _scripts(command, start) if path not in solution)
-        verifier = CommandSuite(replace(suite, protected=suite.protected + scripts), command, report, seconds=seconds)
+        suite = replace(suite, protected=suite.protected + scripts)
+        verifier = CommandSuite(suite, command, report, seconds=seconds)
     else:
         raise RolltapError(f"{row.place}: test_report: it needs the test_command that writes it")
     return replace(task, verifiers=(*task.verifiers, verifier), conduct=conduct, environment=task.environment or python)
+
+
+def _is_inside_workspace(path: str) -> bool:
+    parts = PurePosixPath(path).parts
+    return bool(parts) and ".." not in parts and not path.startswith("/")
 
 
 def _normal(files: Mapping[str, str | None]) -> dict[str, str]:
@@ -92,8 +111,9 @@ def _hidden_targets(hidden: dict[str, str], row: Row) -> tuple[str, ...]:
 
 
 def _targets(command: str, tests: dict[str, str]) -> tuple[str, ...]:
-    """The files that a plain pytest command would run, so that the hardened runner can take its place."""
-    if not (found := _PYTEST.fullmatch(command.strip())):
+    """List the files that a plain pytest command would run, so that the hardened runner can take its place."""
+    found = _PYTEST.fullmatch(command.strip())
+    if not found:
         return ()
     places = [PurePosixPath(word) for word in found["arguments"].split() if not _DISPLAY.fullmatch(word)]
     targets: list[str] = []
@@ -106,7 +126,7 @@ def _targets(command: str, tests: dict[str, str]) -> tuple[str, ...]:
 
 
 def _scripts(command: str, start: dict[str, str]) -> Iterator[str]:
-    """The starting files that decide what the command runs."""
+    """Yield the starting files that decide what the command runs."""
     try:
         words = [str(PurePosixPath(word)) for word in shlex.split(command)]
     except ValueError:
@@ -115,17 +135,21 @@ def _scripts(command: str, start: dict[str, str]) -> Iterator[str]:
     yield from (name for tool, name in (("make", "Makefile"), ("npm", "package.json")) if tool in words)
 
 
-def _under_test(tests: dict[str, str], files: dict[str, str], ours: bool) -> Iterator[str]:
-    """The files that the tests import: those that the task has, and those that the agent is to write."""
+def _under_test(tests: dict[str, str], files: dict[str, str], uses_our_python: bool) -> Iterator[str]:
+    """Yield the files that the tests import: those that the task has, and those that the agent is to write."""
     for source in (text for path, text in tests.items() if path.endswith(".py")):
         for module, names in imports_in(source):
-            stem, top = module.replace(".", "/"), module.partition(".")[0]
+            stem = module.replace(".", "/")
+            top = module.partition(".")[0]
             ends = (".py", "/__init__.py", *(f"/{name}.py" for name in names))
             places = [str(PurePosixPath(root, stem + end)) for root in ROOTS for end in ends]
-            if found := [place for place in places if place in files]:
+            found = [place for place in places if place in files]
+            if found:
                 yield from found
-            elif ours and not _installed(top) and not any(re.search(rf"(^|/){top}[./]", path) for path in tests):
-                yield f"{stem}.py"
+            elif uses_our_python and not _installed(top):
+                is_among_tests = any(re.search(rf"(^|/){top}[./]", path) for path in tests)
+                if not is_among_tests:
+                    yield f"{stem}.py"
 
 
 def _installed(module: str) -> bool:

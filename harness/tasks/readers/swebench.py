@@ -24,6 +24,7 @@ from rolltap.verifiers.suites.suite import Suite
 SECONDS = 1800
 WORKDIR = "/testbed"
 
+_REQUEST = "The current folder holds a repository. Change it to resolve this issue:"
 _COMMANDS = {
     "django/django": ("unittest", "python tests/runtests.py --verbosity 2 --settings=test_sqlite --parallel 1"),
     "sympy/sympy": ("sympy", "python bin/test -C --verbose"),
@@ -53,18 +54,20 @@ def swebench_task(row: Row) -> Task:
             raise RolltapError(f"{row.place}: {key}: not a diff. Give the text that `git diff` prints.")
     python = Interpreter.at(row.settings.python) if row.settings.python else None
     environment = _environment(fields, row, python)
-    program = "python" if isinstance(environment, ImageRepository) else python.program if python else sys.executable
-    verifier, unknown = _verifier(fields, program, row.settings.seconds or SECONDS)
+    host_program = python.program if python else sys.executable
+    program = "python" if isinstance(environment, ImageRepository) else host_program
+    verifier, obstacle = _verifier(fields, program, row.settings.seconds or SECONDS)
     # In base64, or the audit of actions would read the diff's text as commands.
-    script = f"base64 -d <<< {base64.b64encode(_ended(fields.patch).encode(errors='replace')).decode()} | git apply"
+    patch = base64.b64encode(_ended(fields.patch).encode(errors="replace")).decode()
+    script = f"base64 -d <<< {patch} | git apply"
     statement = fields.problem_statement.replace("\0", "").encode(errors="replace")
     if len(statement) > 119_000:
-        unknown = "its problem_statement is over 119 kB, and agents get it as an argument"
+        obstacle = "its problem_statement is over 119 kB, and agents get it as an argument"
     return Task(
-        fields.instance_id,
-        f"The current folder holds a repository. Change it to resolve this issue:\n\n{statement.decode()}",
+        task_id=fields.instance_id,
+        instruction=f"{_REQUEST}\n\n{statement.decode()}",
         verifiers=(verifier,),
-        environment=Unavailable(unknown) if unknown else environment,
+        environment=Unavailable(obstacle) if obstacle else environment,
         conduct=Conduct(allowed=tuple(fields.allowed)),  # nothing is protected: a fix often changes what tests expect
         reference=Submission(script=script) if fields.patch.strip() else None,
         answer_is_diff=True,
@@ -72,8 +75,9 @@ def swebench_task(row: Row) -> Task:
 
 
 def _environment(fields: _Instance, row: Row, python: Interpreter | None) -> Environment:
-    """A clone comes before an image."""
-    clones, repo = row.settings.repositories, fields.repo
+    """Choose where the repository comes from: a local clone if there is one, and otherwise an image."""
+    clones = row.settings.repositories
+    repo = fields.repo
     places = [clones / name for name in (repo, repo.replace("/", "__"), Path(repo).name)] if clones else []
     for place in (*places, row.folder / repo):
         if os.path.exists(place / ".git") or os.path.isfile(place / "HEAD"):  # unlike Path's, these take any name
@@ -85,7 +89,7 @@ def _environment(fields: _Instance, row: Row, python: Interpreter | None) -> Env
 
 
 def _verifier(fields: _Instance, python: str, seconds: float) -> tuple[Verifier, str | None]:
-    """And why it cannot run, if so."""
+    """Build the verifier for the instance's tests. Returns it with the reason why it cannot run, if any."""
     kept = [name for name in fields.PASS_TO_PASS if not _PROGRESS.fullmatch(name)]
     suite = Suite(
         patch=_ended(fields.test_patch),
@@ -104,12 +108,14 @@ def _verifier(fields: _Instance, python: str, seconds: float) -> tuple[Verifier,
         return CommandSuite(suite, command, log=log, others_may_fail=True, seconds=seconds), None
     odd = next((name for name in fields.FAIL_TO_PASS if "::" not in name), None)
     odd = odd or next((name for name in files if name.startswith("/") or ".." in name.split("/")), None)
-    unknown = f"{odd!r} is not a pytest id, and of other runners only Django's and SymPy's are known"
-    return PytestSuite(suite, files, seconds, python), unknown if odd else None
+    verifier = PytestSuite(suite, files, seconds, python)
+    if odd:
+        return verifier, f"{odd!r} is not a pytest id, and of other runners only Django's and SymPy's are known"
+    return verifier, None
 
 
 def _ended(diff: str) -> str:
-    """A spreadsheet drops the last newline, without which git refuses a diff."""
+    """Restore a diff's last newline, which a spreadsheet drops and git requires."""
     return diff.removesuffix("\n") + "\n" if diff.strip() else ""
 
 
