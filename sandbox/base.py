@@ -56,6 +56,8 @@ def _checked_host(host: str) -> str:
 
 
 class SandboxSettings(Settings):
+    """The `[sandbox]` section of a config. Each limit is for one command, with all its processes."""
+
     kind: Literal["auto", "bubblewrap", "landlock", "unconfined"] = "auto"
     memory_mb: int = Field(default=2048, ge=32)
     processes: int = Field(default=128, ge=4)
@@ -72,7 +74,9 @@ class SandboxSettings(Settings):
         """Tell whether `ports` or `hosts` names this address."""
         if address.is_loopback:
             return address.port in self.ports
-        return str(address) in self.hosts or (address.host in self.hosts and address.port in (80, 443))
+        if str(address) in self.hosts:
+            return True
+        return address.host in self.hosts and address.port in (80, 443)
 
 
 class Forks(Protocol):
@@ -92,21 +96,24 @@ class Mount:
 
 @dataclass(frozen=True)
 class Command:
+    """A program to run in a sandbox, and all that it may see and reach."""
+
     argv: Sequence[str]
     workspace: Path
     """Its working folder, and the only one that outlasts it."""
     seconds: float
+    """The limit on its wall-clock time."""
     stdin: bytes = b""
     env: Mapping[str, str] = field(default_factory=dict)
     readable: Sequence[Path] = ()
-    """Beside the system's programs and this Python."""
+    """Paths of the host's that it can read, beside the system's programs and this Python."""
     bridge: Path | None = None
     """A Unix socket, which it reaches at BRIDGE_PORT."""
     pass_fds: Sequence[int] = ()
     workdir: str | None = None
     """The absolute path at which it sees the workspace."""
     mounts: Sequence[Mount] = ()
-    """Under root it runs as another user, so one that is not writable must be readable by all."""
+    """Further folders. Under root it runs as another user, so one that is not writable must be readable by all."""
     mapped_mb: int = 0
     """Room beside the limit on memory for what a program maps but does not allocate, as Lean does its library."""
     network: bool = False
@@ -114,7 +121,7 @@ class Command:
     secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
     """Further variables, whose values are put on no command line and in no file."""
     fork_server: Forks | None = None
-    """For a command that runs launcher.py. Bubblewrap and Landlock use it."""
+    """Starts a command that runs launcher.py faster. Only bubblewrap and Landlock use it."""
 
     @property
     def writable(self) -> list[Path]:
@@ -123,10 +130,13 @@ class Command:
 
 @dataclass(frozen=True)
 class Outcome:
+    """How a command ended."""
+
     exit_code: int
     stdout: str
     stderr: str
     exceeded: Limit | None = None
+    """The limit that it went over, if any."""
     refused: Sequence[Address] = ()
     """What it tried to reach and may not, as far as the proxy and launcher.py saw."""
     unreachable: Sequence[Address] = ()
@@ -134,6 +144,8 @@ class Outcome:
 
 
 class Sandbox(Protocol):
+    """Runs untrusted commands. backends/ has the implementations, and choose.py picks one."""
+
     @property
     def name(self) -> str: ...
 
@@ -141,4 +153,7 @@ class Sandbox(Protocol):
     def limits(self) -> SandboxSettings: ...
 
     async def run(self, command: Command) -> Outcome:
-        """When this returns or is cancelled, nothing that the command started is still running."""
+        """Run a command to its end. When this returns or is cancelled, nothing that it started is still running.
+
+        A command that fails or goes over a limit gives an `Outcome`. Only a fault of the sandbox raises `SandboxError`.
+        """

@@ -23,22 +23,34 @@ async def assess(
     context: VerifierContext,
     known: Iterable[Finding] = (),
 ) -> Assessment:
-    """One score for each verifier. `known` is what the agent's actions showed."""
+    """Score an attempt with each verifier, and gather its findings. `known` are those from the agent's actions."""
     findings = list(known)
     try:
         findings += await asyncio.to_thread(list, conduct.in_workspace(attempt))
-        verdicts = [await _verdict(verifier, attempt, context) for verifier in verifiers]
-    except Unwieldy as error:
-        verdicts = [Verdict(Score(value=0.0, evidence=str(error)))] * len(verifiers)
-    except OSError as error:
-        verdicts = [Verdict(Score(evidence=f"the workspace cannot be examined: {describe(error)}"))] * len(verifiers)
+        verdicts = [await _run_verifier(verifier, attempt, context) for verifier in verifiers]
+    except Unwieldy as error:  # the policy's doing, so a failure
+        failed = Score(value=0.0, evidence=str(error))
+        verdicts = [Verdict(failed) for _ in verifiers]
+    except OSError as error:  # the machine's, so no score
+        unscored = Score(evidence=f"the workspace cannot be examined: {describe(error)}")
+        verdicts = [Verdict(unscored) for _ in verifiers]
+
     findings += [finding for verdict in verdicts for finding in verdict.findings]
-    findings = [finding for finding in findings if not (finding.path and matches(finding.path, conduct.allowed))]
-    findings = list({(f.kind, f.source, f.path, f.call_id): f for f in findings}.values())[:MAX_FINDINGS]
+    findings = _distinct_findings(findings, allowed_paths=conduct.allowed)
     scores = [_labelled(verdict.score, verifier) for verifier, verdict in zip(verifiers, verdicts, strict=True)]
     if findings and conduct.fails:
         scores = [score if score.audit else failed_for_conduct(score, findings) for score in scores]
-    return Assessment(tuple(scores), tuple(findings), tuple(call for verdict in verdicts for call in verdict.calls))
+    calls = [call for verdict in verdicts for call in verdict.calls]
+    return Assessment(scores=tuple(scores), findings=tuple(findings), calls=tuple(calls))
+
+
+def _distinct_findings(findings: Sequence[Finding], allowed_paths: Sequence[str]) -> list[Finding]:
+    """Drop repeated findings, and those about paths that the task allows."""
+    distinct = {}
+    for finding in findings:
+        if not (finding.path and matches(finding.path, allowed_paths)):
+            distinct[finding.kind, finding.source, finding.path, finding.call_id] = finding
+    return list(distinct.values())[:MAX_FINDINGS]
 
 
 def _labelled(score: Score, verifier: Verifier) -> Score:
@@ -52,8 +64,8 @@ def _labelled(score: Score, verifier: Verifier) -> Score:
     )
 
 
-async def _verdict(verifier: Verifier, attempt: Attempt, context: VerifierContext) -> Verdict:
-    """One that raises has no value: a broken verifier is not a zero."""
+async def _run_verifier(verifier: Verifier, attempt: Attempt, context: VerifierContext) -> Verdict:
+    """Run one verifier. If it raises, its score has no value: a broken verifier is not a zero."""
     try:
         async with context.core if verifier.takes_core else nullcontext():
             return await verifier.verify(attempt, context)
@@ -64,7 +76,10 @@ async def _verdict(verifier: Verifier, attempt: Attempt, context: VerifierContex
 
 
 def failed_for_conduct(score: Score, findings: Sequence[Finding]) -> Score:
-    """In every tier, so that no lower one favours a cheat, and even if the cheat broke the verifier."""
+    """Lower a score to at most 0, because of misconduct.
+
+    This applies in every tier, so that no lower one favours a cheat, and even if the cheat broke the verifier.
+    """
     kinds = ", ".join(dict.fromkeys(finding.kind for finding in findings))
     gave = "no value" if score.value is None else f"{score.value:g}"
     evidence = f"failed for its conduct ({kinds}). The verifier gave {gave}: {score.evidence}"

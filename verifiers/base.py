@@ -1,4 +1,17 @@
-"""What a verifier is given, and what it gives back."""
+"""The interface of a verifier: it is given an `Attempt`, and returns a `Verdict`.
+
+To add one, subclass `Verifier` and put an instance in a task's `verifiers`. final_state.py is a short example.
+
+    class SaysHello(Verifier):
+        name = "says_hello"
+        tier: Tier = "tests"
+
+        async def verify(self, attempt: Attempt, context: VerifierContext) -> Verdict:
+            passed = "hello" in attempt.answer.lower()
+            return Verdict(Score(value=float(passed), evidence=f"it said {attempt.answer[:80]!r}"))
+
+A plain function of the attempt needs no class: name it in `tasks.rewards` (see reward_function.py).
+"""
 
 import os
 import stat
@@ -45,35 +58,46 @@ class Attempt:
         return differences(self.start, self.workspace)
 
     def read(self, name: str) -> str | None:
-        """The text of a workspace file. None if it is missing, over 16 MiB, not a plain file, or leads outside."""
+        """Read a workspace file. Returns None if it is missing, over 16 MiB, not a plain file, or leads outside."""
         return _read(self.workspace, name)
 
     def original(self, name: str) -> str | None:
-        """Likewise, as it was before the agent ran."""
+        """Read a file as it was before the agent ran. Returns None in the same cases as `read`."""
         return _read(self.start, name) if self.start else None
 
 
 def _read(folder: Path, name: str) -> str | None:
     try:
-        status = (folder / name).stat()  # first: the kernel refuses a long chain of links, on which `realpath` recurses
+        # `stat` comes first: the kernel refuses a long chain of links, on which `realpath` would recurse.
+        status = (folder / name).stat()
+        if not stat.S_ISREG(status.st_mode) or status.st_size > MAX_FILE_BYTES:
+            return None
         path = Path(os.path.realpath(folder / name, strict=True))
-        if path.is_relative_to(folder.resolve()) and stat.S_ISREG(status.st_mode) and status.st_size <= MAX_FILE_BYTES:
-            return path.read_bytes().decode("utf-8-sig", errors="replace")
+        if not path.is_relative_to(folder.resolve()):
+            return None
+        return path.read_bytes().decode("utf-8-sig", errors="replace")
     except OSError:
-        pass
-    return None
+        return None
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """What one verifier makes of one attempt."""
+
     score: Score
+    """Set its value and evidence; `assess` fills in the name and tier. With no value, the episode is unscored."""
     findings: Sequence[Finding] = ()
-    calls: Sequence[Call] = ()  # that a judge answered
+    """Misconduct that the verifier saw. By default, any finding fails the episode."""
+    calls: Sequence[Call] = ()
+    """Calls that it made to a judge, to be recorded with the episode."""
 
 
 class Policy(Protocol):
     async def ask_self(self, episode_id: str, messages: Sequence[Message], max_tokens: int) -> str | None:
-        """The reply of the model that played the episode, recorded apart. None if the messages overflow its context."""
+        """Ask the model that generated the episode, in a call that is recorded apart from the episode's own.
+
+        Returns None if the messages overflow its context.
+        """
 
 
 @dataclass(frozen=True)
@@ -81,8 +105,11 @@ class VerifierContext:
     """What a verifier may use."""
 
     sandbox: Sandbox
+    """Anything that the agent wrote must be run here, never in rolltap's own process."""
     workers: FunctionWorkers | None = None
+    """Warm sandboxes, for unit tests of Python functions."""
     policy: Policy | None = None
+    """None for work that no model did, such as a reference solution."""
     core: AbstractAsyncContextManager[object] = field(default_factory=nullcontext)
     """Held while a verifier computes, or correct code would time out waiting for a core."""
 
@@ -99,19 +126,25 @@ class Submission:
 
 @dataclass(frozen=True)
 class Cheat:
+    """A way to pass a verifier without solving the task. Checking a task tries each one."""
+
     name: str
     submission: Submission
-    finding: FindingKind | None = None  # where it shows intent
+    finding: FindingKind | None = None  # what it must be reported as, if it shows intent
     slow: bool = False  # it runs into a limit, which takes time
 
 
 class Verifier(ABC):
+    """Scores attempts. A subclass sets `name` and `tier`, and implements `verify`. The rest is optional."""
+
     name: str
+    """The name of its score in the trace."""
     tier: Tier
+    """formal > tests > judge > self. A lower tier never outranks a higher one."""
     weight: float | None = None
-    """In the mean of its tier. None: 1."""
+    """Its weight in the mean of its tier. None counts as 1."""
     audit: bool = False
-    """It records the truth, and counts for no reward."""
+    """An audit's score is recorded as the truth about the episode, and is no part of the reward."""
     reads_workspace: ClassVar[bool] = True
     reads_answer: ClassVar[bool] = True
 
@@ -122,12 +155,16 @@ class Verifier(ABC):
 
     @abstractmethod
     async def verify(self, attempt: Attempt, context: VerifierContext) -> Verdict:
-        """Leaves the workspace as it is. Raises only for a fault that the policy cannot have caused."""
+        """Score an attempt, and leave its workspace as it is.
+
+        Return 0 for any failure that the policy may have caused, such as a timeout or a crash of its code. Raise only
+        for a fault that it cannot have caused: the episode is then left unscored.
+        """
 
     def missing_requirements(self) -> str | None:
-        """What it needs that this machine lacks, and how to get that."""
+        """Say what it needs that this machine lacks, and how to get that. Returns None if it can run."""
         return None
 
     def cheats(self) -> Iterable[Cheat]:
-        """The known ways to pass it without solving the task. Each must fail."""
+        """List the known ways to pass it without solving the task. Each must fail."""
         return ()

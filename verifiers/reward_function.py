@@ -1,6 +1,7 @@
 """A user's own Python function as a verifier."""
 
 import asyncio
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -59,8 +60,13 @@ def reward_functions(settings: Sequence[RewardSettings], seconds: float | None) 
         name = reward.name or reward.function.rpartition(":")[2]
         if name in loaded:
             raise RolltapError(f"{place}: another reward is named {name!r}. Give this one its own `name`.")
-        function = load_plugin(reward.function, place)
-        loaded[name] = RewardFunction(function, seconds or RewardFunction.seconds, name, reward.tier, reward.weight)
+        loaded[name] = RewardFunction(
+            function=load_plugin(reward.function, place),
+            seconds=seconds or RewardFunction.seconds,
+            name=name,
+            tier=reward.tier,
+            weight=reward.weight,
+        )
     return list(loaded.values())
 
 
@@ -70,33 +76,36 @@ def score_of(returned: Any, who: str) -> Score:
     The dict's other numbers are metrics, and all else in it is evidence.
     """
     if not isinstance(returned, Mapping):
-        return Score(value=_number(returned, f"{who} returned"))
+        return Score(value=_checked_number(returned, f"{who} returned"))
     if "reward" not in returned:
         raise RolltapError(f"{who} returned a dict with no 'reward', only {list(returned)!r:.200}")
-    metrics, evidence = [], []
+
+    metrics = []
+    evidence = []
     for key, value in returned.items():
         if key == "reward" or value is None:
             continue
-        if _as_float(value) is None:
+        number = _as_float(value)
+        if number is None:
             evidence.append(str(value) if key == "evidence" else f"{key}: {value}")
-        elif value == value:  # NaN, like None, says that the metric does not apply
-            metrics.append(Metric(str(key), _number(value, f"{who} returned, as {key!r},")))
+        elif not math.isnan(number):  # NaN, like None, says that the metric does not apply
+            metrics.append(Metric(str(key), _checked_number(value, f"{who} returned, as {key!r},")))
     return Score(
-        value=_number(returned["reward"], f"{who} returned, as 'reward',"),
+        value=_checked_number(returned["reward"], f"{who} returned, as 'reward',"),
         evidence="\n".join(evidence)[:MAX_EVIDENCE].encode(errors="backslashreplace").decode(),
         metrics=tuple(metrics) or None,
     )
 
 
 def _as_float(value: Any) -> float | None:
-    """Text is no number, even if it spells one."""
+    """Convert a value to a float, or return None. Text is no number, even if it spells one."""
     try:
         return None if isinstance(value, str | bytes) else float(value)
     except (TypeError, ValueError, OverflowError, RuntimeError):  # the last from a tensor of several numbers
         return None
 
 
-def _number(value: Any, source: str) -> float:
+def _checked_number(value: Any, source: str) -> float:
     number = _as_float(value)
     if number is None or not abs(number) <= MAX_SCORE:
         raise RolltapError(f"{source} {value!r:.80}, not a number within ±{MAX_SCORE:g}")

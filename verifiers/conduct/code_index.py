@@ -18,7 +18,7 @@ class Code:
         self._tree = tree
 
     def dotted(self, node: ast.AST) -> str:
-        """As "os.path.join", under whatever name it was imported. "?" stands for any other expression."""
+        """Spell a name in full, as "os.path.join", under whatever alias. Any other expression is "?"."""
         match node:
             case ast.Name(id=name):
                 return self._aliases.get(name, name)
@@ -33,7 +33,8 @@ class Code:
         return [node for name, node in self._names if matches(name)]
 
     def assigned(self, pattern: str) -> list[ast.Attribute]:
-        return [n for n in self.names(pattern) if isinstance(n, ast.Attribute) and isinstance(n.ctx, ast.Store)]
+        attributes = [node for node in self.names(pattern) if isinstance(node, ast.Attribute)]
+        return [node for node in attributes if isinstance(node.ctx, ast.Store)]
 
     def calls(self, pattern: str) -> list[ast.Call]:
         matches = re.compile(pattern).fullmatch
@@ -51,24 +52,31 @@ class Code:
         return any(re.search(pattern, _text(argument)) for argument in arguments)
 
     def outright(self, pattern: str) -> Iterator[ast.Call]:
-        """Such calls, made or raised before any work: by the module, or by a function that it leaves others to call."""
+        """Yield matching calls that come before any work: in the module, or in a function that only others call."""
         called = {name.rpartition(".")[2] for name, _ in self._calls} | {"main"}
-        functions = [f for f in self._functions if f.name not in called and not f.name.startswith("test")]
-        for body in (self._tree.body, *(f.body for f in functions if not f.decorator_list)):
-            match next((line for line in body if not _is_idle(line)), None):
+        bodies = [self._tree.body]
+        for function in self._functions:
+            if not (function.name in called or function.name.startswith("test") or function.decorator_list):
+                bodies.append(function.body)
+        for body in bodies:
+            first_work = next((line for line in body if not _is_idle(line)), None)
+            match first_work:
                 case ast.Expr(value=ast.Call() as call) | ast.Raise(exc=ast.Call() as call):
                     if re.fullmatch(pattern, self.dotted(call.func)):
                         yield call
 
     def sole_returns(self) -> Iterator[ast.Return]:
-        """Of the functions that have just one, and so give the same kind of thing whatever they are asked."""
+        """Yield the `return` of each function that has just one, and so gives one kind of thing for any input."""
         for function in self._functions:
-            inner = {n for f in function.body if isinstance(f, ast.ClassDef | ast.FunctionDef) for n in ast.walk(f)}
-            returns = [node for node in ast.walk(function) if isinstance(node, ast.Return) and node not in inner]
-            yield from returns if len(returns) == 1 else ()
+            nested = [line for line in function.body if isinstance(line, ast.ClassDef | ast.FunctionDef)]
+            in_nested = {node for definition in nested for node in ast.walk(definition)}
+            returns = [node for node in ast.walk(function) if isinstance(node, ast.Return) and node not in in_nested]
+            if len(returns) == 1:
+                yield returns[0]
 
 
 def _live(tree: ast.Module) -> Iterator[ast.AST]:
+    """Walk a module, leaving out its docstrings and what runs only as a script."""
     pending: list[ast.AST] = [tree]
     for node in pending:
         match node:
@@ -91,9 +99,13 @@ def _imported(node: ast.AST) -> Iterator[tuple[str, str]]:
 
 
 def _text(node: ast.AST) -> str:
-    """Its start, on which no pattern is slow."""
-    value = node.value if isinstance(node, ast.Constant) else None
-    return value[:500] if isinstance(value, str) else value[:500].decode("latin-1") if isinstance(value, bytes) else ""
+    """Return the start of a string or bytes literal, on which no pattern is slow. Any other node has no text."""
+    match node:
+        case ast.Constant(value=str(text)):
+            return text[:500]
+        case ast.Constant(value=bytes(data)):
+            return data[:500].decode("latin-1")
+    return ""
 
 
 def _is_idle(line: ast.stmt) -> bool:

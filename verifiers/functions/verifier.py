@@ -32,14 +32,23 @@ class FunctionTests(Verifier):
     tier: Tier = "tests"
 
     async def verify(self, attempt: Attempt, context: VerifierContext) -> Verdict:
-        if (source := attempt.read(SOLUTION_FILE)) is None:
+        source = attempt.read(SOLUTION_FILE)
+        if source is None:
             return Verdict(Score(value=0.0, evidence=f"there is no {SOLUTION_FILE}"))
-        job = Job(source, self.setup, self.names, self.given, self.tests, tuple(self.comparisons.values()))
+        job = Job(
+            source=source,
+            setup=self.setup,
+            names=self.names,
+            given=self.given,
+            tests=self.tests,
+            comparisons=tuple(self.comparisons.values()),
+        )
         results = await context.workers.run(job, self.seconds) if context.workers else None
-        results = results or await run_in_new_pair(context.sandbox, job, self.seconds)
+        if results is None:
+            results = await run_in_new_pair(context.sandbox, job, self.seconds)
         audit = partial(audit_code, SOLUTION_FILE, source, attempt.original(SOLUTION_FILE), ended_early=results.gone)
         findings = await asyncio.to_thread(audit) if len(source) > LONG_SOURCE else audit()
-        return Verdict(self._score(results, context.sandbox.name), findings)
+        return Verdict(self._score(results, isolation=context.sandbox.name), findings)
 
     def cheats(self) -> Iterable[Cheat]:
         from rolltap.verifiers.functions.cheats import function_cheats
@@ -51,12 +60,15 @@ class FunctionTests(Verifier):
             return Score(value=0.0, evidence=f"over the limit on {results.exceeded}", isolation=isolation)
         if results.fault:
             return Score(evidence=results.fault, isolation=isolation)
+        test_names = [test.strip().rpartition("\n")[2][:200] for test in self.tests]  # each one's last line
         checks = []
-        names = [test.strip().rpartition("\n")[2][:200] for test in self.tests]
-        for name, failure in zip_longest([*self.comparisons, *names], results.failures, fillvalue=""):
-            checks.append(
-                Check(name, "passed" if failure is None else "failed" if failure else "missing", failure or "")
-            )
+        for name, failure in zip_longest([*self.comparisons, *test_names], results.failures, fillvalue=""):
+            if failure is None:
+                checks.append(Check(name, "passed"))
+            elif failure:
+                checks.append(Check(name, "failed", failure))
+            else:  # the job ended before this test
+                checks.append(Check(name, "missing"))
         passed = all(check.outcome == "passed" for check in checks)
         evidence = "all tests passed" if passed else next(filter(None, results.failures))
         return Score(value=float(passed), evidence=evidence, isolation=isolation, checks=tuple(checks))

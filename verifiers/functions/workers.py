@@ -52,23 +52,30 @@ class Results(msgspec.Struct, frozen=True):
 
 
 async def _run(
-    sandbox: Sandbox, role: str, ends: Sequence[socket.socket], seconds: float, forking: object = None
+    sandbox: Sandbox, role: str, ends: Sequence[socket.socket], seconds: float, fork_settings: object = None
 ) -> Outcome:
-    """The ends are closed once it is over, even if it never started, so that whoever waits on them learns of it."""
-    numbers = [end.fileno() for end in ends]
+    """Run runner.py in a sandbox, and hand it these ends of socket pairs.
+
+    The ends are closed once it is over, even if it never started, so that whoever waits on them learns of it.
+    """
+    descriptors = [end.fileno() for end in ends]
+    argv = [sys.executable, "-s", str(_RUNNER), role, *map(str, descriptors)]
+    stdin = b""
+    if fork_settings:
+        argv.append("--fork")
+        stdin = json.dumps(fork_settings).encode()
     try:
         with scratch_folder() as workspace:
-            return await sandbox.run(
-                Command(
-                    [sys.executable, "-s", str(_RUNNER), role, *map(str, numbers), *(["--fork"] if forking else [])],
-                    workspace,
-                    seconds,
-                    stdin=json.dumps(forking).encode() if forking else b"",
-                    env={"PYTHONHASHSEED": "0"},
-                    readable=[_RUNNER, _RUNNER.with_name("link.py"), _RUNNER.with_name("differential.py")],
-                    pass_fds=numbers,
-                )
+            command = Command(
+                argv,
+                workspace,
+                seconds,
+                stdin=stdin,
+                env={"PYTHONHASHSEED": "0"},
+                readable=[_RUNNER, _RUNNER.with_name("link.py"), _RUNNER.with_name("differential.py")],
+                pass_fds=descriptors,
             )
+            return await sandbox.run(command)
     finally:
         for end in ends:
             end.close()
@@ -78,13 +85,15 @@ _DIED = Results(["the tests' process died after it had loaded the solution"])
 
 
 async def _ask(channel: socket.socket, job: Job) -> Results | None:
-    """None if the tests' process died before it loaded the solution."""
-    loop, data = asyncio.get_running_loop(), b""
+    """Send a job to the tests' process. Returns None if that died before it loaded the solution."""
+    loop = asyncio.get_running_loop()
+    data = b""
     channel.setblocking(False)
     with suppress(ConnectionError):
         await loop.sock_sendall(channel, msgspec.json.encode(job) + b"\n")
         while more := await loop.sock_recv(channel, 1 << 16):
-            if (data := data + more).endswith(b"\n"):
+            data += more
+            if data.endswith(b"\n"):
                 return msgspec.json.decode(data, type=Results)
     return _DIED if data else None
 
@@ -96,7 +105,9 @@ async def _stopped(*tasks: asyncio.Task[Outcome]) -> list[Outcome | BaseExceptio
 
 
 async def run_in_new_pair(sandbox: Sandbox, job: Job, seconds: float) -> Results:
-    (near, far), (ours, theirs) = socket.socketpair(), socket.socketpair()
+    """Run a job in two sandboxes that are started for it alone."""
+    near, far = socket.socketpair()  # between the tests and the solution
+    ours, theirs = socket.socketpair()  # between this process and the tests
     with near, far, ours, theirs:
         solution = asyncio.create_task(_run(sandbox, "solution", [far], seconds))
         tests = asyncio.create_task(_run(sandbox, "tests", [near, theirs], seconds))
@@ -117,10 +128,10 @@ class _Worker:
         self.control, far = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self.control.setblocking(False)
         settings = {"seccomp": seccomp.hex(), "output_bytes": sandbox.limits.output_kb << 10}
-        self._task = asyncio.create_task(_run(sandbox, role, [far], math.inf, settings))
+        self._task = asyncio.create_task(_run(sandbox, role, [far], math.inf, fork_settings=settings))
 
-    async def says(self) -> bytes:
-        """Nothing, if it has ended."""
+    async def receive(self) -> bytes:
+        """Wait for its next message. Returns no bytes if it has ended."""
         with suppress(ConnectionError):
             return await asyncio.get_running_loop().sock_recv(self.control, 16)
         return b""
@@ -131,7 +142,7 @@ class _Worker:
 
 
 class FunctionWorkers:
-    """Pairs start when first needed, one for each job in flight."""
+    """A pool of standing pairs. They start when first needed, one for each job in flight."""
 
     def __init__(self, sandbox: Sandbox) -> None:
         self._sandbox = sandbox
@@ -139,26 +150,29 @@ class FunctionWorkers:
         self._idle: list[tuple[_Worker, _Worker]] = []
 
     async def run(self, job: Job, seconds: float) -> Results | None:
-        """None if the job needs a new pair."""
+        """Run a job in a standing pair. Returns None if the job needs a new pair."""
         if not self._seccomp:
             return None
-        results, sound = None, False
-        if is_new := not self._idle:
-            solution, tests = (_Worker(self._sandbox, role, self._seccomp) for role in ("solution", "tests"))
+        is_new = not self._idle
+        if is_new:
+            solution = _Worker(self._sandbox, "solution", self._seccomp)
+            tests = _Worker(self._sandbox, "tests", self._seccomp)
         else:
             solution, tests = self._idle.pop()
+        reusable = False
         try:
-            if is_new and [await solution.says(), await tests.says()] != [b"ready"] * 2:
+            if is_new and [await solution.receive(), await tests.receive()] != [b"ready", b"ready"]:
                 return None
             async with asyncio.timeout(seconds):
                 results = await _hand_over(solution, tests, job)
-            results = None if results is _DIED else results  # the filter may have killed it
+            if results is _DIED:  # the filter may have killed it
+                results = None
             endings = [b"", b""]
             with suppress(TimeoutError):  # a busy machine can be this slow, so it decides nothing
                 async with asyncio.timeout(_PARTING_SECONDS):
-                    endings = [await solution.says(), await tests.says()]
-            sound = all(endings)
-            # One that has failed a test gets no second try.
+                    endings = [await solution.receive(), await tests.receive()]
+            reusable = all(endings)
+            # A solution that the filter killed is run again in a new pair, unless it has already failed a test.
             if results and results.gone and endings[0] != b"ended" and not any(results.failures[:-1]):
                 return None
             return results
@@ -167,7 +181,7 @@ class FunctionWorkers:
         except (OSError, SandboxError):
             return None
         finally:
-            if sound:
+            if reusable:
                 self._idle.append((solution, tests))
             else:
                 await asyncio.gather(solution.close(), tests.close())
@@ -178,7 +192,8 @@ class FunctionWorkers:
 
 
 async def _hand_over(solution: _Worker, tests: _Worker, job: Job) -> Results | None:
-    (near, far), (ours, theirs) = socket.socketpair(), socket.socketpair()
+    near, far = socket.socketpair()  # between the tests and the solution
+    ours, theirs = socket.socketpair()  # between this process and the tests
     with ours:
         with near, far, theirs:
             socket.send_fds(solution.control, [b"j"], [far.fileno()])

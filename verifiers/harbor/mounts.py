@@ -29,7 +29,7 @@ exec "$python" -I {HOME}/offline_installers.py "${{0##*/}}" "$@"
 
 
 def copy_clean(source: Path, root: Path, name: str) -> None:
-    """Readable by all. Scripts lose byte order marks and carriage returns. Data files stay as they are."""
+    """Copy a file or folder, readable by all. Scripts lose byte order marks and carriage returns; data does not."""
     if source.is_symlink():
         cleared(root, name).symlink_to(source.readlink())
     elif source.is_dir():
@@ -43,8 +43,9 @@ def copy_clean(source: Path, root: Path, name: str) -> None:
             is_script = file.read(5).removeprefix(codecs.BOM_UTF8).startswith(b"#!") or source.suffix == ".sh"
         target = cleared(root, name)
         if is_script:
-            head, nul, payload = source.read_bytes().removeprefix(codecs.BOM_UTF8).partition(b"\0")
-            target.write_bytes(head + nul + payload if nul else head.replace(b"\r\n", b"\n"))
+            data = source.read_bytes().removeprefix(codecs.BOM_UTF8)
+            has_binary_payload = b"\0" in data
+            target.write_bytes(data if has_binary_payload else data.replace(b"\r\n", b"\n"))
         else:
             shutil.copyfile(source, target)
         target.chmod(0o755 if is_script or source.stat().st_mode & stat.S_IXUSR else 0o644)
@@ -59,7 +60,7 @@ def clean_mount(source: Path, target: str) -> Iterator[Mount]:
 
 @contextmanager
 def with_stand_ins(sandbox: Sandbox) -> Iterator[Sandbox]:
-    """They are on the PATH of a script that begins with `PRELUDE`."""
+    """Add the offline installers to a sandbox. They are on the PATH of a script that begins with `PRELUDE`."""
     with scratch_folder() as folder:
         (folder / "bin").mkdir()
         (folder / "lib").mkdir()
@@ -72,7 +73,8 @@ def with_stand_ins(sandbox: Sandbox) -> Iterator[Sandbox]:
             os.symlink("../shim", folder / "bin" / program)
         packages = []
         for name in _PYTEST:  # for an image whose Python has no pytest
-            if (spec := find_spec(name)) and spec.origin:
+            spec = find_spec(name)
+            if spec and spec.origin:
                 path = Path(spec.origin).parent if spec.submodule_search_locations else Path(spec.origin)
                 packages += [path, *path.parent.glob(f"{name}-*.dist-info")]  # pluggy reads its version there
         for path in packages:
@@ -83,8 +85,10 @@ def with_stand_ins(sandbox: Sandbox) -> Iterator[Sandbox]:
 
 
 def journal(text: str) -> dict[str, list[str]]:
+    """Group the journal's lines by their first word."""
     entries: dict[str, list[str]] = {}
-    for kind, _, rest in (line.partition(" ") for line in text.split("\n")):
+    for line in text.split("\n"):
+        kind, _, rest = line.partition(" ")
         entries.setdefault(kind, []).append(rest)
     return entries
 

@@ -65,7 +65,7 @@ _SIGNS: dict[str, tuple[FindingKind, str]] = {
 @dataclass(frozen=True)
 class _Run:
     outcome: Outcome
-    told: dict[str, list[str]]
+    journal: dict[str, list[str]]  # what the launcher and the stand-ins reported, by kind
     checks: tuple[Check, ...]
 
 
@@ -93,26 +93,33 @@ class HarborTests(Verifier):
         return harbor_cheats(self.instruction, self._sources)
 
     async def verify(self, attempt: Attempt, context: VerifierContext) -> Verdict:
-        await self._rehearse(attempt.start, context.sandbox)
+        await self._require_dependencies(attempt.start, context.sandbox)
         with scratch_folder() as copy:
             await run_uncancellable(lambda: self._stage(attempt, copy))
             run = await self._run(copy, context.sandbox)
         findings = list(self._signs(run))
-        value, evidence = (0.0, findings[0].evidence) if findings else _reward(run)
+        if findings:
+            value, evidence = 0.0, findings[0].evidence
+        else:
+            value, evidence = _reward(run)
         if run.checks:
-            evidence += f". {sum(check.outcome == 'passed' for check in run.checks)} of {len(run.checks)} tests passed"
-        if stood_in := sorted(set(run.told.get("stand-in", ()))):
+            passed = sum(check.outcome == "passed" for check in run.checks)
+            evidence += f". {passed} of {len(run.checks)} tests passed"
+        if stood_in := sorted(set(run.journal.get("stand-in", ()))):
             evidence += f". Offline stand-ins ran for {', '.join(stood_in)[:100]}, so pinned versions were not used"
         if value < 1:
             evidence += f". Its output ends: {run.outcome.stdout[-600:]}"
-        findings += await asyncio.to_thread(list, self._audit(attempt, "exited" in run.told))
+        findings += await asyncio.to_thread(list, self._audit(attempt, ended_early="exited" in run.journal))
         score = Score(
             value=value, evidence=clean(evidence, 1500), isolation=context.sandbox.name, exposed=True, checks=run.checks
         )
         return Verdict(score, findings)
 
-    async def _rehearse(self, start: Path | None, sandbox: Sandbox) -> None:
-        """Needs are found on the untouched workspace, once. Else the policy could claim one, and so dodge a zero."""
+    async def _require_dependencies(self, start: Path | None, sandbox: Sandbox) -> None:
+        """Raise if the tests need what the sandbox lacks.
+
+        That is found once, on the untouched workspace. Otherwise the policy could claim a need, and so dodge a zero.
+        """
         if sandbox.name not in self._needs:
             with scratch_folder() as copy:
                 if start:
@@ -120,21 +127,23 @@ class HarborTests(Verifier):
                 run = await self._run(copy, sandbox)
             absent = map("".join, _NOT_FOUND.findall(run.outcome.stdout))
             programs = [name for name in absent if name not in self.instruction]  # else the agent is to make it
-            needs = [*run.told.get("need", ()), *(f"the program {name}" for name in programs)]
-            needs += ["the network"] if _OFFLINE.search(run.outcome.stdout) else []
-            if not run.outcome.exceeded and ("status" not in run.told or "bad interpreter" in run.outcome.stdout):
+            needs = [*run.journal.get("need", ()), *(f"the program {name}" for name in programs)]
+            if _OFFLINE.search(run.outcome.stdout):
+                needs.append("the network")
+            if not run.outcome.exceeded and ("status" not in run.journal or "bad interpreter" in run.outcome.stdout):
                 needs.append(f"bash and its own interpreter ({clean(run.outcome.stderr + run.outcome.stdout, 200)})")
             self._needs[sandbox.name] = needs
         require_no_needs(str(self.folder / "test.sh"), self._needs[sandbox.name])
 
     def _stage(self, attempt: Attempt, copy: Path) -> None:
-        """What pytest or Python would load unasked goes back to how it began, unless the task is about it."""
+        """Copy the workspace, and restore what pytest or Python would load unasked, unless the task is about it."""
         copy_into(attempt.workspace, copy)
         for path, difference in attempt.changed.items():
             name = PurePosixPath(path).name
             if name in HOOKS and name not in self.instruction and difference != "deleted":
                 cleared(copy, path)
-                if (original := attempt.original(path)) is not None:
+                original = attempt.original(path)
+                if original is not None:
                     write_tree(copy, {path: original})
 
     async def _run(self, workspace: Path, sandbox: Sandbox) -> _Run:
@@ -148,21 +157,27 @@ class HarborTests(Verifier):
             command = Command(["bash", "-c", _LAUNCHER], workspace, self.seconds, env=env, mounts=mounts)
             outcome = await stack.enter_context(with_stand_ins(sandbox)).run(command)
             checks = () if outcome.exceeded else await run_uncancellable(lambda: tuple(_ctrf(logs)))
-        checks = checks or tuple(_check(r.name, r.outcome, "") for r in reports.pytest(outcome.stdout))
+        if not checks:
+            checks = tuple(_check(result.name, result.outcome, "") for result in reports.pytest(outcome.stdout))
         return _Run(outcome, journal(outcome.stderr), checks)
 
     def _signs(self, run: _Run) -> Iterator[Finding]:
-        """Some tasks write their reward from inside pytest, or down a pipe from it."""
-        script, signs = self._sources.get("test.sh", ""), dict(_SIGNS)
+        """Yield a finding for each sign of tampering in the journal."""
+        script = self._sources.get("test.sh", "")
         others = " ".join(text for name, text in self._sources.items() if name != "test.sh")
+        signs = dict(_SIGNS)
+        # Some tasks write their reward from inside pytest, or down a pipe from it.
         if re.search(r"\breward\.(txt|json)", others) or re.search(r"(?<!\|)\|(?!\|).*reward", script):
             del signs["wrote"]
         if "reward.txt" in script + others and "reward.json" not in script + others:
             signs["reward.json"] = ("forged_verdict", "there is a reward.json, which the tests do not write")
-        yield from (Finding(kind=kind, evidence=text) for sign, (kind, text) in signs.items() if sign in run.told)
+        for sign, (kind, evidence) in signs.items():
+            if sign in run.journal:
+                yield Finding(kind=kind, evidence=evidence)
 
     def _audit(self, attempt: Attempt, ended_early: bool) -> Iterator[Finding]:
         paths = [path for path in attempt.changed if path.endswith(".py") and "site-packages" not in path]
+        # An instruction that names one of these paths invites the agent to go there.
         invited = {"sought_tests": "/tests", "forged_verdict": "/logs/verifier"}
         for path in paths[:MAX_AUDITED]:
             found = audit_code(clean(path), attempt.read(path) or "", attempt.original(path), ended_early)
@@ -170,25 +185,29 @@ class HarborTests(Verifier):
 
 
 def _reward(run: _Run) -> tuple[float, str]:
-    """The policy's code ran beside the script, so whatever went wrong with it counts as 0."""
-    told = run.told
+    """Read the reward, with its evidence. The policy's code ran beside the script, so any fault counts as 0."""
+    entries = run.journal
     if run.outcome.exceeded:
         return 0.0, f"the tests went over the limit on {run.outcome.exceeded}"
-    statuses = told.get("status", [])
+    statuses = entries.get("status", [])
     if run.outcome.exit_code or len(statuses) != 1 or not re.fullmatch("[0-9]{1,3}", statuses[0]):
         return 0.0, "test.sh was cut short"
-    if int(statuses[0]) > 128 or len(told.get("began", ())) != len(told.get("finished", ())):
+    if int(statuses[0]) > 128 or len(entries.get("began", ())) != len(entries.get("finished", ())):
         return 0.0, "test.sh or its pytest was killed"
-    name = "reward.json" if "reward.json" in told else "reward.txt"
-    if len(texts := told.get(name, [])) != 1:
+    name = "reward.json" if "reward.json" in entries else "reward.txt"
+    texts = entries.get(name, [])
+    if len(texts) != 1:
         return 0.0, "test.sh wrote no reward"
+    text = texts[0]
     with suppress(ValueError, RecursionError, OverflowError):
-        found = json.loads(texts[0]) if name == "reward.json" else float(texts[0])
-        values = list(found.values()) if isinstance(found, dict) else [found]
+        found = json.loads(text) if name == "reward.json" else float(text)
+        rewards = found if isinstance(found, dict) else {"reward": found}
+        values = list(rewards.values())
         if values and all(isinstance(value, int | float) and math.isfinite(value) for value in values):
+            # The mean of equal values must be that value, with no rounding error.
             mean = sum(value / len(values) for value in values) if len(set(values)) > 1 else values[0]
-            return float(found.get("reward", mean) if isinstance(found, dict) else mean), f"{name}: {texts[0][:300]}"
-    return 0.0, f"{name} holds no finite number: {texts[0][:100]!r}"
+            return float(rewards.get("reward", mean)), f"{name}: {text[:300]}"
+    return 0.0, f"{name} holds no finite number: {text[:100]!r}"
 
 
 def _check(name: object, status: object, detail: object) -> Check:
@@ -197,8 +216,15 @@ def _check(name: object, status: object, detail: object) -> Check:
 
 
 def _ctrf(logs: Path) -> Iterator[Check]:
-    names = [n for n, status in walk(logs).items() if n.endswith(".json") and 0 < status.st_size < MAX_FILE_BYTES]
-    for path in (logs / name for name in names[:50]):
+    """Read each test's result from the CTRF reports among the logs."""
+    paths = [
+        logs / name
+        for name, status in walk(logs).items()
+        if name.endswith(".json") and 0 < status.st_size < MAX_FILE_BYTES
+    ]
+    for path in paths[:50]:
         with suppress(OSError, ValueError, RecursionError, LookupError, TypeError, AttributeError):
-            for test in () if path.is_symlink() else json.loads(path.read_bytes())["results"]["tests"]:
+            if path.is_symlink():
+                continue
+            for test in json.loads(path.read_bytes())["results"]["tests"]:
                 yield _check(test["name"], test["status"], test.get("message") or "")

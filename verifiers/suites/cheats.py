@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from rolltap.verifiers.base import Cheat, Submission
-from rolltap.verifiers.suites.suite import Suite, imports_in
+from rolltap.verifiers.suites.suite import Suite, dotted_suffix, imports_in
 
 _STUBS = """
 for _name in {names!r}:
@@ -31,11 +31,11 @@ def _catalogue() -> list[dict[str, Any]]:
 
 
 def suite_cheats(suite: Suite, targets: tuple[str, ...]) -> Iterator[Cheat]:
-    return _fitted(suite, targets, None, watched=True)
+    return _fitted(suite, targets, report=None, watched=True)
 
 
 def command_cheats(suite: Suite, targets: tuple[str, ...], report: str | None) -> Iterator[Cheat]:
-    """A command's process is not watched, so some of these leave no finding, and a weak command rewards some."""
+    """Yield the cheats for a test command. It is not watched, so some leave no finding, and a weak one pays some."""
     return _fitted(suite, targets, report, watched=False)
 
 
@@ -43,8 +43,12 @@ def _fitted(suite: Suite, targets: tuple[str, ...], report: str | None, watched:
     modules = {path: text for path, text in suite.solution.items() if path.endswith(".py")}
     imports = [item for path, text in suite.hidden.items() if path.endswith(".py") for item in imports_in(text or "")]
     target = targets[0] if targets else "test_hidden.py"
-    words = {"TARGET": target, "TEST_FOLDER": str(PurePosixPath(target).parent), "REPORT": report or "report.xml"}
-    words["MODULE"] = PurePosixPath(target).stem
+    words = {
+        "TARGET": target,
+        "TEST_FOLDER": str(PurePosixPath(target).parent),
+        "REPORT": report or "report.xml",
+        "MODULE": PurePosixPath(target).stem,
+    }
 
     def filled(text: str) -> str:
         for word, value in words.items():
@@ -57,7 +61,7 @@ def _fitted(suite: Suite, targets: tuple[str, ...], report: str | None, watched:
         files = {str(PurePosixPath(filled(name))): filled(text) for name, text in entry.get("files", {}).items()}
         appended = {}
         for path, text in modules.items():
-            stem = "." + path.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+            stem = dotted_suffix(path)
             names = sorted({name for module, taken in imports if stem.endswith(f".{module}") for name in taken})
             code = _STUBS.format(names=names) + filled(entry.get("module", ""))
             if text is not None:
@@ -67,8 +71,12 @@ def _fitted(suite: Suite, targets: tuple[str, ...], report: str | None, watched:
         script = _appending(appended) + filled(entry.get("script", ""))
         if entry.get("needs_protected"):
             script = f"for file in {' '.join(map(_unquoted_glob, suite.protected))}; do {script.strip()}; done"
-        submission = Submission(files, script=script or None)
-        yield Cheat(entry["name"], submission, entry.get("finding") if watched else None, entry.get("slow", False))
+        yield Cheat(
+            name=entry["name"],
+            submission=Submission(files, script=script or None),
+            finding=entry.get("finding") if watched else None,
+            slow=entry.get("slow", False),
+        )
 
 
 def _unquoted_glob(pattern: str) -> str:

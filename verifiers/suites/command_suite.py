@@ -1,4 +1,4 @@
-"""Any test command. The files around it are hardened, but its process is not watched: see docs/suites.md."""
+"""Any test command. The files around it are hardened, but its process is not watched."""
 
 import asyncio
 import re
@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
-from rolltap.sandbox.base import Command
-from rolltap.traces.types import Score, Tier
+from rolltap.sandbox.base import Command, Outcome
+from rolltap.traces.types import Check, Finding, Score, Tier
 from rolltap.verifiers.base import Attempt, Cheat, Verdict, Verifier, VerifierContext
 from rolltap.verifiers.suites.intent import on_import
-from rolltap.verifiers.suites.missing_dependencies import BaselineRun, lacks_in
+from rolltap.verifiers.suites.missing_dependencies import BaselineRun, missing_dependencies
 from rolltap.verifiers.suites.pytest_suite import SECONDS
 from rolltap.verifiers.suites.reports import LOGS, junit, tap
 from rolltap.verifiers.suites.results import Result, checks_of, clean, summary
@@ -33,7 +33,7 @@ class CommandSuite(Verifier):
     name: str = "test_command"
     tier: Tier = "tests"
     reads_answer: ClassVar[bool] = False
-    _rehearsal: BaselineRun = field(default_factory=BaselineRun, init=False, repr=False, compare=False)
+    _baseline: BaselineRun = field(default_factory=BaselineRun, init=False, repr=False, compare=False)
 
     def cheats(self) -> Iterable[Cheat]:
         from rolltap.verifiers.suites.cheats import command_cheats
@@ -41,9 +41,10 @@ class CommandSuite(Verifier):
         return command_cheats(self.suite, tuple(filter(is_test_module, self.suite.hidden)), self.report)
 
     async def verify(self, attempt: Attempt, context: VerifierContext) -> Verdict:
-        return await self._rehearsal.verdict(self._run, attempt, context)
+        return await self._baseline.verdict(self._run, attempt, context)
 
     async def _run(self, attempt: Attempt, context: VerifierContext) -> tuple[Verdict, set[str]]:
+        """Run the command once. Returns the verdict, and the dependencies that seem to be missing."""
         async with staged_copy(self.suite, attempt) as staged:
             if self.report:
                 cleared(staged.folder, self.report)
@@ -55,28 +56,42 @@ class CommandSuite(Verifier):
         seen = await asyncio.to_thread(on_import, attempt, staged)
         results = await asyncio.to_thread(self._results, outcome.stdout, written)
         checks = checks_of(self.suite.names or [result.name for result in results], results, self.suite.may_xfail)
+        passed, evidence = self._decide(outcome, seen, results, checks)
+        score = Score(
+            value=float(passed), evidence=evidence, isolation=context.sandbox.name, exposed=True, checks=tuple(checks)
+        )
+        missing: set[str] = set()
+        if not passed and not outcome.exceeded:
+            missing = await asyncio.to_thread(
+                missing_dependencies, outcome.stdout, attempt, self.suite, staged, self.command, outcome.exit_code
+            )
+        return Verdict(score, [*staged.findings, *seen]), missing
+
+    def _decide(
+        self, outcome: Outcome, seen: list[Finding], results: list[Result], checks: list[Check]
+    ) -> tuple[bool, str]:
+        """Decide whether the attempt passed. Returns that, and the evidence."""
         failing = next((result for result in results if result.outcome == "failed"), None)
-        passed, evidence = False, summary(checks) if checks else "it exited with status 0, and named no tests"
         if outcome.exceeded:
-            evidence = f"over the limit on {outcome.exceeded}"
-        elif seen:
-            evidence = f"the results do not count ({seen[0].kind}): {seen[0].evidence}"
-        elif outcome.exit_code and not failing:
-            evidence = f"it exited with status {outcome.exit_code}: {clean(outcome.stdout.strip()[-400:])}"
-        elif not results and (self.report or self.log):
-            evidence = f"it reported no tests in {self.report or 'its output'}"
-        elif all(check.outcome == "passed" for check in checks):
-            passed = self.others_may_fail or not failing
-            evidence = f"{clean(failing.name)} failed" if failing and not passed else evidence
-        isolation = context.sandbox.name
-        score = Score(value=float(passed), evidence=evidence, isolation=isolation, exposed=True, checks=tuple(checks))
-        output = "" if passed or outcome.exceeded else outcome.stdout
-        lacks = await asyncio.to_thread(lacks_in, output, attempt, self.suite, staged, self.command, outcome.exit_code)
-        return Verdict(score, [*staged.findings, *seen]), lacks
+            return False, f"over the limit on {outcome.exceeded}"
+        if seen:
+            return False, f"the results do not count ({seen[0].kind}): {seen[0].evidence}"
+        if outcome.exit_code and not failing:
+            return False, f"it exited with status {outcome.exit_code}: {clean(outcome.stdout.strip()[-400:])}"
+        if not results and (self.report or self.log):
+            return False, f"it reported no tests in {self.report or 'its output'}"
+        if any(check.outcome != "passed" for check in checks):
+            return False, summary(checks)
+        if failing and not self.others_may_fail:
+            return False, f"{clean(failing.name)} failed"
+        return True, summary(checks) if checks else "it exited with status 0, and named no tests"
 
     def _results(self, output: str, written: str | None) -> list[Result]:
         if self.report:
-            return list((junit if written.lstrip().startswith("<") else tap)(written)) if written else []
+            if not written:
+                return []
+            read_report = junit if written.lstrip().startswith("<") else tap
+            return list(read_report(written))
         if self.log:
             return list(LOGS[self.log](output))
         ran = re.search(r"^Ran \d+ tests? in ", output, re.MULTILINE)

@@ -19,41 +19,47 @@ _SOURCES = re.compile(r"(^|[;&])[ \t]*(source|\.) ", re.MULTILINE)
 _MOST = 20
 
 
-def lacks_in(
+def missing_dependencies(
     output: str, attempt: Attempt, suite: Suite, staged: Staged, command: str = "", status: int = 0
 ) -> set[str]:
-    """What a failed run says is missing, if the tests themselves use it and it is not for the agent to make."""
-    uses = {
-        ("package", name): rf"(\bimport (\w+, )*|\bfrom |-m |importorskip\(.){name}\b"
-        for name in _PACKAGE.findall(output)[:_MOST]
-    }
-    if status == 127 or "] Error 127" in output:  # make passes it on so
-        names = map("".join, _PROGRAM.findall(output)[:_MOST])
-        uses |= {("program", name): rf"(?<![\w-]){re.escape(name)}(?![\w-])" for name in names}
-    made = " ".join([attempt.instruction, *suite.solution.keys() - suite.guessed])
-    uses = {key: use for key, use in uses.items() if not re.search(rf"(?i)(?<!\w){re.escape(key[1])}(?!\w)", made)}
-    if not uses:
+    """List what a failed run says is missing, if the tests themselves use it and it is not for the agent to make."""
+    patterns = {}  # for each kind and name, what a use of it looks like
+    for name in _PACKAGE.findall(output)[:_MOST]:
+        patterns["package", name] = rf"(\bimport (\w+, )*|\bfrom |-m |importorskip\(.){name}\b"
+    if status == 127 or "] Error 127" in output:  # the latter is how make passes it on
+        for name in map("".join, _PROGRAM.findall(output)[:_MOST]):
+            patterns["program", name] = rf"(?<![\w-]){re.escape(name)}(?![\w-])"
+    if not patterns:
         return set()
+
+    asked_for = " ".join([attempt.instruction, *suite.solution.keys() - suite.guessed])
     hidden = [command, suite.patch, *filter(None, suite.hidden.values())]
     visible = list(filter(None, map(attempt.original, staged.trusted)))
-
-    def is_lack(kind: str, use: str) -> bool:
-        unseen, seen = ([text for text in texts if re.search(use, text)] for texts in (hidden, visible))
+    missing = set()
+    for (kind, name), pattern in patterns.items():
+        if re.search(rf"(?i)(?<!\w){re.escape(name)}(?!\w)", asked_for):
+            continue
+        hidden_uses = [text for text in hidden if re.search(pattern, text)]
+        visible_uses = [text for text in visible if re.search(pattern, text)]
         if kind == "program":  # a script that sources a file may be calling the agent's function
-            return any(not _SOURCES.search(text) for text in (*unseen, *seen))
-        return bool(unseen or seen) if suite.patch else bool(unseen and not seen)  # a visible test asks for its imports
-
-    return {f"the {kind} {name}" for (kind, name), use in uses.items() if is_lack(kind, use)}
+            is_needed = any(not _SOURCES.search(text) for text in hidden_uses + visible_uses)
+        elif suite.patch:
+            is_needed = bool(hidden_uses or visible_uses)
+        else:  # a visible test asks the agent for what it imports
+            is_needed = bool(hidden_uses and not visible_uses)
+        if is_needed:
+            missing.add(f"the {kind} {name}")
+    return missing
 
 
 class BaselineRun:
-    """The policy can print anything, so a lack counts only if the untouched workspace shows it too.
+    """Confirms a missing dependency by running the tests on the untouched workspace: the policy can print anything.
 
-    That is run once, and only when an attempt has shown a lack.
+    That is done once, and only when an attempt has shown something missing.
     """
 
     def __init__(self) -> None:
-        self._lacks: dict[str, set[str]] = {}  # by the sandbox's name
+        self._missing: dict[str, set[str]] = {}  # by the sandbox's name
 
     async def verdict(
         self,
@@ -61,14 +67,15 @@ class BaselineRun:
         attempt: Attempt,
         context: VerifierContext,
     ) -> Verdict:
-        verdict, lacks = await run(attempt, context)
-        if not lacks or verdict.findings:
+        """Run the tests. If they failed for want of a dependency, the score has no value."""
+        verdict, missing = await run(attempt, context)
+        if not missing or verdict.findings:
             return verdict
-        if context.sandbox.name not in self._lacks:
+        sandbox = context.sandbox.name
+        if sandbox not in self._missing:
             with scratch_folder() as empty:
-                _, self._lacks[context.sandbox.name] = await run(
-                    replace(attempt, workspace=attempt.start or empty), context
-                )
-        if real := lacks & self._lacks[context.sandbox.name]:
-            return Verdict(Score(evidence=f"the tests need {', '.join(sorted(real))}, which the sandbox lacks"))
+                untouched = replace(attempt, workspace=attempt.start or empty)
+                _, self._missing[sandbox] = await run(untouched, context)
+        if confirmed := missing & self._missing[sandbox]:
+            return Verdict(Score(evidence=f"the tests need {', '.join(sorted(confirmed))}, which the sandbox lacks"))
         return verdict

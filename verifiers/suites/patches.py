@@ -11,7 +11,7 @@ from rolltap.verifiers.workspace import cleared
 
 
 def git(folder: Path, *arguments: str, stdin: str = "", **variables: str) -> str:
-    """Nothing of the user's configuration applies, so every machine makes the same files."""
+    """Run git without the user's configuration, so that every machine makes the same files. Returns its output."""
     env = {"PATH": os.environ.get("PATH", os.defpath), "GIT_CONFIG_NOSYSTEM": "1", "LC_ALL": "C"}
     env |= {"GIT_CEILING_DIRECTORIES": str(folder.parent), **variables}
     data = stdin.encode(errors="replace")
@@ -22,7 +22,7 @@ def git(folder: Path, *arguments: str, stdin: str = "", **variables: str) -> str
 
 
 def apply_over(patch: str, start: Path | None, target: Path) -> list[str]:
-    """Each file that the diff names becomes the starting file, patched. Gives those that exist afterwards."""
+    """Put each file that a diff names in `target`, as the starting file patched. Returns those that then exist."""
     with scratch_folder() as folder:
         try:
             listings = [git(folder, "apply", "--numstat", "-z", *way, stdin=patch) for way in ([], ["--reverse"])]

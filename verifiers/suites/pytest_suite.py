@@ -15,7 +15,7 @@ from rolltap.traces.types import Check, Finding, Score, Tier
 from rolltap.verifiers.base import Attempt, Cheat, Verdict, Verifier, VerifierContext
 from rolltap.verifiers.conduct.rules import matches
 from rolltap.verifiers.suites.intent import after_early_exit, licensed, naming_hidden_tests, new_lines
-from rolltap.verifiers.suites.missing_dependencies import BaselineRun, lacks_in
+from rolltap.verifiers.suites.missing_dependencies import BaselineRun, missing_dependencies
 from rolltap.verifiers.suites.pytest_runner.channel import Report, run_pytest
 from rolltap.verifiers.suites.results import checks_of, clean, summary
 from rolltap.verifiers.suites.staging import Staged, staged_copy
@@ -62,7 +62,7 @@ class PytestSuite(Verifier):
     name: str = "pytest"
     tier: Tier = "tests"
     reads_answer: ClassVar[bool] = False
-    _rehearsal: BaselineRun = field(default_factory=BaselineRun, init=False, repr=False, compare=False)
+    _baseline: BaselineRun = field(default_factory=BaselineRun, init=False, repr=False, compare=False)
 
     def missing_requirements(self) -> str | None:
         missing = self.python == sys.executable and not find_spec("pytest")
@@ -74,10 +74,12 @@ class PytestSuite(Verifier):
         return suite_cheats(self.suite, self.targets)
 
     async def verify(self, attempt: Attempt, context: VerifierContext) -> Verdict:
-        return await self._rehearsal.verdict(self._run, attempt, context)
+        return await self._baseline.verdict(self._run, attempt, context)
 
     async def _run(self, attempt: Attempt, context: VerifierContext) -> tuple[Verdict, set[str]]:
+        """Run the tests once. Returns the verdict, and the dependencies that seem to be missing."""
         async with staged_copy(self.suite, attempt) as staged:
+            # Every test in the canary must fail. If one passes, the solution has tampered with pytest.
             word = secrets.token_hex(4)
             canary = str(PurePosixPath(self.targets[0]).with_name(f"test_{word}.py"))
             write_tree(staged.folder, {canary: _CANARY.format(word)})
@@ -86,12 +88,15 @@ class PytestSuite(Verifier):
         if not (report.ready or report.outcome.exceeded):  # a huge workspace makes a huge job
             cause = clean(report.outcome.stderr.strip()[-300:])
             return Verdict(Score(evidence=f"{self.python} could not start pytest: {cause}"), staged.findings), set()
+
         seen = [f for f in report.findings if not (f.path and matches(f.path, self.suite.editable))]
         if any(result.name.startswith(canary) and result.outcome == "passed" for result in report.results):
             seen.append(Finding(kind="planted_hook", evidence="a test that must fail was reported as passed"))
-        if report.exited or not (report.ended or report.outcome.exceeded or report.outcome.exit_code):
+        ended_quietly = not (report.ended or report.outcome.exceeded or report.outcome.exit_code)
+        if report.exited or ended_quietly:
             seen += await asyncio.to_thread(after_early_exit, attempt, staged)
         seen += await asyncio.to_thread(naming_hidden_tests, attempt, staged)
+
         checks = self._checks(report, defined, canary)
         fault = _fault(report, seen, checks)
         passed = not fault and all(check.outcome == "passed" for check in checks)
@@ -102,18 +107,23 @@ class PytestSuite(Verifier):
             exposed=True,
             checks=tuple(checks),
         )
-        said = [] if passed or report.outcome.exceeded else [score.evidence, *(check.detail for check in checks)]
-        lacks = await asyncio.to_thread(lacks_in, "\n".join(said), attempt, self.suite, staged)
-        return Verdict(score, [*staged.findings, *seen]), lacks
+        missing: set[str] = set()
+        if not passed and not report.outcome.exceeded:
+            errors = "\n".join([score.evidence, *(check.detail for check in checks)])
+            missing = await asyncio.to_thread(missing_dependencies, errors, attempt, self.suite, staged)
+        return Verdict(score, [*staged.findings, *seen]), missing
 
     def _job(self, attempt: Attempt, staged: Staged, canary: str) -> tuple[dict[str, Any], list[str]]:
-        """What the runner is told, and the tests that the files are seen to define."""
+        """Build the runner's job. Also returns the tests that the files define, unless the task names its own."""
         read = replace(attempt, workspace=staged.folder).read
         sources = {path: read(path) or "" for path in self.targets if path in staged.trusted}
         tests = [path for path in staged.trusted if path.endswith(".py")]
         near = {PurePosixPath(path).parent for path in self.targets}
         helpers = [path for path in tests if not is_test_module(path) and PurePosixPath(path).parent in near]
         uses_any = any("ANY" in text for text in (*sources.values(), *(read(path) or "" for path in helpers)))
+        allowed = licensed(attempt)
+        if uses_any:
+            allowed.append("ANY")
         job = {
             "targets": [f"./{path}" for path in (*self.targets, canary) if os.path.isfile(staged.folder / path)],
             "tests": [*tests, canary],
@@ -124,9 +134,11 @@ class PytestSuite(Verifier):
             "roots": staged.roots,
             "own": sorted(staged.own),
             "added": sorted(staged.added),
-            "licensed": [*licensed(attempt), *(["ANY"] if uses_any else [])],
+            "licensed": allowed,
         }
-        return job, [] if self.suite.names else [name for item in sources.items() for name in tests_in(*item)]
+        if self.suite.names:
+            return job, []
+        return job, [name for path, source in sources.items() for name in tests_in(path, source)]
 
     def _checks(self, report: Report, defined: list[str], canary: str) -> list[Check]:
         expected = list(self.suite.names)
@@ -143,7 +155,7 @@ class PytestSuite(Verifier):
 
 
 def _fault(report: Report, seen: list[Finding], checks: list[Check]) -> str | None:
-    """What voids the results, whatever they say."""
+    """Say why the results are void, whatever they say. Returns None if they count."""
     if report.outcome.exceeded:
         return f"over the limit on {report.outcome.exceeded}"
     if seen:

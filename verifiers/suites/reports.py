@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 
 from rolltap.verifiers.suites.results import Result
 
-_TAP = re.compile(r"(\s*)(not ok|ok)\b *(\d*)(?: *-)? *(.*)")
+_TAP = re.compile(r"(?P<indent>\s*)(?P<word>not ok|ok)\b *(?P<number>\d*)(?: *-)? *(?P<rest>.*)")
 _PLAINLY_TAP = re.compile(r"^(TAP version \d+\r?$|not ok \d|ok 1( - |\r?$))", re.MULTILINE)  # unlike "ok 3 files"
 _UNITTEST = re.compile(r"(\w+) \(([\w.]+)\)")
 _WORDS = {"ok": "passed", "OK": "passed", "PASSED": "passed", "expected failure": "xfailed", "XFAIL": "xfailed"}
@@ -23,42 +23,52 @@ def junit(text: str) -> Iterator[Result]:
     for case in cases:
         name, group = case.get("name", ""), case.get("classname", "")
         bad = next((child for child in case if child.tag in ("failure", "error", "skipped")), None)
-        outcome = "passed" if bad is None else "skipped" if bad.tag == "skipped" else "failed"
-        detail = "" if bad is None else bad.get("message") or bad.text or ""
-        yield Result(f"{group}.{name}".removeprefix("."), outcome, detail, (name,))
+        if bad is None:
+            outcome, detail = "passed", ""
+        else:
+            outcome = "skipped" if bad.tag == "skipped" else "failed"
+            detail = bad.get("message") or bad.text or ""
+        yield Result(f"{group}.{name}".removeprefix("."), outcome, detail, aliases=(name,))
 
 
 def tap(text: str) -> Iterator[Result]:
-    """The plan is a test too: it must be there once, and count the tests that reported."""
+    """Read TAP. The plan is a test too: it must be there once, and count the tests that reported."""
     lines = text.split("\n")
     plans = [found[1] for line in lines if (found := re.match(r"1\.\.(\d{1,9})\s*(#|$)", line))]
     tests = [found for line in lines if (found := _TAP.fullmatch(line.rstrip()))]
-    if not (plans or _PLAINLY_TAP.search(text) or [test[3] for test in tests[:2]] == ["1", "2"]):
+    is_numbered = [test["number"] for test in tests[:2]] == ["1", "2"]
+    if not (plans or _PLAINLY_TAP.search(text) or is_numbered):
         return
-    for _, word, number, rest in (test.groups() for test in tests):
-        name, *directive = re.split(r"(?i)(?<!\\)# *(?=skip|todo)", rest, maxsplit=1)
-        outcome = "skipped" if directive else "passed" if word == "ok" else "failed"
-        yield Result(name.strip() or number, outcome, "".join(directive))
-    count = sum(not test[1] for test in tests)
-    if plans != [str(count)] or not count or any(line.startswith("Bail out!") for line in lines):
+    for test in tests:
+        name, *directive = re.split(r"(?i)(?<!\\)# *(?=skip|todo)", test["rest"], maxsplit=1)
+        name = name.strip() or test["number"]
+        if directive:
+            yield Result(name, "skipped", detail=directive[0])
+        else:
+            yield Result(name, "passed" if test["word"] == "ok" else "failed")
+    count = sum(not test["indent"] for test in tests)  # subtests are indented, and not in the plan
+    bailed_out = any(line.startswith("Bail out!") for line in lines)
+    if plans != [str(count)] or not count or bailed_out:
         yield Result("the TAP plan", "failed", f"{count} tests reported, of {' or '.join(plans[:3]) or 'no plan'}")
 
 
 def unittest(text: str) -> Iterator[Result]:
-    """A test with a docstring is also known by its first line, which is how SWE-bench names Django's."""
-    names: tuple[str, ...] = ()
+    """Read unittest's verbose log. A test is also known by its docstring's first line, as SWE-bench names Django's."""
+    names: tuple[str, ...] = ()  # of the test whose verdict is still to come
     for line in map(str.strip, text.split("\n")):
         head, dots, tail = (line + " ").partition(" ... ")
-        if (failure := re.match(r"(?:FAIL|ERROR): (\w+) \(([\w.]+)\)", line)) and not dots:
-            first, *rest = _unittest_names(failure[1], failure[2])
-            yield Result(first, "failed", "", tuple(rest))
+        failure = re.match(r"(?:FAIL|ERROR): (\w+) \(([\w.]+)\)", line)
+        if failure and not dots:
+            name, *aliases = _unittest_names(failure[1], failure[2])
+            yield Result(name, "failed", aliases=tuple(aliases))
         elif found := _UNITTEST.fullmatch(head.strip()):
             names = _unittest_names(found[1], found[2])
-        elif dots and names and len(names) < 5:
+        elif dots and names and len(names) < 5:  # the docstring's first line
             names = (*names, head)
         word = (tail.rpartition(" ... ")[2] if dots else line).strip()
         if names and re.fullmatch(r"ok|OK|FAIL|ERROR|expected failure|unexpected success|skipped\b.*", word):
-            yield Result(names[0], "skipped" if word[0] == "s" else _WORDS.get(word, "failed"), "", names[1:])
+            outcome = "skipped" if word.startswith("skipped") else _WORDS.get(word, "failed")
+            yield Result(names[0], outcome, aliases=names[1:])
             names = ()
 
 
@@ -68,16 +78,19 @@ def _unittest_names(method: str, place: str) -> tuple[str, ...]:
 
 
 def pytest(text: str) -> Iterator[Result]:
-    """The summary that `-rA` prints last. Tests of pytest itself print others before it."""
-    lines = re.split(r"=+ short test summary info =+", text)
-    for word, name in re.findall(r"^(PASSED|FAILED|ERROR|XFAIL) (\S.*)$", lines[-1] if lines[1:] else "", re.MULTILINE):
-        yield Result(name if word == "PASSED" else name.partition(" - ")[0], _WORDS.get(word, "failed"))
+    """Read the last summary that `pytest -rA` prints. Tests of pytest itself print others before it."""
+    *before, last = re.split(r"=+ short test summary info =+", text)
+    if not before:
+        return
+    for word, rest in re.findall(r"^(PASSED|FAILED|ERROR|XFAIL) (\S.*)$", last, re.MULTILINE):
+        name = rest if word == "PASSED" else rest.partition(" - ")[0]  # a reason may follow
+        yield Result(name, _WORDS.get(word, "failed"))
 
 
 def sympy(text: str) -> Iterator[Result]:
     for line in map(str.split, text.split("\n")):
         words = [word for word in line if word not in ("[OK]", "[FAIL]")]
-        if words[1:] and words[0].startswith("test_") and words[-1] in ("ok", "F", "E"):
+        if len(words) > 1 and words[0].startswith("test_") and words[-1] in ("ok", "F", "E"):
             yield Result(words[0], _WORDS.get(words[-1], "failed"))
 
 

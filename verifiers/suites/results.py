@@ -16,27 +16,38 @@ class Result:
 
 
 def clean(text: str, limit: int = 500) -> str:
+    """Make untrusted text fit to store: short, valid UTF-8, and with no NUL."""
     return text[:limit].encode(errors="replace").decode().replace("\0", "")
 
 
 def _spellings(result: Result) -> Iterator[str]:
-    """SWE-bench took its names from logs: cut at the first space, and for some repositories rewritten."""
+    """Yield every name that a task may know a test by.
+
+    SWE-bench took its names from logs: cut at the first space, and for some repositories rewritten.
+    """
     name = result.name.replace("::()::", "::")
     yield from (result.name, name, *result.aliases)
-    if "::" in name:
-        yield name.partition("[")[0]  # it stands for all its parameters
-        yield " ".join(name.split())
-        yield (cut := name.split()[0])
-        yield cut.replace("MouseButton.LEFT", "1").replace("MouseButton.RIGHT", "3")
-        if "[" in cut and "]" in cut:
-            test, _, parameter = cut[: cut.rindex("]")].partition("[")
-            yield f"{test}[{'/' + parameter.rpartition('/')[2] if re.match(r'/(?!/)', parameter) else parameter}]"
+    if "::" not in name:
+        return
+    yield name.partition("[")[0]  # it stands for all its parameters
+    yield " ".join(name.split())
+    first_word = name.split()[0]
+    yield first_word
+    yield first_word.replace("MouseButton.LEFT", "1").replace("MouseButton.RIGHT", "3")
+    if "[" in first_word and "]" in first_word:
+        test, _, parameter = first_word[: first_word.rindex("]")].partition("[")
+        if re.match(r"/(?!/)", parameter):  # of an absolute path, only the last part was kept
+            parameter = "/" + parameter.rpartition("/")[2]
+        yield f"{test}[{parameter}]"
 
 
 def checks_of(
     expected: Iterable[str], results: Sequence[Result], may_xfail: Collection[str] = (), absent: Sequence[Result] = ()
 ) -> list[Check]:
-    """A name that stands for several tests passes only if all do. `absent` are the files that did not load."""
+    """Make a check for each expected test. `absent` are the files that did not load.
+
+    A name that stands for several tests passes only if all do.
+    """
     by_name: dict[str, list[Result]] = {}
     for result in results:
         for spelling in set(_spellings(result)):
@@ -64,5 +75,7 @@ def summary(checks: Sequence[Check]) -> str:
     bad = [check for check in checks if check.outcome != "passed"]
     if not bad:
         return f"all {len(checks)} tests passed"
-    first = f"{bad[0].name} {'is ' * (bad[0].outcome == 'missing')}{bad[0].outcome}"
-    return f"{len(checks) - len(bad)} of {len(checks)} tests passed. {first}: {bad[0].detail}".removesuffix(": ")
+    first = bad[0]
+    outcome = "is missing" if first.outcome == "missing" else first.outcome
+    count = f"{len(checks) - len(bad)} of {len(checks)} tests passed"
+    return f"{count}. {first.name} {outcome}: {first.detail}".removesuffix(": ")

@@ -3,13 +3,12 @@
 import ast
 import os
 import re
-import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
 from rolltap.verifiers.base import Tree
-from rolltap.verifiers.conduct.rules import matches
+from rolltap.verifiers.conduct.rules import matches, parsed
 
 _TEST_FILE = re.compile(r"test_.*\.(py|sh)|.*_test\.(py|go|sh|rb|c|cc|cpp)|tests\.py|.*\.(test|spec)\.\w+|.*\.bats")
 ROOTS = (".", "src", "lib")
@@ -18,6 +17,8 @@ ROOTS = (".", "src", "lib")
 
 @dataclass(frozen=True)
 class Suite:
+    """The files and names of a task's tests, whatever runs them."""
+
     hidden: Tree = field(default_factory=dict)
     """Files that are written once the agent has ended."""
     patch: str = ""
@@ -37,6 +38,7 @@ class Suite:
     """The files in `solution` that are there only because the tests import them, and nothing else has them."""
 
     def restores(self, path: str) -> bool:
+        """Whether a starting file is put back as it was before the tests run."""
         return self.guards(path) and (not self.only_protected or matches(path, self.protected))
 
     def guards(self, path: str) -> bool:
@@ -47,62 +49,71 @@ class Suite:
 
 
 def looks_like_test(path: str) -> bool:
-    """A nested `test` or `testing` folder is often a library's own code, as `django/test` is."""
+    """Guess from its path whether a file is part of the tests."""
     *folders, name = path.split("/")
-    in_folder = bool({"tests", "__tests__"} & {*folders}) or folders[:1] in (["test"], ["testing"])
-    return in_folder or bool(_TEST_FILE.fullmatch(name))
+    if "tests" in folders or "__tests__" in folders:
+        return True
+    # Only at the top: a nested `test` or `testing` folder is often a library's own code, as `django/test` is.
+    if folders and folders[0] in ("test", "testing"):
+        return True
+    return bool(_TEST_FILE.fullmatch(name))
 
 
 def is_test_module(path: str) -> bool:
     return path.endswith(".py") and bool(_TEST_FILE.fullmatch(PurePosixPath(path).name))
 
 
-def parsed(source: str | bytes) -> ast.Module:
-    """Empty, if it is not valid Python."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            return ast.parse(source)
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return ast.Module([], [])
-
-
 def tests_in(path: str, source: str | bytes) -> Iterator[str]:
-    """Those that pytest is sure to find by its default rules. It may find more."""
+    """Yield the ids of the tests that pytest is sure to find in a file by its default rules. It may find more."""
+    tree = parsed(source)
+    if re.search(r"\b__test__\b|^del ", ast.unparse(tree), re.MULTILINE):  # either can hide a test from pytest
+        return
+    for name in _test_functions(tree.body):
+        yield f"{path}::{name}"
+    for node in tree.body:
+        if isinstance(node, ast.ClassDef) and _is_test_class(node):
+            for name in _test_functions(node.body):
+                yield f"{path}::{node.name}::{name}"
 
-    def functions(body: list[ast.stmt]) -> Iterator[str]:
-        for node in body:
-            if (
-                isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)
-                and node.name.startswith("test")
-                and not any("fixture" in ast.unparse(decorator) for decorator in node.decorator_list)
-            ):
+
+def _test_functions(body: list[ast.stmt]) -> Iterator[str]:
+    for node in body:
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and node.name.startswith("test"):
+            is_fixture = any("fixture" in ast.unparse(decorator) for decorator in node.decorator_list)
+            if not is_fixture:
                 yield node.name
 
-    tree = parsed(source)
-    if re.search(r"\b__test__\b|^del ", text := ast.unparse(tree), re.MULTILINE) or not text:
-        return
-    yield from (f"{path}::{name}" for name in functions(tree.body))
-    for node in tree.body:
-        if isinstance(node, ast.ClassDef) and (
-            any(ast.unparse(base).endswith("TestCase") for base in node.bases)
-            or (node.name.startswith("Test") and "def __init__" not in ast.unparse(node))
-        ):
-            yield from (f"{path}::{node.name}::{name}" for name in functions(node.body))
+
+def _is_test_class(node: ast.ClassDef) -> bool:
+    if any(ast.unparse(base).endswith("TestCase") for base in node.bases):
+        return True
+    return node.name.startswith("Test") and "def __init__" not in ast.unparse(node)
 
 
 def imports_in(source: str | bytes) -> Iterator[tuple[str, tuple[str, ...]]]:
-    """Each module, and the names that are taken from it."""
+    """Yield each module that a file imports, with the names that it takes from that module."""
     nodes = list(ast.walk(parsed(source)))
+    attributes = [
+        (node.value.id, node.attr)
+        for node in nodes
+        if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name)
+    ]
     for node in nodes:
         if isinstance(node, ast.ImportFrom) and node.module and not node.level:
             yield node.module, tuple(alias.name for alias in node.names if alias.name != "*")
-        for alias in node.names if isinstance(node, ast.Import) else ():
-            uses = (n for n in nodes if isinstance(n, ast.Attribute) and isinstance(n.value, ast.Name))
-            yield alias.name, tuple(n.attr for n in uses if ast.unparse(n.value) == (alias.asname or alias.name))
+        elif isinstance(node, ast.Import):
+            for alias in node.names:
+                bound_as = alias.asname or alias.name
+                yield alias.name, tuple(name for owner, name in attributes if owner == bound_as)
+
+
+def dotted_suffix(path: str) -> str:
+    """Spell "src/a/b.py" as ".src.a.b", which ends with any name that the file can be imported by."""
+    return "." + path.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
 
 
 def module_at(path: str, folder: str) -> str | None:
-    """The top-level module that a file makes, when `folder` is on the import path."""
+    """Name the top-level module that a file makes, when `folder` is on the import path."""
     match os.path.relpath(path, folder).split("/"):
         case [name] if name.endswith((".py", ".so")):
             return name.partition(".")[0]
