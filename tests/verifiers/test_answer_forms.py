@@ -167,6 +167,54 @@ TEXT = [
     ("B-52", ["B-52"], ["-52 + b"]),
     ("a^^b", ["a^^b"], ["a"]),
 ]
+SENTENCES = [
+    (
+        72,
+        ["Half of 144 is 72.", "The sum of 48 and 24 is 72.", "8 times 9 is 72.", "20% of 360 is **72**."],
+        ["Half of 72 is 36.", "36 is half of 72.", "Half of 144 is not 72.", "Half of 144 is 72 or 73."],
+    ),
+    (
+        72,
+        ["The 9th term is 72.", "The number of students who don't play is 72."],
+        ["It is 70 and it is 72.", "I get 70 but the key is 72.", "The sum of 48 and 24 is 72 squared."],
+    ),
+    (
+        72,
+        ["She sold 48 in April and 24 in May, so she sold 72.", "After 3 days, she has 72 apples."],
+        ["She sold 72 in April, so 108 in total.", "With 3 it is 48, with 4 it is 72.", "After 72 days, she has 3."],
+    ),
+    (
+        72,
+        ["She sold 72 clips over the 2 months.", "It is 72 clips (48 + 24).", "She sold 72 (48 red and 24 blue)."],
+        ["There are 3 days in 72 hours.", "It is 72 (or 48 + 25).", "It is 72 (73).", "It is 72 (1 + 0.05)."],
+    ),
+    (
+        72,
+        [r"Therefore, the cost of 6 tickets is \(\$72\)."],
+        ["Twice the number is 72.", "It's 70 because half of 144 is 72.", "It is 70, so 72 is a distractor."],
+    ),
+    (72, [], ["Half of 144 is 72. Next we add the rest", "The answer is 70 (half of 144 is 72)."]),
+    ("Paris", ["The capital is Paris. It lies on the Seine."], ["The capital is Paris. The capital is Lyon."]),
+    (
+        72,
+        ["**72**\n\nHere's why: 48 in April and 24 in May.", "<|begin_of_box|>72<|end_of_box|>"],
+        ["72\nExplanation: wait, that is wrong. It is 73."],
+    ),
+    ("1/3", [r"The answer is $\frac{1}{3} \approx 0.333$.", r"\boxed{1/3 \approx 0.33}"], ["1/3 = 0.5", "1/3 = 0"]),
+    (
+        "Paris",
+        ["The capital of France is **Paris**.", "Capital: Paris"],
+        ["The capital is not Paris.", "The capital is Paris or Lyon.", "The wrong one is Paris.", "Not: Paris"],
+    ),
+    ("positive", ["Positive", "Sentiment: Positive", "The sentiment is positive."], ["The tone is positive. Or not."]),
+    ("yes", ["Yes, it is.", "Yes. 7 has no other divisors."], ["Yes and no.", "Yes, or no.", "Yes. Well, no."]),
+    ("no", ["No, it is not.", "**No** \N{EM DASH} 3 divides it."], ["No idea.", "No, I don't know.", "No, wait, yes"]),
+    (
+        "B",
+        ["The correct option is **B) Paris**.", "Option B is correct."],
+        ["The wrong option is B.", "The best choice is B or C.", "Option B is wrong.", "Option A: B"],
+    ),
+]
 
 
 def task_for(expected, **fields):
@@ -177,6 +225,7 @@ def task_for(expected, **fields):
 async def test_each_form_earns_what_it_should(sandbox, tmp_path):
     """In one test, so that one worker serves them all."""
     cases = [*SIGNS, *DENIALS, *HEDGES, *NUMBERS, *SPREADSHEETS, *MAGNITUDES, *FORMULAS, *REASONING, *TEXT]
+    cases += SENTENCES
     mistaken = []
     for expected, right, wrong in cases:
         task = task_for(expected)
@@ -185,6 +234,12 @@ async def test_each_form_earns_what_it_should(sandbox, tmp_path):
             if verdict.score.value != (reply not in wrong):
                 mistaken.append(f"{expected!r}, {reply!r}: {verdict.score.evidence}")
     assert not mistaken, "\n".join(mistaken)
+
+
+async def test_a_capital_is_wrong_where_the_task_is_about_case(sandbox, tmp_path):
+    attempt = Attempt("t", "Write Hello in lower case.", {}, "Hello", tmp_path)
+    verdict = await task_for("hello").verifiers[0].verify(attempt, VerifierContext(sandbox))
+    assert verdict.score.value == 0
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,8 @@ _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 _INSIDE = r"((?:[^\\]|\\[^\[(]){0,1000}?)"  # it stops at the next opening, or a run of those would be slow
 _DISPLAY = re.compile(rf"(?<!\\)(?:\\\[{_INSIDE}\\\]|\\\({_INSIDE}\\\))|\$\$([^$]*)\$\$", re.DOTALL)
 _TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL | re.IGNORECASE)
+_TOKEN_BOX = re.compile(r"<\|begin_of_box\|>([^<]*)<\|end_of_box\|>")  # GLM's
+_EXPLAINED = re.compile(r"\A(.{1,40})(?=\n[\s#*]*(?:Explanation\**:|Here['\u2019]s (?:why|how)\b))")
 _HASHES = re.compile(r"####[ \t]*(.+)")
 _ANNOUNCEMENT = r"""\banswer(?: is\b:?|[*"]*:)"""
 _ANNOUNCED = re.compile(
@@ -66,7 +68,8 @@ def marked(reply: str) -> Statement | None:
     """Find what a reply boxes, or else puts in `<answer>`, after a final `####`, or after "the answer is"."""
     text = _one_line_formulas(reply[-TAIL:]).strip()
     boxes = list(_boxes(text))
-    marks = boxes or _marks(_TAGGED, text) or _after_hashes(text) or _marks(_ANNOUNCED, text)
+    marks = boxes or _marks(_TAGGED, text) or _marks(_TOKEN_BOX, text) or _after_hashes(text)
+    marks = marks or _marks(_ANNOUNCED, text) or _before_explanation(text)
     if not marks:
         return None
     run = _last_run(text, marks)
@@ -145,6 +148,11 @@ def _marks(pattern: re.Pattern[str], text: str) -> list[_Mark]:
 def _after_hashes(text: str) -> list[_Mark]:
     """Read GSM8K's form. It counts only on the last line, since it is also a Markdown heading."""
     return _marks(_HASHES, text) if _HASHES.search(text.rpartition("\n")[2]) else []
+
+
+def _before_explanation(text: str) -> list[_Mark]:
+    """Read a first line that is only an answer, if the rest is announced as its explanation."""
+    return [mark for mark in _marks(_EXPLAINED, text) if re.fullmatch(r"[^\s!]+|\W*\d\S* \S+", mark.text.strip())]
 
 
 def _boxes(text: str) -> Iterator[_Mark]:

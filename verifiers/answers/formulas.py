@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from rolltap.verifiers.answers.notation import DECIMAL, FUNCTIONS, normalised, plain_number
+from rolltap.verifiers.answers.sentences import conclusion
 from rolltap.verifiers.answers.words import AFTER_DOUBT, BEFORE_DOUBT, known_unit, numbers_in_digits
 
 MAX_STATEMENT = 4000  # characters
@@ -43,6 +44,8 @@ def formulas_in(statement: str, is_boxed: bool = False) -> list[Formula]:
     """Return what a statement gives as its answer. Nothing, if it denies that, bounds it or leaves it unfinished."""
     if len(statement) > MAX_STATEMENT or "~~" in statement:  # or struck out
         return []
+    if not is_boxed:
+        statement = conclusion(statement.strip())
     sentence = normalised(numbers_in_digits(_SPAN.sub(r" \1 ", statement.replace("$$", "$")).strip()))
     denied = _DENIED.findall(sentence)
     sentence = _DENIED.sub(" ", sentence).strip()

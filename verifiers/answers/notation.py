@@ -118,6 +118,12 @@ def same_number(first: Fraction, second: Fraction) -> bool:
     return round(first, DIGITS + leading_zeros) == round(second, DIGITS + leading_zeros)
 
 
+def is_rounding(decimal: str, exact: Fraction) -> bool:
+    """Tell whether a decimal such as 0.33 is a number rounded to that many places."""
+    found = re.fullmatch(r"-?\d{1,50}\.(\d{1,50})", decimal)
+    return found is not None and 2 * abs(Fraction(decimal) - exact) <= Fraction(1, 10 ** len(found[1]))
+
+
 def _terminates(value: Fraction) -> bool:
     return pow(10, value.denominator.bit_length(), value.denominator) == 0
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 
 from rolltap.verifiers.answers.extract import is_retraction, split_explanation
+from rolltap.verifiers.answers.sentences import stated_text
 
 _WRAPPED = re.compile(
     r"""\\(?:text(?:bf|it|rm|tt)?|math(?:rm|bf)|mbox) ?\{(.*)\}|\$(.*)\$|["“](.*)["”]|['\u2018](.*)['\u2019]"""
@@ -28,11 +29,17 @@ def bare(words: str) -> str:
     return list(spellings(words))[-1]
 
 
+def readings(answer: str) -> list[str]:
+    """Return an answer as written, and the part of it that answers if it is a plain sentence."""
+    stated = stated_text(answer)
+    return [answer, stated] if stated and not is_retraction(answer.partition(" ")[2]) else [answer]
+
+
 def same_text(expected: str, answer: str) -> bool:
     """Compare without the spaces after commas, or an explanation that follows. Case counts, but not in yes or no."""
     first, explanation = split_explanation(answer)
-    readings = [answer] if is_retraction(explanation) else [answer, first]
-    return any(_key(spelling) == _key(expected) for reading in readings for spelling in spellings(reading))
+    parts = [answer] if is_retraction(explanation) else [answer, first]
+    return any(_key(spelling) == _key(expected) for part in parts for spelling in spellings(part))
 
 
 def _key(text: str) -> str:
