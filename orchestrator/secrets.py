@@ -20,11 +20,23 @@ Key = tuple[str, ...]
 
 _PASSED_TO_PROGRAMS = {"env", "command", "files", "arguments"}
 _LABEL = re.compile(r"\[secret:(ROLLTAP_\w+)\]")
-_SECRET_WORD = re.compile(r"\w*(key|token|secret|password|passwd)|pass|passphrase|pwd|pw|pat|auth|cookie|credentials?")
+_SECRET_WORD = re.compile(
+    r"\w*(key|token|secret|password|passwd|webhook)|(db|pg|sql)?pass|passphrase|pwd|pw|pat|auth|cookie|credentials?"
+)
 _ABOUT_A_SECRET = {"file", "path", "dir", "env", "variable", "url", "name", "type", "mode", "host", "user", "limit"}
-_NO_SECRET = re.compile(r"|[01]|true|false|yes|no|on|off|none|.*\{[a-z_]+\}.*|\$\{?\w+\}?", re.I | re.S)
-_URL_PASSWORD = re.compile(r"://[^\s/:@]*:([^\s/]+)@")
+_NO_SECRET = re.compile(
+    r"|[01]|(?i:true|false|yes|no|on|off|none)"
+    r"|.*\{(secret|api_key|\w*url|\w+_id|model|home|workspace|instruction)\}.*"  # a placeholder
+    r"|\$[A-Z_][A-Z0-9_]*|\$\{\w+\}",  # a variable
+    re.DOTALL,
+)
+_URL_PASSWORD = re.compile(r"://[^\s/:@]*:(?!\d+/)(\S+)@")
 _URL_USER = re.compile(r"://([^\s/:@]+)@")
+_LOGIN_PASSWORDS = (
+    re.compile(r"(?<!\S)(?:-u|--user)[ =]['\"]?[^\s:]+:([^\s'\"]*[A-Za-z][^\s'\"]*)"),  # curl
+    re.compile(r"\bmysql\w* (?:.* )?-p(\S+)"),
+    re.compile(r"\blogin\s+\S+\s+password\s+(\S+)"),  # .netrc
+)
 _ASSIGNMENT = re.compile(r"""(?<![\w-])([\w-]+)["']? *[=:] *["']?(?=([^\s"'&,;]+))""")
 _RANDOM_PART = re.compile(r"[A-Za-z0-9]{20,}")
 _ONE_TOKEN = re.compile(r"[^\s/.~{\[][^\s:]{11,}")  # and so no path, address or JSON
@@ -125,7 +137,8 @@ def _secrets_in(key: Key, text: str, name: str) -> list[str]:
         if (_names_a_secret(name) or is_opaque) and not _NO_SECRET.fullmatch(text):
             return [text]
         found += [value for value in _known_shapes(text) if len(value) >= MIN_LENGTH]
-        found += [value for own, value in _ASSIGNMENT.findall(text) if _names_a_secret(own) and _is_mixed(value)]
+        found += [value for own, value in _ASSIGNMENT.findall(text) if _assigns_a_secret(own, value)]
+        found += [value for shape in _LOGIN_PASSWORDS for value in shape.findall(f"{name} {text}")]
         found += filter(_is_mixed, _URL_USER.findall(text))
         if not text.startswith("/"):
             found += filter(_is_mixed, _RANDOM_PART.findall(text))
@@ -135,7 +148,13 @@ def _secrets_in(key: Key, text: str, name: str) -> list[str]:
 
 def _names_a_secret(name: str) -> bool:
     words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
-    return any(map(_SECRET_WORD.fullmatch, words)) and words[-1] not in _ABOUT_A_SECRET
+    return any(map(_SECRET_WORD.fullmatch, words)) and ("webhook" in words or words[-1] not in _ABOUT_A_SECRET)
+
+
+def _assigns_a_secret(name: str, value: str) -> bool:
+    """Tell `DB_PASS=swordfish` and `"shopKey": "a1b2c3d4"` from code such as `key=len`."""
+    is_variable = name.isupper() and re.fullmatch(r"[^\s()\[\]]{6,}", value) is not None
+    return _names_a_secret(name) and (is_variable or _is_mixed(value))
 
 
 def _known_shapes(text: str) -> tuple[str, ...]:

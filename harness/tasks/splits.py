@@ -50,16 +50,15 @@ def split_tasks(tasks: Sequence[Task]) -> Splits:
 def without_leaks(splits: Splits, others: Sequence[Splits]) -> Splits:
     """Remove the tasks that repeat an evaluation task: one of another set, or of their own source.
 
-    A repeat is the same row, or the same but for its id, or shows the agent the same. Where most rows of a source are
-    alike in one of the last two ways, as with one instruction for many seeds, that likeness is no sign of a repeat.
+    A repeat is the same row, or the same but for its id, or shows the agent the same. Where a source's rows are alike
+    in one of the last two ways throughout, as with one instruction for many seeds, that likeness is no sign of a repeat.
     Even there, a row that names no split is kept from training if it looks like an evaluation task to the agent.
     """
-    tasks = [task for part in splits.values() for task in part]
-    telling: list[_Fingerprint] = [_whole_row]
-    telling += [fingerprint for fingerprint in (_row_without_id, _shown) if _tells_apart(fingerprint, tasks)]
     sources = (splits, *others)
     held_out = _fingerprints(task for source in sources for task in source["heldout"])
     reserved = held_out | _fingerprints(task for source in sources for task in source["validation"])
+    telling: list[_Fingerprint] = [_whole_row]
+    telling += [each for each in (_row_without_id, _shown) if _tells_apart(each, splits, reserved)]
 
     def is_new(task: Task, seen: set[str]) -> bool:
         compared = telling if task.split else [*telling, _shown]
@@ -81,15 +80,19 @@ def _row_without_id(task: Task) -> str:
 
 
 def _shown(task: Task) -> str:
-    """Hash what the agent is given, apart from its spacing and the way that accents are encoded."""
-    instruction = " ".join(unicodedata.normalize("NFC", task.instruction).split())
+    """Hash what the agent is given, apart from spacing, letter case and the way that accents are encoded."""
+    instruction = " ".join(unicodedata.normalize("NFC", task.instruction).casefold().split())
     return split_key(replace(task, instruction=instruction)).hex()
 
 
-def _tells_apart(fingerprint: _Fingerprint, tasks: Sequence[Task]) -> bool:
-    """Tell whether a fingerprint separates at least half of the different rows."""
+def _tells_apart(fingerprint: _Fingerprint, splits: Splits, reserved: set[str]) -> bool:
+    """Tell whether a fingerprint separates half of the different rows, or half of training from evaluation."""
+    tasks = [task for part in splits.values() for task in part]
     rows = {task.source_row or task.task_id for task in tasks}
-    return 2 * len({fingerprint(task) for task in tasks}) >= len(rows)
+    if 2 * len({fingerprint(task) for task in tasks}) >= len(rows):
+        return True
+    trained = {fingerprint(task) for task in splits["train"]}  # a file may hold each of its tasks several times
+    return bool(trained) and 2 * len(trained - reserved) >= len(trained)
 
 
 def _fingerprints(tasks: Iterable[Task]) -> set[str]:

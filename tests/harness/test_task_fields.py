@@ -163,3 +163,36 @@ def test_rows_that_only_their_ids_tell_apart_keep_their_splits(fields):
 def test_public_sets_load(public_data, name, columns, count):
     tasks = read_tasks(TaskSettings(source=str(public_data / name), columns=columns))
     assert len(tasks) == count
+
+
+@pytest.mark.parametrize("copy", ["What is 2+2?", "what is 2+2?"])
+def test_an_oversampled_file_does_not_train_on_its_held_out_question(copy):
+    questions = [("test", "What is 2+2?"), *[("train", copy), ("train", "What is 3+3?")] * 3]
+    rows = [{"id": n, "split": split, "instruction": q, "expected_answer": 4} for n, (split, q) in enumerate(questions)]
+    assert {task.instruction for task in load_tasks(TaskSettings(), rows)["train"]} == {"What is 3+3?"}
+
+
+@pytest.mark.parametrize(
+    ("row", "said"),
+    [
+        ({"data_split": "test"}, "tasks.columns.split"),
+        ({"input": "3 and 4"}, "never see it"),
+        ({"expected_answer": "($1,200.00)"}, "minus sign"),
+        ({"asserts": "['assert f(1)' 'assert f(2)']"}, "expected a list"),
+    ],
+)
+def test_what_would_be_misread_is_refused(row, said):
+    with pytest.raises(RolltapError, match=said):
+        task_of(ROW | row)
+
+
+@pytest.mark.parametrize(("given", "expected", "match"), [(True, "true", "text"), ("5 apples", "5 apples", "math")])
+def test_ordinary_expected_answers_are_read(given, expected, match):
+    [verifier] = task_of(ROW | {"expected_answer": given}).verifiers
+    assert (verifier.expected, verifier.match) == (expected, match)
+
+
+def test_a_list_as_pandas_writes_it_is_read():
+    lists = ["['assert f(1) == 2']", ["assert f(1) == 2"]]
+    as_text, as_list = (task_of({"instruction": "Write f.", "asserts": asserts}).verifiers for asserts in lists)
+    assert as_text == as_list

@@ -28,6 +28,8 @@ _FORMULA = re.compile(
     re.VERBOSE,
 )
 _COMMA_NUMBER = re.compile(r"[-+]?[$€£]? ?(\d[\d.]*,\d+)(?:[eE][-+]?\d+| \\times 10\S+)? ?[%$€£]?")
+_ACCOUNTING = re.compile(r"\( ?[$€£] ?[\d,.]+ ?\)|[$€£] ?\([\d,.]+\)")
+_COUNT = re.compile(r"[\d,.]+ [a-z]+")  # as in "5 apples"
 _SPREADSHEET_ERROR = re.compile(r"#[A-Z¡¿][A-Z/0_]+[!?]|#N/?[AVD]|#{3,}|Err:\d+|nan|NaN|<NA>")
 
 
@@ -40,7 +42,9 @@ class _Fields(BaseModel):
     def _as_text(cls, value: Any) -> str:
         if isinstance(value, str):
             return value.strip()
-        if isinstance(value, bool) or not isinstance(value, int | float | Decimal) or not Decimal(value).is_finite():
+        if isinstance(value, bool):
+            return str(value).lower()
+        if not isinstance(value, int | float | Decimal) or not Decimal(value).is_finite():
             raise ValueError("expected text or a finite number")
         if isinstance(value, float) and not value.is_integer():
             value = Decimal(f"{value:.15g}")  # the digits beyond are a float's noise, as in 0.1 + 0.2
@@ -59,6 +63,8 @@ def with_expected_answer(task: Task, row: Row) -> Task:
         raise RolltapError(
             f'{place}: {expected!r} is an error from a spreadsheet. Mend the cell, or set match to "text"'
         )
+    if fields.match in (None, "math") and _ACCOUNTING.fullmatch(expected):
+        raise RolltapError(f"{place}: {expected!r} is a spreadsheet's way to show a loss. Write it with a minus sign")
     if fields.match is None and not marked and _has_decimal_comma(expected):
         raise RolltapError(
             f"{place}: the comma in {expected!r} may be a decimal point, or separate a list. "
@@ -105,5 +111,5 @@ def _default_match(expected: str, is_marked: bool) -> Match:
     found = formulas_in(expected, is_boxed=True)
     if len(found) == 1 and plain_number(found[0].text) is not None and re.search(r"\d|[¼-¾⅐-⅞]", expected):
         has_other_words = any(not known_unit(word) for word in words)
-        return "text" if has_other_words else "math"
+        return "text" if has_other_words and not _COUNT.fullmatch(expected) else "math"
     return "math" if not words and _FORMULA.search(notation) else "text"

@@ -120,6 +120,10 @@ def _mistaken(key: str, value: Any, row: Row, fields: Collection[str]) -> str | 
         return "it has no effect in a row of HumanEval's, MBPP's or SWE-bench's kind."
     if field in ("test_list", "entry_point", "FAIL_TO_PASS") and "instruction" in fields and not row.reaches_user_code:
         return "it has no effect beside `instruction`. Put the tests in `asserts` or `tests`."
+    if plain(key) == "input" and "instruction" in fields and not row.reaches_user_code:
+        return "the agent would never see it. Put it into the instruction."
+    if "split" in plain(key) and split_named(value) and "split" not in row.data:
+        return f"it looks like the row's split. To use it as that, set tasks.columns.split = {key!r}."
     meant = _field_meant(plain(key), tuple(fields), only_typos=row.reaches_user_code)
     if meant == "split" and not split_named(value):
         return None

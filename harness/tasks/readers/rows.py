@@ -5,7 +5,7 @@ import json
 import re
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, TypeVar
@@ -66,6 +66,9 @@ def _from_json(value: Any) -> Any:
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError) as error:
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            if not re.search(r"['\"]\s+['\"]", value):  # numpy leaves the commas out, and Python would join the items
+                return ast.literal_eval(value)  # pandas writes a cell's list as Python does
         raise ValueError(f"expected a list or an object, or its JSON text: {error}") from None
 
 
