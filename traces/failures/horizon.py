@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from rolltap.core.statistics import wilson
+from rolltap.core.statistics import Interval, wilson
 from rolltap.traces.query.dataset import Dataset
 from rolltap.traces.query.filters import Filter
 from rolltap.traces.rewards import PASS_MARK
@@ -14,7 +14,7 @@ class Point(NamedTuple):
     length: int
     episodes: int
     success: float
-    interval: list[float] | None
+    interval: Interval | None
     independent: float
 
 
