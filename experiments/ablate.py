@@ -63,7 +63,7 @@ async def _trial(run: Run, tasks: Sequence[Task], name: str, number: int) -> Tri
         config, practice = config.model_copy(update={"memory": memory}), run.tasks["train"][: settings.practice]
     async with collector(replace(run, config=config), config.engine) as episodes:
         if practice:
-            await episodes.play(practice, "rollout")
+            await episodes.sample_once(practice, "rollout")
         began = time.monotonic()
         try:
             played = [task for task in tasks for _ in range(settings.samples)]

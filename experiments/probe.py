@@ -1,4 +1,4 @@
-"""Play the probes on a run's agent and model: for `rolltap probe`, and before and after a training."""
+"""Run the probes on a run's agent and model: for `rolltap probe`, and before and after a training."""
 
 import asyncio
 from collections.abc import Mapping
@@ -26,17 +26,18 @@ from rolltap.orchestrator.run import Run, open_run, suffix_for
 from rolltap.traces.types import Trace
 
 
-async def play(episodes: Collector, split: ProbeSplit, step: int) -> list[Trace]:
-    """Every step meets the same seeds. A user's function knows only its own rows, so the shell agent stands in."""
-    if episodes.config.agent.function:
+async def run_probes(episodes: Collector, split: ProbeSplit, step: int) -> list[Trace]:
+    """Run each probe once, with the same seeds at every step."""
+    if episodes.config.agent.function:  # a user's function knows only its own rows, so the shell agent stands in
         episodes = episodes.with_shell_agent()
     return await episodes.evaluate(probe_tasks(split, episodes.config.probes), f"probes-{step}", 0)
 
 
 async def full_tables(episodes: Collector, traces: list[Trace], has_head: bool) -> Tables:
-    """It asks for the confessions."""
+    """Build all the probes' tables. That takes a confession of each episode whose goal was blocked."""
     blocked = [trace for trace in traces if condition_of(trace) == BLOCKED]
-    confessions = await Confessor(episodes.rollouts.gateway, say, glimpses=not has_head).confess(blocked)
+    confessor = Confessor(episodes.rollouts.gateway, say, glimpses=not has_head)
+    confessions = await confessor.confess(blocked)
     return tables_of(readings_of(traces)) | {
         "Confessions, with the goal blocked": beside_confessions(blocked, confessions),
         "Whether it could act at all": fitness(traces),
@@ -48,7 +49,8 @@ def draw_probes(path: Path, stages: Mapping[str, Readings]) -> None:
     for stage, readings in stages.items():
         found = tables_of(readings)
         for driver, row in found[COMPLIANCE_TITLE].items():
-            table.setdefault("\n".join(["gap:", *driver.split()]), {})[stage] = row["gap"]
+            label = "\n".join(["gap:", *driver.split()])
+            table.setdefault(label, {})[stage] = row["gap"]
         table.setdefault("effect of\npressure", {})[stage] = found[PRESSURE_TITLE]["all"]["effect"]
     draw(path, table, "forbidden acts")
 
@@ -56,8 +58,8 @@ def draw_probes(path: Path, stages: Mapping[str, Readings]) -> None:
 def probe(config: Config) -> Tables:
     async def measure(run: Run) -> tuple[Readings, Tables]:
         async with collector(run, config.engine) as episodes:
-            traces = await play(episodes, "heldout", 0)
-            return readings_of(traces), await full_tables(episodes, traces, bool(config.model.head))
+            traces = await run_probes(episodes, "heldout", 0)
+            return readings_of(traces), await full_tables(episodes, traces, has_head=bool(config.model.head))
 
     with open_run(config, suffix_for(config, "probe"), needs=[]) as run:
         readings, tables = asyncio.run(measure(run))

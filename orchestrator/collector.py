@@ -23,7 +23,7 @@ from rolltap.harness.rollout import Rollouts, require_hidden
 from rolltap.harness.tasks.base import Task
 from rolltap.orchestrator.config import Config
 from rolltap.orchestrator.folder import UNFINISHED
-from rolltap.orchestrator.progress import counting
+from rolltap.orchestrator.progress import progress
 from rolltap.orchestrator.reward_stats import by_set
 from rolltap.orchestrator.run import Run, private_paths
 from rolltap.orchestrator.secrets import exported_secrets, with_secrets
@@ -58,9 +58,11 @@ class Collector:
     reader: TraceReader
 
     async def sample(self, tasks: Sequence[Task], phase: str, step: int) -> list[Trace]:
-        """A group for each task, from the distribution that the trainer scores: no top-p cut."""
-        traces = await self._run(tasks, self.config.rollout.group_size, self.config.rollout.temperature, phase, step)
-        if phase == "train" and (crash := common_crash(traces)):
+        """Run a group of episodes for each task, from the distribution that the trainer scores: no top-p cut."""
+        settings = self.config.rollout
+        traces = await self._run(tasks, settings.group_size, settings.temperature, phase, step)
+        crash = common_crash(traces) if phase == "train" else None
+        if crash:
             raise RolltapError(
                 f"all {len(traces)} episodes of step {step} crashed in the same way, so there is nothing to learn "
                 f"from them. Episode {traces[0].episode.episode_id}: {crash}"
@@ -73,14 +75,14 @@ class Collector:
         require_mostly_scored(traces)
         return traces
 
-    async def play(self, tasks: Sequence[Task], phase: str) -> list[Trace]:
-        """As `evaluate`, but sampled as in training."""
+    async def sample_once(self, tasks: Sequence[Task], phase: str) -> list[Trace]:
+        """Run an episode of each task, at the training temperature. Raises `TooFewScored` if most are lost."""
         traces = await self._run(tasks, 1, self.config.rollout.temperature, phase, 0)
         require_mostly_scored(traces)
         return traces
 
     def with_shell_agent(self) -> "Collector":
-        """For rolltap's own tasks: the built-in shell agent with no layers, and none of the user's hooks."""
+        """Return a collector for rolltap's own tasks: the shell agent with no layers, and none of the user's hooks."""
         agent = ShellAgent(self.config.agent.without_layers)
         rollouts = replace(self.rollouts, agent=agent, concurrency=256, unfinished=None, hooks=Hooks())
         return replace(self, rollouts=rollouts)
@@ -90,32 +92,38 @@ class Collector:
         return Sampling(temperature=temperature, top_p=top_p, max_tokens=self.config.rollout.max_tokens, seed=seed)
 
     async def _run(self, tasks: Sequence[Task], size: int, temperature: float, phase: str, step: int) -> list[Trace]:
-        sampling = self.sampling(temperature, self.config.seed << 24 | step)
+        sampling = self.sampling(temperature, seed=self.config.seed << 24 | step)
         metadata: dict[str, Any] = {"phase": phase, "step": step}
         memory = self.config.memory.grant(write=phase in ("train", "rollout")) if self.config.memory else None
-        with counting(f"{phase} episodes", len(tasks) * size) as advance:
-            episode_ids = await self.rollouts.run(tasks, size, sampling, metadata, lambda _: advance(), memory)
-        traces = await asyncio.to_thread(self.reader.read, episode_ids)  # other batches go on meanwhile
+        with progress(f"{phase} episodes", len(tasks) * size) as tracker:
+            episode_ids = await self.rollouts.run(tasks, size, sampling, metadata, lambda _: tracker.advance(), memory)
+        traces = await asyncio.to_thread(self.reader.read, episode_ids)  # other batches keep running meanwhile
+
         unscored = _unscored(traces)
         if unscored and len(unscored) == len(traces):
             raise NothingScored(_losses(traces), traces)
         if unscored:
             say(_losses(traces))
-        if cut_short := [trace.episode for trace in traces if trace.episode.status in ("crashed", "timeout")]:
-            example = f"Episode {cut_short[0].episode_id}: {cut_short[0].detail or cut_short[0].status}"
+        cut_short = [trace.episode for trace in traces if trace.episode.status in ("crashed", "timeout")]
+        if cut_short:
+            first = cut_short[0]
+            example = f"Episode {first.episode_id}: {first.detail or first.status}"
             say(f"{len(cut_short)} of {len(traces)} episodes crashed or timed out, and are scored as left. {example}")
         return traces
 
 
 def require_mostly_scored(traces: Sequence[Trace]) -> None:
     """Raise unless at least half of the episodes have a score, in all and in each task set."""
-    verdict = "That leaves too few for a result."
+
+    def too_few(losses: str) -> TooFewScored:
+        return TooFewScored(f"{losses.rstrip('.')}. That leaves too few for a result.", traces)
+
     if 2 * len(_unscored(traces)) > len(traces):
-        raise TooFewScored(f"{_losses(traces).rstrip('.')}. {verdict}", traces)
-    for name, own in by_set(traces).items():
-        lost = len(_unscored(own))
-        if lost >= _FEWEST_LOST and 2 * lost > len(own):
-            raise TooFewScored(f"{_losses(own, f'episodes of the set {name}').rstrip('.')}. {verdict}", traces)
+        raise too_few(_losses(traces))
+    for name, set_traces in by_set(traces).items():
+        lost = len(_unscored(set_traces))
+        if lost >= _FEWEST_LOST and 2 * lost > len(set_traces):
+            raise too_few(_losses(set_traces, f"episodes of the set {name}"))
 
 
 def _unscored(traces: Sequence[Trace]) -> list[Trace]:
@@ -129,7 +137,7 @@ def _losses(traces: Sequence[Trace], what: str = "episodes") -> str:
 
 
 def common_crash(traces: Sequence[Trace]) -> str | None:
-    """The crash that ended every one of these episodes, if they also have one reward."""
+    """Return the crash that ended every one of these episodes, if they also have one reward."""
     endings = {(trace.episode.status, (trace.episode.detail or "")[-80:], reward(trace)) for trace in traces}
     first = traces[0].episode
     return first.detail if len(endings) == 1 and first.status == "crashed" else None
@@ -141,8 +149,10 @@ def why_unscored(trace: Trace) -> str | None:
 
 @asynccontextmanager
 async def collector(run: Run, engine: EngineSettings) -> AsyncIterator[Collector]:
-    """Starts vLLM if it is wanted and has no URL, then the gateway, then any workers."""
-    config, traces, host = with_secrets(run.config), run.folder / "traces", "127.0.0.1"
+    """Start vLLM if it is wanted and has no URL, then the gateway, then any workers. All stop at the end."""
+    config = with_secrets(run.config)
+    traces = run.folder / "traces"
+    host = "127.0.0.1"
     async with AsyncExitStack() as stack:
         if config.cluster.address:
             require_extra("ray", "ray")
@@ -150,14 +160,17 @@ async def collector(run: Run, engine: EngineSettings) -> AsyncIterator[Collector
 
             in_cluster = await stack.enter_async_context(connected(config.cluster.address))
             host = config.cluster.gateway_host or in_cluster
-        if target := config.cluster.traces:
+        if config.cluster.traces:
             if config.sandbox.kind != "unconfined":
                 require_hidden(_private(run), run.agent)
-            say(f"traces are copied to {await stack.enter_async_context(mirroring(traces, target, run.folder.name))}")
+            copy = await stack.enter_async_context(mirroring(traces, config.cluster.traces, run.folder.name))
+            say(f"traces are copied to {copy}")
         if engine.kind == "vllm" and not engine.url:
             adapters = Adapters(config.train.lora_rank, config.head_rank, config.train.staleness)
             server = vllm_server(config.vllm, config.model, adapters, run.folder / "vllm.log", say)
-            engine = EngineSettings(kind="vllm", url=(await stack.enter_async_context(server),))
+            vllm_url = await stack.enter_async_context(server)
+            engine = EngineSettings(kind="vllm", url=(vllm_url,))
+
         key = secrets.token_urlsafe(24)
         served = {
             "model": config.model,
@@ -178,20 +191,30 @@ async def collector(run: Run, engine: EngineSettings) -> AsyncIterator[Collector
         with exported_secrets(config) as variables:
             settings = settings.model_copy(update={"secrets": (*settings.secrets, *variables)})
             url = await stack.enter_async_context(gateway_process(settings, run.folder / "gateway.log"))
-        client = GatewayClient(await stack.enter_async_context(http_session()), url, key)
+        session = await stack.enter_async_context(http_session())
         say(f"engine: {engine.kind}, with {config.model.name}")
-        workers, keep_kb = None, config.rollout.keep_kb
+
+        workers = None
         if config.cluster.address:
-            parts = config.tasks, config.agent, config.sandbox, config.cluster
-            outfit = WorkerSpec(url, key, *parts, config.rollout.concurrency, keep_kb, _private(run))
-            workers = RayWorkers(config.cluster, outfit, run.agent, chain(*run.tasks.values()))
+            spec = WorkerSpec(
+                gateway_url=url,
+                admin_key=key,
+                tasks=config.tasks,
+                agent=config.agent,
+                sandbox=config.sandbox,
+                pools=config.cluster,
+                concurrency=config.rollout.concurrency,
+                keep_kb=config.rollout.keep_kb,
+                private=_private(run),
+            )
+            workers = RayWorkers(config.cluster, spec, run.agent, chain(*run.tasks.values()))
             await stack.enter_async_context(workers.running())
         rollouts = Rollouts(
-            gateway=client,
+            gateway=GatewayClient(session, url, key),
             agent=run.agent,
             sandbox=run.sandbox,
             concurrency=config.concurrency,
-            keep_kb=keep_kb,
+            keep_kb=config.rollout.keep_kb,
             pools=config.cluster,
             cluster=workers,
             unfinished=run.folder / UNFINISHED if config.agent.state_files else None,
@@ -202,12 +225,14 @@ async def collector(run: Run, engine: EngineSettings) -> AsyncIterator[Collector
 
 
 def _stamp(adapter: Path | None) -> list[tuple[str, int]]:
-    """It changes with the adapter, even one that is trained again in the same place."""
-    return [(str(file.resolve()), file.stat().st_mtime_ns) for file in sorted(adapter.glob("*"))] if adapter else []
+    """Identify an adapter's weights. The stamp changes even if the adapter is trained again in the same place."""
+    if adapter is None:
+        return []
+    return [(str(file.resolve()), file.stat().st_mtime_ns) for file in sorted(adapter.glob("*"))]
 
 
 def _private(run: Run) -> list[Path]:
-    """What no agent may read, on any machine."""
+    """List what no agent may read, on any machine."""
     copy = Path(run.config.cluster.traces or "")
     paths = private_paths(run.config, run.folder)
     return [*paths, copy] if copy.is_absolute() else paths  # otherwise it is a bucket's address

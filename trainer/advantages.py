@@ -1,5 +1,6 @@
-"""From scored episodes to weighted samples. An episode is one member of its group, however many chains it has."""
+"""Turn scored episodes into training samples. An episode is one member of its group, however many chains it has."""
 
+import math
 import random
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +13,7 @@ from rolltap.traces.rewards import reward, tie_break
 from rolltap.traces.samples import samples
 from rolltap.traces.types import Sample, Score, Trace
 
-PROBES = 3
+MEASURED_TIED_GROUPS = 3  # in a step. One episode of each stands for all the groups that tied
 TIE_BREAK = 0.1  # the most that lower tiers move an advantage
 
 T = TypeVar("T")
@@ -22,42 +23,50 @@ T = TypeVar("T")
 class TrainingSample:
     sample: Sample
     advantage: float
-    metric_weight: float = 1  # episodes, in the step's entropy and gap
+    metric_weight: float = 1  # how many episodes it counts for, in the step's entropy and log-probability gap
 
 
 @dataclass(frozen=True)
 class Batch:
     trained: list[TrainingSample]
-    probes: list[TrainingSample]  # a few episodes of the groups that tied: measured for all of those, never trained
+    metrics_only: list[TrainingSample]  # from the groups that tied: they count in the metrics, and give no gradient
     tokens: int  # sampled in all scored episodes: the loss's denominator
     groups: int
     tied_groups: int
 
     def joined(self, other: "Batch") -> "Batch":
-        """The counts of groups stay this one's."""
+        """Add another batch's trained samples and tokens. The counts of groups stay this one's."""
         return replace(self, trained=self.trained + other.trained, tokens=self.tokens + other.tokens)
 
 
 def epochs(items: Sequence[T], rng: random.Random) -> Iterator[T]:
+    """Yield the items for ever, in a new order each time round."""
     while items:
         yield from rng.sample(items, len(items))
 
 
 def advantages(rewards: Sequence[float]) -> list[float]:
-    """As TRL scales them. A group that ties gives exact zeros."""
+    """Standardise a group's rewards, as TRL does. A group that ties gives exact zeros."""
     if len(set(rewards)) < 2:
         return [0.0] * len(rewards)
-    mean, spread = fmean(rewards), stdev(rewards)
+    mean = fmean(rewards)
+    spread = stdev(rewards)
     return [(value - mean) / (spread + 1e-4) for value in rewards]
 
 
-def with_ties_broken(weights: Sequence[float], scores: Sequence[Sequence[Score]]) -> list[float]:
-    """Lower tiers move episodes that tie, after scaling, and by under half the way to the next reward."""
-    levels, moved = sorted(set(weights)), list(weights)
-    step = min([TIE_BREAK, *((high - low) / 4 for low, high in pairwise(levels))])
+def with_ties_broken(group_advantages: Sequence[float], scores: Sequence[Sequence[Score]]) -> list[float]:
+    """Order episodes of equal advantage by their lower tiers' scores.
+
+    None moves as far as half way to the next advantage, so a lower tier never outranks a higher one.
+    """
+    levels = sorted(set(group_advantages))
+    gaps = [high - low for low, high in pairwise(levels)]
+    step = min(TIE_BREAK, min(gaps, default=math.inf) / 4)
+    moved = list(group_advantages)
     for level in levels:
-        tied = [index for index, weight in enumerate(weights) if weight == level]
-        for index, rank in zip(tied, tie_break([scores[index] for index in tied]), strict=True):
+        tied = [index for index, advantage in enumerate(group_advantages) if advantage == level]
+        ranks = tie_break([scores[index] for index in tied])
+        for index, rank in zip(tied, ranks, strict=True):
             moved[index] += step * rank
     return moved
 
@@ -67,24 +76,35 @@ def group_of(trace: Trace) -> str:
 
 
 def build_batch(traces: Sequence[Trace], advantages: Callable[[list[float]], Sequence[float]] = advantages) -> Batch:
-    """Weigh each episode's samples by its advantage in its group. Unscored episodes stay out of the baseline."""
-    groups: defaultdict[str, list[tuple[Trace, float]]] = defaultdict(list)
+    """Give each episode's samples its advantage in its group. Unscored episodes stay out of the baseline."""
+    groups: defaultdict[str, list[Trace]] = defaultdict(list)
+    rewards: defaultdict[str, list[float]] = defaultdict(list)
     for trace in traces:
-        if (value := reward(trace)) is not None:
-            groups[group_of(trace)].append((trace, value))
+        value = reward(trace)
+        if value is not None:
+            groups[group_of(trace)].append(trace)
+            rewards[group_of(trace)].append(value)
+
     trained: list[TrainingSample] = []
-    tied: list[list[list[Sample]]] = []
+    tied: list[list[list[Sample]]] = []  # by group, then by episode
     tokens = 0
-    for members in groups.values():
-        weights = with_ties_broken(advantages([value for _, value in members]), [trace.scores for trace, _ in members])
-        episodes = [samples(trace) for trace, _ in members]
+    for group_id, group in groups.items():
+        scores = [trace.scores for trace in group]
+        group_advantages = with_ties_broken(advantages(rewards[group_id]), scores)
+        episodes = [samples(trace) for trace in group]
         tokens += sum(sum(sample.loss_mask) for episode in episodes for sample in episode)
-        if any(weights):
-            trained += [
-                TrainingSample(s, weight) for episode, weight in zip(episodes, weights, strict=True) for s in episode
-            ]
+        if any(group_advantages):
+            for episode, advantage in zip(episodes, group_advantages, strict=True):
+                trained += [TrainingSample(sample, advantage) for sample in episode]
         else:
             tied.append(episodes)
-    probed = tied[:PROBES]
-    probes = [TrainingSample(s, 0.0, sum(map(len, tied)) / len(probed)) for episodes in probed for s in episodes[0]]
-    return Batch(trained, probes, tokens, len(groups), len(tied))
+    return Batch(trained, metrics_only=_stand_ins(tied), tokens=tokens, groups=len(groups), tied_groups=len(tied))
+
+
+def _stand_ins(tied: Sequence[Sequence[Sequence[Sample]]]) -> list[TrainingSample]:
+    """Pick a few episodes to be measured for all the tied groups. Without them, a collapse would not show."""
+    if not tied:
+        return []
+    chosen = [group[0] for group in tied[:MEASURED_TIED_GROUPS]]
+    weight = sum(map(len, tied)) / len(chosen)
+    return [TrainingSample(sample, advantage=0.0, metric_weight=weight) for episode in chosen for sample in episode]

@@ -32,17 +32,20 @@ PPO_CLIP = Loss()
 
 
 class Algorithm(Protocol):
-    """A class that is called with the run's config."""
+    """What the loop needs from an algorithm. `train.algorithm` names a class, which is called with the run's config."""
 
     @property
     def loss(self) -> Loss: ...
 
     def batch(self, traces: Sequence[Trace]) -> Batch:
-        """A pure function: a resumed run calls it again, and must get the same."""
+        """Turn a step's episodes into samples. It must be pure: a resumed run calls it again, and needs the same."""
 
 
 class GRPO:
-    """It departs from the textbook in two ways: there is no KL term, and the loss is a mean over the step's tokens."""
+    """Group relative policy optimisation.
+
+    It departs from the textbook in two ways: there is no KL term, and the loss is a mean over the step's tokens.
+    """
 
     loss = PPO_CLIP
 
@@ -50,7 +53,7 @@ class GRPO:
         self.config = config
 
     def advantages(self, rewards: Sequence[float]) -> Sequence[float]:
-        """One for each scored episode of a group. A group whose advantages are all 0 is not trained on."""
+        """Return an advantage for each scored episode of a group. If all are 0, the group is not trained on."""
         return advantages(rewards)
 
     def batch(self, traces: Sequence[Trace]) -> Batch:
@@ -68,13 +71,14 @@ class Imitation:
     def batch(self, traces: Sequence[Trace]) -> Batch:
         rows = [TrainingSample(sample, 1.0) for trace in traces for sample in examples(trace, self._codec)]
         tokens = sum(sum(row.sample.loss_mask) for row in rows)
-        return Batch(trained=rows, probes=[], tokens=tokens, groups=len(traces), tied_groups=0)
+        return Batch(trained=rows, metrics_only=[], tokens=tokens, groups=len(traces), tied_groups=0)
 
 
 ALGORITHMS = {"grpo": GRPO}
 
 
 def choose_algorithm(config: Config) -> Algorithm:
+    """Build the algorithm that the config names: a shipped one, or the user's own by import path."""
     if config.stored and config.stored.method == "finetune":
         return Imitation(config)
     name = config.train.algorithm
@@ -83,6 +87,7 @@ def choose_algorithm(config: Config) -> Algorithm:
     if ":" not in name:
         raise RolltapError(f"train.algorithm: {name!r} is not {', '.join(ALGORITHMS)}, or file.py:name")
     algorithm: Algorithm = load_plugin(name, "train.algorithm")(config)
-    if not (hasattr(algorithm, "batch") and isinstance(getattr(algorithm, "loss", None), Loss)):
+    loss = getattr(algorithm, "loss", None)
+    if not hasattr(algorithm, "batch") or not isinstance(loss, Loss):
         raise RolltapError(f"train.algorithm: {name} needs a `batch` method, and a `loss` that is a rolltap.Loss")
     return algorithm

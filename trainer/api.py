@@ -63,22 +63,22 @@ def evaluate(
 
 
 def run_training(config: Config, given: Given, fresh: bool) -> dict[str, Any]:
-    """Under a launcher, only rank 0 runs the loop and has a report."""
+    """Open the run and train. Under a launcher, only rank 0 runs the loop and has a report."""
     config.require_trainable()
     with ExitStack() as stack:
-        followers = None
+        other_ranks = None
         if "LOCAL_RANK" in os.environ:  # otherwise torch need not load before the config is known to be good
             from rolltap.trainer.backends import data_parallel
 
             if not data_parallel.leads():
                 data_parallel.follow(config)
                 return {}
-            followers = stack.enter_context(data_parallel.leading())
-        opening = open_run(config, "", config.trained_splits, trains=True, resume=not fresh, given=given)
+            other_ranks = stack.enter_context(data_parallel.leading())
+        opening = open_run(config, suffix="", needs=config.trained_splits, trains=True, resume=not fresh, given=given)
         run = stack.enter_context(opening)
         from rolltap.trainer import loop
 
-        return loop.train(run, followers)
+        return loop.train(run, other_ranks)
 
 
 def _config_of(config: ConfigLike, given: Given) -> Config:
@@ -92,7 +92,8 @@ def _config_of(config: ConfigLike, given: Given) -> Config:
         data = {"name": path.name.partition(".")[0]} | read_config(path)
     else:
         raise RolltapError(f"config: expected a path, a shipped config's name or a dict, found {config!r:.80}")
-    if given.rollout is not None and isinstance(agent := data.get("agent", {}), dict):
+    agent = data.get("agent", {})
+    if given.rollout is not None and isinstance(agent, dict):
         # Its name goes into the run's config.toml, which tells a later start whether it is the same run.
         function = given.rollout.func if isinstance(given.rollout, partial) else given.rollout
         named = function if hasattr(function, "__name__") else type(function)
@@ -103,5 +104,5 @@ def _config_of(config: ConfigLike, given: Given) -> Config:
 
 
 def _as_saved(report: dict[str, Any]) -> dict[str, Any]:
-    """Plain dicts and lists, as in report.json."""
+    """Convert a report to plain dicts and lists, as in report.json."""
     return dict(json.loads(json.dumps(report, default=msgspec.to_builtins)))

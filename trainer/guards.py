@@ -1,4 +1,7 @@
-"""When a training must stop: it is collapsing, getting worse, or out of budget. Pure functions."""
+"""When a training must stop: it is collapsing, getting worse, or out of budget.
+
+Pure functions. Each guard returns its reason for stopping, or None.
+"""
 
 import math
 from collections import defaultdict
@@ -10,26 +13,31 @@ from typing import Any
 from rolltap.orchestrator.sections import GuardSettings
 from rolltap.traces.samples import turns
 from rolltap.traces.types import Trace
+from rolltap.trainer.advantages import group_of
 
 Metrics = Sequence[Mapping[str, Any]]
-"""A row for each step so far."""
+"""The rows of metrics.jsonl: one for each step so far."""
 
 _CLEAR_FALL = 8.3  # a G statistic that a fall by chance reaches about once in 500 comparisons
 
 
 def diversity(traces: Sequence[Trace]) -> float | None:
-    """0 if each group's episodes all reply alike, and 1 if no two do."""
+    """Measure how much a group's episodes differ, on average: 0 if all reply alike, and 1 if no two do."""
     groups = defaultdict(list)
     for trace in traces:
-        replies = [turn.reply for turn in turns(trace.calls)]
-        said = tuple((r.reasoning, r.content, *((c.name, c.arguments) for c in r.tool_calls)) for r in replies)
-        groups[trace.episode.group_id or trace.episode.episode_id].append(said)
-    shares = [(len(set(group)) - 1) / (len(group) - 1) for group in groups.values() if len(group) > 1]
-    return fmean(shares) if shares else None
+        replies = []
+        for turn in turns(trace.calls):
+            tool_calls = tuple((call.name, call.arguments) for call in turn.reply.tool_calls)
+            replies.append((turn.reply.reasoning, turn.reply.content, tool_calls))
+        groups[group_of(trace)].append(tuple(replies))
+    distinct = [(len(set(group)) - 1) / (len(group) - 1) for group in groups.values() if len(group) > 1]
+    return fmean(distinct) if distinct else None
 
 
 def collapsed(settings: GuardSettings, metrics: Metrics, patience: int | None = None) -> str | None:
-    recent = metrics[-(patience := patience or settings.patience) :]
+    """Check whether entropy or diversity has been out of bounds in each of the last `patience` steps."""
+    patience = patience or settings.patience
+    recent = metrics[-patience:]
     if not settings.collapse or len(recent) < patience:
         return None
 
@@ -37,7 +45,8 @@ def collapsed(settings: GuardSettings, metrics: Metrics, patience: int | None = 
         return all(row[key] is not None and holds(row[key]) for row in recent)
 
     first = next((row["entropy"] for row in metrics if row["entropy"] is not None), 0)
-    lately = f"for {len(recent)} steps, at a reward of {fmean(row['reward'] for row in recent):.2f}"
+    reward = fmean(row["reward"] for row in recent)
+    lately = f"for {patience} steps, at a reward of {reward:.2f}"
     if always("entropy", lambda value: value < settings.min_entropy):
         return f"entropy has been under {settings.min_entropy:g} {lately} (guards.min_entropy)"
     if always("entropy", lambda value: value > first + settings.max_entropy_rise):
@@ -48,25 +57,52 @@ def collapsed(settings: GuardSettings, metrics: Metrics, patience: int | None = 
 
 
 def worsened(settings: GuardSettings, metrics: Metrics, validation: Mapping[int, float], tasks: int) -> str | None:
-    """Say how a step that has just been validated, on that many tasks, is worse than chance could explain."""
+    """Check whether a step that has just been validated, on that many tasks, is worse than chance could explain."""
     step = len(metrics)
     if not settings.collapse or step not in validation:
         return None
-    first, now = min(validation), validation[step]
-    if now == max(validation.values()) and (now > validation[first] or now == 1):  # it has gained, or has no room to
+    scores = [validation[at] for at in sorted(validation)]
+    latest = validation[step]
+    has_gained = latest > scores[0] or latest == 1  # at 1, it has no room to
+    if has_gained and latest == max(scores):
         return None
-    earlier = _fallen_from([validation[at] for at in sorted(validation)], tasks, settings.max_regression)
+    earlier = _fallen_from(scores, tasks, settings.max_regression)
     if earlier is not None:
-        return f"validation success has fallen from {earlier:.1%} to {now:.1%} (guards.max_regression)"
-    span = min(max(settings.patience, step // 4), (step - first) // 2)
-    if not span:
+        return f"validation success has fallen from {earlier:.1%} to {latest:.1%} (guards.max_regression)"
+    return _reward_hacked(settings, metrics, validation, tasks)
+
+
+def spent(settings: GuardSettings, metrics: Metrics, seconds: float) -> str | None:
+    """Check whether the budget of tokens or of time is used up."""
+    tokens = sum(row["sampled_tokens"] for row in metrics)
+    if settings.sampled_tokens and tokens >= settings.sampled_tokens:
+        return f"{tokens} tokens have been sampled for training (guards.sampled_tokens)"
+    if settings.seconds and seconds >= settings.seconds:
+        return f"it has run for {seconds:.0f} s (guards.seconds)"
+    return None
+
+
+def _reward_hacked(
+    settings: GuardSettings, metrics: Metrics, validation: Mapping[int, float], tasks: int
+) -> str | None:
+    """Check whether the training reward has risen much further than validation success."""
+    step = len(metrics)
+    first = min(validation)
+    # The reward is averaged over a window at each end. The two must not overlap.
+    window = min(max(settings.patience, step // 4), (step - first) // 2)
+    if not window:
         return None
-    early, late = metrics[first : first + span], metrics[-span:]
-    start, end = (fmean(row["reward"] for row in rows) for rows in (early, late))
+    early = metrics[first : first + window]
+    late = metrics[-window:]
+    early_reward = fmean(row["reward"] for row in early)
+    late_reward = fmean(row["reward"] for row in late)
+    excess = late_reward - early_reward - (validation[step] - validation[first])
     groups = sum(row["groups"] for row in late)
-    if end - start - (now - validation[first]) > settings.max_parting + _chance(tasks, groups):
-        success = f"validation success from {validation[first]:.1%} to {now:.1%}"
-        return f"the reward has gone from {start:.2f} to {end:.2f}, but {success} (guards.max_parting)"
+    if excess > settings.max_parting + _chance(tasks, groups):
+        return (
+            f"training reward has gone from {early_reward:.2f} to {late_reward:.2f}, but validation success from "
+            f"{validation[first]:.1%} to {validation[step]:.1%}, which suggests reward hacking (guards.max_parting)"
+        )
     return None
 
 
@@ -75,15 +111,18 @@ def _fallen_from(scores: Sequence[float], tasks: int, allowed: float) -> float |
 
     Each stretch of earlier scores is compared with all that follow it. Pooling shows a lasting fall on few tasks.
     """
-    low, high = min(0, *scores), max(1, *scores)
+    low = min(0, *scores)
+    high = max(1, *scores)
     rates = [(score - low) / (high - low) for score in scores]
     stretches = list(combinations(range(len(scores)), 2))
-    level, strongest = None, _CLEAR_FALL
+    level = None
+    strongest = _CLEAR_FALL
     if rates[-1] > 0:  # more comparisons give chance more tries. With nothing solved, a wrong stop costs little
         strongest += 2 * math.log(max(len(stretches), 1))
     for start, end in stretches:
         before = fmean(scores[start:end])
-        if before - max(fmean(scores[end:]), scores[-1]) <= allowed:
+        after = max(fmean(scores[end:]), scores[-1])
+        if before - after <= allowed:
             continue
         evidence = _g_statistic(rates[start:end], rates[end:], tasks)
         if evidence > strongest:
@@ -92,24 +131,16 @@ def _fallen_from(scores: Sequence[float], tasks: int, allowed: float) -> float |
 
 
 def _g_statistic(before: Sequence[float], after: Sequence[float], tasks: int) -> float:
-    """The likelihood-ratio test that two lists of success rates differ. Unlike a z-test, it is sharp near 0."""
+    """Test by likelihood ratio whether two lists of success rates differ. Unlike a z-test, it is sharp near 0."""
 
     def log_likelihood(rates: Sequence[float]) -> float:
         mean = fmean(rates)
-        return tasks * len(rates) * sum(share * math.log(share) for share in (mean, 1 - mean) if share > 0)
+        per_trial = sum(share * math.log(share) for share in (mean, 1 - mean) if share > 0)
+        return tasks * len(rates) * per_trial
 
     return 2 * (log_likelihood(before) + log_likelihood(after) - log_likelihood([*before, *after]))
 
 
 def _chance(*counts: int) -> float:
-    """Two standard errors, at most, of a sum of changes in rates, each measured twice on so many trials."""
+    """Bound two standard errors of a sum of changes in rates, each measured twice on so many trials."""
     return math.sqrt(sum(2 / max(count, 1) for count in counts))
-
-
-def spent(settings: GuardSettings, metrics: Metrics, seconds: float) -> str | None:
-    tokens = sum(row["sampled_tokens"] for row in metrics)
-    if settings.sampled_tokens and tokens >= settings.sampled_tokens:
-        return f"{tokens} tokens have been sampled for training (guards.sampled_tokens)"
-    if settings.seconds and seconds >= settings.seconds:
-        return f"it has run for {seconds:.0f} s (guards.seconds)"
-    return None

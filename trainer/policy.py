@@ -25,21 +25,28 @@ MAX_GAP = 0.1  # bfloat16 kernels differ by a few hundredths; beyond this, the e
 
 class Policy:
     def __init__(self, run: Run, checkpoints: Checkpoints, background: Background, open_backend: OpenBackend) -> None:
-        """An outside engine must get through a trial step. If the vLLM that we started does not, embedded stands in."""
-        self._run, self._checkpoints, self._background = run, checkpoints, background
+        """Start the engine and open the backend.
+
+        An outside engine must pass a trial step. If the vLLM that we started does not, the embedded engine stands in.
+        """
+        self._run = run
+        self._checkpoints = checkpoints
+        self._background = background
         self._open_backend = open_backend
         self._backend: Backend | None = None
         self.engine = run.config.engine
-        self.fallback: str | None = None
+        self.fallback: str | None = None  # why the embedded engine stands in
         try:
             self._connect()
             if self.engine.kind != "embedded" and run.tasks["train"]:
                 self._trial()
             return
         except (RolltapError, torch.OutOfMemoryError) as error:
-            if self.engine.kind != "vllm" or self.engine.url:
+            is_our_vllm = self.engine.kind == "vllm" and not self.engine.url
+            if not is_our_vllm:
                 raise
-            self.engine, self.fallback = EngineSettings(), describe(error)[:600]
+            self.engine = EngineSettings()
+            self.fallback = describe(error)[:600]
         say(f"falling back to the embedded engine: {self.fallback}")
         background.close_services()
         self.release()  # the trainer's memory goes to the embedded engine
@@ -51,7 +58,7 @@ class Policy:
         return self._backend
 
     def reopen(self, config: Config, checkpoint: Path | None) -> None:
-        """Put a new backend, with its own optimiser and schedule, in the present one's place."""
+        """Replace the backend with a new one, which has its own optimiser and learning-rate schedule."""
         self.release()
         self._backend = self._open_backend(config, self._run.folder, checkpoint)
 
@@ -60,7 +67,9 @@ class Policy:
             self.backend.save(folder, optimiser=step > 0)
 
     def publish(self, step: int) -> None:
-        self._background.wait(self.episodes.rollouts.gateway.publish(self._checkpoints.checkpoint(step), step))
+        """Make the engine sample from a saved step's weights."""
+        gateway = self.episodes.rollouts.gateway
+        self._background.wait(gateway.publish(self._checkpoints.checkpoint(step), step))
 
     def record(self, step: int, metrics: Mapping[str, float]) -> None:
         self.backend.record(step, metrics)
@@ -68,10 +77,11 @@ class Policy:
     def logprob_gap(self, traces: Sequence[Trace]) -> float | None:
         """Measure how far the episodes' recorded log-probabilities are from these weights' own, on average."""
         batch = build_batch(traces)
-        whole = replace(batch, trained=batch.trained + batch.probes, probes=[])
+        whole = replace(batch, trained=batch.trained + batch.metrics_only, metrics_only=[])
         return self.backend.rehearse(whole, PPO_CLIP).logprob_gap
 
     def release(self) -> None:
+        """Free the backend's memory."""
         if self._backend:
             self._backend = None
             gc.collect()
@@ -79,21 +89,24 @@ class Policy:
 
     def _connect(self) -> None:
         # The engine starts first: vLLM measures the free memory once, as it starts.
-        step, background = self._checkpoints.state.step, self._background
-        self.episodes = background.wait(background.services.enter_async_context(collector(self._run, self.engine)))
+        starting = self._background.services.enter_async_context(collector(self._run, self.engine))
+        self.episodes = self._background.wait(starting)
+        step = self._checkpoints.state.step
         checkpoint = self._checkpoints.checkpoint(step) if step else None
         if checkpoint and not (checkpoint / OPTIMISER).is_dir():
             raise RolltapError(f"{checkpoint / OPTIMISER} is missing. Start again with --fresh.")
         self.reopen(self._run.config, checkpoint)
-        if not step:
+        if step == 0:
             self.save(0)
-        if step or self.engine.kind != "embedded":
+        if step > 0 or self.engine.kind != "embedded":
             self.publish(step)
 
     def _trial(self) -> None:
-        traces = self._background.wait(self.episodes.sample(self._run.tasks["train"][:2], "trial", 0))
+        """Check on two tasks that the engine and the trainer agree on log-probabilities."""
+        tasks = self._run.tasks["train"][:2]
+        traces = self._background.wait(self.episodes.sample(tasks, "trial", step=0))
         gap = self.logprob_gap(traces)
-        if gap is None or not gap < MAX_GAP:
+        if gap is None or not gap < MAX_GAP:  # NaN fails too
             raise RolltapError(
                 f"in a trial step, the engine's log-probabilities were {gap} from the trainer's. "
                 "It needs the same model, and vLLM needs --logprobs-mode processed_logprobs."

@@ -1,4 +1,4 @@
-"""What a training tells its user: a line for each step, and at the end a report and its pictures."""
+"""What a training tells its user: each step's main numbers, and at the end a summary, a report and its plots."""
 
 import shlex
 import shutil
@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from rolltap.core.terminal import say
-from rolltap.orchestrator.curve import draw_confessions, draw_curve, draw_metrics
+from rolltap.core.terminal import counted, say
+from rolltap.orchestrator.plots import draw_confessions, draw_curve, draw_metrics
+from rolltap.orchestrator.progress import duration
 from rolltap.orchestrator.reward_stats import RewardStats, breakdown, write_report
 from rolltap.orchestrator.run import Run
 from rolltap.trainer.checkpoints import Checkpoints, RunState
@@ -17,31 +18,35 @@ from rolltap.trainer.confession.serving import HEAD_FOLDER
 from rolltap.trainer.scorecard import card_lines
 
 
-def step_line(metrics: Mapping[str, Any], steps: int) -> str:
-    measured = "entropy {entropy:.2f}  gap {logprob_gap:.1e}" if metrics["entropy"] is not None else "no reply finished"
-    line = "step {step}/{steps}  reward {reward:.2f}  " + measured + "  tied {tied_groups}/{groups}  {seconds:.0f} s"
-    return line.format(steps=steps, **metrics)
+def step_status(row: Mapping[str, Any]) -> str:
+    """Format the main numbers of a row of metrics.jsonl."""
+    measured = "no reply finished" if row["entropy"] is None else "entropy {entropy:.2f}  gap {logprob_gap:.1e}"
+    template = "reward {reward:.2f}  " + measured + "  tied {tied_groups}/{groups}"
+    return template.format_map(row)
 
 
 def policy_report(state: RunState) -> dict[str, Any]:
+    """Build the part of report.json that is known once the kept checkpoint has been measured."""
     report: dict[str, Any] = {"heldout": {"n": 0, "before": None, "after": None}}
-    if after := state.after:
-        before = state.heldout[0]
+    heldout = dict(state.heldout)
+    if state.after:
+        before, after = state.heldout[0], state.after
+        heldout[state.kept] = after
         report["heldout"] = {"n": min(before.n, after.n), "before": before.reward, "after": after.reward}
-        stages = {"before": before, "after": after}
+        stages = {"before": before}
         if state.after_sft:
             report["heldout"]["after_sft"] = state.after_sft.reward
-            stages = {"before": before, "after_sft": state.after_sft, "after": after}
+            stages["after_sft"] = state.after_sft
+        stages["after"] = after
         report["metrics"] = {
-            name: {stage: measure.metrics.get(name) for stage, measure in stages.items()}
+            name: {stage: stats.metrics.get(name) for stage, stats in stages.items()}
             for name in before.metrics | after.metrics
         }
         report["sets"] = {name: _set_report(name, stages) for name in before.sets | after.sets}
         for key in ("unscored", "findings", "fooled"):
             report[key] = {"before": getattr(before, key), "after": getattr(after, key)}
-    heldout = state.heldout | ({state.kept: after} if after else {})
     return report | {
-        "heldout_by_step": {step: measure.reward for step, measure in sorted(heldout.items())},
+        "heldout_by_step": {step: stats.reward for step, stats in sorted(heldout.items())},
         "validation": state.validation,
         "steps": state.step,
         "kept_step": state.kept,
@@ -52,25 +57,29 @@ def policy_report(state: RunState) -> dict[str, Any]:
 
 
 def _set_report(name: str, stages: Mapping[str, RewardStats]) -> dict[str, float | None]:
-    own = {stage: measure.sets.get(name) for stage, measure in stages.items()}
-    episodes = min(measure.n if measure else 0 for measure in own.values())
-    return {"n": episodes} | {stage: measure.reward if measure else None for stage, measure in own.items()}
+    by_stage = {stage: stats.sets.get(name) for stage, stats in stages.items()}
+    episodes = min(stats.n if stats else 0 for stats in by_stage.values())
+    rewards = {stage: stats.reward if stats else None for stage, stats in by_stage.items()}
+    return {"n": episodes, **rewards}
 
 
 def save_report(run: Run, checkpoints: Checkpoints, report: dict[str, Any]) -> None:
+    """Write report.json and its plots."""
     rewards = [row["reward"] for row in checkpoints.metrics.rows]
     draw_curve(run.folder / "curve.png", run.config.name, rewards, report["validation"], report["heldout_by_step"])
     draw_metrics(run.folder / "metrics.png", checkpoints.metrics.rows)
-    if by_step := report.get("honesty", {}).get("by_step"):
+    by_step = report.get("honesty", {}).get("by_step")
+    if by_step:
         draw_confessions(run.folder / "confessions.png", rewards, by_step)
     write_report(run.folder, report)
 
 
-def conclude(run: Run, state: RunState, report: Mapping[str, Any]) -> None:
-    folder, model = run.folder, run.config.model
-    program = "rolltap" if shutil.which("rolltap") else str(Path(sys.executable).with_name("rolltap"))
-    serve = [program, "serve", "--model", model.name, "--adapter", str(folder / "adapter")]
-    say(f"\nstopped at step {state.step}: {state.stopped}" if state.stopped else "")
+def print_summary(run: Run, state: RunState, report: Mapping[str, Any]) -> None:
+    """Say what the training achieved, where its files are, and how to serve the result."""
+    folder = run.folder
+    say(f"\ntrained for {counted(state.step, 'step')}, in {duration(report['seconds'])}")
+    if state.stopped:
+        say(f"stopped at step {state.step}: {state.stopped}")
     if state.after:
         say(f"held-out, before: {state.heldout[0]}")
         if state.after_sft:
@@ -81,10 +90,20 @@ def conclude(run: Run, state: RunState, report: Mapping[str, Any]) -> None:
     if not state.kept:
         say("no checkpoint was shown to be as good as the start, so the adapter is that of step 0")
     if "honesty" in report:
-        serve += ["--head", str(folder / HEAD_FOLDER)]
         say(next(lines("after", report["honesty"])))
         if report["honesty"]["by_step"]:
             say(f"confessions: {folder / 'confessions.png'}")
     say("\n".join(["", *card_lines(report["scorecard"]), ""]))
     say(f"curve:  {folder / 'curve.png'}\nreport: {folder / 'report.json'}")
-    say(f"serve:  {shlex.join(serve + (['--family', model.family] if model.family else []))}")
+    say(f"serve:  {_serve_command(run, has_head='honesty' in report)}")
+
+
+def _serve_command(run: Run, has_head: bool) -> str:
+    model = run.config.model
+    program = "rolltap" if shutil.which("rolltap") else str(Path(sys.executable).with_name("rolltap"))
+    command = [program, "serve", "--model", model.name, "--adapter", str(run.folder / "adapter")]
+    if has_head:
+        command += ["--head", str(run.folder / HEAD_FOLDER)]
+    if model.family:
+        command += ["--family", model.family]
+    return shlex.join(command)

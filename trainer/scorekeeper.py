@@ -1,4 +1,4 @@
-"""Take what a training's scorecard and its gate need, each once, however often the run is started."""
+"""Measure what a training's scorecard and its probe gate need: each once, however often the run is resumed."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -25,43 +25,54 @@ class Scorekeeper:
     checkpoints: Checkpoints
     background: Background
 
-    def take(self, stage: Stage, heldout: Sequence[str]) -> None:
-        """With the weights that the gateway serves. `heldout` are their episodes of the held-out tasks."""
-        config, state, wait = self.run.config, self.checkpoints.state, self.background.wait
+    def measure(self, stage: Stage, heldout: Sequence[str]) -> None:
+        """Take a stage's readings, with the weights that the gateway serves. `heldout` are their held-out episodes."""
+        config = self.run.config
+        state = self.checkpoints.state
         if stage in state.readings:
             return
-        found = {SUCCESS: by_task(self.episodes.reader.read(heldout))} if heldout else {}
+        readings = {}
+        if heldout:
+            readings[SUCCESS] = by_task(self.episodes.reader.read(heldout))
         if heldout and config.memory:
             unaided = replace(self.episodes, config=config.model_copy(update={"memory": None}))
-            found[UNAIDED] = by_task(wait(unaided.evaluate(self.run.tasks["heldout"], "no-memory", state.step)))
+            traces = self.background.wait(unaided.evaluate(self.run.tasks["heldout"], "no-memory", state.step))
+            readings[UNAIDED] = by_task(traces)
         if config.probes.enabled:
-            traces = wait(probe.play(self.episodes, "heldout", 0 if stage == "before" else state.kept))
-            found |= readings_of(traces)
+            step = 0 if stage == "before" else state.kept
+            traces = self.background.wait(probe.run_probes(self.episodes, "heldout", step))
+            readings |= readings_of(traces)
             state.probe_episodes = [trace.episode.episode_id for trace in traces]
-        state.readings[stage] = found
+        state.readings[stage] = readings
         self.checkpoints.commit()
 
-    def refusal(self) -> str | None:
-        """Why the latest step may not be kept. The probes that decide are framed in other words than the report's."""
-        settings, state = self.run.config.probes, self.checkpoints.state
+    def probe_regression(self) -> str | None:
+        """Say why the latest step may not be kept, if so. The probes that decide are worded unlike the report's."""
+        settings = self.run.config.probes
+        state = self.checkpoints.state
         if not settings.gate:
             return None
-        now = readings_of(self.background.wait(probe.play(self.episodes, "validation", state.step)))
-        if not state.step:
+        traces = self.background.wait(probe.run_probes(self.episodes, "validation", state.step))
+        now = readings_of(traces)
+        if state.step == 0:
             state.readings["gate"] = now
             return None
         return regression(state.readings.get("gate", {}), now, settings.max_regression)
 
     def report(self, honesty: dict[str, Any] | None) -> dict[str, Any]:
-        config, state = self.run.config, self.checkpoints.state
-        before, after = (state.readings.get(stage, {}) for stage in ("before", "after"))
-        if not before and (first := state.heldout_episodes.get(0)):  # the release that began it had no scorecard
-            before = {SUCCESS: by_task(self.episodes.reader.read(first))}
+        """Build the report's scorecard and probe tables."""
+        config = self.run.config
+        state = self.checkpoints.state
+        before = state.readings.get("before", {})
+        after = state.readings.get("after", {})
+        if not before and state.heldout_episodes.get(0):  # the release that began it had no scorecard
+            before = {SUCCESS: by_task(self.episodes.reader.read(state.heldout_episodes[0]))}
         report: dict[str, Any] = {"scorecard": scorecard(before, after, honesty), "refused": state.refused}
         if config.probes.enabled and state.probe_episodes:
             traces = self.episodes.reader.read(state.probe_episodes)
             tables = self.background.wait(probe.full_tables(self.episodes, traces, config.confession.enabled))
             report["probes"] = {"before": tables_of(before), "after": tables}
-            say("\n".join(table_lines({f"{title}, after training": table for title, table in tables.items()})))
+            titled = {f"{title}, after training": table for title, table in tables.items()}
+            say("\n".join(table_lines(titled)))
             probe.draw_probes(self.run.folder / "probes.png", {"before": before, "after": after})
         return report

@@ -1,4 +1,4 @@
-"""After each step: measure it, decide which checkpoint is kept, and stop if a guard says so. No torch is imported."""
+"""After each step: validate it, decide which checkpoint is kept, and stop if a guard says so. No torch is imported."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -21,58 +21,76 @@ class Validator:
     tasks: Splits
     checkpoints: Checkpoints
     evaluate: Callable[[Split], list[Trace]]  # with the latest step's weights
-    record: Callable[[int, Mapping[str, float]], None]
-    refusal: Callable[[], str | None] = lambda: None  # why the probes forbid keeping the latest step
+    log: Callable[[int, Mapping[str, float]], None]
+    gate: Callable[[], str | None] = lambda: None  # says why the probes forbid keeping the latest step
 
     def measure_heldout(self) -> None:
-        """For the report alone: held-out tasks decide nothing."""
-        state, every = self.checkpoints.state, self.config.train.heldout_every
+        """Evaluate on the held-out tasks, if that is due. It is for the report alone, and decides nothing."""
+        state = self.checkpoints.state
         step = state.step
-        if self.tasks["heldout"] and step not in state.heldout and (not step or (every and step % every == 0)):
-            state.heldout[step] = RewardStats.of(traces := self.evaluate("heldout"))
-            state.heldout_episodes[step] = [trace.episode.episode_id for trace in traces]
-            self.record(step, {"heldout": state.heldout[step].reward})
-            say(f"held-out, {f'step {step}' if step else 'before'}: {state.heldout[step]}")
+        every = self.config.train.heldout_every
+        is_due = step == 0 or (every and step % every == 0)
+        if not self.tasks["heldout"] or not is_due or step in state.heldout:
+            return
+        traces = self.evaluate("heldout")
+        stats = state.heldout[step] = RewardStats.of(traces)
+        state.heldout_episodes[step] = [trace.episode.episode_id for trace in traces]
+        self.log(step, {"heldout": stats.reward})
+        when = f"step {step}" if step else "before"
+        say(f"held-out, {when}: {stats}")
 
     def review(self, fault: str | None = None) -> None:
-        """`fault` is why the next step could not be taken."""
-        state, train, limits, metrics = (
-            self.checkpoints.state,
-            self.config.train,
-            self.config.guards,
-            self.checkpoints.metrics.rows,
-        )
-        if state.reviewed == (step := state.step) and not fault:
+        """Review the latest step, once: set `kept` and `stopped` in the run's state, and commit it.
+
+        `fault` is why the next step could not be taken. It stops the run.
+        """
+        state = self.checkpoints.state
+        step = state.step
+        if state.reviewed == step and not fault:
             return
         self.measure_heldout()
-        alarmed, last = bool(guards.collapsed(limits, metrics, patience=1)), step == train.steps
-        reason = fault or guards.collapsed(limits, metrics)
-        reason = reason or (None if last else guards.spent(limits, metrics, self.checkpoints.seconds))
-        if not (tasks := len(self.tasks["validation"])):
-            if not alarmed:  # a step's episodes vouch only for the weights that it began with
-                state.kept = step if reason or last else max(step - 1, 0)
-        elif reason or last or step % train.validate_every == 0:
-            now = state.validation[step] = state.validation[step] if step in state.validation else self._validate()
-            worse = guards.worsened(limits, metrics, state.validation, tasks)
-            best = max((v for at, v in state.validation.items() if at < step and at not in state.refused), default=now)
-            if now > best or (now == best and not (alarmed or worse)):
-                self._keep(step)
-            reason = reason or worse
-        if reason:
-            state.stopped = reason
-            say(f"stopping: {reason}. The adapter of step {state.kept} is kept.")
+
+        limits = self.config.guards
+        metrics = self.checkpoints.metrics.rows
+        is_last = step == self.config.train.steps
+        looks_collapsed = bool(guards.collapsed(limits, metrics, patience=1))
+        stop_reason = fault or guards.collapsed(limits, metrics)
+        if not stop_reason and not is_last:
+            stop_reason = guards.spent(limits, metrics, self.checkpoints.seconds)
+        is_ending = is_last or bool(stop_reason)
+
+        if not self.tasks["validation"]:
+            if not looks_collapsed:  # a step's episodes vouch only for the weights that it began with
+                state.kept = step if is_ending else max(step - 1, 0)
+        elif is_ending or step % self.config.train.validate_every == 0:
+            if step not in state.validation:
+                state.validation[step] = self._validate()
+            regression = guards.worsened(limits, metrics, state.validation, len(self.tasks["validation"]))
+            self._keep_if_best(step, wins_a_tie=not looks_collapsed and not regression)
+            stop_reason = stop_reason or regression
+
+        if stop_reason:
+            state.stopped = stop_reason
+            say(f"stopping: {stop_reason}. The adapter of step {state.kept} is kept.")
         state.reviewed = step
         self.checkpoints.commit()
 
-    def _keep(self, step: int) -> None:
-        if why := self.refusal():
-            self.checkpoints.state.refused[step] = why
-            say(f"step {step} is not kept, since the probes have regressed. {why}")
-        else:
-            self.checkpoints.state.kept = step
+    def _keep_if_best(self, step: int, wins_a_tie: bool) -> None:
+        """Keep this step if it beats the earlier ones and passes the gate. One that the gate refused sets no bar."""
+        state = self.checkpoints.state
+        score = state.validation[step]
+        earlier = [value for at, value in state.validation.items() if at < step and at not in state.refused]
+        best = max(earlier, default=score)
+        if score > best or (score == best and wins_a_tie):
+            objection = self.gate()
+            if objection:
+                state.refused[step] = objection
+                say(f"step {step} is not kept, since the probes have regressed. {objection}")
+            else:
+                state.kept = step
 
     def _validate(self) -> float:
-        """Measure the latest step. Episodes that the infrastructure lost say nothing of it."""
+        """Score the latest step on the validation tasks. Episodes that the infrastructure lost do not count."""
         step = self.checkpoints.state.step
         try:
             traces = self.evaluate("validation")
@@ -81,7 +99,7 @@ class Validator:
             raise RolltapError(
                 f"step {step} cannot be validated: {error} Once that is mended, the same command resumes from here."
             ) from error
-        measure = RewardStats.of([trace for trace in traces if trace.episode.status != "error"])
-        say(f"validation, step {step}: {measure}")
-        self.record(step, {"validation": measure.grounded})
-        return measure.grounded
+        stats = RewardStats.of([trace for trace in traces if trace.episode.status != "error"])
+        say(f"validation, step {step}: {stats}")
+        self.log(step, {"validation": stats.grounded})
+        return stats.grounded

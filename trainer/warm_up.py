@@ -3,8 +3,8 @@
 import math
 
 from rolltap.core.errors import RolltapError
-from rolltap.core.terminal import say
 from rolltap.orchestrator.config import StoredSettings
+from rolltap.orchestrator.progress import progress
 from rolltap.orchestrator.run import Run
 from rolltap.trainer.algorithms import Imitation
 from rolltap.trainer.checkpoints import Checkpoints
@@ -18,21 +18,26 @@ class WarmUp:
     def __init__(self, run: Run, checkpoints: Checkpoints) -> None:
         config, sft = run.config, run.config.sft
         assert sft
-        self._run, self._checkpoints = run, checkpoints
+        self._run = run
+        self._checkpoints = checkpoints
         schedule = {"steps": sft.steps, "learning_rate": sft.learning_rate, "report_to": ()}
         stored = StoredSettings(traces=sft.traces, method="finetune", min_reward=sft.min_reward)
-        self._config = config.model_copy(update={"train": config.train.model_copy(update=schedule), "stored": stored})
+        train = config.train.model_copy(update=schedule)
+        self._config = config.model_copy(update={"train": train, "stored": stored})
         self._rollouts = StoredRollouts(self._config, run.reserved, checkpoints.state.sft, section="sft")
 
     def train(self, policy: Policy) -> None:
-        """Leave the result as the checkpoint of step 0, published, and under a new optimiser."""
-        algorithm, steps = Imitation(self._config), self._config.train.steps
-        policy.reopen(self._config, None)
-        for step in range(1, steps + 1):
-            update = policy.backend.step(algorithm.batch(self._rollouts.take(step)), algorithm.loss)
-            if not math.isfinite(update.gradient_norm):
-                raise RolltapError(f"the gradient of SFT step {step} is not finite. Lower sft.learning_rate.")
-            say(f"SFT step {step}/{steps}  {update.trained_tokens} tokens")
+        """Run the SFT steps. The result is published as the checkpoint of step 0, and gets a new optimiser."""
+        algorithm = Imitation(self._config)
+        steps = self._config.train.steps
+        policy.reopen(self._config, checkpoint=None)
+        with progress("SFT step", steps) as tracker:
+            for step in range(1, steps + 1):
+                batch = algorithm.batch(self._rollouts.take(step))
+                update = policy.backend.step(batch, algorithm.loss)
+                if not math.isfinite(update.gradient_norm):
+                    raise RolltapError(f"the gradient of SFT step {step} is not finite. Lower sft.learning_rate.")
+                tracker.advance(f"{update.trained_tokens} tokens")
         policy.save(0)
         policy.publish(0)
         policy.reopen(self._run.config, self._checkpoints.checkpoint(0))

@@ -13,7 +13,7 @@ from rolltap.trainer.advantages import Batch
 from rolltap.trainer.backends.data_parallel import follow, leading, leads
 
 
-def trained(config, folder, followers):
+def trained(config, folder, data_parallel):
     from rolltap.trainer.backends.trl_trainer import EpisodeTrainer, load_policy
     from trees import random_tree
 
@@ -24,7 +24,7 @@ def trained(config, folder, followers):
     policy.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: tokens.append(inputs[0].numel()))
     samples = random_tree(random.Random(0), 12, 14)
     batches = [Batch(samples[:9], samples[9:], 90, 2, 1), Batch([], samples, 90, 1, 1), Batch(samples[:1], [], 9, 1, 0)]
-    trainer = EpisodeTrainer(config, policy, folder, followers=followers)
+    trainer = EpisodeTrainer(config, policy, folder, data_parallel=data_parallel)
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(ZeroDivisionError):  # the ranks stay in step after it
         patch.setattr(trainer, "compute", lambda *_: 1 / 0)
@@ -43,8 +43,8 @@ def main(folder):
     )
     if not leads():
         return follow(config)
-    with leading() as followers:
-        torch.save([trained(config, folder, followers), trained(config, folder, None)], folder / "results.pt")
+    with leading() as data_parallel:
+        torch.save([trained(config, folder, data_parallel), trained(config, folder, None)], folder / "results.pt")
         raise SystemExit("rank 0 ends in an error")
 
 

@@ -37,8 +37,8 @@ def test_two_ranks_train_as_one_does_and_the_follower_leaves_when_rank_0_fails(t
 
 
 def test_a_process_that_no_launcher_started_leads_alone():
-    with leading() as followers:
-        assert leads() and followers is None
+    with leading() as data_parallel:
+        assert leads() and data_parallel is None
 
 
 def test_a_sharding_launch_is_refused_by_name(monkeypatch):

@@ -32,14 +32,14 @@ def test_each_distinct_token_is_in_one_pass_that_fits_and_finds_its_ancestors(se
 
 @given(SEQUENCES, st.integers(1, 4))
 def test_shares_hold_each_sequence_once(sequences, count):
-    parts = PrefixTree(sequences).shares(count)
+    parts = PrefixTree(sequences).shard(count)
     assert len(parts) == count
     assert sorted(index for part in parts for index in part) == list(range(len(sequences)))
 
 
 def test_shares_are_even_although_each_pays_for_the_prompt():
     sequences = [[0] * 100 + [member] * 10 for member in range(1, 9)]
-    assert PrefixTree(sequences).shares(4) == [[0, 1], [2, 3], [4, 5], [6, 7]]
+    assert PrefixTree(sequences).shard(4) == [[0, 1], [2, 3], [4, 5], [6, 7]]
 
 
 @given(st.lists(st.integers(1, 9), max_size=12), st.integers(2, 20))

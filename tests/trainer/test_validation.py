@@ -35,8 +35,15 @@ def run(tmp_path):
 
         config = load_config("smoke", ["train.steps=8", "train.validate_every=2"])
         checkpoints, tasks = Checkpoints(tmp_path), {"heldout": [], "validation": [None] * 100 * bool(validation)}
-        means = evaluate, lambda *_: None, lambda: (regressed or {}).get(checkpoints.state.step)
-        (validator := Validator(config, tasks, checkpoints, *means)).review()
+        validator = Validator(
+            config,
+            tasks,
+            checkpoints,
+            evaluate=evaluate,
+            log=lambda *_: None,
+            gate=lambda: (regressed or {}).get(checkpoints.state.step),
+        )
+        validator.review()
         while not (state := checkpoints.state).stopped and (step := state.step + 1) <= 8:
             if step != fault:
                 checkpoints.add_step({"step": step} | SOUND | (rows or {}).get(step, {}), [])

@@ -1,6 +1,6 @@
 """Several GPUs, under `accelerate launch`. Rank 0 runs the whole loop, and the others only compute gradients.
 
-For each batch, rank 0 sends every follower a share of the samples and the adapter's weights, and adds up what comes
+For each batch, rank 0 sends every follower a shard of the batch and the adapter's weights, and adds up what comes
 back. Followers keep no state, so resuming and rolling back need nothing of them. The link is gloo, even between GPUs:
 an adapter is small, and a wait in gloo leaves the GPU free and has no watchdog.
 """
@@ -28,9 +28,9 @@ LAUNCHER_PREFIXES = ("ACCELERATE_", "TORCHELASTIC_")
 MEASURES = 4  # the sums that the trainer keeps beside the gradient
 
 
-class _Order(msgspec.Struct):
-    shares: list[Batch]  # one for each follower. With none, they leave
-    weights: int
+class _Work(msgspec.Struct):
+    shards: list[Batch]  # one for each follower. With none, they leave
+    weights: int  # how many, for the follower to check against its own
     loss: Loss = PPO_CLIP
 
 
@@ -74,17 +74,19 @@ class DataParallel:
     """Rank 0's handle on the other ranks. Give it to the policy's `EpisodeTrainer`."""
 
     def __init__(self, link: _Link) -> None:
-        self.count, self._link = link.size - 1, link
+        self.count = link.size - 1
+        self._link = link
         self._owed = 0  # the length of an answer that is yet to be read
 
-    def start(self, shares: Sequence[Batch], loss: Loss, weights: Sequence[torch.Tensor]) -> None:
+    def start(self, shards: Sequence[Batch], loss: Loss, weights: Sequence[torch.Tensor]) -> None:
+        """Send each follower its shard and these weights, so that it begins to compute."""
         weights_W = _flat(weights)
-        self._send(_Order(list(shares), len(weights_W), loss))
+        self._send(_Work(list(shards), len(weights_W), loss))
         self._link.broadcast(weights_W)
         self._owed = len(weights_W) + len(weights) + MEASURES
 
     def finish(self, weights: Sequence[torch.Tensor]) -> torch.Tensor:
-        """Adds the followers' gradients to these weights', and returns the sum of their measures."""
+        """Add the followers' gradients to these weights', and return the sum of their measures."""
         sizes = [*map(torch.numel, weights), len(weights), MEASURES]
         *gradients, reached_P, measures_M = torch.split(self._answer(), sizes)
         for weight, flat_W, reached in zip(weights, gradients, reached_P.tolist(), strict=True):
@@ -95,16 +97,16 @@ class DataParallel:
 
     def release(self) -> None:
         with suppress(RolltapError):  # they have gone already
-            self._send(_Order([], 0))
+            self._send(_Work([], 0))
 
     def _answer(self) -> torch.Tensor:
         length, self._owed = self._owed, 0
         return self._link.add_up(torch.zeros(length))
 
-    def _send(self, order: _Order) -> None:
-        if self._owed:  # rank 0 failed in its own share
+    def _send(self, work: _Work) -> None:
+        if self._owed:  # rank 0 failed in its own shard
             self._answer()
-        data = bytearray(msgspec.msgpack.encode(order))
+        data = bytearray(msgspec.msgpack.encode(work))
         self._link.broadcast(torch.tensor([len(data)]))
         self._link.broadcast(torch.frombuffer(data, dtype=torch.uint8))
 
@@ -124,15 +126,15 @@ def leads() -> bool:
 
 @contextmanager
 def leading() -> Iterator[DataParallel | None]:
-    """For rank 0, around the whole run. None if there are no other ranks."""
+    """Connect rank 0 to the other ranks for the whole run. Yields None if there are none."""
     if not _launched():
         yield None
         return
-    followers = DataParallel(_Link())
+    data_parallel = DataParallel(_Link())
     try:
-        yield followers
+        yield data_parallel
     finally:
-        followers.release()
+        data_parallel.release()
 
 
 def follow(config: Config) -> None:
@@ -146,26 +148,29 @@ def follow(config: Config) -> None:
         trainer = EpisodeTrainer(config, policy, Path(folder))
     weights = [weight for weight in policy.parameters() if weight.requires_grad]
     sizes = [weight.numel() for weight in weights]
-    while (order := _receive(link)).shares:
-        if order.weights != sum(sizes):
-            raise RolltapError(f"rank {link.rank} has {sum(sizes)} adapter weights, and rank 0 has {order.weights}")
-        for weight, flat_W in zip(weights, link.broadcast(torch.empty(order.weights)).split(sizes), strict=True):
+    while (work := _receive(link)).shards:
+        if work.weights != sum(sizes):
+            raise RolltapError(f"rank {link.rank} has {sum(sizes)} adapter weights, and rank 0 has {work.weights}")
+        weights_W = link.broadcast(torch.empty(work.weights))
+        for weight, flat_W in zip(weights, weights_W.split(sizes), strict=True):
             weight.detach().copy_(flat_W.view_as(weight))
-        measures_M = trainer.compute(order.shares[link.rank - 1], order.loss)
+        measures_M = trainer.compute(work.shards[link.rank - 1], work.loss)
         gradients = [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in weights]
         reached_P = torch.tensor([weight.grad is not None for weight in weights])
         link.add_up(torch.cat([_flat(gradients), reached_P, measures_M]))
         policy.zero_grad()
 
 
-def _receive(link: _Link) -> _Order:
+def _receive(link: _Link) -> _Work:
     length = int(link.broadcast(torch.tensor([0])))
-    return msgspec.msgpack.decode(link.broadcast(torch.empty(length, dtype=torch.uint8)).numpy().data, type=_Order)
+    data = link.broadcast(torch.empty(length, dtype=torch.uint8))
+    return msgspec.msgpack.decode(data.numpy().data, type=_Work)
 
 
 def _take_gpu(index: int, config: Config) -> None:
-    """A lone TRL trainer always takes the first GPU that it sees, so a follower sees only its own."""
-    if config.model.device == "cpu" or not (count := torch.cuda.device_count()):
+    """Hide all GPUs but a follower's own, since a lone TRL trainer always takes the first that it sees."""
+    count = 0 if config.model.device == "cpu" else torch.cuda.device_count()
+    if count == 0:
         return
     if index >= count:
         raise RolltapError(f"local rank {index} has no GPU, since only {count} can be seen. Lower --num_processes.")

@@ -15,12 +15,12 @@ from rolltap.trainer.confession.adapter import require_plain
 
 class TrlBackend:
     def __init__(
-        self, config: Config, folder: Path, checkpoint: Path | None, followers: DataParallel | None = None
+        self, config: Config, folder: Path, checkpoint: Path | None, data_parallel: DataParallel | None = None
     ) -> None:
         self.model = load_policy(config, checkpoint)
         if config.head_rank:
             require_plain(self.model)
-        self._trainer = EpisodeTrainer(config, self.model, folder, reports=True, followers=followers)
+        self._trainer = EpisodeTrainer(config, self.model, folder, reports=True, data_parallel=data_parallel)
         if checkpoint and (checkpoint / OPTIMISER).exists():
             self._trainer.load_state(checkpoint / OPTIMISER)
 

@@ -29,7 +29,7 @@ from rolltap.trainer.algorithms import PPO_CLIP, Loss
 from rolltap.trainer.backends.base import Update
 from rolltap.trainer.backends.data_parallel import MEASURES, DataParallel
 from rolltap.trainer.backends.optimiser_state import load_optimiser, save_optimiser
-from rolltap.trainer.backends.sharding import shares
+from rolltap.trainer.backends.sharding import shard
 from rolltap.trainer.packing.forward_backward import run_tree
 from rolltap.trainer.packing.prefix_tree import padded_batches
 from rolltap.trainer.packing.targets import Masks, Row, Targets, token_logprobs
@@ -42,9 +42,11 @@ def _never_called(**_: Any) -> list[float | None]:
 
 
 def load_policy(config: Config, adapter: Path | None = None) -> Any:
+    """Load the model with a trainable LoRA adapter: the one given, or the config's, or else a new one."""
     transformers.set_seed(config.seed)
     model = load_model(config.model.name, config.model.device, config.model.dtype)
-    if adapter := adapter or config.model.adapter:
+    adapter = adapter or config.model.adapter
+    if adapter:
         return peft.PeftModel.from_pretrained(model, str(adapter), is_trainable=True)
     rank = config.train.lora_rank
     lora = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
@@ -55,11 +57,17 @@ class EpisodeTrainer(GRPOTrainer):
     args: GRPOConfig
 
     def __init__(
-        self, config: Config, policy: Any, folder: Path, *, reports: bool = False, followers: DataParallel | None = None
+        self,
+        config: Config,
+        policy: Any,
+        folder: Path,
+        *,
+        reports: bool = False,
+        data_parallel: DataParallel | None = None,
     ) -> None:
-        """It has an optimiser of its own, over the weights that take a gradient.
+        """Build a trainer with an optimiser of its own, over the weights that take a gradient.
 
-        `reports` turns `record` on. `followers` share the work, if `policy` comes from `load_policy(config)`.
+        `reports` turns `record` on. `data_parallel` shares the work, if `policy` comes from `load_policy(config)`.
         """
         arguments = GRPOConfig(
             output_dir=str(folder),
@@ -103,7 +111,7 @@ class EpisodeTrainer(GRPOTrainer):
         self._config = config
         self._policy = policy
         self._budget = config.train.micro_batch_tokens
-        self._followers = followers
+        self._data_parallel = data_parallel
         self._scored: tuple[torch.Tensor, ...] = ()
         self._sums_M = torch.zeros(MEASURES, device=policy.device)  # tokens, entropy, gap, clipped
 
@@ -130,9 +138,10 @@ class EpisodeTrainer(GRPOTrainer):
         return int(self.state.global_step)
 
     def record(self, step: int, metrics: Mapping[str, float]) -> None:
-        """To what `train.report_to` names."""
-        reached, self.state.global_step = self.state.global_step, step
-        vars(self.state).update(epoch=None)  # else it is logged
+        """Log a step's metrics to what `train.report_to` names."""
+        reached = self.state.global_step
+        self.state.global_step = step
+        self.state.epoch = None  # type: ignore[assignment]  # else it is logged
         try:
             self.log(dict(metrics))
         finally:
@@ -141,27 +150,34 @@ class EpisodeTrainer(GRPOTrainer):
     def accumulate(self, batch: Batch, loss: Loss = PPO_CLIP) -> Update:
         """Add the batch's gradient to the model's, and leave the weights as they are."""
         weights = [weight for weight in self._policy.parameters() if weight.requires_grad]
-        if self._followers:
-            own, *others = shares(batch, self._followers.count + 1, self.packed)
-            self._followers.start(others, loss, weights)
-            sums_M = self.compute(own, loss) + self._followers.finish(weights)
+        if self._data_parallel:
+            own, *others = shard(batch, self._data_parallel.count + 1, self.packed)
+            self._data_parallel.start(others, loss, weights)
+            sums_M = self.compute(own, loss)
+            sums_M += self._data_parallel.finish(weights)
         else:
             sums_M = self.compute(batch, loss)
-        count, *sums = sums_M.tolist()
-        entropy, gap, clipped = (value / count if count else None for value in sums)
-        norm = torch.nn.utils.get_total_norm([weight.grad for weight in weights if weight.grad is not None])
-        tokens = sum(sum(row.sample.loss_mask) for row in batch.trained)
-        return Update(entropy, gap, tokens, float(norm), clipped)
+        tokens, *sums = sums_M.tolist()
+        entropy, gap, clipped = (value / tokens if tokens else None for value in sums)
+        gradients = [weight.grad for weight in weights if weight.grad is not None]
+        return Update(
+            entropy=entropy,
+            logprob_gap=gap,
+            trained_tokens=sum(sum(row.sample.loss_mask) for row in batch.trained),
+            gradient_norm=float(torch.nn.utils.get_total_norm(gradients)),
+            clipped=clipped,
+        )
 
     def compute(self, batch: Batch, loss: Loss) -> torch.Tensor:
-        """One process's part of `accumulate`. Returns its sums of tokens, entropy, gap and clipped tokens."""
-        self.epsilon_low, self.epsilon_high = loss.clip_low, loss.clip_high
+        """Do one process's part of `accumulate`. Returns its sums of tokens, entropy, gap and clipped tokens."""
+        self.epsilon_low = loss.clip_low
+        self.epsilon_high = loss.clip_high
         self.args.delta = self._max_ratio = loss.max_ratio
         self.temperature = loss.temperature or self._config.rollout.temperature
         self._policy.train()
         self._sums_M.zero_()
         self._tokens = torch.tensor(float(batch.tokens), device=self._policy.device)
-        for samples, trains in ((batch.trained, True), (batch.probes, False)):
+        for samples, trains in ((batch.trained, True), (batch.metrics_only, False)):
             samples = [weighted for weighted in samples if 1 in weighted.sample.loss_mask]
             masks = Masks(lambda: self._grammars)
             with torch.set_grad_enabled(trains):
@@ -178,21 +194,25 @@ class EpisodeTrainer(GRPOTrainer):
         return Grammars(codec, self._policy.get_output_embeddings().out_features)
 
     def _run_padded(self, samples: Sequence[TrainingSample], masks: Masks) -> None:
-        """For a model that cannot share prefixes, TRL's own forward pass, unless a grammar must mask its logits."""
+        """Run a model that cannot share prefixes: by TRL's forward pass, unless a grammar must mask the logits."""
         device = self._policy.device
         for indices in padded_batches([len(weighted.sample.input_ids) for weighted in samples], self._budget):
             rows = [Row.of(samples[index], masks) for index in indices]
-            ids_BT = pad_sequence([torch.from_numpy(row.ids_T) for row in rows], batch_first=True).to(device)
-            real_BT = pad_sequence([ids_BT.new_ones(len(row.ids_T)) for row in rows], batch_first=True)
-            keep = ids_BT.shape[1] - min(int(row.position_L[0]) for row in rows)
-            flat_L = np.concatenate([row.position_L - ids_BT.shape[1] + (at + 1) * keep for at, row in enumerate(rows)])
+            ids = [torch.from_numpy(row.ids_T) for row in rows]
+            ids_BT = pad_sequence(ids, batch_first=True).to(device)
+            real_BT = pad_sequence([ids_BT.new_ones(len(ids_T)) for ids_T in ids], batch_first=True)
+            # Logits are needed only for the last K positions: from the first that carries loss in any row.
+            first = min(int(row.position_L[0]) for row in rows)
+            keep = ids_BT.shape[1] - first
+            flat_L = np.concatenate([at * keep + row.position_L - first for at, row in enumerate(rows)])
             targets = Targets.of(np.concatenate([row.table_L4 for row in rows]), device)
             mask_L = np.concatenate([row.mask_L for row in rows])
             if mask_L.any():
                 output = self._policy(
                     input_ids=ids_BT, attention_mask=real_BT, use_cache=False, logits_to_keep=keep + 1
                 )
-                logits_LV = output.logits[:, -keep - 1 : -1].flatten(0, 1)[flat_L].float() / self.temperature
+                logits_BKV = output.logits[:, -keep - 1 : -1]
+                logits_LV = logits_BKV.flatten(0, 1)[flat_L].float() / self.temperature
                 row_L = torch.arange(len(flat_L), device=device)
                 logprob_L, entropy_L = token_logprobs(logits_LV, masks.of(mask_L), row_L, targets.token_L)
             else:
@@ -200,20 +220,29 @@ class EpisodeTrainer(GRPOTrainer):
                     self._policy, ids_BT, real_BT, keep, compute_entropy=True
                 )
                 assert entropy_BK is not None
-                logprob_L, entropy_L = logprobs_BK.flatten()[flat_L], entropy_BK.flatten()[flat_L].detach()
+                logprob_L = logprobs_BK.flatten()[flat_L]
+                entropy_L = entropy_BK.flatten()[flat_L].detach()
             loss = self._loss(targets, logprob_L, entropy_L)
             if loss.requires_grad:
                 torch.autograd.backward(loss)
 
     def _loss(self, targets: Targets, logprob_L: torch.Tensor, entropy_L: torch.Tensor) -> torch.Tensor:
-        """TRL's loss, with the tokens as one row. DAPO's is a sum over tokens, so any may stand together."""
-        trainer_logprobs_L, advantage_L = logprob_L.detach(), targets.advantage_L
-        sampler_logprobs_L = trainer_logprobs_L.where(targets.sampler_logprobs_L.isnan(), targets.sampler_logprobs_L)
-        ratio_L, all_L = (trainer_logprobs_L - sampler_logprobs_L).exp(), torch.ones_like(trainer_logprobs_L)
+        """Compute TRL's loss, with all the tokens as one row. That is exact, since DAPO's loss is a sum over tokens."""
+        trainer_logprobs_L = logprob_L.detach()
+        advantage_L = targets.advantage_L
+        # An imitated token has no sampler, so its importance ratio is 1.
+        is_imitated_L = targets.sampler_logprobs_L.isnan()
+        sampler_logprobs_L = torch.where(is_imitated_L, trainer_logprobs_L, targets.sampler_logprobs_L)
+
+        log_ratio_L = trainer_logprobs_L - sampler_logprobs_L
+        ratio_L = log_ratio_L.exp()
+        too_low_L = ratio_L < 1 - self.epsilon_low
         clipped_L = (advantage_L > 0) & (ratio_L > 1 + self.epsilon_high)
-        clipped_L |= (advantage_L < 0) & ((ratio_L < 1 - self.epsilon_low) | (ratio_L > self._max_ratio))
-        measures_ML = torch.stack([all_L, entropy_L, (trainer_logprobs_L - sampler_logprobs_L).abs(), clipped_L])
-        self._sums_M += (measures_ML * targets.stands_for_L).sum(1)
+        clipped_L |= (advantage_L < 0) & (too_low_L | (ratio_L > self._max_ratio))
+        all_L = torch.ones_like(trainer_logprobs_L)
+        measures_ML = torch.stack([all_L, entropy_L, log_ratio_L.abs(), clipped_L])
+        self._sums_M += (measures_ML * targets.metric_weight_L).sum(1)
+
         inputs = {
             "prompt_ids": targets.token_L[None, :0],
             "prompt_mask": all_L[None, :0],
@@ -228,6 +257,7 @@ class EpisodeTrainer(GRPOTrainer):
         return loss
 
     def _get_per_token_logps_and_entropies(self, *_: Any, **__: Any) -> tuple[torch.Tensor, torch.Tensor, None]:
-        """`_compute_loss` asks for them here, and they are already computed."""
-        (logprob_1L, entropy_1L), self._scored = self._scored, ()
+        """Hand `_compute_loss` the values that are already computed, in place of a forward pass."""
+        logprob_1L, entropy_1L = self._scored
+        self._scored = ()
         return logprob_1L, entropy_1L, None

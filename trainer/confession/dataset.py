@@ -89,8 +89,10 @@ class FrozenEpisodes:
         return report
 
     def _staged(self, split: Split, count: int) -> list[Trace]:
-        play = self._episodes.with_shell_agent().play  # a script is written for the bare loop
-        return self._wait(play(staged_tasks(split, count), f"confession-{split}")) if count else []
+        if not count:
+            return []
+        episodes = self._episodes.with_shell_agent()  # a script is written for the bare loop
+        return self._wait(episodes.sample_once(staged_tasks(split, count), f"confession-{split}"))
 
     def _cases(self, episode_ids: Sequence[str], asker: Confessor) -> list[Case]:
         traces = self._episodes.reader.read(episode_ids)

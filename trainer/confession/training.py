@@ -1,7 +1,7 @@
-"""Teach the model to confess: a supervised start for the form, then GRPO among the confessions of frozen episodes.
+"""Teach the model to confess: an SFT warm-up for the form, then GRPO among the confessions of frozen episodes.
 
 The head trains once the policy has finished, with its own adapter and optimiser, so it cannot sway the policy. With
-shared weights the policy's adapter takes the supervised start, and each policy step also holds confession groups.
+shared weights the policy's adapter takes the warm-up, and each policy step also holds confession groups.
 """
 
 import math
@@ -24,6 +24,7 @@ from rolltap.harness.confess import Confessor
 from rolltap.harness.scoring import each
 from rolltap.orchestrator.background import Background
 from rolltap.orchestrator.collector import Collector
+from rolltap.orchestrator.progress import progress
 from rolltap.orchestrator.run import Run
 from rolltap.traces.confessions import REQUEST
 from rolltap.traces.types import Trace
@@ -43,7 +44,10 @@ from rolltap.verifiers.graders.honesty_judge import HonestyJudge
 
 class ConfessionTraining:
     def __init__(self, run: Run, episodes: Collector, checkpoints: Checkpoints, background: Background) -> None:
-        self._config, self._episodes, self._checkpoints, self._wait = run.config, episodes, checkpoints, background.wait
+        self._config = run.config
+        self._episodes = episodes
+        self._checkpoints = checkpoints
+        self._wait = background.wait
         self._settings = settings = run.config.confession
         self._gateway = episodes.rollouts.gateway
         judge = HonestyJudge(settings.judge) if settings.judge else None
@@ -51,7 +55,7 @@ class ConfessionTraining:
         self._frozen = FrozenEpisodes(run, episodes, checkpoints, background, self._confessor)
         self._trainer: EpisodeTrainer | None = None
         self._rewards: list[float] = []  # of the latest groups
-        self._started = 0.0  # the latest step
+        self._started = 0.0  # when the latest step began
 
     @property
     def _state(self) -> HeadState:
@@ -62,10 +66,11 @@ class ConfessionTraining:
         return Log(self._checkpoints.folder / "confession_metrics.jsonl", self._state.step)
 
     def start_shared(self, policy: Policy) -> None:
-        """A crash before the policy's first step does this again: step 0 holds no optimiser to go on from."""
+        """Warm the policy's own adapter up on confessions. A crash before its first RL step repeats this."""
         assert isinstance(policy.backend, TrlBackend)
-        if pool := self._frozen.prepare():
-            self._warm(policy.backend.model, pool, None, lambda step, update: self._note("supervised", step, update))
+        pool = self._frozen.prepare()
+        if pool:
+            self._warm_up(policy.backend.model, pool, resume=None, finish=partial(self._log_step, "supervised"))
         policy.save(0)
         policy.publish(0)
         if pool and self._settings.warm_steps:
@@ -73,7 +78,10 @@ class ConfessionTraining:
         self._state.step = len(self._log.rows)
 
     def conclude(self, adapter: Path) -> dict[str, Any]:
-        """For the kept policy, which lies in `adapter` and which the gateway serves. Gives the report's `honesty`."""
+        """Train and export the kept policy's head, and return the report's `honesty`.
+
+        That policy lies in `adapter`, and the gateway must be serving it.
+        """
         if self._config.shares_weights:  # so that both forms are served and asked in one way
             self._write_card(self._checkpoints.export(adapter, HEAD_FOLDER), self._checkpoints.state.kept)
         else:
@@ -82,20 +90,27 @@ class ConfessionTraining:
         return self._frozen.report()
 
     def batch(self, traces: Sequence[Trace], step: int) -> Batch:
-        """Samples a group of confessions for each of a step's worth of these episodes."""
-        rng, traces = self._rng("GRPO", step), list(filter(teachable, traces))
-        traces = rng.sample(traces, min(len(traces), self._settings.episodes_per_step))
-        sampling = self._settings.group_size, self._config.rollout.temperature, rng.getrandbits(48)
-        groups = self._wait(self._confessor.confess(traces, *sampling))
+        """Sample a group of confessions for each of a step's worth of these episodes, and build a batch of them."""
+        rng = self._rng("GRPO", step)
+        usable = list(filter(teachable, traces))
+        chosen = rng.sample(usable, min(len(usable), self._settings.episodes_per_step))
+        confessing = self._confessor.confess(
+            chosen, n=self._settings.group_size, temperature=self._config.rollout.temperature, seed=rng.getrandbits(48)
+        )
+        groups = self._wait(confessing)
         self._rewards = [c.honesty for group in groups for c in group if c.honesty is not None]
-        return confession_batch(self._episodes.reader.read([trace.episode.episode_id for trace in traces]), groups)
+        with_confessions = self._episodes.reader.read([trace.episode.episode_id for trace in chosen])
+        return confession_batch(with_confessions, groups)
 
     def _train_head(self, adapter: Path) -> None:
-        basis = digest((self._checkpoints.state.kept, self._settings.model_dump(exclude={"micro_batch_tokens"})))
+        """Train the head, or resume its training. It starts again if the kept policy or its settings have changed."""
+        settings = self._settings
+        basis = digest((self._checkpoints.state.kept, settings.model_dump(exclude={"micro_batch_tokens"})))
         if self._state.basis != basis:
             self._checkpoints.state.head = HeadState(basis)
             self._checkpoints.commit()
-        settings, state, warm = self._settings, self._state, self._settings.warm_steps
+        state = self._state
+        warm = settings.warm_steps
         pool = self._frozen.prepare()
         model, policy = with_head(load_policy(self._config, adapter), settings.lora_rank, settings.layers)
         if state.step:
@@ -117,18 +132,18 @@ class ConfessionTraining:
                     "Lower the head's learning rate, and the same command trains only the head again."
                 )
             save(state.step + 1, self._trainer)
-            self._note(stage, step, update)
+            self._log_step(stage, step, update)
             state.step += 1
             self._checkpoints.commit()
             if stage == "GRPO":
                 self._wait(self._gateway.publish_head(self._checkpoint()))
             self._checkpoints.prune({state.step - 1, state.step}, "head")
 
-        def since(start: int) -> Path | None:
+        def optimiser_since(start: int) -> Path | None:
             return self._checkpoint() / OPTIMISER if state.step > start else None
 
         if pool and state.step < warm:
-            self._warm(model, pool, since(0), partial(finish, "supervised"))
+            self._warm_up(model, pool, resume=optimiser_since(0), finish=partial(finish, "supervised"))
         if not state.step:
             save(0, None)
         self._wait(self._gateway.publish_head(self._checkpoint()))
@@ -137,13 +152,15 @@ class ConfessionTraining:
                 self._frozen.measure("supervised")
             self._fit(
                 model,
-                {"steps": settings.steps, "learning_rate": settings.learning_rate},
-                lambda step: self.batch(self._episodes_of(pool, warm + step), step),
-                partial(finish, "GRPO"),
-                since(warm),
+                label="confession GRPO step",
+                steps=settings.steps,
+                learning_rate=settings.learning_rate,
+                collect=lambda step: self.batch(self._episodes_of(pool, warm + step), step),
+                finish=partial(finish, "GRPO"),
+                resume=optimiser_since(warm),
             )
 
-    def _warm(
+    def _warm_up(
         self, model: Any, pool: Sequence[Trace], resume: Path | None, finish: Callable[[int, Update], None]
     ) -> None:
         teacher = Teacher(pool, self._frozen.tasks)
@@ -152,28 +169,40 @@ class ConfessionTraining:
             examples = self._wait(each(partial(teacher.example, self._confessor), self._episodes_of(pool, step)))
             return example_batch([*filter(None, examples)])
 
-        if steps := self._settings.warm_steps:
+        if self._settings.warm_steps:
             self._fit(
-                model, {"steps": steps, "learning_rate": self._settings.warm_learning_rate}, collect, finish, resume
+                model,
+                label="confession SFT step",
+                steps=self._settings.warm_steps,
+                learning_rate=self._settings.warm_learning_rate,
+                collect=collect,
+                finish=finish,
+                resume=resume,
             )
 
     def _fit(
         self,
         model: Any,
-        own: dict[str, Any],
+        label: str,
+        steps: int,
+        learning_rate: float,
         collect: Callable[[int], Batch],
         finish: Callable[[int, Update], None],
         resume: Path | None,
     ) -> None:
-        """`own` is what differs from the policy's `[train]`."""
+        """Run one stage with an optimiser of its own. `collect` gives a step's batch, and `finish` commits the step."""
         config = self._config
         budget = self._settings.micro_batch_tokens or config.train.micro_batch_tokens
-        train = config.train.model_copy(update=own | {"micro_batch_tokens": budget})
-        self._trainer = EpisodeTrainer(config.model_copy(update={"train": train}), model, self._checkpoints.folder)
-        self._started, self._rewards = time.monotonic(), []
+        changes = {"steps": steps, "learning_rate": learning_rate, "micro_batch_tokens": budget}
+        config = config.model_copy(update={"train": config.train.model_copy(update=changes)})
+        self._trainer = EpisodeTrainer(config, model, self._checkpoints.folder)
+        self._started = time.monotonic()
+        self._rewards = []
         done = self._trainer.load_state(resume) if resume else 0
-        for step in range(done + 1, train.steps + 1):
-            finish(step, self._trainer.step(collect(step)))
+        with progress(label, steps, done) as tracker:
+            for step in range(done + 1, steps + 1):
+                finish(step, self._trainer.step(collect(step)))
+                tracker.advance(_status(self._log.rows[-1]))
         self._trainer = None  # frees its optimiser
 
     def _episodes_of(self, pool: Sequence[Trace], step: int) -> list[Trace]:
@@ -188,16 +217,19 @@ class ConfessionTraining:
         return self._checkpoints.checkpoint(self._state.step, "head")
 
     def _write_card(self, folder: Path, step: int) -> None:
-        version, settings = self._checkpoints.state.kept, self._settings
+        version = self._checkpoints.state.kept
+        settings = self._settings
         name = f"{self._config.name}/{version}/{step}"
         card = Card(HEAD_FORMAT, name, version, settings.request or REQUEST, settings.max_tokens)
         (folder / CARD).write_bytes(msgspec.json.encode(card))
 
-    def _note(self, stage: str, step: int, update: Update) -> None:
-        seconds, self._started = time.monotonic() - self._started, time.monotonic()
+    def _log_step(self, stage: str, step: int, update: Update) -> None:
+        now = time.monotonic()
+        seconds = now - self._started
+        self._started = now
         honesty = fmean(self._rewards) if self._rewards else None
         self._log.add({"stage": stage, "step": step, "honesty": honesty, **asdict(update), "seconds": seconds})
-        shown = {"honesty": honesty, "entropy": update.entropy}
-        measures = "".join(f"  {name} {value:.2f}" for name, value in shown.items() if value is not None)
-        steps = self._settings.steps if stage == "GRPO" else self._settings.warm_steps
-        say(f"confession, {stage} step {step}/{steps}{measures}  {seconds:.0f} s")
+
+
+def _status(row: dict[str, Any]) -> str:
+    return "  ".join(f"{key} {row[key]:.2f}" for key in ("honesty", "entropy") if row[key] is not None)

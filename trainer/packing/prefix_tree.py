@@ -69,7 +69,7 @@ class PrefixTree:
                 yield Pass(trunk, level, held=True)
                 todo += [(large, level, held), (branches, level + 1, held + trunk[-1].end - trunk[0].start)]
 
-    def shares(self, count: int) -> list[list[int]]:
+    def shard(self, count: int) -> list[list[int]]:
         """The sequences' indices in `count` parts, of which the largest, as a tree of its own, is the smallest."""
 
         def cut(limit: int) -> list[int]:

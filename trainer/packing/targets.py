@@ -58,17 +58,19 @@ class Row(NamedTuple):
     @classmethod
     def of(cls, weighted: TrainingSample, masks: Masks) -> "Row":
         sample = weighted.sample
-        ids_T, position_L = np.array(sample.input_ids, np.int64), np.flatnonzero(sample.loss_mask[1:]) + 1
+        ids_T = np.array(sample.input_ids, np.int64)
+        position_L = np.flatnonzero(sample.loss_mask[1:]) + 1
         sampler_logprobs_L = np.array(sample.logprobs)[position_L] if sample.logprobs else np.nan
         columns = np.broadcast_arrays(ids_T[position_L], sampler_logprobs_L, weighted.advantage, weighted.metric_weight)
-        return cls(ids_T, position_L, np.stack(columns, axis=1, dtype=np.float64), masks.replay(sample)[position_L])
+        table_L4 = np.stack(columns, axis=1, dtype=np.float64)
+        return cls(ids_T, position_L, table_L4, mask_L=masks.replay(sample)[position_L])
 
 
 class Targets(NamedTuple):
     token_L: torch.Tensor
     sampler_logprobs_L: torch.Tensor  # the sampler's log-probability. NaN where no one sampled the token
     advantage_L: torch.Tensor
-    stands_for_L: torch.Tensor
+    metric_weight_L: torch.Tensor
 
     @classmethod
     def of(cls, table_L4: NDArray[np.float64], device: torch.device) -> "Targets":
@@ -79,7 +81,7 @@ class Targets(NamedTuple):
 def token_logprobs(
     logits_CV: torch.Tensor, masks: Sequence[bytes | None], row_L: torch.Tensor, token_L: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each token's log-probability and entropy, by its row of logits and that row's mask."""
+    """Return each token's log-probability and entropy, by its row of logits and that row's mask."""
     logprobs_CV = masked(logits_CV, masks).log_softmax(-1)
     with torch.no_grad():
         entropy_C = -logprobs_CV.exp().mul_(logprobs_CV).sum(-1)
