@@ -1,4 +1,8 @@
-"""Fit the heads that read what a sentence or a question is about, on the model-written files beside this one."""
+"""Fit the heads that read what a sentence or a question is about, on the model-written files beside this one.
+
+Memory's thresholds and rules were set on development.jsonl, development_claims.jsonl and the claims among the bench's
+own cases. So false claims are measured on claims.jsonl, which was written afterwards with no sight of the code.
+"""
 
 from collections import Counter
 

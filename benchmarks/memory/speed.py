@@ -1,4 +1,7 @@
-"""Time recall among 100,000 records of one namespace, beside Mem0. Each time includes embedding the query."""
+"""Time recall among 100,000 records of one namespace, beside Mem0. Each time includes embedding the query.
+
+The records are loaded unlinked, since the judge would take half a day over them. Memory's two models must be cached.
+"""
 
 import json
 import random

@@ -30,7 +30,7 @@ from rolltap.trainer.backends.trl_trainer import EpisodeTrainer, load_policy
 
 GROUP, TURNS = 8, 16
 REPLY, RESULT = (20, 60), (30, 90)  # tokens in a turn: the model's, and the tool's
-# First prompts, as in docs/agents.md: the shortest of seven real agents', and the median.
+# First prompts, in tokens: the shortest of seven real agents', and the median.
 PROMPTS = {"mini-swe-agent": 1014, "Codex": 8399}
 
 
