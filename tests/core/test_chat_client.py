@@ -37,10 +37,12 @@ async def test_an_error_quotes_the_endpoint_only_if_asked_to(server, quote_error
     assert ("private" in str(error.value)) == quote_errors
 
 
-async def test_the_environments_proxy_is_used(server, monkeypatch):
+async def test_the_environments_proxy_is_used_unless_turned_off(server, monkeypatch):
     for name in ("no_proxy", "NO_PROXY"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("http_proxy", f"http://{server}")
     async with TestServer(web.Application()) as origin:  # it has no routes, so only the proxy can answer
-        reply = await Chat(str(origin.make_url("/v1")), "m", key_variable=None, seconds=60).complete(MESSAGES)
-        assert reply.text.endswith(f":{origin.port}")
+        url = str(origin.make_url("/v1"))
+        assert "127.0.0.1" in (await Chat(url, "m", key_variable=None, seconds=60).complete(MESSAGES)).text
+        with pytest.raises(NoReply, match="HTTP 404"):
+            await Chat(url, "m", key_variable=None, seconds=60, use_proxy=False).complete(MESSAGES)

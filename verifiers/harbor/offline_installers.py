@@ -26,7 +26,7 @@ _LOOPBACK = re.compile(r"\w+://(localhost|127\.0\.0\.1|0\.0\.0\.0|\[::1\])([:/]|
 
 
 def tell(kind: str, text: str = "") -> None:
-    """To the launcher's standard error, from which nothing can be taken back."""
+    """Add a line to the journal: the launcher's standard error, from which nothing can be taken back."""
     with suppress(OSError, KeyError), open(os.environ["ROLLTAP_JOURNAL"], "a", errors="replace") as journal:
         journal.write(f"\n{kind} {' '.join(text.split())[:200]}\n")
 
@@ -37,26 +37,30 @@ def _real(program: str) -> str | None:
 
 
 def _split(words: list[str], runs: bool) -> tuple[list[str], list[str]]:
-    """The packages that an installer is asked for and, if it `runs` one, the command."""
-    packages, rest = [], list(words)
+    """Split an installer's arguments into the packages that it is asked for and, if it `runs` one, the command."""
+    packages = []
+    rest = list(words)
     while rest:
         word = rest.pop(0)
         option, _, value = word.partition("=")
         if option in ("--with", "-w", "--from"):
-            packages += re.split(r",(?=\w)", value or "".join(rest[:1]))
-            rest = rest if value else rest[1:]
+            packages += re.split(r",(?=\w)", value or _pop_value(rest))
         elif option in ("-r", "--requirement", "--with-requirements"):
-            with suppress(OSError):  # where unmet needs are first sought, the file is not there yet
-                lines = Path(value or "".join(rest[:1])).read_text(encoding="utf-8-sig", errors="replace").split("\n")
+            file = Path(value or _pop_value(rest))
+            with suppress(OSError):  # where missing requirements are first sought, the file is not there yet
+                lines = file.read_text(encoding="utf-8-sig", errors="replace").split("\n")
                 packages += [line.strip() for line in lines if line[:1].isalnum()]
-            rest = rest if value else rest[1:]
         elif _TAKES_A_VALUE.fullmatch(word):
-            rest = rest[1:]
+            _pop_value(rest)
         elif not word.startswith("-"):
             if runs:
                 return packages, [word, *rest]
             packages.append(word)
     return packages, []
+
+
+def _pop_value(words: list[str]) -> str:
+    return words.pop(0) if words else ""
 
 
 def _has_distribution(name: str) -> bool:
@@ -72,13 +76,14 @@ def _name(requirement: str) -> str:
     return re.split(r"[=<>~!\[@; ]", requirement)[0]
 
 
-def lacking(program: str, words: list[str]) -> Iterator[str]:
-    """What this call would fetch that is not here already. Versions are not compared."""
+def missing_requirements(program: str, words: list[str]) -> Iterator[str]:
+    """Yield what this call would fetch that is not here already. Versions are not compared."""
     packages: list[str] = []
     if program.startswith("python") and words[:2] == ["-m", "pip"]:
         program, words = "pip", words[2:]
     if program in ("apt", "apt-get") and "install" in words:
-        for name in map(_name, _split(words[words.index("install") + 1 :], False)[0]):
+        system_packages, _ = _split(words[words.index("install") + 1 :], runs=False)
+        for name in map(_name, system_packages):
             if not (name in _STOOD_IN or _real(_PROGRAM_OF.get(name, name)) or Path("/usr/share/doc", name).exists()):
                 yield f"the system package {name}"
     elif program in ("curl", "wget"):
@@ -86,18 +91,20 @@ def lacking(program: str, words: list[str]) -> Iterator[str]:
             if not (_UV_INSTALLER.fullmatch(url) or _LOOPBACK.match(url)):
                 yield f"the network, for {url}"
     elif program == "uvx" or (program == "uv" and words[:1] == ["run"]):
-        packages, command = _split(words if program == "uvx" else words[1:], True)
+        packages, command = _split(words if program == "uvx" else words[1:], runs=True)
         if program == "uvx" and command and not command[0].startswith("python") and "--from" not in " ".join(words):
             packages.append(command[0])
-    elif program in ("pip", "pip3", "uv") and (verb := next((w for w in words if w in ("install", "add")), None)):
-        packages = [] if words[0] == "python" else _split(words[words.index(verb) + 1 :], False)[0]
+    elif program in ("pip", "pip3", "uv"):
+        verbs = [index for index, word in enumerate(words) if word in ("install", "add")]
+        if verbs and words[0] != "python":  # `uv python install` asks for no package
+            packages, _ = _split(words[verbs[0] + 1 :], runs=False)
     for name in map(_name, packages):
         if name.lower() not in _STOOD_IN and not _has_distribution(name):
             yield f"the Python package {name}"
 
 
 def _after_stdlib(folders: list[str]) -> None:
-    """So that a workspace's json.py is not the json that a script's one-liner gets."""
+    """Put folders on the import path after the standard library, so that a workspace's json.py hides nothing."""
     at = next((i for i, folder in enumerate(sys.path) if folder.endswith("-packages")), len(sys.path))
     sys.path[at:at] = [os.path.abspath(folder) for folder in folders]
 
@@ -129,7 +136,8 @@ def _download(program: str, words: list[str]) -> int:
     if any(map(_UV_INSTALLER.fullmatch, words)):
         print('mkdir -p "$HOME/.local/bin" && : > "$HOME/.local/bin/env"')
         return 0
-    if real := _real(program):
+    real = _real(program)
+    if real:
         os.execv(real, [real, *words])
     tell("need", f"the program {program}")
     return 127
@@ -140,7 +148,8 @@ def _main(program: str, words: list[str]) -> int:
     if program.startswith("python") and words[:2] != ["-m", "pip"]:
         return _python(words, folders)
     tell("stand-in", "pip" if program.startswith("python") else program)
-    if needs := list(lacking(program, words)):
+    needs = list(missing_requirements(program, words))
+    if needs:
         for need in needs:
             tell("need", need)
         sys.exit(f"{program}: the sandbox has no network, and lacks {', '.join(needs)}")
@@ -149,12 +158,13 @@ def _main(program: str, words: list[str]) -> int:
     if program in ("curl", "wget"):
         return _download(program, words)
     if program == "uv" and words[:1] == ["venv"]:
-        scripts = Path([*_split(words[1:], False)[0], ".venv"][0], "bin")
+        named, _ = _split(words[1:], runs=False)
+        scripts = Path(named[0] if named else ".venv", "bin")
         scripts.mkdir(parents=True, exist_ok=True)
         (scripts / "activate").unlink(missing_ok=True)  # the agent may have left one, for the script to source
         (scripts / "activate").write_text("deactivate() { :; }\n")
     elif program == "uvx" or (program == "uv" and words[:1] == ["run"]):
-        command = _split(words if program == "uvx" else words[1:], True)[1] or ["false"]
+        command = _split(words if program == "uvx" else words[1:], runs=True)[1] or ["false"]
         command = ["python3", *command] if command[0].endswith(".py") else [_name(command[0]), *command[1:]]
         os.execvp("env", ["env", *command])
     return 0

@@ -12,7 +12,7 @@ from pathlib import Path
 from rolltap.core.errors import RolltapError
 from rolltap.sandbox.backends.dockerfile import Instruction, bases, expanded
 from rolltap.sandbox.paths import search_path
-from rolltap.verifiers.harbor.offline_installers import lacking
+from rolltap.verifiers.harbor.offline_installers import missing_requirements
 
 _PLAIN_BASE = re.compile(
     r"((docker\.io/|public\.ecr\.aws/docker/)?library/|docker\.io/)?(ubuntu|debian|python)([:@]|$)"
@@ -132,4 +132,4 @@ def missing_packages(script: str) -> Iterator[str]:
             with suppress(ValueError):
                 words = [word for word in shlex.split(command, comments=True) if not re.match(r"[A-Z_]+=", word)]
                 if words and not any(mark in command for mark in ("$", "`", " -r ", "requirement")):
-                    yield from lacking(words[0], words[1:])
+                    yield from missing_requirements(words[0], words[1:])
