@@ -26,7 +26,7 @@ _SECRET_WORD = re.compile(
 _ABOUT_A_SECRET = {"file", "path", "dir", "env", "variable", "url", "name", "type", "mode", "host", "user", "limit"}
 _NO_SECRET = re.compile(
     r"|[01]|(?i:true|false|yes|no|on|off|none)"
-    r"|.*\{(secret|api_key|\w*url|\w+_id|model|home|workspace|instruction)\}.*"  # a placeholder
+    r"|.*\{(secret|api_key|\w*url|\w+_id|home|instruction|context_window)\}.*"  # a placeholder
     r"|\$[A-Z_][A-Z0-9_]*|\$\{\w+\}",  # a variable
     re.DOTALL,
 )

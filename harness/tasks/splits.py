@@ -51,7 +51,7 @@ def without_leaks(splits: Splits, others: Sequence[Splits]) -> Splits:
     """Remove the tasks that repeat an evaluation task: one of another set, or of their own source.
 
     A repeat is the same row, or the same but for its id, or shows the agent the same. Where a source's rows are alike
-    in one of the last two ways throughout, as with one instruction for many seeds, that likeness is no sign of a repeat.
+    in one of the last two ways throughout, as with one instruction for many seeds, that likeness shows no repeat.
     Even there, a row that names no split is kept from training if it looks like an evaluation task to the agent.
     """
     sources = (splits, *others)

@@ -102,7 +102,7 @@ async def test_an_idle_worker_ends(tasks, scorer, monkeypatch):
     assert not math_pool._idle
 
 
-@pytest.mark.parametrize("bad", [" ", True, [1], float("nan"), "\\boxed{}", "\ud800"])
+@pytest.mark.parametrize("bad", [" ", {"a": 1}, [1], float("nan"), "\\boxed{}", "\ud800"])
 def test_a_bad_expected_answer_is_named_with_its_line(tasks, bad):
     with pytest.raises(RolltapError, match=re.escape("tasks.jsonl:2: expected_answer: ")):
         tasks({"expected_answer": 1}, {"expected_answer": bad})
