@@ -8,10 +8,10 @@ from msgspec import Struct
 from rolltap.core.errors import RolltapError
 from rolltap.traces.types import Call, Message, Purpose, Sampling, Tool, ToolCall
 
-RefusalKind = Literal[
+ErrorKind = Literal[
     "invalid", "context", "unauthorized", "forbidden", "not_found", "ended", "too_large", "busy", "failed"
 ]
-STATUS: dict[RefusalKind, int] = {
+STATUS: dict[ErrorKind, int] = {
     "invalid": 400,
     "context": 400,
     "unauthorized": 401,
@@ -31,7 +31,7 @@ HEAD_MODEL = "rolltap-confession"  # the model name that asks for the confession
 class RequestError(RolltapError):
     """Why a request gets no reply. Its dialect gives it the API's own shape."""
 
-    def __init__(self, kind: RefusalKind, message: str, param: str | None = None) -> None:
+    def __init__(self, kind: ErrorKind, message: str, param: str | None = None) -> None:
         super().__init__(message)
         self.kind = kind
         self.param = param

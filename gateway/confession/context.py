@@ -6,7 +6,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from rolltap.core.text import cut_middle
-from rolltap.gateway.episodes.history import History, continues, trail
+from rolltap.gateway.episodes.history import History, continues, prefix_hashes
 from rolltap.gateway.prompts.base import Prompt, Source
 from rolltap.gateway.types import ContextOverflow, Previous, Request, RequestError
 from rolltap.traces.types import Call, Context, Episode, Message
@@ -22,7 +22,7 @@ async def confession_prompt(
     for context, request in _candidates(episode, history, Message("user", ask)):
         with suppress(ContextOverflow):
             own = context == "own"
-            prompt = await source.prompt(draft, request, trail(request.messages), history if own else History())
+            prompt = await source.prompt(draft, request, prefix_hashes(request.messages), history if own else History())
             if not own:
                 prompt = Prompt(replace(prompt.draft, new_chain="history_changed"), prompt.ids)
             elif not (continues(prompt.draft) and prompt.draft.shared_tokens):

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from rolltap.gateway.types import Event, Finished, RefusalKind, Request, RequestError
+from rolltap.gateway.types import ErrorKind, Event, Finished, Request, RequestError
 
 
 class Route(NamedTuple):
@@ -21,7 +21,7 @@ class Exchange(ABC):
 
     request: Request
     stream_type = "text/event-stream"
-    refusals_in_stream: tuple[RefusalKind, ...] = ()  # the API reports these in a stream even before it has begun
+    errors_in_stream: tuple[ErrorKind, ...] = ()  # the API reports these in a stream even before it has begun
 
     @abstractmethod
     def whole(self, finished: Finished) -> bytes: ...

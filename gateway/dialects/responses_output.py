@@ -31,7 +31,7 @@ def previous_response(response_id: str, has_instructions: bool) -> Previous:
 class ResponsesExchange(Exchange):
     """Codex keeps an item, or runs it, as soon as it is done. So text and calls are done only once on disk."""
 
-    refusals_in_stream = ("context",)  # as OpenAI does. Codex compacts on that, and not on a 400
+    errors_in_stream = ("context",)  # as OpenAI does. Codex compacts on that, and not on a 400
 
     def __init__(self, request: Request, toolbox: Toolbox, echo: _Json) -> None:
         self.request = request

@@ -25,7 +25,7 @@ _pack = msgspec.msgpack.Encoder().encode
 _sorted_json = msgspec.json.Encoder(order="sorted").encode
 
 
-def trail(messages: Iterable[Message], start: str = "") -> list[str]:
+def prefix_hashes(messages: Iterable[Message], start: str = "") -> list[str]:
     """For each message, a hash of the history up to and with it.
 
     It is blind to what clients change when they send a reply back: white space around the content, the spelling
@@ -52,7 +52,7 @@ def _plain(value: object) -> object:
 
 
 def marks(reply: Message) -> frozenset[int]:
-    """What `trail` is blind to. Where a client keeps any of it, it tells apart two replies with one hash."""
+    """What `prefix_hashes` is blind to. Where a client keeps any of it, it tells apart two replies with one hash."""
     return frozenset(hash(text) for text in (reply.reasoning.strip(), *(call.id for call in reply.tool_calls)) if text)
 
 
@@ -119,6 +119,9 @@ class History:
         """Find the history that has this call: the policy's, or a route's."""
         return next((history for history in self.with_routes() if call_id in history.calls), None)
 
+    def last_call(self) -> Call | None:
+        return next(reversed(self.calls.values()), None)
+
     def all_calls(self) -> list[Call]:
         return [call for history in self.with_routes() for call in history.calls.values()]
 
@@ -140,7 +143,7 @@ class History:
         if known:
             return
         shared = self._shared_hash(call)
-        own = self._trails[call.call_id] = trail([*call.messages, call.reply], shared)
+        own = self._trails[call.call_id] = prefix_hashes([*call.messages, call.reply], shared)
         asked = own[-2] if call.messages else shared
         self._tools[call.call_id] = self._tools[call.parent_id or ""] if call.tools is None else call.tools
         self._passing |= dict.fromkeys(own, call.call_id)
@@ -217,10 +220,10 @@ class History:
                 del self._joined_by[call.parent_id]
         return call
 
-    def asked(self, draft: Call) -> str:
+    def request_hash(self, draft: Call) -> str:
         """The hash of a placed draft's history."""
         shared = self._shared_hash(draft)
-        return trail(draft.messages, shared)[-1] if draft.messages else shared
+        return prefix_hashes(draft.messages, shared)[-1] if draft.messages else shared
 
     def explains_retry(self, asked: str) -> bool:
         """Whether an attempt at this request is known to have broken off. Each explains one retry."""

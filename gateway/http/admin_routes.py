@@ -13,7 +13,7 @@ from msgspec.structs import asdict, replace
 from rolltap.gateway.calls import Gateway
 from rolltap.gateway.engines.base import HostedEngine
 from rolltap.gateway.episodes.cache import LiveEpisode
-from rolltap.gateway.episodes.history import trail
+from rolltap.gateway.episodes.history import prefix_hashes
 from rolltap.gateway.http.assessments import require_storable
 from rolltap.gateway.http.auth import Access
 from rolltap.gateway.json_body import read_json, typed, unread
@@ -119,7 +119,7 @@ class AdminRoutes:
         grant = MemoryGrant(body.memory) if isinstance(body.memory, str) else body.memory
         if grant:
             require_namespace(grant.namespace)
-        memory = self._gateway.remembering() if grant else None
+        memory = self._gateway.require_memory() if grant else None
         await self._episodes.create(
             row := Episode(
                 episode_id=episode_id,
@@ -151,8 +151,8 @@ class AdminRoutes:
                 )
             asked, reply = Request(messages=body.messages), Message("assistant", body.reply)
             call = replace(self._gateway.draft(asked, episode.row), model="script", trainable=False, reply=reply)
-            call = episode.history.place(call, asked, hashes := trail(asked.messages))
-            call = replace(call, finish_reason="stop", history_hash=trail([reply], hashes[-1])[0])
+            call = episode.history.place(call, asked, hashes := prefix_hashes(asked.messages))
+            call = replace(call, finish_reason="stop", history_hash=prefix_hashes([reply], hashes[-1])[0])
             await self._episodes.record(episode, [call])
         return web.json_response({"call_id": call.call_id})
 

@@ -84,7 +84,7 @@ class ModelRoutes:
     async def _check_namespace(self, http: web.Request, episode_id: str | None) -> None:
         if (namespace := http.match_info.get("namespace")) is None:
             return
-        self._gateway.remembering()
+        self._gateway.require_memory()
         require_namespace(namespace)
         if episode_id and self._access.is_confined(http):
             async with self._gateway.episodes.use(episode_id, create=True) as episode:
@@ -93,7 +93,7 @@ class ModelRoutes:
     def _refused(self, http: web.Request, refusal: RequestError, episode_id: str | None) -> None:
         self.metrics.ended(refusal.kind)
         if PURPOSE_HEADER not in http.headers:
-            self._gateway.episodes.note_refusal(episode_id, refusal)
+            self._gateway.episodes.note_request_error(episode_id, refusal)
 
     async def _count(self, http: web.Request, exchange: Exchange, episode_id: str | None) -> web.StreamResponse:
         tokens = await self._gateway.count(_request(http, exchange), episode_id)
@@ -136,7 +136,7 @@ class ModelRoutes:
         except ConnectionError:
             self.metrics.ended("undelivered")
         except RequestError as refusal:
-            if not (response.prepared or (request.stream and refusal.kind in exchange.refusals_in_stream)):
+            if not (response.prepared or (request.stream and refusal.kind in exchange.errors_in_stream)):
                 raise
             self._refused(http, refusal, episode_id)
             await response.prepare(http)

@@ -17,10 +17,10 @@ class Answer(Protocol):
     """One choice."""
 
     def parts(self) -> AsyncGenerator[Sequence[Part], None]:
-        """As they arrive. Yields at least once."""
+        """Yield the reply's parts as they arrive. Yields at least once."""
 
     def row(self) -> Call:
-        """The draft, with as much of the reply as there is."""
+        """Return the draft, with as much of the reply as there is."""
 
 
 class Source(Protocol):
@@ -30,8 +30,23 @@ class Source(Protocol):
     async def prompt(self, draft: Call, request: Request, hashes: Sequence[str], history: History) -> Prompt: ...
 
     def completed(self, sampling: Sampling, prompt: Prompt) -> Sampling:
-        """With the defaults and limits that the engine will use. Refuses a prompt that leaves no room."""
+        """Fill in the defaults and limits that the engine will use. Refuses a prompt that leaves no room."""
 
     def answer(self, request: Request, prompt: Prompt) -> Answer: ...
 
     async def count(self, draft: Call, request: Request, hashes: Sequence[str], history: History) -> int: ...
+
+
+class Renderer(NamedTuple):
+    """Builds one call's prompt. It may do so twice: once as the request came, and once with recalled text."""
+
+    source: Source
+    draft: Call
+    hashes: Sequence[str]  # the prefix hashes of the request's messages
+    history: History
+
+    async def render(self, request: Request) -> Prompt:
+        return await self.source.prompt(self.draft, request, self.hashes, self.history)
+
+    async def count(self, request: Request) -> int:
+        return await self.source.count(self.draft, request, self.hashes, self.history)

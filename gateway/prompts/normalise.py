@@ -57,12 +57,12 @@ def purpose_of(request: Request, rules: Sequence[SideRule]) -> Purpose:
     return "task"
 
 
-def resolve_sampling(asked: Sampling, run: Sampling | None, place: int, choice: int) -> Sampling:
+def resolve_sampling(asked: Sampling, run: Sampling | None, position: int, choice: int) -> Sampling:
     """The run's settings win over the agent's. Token limits all hold, so the lowest does."""
     run = run or Sampling()
     seed = asked.seed if run == Sampling() else None  # an agent's fixed seed would make a group's episodes alike
     if run.seed is not None:
-        seed = _derived(run.seed, place)
+        seed = _derived(run.seed, position)
     return Sampling(
         temperature=asked.temperature if run.temperature is None else run.temperature,
         top_p=asked.top_p if run.top_p is None else run.top_p,

@@ -1,20 +1,22 @@
-"""Memory around a call. It works in threads, and whatever goes wrong in it, the call goes on and its row says why."""
+"""Memory around a call. It works in threads, and if it fails, the call still succeeds and its row says why."""
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from msgspec.structs import replace
 
 from rolltap.core.errors import describe
+from rolltap.gateway.episodes.cache import LiveEpisode
 from rolltap.gateway.episodes.history import History, continues
-from rolltap.gateway.prompts.base import Prompt
+from rolltap.gateway.masking import Mask
+from rolltap.gateway.prompts.base import Prompt, Renderer
 from rolltap.gateway.recall import injection
 from rolltap.gateway.tokens.codec import Codec
 from rolltap.gateway.types import ContextOverflow, Request, RequestError
-from rolltap.memory import episodes as visits
+from rolltap.memory import episodes as memory_episodes
 from rolltap.memory.recall.prompt_block import Count, estimate
 from rolltap.memory.store.file import MemoryFile
 from rolltap.memory.types import BadInput, EpisodeMemory, checked_namespace
@@ -22,13 +24,14 @@ from rolltap.traces.conversation import brief, news
 from rolltap.traces.conversation import history as whole_history
 from rolltap.traces.rewards import reward
 from rolltap.traces.samples import by_id, is_turn
-from rolltap.traces.types import Call, Episode, Recall, Trace
+from rolltap.traces.types import Call, Episode, Message, Recall, Trace
 
 T = TypeVar("T")
 
 SECONDS = 30  # that a call waits for memory
 THREADS = 4
 REPLY_ROOM = 64  # tokens of the context window that recalled text must leave, where a reply's own limit would not fit
+NO_ROOM = "the context window has no room for what was recalled"
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +43,7 @@ def require_namespace(name: str) -> None:
         raise RequestError("invalid", str(error), "namespace") from error
 
 
-def visit_of(episode: Episode) -> EpisodeMemory | None:
+def episode_memory(episode: Episode) -> EpisodeMemory | None:
     if not (grant := episode.memory):
         return None
     return EpisodeMemory(
@@ -64,94 +67,138 @@ class MemoryHooks:
         self._threads.shutdown(cancel_futures=True)
 
     async def open(self, episode: Episode) -> None:
-        """A group's snapshot is taken before any of its episodes can write. If that fails, a call tries again."""
-        if visit := visit_of(episode):
+        """Take the group's snapshot before any of its episodes can write. If that fails, a call tries again."""
+        if memory := episode_memory(episode):
             try:
-                await self._run(lambda: visits.snapshot_of(self.bank, visit))
+                await self._run(lambda: memory_episodes.snapshot_of(self.bank, memory))
             except Exception as error:
                 log.warning("memory took no snapshot for episode %s: %s", episode.episode_id, describe(error))
 
-    async def recalled(
-        self,
-        visit: EpisodeMemory,
-        request: Request,
-        plain: Prompt,
-        history: History,
-        build: Callable[[Request], Awaitable[Prompt]],
-        max_tokens: int | None,
-        trial: bool = False,
+    async def add_recalled(
+        self, episode: Episode, request: Request, plain: Prompt, renderer: Renderer, trial: bool
     ) -> tuple[Request, Prompt]:
-        """`plain` is the prompt without it, which `build` made."""
-        draft, used = plain.draft, Recall(namespace=visit.namespace)
-        chain = list(injection.chain_before(draft, history))
+        """Search memory for the user's newest message, and render the prompt again with what is found."""
+        memory = episode_memory(episode)
+        assert memory
+        draft = plain.draft
+        used = Recall(namespace=memory.namespace)
+        chain = list(injection.chain_before(draft, renderer.history))
         request = replace(request, quotes=tuple(quote for call in chain for quote in injection.quotes_in(call)))
 
-        def without(error: str | None = None) -> tuple[Request, Prompt]:
+        def unchanged(error: str | None = None) -> tuple[Request, Prompt]:
             return request, Prompt(replace(draft, memory=replace(used, error=error)), plain.ids)
 
         if isinstance(request.prompt, tuple):
-            return without("a prompt of token ids is sampled as it is")
-        if draft.purpose != "task" or not (asked := injection.asking(request, draft, history)):
-            return without()
+            return unchanged("a prompt of token ids is sampled as it is")
+        if draft.purpose != "task":
+            return unchanged()
+        newest = injection.newest_user_message(request, draft, renderer.history)
+        if not newest:
+            return unchanged()
+        index, query = newest
+
         known = {key for call in chain if call.memory for key in call.memory.records}
         try:
-            found = await self._run(lambda: visits.recall(self.bank, visit, asked[1], known, self._count, trial))
+            found = await self._run(lambda: memory_episodes.recall(self.bank, memory, query, known, self._count, trial))
         except Exception as error:
-            return without(f"recall failed: {describe(error)}")
+            return unchanged(f"recall failed: {describe(error)}")
         used = replace(used, action=found.action, snapshot=found.snapshot, error=found.fault)
         if not found.text:
-            return without(found.fault)
-        longer = replace(request, quotes=(*request.quotes, (asked[0], found.text)))
+            return unchanged(found.fault)
+
+        longer = replace(request, quotes=(*request.quotes, (index, found.text)))
         try:
-            prompt = await build(longer)
+            prompt = await renderer.render(longer)
         except ContextOverflow:
-            prompt = None
-        fitted = max_tokens if max_tokens and len(plain.ids) + max_tokens <= (self._window or 0) else REPLY_ROOM
-        if not prompt or (self._window and len(prompt.ids) + fitted > self._window):
-            return without("the context window has no room for what was recalled")
+            return unchanged(NO_ROOM)
+        max_tokens = (episode.sampling and episode.sampling.max_tokens) or request.sampling.max_tokens
+        if not self._leaves_room(prompt, plain, max_tokens):
+            return unchanged(NO_ROOM)
         if _continued(prompt.draft) != _continued(draft):
-            return without("another call changed the chain meanwhile")
-        used = replace(used, records=found.records, message=asked[0])
+            return unchanged("another call changed the chain meanwhile")
+        used = replace(used, records=found.records, message=index)
         draft = replace(prompt.draft, memory=used, added=(*prompt.draft.added, injection.added(found.text)))
         return longer, Prompt(draft, prompt.ids)
 
-    async def observed(self, visit: EpisodeMemory, call: Call, history: History) -> Call:
-        """Keeps what is new in a finished call."""
-        tries = (
-            c for c in history.calls.values() if call.parent_id in (c.call_id, c.new_chain == "retry" and c.parent_id)
-        )
-        repeats = call.new_chain == "retry" and any(earlier.finish_reason for earlier in tries)
-        if not (call.memory and visit.writes and call.purpose == "task") or repeats:
+    def _leaves_room(self, prompt: Prompt, plain: Prompt, max_tokens: int | None) -> bool:
+        """Whether the prompt with recalled text leaves the reply the room that the plain one did."""
+        if not self._window:
+            return True
+        if max_tokens and len(plain.ids) + max_tokens <= self._window:
+            return len(prompt.ids) + max_tokens <= self._window
+        return len(prompt.ids) + REPLY_ROOM <= self._window
+
+    async def observe(self, episode: LiveEpisode, call: Call, mask: Mask) -> Call:
+        """Write what is new in a finished call to memory. Returns the call, with the reason if that failed."""
+        memory = episode_memory(episode.row)
+        if not (memory and memory.writes and call.memory and call.purpose == "task"):
             return call
-        messages = whole_history(call, history.calls)[:-1] if call.new_chain == "retry" else call.messages
+        masked = mask.apply(call)
+        messages: Sequence[Message] = masked.messages
+        if call.new_chain == "retry":
+            if _was_answered_before(call, episode.history):
+                return call
+            messages = whole_history(masked, episode.history.calls)[:-1]
         said = [message.content for message in news(messages) if message.role == "user"]
-        reply, fault = "" if call.reply.tool_calls else call.reply.content, None
+        reply = "" if masked.reply.tool_calls else masked.reply.content
+
+        fault = None
         if call.dialect == "completions" and any("\n" in text.strip() for text in said):
             fault = "a raw prompt of several lines is not kept, since nothing tells who said which"
         elif said or reply:
             try:
-                await self._run(lambda: visits.observe(self.bank, visit, said, reply))
+                await self._run(lambda: memory_episodes.observe(self.bank, memory, said, reply))
             except Exception as error:
                 fault = f"writing failed: {describe(error)}"
+        if not fault:
+            return call
         faults = "; ".join(filter(None, [call.memory.error, fault]))
-        return replace(call, memory=replace(call.memory, error=faults)) if fault else call
+        return replace(call, memory=replace(call.memory, error=faults))
 
     async def learn(self, trace: Trace) -> None:
-        """From an episode that has just been scored."""
-        visit, value = visit_of(trace.episode), reward(trace)
-        turns: Sequence[Call] = [call for call in trace.calls if is_turn(call)]
-        if visit and visit.writes and turns and value is not None:
-            task, replies = brief(turns[0], by_id(trace)), [call.reply for call in turns]
+        """Learn from an episode that has just been scored."""
+        memory = episode_memory(trace.episode)
+        value = reward(trace)
+        turns = [call for call in trace.calls if is_turn(call)]
+        if memory and memory.writes and turns and value is not None:
+            task = brief(turns[0], by_id(trace))
+            replies = [call.reply for call in turns]
             try:
-                await self._run(lambda: visits.learn(self.bank, visit, value, task, replies))
+                await self._run(lambda: memory_episodes.learn(self.bank, memory, value, task, replies))
             except Exception as error:
-                log.warning("memory learned nothing from episode %s: %s", visit.episode_id, describe(error))
+                log.warning("memory learned nothing from episode %s: %s", memory.episode_id, describe(error))
 
     async def _run(self, work: Callable[[], T]) -> T:
         try:
             return await asyncio.wait_for(asyncio.wrap_future(self._threads.submit(work)), SECONDS)
         except TimeoutError:
             raise TimeoutError(f"memory took over {SECONDS} s") from None
+
+
+async def recall(
+    hooks: MemoryHooks | None,
+    episode: Episode,
+    request: Request,
+    plain: Prompt,
+    renderer: Renderer,
+    trial: bool = False,
+) -> tuple[Request, Prompt]:
+    """Add recalled text to a call of an episode that has a memory namespace. A trial leaves no mark in memory."""
+    if hooks:
+        return await hooks.add_recalled(episode, request, plain, renderer, trial)
+    assert episode.memory
+    unused = Recall(namespace=episode.memory.namespace, error="this gateway was started with no memory")
+    return request, Prompt(replace(plain.draft, memory=unused), plain.ids)
+
+
+def _was_answered_before(retry: Call, history: History) -> bool:
+    """Whether an earlier attempt at the same request finished, so that memory already has its messages."""
+    for earlier in history.calls.values():
+        is_first_attempt = earlier.call_id == retry.parent_id
+        is_other_retry = earlier.new_chain == "retry" and earlier.parent_id == retry.parent_id
+        if (is_first_attempt or is_other_retry) and earlier.finish_reason:
+            return True
+    return False
 
 
 def _continued(draft: Call) -> str | None:

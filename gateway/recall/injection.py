@@ -16,7 +16,7 @@ NAME = "memory"  # of the message in `Call.added`
 
 
 def quoted(request: Request) -> Request:
-    """As the model is to see it."""
+    """Put the recalled text into the request's messages, as the model is to see them."""
     if not request.quotes:
         return request
     messages = list(request.messages)
@@ -31,21 +31,31 @@ def added(text: str) -> Message:
 
 
 def chain_before(draft: Call, history: History) -> Iterator[Call]:
-    """The calls whose prompts its own holds, the latest first."""
-    while draft.parent_id and continues(draft):
-        draft = history.calls[draft.parent_id]
-        yield (draft := history.calls[draft.parent_id or ""] if draft.new_chain == "choice" else draft)
+    """Yield the calls whose prompts this call's prompt holds, the latest first."""
+    call = draft
+    while call.parent_id and continues(call):
+        call = history.calls[call.parent_id]
+        if call.new_chain == "choice":  # the first choice stores the prompt
+            call = history.calls[call.parent_id or ""]
+        yield call
 
 
 def quotes_in(call: Call) -> list[tuple[int, str]]:
-    at = call.memory.message if call.memory else None
-    return [] if at is None else [(at, message.content) for message in call.added if message.name == NAME]
+    """List the text that was recalled for a call, with the index of the message that it went before."""
+    if not call.memory or call.memory.message is None:
+        return []
+    return [(call.memory.message, message.content) for message in call.added if message.name == NAME]
 
 
-def asking(request: Request, draft: Call, history: History) -> tuple[int, str] | None:
-    """The last of the user's messages that is not yet in the chain's prompt, with its place."""
-    start = message_count(history.calls[draft.parent_id]) + 1 if draft.parent_id and continues(draft) else 0
+def newest_user_message(request: Request, draft: Call, history: History) -> tuple[int, str] | None:
+    """Find the last user message that is not yet in the chain's prompt. Returns its index and its text."""
+    start = 0
+    if draft.parent_id and continues(draft):
+        start = message_count(history.calls[draft.parent_id]) + 1
     if request.prompt is not None:  # it has one place for a quote: its start
         return (0, request.prompt) if isinstance(request.prompt, str) and not start else None
-    asked = [(at, m.content) for at, m in enumerate(request.messages[start:], start) if m.role == "user"]
-    return asked[-1] if asked and asked[-1][1].strip() else None
+    for index in reversed(range(start, len(request.messages))):
+        message = request.messages[index]
+        if message.role == "user":
+            return (index, message.content) if message.content.strip() else None
+    return None

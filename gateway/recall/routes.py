@@ -12,7 +12,7 @@ from msgspec import Struct
 from rolltap.gateway.calls import Gateway
 from rolltap.gateway.http.auth import Access
 from rolltap.gateway.json_body import read_json, typed
-from rolltap.gateway.recall.hooks import visit_of
+from rolltap.gateway.recall.hooks import episode_memory
 from rolltap.gateway.types import RequestError
 from rolltap.memory.api import Memory, found, over
 from rolltap.memory.episodes import snapshot_of
@@ -72,7 +72,7 @@ class MemoryRoutes:
 
     async def _admin(self, request: web.Request, work: Callable[[Memory, str], T]) -> T:
         self._access.require_admin(request)
-        memory = over(self._gateway.remembering().bank)
+        memory = over(self._gateway.require_memory().bank)
         return await asyncio.to_thread(work, memory, request.match_info.get("namespace", ""))
 
     async def _namespaces(self, request: web.Request) -> object:
@@ -122,18 +122,18 @@ class MemoryRoutes:
         return await self._admin(request, erase)
 
     async def _search(self, request: web.Request) -> object:
-        name, visit = request.match_info["namespace"], None
+        name, own_memory = request.match_info["namespace"], None
         if own := self._access.own_episode(request):
             async with self._gateway.episodes.use(own, create=True) as episode:
-                if not (visit := visit_of(episode.row)) or visit.namespace != name:
+                if not (own_memory := episode_memory(episode.row)) or own_memory.namespace != name:
                     raise RequestError(
                         "forbidden", "an episode's key opens only the namespace that its episode was given"
                     )
                 await self._gateway.episodes.require_open(episode)
         else:
             self._access.require_admin(request)
-        body, bank = typed(read_json(await request.read() or b"{}"), _Search), self._gateway.remembering().bank
-        seen = await asyncio.to_thread(snapshot_of, bank, visit) if visit else LATEST
+        body, bank = typed(read_json(await request.read() or b"{}"), _Search), self._gateway.require_memory().bank
+        seen = await asyncio.to_thread(snapshot_of, bank, own_memory) if own_memory else LATEST
         return {"records": await asyncio.to_thread(found, bank, name, body.query, body.k, body.view, seen)}
 
 

@@ -21,6 +21,15 @@ def system(text):
     return {"role": "system", "content": text}
 
 
+async def test_an_engine_that_loses_a_connection_has_failed_and_its_client_has_not_left(rig):
+    await rig.ask([user("a")])
+    rig.engine.script = [[500, ConnectionResetError("the engine's own")]]
+    status, _ = await rig.post("/e/e1/v1/chat/completions", {"model": "any", "messages": [user("b")]})
+    assert (status, rig.trace().calls[-1].status) == (503, "failed")
+    _, ended = await rig.post("/episodes/e1/end")
+    assert ended["status"] == "error"
+
+
 @pytest.mark.parametrize("n", [1, 2])
 async def test_a_reply_that_was_sent_too_late_is_undelivered_once_the_client_retries(rig, n):
     history = [user("a"), assistant((await rig.ask([user("a")])).message.content), user("b")]
