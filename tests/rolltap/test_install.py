@@ -42,7 +42,7 @@ def wheel(tmp_path_factory):
         "build",
         "--outdir",
         folder,
-        shutil.copytree(CHECKOUT, folder / "s", ignore=litter),
+        shutil.copytree(CHECKOUT, folder / "s", symlinks=True, ignore=litter),
         cwd=folder,
     )
     return next(folder.glob("*.whl"))
