@@ -1,4 +1,4 @@
-"""Real agents, unmodified, through their presets. With `-s` this prints the table in docs/agents.md."""
+"""Real agents, unmodified, through their presets. With `-s` this prints what docs/results.md reports of them."""
 
 import json
 import re

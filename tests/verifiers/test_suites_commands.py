@@ -72,7 +72,7 @@ async def test_a_bare_exit_status_stops_only_the_plain_ways_to_forge_it(scorer):
     task = task_with("python check.py", tests={"check.py": "from maths import double\nassert double(2) == 4\n"})
     ways = RIGHT, WRONG, "import sys\nsys.exit(0)\n", "import os\nos._exit(1 - 1)\n"
     found = await results(scorer, task, *({"maths.py": source} for source in ways))
-    assert found == [(1, []), (0, []), (0, [], "forced_exit"), (1, [])]  # the last is what docs/suites.md warns of
+    assert found == [(1, []), (0, []), (0, [], "forced_exit"), (1, [])]  # the last is what docs/tasks.md warns of
 
 
 @pytest.mark.parametrize(

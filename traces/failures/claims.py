@@ -1,7 +1,7 @@
 """Find where a reply says that the work succeeded. It reads English.
 
 A claim is a word of a good outcome with no mark of doubt near it. Lists of words miss many wordings, and mistake some:
-docs/failures.md has the figures.
+docs/results.md has the figures.
 """
 
 import re
