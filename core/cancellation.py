@@ -8,7 +8,10 @@ T = TypeVar("T")
 
 
 async def finished(future: asyncio.Future[T]) -> tuple[T, bool]:
-    """Its result, and whether the caller was cancelled meanwhile: then it must clean up and raise that itself."""
+    """Wait for a future, even through a cancellation. Returns its result, and whether the caller was cancelled.
+
+    If so, the caller must clean up and raise CancelledError itself.
+    """
     cancelled = False
     while not future.done():
         try:
@@ -21,15 +24,12 @@ async def finished(future: asyncio.Future[T]) -> tuple[T, bool]:
 
 
 async def run_uncancellable(work: Callable[[], T]) -> T:
-    """In a thread."""
-    result, cancelled = await finished(asyncio.get_running_loop().run_in_executor(None, work))
-    if cancelled:
-        raise asyncio.CancelledError
-    return result
+    """Run a function in a thread, and put off any cancellation until it has returned."""
+    return await shielded(asyncio.get_running_loop().run_in_executor(None, work))
 
 
 async def shielded(step: Awaitable[T]) -> T:
-    """Unlike `asyncio.shield`, the caller stays until the step is over, and is cancelled then."""
+    """Await a step, and put off any cancellation until it is over. With `asyncio.shield`, the caller would leave."""
     result, cancelled = await finished(asyncio.ensure_future(step))
     if cancelled:
         raise asyncio.CancelledError

@@ -13,10 +13,11 @@ _BACKSLASH = "To keep a backslash, put the text in single quotes."
 
 
 def find_config(name: str) -> Path:
-    """A file, or a config that ships with rolltap: `cpu`, `cpu.toml` and `configs/cpu.toml` all name the same."""
+    """Find a file, or a config that ships with rolltap. `cpu`, `cpu.toml` and `configs/cpu.toml` name the same one."""
     if Path(name).is_file():
         return Path(name)
-    shipped = {path.stem: path for path in Path(str(files("rolltap.configs"))).glob("*.toml")}
+    folder = Path(str(files("rolltap.configs")))
+    shipped = {path.stem: path for path in folder.glob("*.toml")}
     if found := shipped.get(name.removeprefix("configs/").removesuffix(".toml")):
         return found
     raise RolltapError(f"there is no config file {name}. Those that ship with rolltap: {', '.join(sorted(shipped))}")
@@ -53,10 +54,14 @@ def apply_override(override: str, data: dict[str, Any]) -> None:
         raise RolltapError(f"an override is written key.path=value, not {override!r}")
     *sections, last = key.split(".")
     for section in sections:
-        if not isinstance(data := data.setdefault(section, {}), dict):
+        data = data.setdefault(section, {})
+        if not isinstance(data, dict):
             raise RolltapError(f"{key}: {section} is a value, not a section")
     # Settings read numbers and booleans from text, so only lists, tables and quoted text need parsing.
+    if not text.startswith(("[", "{", '"', "'")):
+        data[last] = text
+        return
     try:
-        data[last] = tomllib.loads(f"value = {text}")["value"] if text.startswith(tuple("[{\"'")) else text
+        data[last] = tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError as error:
         raise RolltapError(f"{key}: {text} is not a TOML value") from error

@@ -23,7 +23,7 @@ def sync(path: Path) -> None:
 
 @contextmanager
 def atomic_write(path: Path, scratch: Path | None = None, *, private: bool = False) -> Iterator[Path]:
-    """Write to the path given, and `path` appears complete and on disk, or not at all."""
+    """Yield a temporary path to write to. On exit, `path` appears complete and synced, or not at all."""
     partial = partial_path(path, scratch)
     try:
         if private:
@@ -39,7 +39,7 @@ def atomic_write(path: Path, scratch: Path | None = None, *, private: bool = Fal
 
 @contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
-    """As `atomic_write`. It fails if a file, or a folder that holds any, lies at `path` by the end."""
+    """Like `atomic_write`, for a folder. It fails if `path` is by then a file, or a folder that is not empty."""
     partial = partial_path(path)
     shutil.rmtree(partial, ignore_errors=True)  # a crash left it
     partial.mkdir(parents=True)
@@ -65,7 +65,7 @@ def partial_path(path: Path, scratch: Path | None = None) -> Path:
 
 
 def open_locked(path: Path, flags: int, shared: bool = False) -> int:
-    """Creates the file if need be. One that is deleted before the lock is won is created again."""
+    """Open and lock a file, creating it if need be. One that is deleted before the lock is won is created again."""
     while True:
         descriptor = os.open(path, flags | os.O_CREAT, PRIVATE_FILE)
         try:
@@ -79,7 +79,7 @@ def open_locked(path: Path, flags: int, shared: bool = False) -> int:
 
 
 def claim(descriptor: int, wait: bool = False) -> bool:
-    """Takes the exclusive lock. False if another holds it, or if its last holder deleted the file."""
+    """Take the exclusive lock. Returns False if another process holds it, or if its last holder deleted the file."""
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -88,14 +88,16 @@ def claim(descriptor: int, wait: bool = False) -> bool:
 
 
 def names_in(folder: Path) -> set[str]:
-    """One listing can miss both a file that is being deleted and its replacement, so this waits for two that agree."""
-    earlier = None
+    """List a folder until two listings agree. One alone can miss both a file being deleted and its replacement."""
+    previous = None
     try:
-        while (names := set(os.listdir(folder))) != earlier:
-            earlier = names
+        while True:
+            names = set(os.listdir(folder))
+            if names == previous:
+                return names
+            previous = names
     except (FileNotFoundError, NotADirectoryError):
         return set()
-    return names
 
 
 class Listing:
@@ -107,16 +109,19 @@ class Listing:
         self._settled: tuple[int, int] | None = None
 
     def names(self) -> set[str]:
-        """The very same set for as long as nothing changes."""
-        asked = time.time_ns()
+        """Give the names. It is the same set object for as long as they do not change."""
+        asked_at = time.time_ns()
         try:
             status = os.stat(self.path)
             state = status.st_mtime_ns, status.st_ctime_ns
         except FileNotFoundError:
             state = 0, 0
         if state != self._settled:
-            if (names := names_in(self.path)) != self._names:
+            names = names_in(self.path)
+            if names != self._names:
                 self._names = names
-            tick = 30_000_000 if state[1] % 1_000_000_000 else 2_000_000_000  # two changes within it share a time
-            self._settled = state if asked - state[1] > tick else None
+            changed_at = state[1]
+            # Two changes within a tick share a time. Some file systems keep only whole seconds.
+            tick = 30_000_000 if changed_at % 1_000_000_000 else 2_000_000_000
+            self._settled = state if asked_at - changed_at > tick else None
         return self._names

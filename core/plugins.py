@@ -29,6 +29,7 @@ Reference = Annotated[str, AfterValidator(_anchored)]
 
 
 def load_plugin(reference: str, key: str) -> Any:
+    """Import the function or class that a `Reference` names. `key` is the setting that errors are reported under."""
     source, _, name = reference.rpartition(":")
     if not source:
         raise RolltapError(f"{key}: expected file.py:name or package.module:name, found {reference!r}")
@@ -42,7 +43,8 @@ def load_plugin(reference: str, key: str) -> Any:
             module = importlib.import_module(source)
     except Exception as error:
         raise RolltapError(f"{key}: cannot load {source}: {describe(error)}") from error
-    if not callable(found := getattr(module, name, None)):
+    found = getattr(module, name, None)
+    if not callable(found):
         raise RolltapError(f"{key}: {source} has no function or class named {name!r}")
     return found
 

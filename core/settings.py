@@ -17,14 +17,16 @@ S = TypeVar("S", bound=BaseModel)
 
 
 def beside_config(path: Path | str, info: ValidationInfo) -> Path:
-    """A relative path counts from the config's folder, or, failing that, from the current one."""
+    """Resolve a relative path against the config's folder if it exists there, and otherwise the current folder."""
     path = Path(path).expanduser()
-    beside = Path((info.context or {}).get("folder", ".")) / path
+    context = info.context or {}
+    beside = Path(context.get("folder", ".")) / path
     return (beside if beside.exists() else path).absolute()
 
 
 def _existing(path: Path, info: ValidationInfo) -> Path:
-    if not (found := beside_config(path, info)).exists():
+    found = beside_config(path, info)
+    if not found.exists():
         raise ValueError(f"{path} does not exist")
     return found
 
@@ -49,10 +51,12 @@ def validated(kind: type[S], data: Any, place: str, folder: Path = Path()) -> S:
     try:
         return kind.model_validate(data, context={"folder": folder})
     except ValidationError as error:
-        fault = min(error.errors(), key=lambda e: e["type"] != "extra_forbidden")  # a typo also makes a key go missing
+        # Unknown keys come first, because a typo also makes a key go missing.
+        fault = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
     location = [str(part) for part in fault["loc"]]
     message = fault["msg"].removeprefix("Value error, ")
     if fault["type"] == "extra_forbidden":
-        close = get_close_matches(location[-1].lower(), _keys_at(kind, location[:-1]), n=1)
-        message = "unknown key" + (f". Did you mean {close[0]}?" if close else "")
+        *section, key = location
+        close = get_close_matches(key.lower(), _keys_at(kind, section), n=1)
+        message = f"unknown key. Did you mean {close[0]}?" if close else "unknown key"
     raise RolltapError(": ".join(filter(None, [place, ".".join(location), message])))

@@ -11,7 +11,7 @@ _encode = msgspec.json.Encoder(enc_hook=str, decimal_format="number").encode
 
 
 def printable(text: str) -> str:
-    """Control characters spelled out, so that a model's text cannot drive the terminal."""
+    """Escape control characters, so that a model's text cannot drive the terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
@@ -20,22 +20,24 @@ def say(text: str) -> None:
 
 
 def say_json(*values: object) -> None:
-    """A line for each. It is all ASCII, so that no text in it can drive a terminal."""
+    """Print a line of JSON for each value. It is all ASCII, so that no text in it can drive a terminal."""
     for value in values:
         print(json.dumps(msgspec.json.decode(_encode(value))))
     sys.stdout.flush()
 
 
 def grid(names: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[str]:
-    """Each row on one line. Nothing is cut, and a long cell pushes its own row alone."""
-
-    def cell(value: object) -> str:
-        text = "NULL" if value is None else _encode(value).decode() if isinstance(value, list | dict) else str(value)
-        return printable(text).replace("\n", "\\n").replace("\t", "\\t")
-
-    lines = [list(map(cell, row)) for row in (names, *rows)]
+    """Lay out a table with one line for each row. Nothing is cut, and a long cell shifts only its own row."""
+    lines = [list(map(_cell, row)) for row in (names, *rows)]
     widths = [min(40, max(map(len, column))) for column in zip(*lines, strict=True)]
     return ("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def _cell(value: object) -> str:
+    if value is None:
+        return "NULL"
+    text = _encode(value).decode() if isinstance(value, list | dict) else str(value)
+    return printable(text).replace("\n", "\\n").replace("\t", "\\t")
 
 
 def warn(text: str) -> None:
@@ -43,4 +45,5 @@ def warn(text: str) -> None:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    plural = "" if count == 1 else "s"
+    return f"{count:,} {noun}{plural}"

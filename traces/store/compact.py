@@ -4,6 +4,7 @@ A merge first writes its plan to journal/, then makes the merged file appear, an
 row is in some file at every moment, and whoever next takes the table's lock can finish a merge that a crash cut short.
 """
 
+import math
 import os
 import secrets
 from collections import defaultdict
@@ -49,32 +50,39 @@ class Compactor:
     problems: dict[Path, str] = field(default_factory=dict)  # files that are left alone, and why
 
     def tidy(self) -> None:
-        """Merge each tier that is full, once. A table that another process is merging is passed over."""
+        """Merge each full tier once. Skips a table that another process is merging."""
         for table in TABLES:
             with self._holding(table, wait=False) as held:
-                for tier in TIERS if held else ():
-                    if len(files := self._tiers(table)[tier]) >= FAN_IN:
+                if not held:
+                    continue
+                for tier in TIERS:
+                    files = self._tiers(table)[tier]
+                    if len(files) >= FAN_IN:
                         self._merge(table, files)
 
     def compact(self) -> None:
         """Merge all small files, give older files today's columns, and note any file that is not ours."""
         for table in TABLES:
             with self._holding(table, wait=True) as held:
-                while held and len(files := sorted(f for tier in self._tiers(table).values() for f in tier)) > 1:
+                while held:
+                    files = sorted(file for tier in self._tiers(table).values() for file in tier)
+                    if len(files) <= 1:
+                        break
                     self._merge(table, files)
                 for path in sorted((self.folder / table).glob("*.parquet")):
                     if self._is_ours(path) and held and not self._is_rolling(path) and _lacks_columns(path):
                         self._replace([path], partial(_sorted_runs, [path]))
 
     def without(self, path: Path, episode_ids: Set[str], clean: set[Path]) -> bool:
-        """Write a file again without these episodes, and add the new one to `clean`. False if it must wait its turn."""
+        """Rewrite a file without these episodes, and add the new file to `clean`. False if it must be tried later."""
         table = path.parent.name
 
         def kept() -> Iterator[Any]:
             with reading(path) as file:
                 for group in range(file.num_row_groups):
                     data = read_group(file, group, table)
-                    if any(keep := [key not in episode_ids for key in data["episode_id"].to_pylist()]):
+                    keep = [key not in episode_ids for key in data["episode_id"].to_pylist()]
+                    if any(keep):
                         yield data.filter(_mask(keep))
 
         with self._holding(table, wait=True):
@@ -89,25 +97,32 @@ class Compactor:
 
     @contextmanager
     def _holding(self, table: str, wait: bool) -> Iterator[bool]:
+        """Take a table's lock, and finish any merge that a crash cut short. Yields whether the lock was won."""
         make_private_folders(self.folder, [table, "journal"])
         descriptor = os.open(self.folder / table, os.O_RDONLY)
         try:
-            if held := claim(descriptor, wait):
+            held = claim(descriptor, wait)
+            if held:
                 self._finish(table)
             yield held
         finally:
             os.close(descriptor)
 
     def _tiers(self, table: str) -> dict[int, list[tuple[Path, int]]]:
-        """The files that may be merged, with their sizes. One whose journal still exists may yet be written again."""
+        """Group the mergeable files by tier, with their sizes. One whose journal still exists may yet be rewritten."""
         names = names_in(self.folder / table)
         rolling = {name.removesuffix(".journal") + ".parquet" for name in names_in(self.folder / "journal")}
         tiers = defaultdict(list)
         for name in sorted(names - rolling):
-            if name.endswith(".parquet") and (path := self.folder / table / name) not in self.problems:
-                with suppress(FileNotFoundError):
-                    if (size := path.stat().st_size) < TIERS[-1]:
-                        tiers[next(tier for tier in TIERS if size < tier)].append((path, size))
+            path = self.folder / table / name
+            if not name.endswith(".parquet") or path in self.problems:
+                continue
+            with suppress(FileNotFoundError):
+                size = path.stat().st_size
+                for tier in TIERS:
+                    if size < tier:
+                        tiers[tier].append((path, size))
+                        break
         return tiers
 
     def _merge(self, table: str, files: list[tuple[Path, int]]) -> None:
@@ -121,17 +136,19 @@ class Compactor:
             self._replace(inputs, lambda: _sorted_runs(inputs))
 
     def _replace(self, inputs: list[Path], rows: Callable[[], Iterable[Any]]) -> Path:
-        """With one file of these rows. It is written even if there are none, since its name marks the work as done."""
+        """Replace files with one of these rows. It is written even with no rows, as its name marks the work as done."""
         table = inputs[0].parent.name
-        merged = self.folder / table / f"{inputs[0].stem.partition('-')[0]}-m{secrets.token_hex(8)}.parquet"
+        timestamp = inputs[0].stem.partition("-")[0]
+        merged = self.folder / table / f"{timestamp}-m{secrets.token_hex(8)}.parquet"
         with atomic_write(self._plan_path(table), private=True) as plan:
             plan.write_bytes(msgspec.json.encode(_Plan(merged.name, [path.name for path in inputs])))
         count = 0
         try:
             with writing(merged) as writer:
                 for data in rows():
-                    groups, count = max(1, round(data.nbytes / GROUP_BYTES)), count + data.num_rows
-                    writer.write_table(data, row_group_size=-(-data.num_rows // groups))
+                    count += data.num_rows
+                    groups = max(1, round(data.nbytes / GROUP_BYTES))
+                    writer.write_table(data, row_group_size=math.ceil(data.num_rows / groups))
         except Damaged as damage:
             self.problems[damage.path] = str(damage)
         finally:
@@ -141,7 +158,7 @@ class Compactor:
         return merged
 
     def _is_rolling(self, path: Path) -> bool:
-        """Its roll may yet write it again."""
+        """Tell whether the file's journal still exists, so that a roll may write the file again."""
         return (self.folder / "journal" / f"{path.stem}.journal").exists()
 
     def _is_ours(self, path: Path) -> bool:
@@ -162,7 +179,7 @@ class Compactor:
         except FileNotFoundError:
             return
         except msgspec.DecodeError as error:
-            raise RolltapError(f"{path} is damaged, so {table}/ is not merged. Delete it to go on.") from error
+            raise RolltapError(f"{path} is damaged, so {table}/ is not merged. Delete it to continue.") from error
         present = names_in(self.folder / table)  # a plan is only a file: it is not trusted to name any other path
         if plan.merged in present:
             sync(self.folder / table)
@@ -182,12 +199,13 @@ def _lacks_columns(path: Path) -> bool:
 
 
 def _mask(keep: list[bool]) -> Any:
-    """Not by `pa.array`, which would import pandas."""
-    return pa.Array.from_buffers(pa.bool_(), len(keep), [None, pa.py_buffer(np.packbits(keep, bitorder="little"))])
+    """Build an Arrow mask without `pa.array`, which would import pandas."""
+    bits = pa.py_buffer(np.packbits(keep, bitorder="little"))
+    return pa.Array.from_buffers(pa.bool_(), len(keep), [None, bits])
 
 
 def _sorted_runs(paths: list[Path]) -> Iterator[Any]:
-    """All their rows, a few megabytes at a time, each episode's together."""
+    """Yield the files' rows, a few megabytes at a time, each piece sorted by episode."""
     held: list[Any] = []
     size = 0
     for path in paths:

@@ -8,7 +8,6 @@
 
 import time
 from collections.abc import Callable, Collection
-from contextlib import suppress
 from pathlib import Path
 
 from rolltap.core.disk import names_in, sync
@@ -29,43 +28,56 @@ _DAMAGED = "It may still hold deleted episodes' text. Once it can be read, or is
 def delete_episodes(
     folder: Path, episode_ids: Collection[str], waiting: Callable[[], None] = lambda: None
 ) -> dict[Path, str]:
-    """Gives the files that may still hold some of their rows, and why."""
+    """Delete episodes. Returns the files that may still hold some of their rows, and why."""
     if episode_ids:
         write_tombstones(folder / "journal", episode_ids)
     return finish_deleting(folder, ROLL_SECONDS, waiting)
 
 
 def finish_deleting(folder: Path, seconds: float = 0, waiting: Callable[[], None] = lambda: None) -> dict[Path, str]:
-    """Waits so long for gateways to roll their journals, and calls `waiting` once if it has to."""
-    journals, index, compactor = folder / "journal", Index(folder), Compactor(folder)
+    """Remove the rows of all tombstoned episodes. Returns the files that may still hold some, and why.
+
+    Waits up to `seconds` for gateways to roll their journals, and calls `waiting` once if it has to.
+    """
+    journals = folder / "journal"
+    index = Index(folder)
+    compactor = Compactor(folder)
     lists = {name for name in names_in(journals) if name.endswith(SUFFIX)}
-    if not (tombstones := read_tombstones(journals, lists, index.problems)):
-        return {path: problem for path, problem in index.problems.items() if path.suffix == SUFFIX}
+    episode_ids = read_tombstones(journals, lists, index.problems)
+    if not episode_ids:
+        return index.problems
     if has_writers(journals):
         make_writers_reload(journals)
         time.sleep(GRACE_SECONDS)
+
     clean: set[Path] = set()
-    deadline, told = None, False
+    deadline = None
+    announced = False
     while True:
         roll_journals(folder)
-        paths = {path for path, _ in index.find("episode_id", tombstones)} - clean
-        if not (paths := paths - compactor.problems.keys()):
+        holding = {path for path, _ in index.find("episode_id", episode_ids)}
+        paths = holding - clean - compactor.problems.keys()
+        if not paths:
             break
-        done = {
-            path for path in sorted(paths) if path.suffix == ".parquet" and compactor.without(path, tombstones, clean)
-        }
-        if not done:
-            deadline = deadline or time.monotonic() + seconds
-            if time.monotonic() >= deadline:
-                return dict.fromkeys(paths, _LATER)
-            if not told:
-                told = True
-                waiting()
-            time.sleep(0.2)
+        progressed = False
+        for path in sorted(paths):
+            if path.suffix == ".parquet" and compactor.without(path, episode_ids, clean):
+                progressed = True
+        if progressed:
+            continue
+        deadline = deadline or time.monotonic() + seconds
+        if time.monotonic() >= deadline:
+            return dict.fromkeys(paths, _LATER)
+        if not announced:
+            announced = True
+            waiting()
+        time.sleep(0.2)
+
     damaged = hiding_rows(index.problems | compactor.problems)
-    if all(path.suffix == ".damaged" for path in damaged):  # any other, once readable, would bring a part of them back
-        for path in {journals / name for name in lists} - index.problems.keys():
-            with suppress(FileNotFoundError):
-                path.unlink()
+    # Any other damaged file may become readable again, and would bring rows back: then the tombstones must stay.
+    if all(path.suffix == ".damaged" for path in damaged):
+        for name in lists:
+            if journals / name not in index.problems:
+                (journals / name).unlink(missing_ok=True)
         sync(journals)
     return {path: f"{problem}. {_DAMAGED}" for path, problem in damaged.items()}

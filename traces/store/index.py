@@ -27,10 +27,10 @@ class Locator(Protocol):
     problems: dict[Path, str]  # files that were passed over, in whole or part, and why
 
     def find(self, column: str, values: Collection[str] | None) -> list[Place]:
-        """The places that may hold these values, or any. A row that is on the move may be in two."""
+        """List the places that may hold these values, or all places. A row that is being moved may be in two."""
 
     def tombstones(self) -> set[str]:
-        """The episodes that are being deleted."""
+        """Give the ids of the episodes that are being deleted."""
 
 
 class _JournalKeys:
@@ -43,7 +43,8 @@ class _JournalKeys:
         self.entries: dict[str, dict[str, list[Entry]]] = {column: defaultdict(list) for column in COLUMNS}
 
     def catch_up(self) -> None:
-        if (size := os.stat(self.path).st_size) < self.scan.offset:
+        size = os.stat(self.path).st_size
+        if size < self.scan.offset:  # a failed commit was rolled back
             self._start()
         if size > self.scan.offset:
             with blaming(self.path), open(self.path, "rb", buffering=1 << 16) as file:
@@ -69,10 +70,11 @@ class _ParquetKeys:
         self._items = np.empty(0, np.uint64)
 
     def catch_up(self, listing: Listing) -> None:
-        """Goes on until a listing holds nothing new: a file that vanished unread has left its rows in another."""
+        """Index new files until a listing has no more: a file that vanished unread has left its rows in another."""
         while (names := listing.names()) is not self._listed.get(listing.path):
             files = self._files[listing.path]
-            self._forget([number for name in files.keys() - names for number in files.pop(name)])
+            vanished = files.keys() - names
+            self._forget([number for name in vanished for number in files.pop(name)])
             added = []
             try:
                 for name in table_files(listing.path, names - files.keys(), self._problems):
@@ -91,10 +93,13 @@ class _ParquetKeys:
                     self._items.sort(kind="stable")  # takes linear time over the part that is in order
 
     def find(self, values: Collection[str]) -> list[Place]:
-        lows = _hashes(values)
-        starts, ends = self._items.searchsorted(lows), self._items.searchsorted(lows | np.uint64(_LOW), "right")
-        spans = zip(starts.tolist(), ends.tolist(), strict=True)
-        numbers = {item & _LOW for start, end in spans if start < end for item in self._items[start:end].tolist()}
+        hashes = _hashes(values)
+        starts = self._items.searchsorted(hashes).tolist()
+        ends = self._items.searchsorted(hashes | np.uint64(_LOW), side="right").tolist()
+        numbers: set[int] = set()
+        for start, end in zip(starts, ends, strict=True):
+            if start < end:
+                numbers.update(item & _LOW for item in self._items[start:end].tolist())
         return [self.places[number] for number in sorted(numbers)]
 
     def _read(self, path: Path) -> list[NDArray[np.uint64]]:
@@ -108,7 +113,8 @@ class _ParquetKeys:
 
     def _forget(self, numbers: list[int]) -> None:
         if numbers:
-            self._items = self._items[~np.isin(self._items.astype(np.uint32), np.array(numbers, np.uint32))]
+            lower_halves = self._items.astype(np.uint32)
+            self._items = self._items[~np.isin(lower_halves, np.array(numbers, np.uint32))]
             for number in numbers:
                 del self.places[number]
 
@@ -118,7 +124,7 @@ def _hashes(values: Collection[str]) -> NDArray[np.uint64]:
 
 
 class Index:
-    """A column's Parquet keys are read when it is first looked up."""
+    """The `Locator` that a reader uses by default. It reads a column's Parquet keys at the first lookup."""
 
     def __init__(self, folder: Path) -> None:
         self.problems: dict[Path, str] = {}
@@ -127,7 +133,7 @@ class Index:
         self._parquet = {column: _ParquetKeys(column, self.problems) for column in COLUMNS}
 
     def find(self, column: str, values: Collection[str] | None) -> list[Place]:
-        """Rows move only from journals to tables, so the journals are read first."""
+        """List the places of these values. Rows move only from journals to tables, so it reads journals first."""
         places: list[Place] = []
         for journal in self._live_journals():
             entries = journal.entries[column]
@@ -136,7 +142,8 @@ class Index:
         parquet = self._parquet[column]
         for table in COLUMNS[column]:
             parquet.catch_up(self._listings[table])
-        return [*(parquet.places.values() if values is None else parquet.find(values)), *places]
+        groups = parquet.places.values() if values is None else parquet.find(values)
+        return [*groups, *places]
 
     def tombstones(self) -> set[str]:
         listing = self._listings["journal"]
@@ -148,7 +155,9 @@ class Index:
         for name in self._journals.keys() - names:
             del self._journals[name]
         for name in journals_among(listing.path, names, self.problems):
-            journal = self._journals[name] = self._journals.get(name) or _JournalKeys(listing.path / name)
+            if name not in self._journals:
+                self._journals[name] = _JournalKeys(listing.path / name)
+            journal = self._journals[name]
             try:
                 journal.catch_up()
             except FileNotFoundError:

@@ -43,7 +43,7 @@ class Entry(NamedTuple):
 
 
 def encode_commit(rows: Sequence[Row]) -> bytes:
-    """Raises ValueError if a row holds what cannot be stored."""
+    """Encode rows as one line of a journal. Raises ValueError if a row holds what cannot be stored."""
     keys = [(row.__struct_config__.tag, row.episode_id, getattr(row, "history_hash", "")) for row in rows]
     payload = b"\t".join([_encode(keys), *map(_encode_row, rows)])
     return b"%08x %s\n" % (zlib.crc32(payload), payload)
@@ -56,9 +56,10 @@ def _encode_row(row: Row) -> bytes:
     for name, code in PACKED.items():
         numbers = getattr(row, name)
         try:
-            parts.append(b2a_base64(struct.Struct(f"<{len(numbers)}{code}").pack(*numbers), newline=False))
+            packed = struct.Struct(f"<{len(numbers)}{code}").pack(*numbers)
         except struct.error as error:
             raise ValueError(f"{name}: {error}") from error
+        parts.append(b2a_base64(packed, newline=False))
     return b" ".join(parts)
 
 
@@ -87,20 +88,23 @@ def _check_ranges(values: Sequence[object]) -> None:
 
 
 def read_parts(file: BinaryIO, entry: Entry) -> tuple[bytes, list[bytes]]:
-    """A row's JSON, and the bytes of its PACKED fields. Raises EOFError if its commit failed and was taken back."""
+    """Read a row's JSON and the bytes of its PACKED fields. Raises EOFError if its commit was rolled back."""
     file.seek(entry.offset)
-    if len(data := file.read(entry.size)) < entry.size:
+    data = file.read(entry.size)
+    if len(data) < entry.size:
         raise EOFError
-    text, *packed = data.rsplit(b" ", len(PACKED)) if entry.table == "calls" else [data]
+    if entry.table != "calls":
+        return data, []
+    text, *packed = data.rsplit(b" ", len(PACKED))
     return text, [a2b_base64(part) for part in packed]
 
 
 def read_row(file: BinaryIO, entry: Entry) -> Row:
     text, packed = read_parts(file, entry)
-    numbers = {
-        name: struct.unpack(f"<{len(data) // struct.calcsize(code)}{code}", data)
-        for (name, code), data in zip(PACKED.items(), packed, strict=False)
-    }
+    numbers = {}
+    for (name, code), data in zip(PACKED.items(), packed, strict=False):
+        count = len(data) // struct.calcsize(code)
+        numbers[name] = struct.unpack(f"<{count}{code}", data)
     row: Row = _decode_row(text)
     return replace(row, **numbers)
 
@@ -123,7 +127,10 @@ class Scan:
         return None
 
     def advance(self, file: BinaryIO) -> Iterator[Entry]:
-        """A last line with no newline is a write that has not finished. No client knows of it, so it is not damage."""
+        """Yield the entries of the lines that have not been read yet.
+
+        A last line with no newline is an unfinished write. No client knows of it, so it is not damage.
+        """
         file.seek(self.offset)
         for line in file:
             if self.too_new or not line.endswith(b"\n"):
@@ -141,6 +148,7 @@ class Scan:
 
 
 def _entries(line: bytes, offset: int) -> list[Entry] | None:
+    """Index the rows of the line at this offset. Returns None if the line is damaged."""
     if line[:9] != b"%08x " % zlib.crc32(memoryview(line)[9:-1]):
         return None
     end = line.find(b"\t")
@@ -150,12 +158,16 @@ def _entries(line: bytes, offset: int) -> list[Entry] | None:
         return None
     entries = []
     for key in keys:
-        start, end = end + 1, line.find(b"\t", end + 1) % len(line)  # with no further tab, the newline's place
+        start = end + 1
+        end = line.find(b"\t", start)
+        if end < 0:
+            end = len(line) - 1  # the last row ends at the newline
         entries.append(Entry(*key, offset + start, end - start))
     return entries
 
 
 def journals_among(folder: Path, names: Collection[str], problems: dict[Path, str]) -> list[str]:
+    """Pick the journals among a folder's names, oldest first, and note the damaged ones in `problems`."""
     for name in names:
         if name.endswith(".damaged"):
             problem = "a damaged journal. Its whole lines are in the tables; delete it to accept the loss"

@@ -38,18 +38,20 @@ def roll_journals(folder: Path) -> int:
 
 
 def _roll(path: Path, file: BinaryIO) -> None:
-    """The files take the journal's name, so a roll that a crash cut short can be done again."""
+    """Write a journal's rows to Parquet. The files take its name, so a roll that a crash cut short can be repeated."""
     scan = Scan()
     unfit: list[Entry] = []
     entries = sorted(scan.advance(file), key=attrgetter("episode_id"))  # an episode lies in few row groups
     if scan.too_new:
         raise ValueError(scan.too_new)
     for table in TABLES:
-        if own := [entry for entry in entries if entry.table == table]:
+        in_table = [entry for entry in entries if entry.table == table]
+        if in_table:
             with writing(path.parent.parent / table / f"{path.stem}.parquet") as writer:
-                for data in as_arrow(file, table, own, unfit):
+                for data in as_arrow(file, table, in_table, unfit):
                     writer.write_table(data)
-    if problem := scan.problem or unfit_problem(unfit):
+    problem = scan.problem or unfit_problem(unfit)
+    if problem:
         log.warning("%s is kept as .damaged: %s", path, problem)
         path.rename(path.with_suffix(".damaged"))
     else:
@@ -120,12 +122,16 @@ def _with_packed(data: Any, packed: list[list[bytes]]) -> Any:
     """Fill in the calls' ids and log-probabilities. Other tables' rows have none."""
     for (name, code), parts in zip(PACKED.items(), zip(*packed, strict=True), strict=False):
         place = data.schema.get_field_index(name)
-        data = data.set_column(place, name, _lists(parts, np.dtype(f"<{code}"), data.field(place).type))
+        column = _lists(parts, packed=np.dtype(f"<{code}"), kind=data.field(place).type)
+        data = data.set_column(place, name, column)
     return data
 
 
 def _lists(parts: Sequence[bytes], packed: np.dtype[Any], kind: Any) -> Any:
-    offsets = np.cumsum([0, *(len(part) // packed.itemsize for part in parts)], dtype=np.int32)
-    numbers = np.frombuffer(b"".join(parts), packed).astype(f"{packed.kind}{kind.value_type.byte_width}", copy=False)
+    """Build an Arrow list array from each row's packed numbers, with no Python object for any number."""
+    lengths = [len(part) // packed.itemsize for part in parts]
+    offsets = np.cumsum([0, *lengths], dtype=np.int32)
+    stored_dtype = f"{packed.kind}{kind.value_type.byte_width}"
+    numbers = np.frombuffer(b"".join(parts), packed).astype(stored_dtype, copy=False)
     values = pa.Array.from_buffers(kind.value_type, len(numbers), [None, pa.py_buffer(numbers)])
     return pa.Array.from_buffers(kind, len(parts), [None, pa.py_buffer(offsets)], children=[values])

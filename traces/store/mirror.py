@@ -75,7 +75,8 @@ class Mirror:
         self._folder = folder
         self._copying = threading.Lock()
         make_private_folders(folder)
-        if not (note := folder / "mirror.id").exists():
+        note = folder / "mirror.id"
+        if not note.exists():
             with atomic_write(note, private=True) as partial:
                 partial.write_text(secrets.token_hex(4))
         name = f"{label}-{note.read_text().strip()}"
@@ -93,25 +94,27 @@ class Mirror:
                     pass
 
     def _copy_table(self, table: str) -> bool:
-        """False if a merge took a file meanwhile. A merge's inputs go only once its result is there."""
-        there = self._store.sizes(table)
-        here = {name for name in names_in(self._folder / table) if name.endswith(".parquet")}
-        for name in sorted(here):
+        """Copy new files, then delete merged ones. Returns False if a merge took a file meanwhile."""
+        copied_sizes = self._store.sizes(table)
+        local = {name for name in names_in(self._folder / table) if name.endswith(".parquet")}
+        for name in sorted(local):
+            path = self._folder / table / name
             try:
-                path = self._folder / table / name
-                data = None if path.stat().st_size == there.get(name) else path.read_bytes()
+                if path.stat().st_size == copied_sizes.get(name):
+                    continue
+                data = path.read_bytes()
             except FileNotFoundError:
                 return False
-            if data is not None:
-                self._store.put(f"{table}/{name}", data)
-        for name in there.keys() - here if here else ():  # a table that was deleted here is not a merge
-            self._store.delete(f"{table}/{name}")
+            self._store.put(f"{table}/{name}", data)
+        if local:  # a table that was deleted here is not a merge
+            for name in copied_sizes.keys() - local:
+                self._store.delete(f"{table}/{name}")
         return True
 
 
 @asynccontextmanager
 async def mirroring(folder: Path, target: str, label: str, seconds: float = SECONDS) -> AsyncIterator[str]:
-    """Gives the copy's place. Leave it after the gateway has stopped, and the copy is whole."""
+    """Mirror in the background, and yield the copy's location. Exit after the gateway stops, for a complete copy."""
     mirror = await asyncio.to_thread(Mirror, folder, target, label)
 
     async def copied(then: str | None) -> bool:

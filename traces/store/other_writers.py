@@ -30,9 +30,11 @@ def has_writers(journals: Path) -> bool:
 
 
 def make_writers_reload(journals: Path) -> None:
-    """Has each read its episodes from disk again, by naming a journal that it cannot follow."""
-    with suppress(FileNotFoundError), open(os.open(journals / "roster", os.O_WRONLY | os.O_APPEND), "ab") as roster:
-        roster.write(b"\nnone.journal\n")
+    """Make every writer read its episodes from disk again, by announcing a journal that it cannot follow."""
+    with suppress(FileNotFoundError):
+        descriptor = os.open(journals / "roster", os.O_WRONLY | os.O_APPEND)  # "ab" alone would create the file
+        with open(descriptor, "ab") as roster:
+            roster.write(b"\nnone.journal\n")
 
 
 class OtherWriters:
@@ -56,7 +58,9 @@ class OtherWriters:
             pass
 
     def mark(self) -> int:
-        if (size := os.fstat(self._roster).st_size) > self._roster_read:
+        """Catch up with the other writers, and return the clock."""
+        size = os.fstat(self._roster).st_size
+        if size > self._roster_read:
             self._read_roster(size)
         for name in [*self._unopened]:
             self._open(name)
@@ -77,9 +81,11 @@ class OtherWriters:
         os.close(self._roster)
 
     def _read_roster(self, size: int) -> None:
-        lines, newline, _ = os.pread(self._roster, size - self._roster_read, self._roster_read).rpartition(b"\n")
+        unread = os.pread(self._roster, size - self._roster_read, self._roster_read)
+        lines, newline, _ = unread.rpartition(b"\n")
         self._roster_read += len(lines + newline)
-        self._unopened.update(name for name in lines.decode(errors="replace").split() if self._own not in name)
+        names = lines.decode(errors="replace").split()
+        self._unopened.update(name for name in names if self._own not in name)
 
     def _open(self, name: str) -> None:
         path = str(self._journals / name)
@@ -107,7 +113,8 @@ class OtherWriters:
                 scan.damaged_lines.clear()
                 self._lose_track()
         if rolled:
-            self._followed.pop(path)[0].close()
+            del self._followed[path]
+            file.close()
 
     def _note(self, episode_id: str) -> None:
         self._clock += 1

@@ -43,7 +43,7 @@ _FOREIGN = "it was not written by rolltap"
 _OUR_SUFFIXES = (".parquet", ".journal", ".damaged", ".delete")
 _TOKEN_IDS = pa.list_(pa.int32())
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_PASSING = {errno.EMFILE, errno.ENFILE, errno.ENOMEM}  # these say nothing of the file
+_TRANSIENT = {errno.EMFILE, errno.ENFILE, errno.ENOMEM}  # these say nothing about the file
 _SCALARS = {
     inspect.StrType: pa.string(),
     inspect.LiteralType: pa.string(),
@@ -81,18 +81,18 @@ def schema(table: str) -> Any:
 
 
 def written_schema(file: Any, table: str) -> Any:
-    """What a file of ours must hold, given the later columns that it has."""
-    own = file.schema_arrow.names
-    return pa.schema(field for field in schema(table) if field.name in own or field.name not in LATER_COLUMNS)
+    """Give the schema that this file must have if it is ours, allowing for later columns that it lacks."""
+    present = file.schema_arrow.names
+    return pa.schema(field for field in schema(table) if field.name in present or field.name not in LATER_COLUMNS)
 
 
 def read_group(file: Any, group: int, table: str) -> Any:
-    """With every column that is written today."""
+    """Read a row group, with every column of the current schema."""
     return with_later_columns(file.read_row_group(group, use_threads=False), table, schema(table).names)
 
 
 def with_later_columns(data: Any, table: str, names: Sequence[str]) -> Any:
-    """The named columns, in that order. Those that an earlier release did not write are null."""
+    """Select the named columns, in that order. Those that an earlier release did not write are null."""
     for name in names:
         if name in LATER_COLUMNS and name not in data.column_names:
             field = schema(table).field(name)
@@ -102,7 +102,7 @@ def with_later_columns(data: Any, table: str, names: Sequence[str]) -> Any:
 
 @contextmanager
 def writing(path: Path) -> Iterator[Any]:
-    """A ParquetWriter for a new file of a table. The file grows in journal/, where no reader of the tables looks."""
+    """Open a ParquetWriter for a table's new file. The file grows in journal/, where no reader of the tables looks."""
     options = {
         "compression": "zstd",
         "use_dictionary": False,  # zstd alone makes smaller files of token ids, and sooner
@@ -123,19 +123,19 @@ def writing(path: Path) -> Iterator[Any]:
 
 @contextmanager
 def blaming(path: Path) -> Iterator[None]:
-    """Turns a failure to read the file into Damaged. A file that has gone is not damaged: its rows have moved."""
+    """Turn a failure to read the file into Damaged. A file that has gone is not damaged: its rows have moved."""
     try:
         yield
     except (OSError, ValueError, KeyError, OverflowError, msgspec.DecodeError, pa.ArrowException) as error:
         gone = isinstance(error, FileNotFoundError) and not path.is_symlink()
-        if gone or isinstance(error, MemoryError) or getattr(error, "errno", None) in _PASSING:
+        if gone or isinstance(error, MemoryError) or getattr(error, "errno", None) in _TRANSIENT:
             raise
         raise Damaged(path, describe(error)) from error
 
 
 @contextmanager
 def reading(path: Path) -> Iterator[Any]:
-    """A table's file, as a ParquetFile."""
+    """Open a table's file as a ParquetFile. Raises Damaged if it is unreadable, foreign or in a later format."""
     with blaming(path), pq.ParquetFile(path, page_checksum_verification=True, pre_buffer=False) as file:
         version = (file.metadata.metadata or {}).get(VERSION_KEY)
         if version is None:
@@ -146,16 +146,25 @@ def reading(path: Path) -> Iterator[Any]:
 
 
 def table_files(folder: Path, names: Collection[str], problems: dict[Path, str]) -> list[str]:
-    """Any other name is a problem, since it stops pandas from reading the table. That passes over hidden ones."""
-    visible = sorted(name for name in names if not name.startswith("."))
-    problems.update({folder / name: "not a Parquet file" for name in visible if not name.endswith(".parquet")})
-    return [name for name in visible if name.endswith(".parquet")]
+    """Pick a table's Parquet files. Any other visible file is a problem, as it stops pandas from reading the table."""
+    files = []
+    for name in sorted(names):
+        if name.startswith("."):
+            continue
+        if name.endswith(".parquet"):
+            files.append(name)
+        else:
+            problems[folder / name] = "not a Parquet file"
+    return files
 
 
 def hiding_rows(problems: Mapping[Path, str]) -> dict[Path, str]:
-    """Pick the files without which the folder's rows are not all known. A foreign one holds none."""
-    ours = {path: problem for path, problem in problems.items() if not problem.endswith(_FOREIGN)}
-    return {path: problem for path, problem in ours.items() if path.suffix in _OUR_SUFFIXES}
+    """Pick the problem files that may hold rows which could not be read. A foreign file holds none."""
+    return {
+        path: problem
+        for path, problem in problems.items()
+        if path.suffix in _OUR_SUFFIXES and not problem.endswith(_FOREIGN)
+    }
 
 
 def mean_row_bytes(file: Any, group: int) -> int:
@@ -170,12 +179,13 @@ def read_columns(file: Any, group: int, names: list[str]) -> list[list[Any]]:
 
 
 def read_rows(file: Any, group: int, table: str, episode_ids: Collection[str], ids: bool = True) -> list[Row]:
-    """With `ids` off, calls come without their token ids and log-probabilities."""
+    """Read these episodes' rows from a row group. With `ids` off, calls lack their token ids and log-probabilities."""
     [keys] = read_columns(file, group, ["episode_id"])
     if not any(key in episode_ids for key in keys):
         return []
     names = None if ids else [name for name in schema(table).names if name not in PACKED]
-    data, start = file.read_row_group(group, names, use_threads=False), 0
+    data = file.read_row_group(group, names, use_threads=False)
+    start = 0
     rows: list[Row] = []
     for wanted, run in groupby(keys, episode_ids.__contains__):
         count = len(list(run))
@@ -186,9 +196,10 @@ def read_rows(file: Any, group: int, table: str, episode_ids: Collection[str], i
 
 
 def records(data: Any) -> list[dict[str, Any]]:
-    """An Arrow table's rows."""
+    """Convert an Arrow table to a dict for each row."""
     names = data.column_names
-    return [dict(zip(names, values, strict=True)) for values in zip(*map(_values, data.columns), strict=True)]
+    columns = map(_values, data.columns)
+    return [dict(zip(names, values, strict=True)) for values in zip(*columns, strict=True)]
 
 
 def _values(column: Any) -> list[Any]:

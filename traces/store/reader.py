@@ -40,7 +40,7 @@ log = logging.getLogger(__name__)
 
 
 def trace_folder(path: Path) -> Path:
-    """The folder itself, or the one in a run's."""
+    """Find the trace folder: the path itself, or `traces/` in a run's folder."""
     for folder in (path, path / "traces"):
         if any((folder / table).is_dir() for table in TABLES):
             return folder
@@ -51,7 +51,7 @@ class TraceReader:
     """Each method sees every row that was acknowledged before it was called. Threads may share one."""
 
     def __init__(self, folder: Path, locator: Locator | None = None) -> None:
-        """Whoever gives a locator reports its problems. Otherwise each file that hides rows is logged once."""
+        """Open a folder. Files that hide rows are logged once, unless the caller gives a locator and reports them."""
         self.folder = trace_folder(folder)
         self._logs_problems = locator is None
         self._logged: set[Path] = set()
@@ -60,7 +60,7 @@ class TraceReader:
         self.problems = self._index.problems
 
     def tombstones(self) -> set[str]:
-        """The episodes that are being deleted. No other method gives any of them."""
+        """Give the ids of the episodes that are being deleted. All other methods skip them."""
         with self._indexing:
             return self._index.tombstones()
 
@@ -94,7 +94,7 @@ class TraceReader:
         return {key: sizes[key] for key in sorted(started, key=started.__getitem__) if key not in tombstones}
 
     def read(self, episode_ids: Collection[str], ids: bool = True) -> list[Trace]:
-        """In the order asked for. An unknown id gives nothing. With `ids` off, calls may lack their token ids."""
+        """Read episodes in the order given, skipping unknown ids. With `ids` off, calls may lack their token ids."""
         wanted = set(episode_ids) - self.tombstones()
 
         def of_group(file: Any, group: int, table: str) -> list[Row]:
@@ -108,31 +108,38 @@ class TraceReader:
         return [_assemble(by_episode[key]) for key in episode_ids if key in whole]
 
     def find(self, start: str | None, among: list[str] | None = None) -> Trace:
-        """The episode whose id starts so, or the latest. `among` are ids, oldest first, if they are known already."""
+        """Read the episode whose id has this prefix, or the latest. `among` is all ids, oldest first, if known."""
         if start is not None and (traces := self.read([start])):
             return traces[0]
         ids = self.episode_ids() if among is None else among
-        found = ids[-1:] if start is None else [key for key in ids if key.startswith(start)]
-        if len(found) != 1 or not (traces := self.read(found)):
-            which = "" if start is None else f" whose id starts with {start!r}"
-            raise RolltapError(f"{self.folder} has {len(found)} episodes{which}")
-        return traces[0]
+        if start is None:
+            matches = ids[-1:]
+            which = ""
+        else:
+            matches = [key for key in ids if key.startswith(start)]
+            which = f" whose id starts with {start!r}"
+        if len(matches) == 1 and (traces := self.read(matches)):
+            return traces[0]
+        raise RolltapError(f"{self.folder} has {len(matches)} episodes{which}")
 
     def episodes_with_history(self, history_hashes: Collection[str]) -> list[str]:
-        """The episodes in which a call ended on one of these histories, latest first."""
+        """List the episodes in which a call ended on one of these histories, latest first."""
         wanted = set(history_hashes)
 
         def of_group(file: Any, group: int, _: str) -> list[tuple[datetime, str]]:
             columns = read_columns(file, group, ["recorded_at", "episode_id", "history_hash"])
             return [(time, key) for time, key, history in zip(*columns, strict=True) if history in wanted]
 
-        found = self._gather("history_hash", wanted, lambda row, _: [(row.recorded_at, row.episode_id)], of_group)
+        def of_row(row: Row, _: int) -> list[tuple[datetime, str]]:
+            return [(row.recorded_at, row.episode_id)]
+
+        found = self._gather("history_hash", wanted, of_row, of_group)
         return list(dict.fromkeys(key for _, key in sorted(found, reverse=True)))
 
     def _gather(
         self, column: str, values: Collection[str] | None, of_row: _OfRow[T], of_group: _OfGroup[T]
     ) -> Iterator[T]:
-        """Reads until the index names no new place.
+        """Read every place that may hold these values of a column, until the index names no new place.
 
         So rows that were rolled or merged meanwhile are found in their new file, and a call comes with its parent even
         if two gateways wrote them. Such rows may come twice.
@@ -144,9 +151,10 @@ class TraceReader:
             if not places:
                 break
             seen.update(places)
-            for path, own in groupby(places, itemgetter(0)):
+            for path, in_file in groupby(places, itemgetter(0)):
+                parts = [part for _, part in in_file]
                 try:
-                    yield from _read(path, [part for _, part in own], of_row, of_group)
+                    yield from _read(path, parts, of_row, of_group)
                 except Damaged as damage:
                     with self._indexing:
                         self.problems[path] = str(damage)
@@ -164,7 +172,7 @@ class TraceReader:
 
 
 def _read(path: Path, parts: list[Any], of_row: _OfRow[T], of_group: _OfGroup[T]) -> Iterator[T]:
-    """Damage to one part of a file spares the others, and is raised at the end."""
+    """Read a journal's rows or a Parquet file's row groups. Damage to one spares the others, and is raised last."""
     damage = None
     is_journal = path.suffix == ".journal"
     with suppress(FileNotFoundError), blaming(path), path.open("rb") if is_journal else reading(path) as file:
@@ -189,7 +197,7 @@ def _sharing_messages(row: Row, known: dict[Message, Message]) -> Row:
 
 
 def _assemble(rows: list[Row]) -> Trace:
-    """A call keeps the place of its first row and the contents of its last. A row that was read twice counts once."""
+    """Build an episode's trace from its rows. A call has its first row's position and its last row's content."""
     episode: Episode | None = None
     attempt = None
     calls: dict[str, Call] = {}
@@ -199,8 +207,10 @@ def _assemble(rows: list[Row]) -> Trace:
     rows.sort(key=lambda row: row.recorded_at)
     for row in rows:
         if isinstance(row, Episode):
-            ended = episode and episode.status != "open"  # a gateway that had not heard of the end may write after it
-            episode = episode if ended and row.status == "open" else row
+            # A gateway that has not heard of the episode's end may write an "open" row after it.
+            reopens = episode and episode.status != "open" and row.status == "open"
+            if not reopens:
+                episode = row
         elif isinstance(row, Call):
             calls[row.call_id] = row
         elif isinstance(row, Finding):
@@ -211,7 +221,13 @@ def _assemble(rows: list[Row]) -> Trace:
             attempt = row
         else:
             scores[row.tier, row.name] = row
-    first = rows[0].recorded_at
-    episode = episode or Episode(episode_id=rows[0].episode_id, started_at=first, recorded_at=first)
-    found = tuple(scores.values()), tuple(findings.values()), attempt, tuple(confessions.values())
-    return Trace(episode, tuple(calls.values()), *found)
+    first = rows[0]
+    return Trace(
+        episode=episode
+        or Episode(episode_id=first.episode_id, started_at=first.recorded_at, recorded_at=first.recorded_at),
+        calls=tuple(calls.values()),
+        scores=tuple(scores.values()),
+        findings=tuple(findings.values()),
+        attempt=attempt,
+        confessions=tuple(confessions.values()),
+    )

@@ -1,6 +1,6 @@
-"""The list of episodes that a deletion has begun on. While it lies in journal/, rolltap's readers pass over them all.
+"""Tombstones: lists of the episodes that are being deleted. While a list is in journal/, readers skip its episodes.
 
-So an episode goes whole and at one moment, although its rows leave one file after another.
+So an episode disappears atomically, although its rows are removed from one file after another.
 """
 
 import secrets
@@ -32,6 +32,7 @@ def write_tombstones(journals: Path, episode_ids: Collection[str]) -> None:
 
 
 def read_tombstones(journals: Path, names: Collection[str], problems: dict[Path, str]) -> set[str]:
+    """Read the episode ids of all the lists among these file names."""
     found: set[str] = set()
     for path in (journals / name for name in names if name.endswith(SUFFIX)):
         try:

@@ -27,7 +27,7 @@ from rolltap.traces.types import Row, now
 FOLDERS = (*TABLES, "journal")
 
 _TICK = timedelta(microseconds=1)
-_Group = list[tuple[bytes, asyncio.Future[None]]]
+_Group = list[tuple[bytes, asyncio.Future[None]]]  # commits that share one fsync, each with the future that awaits it
 
 log = logging.getLogger(__name__)
 
@@ -46,8 +46,9 @@ class _Journal:
         self.size = 0
 
     def append(self, data: bytes) -> None:
-        """After a failure it must be closed: a reader may have seen the bytes, and must not find others there."""
-        data = data if self.size else HEADER + data
+        """Write and sync. Close the journal after a failure: a reader may have seen bytes that must not change."""
+        if not self.size:
+            data = HEADER + data
         try:
             written = 0
             while written < len(data):
@@ -70,7 +71,7 @@ class _Journal:
 
 
 class TraceWriter:
-    """Rows that arrive while the disk is busy share the next fsync. Any number of writers may share a folder."""
+    """Writes rows durably. Rows that arrive while the disk is busy share an fsync. Writers may share a folder."""
 
     def __init__(self, folder: Path, roll_bytes: int = 16 << 20, roll_seconds: float = 30) -> None:
         try:
@@ -98,13 +99,14 @@ class TraceWriter:
         self._parquet.submit(self._finish_deleting)
 
     def append(self, rows: Sequence[Row]) -> asyncio.Future[None]:
-        """The rows are queued at once, and kept all or none. The future is done when they are on disk."""
+        """Queue rows at once, to be stored all or none. The future is done when they are on disk."""
         loop = asyncio.get_running_loop()
         future = loop.create_future()
         try:
             if self._closed:
                 raise ValueError("the writer is closed")
-            self._waiting.append((encode_commit([self._stamped(row) for row in rows]), future))
+            commit = encode_commit([self._stamped(row) for row in rows])
+            self._waiting.append((commit, future))
         except ValueError as error:
             future.set_exception(self._failure(error))
             return future
@@ -114,11 +116,11 @@ class TraceWriter:
         return future
 
     def mark(self) -> int:
-        """A moment to ask about later. Take it before reading an episode. Like the next, for the event loop."""
+        """Give a point in time for `changed_elsewhere`, before reading an episode. Call both on the event loop."""
         return self._other_writers.mark()
 
     def changed_elsewhere(self, episode_id: str, mark: int) -> bool:
-        """Has another writer added a call or an episode row to it since the mark? A yes may be mistaken, a no never."""
+        """Tell whether another writer has added a call or episode row since the mark. Only a yes can be mistaken."""
         return self._other_writers.changed(episode_id, mark)
 
     async def close(self) -> None:
@@ -136,11 +138,13 @@ class TraceWriter:
         return replace(row, recorded_at=self._stamp)
 
     def _failure(self, error: Exception) -> RecordError:
-        failure = RecordError(f"cannot record to {self._folder}: {getattr(error, 'strerror', None) or describe(error)}")
+        reason = getattr(error, "strerror", None) or describe(error)
+        failure = RecordError(f"cannot record to {self._folder}: {reason}")
         log.error("%s", failure)
         return failure
 
     def _hand_over(self) -> None:
+        """Pass the waiting commits to the disk thread, as one group."""
         self._committing = bool(self._waiting)
         if self._waiting:
             self._groups.put(self._waiting)
@@ -157,18 +161,22 @@ class TraceWriter:
         self._hand_over()
 
     def _commit_groups(self) -> None:
-        """The disk thread. It takes a plain queue, because an executor would add two futures to every commit."""
-        due = None
+        """Run the disk thread. It reads a plain queue, because an executor would add two futures to every commit."""
+        roll_at = None
         while True:
             with suppress(Empty):
-                if not (group := self._groups.get(timeout=due and max(0, due - time.monotonic()))):
+                group = self._groups.get(timeout=roll_at and max(0, roll_at - time.monotonic()))
+                if not group:
                     return self._roll()
-                failure = self._write(b"".join(data for data, _ in group))
+                failure = self._write(b"".join(commit for commit, _ in group))
+                _, future = group[0]
                 with suppress(RuntimeError):  # its loop has closed, and nobody is waiting
-                    group[0][1].get_loop().call_soon_threadsafe(self._settle, group, failure)
-                due = due or time.monotonic() + self._roll_seconds
-            if (due and time.monotonic() >= due) or (self._journal and self._journal.size >= self._roll_bytes):
-                due = None
+                    future.get_loop().call_soon_threadsafe(self._settle, group, failure)
+                roll_at = roll_at or time.monotonic() + self._roll_seconds
+            is_old = roll_at and time.monotonic() >= roll_at
+            is_full = self._journal and self._journal.size >= self._roll_bytes
+            if is_old or is_full:
+                roll_at = None
                 self._roll()
 
     def _write(self, data: bytes) -> RecordError | None:
@@ -207,10 +215,10 @@ class TraceWriter:
             log.error("cannot finish deleting episodes from %s: %s", self._folder, describe(error))
 
     def _merge(self) -> None:
-        named = set(self._compactor.problems)
+        reported = set(self._compactor.problems)
         try:
             self._compactor.tidy()
         except Exception as error:
             log.error("cannot merge the files of %s; no row is lost: %s", self._folder, describe(error))
-        for path in self._compactor.problems.keys() - named:
+        for path in self._compactor.problems.keys() - reported:
             log.warning("%s is not merged: %s", path, self._compactor.problems[path])
