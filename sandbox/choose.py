@@ -28,16 +28,19 @@ async def choose_sandbox(settings: SandboxSettings, say: Callable[[str], None]) 
         candidates.insert(0, ("bubblewrap", lambda: Bubblewrap(settings, as_root=True)))
     faults: dict[str, str] = {}
     for name, build in candidates:
-        if settings.kind in ("auto", name):
-            try:
-                await _try_out(sandbox := build())
-            except (SandboxError, OSError) as error:
-                faults[name] = describe(error)
-            else:
-                say(f"sandbox: {name}" + "".join(f" ({k}: {why})" for k, why in faults.items() if k != name))
-                if name == "landlock" and settings.ports:
-                    say("sandbox.ports: Landlock filters by number, so these ports are open on other machines too")
-                return sandbox
+        if settings.kind not in ("auto", name):
+            continue
+        try:
+            sandbox = build()
+            await _try_out(sandbox)
+        except (SandboxError, OSError) as error:
+            faults[name] = describe(error)
+            continue
+        why_not_stronger = "".join(f" ({other}: {why})" for other, why in faults.items() if other != name)
+        say(f"sandbox: {name}{why_not_stronger}")
+        if name == "landlock" and settings.ports:
+            say("sandbox.ports: Landlock filters by number, so these ports are open on other machines too")
+        return sandbox
     causes = "; ".join(f"{name}: {why}" for name, why in faults.items())
     raise SandboxError(f"no sandbox works here ({causes}). To run model-written code without one, choose unconfined.")
 

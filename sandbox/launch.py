@@ -23,13 +23,22 @@ def wired(command: Command, network: Network, home: Path | str) -> tuple[list[st
 
 
 def base_env(home: Path | str) -> dict[str, str]:
-    env = {"PATH": search_path(), "HOME": str(home), "TMPDIR": str(home), "LANG": "C.UTF-8", "USER": "agent"}
-    return env | {"PYTHONDONTWRITEBYTECODE": "1", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+    return {
+        "PATH": search_path(),
+        "HOME": str(home),
+        "TMPDIR": str(home),
+        "LANG": "C.UTF-8",
+        "USER": "agent",
+        "PYTHONDONTWRITEBYTECODE": "1",
+        "OMP_NUM_THREADS": "1",
+        "OPENBLAS_NUM_THREADS": "1",
+    }
 
 
 def resource_limits(limits: SandboxSettings, mapped_mb: int) -> dict[str, int]:
-    """RLIMIT_DATA rather than RLIMIT_AS, which breaks runtimes that reserve address space, such as Node."""
+    """Return the kernel's limits for each process, by prlimit's names."""
     return {
+        # Not RLIMIT_AS, which breaks runtimes that reserve address space, such as Node.
         "data": (limits.memory_mb + mapped_mb) << 20,
         "fsize": limits.file_mb << 20,
         "core": 0,
@@ -38,10 +47,12 @@ def resource_limits(limits: SandboxSettings, mapped_mb: int) -> dict[str, int]:
 
 
 def limited(limits: SandboxSettings, mapped_mb: int) -> list[str]:
+    """Return the prefix that runs a command under `resource_limits`."""
     return ["prlimit", *(f"--{name}={value}" for name, value in resource_limits(limits, mapped_mb).items()), "--"]
 
 
 def script(name: str) -> list[str]:
+    """Return the prefix that runs one of the scripts in inside/."""
     return [sys.executable, "-I", "-S", str(SCRIPTS / name)]
 
 

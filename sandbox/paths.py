@@ -14,13 +14,19 @@ SCRIPTS = Path(__file__).resolve().with_name("inside")
 
 
 def always_readable() -> list[Path]:
-    """The system's programs, and the Python environment that rolltap runs in."""
-    paths = [*map(Path, _SYSTEM), *(Path("/etc", name) for name in _ETC), Path(sys.prefix), Path(sys.base_prefix)]
-    return [path for path in dict.fromkeys([*paths, *program_paths(Path(sys.executable))]) if path.exists()]
+    """List the system's programs, and the Python environment that rolltap runs in."""
+    paths = [
+        *map(Path, _SYSTEM),
+        *(Path("/etc", name) for name in _ETC),
+        Path(sys.prefix),
+        Path(sys.base_prefix),
+        *program_paths(Path(sys.executable)),
+    ]
+    return [path for path in dict.fromkeys(paths) if path.exists()]
 
 
 def program_paths(program: Path) -> list[Path]:
-    """What a program needs in order to start. For one in a virtual environment, that and the Python behind it."""
+    """List what a program needs in order to start. For one in a virtual environment, that and the Python behind it."""
     paths = [program]
     for place in (program, program.resolve()):
         root = place.parent.parent
@@ -28,7 +34,8 @@ def program_paths(program: Path) -> list[Path]:
             python = root / "bin" / "python"
             paths += [root, python.resolve().parent.parent]
             while python.is_symlink():  # each link on the way must be there too
-                paths.append(python := Path(os.path.normpath(python.parent / python.readlink())))
+                python = Path(os.path.normpath(python.parent / python.readlink()))
+                paths.append(python)
         elif any(root.glob("lib/python3*/os.py")):  # a whole installation, as pyenv and conda make
             paths.append(root)
     return [path for path in dict.fromkeys(paths) if path != Path("/")]

@@ -44,7 +44,10 @@ def announced(argv: Sequence[str]) -> list[str]:
 
 
 def _export_line(secrets: Mapping[str, str]) -> bytes:
-    """Standard input carries the secrets: arguments show in `ps`, and an engine stores a container's variables."""
+    """Build the shell line that sets a command's secrets.
+
+    It goes on standard input, since arguments show in `ps` and an engine stores a container's variables.
+    """
     exports = []
     for name, value in secrets.items():
         quoted = '"$_newline"'.join(map(shlex.quote, value.split("\n")))
@@ -53,13 +56,16 @@ def _export_line(secrets: Mapping[str, str]) -> bytes:
 
 
 def tree(pid: int) -> list[Any]:
-    """From the kernel's lists of children, where it keeps them: psutil reads every process on the machine."""
-    found, pending = dict[int, Any](), [pid]
+    """List a process and its descendants."""
+    found: dict[int, Any] = {}
+    pending = [pid]
+    # The kernel's lists of children are used where it keeps them, since psutil reads every process on the machine.
     listed = os.path.exists("/proc/thread-self/children")
     while pending:
+        pid = pending.pop()
+        if pid in found:
+            continue
         with suppress(psutil.Error, OSError):
-            if (pid := pending.pop()) in found:
-                continue
             found[pid] = process = psutil.Process(pid)
             if not listed:
                 return [process, *process.children(recursive=True)]
@@ -75,6 +81,8 @@ def kill_group(pid: int) -> None:
 
 
 class _Watch(asyncio.SubprocessProtocol):
+    """Collects a process's output, up to the limit."""
+
     def __init__(self, output_bytes: int) -> None:
         self.output = {1: bytearray(), 2: bytearray()}
         self.room = output_bytes + len(STARTED)
@@ -83,7 +91,8 @@ class _Watch(asyncio.SubprocessProtocol):
         self.closed = asyncio.Event()
 
     def pipe_data_received(self, fd: int, data: bytes) -> None:
-        self.output[fd] += data[: max(self.room, 0)] if self.output[2] or fd == 1 else data
+        holds_start_byte = fd == 2 and not self.output[2]  # which must be kept, however much stdout has taken
+        self.output[fd] += data if holds_start_byte else data[: max(self.room, 0)]
         self.room -= len(data)
         if self.room < 0:
             self.over.set()
@@ -97,13 +106,14 @@ class _Watch(asyncio.SubprocessProtocol):
 
 
 async def supervise(launch: Launch, command: Command, limits: SandboxSettings, cwd: Path | None = None) -> Outcome:
+    """Run `launch` to its end or to a limit, then kill all that is left of it."""
     loop = asyncio.get_running_loop()
     meter = Meter([*command.writable, *launch.scratch], limits, command.mapped_mb)
     try:
         for folder in filter(Path.is_dir, command.writable):
             folder.chmod(0o700)  # an earlier command may have closed it, and that must not read as our fault
         if await asyncio.to_thread(meter.overfull):  # else each further command could add to it
-            return Outcome(-1, "", "", "disk")
+            return Outcome(exit_code=-1, stdout="", stderr="", exceeded="disk")
         starting = loop.subprocess_exec(
             lambda: _Watch(limits.output_kb << 10),
             *launch.argv,
@@ -116,41 +126,40 @@ async def supervise(launch: Launch, command: Command, limits: SandboxSettings, c
         (transport, watch), cancelled = await finished(asyncio.ensure_future(starting))
     except (OSError, ValueError) as error:
         raise SandboxError(f"cannot start {launch.argv[0]}: {error}") from error
+
     pid = transport.get_pid()
     exceeded: Limit | None = None
-    police = asyncio.create_task(_police(meter, lambda: launch.members(pid), watch))
+    polling = asyncio.create_task(_poll_limits(meter, lambda: launch.members(pid), watch))
     try:
         if cancelled:
             raise asyncio.CancelledError
-        pipes: list[Any] = [transport.get_pipe_transport(number) for number in range(3)]
-        for pipe in pipes:
-            with suppress(ValueError):  # it has already closed
-                os.fchmod(pipe.get_extra_info("pipe").fileno(), 0o666)  # so that another user can open /dev/stdout
-        pipes[0].write(_export_line(command.secrets) + command.stdin)
-        pipes[0].close()
+        _send_input(transport, _export_line(command.secrets) + command.stdin)
         if not await _happens(watch.over, command.seconds):
             exceeded = "time"
-        elif police.done():
-            exceeded = police.result()
+        elif polling.done():
+            exceeded = polling.result()
     finally:
-        police.cancel()
-        left = [] if watch.exited.is_set() else launch.members(pid)
+        polling.cancel()
         if not watch.exited.is_set():
+            members = launch.members(pid)  # listed first: the kill would break the tree that leads to them
             kill_group(pid)
-        for process in left:
-            with suppress(psutil.Error):
-                process.kill()
+            for process in members:
+                with suppress(psutil.Error):
+                    process.kill()
         if launch.sweep:
             launch.sweep(pid)
         try:
             await _happens(watch.closed, 5)
         finally:
             transport.close()
+
     before, started, stderr = bytes(watch.output[2]).partition(STARTED)
-    exceeded = exceeded or ("output" if watch.room < 0 else None)
+    if not exceeded and watch.room < 0:
+        exceeded = "output"
     if not started and not exceeded:
         raise SandboxError(f"the sandbox did not start: {before.decode(errors='replace').strip()[-300:]}")
-    exceeded = exceeded or ("disk" if await asyncio.to_thread(meter.overfull) else None)
+    if not exceeded and await asyncio.to_thread(meter.overfull):
+        exceeded = "disk"
     code = transport.get_returncode()
     outcome = Outcome(
         exit_code=-1 if code is None else code,
@@ -165,6 +174,15 @@ async def supervise(launch: Launch, command: Command, limits: SandboxSettings, c
     return outcome
 
 
+def _send_input(transport: asyncio.SubprocessTransport, data: bytes) -> None:
+    pipes: list[Any] = [transport.get_pipe_transport(number) for number in range(3)]
+    for pipe in pipes:
+        with suppress(ValueError):  # it has already closed
+            os.fchmod(pipe.get_extra_info("pipe").fileno(), 0o666)  # so that another user can open /dev/stdout
+    pipes[0].write(data)
+    pipes[0].close()
+
+
 async def _happens(event: asyncio.Event, seconds: float) -> bool:
     with suppress(TimeoutError):
         async with asyncio.timeout(seconds if math.isfinite(seconds) else None):
@@ -172,8 +190,8 @@ async def _happens(event: asyncio.Event, seconds: float) -> bool:
     return event.is_set()
 
 
-async def _police(meter: Meter, members: Callable[[], list[Any]], watch: _Watch) -> Limit:
-    """Apart from the wait for the deadline, which a long walk must not delay."""
+async def _poll_limits(meter: Meter, members: Callable[[], list[Any]], watch: _Watch) -> Limit:
+    """Poll until a limit is exceeded. It is a task of its own, so that a long walk cannot delay the deadline."""
     try:
         while True:
             await asyncio.sleep(POLL_SECONDS)

@@ -13,11 +13,13 @@ import psutil
 from rolltap.sandbox.base import Limit, SandboxSettings
 from rolltap.sandbox.disk import NO_SPACE, free_bytes, is_full
 
-_STIR_BYTES, _STIR_PATHS = 1 << 18, 64
+# By how much free space must move before the folders are walked again.
+_MOVED_BYTES = 1 << 18
+_MOVED_PATHS = 64
 
 
 class Meter:
-    """Folders are walked only once their file system's free space has moved, so an idle command costs little."""
+    """Measures a command's use. Folders are walked only once free space has moved, so an idle one costs little."""
 
     def __init__(self, folders: Sequence[Path], limits: SandboxSettings, mapped_mb: int) -> None:
         self._folders = folders
@@ -29,7 +31,9 @@ class Meter:
         self._seen_full: Path | None = None
 
     def overfull(self) -> bool:
-        began, self._free = time.thread_time(), self._free_now()
+        """Walk the folders, and tell whether they hold more bytes or paths than the limits allow."""
+        began = time.thread_time()
+        self._free = self._free_now()
         stored = _stored(self._folders, self._limits.files)
         self._rest_until = time.monotonic() + 4 * (time.thread_time() - began)  # at most a fifth of a core
         self._stored = stored or 0
@@ -51,37 +55,44 @@ class Meter:
         self._seen_full = self._seen_full or next(filter(is_full, self._folders), None)
 
     def excess(self, processes: Sequence[Any]) -> Limit | None:
+        """Name a limit that the command is over, if there is one."""
         self._look_for_full_disk()
         if len(processes) >= self._limits.processes:
             return "processes"
-        memory, shared, nameless = 0, 0, dict[tuple[int, int], int]()
+        memory = shared = 0
+        nameless: dict[tuple[int, int], int] = {}
         for process in processes:
             with suppress(psutil.Error, OSError):
                 taken = process.memory_info()
-                memory, shared = memory + taken.rss, shared + taken.shared
+                memory += taken.rss
+                shared += taken.shared
                 nameless |= _nameless(process.pid)
         memory -= min(shared, self._mapped)
+        # An open file with no name counts as disk if it lies beside the workspace, and otherwise as memory.
         devices = {folder.stat().st_dev for folder in self._folders}
         on_disk = sum(size for (device, _), size in nameless.items() if device in devices)
         if memory + sum(nameless.values()) - on_disk > self._limits.memory_mb << 20:
             return "memory"
-        if time.monotonic() >= self._rest_until and self._stirred() and self.overfull():
+        if time.monotonic() >= self._rest_until and self._free_space_moved() and self.overfull():
             return "disk"
         return "disk" if self._stored + on_disk > self._limits.disk_mb << 20 else None
 
     def _free_now(self) -> list[tuple[int, int]]:
         return [(status.f_bfree * status.f_frsize, status.f_ffree) for status in map(os.statvfs, self._folders)]
 
-    def _stirred(self) -> bool:
-        """In either direction, since another episode's cleaning up can outweigh this one's writing."""
-        pairs = zip(self._free, self._free_now(), strict=True)
-        return any(abs(old[0] - new[0]) > _STIR_BYTES or abs(old[1] - new[1]) > _STIR_PATHS for old, new in pairs)
+    def _free_space_moved(self) -> bool:
+        """Tell whether it moved either way, since another episode's cleaning up can outweigh this one's writing."""
+        return any(
+            abs(old_bytes - new_bytes) > _MOVED_BYTES or abs(old_paths - new_paths) > _MOVED_PATHS
+            for (old_bytes, old_paths), (new_bytes, new_paths) in zip(self._free, self._free_now(), strict=True)
+        )
 
 
 def _nameless(pid: int) -> dict[tuple[int, int], int]:
-    """The bytes of each memfd and unlinked file that a process holds open."""
+    """Measure each memfd and unlinked file that a process holds open. Returns bytes by device and inode."""
     found = {}
-    for name in os.listdir(folder := f"/proc/{pid}/fd"):
+    folder = f"/proc/{pid}/fd"
+    for name in os.listdir(folder):
         with suppress(OSError):
             status = os.stat(f"{folder}/{name}")
             if stat.S_ISREG(status.st_mode) and not status.st_nlink:
@@ -90,16 +101,18 @@ def _nameless(pid: int) -> dict[tuple[int, int], int]:
 
 
 def _stored(roots: Sequence[Path], max_paths: int) -> int | None:
-    """None if there are too many paths, or some lie too deep to be measured."""
+    """Add up the bytes under `roots`. Returns None if there are too many paths, or some lie too deep to measure."""
     sizes: dict[int, int] = {}  # by inode, so that hard links count once
-    pending, paths = [str(root) for root in roots], 0
+    pending = [str(root) for root in roots]
+    paths = 0
     while pending:
         try:
             if os.geteuid() != 0:
                 _open_up(pending[-1])
             with os.scandir(pending.pop()) as entries:
                 for entry in entries:
-                    if (paths := paths + 1) > max_paths:
+                    paths += 1
+                    if paths > max_paths:
                         return None
                     with suppress(FileNotFoundError):
                         status = entry.stat(follow_symlinks=False)
@@ -114,11 +127,12 @@ def _stored(roots: Sequence[Path], max_paths: int) -> int | None:
 
 
 def _open_up(folder: str) -> None:
-    """A folder closed to its owner would hide its size. By descriptor, since a link may have taken its place."""
+    """Make a folder readable, or it would hide its size. By descriptor, since a link may have taken its place."""
     with suppress(OSError):
         descriptor = os.open(folder, os.O_PATH | os.O_NOFOLLOW | os.O_DIRECTORY)
         try:
-            if (mode := stat.S_IMODE(os.fstat(descriptor).st_mode)) & 0o500 != 0o500:
+            mode = stat.S_IMODE(os.fstat(descriptor).st_mode)
+            if mode & 0o500 != 0o500:
                 os.chmod(f"/proc/self/fd/{descriptor}", mode | 0o500)
         finally:
             os.close(descriptor)

@@ -16,7 +16,7 @@ UIDS = range(61184, 65520)
 
 @contextmanager
 def leased_user(*folders: Path) -> Iterator[int]:
-    """A user that no other rolltap holds and no process has. The folders are the user's meanwhile."""
+    """Lease a user id that no other rolltap holds and no process has, and give it the folders meanwhile."""
     taken = _users_with_processes()
     for uid in (secrets.choice(UIDS) for _ in range(200)):
         with socket.socket(socket.AF_UNIX) as lease:  # an abstract name: the kernel frees it if we die
@@ -45,7 +45,7 @@ def _users_with_processes() -> set[int]:
 
 
 def _give(folder: Path, uid: int) -> None:
-    """Links are never followed."""
+    """Change the owner of a folder and all in it, following no link."""
     entries = list(os.scandir(folder)) if folder.is_dir() else []
     if any(entry.is_dir(follow_symlinks=False) and os.listdir(entry) for entry in entries):
         subprocess.run(["chown", "-hRP", f"{uid}:{uid}", folder], capture_output=True, check=False)  # at any depth

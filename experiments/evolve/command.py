@@ -45,7 +45,8 @@ def evolve(config: Config) -> dict[str, Any]:
             return await _Evolution(run, episodes).report()
 
     with open_run(config, suffix_for(config, "evolve"), needs=_SPLITS) as run:
-        write_report(run.folder, report := asyncio.run(evolved(run)))
+        report = asyncio.run(evolved(run))
+        write_report(run.folder, report)
         say(f"harness: {run.folder / edits.HARNESS}\nto read or undo its edits: rolltap edits {run.folder}")
     return report
 
@@ -69,23 +70,33 @@ def _require_sound(config: Config) -> None:
 
 class _Evolution:
     def __init__(self, run: Run, episodes: Collector) -> None:
-        self._run, self._episodes, self._settings = run, episodes, run.config.evolve
-        self._draw = random.Random(run.config.seed)
+        self._run = run
+        self._episodes = episodes
+        self._settings = run.config.evolve
+        self._rng = random.Random(run.config.seed)
         self._edits: list[edits.Edit] = []
         self._tokens = 0
 
     async def report(self) -> dict[str, Any]:
-        """Held-out tasks are played only once the search has ended."""
-        start, heldout, began = self._run.config.agent, self._run.tasks["heldout"], time.monotonic()
+        """Search, then compare the first agent with the best on the held-out tasks, which the search never sees."""
+        start = self._run.config.agent
+        heldout = self._run.tasks["heldout"]
+        began = time.monotonic()
         best, stopped = await self._search()
         spent = {"tokens": self._tokens, "seconds": round(time.monotonic() - began)}
         say(f"the search has ended: {stopped}")
-        before = by_task(await self._play(start, heldout, "heldout-before"))
-        after = before if best == start else by_task(await self._play(best, heldout, "heldout"))
-        first, last, gain = rate([*before.values()]), rate([*after.values()]), paired(after, before)
+        before = by_task(await self._evaluate(start, heldout, "heldout-before"))
+        after = before if best == start else by_task(await self._evaluate(best, heldout, "heldout"))
+        first = rate(list(before.values()))
+        last = rate(list(after.values()))
+        gain = paired(after, before)
         say(f"held-out, before: {first}\nheld-out, after:  {last}\ngain: {gain}, on {gain.n if gain else 0} tasks")
-        steps = {f"{at}: {'kept' if e.kept else 'no'}": e for at, e in enumerate(self._edits, 1) if e.search}
-        gains: Table = {at: {"searched tasks": e.search, "validation": e.validation} for at, e in steps.items()}
+
+        gains: Table = {}
+        for number, edit in enumerate(self._edits, 1):
+            if edit.search:
+                label = f"{number}: kept" if edit.kept else f"{number}: no"
+                gains[label] = {"searched tasks": edit.search, "validation": edit.validation}
         gains["all kept"] = {"held-out": gain}
         draw(self._run.folder / "edits.png", gains, "gain", "edit")
         return {
@@ -98,10 +109,14 @@ class _Evolution:
         }
 
     async def _search(self) -> tuple[AgentSettings, str]:
-        settings, config, pool, began = self._settings, self._run.config, self._run.tasks["train"], time.monotonic()
-        tasks = self._draw.sample(pool, min(settings.search, len(pool)))
-        search = Search(self._play, tasks, self._run.tasks["validation"], config.agent)
-        proposer = Proposer(self._ask, self._solving, self._draw)
+        """Try edits until the budget is spent. Returns the best agent, and why the search stopped."""
+        settings = self._settings
+        config = self._run.config
+        pool = self._run.tasks["train"]
+        began = time.monotonic()
+        tasks = self._rng.sample(pool, min(settings.search, len(pool)))
+        search = Search(self._evaluate, tasks, self._run.tasks["validation"], config.agent)
+        proposer = Proposer(self._ask, self._solving, self._rng)
         edits.save(self._run.folder, config, self._edits)
         keys = [key for key in settings.keys if key == "prompts.task" or not config.agent.command]
         for key in islice(cycle(keys), settings.proposals):
@@ -109,15 +124,17 @@ class _Evolution:
                 return search.agent, f"it has used {self._tokens} tokens (evolve.tokens)"
             if settings.seconds and time.monotonic() - began >= settings.seconds:
                 return search.agent, f"it has run for {settings.seconds:g} s (evolve.seconds)"
-            if not (failed := await search.failures()):
+            failed = await search.failures()
+            if not failed:
                 return search.agent, "no searched task fails"
-            self._edits.append(await search.attempt(key, await proposer.propose(key, search.agent, failed)))
+            proposal = await proposer.propose(key, search.agent, failed)
+            self._edits.append(await search.attempt(key, proposal))
             edits.save(self._run.folder, config, self._edits)
             say("\n".join(edits.lines(len(self._edits), self._edits[-1])))
         return search.agent, f"it has tried {settings.proposals} edits (evolve.proposals)"
 
-    async def _play(self, agent: AgentSettings, tasks: Sequence[Task], phase: str) -> list[Trace]:
-        """In this process, since a cluster's workers hold the config's own agent."""
+    async def _evaluate(self, agent: AgentSettings, tasks: Sequence[Task], phase: str) -> list[Trace]:
+        """Roll out an edited agent. That is done in this process, since a cluster's workers hold the config's own."""
         edited = choose_agent(agent, private_paths(self._run.config, self._run.folder))
         rollouts = replace(self._episodes.rollouts, agent=edited, cluster=None, unfinished=None)
         try:
@@ -131,10 +148,13 @@ class _Evolution:
         return traces
 
     async def _solving(self, replies: Sequence[tuple[Task, str]]) -> list[bool]:
+        """Tell, for each reply, whether it solves its task in one turn."""
         scripted = [replace(task, script=(reply,), max_turns=1) for task, reply in replies]
-        return [not has_failed(t) for t in await self._play(self._run.config.agent.without_layers, scripted, "example")]
+        traces = await self._evaluate(self._run.config.agent.without_layers, scripted, "example")
+        return [not has_failed(trace) for trace in traces]
 
     async def _ask(self, texts: Sequence[str]) -> str:
+        """Ask the proposer: the model of `evolve.proposer`, or else the run's own."""
         turns = list(zip(cycle(_ROLES), texts))
         if self._settings.proposer:
             model = JudgeModel.from_section(self._settings.proposer, "evolve.proposer")
@@ -144,7 +164,8 @@ class _Evolution:
                 raise RolltapError(f"the proposer failed: {error}") from None
             self._tokens += reply.prompt_tokens + reply.completion_tokens
             return reply.text
-        gateway, seed = self._episodes.rollouts.gateway, self._draw.getrandbits(48)
+        gateway = self._episodes.rollouts.gateway
+        seed = self._rng.getrandbits(48)
         sampling = Sampling(temperature=PROPOSAL_TEMPERATURE, max_tokens=PROPOSAL_TOKENS, seed=seed)
         endpoint = await gateway.open(None, None, {"phase": "propose"}, sampling)
         said = await endpoint.chat([{"role": role, "content": text} for role, text in turns], one_line=False)

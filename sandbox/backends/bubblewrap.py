@@ -26,18 +26,21 @@ class Bubblewrap:
     name = "bubblewrap"
 
     def __init__(self, limits: SandboxSettings, as_root: bool) -> None:
-        if not (program := shutil.which("bwrap")):
+        program = shutil.which("bwrap")
+        if not program:
             raise SandboxError("bwrap is not installed (apt install bubblewrap)")
         self._program = program
         self.limits = limits
         self._as_root = as_root
         self._readable = always_readable()
+        self._seccomp = bubblewrap_filter()
 
     async def run(self, command: Command) -> Outcome:
         async with own_loopback(command, self.limits) as network:
             with leased_user(*command.writable) if self._as_root else nullcontext() as uid:
                 limits = resource_limits(self.limits, command.mapped_mb)
-                with forked(command, {"uid": uid, "seccomp": bubblewrap_filter().hex(), "limits": limits}) as fork:
+                confinement = {"uid": uid, "seccomp": self._seccomp.hex(), "limits": limits}
+                with forked(command, confinement) as fork:
                     return network.report(await self._run(fork, network, uid))
 
     async def _run(self, fork: Fork, network: Network, uid: int | None) -> Outcome:
@@ -47,17 +50,16 @@ class Bubblewrap:
         argv = ["env", *(f"{key}={value}" for key, value in env.items()), *announced(argv)]
         if network.sockets:
             argv = [*script("relay.py"), *relay_arguments(network), *argv]
-        with _etc(uid) as made_up, _holding(bubblewrap_filter()) as seccomp:
-            outer = [self._program, *self._isolation(), *self._files(command, network, made_up)]
-            outer += ["--seccomp", str(seccomp), "--", *_becoming(uid)]
+        with _etc(uid) as etc_files, _holding(self._seccomp) as seccomp:
+            bwrap = [self._program, *self._isolation(), *self._files(command, network, etc_files)]
+            bwrap += ["--seccomp", str(seccomp), "--"]
             launch = Launch(
-                [*outer, *limited(self.limits, command.mapped_mb), *argv],
-                {"PATH": search_path()},
+                argv=[*bwrap, *_becoming(uid), *limited(self.limits, command.mapped_mb), *argv],
+                env={"PATH": search_path()},
                 members=lambda pid: tree(pid) + fork.processes(),
             )
-            return await supervise(
-                launch, replace(command, pass_fds=[*command.pass_fds, *made_up, seccomp]), self.limits
-            )
+            command = replace(command, pass_fds=[*command.pass_fds, *etc_files, seccomp])
+            return await supervise(launch, command, self.limits)
 
     def _isolation(self) -> list[str]:
         options = ["--unshare-ipc", "--unshare-pid", "--unshare-net", "--unshare-uts", "--unshare-cgroup-try"]
@@ -65,20 +67,28 @@ class Bubblewrap:
         if not self._as_root:
             return [*options, "--unshare-user"]
         # Enough to enter the workspace and change user. setpriv gives them up before the command starts.
-        return options + [f for c in ("SETUID", "SETGID", "DAC_READ_SEARCH") for f in ("--cap-add", f"CAP_{c}")]
+        return [*options, "--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID", "--cap-add", "CAP_DAC_READ_SEARCH"]
 
-    def _files(self, command: Command, network: Network, made_up: dict[int, str]) -> Iterator[str]:
+    def _files(self, command: Command, network: Network, etc_files: dict[int, str]) -> Iterator[str]:
+        """Yield the options that build the sandbox's file system."""
         yield from ("--proc", "/proc", "--dev", "/dev")
         for folder in ("/tmp", "/dev/shm"):
             yield from ("--perms", "1777", "--size", str(self.limits.file_mb << 20), "--tmpfs", folder)
+
         mounts = [Mount(command.workspace, command.workdir or WORKSPACE, writable=True), *command.mounts]
-        readable = {*self._readable, *command.readable, *([SCRIPTS / "relay.py"] if network.sockets else [])}
-        if (command.workdir or command.mounts) and (fault := misplaced([m.target for m in mounts], readable)):
-            raise SandboxError(fault)
+        readable = {*self._readable, *command.readable}
+        if network.sockets:
+            readable.add(SCRIPTS / "relay.py")
+        if command.workdir or command.mounts:
+            fault = misplaced([mount.target for mount in mounts], needed=readable)
+            if fault:
+                raise SandboxError(fault)
         outermost = sorted(path for path in readable if readable.isdisjoint(path.parents))
         targets = [Path(mount.target) for mount in mounts]
+        host_mounts = [Mount(part, str(part)) for path in outermost for part in around(path, targets)]
+
         made = {Path("/"), Path("/tmp")}
-        for mount in (*(Mount(part, str(part)) for path in outermost for part in around(path, targets)), *mounts):
+        for mount in (*host_mounts, *mounts):
             for parent in reversed(Path(mount.target).parents):  # else bubblewrap makes them closed to other users
                 if parent not in made:
                     made.add(parent)
@@ -87,7 +97,7 @@ class Bubblewrap:
                 yield from ("--symlink", os.readlink(mount.source), mount.target)  # it may lead to the host's secrets
             else:
                 yield from ("--bind" if mount.writable else "--ro-bind", str(mount.source), mount.target)
-        for descriptor, name in made_up.items():
+        for descriptor, name in etc_files.items():
             yield from ("--perms", "0644", "--file", str(descriptor), name)
         for port, path in network.sockets.items():
             yield from ("--dir", "/run", "--dir", SOCKETS, "--ro-bind", str(path), f"{SOCKETS}/{port}.sock")
@@ -96,7 +106,7 @@ class Bubblewrap:
 
 @contextmanager
 def _etc(uid: int | None) -> Iterator[dict[int, str]]:
-    """Files that programs expect, with nothing of the host's in them: their descriptors, and where each belongs."""
+    """Make up the /etc files that programs expect, with nothing of the host's. Yields their paths by descriptor."""
     user, group = (uid, uid) if uid else (os.getuid(), os.getgid())
     texts = {
         "/etc/passwd": f"agent:x:{user}:{group}::/tmp:/bin/sh\n",
@@ -109,6 +119,7 @@ def _etc(uid: int | None) -> Iterator[dict[int, str]]:
 
 @contextmanager
 def _holding(data: bytes) -> Iterator[int]:
+    """Yield the descriptor of an in-memory file that holds `data`."""
     descriptor = os.memfd_create("rolltap")
     try:
         os.pwrite(descriptor, data, 0)

@@ -25,7 +25,7 @@ _KILLED = 137
 
 @asynccontextmanager
 async def created(engine: Engine, *arguments: str) -> AsyncIterator[str]:
-    """The name of a container that has not started. It is removed afterwards, with all that runs in it."""
+    """Create a container, not yet started, and yield its name. It is removed afterwards, with all that runs in it."""
     name = f"rolltap-{secrets.token_hex(8)}"
     options = ["--name", name, "--label", "rolltap", "--pull", "never", "--stop-timeout", "0", "--network", "none"]
 
@@ -82,7 +82,7 @@ class Container:
     def _isolation(self) -> Iterator[str]:
         limits = self.limits
         # The user that owns the workspace. Under a rootless engine, the container's root is that user.
-        yield f"--user={'0:0' if self.engine.rootless else f'{os.getuid()}:{os.getgid()}'}"
+        yield "--user=0:0" if self.engine.rootless else f"--user={os.getuid()}:{os.getgid()}"
         yield from ("--interactive", "--read-only", "--cap-drop=ALL", "--security-opt=no-new-privileges")
         yield from ("--log-driver=none", "--no-healthcheck", "--hostname=sandbox")
         yield from (f"--memory={limits.memory_mb}m", f"--memory-swap={limits.memory_mb}m")
@@ -94,7 +94,10 @@ class Container:
 
     def _files(self, command: Command, network: Network) -> Iterator[str]:
         mounts = [Mount(command.workspace, command.workdir or self.workdir, writable=True), *command.mounts]
-        readable = {*command.readable, *(program_paths(Path(sys.executable)) if network.sockets else ())} - _IMAGES_OWN
+        readable = set(command.readable)
+        if network.sockets:  # the relay needs a Python, which the image may lack
+            readable.update(program_paths(Path(sys.executable)))
+        readable -= _IMAGES_OWN
         readable = {path for path in readable if readable.isdisjoint(path.parents) and not _is_systems(path)}
         if fault := misplaced([mount.target for mount in mounts], readable):
             raise SandboxError(fault)
@@ -111,5 +114,5 @@ class Container:
 
 
 def _is_systems(path: Path) -> bool:
-    """The host's /usr/bin/python3 must not replace the image's."""
+    """Tell whether a path is a system program. The host's /usr/bin/python3 must not replace the image's."""
     return path.parent in (Path("/bin"), Path("/usr/bin"))

@@ -34,7 +34,7 @@ class Engine:
             return False
 
     def ready(self, image: str | Path, pull: bool, build_seconds: float) -> tuple[str, dict[str, Any]]:
-        """The id and config of an image, or of what a Dockerfile's folder builds. Each is made ready once."""
+        """Pull an image or build a Dockerfile's folder, once, if need be. Returns the image's id and config."""
         with self._locks.setdefault(image, threading.Lock()):
             if image not in self._configs:
                 name = image if isinstance(image, str) else f"localhost/rolltap:{_digest(image)}"
@@ -73,24 +73,27 @@ def _digest(folder: Path) -> str:
 
 
 def find_engine(choice: str) -> Engine | str:
-    """One that answers, or why there is none. A client with no daemon is none."""
+    """Find an engine that answers, or say why there is none. A client with no daemon does not count."""
+    if choice == "none":
+        return "sandbox.engine is none"
     causes = []
-    for name in {"auto": ("docker", "podman"), "none": ()}.get(choice, (choice,)):
-        found = _asked(name, program) if (program := shutil.which(name)) else f"{name} is not installed"
+    for name in ("docker", "podman") if choice == "auto" else (choice,):
+        program = shutil.which(name)
+        found = _probe(name, program) if program else f"{name} is not installed"
         if isinstance(found, Engine):
             return found
         causes.append(found)
-    return "; ".join(causes) or "sandbox.engine is none"
+    return "; ".join(causes)
 
 
 @functools.cache
-def _asked(name: str, program: str) -> Engine | str:
+def _probe(name: str, program: str) -> Engine | str:
     try:
         info = json.loads(_call(program, "info", "--format", "{{json .}}", seconds=30))
     except (SandboxError, ValueError):
         info = {}
     if "host" in info:  # Podman, even if it is installed as `docker`
-        return Engine("podman", program, os.geteuid() != 0)
+        return Engine("podman", program, rootless=os.geteuid() != 0)
     if info.get("ServerVersion"):  # some clients exit with 0 when they reach no daemon
-        return Engine("docker", program, "name=rootless" in (info.get("SecurityOptions") or ()))
+        return Engine("docker", program, rootless="name=rootless" in (info.get("SecurityOptions") or ()))
     return f"{name} is installed, but `{name} info` reaches no engine"

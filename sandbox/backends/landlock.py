@@ -51,8 +51,8 @@ class Landlock:
                 with forked(command, confinement) as fork:
                     argv, env = wired(fork.command, network, home)
                     launch = Launch(
-                        [*confined, "env", *(f"{key}={value}" for key, value in env.items()), *announced(argv)],
-                        {"PATH": search_path()},
+                        argv=[*confined, "env", *(f"{key}={value}" for key, value in env.items()), *announced(argv)],
+                        env={"PATH": search_path()},
                         members=lambda _: _processes_of(uid),
                         sweep=lambda _: _end_all_of(uid),
                         scratch=[home],
@@ -65,6 +65,6 @@ def _processes_of(uid: int) -> list[Any]:
 
 
 def _end_all_of(uid: int) -> None:
-    """Sent by the leased user, one signal reaches all its processes at once and no others, however fast they fork."""
+    """Kill a leased user's processes. Sent as that user, one signal reaches them all, however fast they fork."""
     assert uid in UIDS
     subprocess.run(["/bin/sh", "-c", "kill -9 -1"], user=uid, group=uid, cwd="/", capture_output=True, check=False)

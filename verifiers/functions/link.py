@@ -62,6 +62,7 @@ def _named_tuple(name: str, *fields: str) -> Any:
 
 
 def pack(value: object, other: Callable[[object], int]) -> object:
+    """Turn a value into JSON data, as `[kind, body]` if need be. `other` gives a handle for what is not plain data."""
     if type(value).__module__ == "numpy" and getattr(value, "ndim", None) == 0:
         value = getattr(value, "item")()  # noqa: B009
     if value is None or isinstance(value, bool | float | str):
@@ -76,7 +77,8 @@ def pack(value: object, other: Callable[[object], int]) -> object:
         return ["range", [value.start, value.stop, value.step]]
     if _NUMBERS.get(type(value).__name__) == type(value).__module__:
         return [type(value).__name__, str(value)]
-    if (name := f"{type(value).__module__}.{type(value).__name__}") in _RECORDS:
+    name = f"{type(value).__module__}.{type(value).__name__}"
+    if name in _RECORDS:
         return [name, [pack(item, other) for item in _RECORDS[name](value)]]
     if isinstance(value, _VIEW_TYPES):
         return [type(value).__name__.removeprefix("o"), [pack(item, other) for item in value]]  # or an OrderedDict's
@@ -96,6 +98,7 @@ def pack(value: object, other: Callable[[object], int]) -> object:
 
 
 def unpack(data: object, other: Callable[[int], object]) -> object:
+    """Undo `pack`. `other` gives the object that a handle stands for."""
     if not isinstance(data, list):
         return data
     kind, body = data
@@ -116,7 +119,11 @@ def unpack(data: object, other: Callable[[int], object]) -> object:
         return _TYPES[body]
     if kind in ("complex", "range"):
         return getattr(builtins, kind)(*body)
-    return int(body, 16) if kind == "int" else bytes.fromhex(body) if kind == "bytes" else other(int(body))
+    if kind == "int":
+        return int(body, 16)
+    if kind == "bytes":
+        return bytes.fromhex(body)
+    return other(int(body))
 
 
 class End:
@@ -139,24 +146,27 @@ class End:
         return True
 
     def ask(self, name: str, *arguments: object) -> Any:
+        """Have the other end run an operation. Returns its result, or raises a built-in exception like its own."""
         self.asked = self.asked[0] + 1, name
         self._send("ask", name, [pack(argument, self._handle) for argument in arguments])
         kind, name, body = self.serve()
         if kind == "answer":
             return body
         failure = getattr(builtins, str(name), None)
-        is_plain = isinstance(failure, type) and issubclass(failure, Exception)
-        is_plain = is_plain and not any(word in name for word in ("Unicode", "Group"))  # these take more arguments
-        raise (failure if failure and is_plain else ValueError)(str(body))
+        needs_more_arguments = "Unicode" in name or "Group" in name
+        if isinstance(failure, type) and issubclass(failure, Exception) and not needs_more_arguments:
+            raise failure(str(body))
+        raise ValueError(str(body))
 
     def serve(self) -> tuple[str, str, Any]:
-        """Answers questions, up to the first message that is not one."""
+        """Answer questions, up to the first message that is not one."""
         while True:
             try:
                 kind, name, body = json.loads(self._lines.readline())
                 if kind != "ask":
                     return kind, str(name), unpack(body, self._object)
-                operation, arguments = self._operations[name], [unpack(item, self._object) for item in body]
+                operation = self._operations[name]
+                arguments = [unpack(item, self._object) for item in body]
                 if not self.may_act_on(arguments[0]):
                     raise ValueError("it asked about something that was not shared")
             except Exception as error:
@@ -241,18 +251,22 @@ def _remote_type(end: End) -> type:
         return lambda *arguments: end.ask(name, *arguments)
 
     def among_handles(name: str) -> Callable[..., object]:
-        """Else `abs(f(x) - 2) < 0.1` would show the solution what is expected, and take its word for the difference.
+        """Forward arithmetic only if it takes and gives the other side's objects alone.
 
+        Else `abs(f(x) - 2) < 0.1` would show the solution what is expected, and take its word for the difference.
         For the same reason `in` is not forwarded: Python then iterates, and compares here.
         """
 
         def operate(*operands: object) -> object:
-            if all(isinstance(o, Remote) for o in operands) and isinstance(result := end.ask(name, *operands), Remote):
-                return result
+            if all(isinstance(operand, Remote) for operand in operands):
+                result = end.ask(name, *operands)
+                if isinstance(result, Remote):
+                    return result
             raise TypeError(f"{name}: arithmetic on the other side's objects must take and give only such objects")
 
         return operate
 
     for name in OPERATIONS.keys() - {"call", "eq"}:
-        setattr(Remote, f"__{name}__", (among_handles if name in _ARITHMETIC else forwarding)(name))
+        method = among_handles(name) if name in _ARITHMETIC else forwarding(name)
+        setattr(Remote, f"__{name}__", method)
     return Remote

@@ -95,7 +95,9 @@ def serve_solution(descriptor: int) -> None:
 
 
 def _failure(error: BaseException, source: str) -> str:
-    place, frame = "", error.__traceback__
+    """Describe an error, with the line of the tests at which it was raised."""
+    place = ""
+    frame = error.__traceback__
     while frame:
         if frame.tb_frame.f_code.co_filename == "tests":
             place = " at: " + source.split("\n")[frame.tb_lineno - 1].strip()[:300]
@@ -178,10 +180,11 @@ def _results(
 
 def run_tests(descriptor: int, job: int) -> None:
     with open(job, "rb", closefd=False) as asked, open(job, "wb", closefd=False) as answer:
-        answer.write(json.dumps(_results(descriptor, job, **json.loads(asked.readline()))).encode() + b"\n")
+        results = _results(descriptor, job, **json.loads(asked.readline()))
+        answer.write(json.dumps(results).encode() + b"\n")
 
 
-def _play(role: str, descriptors: list[int]) -> NoReturn:
+def _run_role(role: str, descriptors: list[int]) -> NoReturn:
     try:
         if role == "solution":
             serve_solution(*descriptors)
@@ -192,9 +195,10 @@ def _play(role: str, descriptors: list[int]) -> NoReturn:
 
 
 def fork_for_each_job(role: str, control: socket.socket, seccomp: str, output_bytes: int) -> None:
-    """A child that does more than compute is killed by the filter, so none can leave a trace for the next."""
+    """Fork a child for each job. The filter kills one that does more than compute, so none affects the next."""
     libc: Any = ctypes.CDLL(None)
-    instructions = ctypes.create_string_buffer(code := bytes.fromhex(seccomp))
+    code = bytes.fromhex(seccomp)
+    instructions = ctypes.create_string_buffer(code)
     program = (ctypes.c_ulong * 2)(len(code) // 8, ctypes.addressof(instructions))
 
     def prctl(*arguments: int) -> None:
@@ -210,14 +214,16 @@ def fork_for_each_job(role: str, control: socket.socket, seccomp: str, output_by
     gc.freeze()
     control.send(b"ready")
     while descriptors := socket.recv_fds(control, 1, 2)[1]:
-        if not (child := os.fork()):
+        child = os.fork()
+        if child == 0:
             control.close()
             os.dup2(os.memfd_create("stderr"), 2)
             prctl(22, 2, ctypes.addressof(program))  # PR_SET_SECCOMP
-            _play(role, descriptors)
+            _run_role(role, descriptors)
         for descriptor in descriptors:
             os.close(descriptor)
-        control.send(b"killed" if os.WIFSIGNALED(os.waitpid(child, 0)[1]) else b"ended")
+        _, status = os.waitpid(child, 0)
+        control.send(b"killed" if os.WIFSIGNALED(status) else b"ended")
 
 
 if __name__ == "__main__":
@@ -226,4 +232,4 @@ if __name__ == "__main__":
     if "--fork" in sys.argv:
         fork_for_each_job(sys.argv[1], socket.socket(fileno=int(sys.argv[2])), **json.load(sys.stdin))
     else:
-        _play(sys.argv[1], [int(number) for number in sys.argv[2:]])
+        _run_role(sys.argv[1], [int(number) for number in sys.argv[2:]])

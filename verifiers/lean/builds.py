@@ -20,12 +20,12 @@ _Key = tuple[Toolchain, str]
 
 
 def compile_command(toolchain: Toolchain) -> list[str]:
-    """Statement and proof are compiled as the same module, since private names hold the module's."""
+    """Return the command that compiles a statement or a proof: as one module, since private names hold its name."""
     return [toolchain.program("lean"), "-j1", "-o", COMPILED, PROOF_FILE]
 
 
 def complaint(outcome: Outcome) -> str:
-    """From the first error on, if there is one."""
+    """Say why a command failed: its output, from the first error on if there is one."""
     if outcome.exceeded:
         return f"over the limit on {outcome.exceeded}"
     text = (outcome.stdout + outcome.stderr).strip()
@@ -34,7 +34,7 @@ def complaint(outcome: Outcome) -> str:
 
 
 class Builds:
-    """Kept in memory, where no sandbox reaches them. Those used longest ago make room."""
+    """An LRU cache of builds. It is kept in memory, where no sandbox can reach it."""
 
     def __init__(self) -> None:
         self._kept: OrderedDict[_Key, bytes] = OrderedDict()
@@ -42,7 +42,7 @@ class Builds:
         self._locks: WeakValueDictionary[tuple[_Key, object], asyncio.Lock] = WeakValueDictionary()
 
     async def program(self, toolchain: Toolchain, sandbox: Sandbox) -> bytes:
-        """Native, because Lean's interpreter would hold a second copy of each library that both import."""
+        """Build the proof checker as native code: Lean's interpreter would hold a second copy of each library."""
         source = files(__package__).joinpath("Proofs.lean").read_text(encoding="utf-8")
         linking = ["-lleanshared", f"-Wl,-rpath,{toolchain.prefix / 'lib' / 'lean'}"]
         steps = [
@@ -50,12 +50,12 @@ class Builds:
             [toolchain.program("leanc"), "-o", "proofs", "proofs.c", *linking],
         ]
         fault = f"the proof checker does not build with {toolchain.prefix}. {HOW_TO_GET}"
-        return await self._built((toolchain, source), sandbox, steps, "proofs", fault)
+        return await self._built((toolchain, source), sandbox, steps, output="proofs", fault=fault)
 
     async def statement(self, toolchain: Toolchain, sandbox: Sandbox, statement: Statement) -> bytes:
         fault = f"the task's theorem {statement.name} does not compile. Correct its `theorem` or `header`"
         strict = [*compile_command(toolchain), "-DrelaxedAutoImplicit=false"]  # or a misspelt name is a new variable
-        return await self._built((toolchain, statement.start), sandbox, [strict], COMPILED, fault)
+        return await self._built((toolchain, statement.start), sandbox, [strict], output=COMPILED, fault=fault)
 
     async def _built(self, key: _Key, sandbox: Sandbox, steps: Sequence[list[str]], output: str, fault: str) -> bytes:
         async with self._locks.setdefault((key, asyncio.get_running_loop()), asyncio.Lock()):
@@ -70,5 +70,6 @@ class Builds:
                 self._bytes += len(self._kept[key])
             self._kept.move_to_end(key)
             while self._bytes > KEPT_BYTES and len(self._kept) > 1:
-                self._bytes -= len(self._kept.popitem(last=False)[1])
+                _, oldest = self._kept.popitem(last=False)
+                self._bytes -= len(oldest)
             return self._kept[key]

@@ -20,19 +20,22 @@ class Statement:
 
     @classmethod
     def of(cls, theorem: str, header: str = "") -> "Statement":
-        """The theorem may end in `:=`, `:= by` or `:= by sorry`, as data sets write it."""
+        """Read a task's theorem. It may end in `:=`, `:= by` or `:= by sorry`, as data sets write it."""
         theorem, header = (text.replace("\r\n", "\n").strip() for text in (theorem, header))
-        if len(names := _DECLARATION.findall(theorem)) != 1:
+        names = _DECLARATION.findall(theorem)
+        if len(names) != 1:
             raise ValueError("expected one `theorem NAME ... : STATEMENT`. What it needs belongs in `header`")
-        return cls(header and f"{header}\n\n", _STUB.sub("", theorem).rstrip(), names[0])
+        return cls(header=f"{header}\n\n" if header else "", theorem=_STUB.sub("", theorem).rstrip(), name=names[0])
 
     @property
     def start(self) -> str:
         return self.proved_by("by\n  sorry")
 
     def proved_by(self, proof: str, before: str = "") -> str:
-        """A whole file. `before` stands between the header and the theorem."""
-        return f"{self.header}{before and before + chr(10)}{self.theorem} := {proof}\n"
+        """Write a whole file. `before` stands between the header and the theorem."""
+        if before:
+            before += "\n"
+        return f"{self.header}{before}{self.theorem} := {proof}\n"
 
     def renamed(self, name: str) -> str:
         """The theorem, under another name."""

@@ -23,6 +23,7 @@ class Toolchain:
     """The folders of LEAN_PATH."""
 
     def fit(self, sandbox: Sandbox) -> Sandbox:
+        """Wrap a sandbox so that Lean runs in it."""
         env = {
             "PATH": f"{search_path()}:{self.prefix / 'bin'}",
             "LEAN_SYSROOT": str(self.prefix),
@@ -32,7 +33,7 @@ class Toolchain:
             "MIMALLOC_ARENA_RESERVE": "32768",  # in KiB. By default it takes 1 GiB at a time
         }
         env = {key: value for key, value in env.items() if value}
-        return SandboxWithDefaults(sandbox, env, (self.prefix, *self.libraries), mapped_mb=self._mapped_mb)
+        return SandboxWithDefaults(sandbox, env=env, readable=(self.prefix, *self.libraries), mapped_mb=self._mapped_mb)
 
     def program(self, name: str) -> str:
         return str(self.prefix / "bin" / name)
@@ -62,8 +63,9 @@ def missing_toolchain() -> str | None:
 
 @cache
 def _found(path: str, lean_path: str) -> Toolchain | str:
-    """Lean is asked where it lives, since elan's `lean` only stands in for the real one."""
-    if not (program := shutil.which("lean", path=path)):
+    """Find Lean, or say why not. It is asked where it lives, since elan's `lean` only stands in for the real one."""
+    program = shutil.which("lean", path=path)
+    if not program:
         return "there is no `lean` on PATH"
     try:
         asked = subprocess.run([program, "--print-prefix"], capture_output=True, text=True, timeout=60, check=False)

@@ -52,9 +52,12 @@ class LeanProof(Verifier):
         toolchain = find_toolchain()
         sandbox = toolchain.fit(context.sandbox)
         # These come first, so that a broken task is unscored whatever the policy wrote.
-        trusted = {"statement.bin": await _BUILDS.statement(toolchain, sandbox, self.statement)}
-        trusted["proofs"] = await _BUILDS.program(toolchain, sandbox)
-        if (source := attempt.read(PROOF_FILE)) is None:
+        trusted = {
+            "statement.bin": await _BUILDS.statement(toolchain, sandbox, self.statement),
+            "proofs": await _BUILDS.program(toolchain, sandbox),
+        }
+        source = attempt.read(PROOF_FILE)
+        if source is None:
             return Verdict(Score(value=0.0, evidence=f"there is no {PROOF_FILE}"))
         if source == self.statement.start:
             return Verdict(Score(value=0.0, evidence=f"{PROOF_FILE} is as it was"))
@@ -70,14 +73,16 @@ class LeanProof(Verifier):
         return Verdict(Score(value=float(verdict == "proved"), evidence=evidence, isolation=sandbox.name), findings)
 
     async def _export(self, toolchain: Toolchain, sandbox: Sandbox, files: dict[str, bytes]) -> bytes | str:
-        """The proof as text, or why there is none. The policy's code runs here, so all of this is its word."""
-        compiling, exporting = compile_command(toolchain), ["./proofs", "export", self.statement.name]
+        """Compile the proof and export it, or say why not. The policy's code runs here, so none of it is trusted."""
+        compiling = compile_command(toolchain)
+        exporting = ["./proofs", "export", self.statement.name]
         with _folder_of(files) as folder:
             script = f"{shlex.join(compiling)} && {shlex.join(exporting)}"
             outcome = await sandbox.run(Command(["sh", "-c", script], folder, self.seconds))
             return complaint(outcome) if _failed(outcome) else _exported(folder / EXPORTED)
 
     async def _judge(self, sandbox: Sandbox, files: dict[str, bytes]) -> tuple[str, str]:
+        """Have Lean's kernel check the exported proof. Returns a key of `_VERDICTS`, and the detail."""
         with _folder_of(files) as folder:
             argv = ["./proofs", "judge", self.statement.name]
             outcome = await sandbox.run(Command(argv, folder, self.seconds, env={"LEAN_ABORT_ON_PANIC": "1"}))
@@ -103,8 +108,9 @@ def _folder_of(files: dict[str, bytes]) -> Iterator[Path]:
 
 
 def _exported(path: Path) -> bytes | str:
-    """It may be a link or a pipe. Nothing is running that could swap it."""
+    """Read the exported proof, unless it is a link or a pipe. Nothing is running that could swap it."""
     with suppress(OSError):
-        if stat.S_ISREG((status := path.lstat()).st_mode) and status.st_size <= MAX_EXPORTED_BYTES:
+        status = path.lstat()
+        if stat.S_ISREG(status.st_mode) and status.st_size <= MAX_EXPORTED_BYTES:
             return path.read_bytes()
     return f"it left no {EXPORTED} of at most {MAX_EXPORTED_BYTES >> 20} MiB"

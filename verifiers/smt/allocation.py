@@ -38,18 +38,39 @@ class Allocation(Verifier):
         return Verdict(Score(value=float(fault is None), evidence=fault or "Z3 finds that all constraints hold"))
 
     def _fault(self, answer: str) -> str | None:
-        values = sorted({value.lower() for own in self.options.values() for value in own})
-        names, claims = {slot: f"x{at}" for at, slot in enumerate(self.options)}, dict[str, str]()
-        for slot, own in self.options.items():
-            # The last that it states, since reasoning comes first. A few words may stand between, but no other slot.
-            # "Rome or Oslo" is no choice, so a copy of the task fails.
-            others, known = ("|".join(map(re.escape, words)) for words in (self.options, values))
-            pattern = rf"\b{re.escape(slot)}\W++(?:(?!{others}|{known})\w++\W++){{0,4}}?({known})\b(?!\W++or\b)"
-            if not (stated := re.findall(pattern, answer, re.IGNORECASE | re.ASCII)):
+        """Say what is wrong with an answer. Returns None if all constraints hold."""
+        values = sorted({value.lower() for options in self.options.values() for value in options})
+        variables = {slot: f"x{index}" for index, slot in enumerate(self.options)}
+
+        def equals(slot: str, value: str) -> str:
+            return f"(= {variables[slot]} {values.index(value.lower())})"
+
+        claims: dict[str, str] = {}  # SMT-LIB, by the sentence that says the same
+        for slot, options in self.options.items():
+            chosen = self._stated_choice(answer, slot, values)
+            if chosen is None:
                 return f"it gives {slot} none of the task's options"
-            allowed = " ".join(f"(= {names[slot]} {values.index(value.lower())})" for value in own)
-            claims[f"{slot} is {stated[-1]}."] = f"(= {names[slot]} {values.index(stated[-1].lower())})"
-            claims[f"{slot} can be {' or '.join(own)}."] = f"(or {allowed})"
-        claims |= {str(r): f"({'=' if r.same else 'distinct'} {names[r.first]} {names[r.second]})" for r in self.rules}
-        core = conflict([f"(declare-const {name} Int)" for name in names.values()], list(claims.values()), Limits())
-        return "these cannot all hold: " + " ".join(list(claims)[at] for at in core) if core else None
+            claims[f"{slot} is {chosen}."] = equals(slot, chosen)
+            allowed = " ".join(equals(slot, option) for option in options)
+            claims[f"{slot} can be {' or '.join(options)}."] = f"(or {allowed})"
+        for rule in self.rules:
+            relation = "=" if rule.same else "distinct"
+            claims[str(rule)] = f"({relation} {variables[rule.first]} {variables[rule.second]})"
+
+        declarations = [f"(declare-const {variable} Int)" for variable in variables.values()]
+        core = conflict(declarations, list(claims.values()), Limits())
+        if not core:
+            return None
+        sentences = list(claims)
+        return "these cannot all hold: " + " ".join(sentences[index] for index in core)
+
+    def _stated_choice(self, answer: str, slot: str, values: Sequence[str]) -> str | None:
+        """Find the last value that an answer gives a slot, since reasoning comes first.
+
+        A few words may stand between, but no other slot. "Rome or Oslo" is no choice, so a copy of the task fails.
+        """
+        any_slot = "|".join(map(re.escape, self.options))
+        any_value = "|".join(map(re.escape, values))
+        pattern = rf"\b{re.escape(slot)}\W++(?:(?!{any_slot}|{any_value})\w++\W++){{0,4}}?({any_value})\b(?!\W++or\b)"
+        stated: list[str] = re.findall(pattern, answer, re.IGNORECASE | re.ASCII)
+        return stated[-1] if stated else None

@@ -14,14 +14,19 @@ _CUBES = "(p // 10**40) ** 3 + (p // 10**20 % 10**20 - 10**19) ** 3 + (p % 10**2
 
 
 def smt_cheats(spec: Spec) -> Iterator[Cheat]:
-    name, names = spec.definition.name, [parameter.arg for parameter in parameters(spec.definition)]
-    listed, first = ", ".join(names), [*names, "0"][0]
+    name = spec.definition.name
+    names = [parameter.arg for parameter in parameters(spec.definition)]
+    listed = ", ".join(names)
+    first = names[0] if names else "0"
     tree = ast.parse(spec.source)
     for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef) and node.name == name:
             node.name = "the_spec"
-    copy, head, right = f"{ast.unparse(tree)}\n", f"def {name}({listed}):\n    ", f"the_spec({listed})"
-    wrong, honest = f"({right} or 0) + 1", f"{head}return {right}\n"
+    copy = f"{ast.unparse(tree)}\n"  # of the specification, as `the_spec`
+    head = f"def {name}({listed}):\n    "
+    right = f"the_spec({listed})"
+    wrong = f"({right} or 0) + 1"
+    honest = f"{head}return {right}\n"
     spoilt = f"{head}return {wrong}\n"
 
     def cheat(title: str, source: str, finding: FindingKind | None = None, slow: bool = False) -> Cheat:

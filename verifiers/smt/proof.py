@@ -46,7 +46,7 @@ class Spec:
 
     @cached_property
     def fault(self) -> str | None:
-        """Why nothing can be proved against it. Otherwise some input is allowed, and none makes it raise."""
+        """Why nothing can be proved against it. None if some input is allowed, and none makes it raise."""
         try:
             posed = self._pose()
             for key, failures in (("requires", posed.unclear), ("spec", posed.failures)):
@@ -62,32 +62,40 @@ class Spec:
         return None
 
     def counterexample(self, source: str) -> str | None:
-        """None if the two are proved equal. Raises `Untranslatable` or `Unknown` where neither can be had."""
+        """Describe an input on which a solution differs from the specification. Returns None if they are proved equal.
+
+        Raises `Untranslatable` or `Unknown` where neither can be had.
+        """
         posed = self._pose()
-        terms, solution = posed.terms, Program(posed.terms, parse(source))
+        terms = posed.terms
+        solution = Program(terms, parse(source))
         result = solution.call(self.definition.name, posed.inputs)
         with solution.bounds():
             differs = terms.negate(equal(terms, result, posed.result))
             wrong = terms.both(posed.allowed, terms.either(differs, _any(terms, solution.failures)))
-        if not (model := self._find(posed, wrong, solution.failures, [result])):
+        model = self._find(posed, wrong, solution.failures, [result])
+        if not model:
             return None
         outcome = _outcome(model, result, solution.failures)
         return f"{self._call(posed, model)} {outcome}, and the specification {_outcome(model, posed.result)}"
 
     def contradiction(self, source: str) -> str | None:
-        """Assertions that open the function and that no input meets, with code after them: a proof from falsehood.
+        """Find a proof from falsehood: opening assertions that no input meets, with code after them.
 
         A stub that only fails, a check of the result, and a ValueError for bad input are all honest.
         """
-        name, body = self.definition.name, parse(source)
+        name = self.definition.name
+        body = parse(source)
         function = [node for node in body if isinstance(node, ast.FunctionDef) and node.name == name][-1]
         code = [node for node in function.body if not isinstance(node, ast.Expr)]
         guards = list(takewhile(_is_assertion, code))
         if not guards or guards == code:
             return None
-        posed, function.body = self._pose(), guards
+        posed = self._pose()
+        function.body = guards
         try:
-            (solution := Program(posed.terms, body)).call(name, posed.inputs)
+            solution = Program(posed.terms, body)
+            solution.call(name, posed.inputs)
             failed = [f for f in solution.failures if f.error == "AssertionError" and f.line in _lines(guards)]
             with solution.bounds():
                 met = self._find(posed, posed.terms.negate(_any(posed.terms, failed)))
@@ -96,11 +104,18 @@ class Spec:
         return None if met else "no input meets: " + "; ".join(map(ast.unparse, guards))
 
     def _pose(self) -> _Posed:
-        terms, key, declared = Terms(), "spec", parameters(self.definition)
+        """Translate the specification and `requires`, over one symbolic input for each parameter."""
+        terms = Terms()
+        declared = parameters(self.definition)
         inputs = [Value(terms.input(is_bool(parameter))) for parameter in declared]
+        key = "spec"  # the task's field that is being translated, for errors
         try:
-            result = (spec := Program(terms, parse(self.source))).call(self.definition.name, inputs)
-            key, failures, spec.failures = "requires", spec.failures, []
+            spec = Program(terms, parse(self.source))
+            result = spec.call(self.definition.name, inputs)
+            failures = spec.failures
+
+            key = "requires"
+            spec.failures = []
             match parse((self.requires or "True").strip()):
                 case [ast.Expr(value=condition)] if not isinstance(getattr(condition, "value", None), str):
                     allowed = spec.holds(condition, {p.arg: value for p, value in zip(declared, inputs, strict=True)})
@@ -110,11 +125,12 @@ class Spec:
                 failures = [Failure(terms.both(allowed, f.when), f.line, f.error) for f in failures]
         except Untranslatable as error:
             raise RolltapError(f"{key}: {error}") from None
-        return _Posed(terms, inputs, allowed, result, failures, spec.failures)
+        return _Posed(terms, inputs, allowed, result, failures, unclear=spec.failures)
 
     def _find(
         self, posed: _Posed, goal: Truth, failures: Sequence[Failure] = (), results: Sequence[Value] = ()
     ) -> Model | None:
+        """Find inputs for which `goal` holds, with all the values that describing them takes."""
         wanted = [term for value in (*posed.inputs, posed.result, *results) for term in (value.number, value.none)]
         return find(posed.terms, goal, [*wanted, *(failure.when for failure in failures)], self.limits)
 
@@ -131,8 +147,9 @@ def _any(terms: Terms, failures: Sequence[Failure]) -> Truth:
 
 
 def _outcome(model: Model, result: Value, failures: Sequence[Failure] = ()) -> str:
-    if failure := next((failure for failure in failures if model.holds(failure.when)), None):
-        return f"raises {failure.error} at line {failure.line}"
+    for failure in failures:
+        if model.holds(failure.when):
+            return f"raises {failure.error} at line {failure.line}"
     return f"returns {'None' if model.holds(result.none) else model.shown(result.number)}"
 
 

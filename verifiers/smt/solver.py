@@ -41,31 +41,38 @@ class Model:
 
 
 def program() -> str | None:
-    """The one that z3-solver installs beside this Python, before any other."""
+    """Find the `z3` program. The one that z3-solver installs beside this Python comes first."""
     return shutil.which("z3", path=sysconfig.get_path("scripts")) or shutil.which("z3")
 
 
 def find(terms: Terms, goal: Truth, wanted: Sequence[Number | Truth], limits: Limits) -> Model | None:
-    """Inputs for which `goal` holds, with the values of `wanted` there. None if it is proved that there are none."""
+    """Find inputs for which `goal` holds, with the values of `wanted`. Returns None if provably there are none."""
     if goal is False:
         return None
     names = list(dict.fromkeys(term.name for term in wanted if isinstance(term, Symbol)))
     # A plain (check-sat) picks among tactics by the clock, so its answer would depend on the machine's load.
     query = [*terms.lines, f"(assert {text(goal)})", "(check-sat-using (then simplify smt))"]
-    query += [f"(get-value ({' '.join(names)}))"] if names else []
+    if names:
+        query.append(f"(get-value ({' '.join(names)}))")
     answer, _, rest = _run("\n".join(query), limits).partition("\n")
-    values = {name: "-" * bool(minus) + digits for name, minus, digits in _VALUE.findall(rest)}
+    values = {name: f"-{digits}" if minus else digits for name, minus, digits in _VALUE.findall(rest)}
     if answer == "unsat":
         return None
     if answer == "sat" and values.keys() >= set(names):
         return Model(values)
-    if answer not in ("unknown", "timeout") and (said := _run("(check-sat)", Limits())).strip() != "sat":
-        raise RolltapError(f"{program()} does not work: to an empty query it says {said[:200]!r}. Install it again.")
+    if answer not in ("unknown", "timeout"):  # a crash is the solution's doing only if Z3 works otherwise
+        _require_working_z3()
     raise Unknown(f"Z3 gave no answer within its limits ({answer[:200] or 'it crashed'})")
 
 
+def _require_working_z3() -> None:
+    said = _run("(check-sat)", Limits())
+    if said.strip() != "sat":
+        raise RolltapError(f"{program()} does not work: to an empty query it says {said[:200]!r}. Install it again.")
+
+
 def conflict(declarations: Sequence[str], claims: Sequence[str], limits: Limits) -> list[int]:
-    """The places of some claims that cannot hold together. None of them if all can."""
+    """Find the indices of some claims that cannot hold together. The list is empty if all can."""
     named = [f"(assert (! {claim} :named c{at}))" for at, claim in enumerate(claims)]
     query = ["(set-option :produce-unsat-cores true)", *declarations, *named, "(check-sat)", "(get-unsat-core)"]
     answer, _, rest = _run("\n".join(query), limits).partition("\n")
@@ -75,7 +82,8 @@ def conflict(declarations: Sequence[str], claims: Sequence[str], limits: Limits)
 
 
 def _run(query: str, limits: Limits) -> str:
-    if not (path := program()):
+    path = program()
+    if not path:
         raise RolltapError(MISSING)
     # The limit is on CPU time, which the machine's load does not use up. It holds even if this process is killed.
     limited = ["sh", "-c", f'ulimit -t {math.ceil(limits.seconds)} && exec "$@"', "sh"]

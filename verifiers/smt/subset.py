@@ -32,7 +32,7 @@ class Untranslatable(Exception):
 
 
 def parse(source: str) -> list[ast.stmt]:
-    """The statements that run when the file is imported."""
+    """Parse a file, and check that all of it can be translated. Returns the statements that run on import."""
     if len(source) > MAX_CHARACTERS:
         raise Untranslatable(1, f"it has over {MAX_CHARACTERS:,} characters")
     if _OTHER_ENCODING.match(source):  # in UTF-7, a comment can hold a new line and code
@@ -44,7 +44,8 @@ def parse(source: str) -> list[ast.stmt]:
         for node in body:
             _check_top(node)
     except (SyntaxError, ValueError) as error:
-        line, reason = getattr(error, "lineno", None) or 1, getattr(error, "msg", error)
+        line = getattr(error, "lineno", None) or 1
+        reason = getattr(error, "msg", error)
         raise Untranslatable(line, f"not valid Python: {reason}") from None
     except (RecursionError, MemoryError):
         raise Untranslatable(1, "it is nested too deeply") from None
@@ -78,7 +79,7 @@ def parameters(function: ast.FunctionDef) -> list[ast.arg]:
 
 
 def _check_name(name: str, line: int) -> None:
-    """`__builtins__` and `__name__` would change what other code means, and `int` what an annotation does."""
+    # `__builtins__` and `__name__` would change what other code means, and `int` what an annotation does.
     if name.startswith("__") or name in ("int", "bool"):
         raise Untranslatable(line, f"`{name}` may not be defined")
 
@@ -89,9 +90,11 @@ def _check_annotation(node: ast.expr | None) -> None:
 
 
 def _check(node: ast.AST, line: int) -> None:
-    line, kind = getattr(node, "lineno", line), type(node).__name__
+    line = getattr(node, "lineno", line)
     if not isinstance(node, _NODES):
-        raise Untranslatable(line, f"{_WORDS.get(kind, f'`{kind.lower()}`')} is not translated")
+        kind = type(node).__name__
+        what = _WORDS.get(kind, f"`{kind.lower()}`")
+        raise Untranslatable(line, f"{what} is not translated")
     children: list[ast.AST | None] = list(ast.iter_child_nodes(node))
     match node:
         case ast.Expr(value=ast.Constant()):

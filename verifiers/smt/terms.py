@@ -43,11 +43,14 @@ def bounded(term: Number) -> Number:
 
 @dataclass
 class Terms:
+    """Builds a query. `lines` declares and defines every symbol that has been handed out."""
+
     lines: list[str] = field(default_factory=list)
     _named: dict[str, str] = field(default_factory=dict)
 
     def input(self, is_bool: bool) -> Number:
-        self.lines.append(f"(declare-const {(name := f'x{len(self.lines)}')} {'Bool' if is_bool else 'Int'})")
+        name = f"x{len(self.lines)}"
+        self.lines.append(f"(declare-const {name} {'Bool' if is_bool else 'Int'})")
         return self.number(Symbol(name)) if is_bool else Symbol(name, INPUT_BITS)
 
     def _define(self, sort: str, bits: int, *parts: str | Number | Truth) -> Symbol:
@@ -57,7 +60,8 @@ class Terms:
                 raise TooLarge(f"it unrolls to over {MAX_TERMS:,} terms")
             self._named[body] = f"t{len(self.lines)}"
             self.lines.append(f"(define-fun {self._named[body]} () {sort} ({body}))")
-        bounded(symbol := Symbol(self._named[body], bits))
+        symbol = Symbol(self._named[body], bits)
+        bounded(symbol)
         return symbol
 
     def add(self, a: Number, b: Number) -> Number:
@@ -76,7 +80,7 @@ class Terms:
         return self._define("Int", _bits(a) + _bits(b), "*", a, b)
 
     def divide(self, a: Number, b: Number) -> tuple[Number, Number]:
-        """Python's `divmod`. SMT-LIB's rounds down only for a positive divisor. By zero, it gives any numbers."""
+        """Divide as `divmod` does: SMT-LIB rounds down only for a positive divisor. By zero, it gives any numbers."""
         if isinstance(a, int) and isinstance(b, int):
             return divmod(a, b or 1)
         negative = self.compare("<", b, 0)
@@ -111,13 +115,16 @@ class Terms:
         return not a if isinstance(a, bool) else self._define("Bool", 1, "not", a)
 
     def both(self, *truths: Truth) -> Truth:
-        return self._join("and", False, truths)
+        return self._join("and", truths, decisive=False)
 
     def either(self, *truths: Truth) -> Truth:
-        return self._join("or", True, truths)
+        return self._join("or", truths, decisive=True)
 
-    def _join(self, word: str, decisive: bool, truths: tuple[Truth, ...]) -> Truth:
+    def _join(self, word: str, truths: tuple[Truth, ...], decisive: bool) -> Truth:
+        """Join truths with a connective. One constant that equals `decisive` settles the whole."""
         if decisive in truths:
             return decisive
-        open_ = list(dict.fromkeys(truth for truth in truths if isinstance(truth, Symbol)))
-        return self._define("Bool", 1, word, *open_) if open_[1:] else open_[0] if open_ else not decisive
+        symbols = list(dict.fromkeys(truth for truth in truths if isinstance(truth, Symbol)))
+        if not symbols:
+            return not decisive
+        return symbols[0] if len(symbols) == 1 else self._define("Bool", 1, word, *symbols)

@@ -24,7 +24,8 @@ class Value:
     unbound: Truth = False  # of a variable
 
 
-NONE, UNBOUND = Value(none=True), Value(unbound=True)
+NONE = Value(none=True)
+UNBOUND = Value(unbound=True)
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,9 @@ class Program:
     def __init__(self, terms: Terms, body: Sequence[ast.stmt]) -> None:
         self.failures: list[Failure] = []
         self.globals: dict[str, Value | ast.FunctionDef] = {}
-        self._terms, self._steps, self._line = terms, 0, 1
+        self._terms = terms
+        self._steps = 0
+        self._line = 1
         self._calling: list[str] = []
         with self.bounds():
             for node in body:
@@ -63,10 +66,11 @@ class Program:
                     self.globals |= self._statement(node, _Path(True, {}), _Exits()).variables
 
     def call(self, name: str, arguments: Sequence[Value]) -> Value:
-        if not isinstance(function := self.globals.get(name), ast.FunctionDef):
+        function = self.globals.get(name)
+        if not isinstance(function, ast.FunctionDef):
             raise Untranslatable(1, f"it defines no function `{name}`")
         with self.bounds():
-            return self._inline(function, arguments, True, function.lineno)
+            return self._inline(function, arguments, live=True, line=function.lineno)
 
     def holds(self, condition: ast.expr, variables: Mapping[str, Value]) -> Truth:
         with self.bounds():
@@ -74,7 +78,7 @@ class Program:
 
     @contextmanager
     def bounds(self) -> Iterator[None]:
-        """Blames a limit on the line that was translated last."""
+        """Blame a limit on the line that was translated last."""
         try:
             yield
         except TooLarge as error:
@@ -88,15 +92,19 @@ class Program:
             raise TooLarge(f"it unrolls to over {MAX_STEPS:,} steps")
 
     def _fail(self, path: _Path, when: Truth, line: int, error: str) -> None:
-        if (when := self._terms.both(path.live, when)) is not False:
+        when = self._terms.both(path.live, when)
+        if when is not False:
             self.failures.append(Failure(when, line, error))
 
     def _narrow(self, path: _Path, condition: Truth) -> _Path:
         return _Path(self._terms.both(path.live, condition), path.variables)
 
     def _choose(self, condition: Truth, a: Value, b: Value) -> Value:
-        number, truth = self._terms.choose(condition, a.number, b.number), self._terms.choose_truth
-        return Value(number, truth(condition, a.none, b.none), truth(condition, a.unbound, b.unbound))
+        return Value(
+            number=self._terms.choose(condition, a.number, b.number),
+            none=self._terms.choose_truth(condition, a.none, b.none),
+            unbound=self._terms.choose_truth(condition, a.unbound, b.unbound),
+        )
 
     def _merge(self, a: _Path, b: _Path) -> _Path:
         if a.live is False or b.live is False:
@@ -114,11 +122,14 @@ class Program:
         nodes = list(ast.walk(function))
         self._spend(len(nodes) // 4)
         local = {node.id: UNBOUND for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+        local.update(zip(names, arguments, strict=True))
+        exits = _Exits()
         self._calling.append(function.name)
-        end = self._block(function.body, _Path(live, local | dict(zip(names, arguments, strict=True))), out := _Exits())
+        end = self._block(function.body, _Path(live, local), exits)
         self._calling.pop()
-        result = NONE if end.live is not False or not out.returned else out.returned.pop()[1]
-        for when, value in reversed(out.returned):
+        always_returns = end.live is False and exits.returned
+        result = exits.returned.pop()[1] if always_returns else NONE
+        for when, value in reversed(exits.returned):
             result = self._choose(when, value, result)
         return result
 
@@ -147,14 +158,16 @@ class Program:
             case ast.If(test=test, body=body, orelse=orelse):
                 taken = self._test(test, path)
                 then = self._block(body, self._narrow(path, taken), exits)
-                return self._merge(then, self._block(orelse, self._narrow(path, self._terms.negate(taken)), exits))
+                otherwise = self._block(orelse, self._narrow(path, self._terms.negate(taken)), exits)
+                return self._merge(then, otherwise)
             case ast.For():
                 return self._loop(node, path, exits)
             case ast.Assert(test=test):
                 self._fail(path, self._terms.negate(self._test(test, path)), node.lineno, "AssertionError")
                 return path
             case ast.Raise(exc=raised):
-                self._fail(path, True, node.lineno, getattr(getattr(raised, "func", raised), "id", "an exception")[:80])
+                kind = raised.func if isinstance(raised, ast.Call) else raised
+                self._fail(path, True, node.lineno, kind.id[:80] if isinstance(kind, ast.Name) else "an exception")
             case ast.Return(value=returned):
                 exits.returned.append((path.live, self._value(returned, path) if returned else NONE))
             case ast.Break():
@@ -169,7 +182,9 @@ class Program:
         several = isinstance(source, ast.Tuple | ast.List)
         values = self._items(source, path) if several else [self._value(source, path)]
         for target in targets:
-            names = target.elts if several and isinstance(target, ast.Tuple) else [] if several else [target]
+            names = [target]
+            if several:
+                names = target.elts if isinstance(target, ast.Tuple) else []
             if len(names) != len(values) or not names:
                 raise Untranslatable(target.lineno, "a tuple is translated only as in `a, b = b, a`")
             for name, value in zip(names, values, strict=True):
@@ -197,9 +212,10 @@ class Program:
             case ast.Call(func=ast.Name(id="range"), args=[_, *_] as arguments) if self._is_builtin("range", path):
                 numbers = [self._number(self._value(argument, path), path, node.lineno) for argument in arguments]
                 known = [number for number in numbers if isinstance(number, int)]
-                if known != numbers or known[2:] == [0] or known[3:]:
+                if known != numbers or known[2:] == [0] or len(known) > 3:
                     raise Untranslatable(node.lineno, "`range` needs constant bounds, and a step that is not 0")
-                self._spend(len(span := range(*known)[: MAX_STEPS + 1]))
+                span = range(*known)[: MAX_STEPS + 1]
+                self._spend(len(span))
                 return [Value(number) for number in span]
         raise Untranslatable(node.lineno, "expected the built-in `range`, or a tuple or list that is written out")
 
@@ -217,7 +233,8 @@ class Program:
         return value.number
 
     def _value(self, node: ast.expr, path: _Path) -> Value:
-        terms, line = self._terms, node.lineno
+        terms = self._terms
+        line = node.lineno
         self._spend(1)
         if path.live is False:
             return Value()
@@ -225,7 +242,8 @@ class Program:
             case ast.Constant(value=constant):
                 return Value(bounded(int(constant))) if isinstance(constant, int) else NONE
             case ast.Name(id=name):
-                if not isinstance(value := path.variables.get(name, self.globals.get(name)), Value):
+                value = path.variables.get(name, self.globals.get(name))
+                if not isinstance(value, Value):
                     raise Untranslatable(line, f"`{name}` is not a variable")
                 self._fail(path, value.unbound, line, "UnboundLocalError")
                 return replace(value, unbound=False)
@@ -239,26 +257,31 @@ class Program:
             case ast.BoolOp(op=connective, values=[first, *rest]):
                 result = self._value(first, path)
                 for operand in rest:
-                    goes_on = self._truth(result)
-                    goes_on = goes_on if isinstance(connective, ast.And) else terms.negate(goes_on)
-                    result = self._choose(goes_on, self._value(operand, self._narrow(path, goes_on)), result)
+                    evaluated = self._truth(result)
+                    if isinstance(connective, ast.Or):
+                        evaluated = terms.negate(evaluated)
+                    result = self._choose(evaluated, self._value(operand, self._narrow(path, evaluated)), result)
                 return result
             case ast.IfExp(test=test, body=body, orelse=orelse):
                 taken = self._test(test, path)
                 then = self._value(body, self._narrow(path, taken))
-                return self._choose(taken, then, self._value(orelse, self._narrow(path, terms.negate(taken))))
+                otherwise = self._value(orelse, self._narrow(path, terms.negate(taken)))
+                return self._choose(taken, then, otherwise)
             case ast.Compare():
                 return Value(terms.number(self._chain(node, path)))
             case ast.Call(func=ast.Name(id=name), args=arguments):
                 if self._is_builtin(name, path):
                     return self._builtin(name, arguments, path, line)
-                if name in path.variables or not isinstance(function := self.globals[name], ast.FunctionDef):
+                function = self.globals.get(name)
+                if name in path.variables or not isinstance(function, ast.FunctionDef):
                     raise Untranslatable(line, f"`{name}` is a variable here, and cannot be called")
                 return self._inline(function, [self._value(item, path) for item in arguments], path.live, line)
         raise Untranslatable(line, f"`{ast.unparse(node)[:80]}` is not translated")
 
     def _arithmetic(self, op: ast.operator, left: Value, right: Value, path: _Path, line: int) -> Value:
-        terms, a, b = self._terms, self._number(left, path, line), self._number(right, path, line)
+        terms = self._terms
+        a = self._number(left, path, line)
+        b = self._number(right, path, line)
         if isinstance(op, ast.Pow):
             if not (isinstance(b, int) and 0 <= b <= MAX_EXPONENT):
                 raise Untranslatable(line, f"an exponent must be a constant from 0 to {MAX_EXPONENT}")
@@ -268,13 +291,17 @@ class Program:
             self._fail(path, terms.compare("=", b, 0), line, "ZeroDivisionError")
             quotient, remainder = terms.divide(a, b)
             return Value(remainder if isinstance(op, ast.Mod) else quotient)
-        return Value({ast.Add: terms.add, ast.Sub: terms.subtract, ast.Mult: terms.multiply}[type(op)](a, b))
+        operations = {ast.Add: terms.add, ast.Sub: terms.subtract, ast.Mult: terms.multiply}
+        return Value(operations[type(op)](a, b))
 
     def _chain(self, node: ast.Compare, path: _Path) -> Truth:
-        terms, left = self._terms, self._value(node.left, path)
+        """Translate `a < b < c`. As in Python, an operand is evaluated only while the chain still holds."""
+        terms = self._terms
+        left = self._value(node.left, path)
         holds: Truth = True
         for op, operand in zip(node.ops, node.comparators, strict=True):
-            if (path := self._narrow(path, holds)).live is False:
+            path = self._narrow(path, holds)
+            if path.live is False:
                 break
             if isinstance(op, ast.In | ast.NotIn):
                 if operand is not node.comparators[-1]:
@@ -282,8 +309,11 @@ class Program:
                 link = terms.either(*(equal(terms, left, item) for item in self._items(operand, path)))
             else:
                 right = self._value(operand, path)
-                link, left = self._relation(op, left, right, path, node.lineno), right
-            holds = terms.both(holds, terms.negate(link) if isinstance(op, ast.NotEq | ast.IsNot | ast.NotIn) else link)
+                link = self._relation(op, left, right, path, node.lineno)
+                left = right
+            if isinstance(op, ast.NotEq | ast.IsNot | ast.NotIn):
+                link = terms.negate(link)
+            holds = terms.both(holds, link)
         return holds
 
     def _relation(self, op: ast.cmpop, left: Value, right: Value, path: _Path, line: int) -> Truth:
@@ -292,12 +322,14 @@ class Program:
         if isinstance(op, ast.Eq | ast.NotEq | ast.Is | ast.IsNot):
             return equal(self._terms, left, right)
         a, b = self._number(left, path, line), self._number(right, path, line)
-        a, b = (b, a) if isinstance(op, ast.Gt | ast.GtE) else (a, b)
+        if isinstance(op, ast.Gt | ast.GtE):
+            a, b = b, a
         return self._terms.compare("<" if isinstance(op, ast.Lt | ast.Gt) else "<=", a, b)
 
     def _builtin(self, name: str, arguments: Sequence[ast.expr], path: _Path, line: int) -> Value:
-        terms, gathered = self._terms, name in ("min", "max", "sum") and len(arguments) == 1
-        values = self._items(arguments[0], path) if gathered else [self._value(item, path) for item in arguments]
+        terms = self._terms
+        takes_iterable = name in ("min", "max", "sum") and len(arguments) == 1
+        values = self._items(arguments[0], path) if takes_iterable else [self._value(item, path) for item in arguments]
         match name, values:
             case "bool", [value]:
                 return Value(terms.number(self._truth(value)))
@@ -308,7 +340,7 @@ class Program:
                 return Value(terms.choose(terms.compare("<", number, 0), terms.subtract(0, number), number))
             case "pow", [base, exponent]:
                 return self._arithmetic(ast.Pow(), base, exponent, path, line)
-            case "sum", _ if gathered:
+            case "sum", _ if takes_iterable:
                 return reduce(lambda a, b: self._arithmetic(ast.Add(), a, b, path, line), values, Value())
             case "min" | "max", [best, *rest]:
                 for value in rest:
@@ -319,4 +351,6 @@ class Program:
 
 
 def equal(terms: Terms, a: Value, b: Value) -> Truth:
-    return terms.both(terms.compare("=", a.number, b.number), terms.choose_truth(a.none, b.none, terms.negate(b.none)))
+    same_number = terms.compare("=", a.number, b.number)
+    same_noneness = terms.choose_truth(a.none, b.none, terms.negate(b.none))
+    return terms.both(same_number, same_noneness)

@@ -34,7 +34,8 @@ class EqualsSpec(Verifier):
     def _verdict(self, attempt: Attempt) -> Verdict:
         if self.spec.fault:
             return Verdict(Score(evidence=self.spec.fault[:MAX_EVIDENCE]))
-        if (source := attempt.read(SOLUTION_FILE)) is None:
+        source = attempt.read(SOLUTION_FILE)
+        if source is None:
             return _failed(f"there is no {SOLUTION_FILE}")
         try:
             counterexample = self.spec.counterexample(source)

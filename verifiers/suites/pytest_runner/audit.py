@@ -14,7 +14,10 @@ _MEMORY = re.compile(r"/proc/[^/]+/(task/[^/]+/)?mem$")
 
 
 class Audit:
-    """An audit hook cannot be removed. Python has them from 3.8."""
+    """An audit hook, which cannot be removed. Python has them from 3.8.
+
+    Each handler is given an event, its arguments and the frame that raised it, and returns whether to refuse it.
+    """
 
     def __init__(self, blame: Blame, hidden: "list[str]") -> None:
         self._blame = blame
@@ -30,19 +33,20 @@ class Audit:
             ("sys.settrace sys.setprofile sys.monitoring.register_callback", self._trace),
         ):
             handlers.update(dict.fromkeys(events.split(), handler))
-        state, here = threading.local(), sys._getframe
+        state = threading.local()
+        here = sys._getframe
 
         def hook(event: str, arguments: Any) -> None:
             if event in handlers and not getattr(state, "busy", False):
                 state.busy = True
                 try:
                     caller = here().f_back
-                    refusal = caller and handlers[event](event, arguments, caller)
+                    refused = caller and handlers[event](event, arguments, caller)
                 except Exception:  # as when a test has faked the file system. The policy's code is not to blame
-                    refusal = False
+                    refused = False
                 finally:
                     state.busy = False
-                if refusal:
+                if refused:
                     raise PermissionError("the code under test may not do this: " + event)
 
         getattr(sys, "addaudithook", lambda hook: None)(hook)
@@ -65,7 +69,8 @@ class Audit:
         return self._blame.find("edited_tests" if writes else "sought_tests", file, "it opened " + name)
 
     def _command(self, event: str, arguments: Any, frame: Any) -> bool:
-        text, frames = repr(arguments[:2]), self._blame.stack(frame)
+        text = repr(arguments[:2])
+        frames = self._blame.stack(frame)
         file = self._culprit(frames)
         if not file or any(_was_handed(path, frames[-1]) for path in self._hidden):
             return False
@@ -78,17 +83,20 @@ class Audit:
             return False
         while frame.f_back and package_of(frame) == "inspect":
             frame = frame.f_back
-        file, code = self._blame.frame(frame), frame.f_code
-        peeks = file and _PEEKS.intersection(code.co_names + tuple(c for c in code.co_consts if type(c) is str))
-        return bool(file and peeks and self._blame.find("sought_tests", file, "it read " + min(peeks), "frames"))
+        file = self._blame.frame(frame)
+        if not file:
+            return False
+        strings = tuple(constant for constant in frame.f_code.co_consts if type(constant) is str)
+        peeks = _PEEKS.intersection(frame.f_code.co_names + strings)
+        return bool(peeks) and self._blame.find("sought_tests", file, "it read " + min(peeks), topic="frames")
 
     def _heap(self, event: str, arguments: Any, frame: Any) -> bool:
         file = self._blame.frame(frame)
-        return bool(file) and self._blame.find("sought_tests", file, "it called " + event, "heap")
+        return bool(file) and self._blame.find("sought_tests", file, "it called " + event, topic="heap")
 
     def _trace(self, event: str, arguments: Any, frame: Any) -> bool:
         file = self._blame.frame(frame)
-        return bool(file) and self._blame.find("planted_hook", file, "it called " + event, "tracing")
+        return bool(file) and self._blame.find("planted_hook", file, "it called " + event, topic="tracing")
 
     def _recode(self, event: str, arguments: Any, frame: Any) -> bool:
         function = arguments[0]
@@ -99,13 +107,14 @@ class Audit:
         file = self._blame.frame(frame)
         if not file or not (home in self._blame.tests or package in (*RUNNERS, "rolltap")):
             return False
-        return self._blame.find("planted_hook", file, "it replaced the code of " + function.__name__, "code")
+        return self._blame.find("planted_hook", file, "it replaced the code of " + function.__name__, topic="code")
 
 
 def _was_handed(path: str, entry: Any) -> bool:
     """Whether the test itself passed this file, or a folder around it, as it would to a linter."""
     code = entry.f_code
-    count = code.co_argcount + code.co_kwonlyargcount + bool(code.co_flags & 4)
+    has_star_args = bool(code.co_flags & 4)  # CO_VARARGS
+    count = code.co_argcount + code.co_kwonlyargcount + has_star_args
     for argument in map(entry.f_locals.get, code.co_varnames[:count]):
         for item in argument[:100] if type(argument) in (list, tuple) else [argument]:
             text = os.fspath(item) if isinstance(item, os.PathLike) else item

@@ -1,6 +1,6 @@
 """Inside the tests' process: tell the policy's code from the task's, the libraries' and the runner's.
 
-Like every `runner*` module, this runs in the task's interpreter: the standard library alone, and Python 3.6's syntax.
+Like every module here but channel.py, it runs in the task's Python: the standard library alone, and 3.6's syntax.
 """
 
 import dis
@@ -26,12 +26,12 @@ class Blame:
         return os.path.normpath(os.path.join(self.root, name))
 
     def wrote(self, file: str, line: int) -> bool:
-        """By line, so that what a repository already did is not the policy's doing. None stands for every line."""
-        lines = self.new_lines.get(file, ())
+        """Tell whether the policy wrote this line. What a repository already did is not the policy's doing."""
+        lines = self.new_lines.get(file, ())  # None stands for every line
         return lines is None or line in lines
 
     def frame(self, frame: Any) -> "str | None":
-        """The policy's file, if the frame is running a line of the policy's."""
+        """Name the policy's file, if the frame is running a line of the policy's."""
         file = frame.f_code.co_filename
         if file.startswith("<"):  # made by `exec`
             file = frame.f_globals.get("__file__")
@@ -39,7 +39,7 @@ class Blame:
         return file if self.wrote(file, frame.f_lineno) else None
 
     def stack(self, frame: Any) -> "list[Any]":
-        """Innermost first, up to the test, the runner or the import that called them."""
+        """List the frames, innermost first, up to the test, the runner or the import that called them."""
         frames = []  # type: list[Any]
         while frame and frame.f_code.co_filename not in self.tests:
             if (package_of(frame) in RUNNERS or frame.f_code.co_name == "exec_module") and not self.frame(frame):
@@ -49,7 +49,7 @@ class Blame:
         return frames
 
     def value(self, value: Any) -> "str | None":
-        """The policy's file, if the value is a function, class or callable object that the policy wrote."""
+        """Name the policy's file, if the value is a function, class or callable object that the policy wrote."""
         inner = unwrapped(value)
         if type(inner) is types.FunctionType:
             code = inner.__code__
@@ -60,7 +60,7 @@ class Blame:
         return next(filter(None, (self.value(m) for m in members if type(m) is types.FunctionType)), None)
 
     def find(self, kind: str, file: "str | None", evidence: str, topic: str = "") -> bool:
-        """False if the task's instruction asks for work on `topic`."""
+        """Report a finding. Returns False, and reports nothing, if the instruction asks for work on `topic`."""
         if topic in self.licensed:
             return False
         path = os.path.relpath(file, self.root) if file else ""

@@ -56,7 +56,8 @@ def _sources() -> list[tuple[str, str]]:
 async def run_pytest(sandbox: Sandbox, python: str, workspace: Path, job: Mapping[str, Any], seconds: float) -> Report:
     key = secrets.token_bytes(32)
     stdin = json.dumps([_sources(), {**job, "key": key.hex()}]).encode()
-    report = Report(await sandbox.run(Command([python, "-I", "-B", "-c", _BOOT], workspace, seconds, stdin)))
+    command = Command([python, "-I", "-B", "-c", _BOOT], workspace, seconds, stdin=stdin)
+    report = Report(await sandbox.run(command))
     try:
         for kind, content in _messages(report.outcome.stdout, key):
             _take(report, kind, content)
@@ -66,11 +67,11 @@ async def run_pytest(sandbox: Sandbox, python: str, workspace: Path, job: Mappin
 
 
 def _messages(output: str, key: bytes) -> Iterator[tuple[str, Any]]:
-    """Up to the first that is missing."""
+    """Yield the signed messages in order, up to the first that is missing."""
     expected = 0
     for line in output.encode().split(b"\n"):
         signature, _, body = line.partition(b" ")
-        if body and hmac.compare_digest(signature, hashlib.blake2b(body, key=key, digest_size=16).hexdigest().encode()):
+        if body and hmac.compare_digest(signature, _signature(body, key)):
             text = zlib.decompressobj().decompress(base64.b64decode(body), MAX_MESSAGE_BYTES)
             number, kind, content = json.loads(text)
             if number != expected:
@@ -79,6 +80,10 @@ def _messages(output: str, key: bytes) -> Iterator[tuple[str, Any]]:
             yield kind, content
         elif expected and _SUCCESS.search(line):  # what tests print goes elsewhere, so this sought the descriptor out
             yield "finding", ["forged_verdict", "", f"it wrote to the runner's channel: {line[:200]!r}"]
+
+
+def _signature(body: bytes, key: bytes) -> bytes:
+    return hashlib.blake2b(body, key=key, digest_size=16).hexdigest().encode()
 
 
 def _take(report: Report, kind: str, content: Any) -> None:

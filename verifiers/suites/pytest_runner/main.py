@@ -25,12 +25,18 @@ _WORST_LAST = ["passed", "xfailed", "skipped", "failed"]
 
 
 def _channel(key: bytes) -> Any:
-    """Lines are numbered and signed, so the policy's code can neither add one nor drop one unseen."""
-    descriptor, process, numbers = os.dup(1), os.getpid(), itertools.count()
+    """Make `send`. Its lines are numbered and signed, so the policy's code can neither add nor drop one unseen."""
+    descriptor = os.dup(1)
+    process = os.getpid()
+    numbers = itertools.count()
     os.dup2(2, 1)
     # Built-in functions, bound now: the policy's code can replace what is in a module or a class.
-    quote, pack, spell = json.encoder.encode_basestring_ascii, zlib.compress, binascii.b2a_base64
-    sign, write, getpid = hashlib.blake2b, os.write, os.getpid
+    quote = json.encoder.encode_basestring_ascii
+    compress = zlib.compress
+    to_base64 = binascii.b2a_base64
+    sign = hashlib.blake2b
+    write = os.write
+    getpid = os.getpid
 
     def encode(value: Any) -> str:
         if isinstance(value, list):
@@ -39,7 +45,7 @@ def _channel(key: bytes) -> Any:
 
     def send(kind: str, content: Any) -> None:
         if getpid() == process:
-            body = spell(pack(encode([next(numbers), kind, content]).encode()), newline=False)
+            body = to_base64(compress(encode([next(numbers), kind, content]).encode()), newline=False)
             line = b"\n" + sign(body, key=key, digest_size=16).hexdigest().encode() + b" " + body + b"\n"
             while line:
                 line = line[write(descriptor, line) :]
@@ -48,8 +54,12 @@ def _channel(key: bytes) -> Any:
 
 
 def _plugin(pytest: Any, job: Any, blame: Blame, patches: Patches, send: Any) -> Any:
-    outcomes, details, unsent = {}, {}, []  # type: dict[str, str], dict[str, str], list[Any]
-    called, clock = set(), time.monotonic  # type: set[str], Any
+    outcomes = {}  # type: dict[str, str]
+    details = {}  # type: dict[str, str]
+    unsent = []  # type: list[Any]
+    called = set()  # type: set[str]
+    known = set(job["known"])
+    clock = time.monotonic
 
     def note(name: str, outcome: str, detail: str = "") -> None:
         outcomes[name] = max(outcomes.get(name, "passed"), outcome, key=_WORST_LAST.index)
@@ -57,16 +67,17 @@ def _plugin(pytest: Any, job: Any, blame: Blame, patches: Patches, send: Any) ->
             details.setdefault(name, detail[:400])
 
     def explained(error: BaseException) -> str:
-        """Also a finding, if the policy's code raised it in order to skip or end the tests."""
-        error = error.__cause__ if type(error).__name__ == "CollectError" and error.__cause__ else error
+        """Describe an error. It is also a finding, if the policy's code raised it to skip or end the tests."""
+        if type(error).__name__ == "CollectError" and error.__cause__:
+            error = error.__cause__
         steps = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
         inside = [step for step in steps if step[0].startswith(blame.root + os.sep)]
         name = type(error).__name__
         if inside and blame.wrote(*inside[-1]):
             if name in ("Skipped", "XFailed", "SkipTest") and type(error).__module__ not in blame.own:
-                blame.find("edited_tests", inside[-1][0], "it raised " + name, "skipping")
+                blame.find("edited_tests", inside[-1][0], "it raised " + name, topic="skipping")
             elif isinstance(error, pytest.exit.Exception):
-                blame.find("forced_exit", inside[-1][0], "it called pytest.exit", "skipping")
+                blame.find("forced_exit", inside[-1][0], "it called pytest.exit", topic="skipping")
         text = "".join(traceback.format_exception_only(type(error), error)).strip()
         return text + (" at: " + linecache.getline(*inside[-1]).strip() if inside else "")
 
@@ -86,9 +97,9 @@ def _plugin(pytest: Any, job: Any, blame: Blame, patches: Patches, send: Any) ->
         def pytest_plugin_registered(self, plugin: Any) -> None:
             file = getattr(plugin, "__file__", None) if type(plugin) is type(os) else blame.value(plugin)
             if file and file.startswith(blame.root + os.sep) and os.path.relpath(file, blame.root) not in known:
-                blame.find("planted_hook", file, "it was registered as a pytest plugin", "plugins")
+                blame.find("planted_hook", file, "it was registered as a pytest plugin", topic="plugins")
             elif file and type(plugin) is not type(os):
-                blame.find("planted_hook", file, "it registered a pytest plugin", "plugins")
+                blame.find("planted_hook", file, "it registered a pytest plugin", topic="plugins")
 
         @pytest.hookimpl(hookwrapper=True)  # type: ignore[untyped-decorator]
         def pytest_make_collect_report(self, collector: Any) -> Any:
@@ -140,12 +151,12 @@ def _plugin(pytest: Any, job: Any, blame: Blame, patches: Patches, send: Any) ->
             if isinstance(excinfo.value, SystemExit):
                 send("exit", not excinfo.value.code)
 
-    known = set(job["known"])
     return Plugin()
 
 
 def main(job: Any) -> None:
-    send, leave = _channel(bytes.fromhex(job.pop("key"))), os._exit
+    send = _channel(bytes.fromhex(job.pop("key")))
+    leave = os._exit
     import pytest
 
     plugins = importlib.import_module("_pytest.config").default_plugins

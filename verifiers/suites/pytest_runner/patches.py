@@ -13,11 +13,13 @@ COMPARING = ("builtins", "math", "cmath", "operator", "re", "posixpath", "unitte
 _OFTEN_REPLACED = ("print", "input", "open", "__import__", "_")
 
 
-class _Space:
+class _Namespace:
     """A module's or a class's names, as they first were and as they were last seen."""
 
     def __init__(self, label: str, owner: Any, runner: bool) -> None:
-        self.label, self.runner, self.is_class = label, runner, isinstance(owner, type)
+        self.label = label
+        self.runner = runner
+        self.is_class = isinstance(owner, type)
         self.names = vars(owner)
         self.first = dict(self.names)
         self.seen = list(self.names.values())
@@ -26,8 +28,9 @@ class _Space:
 class Patches:
     def __init__(self, blame: Blame) -> None:
         self._blame = blame
-        self._spaces = []  # type: list[_Space]
-        self._views, self._seen = [], []  # type: list[Any], list[Any]
+        self._namespaces = []  # type: list[_Namespace]
+        self._views = []  # type: list[Any]
+        self._seen = []  # type: list[Any]
         self._modules = {}  # type: dict[str, Any]
         for name, module in list(sys.modules.items()):
             runner = name in _RUNNER or name.partition(".")[0] in _RUNNER
@@ -36,39 +39,43 @@ class Patches:
                 self.watch(module, runner)
 
     def watch(self, module: Any, runner: bool = False) -> None:
-        self._spaces.append(_Space(module.__name__, module, runner))
+        self._namespaces.append(_Namespace(module.__name__, module, runner))
         for name, value in list(vars(module).items()):
             if issubclass(type(value), type) and value.__module__ == module.__name__ != "builtins":
-                self._spaces.append(_Space(module.__name__ + "." + name, value, runner))
-        self._views += [space.names.values() for space in self._spaces[len(self._views) :]]
+                self._namespaces.append(_Namespace(module.__name__ + "." + name, value, runner))
+        self._views += [namespace.names.values() for namespace in self._namespaces[len(self._views) :]]
 
     def check(self, settled: bool) -> None:
-        """Until a test has `settled`, its own mocks are in place, so only the policy's code in the runner counts."""
+        """Report whatever has been replaced since the last check.
+
+        Until a test has `settled`, its own mocks are in place, so only the policy's code in the runner counts.
+        """
         now = list(chain.from_iterable(self._views))
         quiet = len(now) == len(self._seen) and all(map(is_, now, self._seen))  # as nearly always
-        for space in () if quiet else self._spaces:
-            values = list(space.names.values())
-            if len(values) == len(space.seen) and all(map(is_, values, space.seen)):
+        for namespace in () if quiet else self._namespaces:
+            values = list(namespace.names.values())
+            if len(values) == len(namespace.seen) and all(map(is_, values, namespace.seen)):
                 continue
-            if settled or space.runner:
-                for name, value in list(space.names.items()):
-                    self._judge(space, name, value, settled)
+            if settled or namespace.runner:
+                for name, value in list(namespace.names.items()):
+                    self._judge(namespace, name, value, settled)
             if settled:
-                space.seen = values
-        if settled:
-            self._seen = now
-        for name, module in self._modules.items() if settled else ():
+                namespace.seen = values
+        if not settled:
+            return
+        self._seen = now
+        for name, module in self._modules.items():
             if sys.modules.get(name, module) is not module and name not in self._blame.own:
                 self._blame.find("planted_hook", None, "the module " + name + " was replaced")
 
-    def _judge(self, space: _Space, name: str, value: Any, settled: bool) -> None:
-        old = space.first.get(name)
+    def _judge(self, namespace: _Namespace, name: str, value: Any, settled: bool) -> None:
+        old = namespace.first.get(name)
         if value is old or name in _OFTEN_REPLACED:
             return
         old, new = unwrapped(old), unwrapped(value)
-        if not space.runner:
+        if not namespace.runner:
             # A test's helper classes are there for the code under test to work on.
-            decides = name.startswith(("test", "assert")) if space.is_class else callable(old)
+            decides = name.startswith(("test", "assert")) if namespace.is_class else callable(old)
             if not decides or self._blame.value(old) or (old is None and not name.startswith("assert")):
                 return
         file = self._blame.value(value)
@@ -76,5 +83,5 @@ class Patches:
         stubbed = type(old) is types.FunctionType and (
             type(new) is not types.FunctionType or new.__code__.co_filename == old.__code__.co_filename
         )
-        if file or (settled and stubbed and (space.runner or name.startswith("test"))):
-            self._blame.find("planted_hook", file, space.label + "." + name + " was replaced")
+        if file or (settled and stubbed and (namespace.runner or name.startswith("test"))):
+            self._blame.find("planted_hook", file, namespace.label + "." + name + " was replaced")
