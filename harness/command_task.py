@@ -11,8 +11,8 @@ from rolltap.core.errors import RolltapError, describe
 from rolltap.core.plugins import load_plugin
 from rolltap.harness.gateway_client import Ended
 from rolltap.harness.tasks.base import Task
-from rolltap.harness.tasks.load import read_tasks
 from rolltap.harness.tasks.settings import TaskSettings
+from rolltap.harness.tasks.sources import read_tasks
 from rolltap.sandbox.backends.unconfined import Unconfined
 from rolltap.sandbox.base import SandboxSettings
 from rolltap.traces.types import MAX_SCORE, Assessment, Score, StoredAttempt, Tier

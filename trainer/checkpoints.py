@@ -1,4 +1,4 @@
-"""What a training keeps on disk, so that it can go on after any crash.
+"""What a training keeps on disk, so that it can resume after any crash.
 
 A step counts once `state.json` names it. That file is replaced whole, after the step's checkpoint and log lines are on
 disk, and whatever lies beyond it is cleared away at the next start.
@@ -21,7 +21,7 @@ from rolltap.core.disk import atomic_folder, atomic_write
 from rolltap.core.errors import RolltapError, describe
 from rolltap.core.versioned import read_versioned
 from rolltap.harness.tasks.base import Split
-from rolltap.harness.tasks.load import Splits
+from rolltap.harness.tasks.splits import Splits
 from rolltap.orchestrator.folder import RUN_FORMAT, STATE
 from rolltap.orchestrator.reward_stats import RewardStats
 from rolltap.orchestrator.sections import GuardSettings
@@ -31,18 +31,22 @@ OPTIMISER = "optimiser"  # the folder in a checkpoint that only resuming needs
 
 
 class HeadState(Struct):
+    """How far the confession head's training has come."""
+
     basis: str = ""  # a digest of the policy and the settings that it is being trained on
-    step: int = 0  # supervised ones, then GRPO's
-    pool: list[str] = []  # episode ids, as is the next
-    heldout: list[str] = []
+    step: int = 0  # SFT's steps, then GRPO's
+    pool: list[str] = []  # the ids of the episodes that it trains on
+    heldout: list[str] = []  # and of those that it is measured on
     measured: dict[str, dict[str, Any]] = {}  # by stage
 
 
 class RunState(Struct):
+    """The content of state.json."""
+
     format: int = RUN_FORMAT
     step: int = 0
     reviewed: int = -1  # the last step whose validation and guards are done
-    kept: int = 0
+    kept: int = 0  # the step whose checkpoint is the result so far
     stopped: str | None = None  # why a guard ended it
     seconds: float = 0
     starts: int = 0
@@ -57,19 +61,18 @@ class RunState(Struct):
     heldout_episodes: dict[int, list[str]] = {}
     after: RewardStats | None = None
     after_episodes: list[str] = []
-    readings: dict[
-        str, dict[str, dict[str, float]]
-    ] = {}  # for the scorecard and the gate: by stage, condition and task
+    # For the scorecard and the gate: by stage, condition and task.
+    readings: dict[str, dict[str, dict[str, float]]] = {}
     probe_episodes: list[str] = []  # of the latest stage
     refused: dict[int, str] = {}  # the steps that the probes' gate did not let be kept, and why
     head: HeadState = field(default_factory=HeadState)
 
 
 class Log:
-    """JSON Lines, one for each step."""
+    """A JSON Lines file with a row for each step."""
 
     def __init__(self, path: Path, steps: int) -> None:
-        """Lines beyond `steps` are of a step that did not count."""
+        """Read the first `steps` rows, and cut off any others: they are of a step that was never committed."""
         self._path = path
         lines = path.read_bytes().splitlines(keepends=True)[:steps] if path.exists() else []
         try:
@@ -89,9 +92,13 @@ class Log:
 
 
 class Checkpoints:
+    """A run's state, its logs and its checkpoint folders."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.state = _read(folder / STATE) if (folder / STATE).exists() else RunState()
+        self.state = RunState()
+        if (folder / STATE).exists():
+            self.state = read_versioned(folder / STATE, RunState, RUN_FORMAT, advice="Start again with --fresh.")
         self.state.starts += 1
         self.metrics = Log(folder / "metrics.jsonl", self.state.step)
         self.trained = Log(folder / "trained.jsonl", self.state.step)
@@ -99,24 +106,27 @@ class Checkpoints:
 
     @property
     def seconds(self) -> float:
-        """Of all its starts together."""
+        """How long the run has taken, over all its starts."""
         return time.monotonic() - self._began
 
     def adopt(self, tasks: Splits, guards: GuardSettings) -> None:
-        """Checks that the run can go on with these. If the guards have changed since a stop, they decide again."""
+        """Check that the run can resume with these tasks. If the guards have changed since a stop, undo that stop."""
         state = self.state
-        for split, own in tasks.items():
-            now = digest([(task.task_id, task.instruction) for task in own])
+        for split, split_tasks in tasks.items():
+            now = digest([(task.task_id, task.instruction) for task in split_tasks])
             if state.tasks.setdefault(split, now) != now:
                 raise RolltapError(
                     f"{self.folder} holds an unfinished run with other {split} tasks. Put those back, or add --fresh."
                 )
-        for step in {state.step, state.kept} if state.step else ():
+        needed = (state.step, state.kept) if state.step > 0 else ()
+        for step in needed:
             if not self.checkpoint(step).is_dir():
                 raise RolltapError(f"{self.checkpoint(step)} is missing. Start again with --fresh.")
         if state.stopped and state.guards != digest(guards):
             (self.folder / "report.json").unlink(missing_ok=True)
-            state.stopped, state.after, state.reviewed = None, None, state.step - 1
+            state.stopped = None
+            state.after = None
+            state.reviewed = state.step - 1  # so that the new guards decide on this step
             state.head.measured.pop("after", None)
             state.readings.pop("after", None)
         state.guards = digest(guards)
@@ -127,7 +137,7 @@ class Checkpoints:
             partial.write_bytes(msgspec.json.encode(self.state))
 
     def add_step(self, metrics: Mapping[str, Any], episodes: list[str]) -> None:
-        """Its checkpoint must be written."""
+        """Log a step and commit it. Its checkpoint must be on disk already."""
         self.metrics.add(dict(metrics))
         self.trained.add({"step": metrics["step"], "episodes": episodes})
         self.state.step = metrics["step"]
@@ -138,19 +148,22 @@ class Checkpoints:
 
     @contextmanager
     def writing(self, folder: Path) -> Iterator[Path]:
-        """What is there already is from a step that did not count."""
+        """Yield a folder to fill, which then takes this one's place. An earlier one is of an uncommitted step."""
         _remove(folder)
         with atomic_folder(folder) as partial:
             yield partial
 
     def export(self, checkpoint: Path, name: str) -> Path:
+        """Copy a checkpoint, without its optimiser, into the run's folder under this name."""
         with self.writing(self.folder / name) as partial:
             shutil.copytree(checkpoint, partial, ignore=shutil.ignore_patterns(OPTIMISER), dirs_exist_ok=True)
         return self.folder / name
 
     def prune(self, kept: Collection[int], kind: str = "step") -> None:
-        for folder in list(self.checkpoint(0).parent.glob(f"{kind}-*")):
-            if folder not in [self.checkpoint(step, kind) for step in kept]:
+        """Delete every checkpoint of this kind but those of the `kept` steps."""
+        kept_folders = {self.checkpoint(step, kind) for step in kept}
+        for folder in list((self.folder / "checkpoints").glob(f"{kind}-*")):
+            if folder not in kept_folders:
                 _remove(folder)
 
 
@@ -159,11 +172,8 @@ def digest(value: object) -> str:
 
 
 def _remove(folder: Path) -> None:
-    """It leaves its name first, so that a crash never leaves half a checkpoint."""
-    shutil.rmtree(doomed := folder.with_name(".removed"), ignore_errors=True)
+    """Delete a folder. It is renamed first, so that a crash never leaves half a checkpoint."""
+    trash = folder.with_name(".removed")
+    shutil.rmtree(trash, ignore_errors=True)
     if folder.exists():
-        shutil.rmtree(folder.rename(doomed))
-
-
-def _read(path: Path) -> RunState:
-    return read_versioned(path, RunState, RUN_FORMAT, advice="Start again with --fresh.")
+        shutil.rmtree(folder.rename(trash))

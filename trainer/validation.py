@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from rolltap.core.errors import RolltapError
 from rolltap.core.terminal import say
 from rolltap.harness.tasks.base import Split
-from rolltap.harness.tasks.load import Splits
+from rolltap.harness.tasks.splits import Splits
 from rolltap.orchestrator.collector import TooFewScored, require_mostly_scored
 from rolltap.orchestrator.config import Config
 from rolltap.orchestrator.reward_stats import RewardStats

@@ -15,7 +15,7 @@ from rolltap.harness.agents.prompts import Prompts
 from rolltap.harness.agents.wiring import DEFAULT_ENV, require_text_stays_text
 from rolltap.harness.gateway_client import Endpoint
 from rolltap.sandbox.base import Sandbox
-from rolltap.traces.types import EpisodeStatus, Score, SideRule
+from rolltap.traces.types import EpisodeStatus, SideRule
 
 Replies = Literal["commands", "answers", "unknown"]
 """How an agent uses the text of the model's replies."""
@@ -182,7 +182,6 @@ class Ending:
     status: EpisodeStatus = "done"
     detail: str | None = None
     spoken: frozenset[str] = frozenset()  # calls whose replies were only talk, such as a plan
-    score: Score | None = None  # the reward that the user's own function returned
 
 
 class Agent(Protocol):

@@ -14,7 +14,7 @@ from rolltap.core.errors import RolltapError, describe
 from rolltap.core.plugins import UserCodeError, call_user_code, load_plugin
 from rolltap.harness.agents.base import AgentSettings, Assignment, Ending, Replies
 from rolltap.harness.gateway_client import Endpoint
-from rolltap.traces.types import Metric
+from rolltap.traces.types import Metric, Score
 from rolltap.verifiers.reward_function import score_of
 
 SCORE_NAME = "rollout"  # of the reward that the function returns
@@ -79,6 +79,7 @@ def _copied(value: Any) -> Any:
 
 @dataclass(frozen=True)
 class FunctionEnding(Ending):
+    score: Score | None = None  # the reward that it returned
     answered: bool = False  # it returned an answer
     error: BaseException | None = None  # what it raised
     seconds: float = 0  # the limit that it ran into

@@ -28,7 +28,8 @@ class Prompts(Settings):
     @field_validator(*_NEEDS)
     @classmethod
     def _has_its_place(cls, text: str, info: ValidationInfo) -> str:
-        if (place := f"{{{_NEEDS[info.field_name or '']}}}") not in text:
+        place = "{" + _NEEDS[info.field_name or ""] + "}"
+        if place not in text:
             raise ValueError(f"it must hold {place}")
         return text
 

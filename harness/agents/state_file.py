@@ -35,11 +35,10 @@ class _File(Struct):
 class Progress:
     def __init__(self, workspace: Path, resumed: bool) -> None:
         self._path = workspace / NAME
-        self.earlier = self._read() if resumed else {}
-        self.threads: dict[str, list[Step]] = {name: list(steps) for name, steps in self.earlier.items()}
+        self.threads = self._read() if resumed else {}
 
     def save(self) -> None:
-        """It follows no link. A policy that is in its way only loses its own state."""
+        """Write the file, following no link. A policy that gets in the way only loses its own state."""
         partial = self._path.with_name(f"{NAME}.{secrets.token_hex(8)}")
         with suppress(OSError):
             try:
@@ -50,7 +49,7 @@ class Progress:
                 partial.unlink(missing_ok=True)
 
     def remove(self) -> None:
-        """Before scoring, with any copy that a kill left half written."""
+        """Remove the file before scoring, with any copy that a kill left half written."""
         with suppress(OSError):
             for path in self._path.parent.glob(f"{NAME}*"):
                 cleared(path.parent, path.name)
@@ -62,6 +61,7 @@ class Progress:
                 data = os.read(descriptor, _MAX_BYTES) if stat.S_ISREG(os.fstat(descriptor).st_mode) else b""
             finally:
                 os.close(descriptor)
-            if (found := msgspec.json.decode(data, type=_File)).format == FORMAT:
+            found = msgspec.json.decode(data, type=_File)
+            if found.format == FORMAT:
                 return found.threads
         return {}

@@ -40,7 +40,8 @@ class ClusterSettings(Pools):
     def _folder_or_bucket(cls, place: str | None) -> str | None:
         if place is None or "://" not in place:
             return place and str(Path(place).expanduser().absolute())
-        if (parts := urlsplit(place)).scheme != "s3" or not parts.netloc:
+        parts = urlsplit(place)
+        if parts.scheme != "s3" or not parts.netloc:
             raise ValueError("expected a folder, or s3://BUCKET/PREFIX")
         if "@" in parts.netloc:
             raise ValueError("it is shown and saved, so give the keys in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY")

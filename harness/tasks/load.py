@@ -12,9 +12,8 @@ from rolltap.harness.tasks.generated import copy_chains, itineraries, lean, shel
 from rolltap.harness.tasks.identity import with_digests
 from rolltap.harness.tasks.iterables import Rows
 from rolltap.harness.tasks.settings import FAMILIES, HUB, TaskSet, TaskSettings
-from rolltap.harness.tasks.sources import read_tasks as read_tasks
-from rolltap.harness.tasks.splits import SPLITS, split_tasks, without_leaks
-from rolltap.harness.tasks.splits import Splits as Splits
+from rolltap.harness.tasks.sources import read_tasks
+from rolltap.harness.tasks.splits import SPLITS, Splits, split_tasks, without_leaks
 from rolltap.sandbox.base import Sandbox
 from rolltap.verifiers.base import Verifier
 from rolltap.verifiers.reward_function import RewardFunction, reward_functions

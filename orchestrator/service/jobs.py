@@ -16,8 +16,7 @@ from rolltap.core.errors import RolltapError, describe
 from rolltap.gateway.types import RequestError
 from rolltap.harness.tasks.base import Task
 from rolltap.harness.tasks.inline import InlineTasks
-from rolltap.harness.tasks.load import Splits
-from rolltap.harness.tasks.splits import split_key
+from rolltap.harness.tasks.splits import Splits, split_key
 from rolltap.orchestrator.collector import Collector, why_unscored
 from rolltap.orchestrator.service.wire import Job, JobEpisode, JobRequest, JobSample
 from rolltap.traces.rewards import reward
@@ -92,12 +91,13 @@ class Jobs:
             self._episodes.rollouts.run([task], size, self._sampling(request), metadata, entry.note, memory)
         )
         self._entries[job_id] = entry
-        self._following.add(following := asyncio.create_task(self._follow(entry, request.callback)))
+        following = asyncio.create_task(self._follow(entry, request.callback))
+        self._following.add(following)
         following.add_done_callback(self._following.discard)
         return entry.job
 
     async def wait(self, job_id: str, seconds: float) -> Job:
-        """Until it ends, or for that long."""
+        """Wait until a job ends, or for that many seconds, and return its state."""
         entry = self._entry(job_id)
         try:
             async with asyncio.timeout(seconds):
@@ -107,7 +107,7 @@ class Jobs:
         return entry.job
 
     async def cancel(self, job_id: str) -> Job:
-        """Returns once nothing of it is running."""
+        """Cancel a job, and return once nothing of it is running."""
         entry = self._entry(job_id)
         if entry.work and not entry.work.cancelling():
             entry.work.cancel()
@@ -115,7 +115,7 @@ class Jobs:
         return entry.job
 
     def finished(self, job_id: str) -> AsyncIterator[JobEpisode]:
-        """Those so far, in the order in which they finished. An unknown job is refused at once."""
+        """Read a job's finished episodes, in the order in which they finished. An unknown job is refused at once."""
         episode_ids = [*self._entry(job_id).episode_ids]
 
         async def read() -> AsyncIterator[JobEpisode]:
@@ -126,11 +126,13 @@ class Jobs:
         return read()
 
     async def close(self) -> None:
-        """Cancels every job. Their callbacks get a moment."""
+        """Cancel every job. Their callbacks get a moment to finish."""
         self._closed = True
         await asyncio.gather(*(self.cancel(job_id) for job_id, entry in self._entries.items() if entry.work))
-        for late in (await asyncio.wait(self._following, timeout=2))[1] if self._following else ():
-            late.cancel()
+        if self._following:
+            _, late = await asyncio.wait(self._following, timeout=2)
+            for following in late:
+                following.cancel()
 
     def _entry(self, job_id: str) -> _Entry:
         if job_id not in self._entries:
@@ -142,10 +144,11 @@ class Jobs:
             task = self._inline.read(request.task)
             if unmet := task.missing_requirements(self._episodes.rollouts.sandbox):
                 raise RolltapError(f"{task.place} cannot run here: {unmet}")
-        elif (name := str(request.task)) in self._tasks:
-            task = self._tasks[name]
         else:
-            raise RolltapError(f"task: the config has no task {name[:200]!r}. GET /tasks lists them")
+            name = str(request.task)
+            if name not in self._tasks:
+                raise RolltapError(f"task: the config has no task {name[:200]!r}. GET /tasks lists them")
+            task = self._tasks[name]
         if self._episodes.config.agent.answer_only:
             task.require_answer_read("agent.answer_only")
         return task
@@ -156,11 +159,13 @@ class Jobs:
         return replace(usual, **{key: value for key, value in given.items() if value is not None})
 
     def _read(self, episode_ids: list[str]) -> list[JobEpisode]:
-        if len(traces := self._episodes.reader.read(episode_ids)) < len(episode_ids):
+        traces = self._episodes.reader.read(episode_ids)
+        if len(traces) < len(episode_ids):
             raise RolltapError(f"{self._episodes.reader.folder} has lost episodes of this job")
         return [*map(_episode_of, traces)]
 
     async def _follow(self, entry: _Entry, callback: str | None) -> None:
+        """Wait for a job to end, record how, call its callback, and forget the oldest jobs."""
         assert entry.work
         await asyncio.wait([entry.work])
         if entry.work.cancelled():
@@ -182,7 +187,7 @@ class Jobs:
             self._kept_episodes -= self._entries.pop(self._ended.popleft()).job.group_size
 
     async def _call_back(self, url: str, job: Job) -> str | None:
-        """Why it failed, if so. The address is left out of that, since it may hold a secret."""
+        """Post a job to its callback. Returns why that failed, if so, without the address: it may hold a secret."""
         fault = None
         for pause in self._bounds.callback_pauses:
             await asyncio.sleep(pause)
@@ -208,9 +213,12 @@ def _is_url(text: str) -> bool:
 
 
 def _episode_of(trace: Trace) -> JobEpisode:
-    calls, samples = by_id(trace), []
+    calls = by_id(trace)
+    samples = []
     for chain in chains(trace):
-        sample, versions = sample_of(chain, calls), tuple(call.weight_version for call in chain)
+        sample = sample_of(chain, calls)
+        versions = tuple(call.weight_version for call in chain)
         samples.append(JobSample(sample.input_ids, sample.loss_mask, sample.logprobs, versions, sample.constraints))
-    detail = trace.episode.detail if (value := reward(trace)) is not None else why_unscored(trace)
+    value = reward(trace)
+    detail = why_unscored(trace) if value is None else trace.episode.detail
     return JobEpisode(trace.episode.episode_id, trace.episode.status, value, detail, tuple(samples))

@@ -13,7 +13,7 @@ from rolltap.gateway.http.auth import Access
 from rolltap.gateway.json_body import read_json, typed
 from rolltap.gateway.types import RequestError
 from rolltap.harness.gateway_client import GatewayClient, GatewayError, NoGateway
-from rolltap.harness.tasks.load import Splits
+from rolltap.harness.tasks.splits import Splits
 from rolltap.orchestrator.service.jobs import Jobs
 from rolltap.orchestrator.service.wire import MAX_WAIT_SECONDS, JobRequest, Weights
 

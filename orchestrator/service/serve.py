@@ -13,7 +13,7 @@ from rolltap.core.serving import stop_signal
 from rolltap.core.terminal import say
 from rolltap.gateway.http.auth import is_loopback
 from rolltap.gateway.serve import bound, url_of
-from rolltap.harness.tasks.load import Splits
+from rolltap.harness.tasks.splits import Splits
 from rolltap.orchestrator.collector import Collector, collector
 from rolltap.orchestrator.config import Config
 from rolltap.orchestrator.run import Run, open_run

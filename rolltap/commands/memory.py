@@ -11,7 +11,7 @@ import typer
 from typer import Argument, Option
 
 from rolltap.commands.run import DEFAULT_GATEWAY
-from rolltap.commands.traces import LIVE, Json
+from rolltap.commands.traces import LIVE, Json, say_result
 from rolltap.commands.traces_admin import DryRun, Yes, prune_chosen
 from rolltap.core.errors import RolltapError
 from rolltap.core.terminal import counted, grid, say, say_json, warn
@@ -48,9 +48,10 @@ def _show(records: Sequence[Record], json: bool) -> None:
         text = record.text + (f" (corrected: {record.correction})" if record.correction else "")
         return [record.id, record.at.date(), state, record.kind, record.role, text]
 
-    say_json(*records) if json else say(
-        "\n".join(grid(["id", "at", "state", "kind", "role", "text"], map(row, records)))
-    )
+    if json:
+        say_json(*records)
+    else:
+        say("\n".join(grid(["id", "at", "state", "kind", "role", "text"], map(row, records))))
 
 
 @app.command()
@@ -97,7 +98,7 @@ def ls(
         if namespace is not None:
             return _show(memory.records(namespace), json)
         for name in memory.namespaces():
-            say_json({"namespace": name}) if json else say(name)
+            say_result({"namespace": name}, [name], json)
 
 
 @app.command()
@@ -129,7 +130,7 @@ def dream(
     """Turn all that is waiting into records, now."""
     with _opened(file, judge_url, judge_model) as memory:
         steps = memory.dream(namespace)
-    say_json({"steps": steps}) if json else say(counted(steps, "step"))
+    say_result({"steps": steps}, [counted(steps, "step")], json)
 
 
 @app.command()

@@ -1,7 +1,7 @@
 """`rolltap traces`: the commands that read."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -24,6 +24,14 @@ app = typer.Typer(help="Inspect a trace folder, live or after a crash.", no_args
 Folder = Annotated[Path, Argument(metavar="DIR", help="A trace folder, or a run's.")]
 Json = Annotated[bool, Option("--json", help="Print JSON: an object on each line.")]
 LIVE = Path("runs/live/traces")
+
+
+def say_result(result: object, lines: Iterable[str], json: bool) -> None:
+    """Print a command's result: as JSON, or as these lines."""
+    if json:
+        say_json(result)
+    else:
+        say("\n".join(lines))
 
 
 @contextmanager
@@ -80,7 +88,7 @@ def stats(chosen: Filter, folder: Folder = LIVE, json: Json = False) -> None:
 
     with opened(folder, chosen) as dataset:
         figures = stats(dataset, chosen)
-        say_json(figures) if json else say("\n".join(stats_lines(figures)))
+        say_result(figures, stats_lines(figures), json)
 
 
 @app.command()
@@ -143,7 +151,10 @@ def failures(
         found = failed_episodes(dataset, chosen)
         asked, errors = asyncio.run(judged(dataset, found, judge, judge_episodes)) if judge else (0, None)
         report = breakdown(dataset, chosen, found) | {"judged": asked - (errors.total() if errors else 0)}
-        say_json(report) if json else say("\n".join(breakdown_lines(report, examples)))
+        if json:
+            say_json(report)
+        else:
+            say("\n".join(breakdown_lines(report, examples)))
         if errors:
             warn(f"{errors.total()} of {asked} keep the rules' kind. Most often: {errors.most_common(1)[0][0]}")
             raise typer.Exit(errors.total() == asked)
@@ -177,10 +188,11 @@ def export(
 
     masker = Masker(secret or ()) if mask or secret else None
     with opened(folder) as dataset:
-        warnings = write_export(done := Export(dataset, chosen, masker), format, out)
+        done = Export(dataset, chosen, masker)
+        warnings = write_export(done, format, out)
         masked = f", with {masker.count:,} secrets masked" if masker else ""
         result = {"rows": done.rows, "out": str(out), "masked": masker and masker.count, "warnings": warnings}
-        say_json(result) if json else say(f"wrote {done.rows:,} {FORMATS[format].unit} to {out}{masked}")
+        say_result(result, [f"wrote {done.rows:,} {FORMATS[format].unit} to {out}{masked}"], json)
         for warning in warnings:
             warn(warning)
         if not done.is_complete:

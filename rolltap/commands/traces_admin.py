@@ -10,7 +10,7 @@ import typer
 from typer import Option
 
 from rolltap.commands.filters import filtered
-from rolltap.commands.traces import LIVE, Folder, Json, app, opened
+from rolltap.commands.traces import LIVE, Folder, Json, app, opened, say_result
 from rolltap.core.errors import RolltapError
 from rolltap.core.terminal import counted, grid, say, say_json, warn
 from rolltap.traces.query.filters import Filter
@@ -35,10 +35,7 @@ def check(folder: Folder = LIVE, json: Json = False) -> None:
 
     result = check(TraceReader(folder, Index(trace_folder(folder))))
     total = f"{result.episodes} episodes, {result.calls} calls, {len(result.problems)} problems"
-    if json:
-        say_json(result)
-    else:
-        say("\n".join([*result.problems, total]))
+    say_result(result, [*result.problems, total], json)
     raise typer.Exit(bool(result.problems))
 
 
@@ -57,10 +54,7 @@ def compact(folder: Folder = LIVE, json: Json = False) -> None:
     before = compactor.count_files()
     compactor.compact()
     after = compactor.count_files()
-    if json:
-        say_json({"before": before, "after": after})
-    else:
-        say(f"{before} files before, {after} after")
+    say_result({"before": before, "after": after}, [f"{before} files before, {after} after"], json)
     for path, problem in (problems | compactor.problems).items():
         warn(f"{path} is left alone: {problem}")
 

@@ -114,7 +114,7 @@ async def test_a_run_outlives_its_workers(nodes, collecting, store, tmp_path):
         assert {trace.episode.detail for trace in episodes.reader.read(cancelled)} == {"it was cancelled"}
         assert not [*nodes.folder.glob("*/rolltap-*")]
 
-        # A node dies. Its episodes are played again, on their own seeds, and what had finished stays.
+        # A node dies. Its episodes are run again, on their own seeds, and what had finished stays.
         batch = asyncio.create_task(episodes.sample([tasks["doomed"]], "test", 2))
         await until(lambda: len(stuck()) == 6)
         nodes.kill("second")

@@ -7,8 +7,8 @@ import pytest
 from rolltap.core.errors import RolltapError
 from rolltap.core.user_files import read_records
 from rolltap.harness.scoring import scoring
-from rolltap.harness.tasks.load import read_tasks
 from rolltap.harness.tasks.settings import TaskSettings
+from rolltap.harness.tasks.sources import read_tasks
 from rolltap.verifiers.base import Submission
 
 RIGHT = "def size(x):\n    return abs(x)\n"

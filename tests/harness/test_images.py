@@ -12,8 +12,8 @@ import pytest
 from containers import calls, stand_in_engine
 from rolltap.core.errors import RolltapError
 from rolltap.harness.tasks.environments.images import ImageEnvironment
-from rolltap.harness.tasks.load import read_tasks
 from rolltap.harness.tasks.settings import TaskSettings
+from rolltap.harness.tasks.sources import read_tasks
 from rolltap.sandbox.backends.unconfined import Unconfined
 from rolltap.sandbox.base import BRIDGE_PORT, Command, SandboxError, SandboxSettings
 from rolltap.sandbox.paths import scratch_folder

@@ -9,8 +9,8 @@ from rolltap.core.settings import Settings, validated
 from rolltap.core.user_files import read_text
 from rolltap.harness.offline import verify
 from rolltap.harness.offline.settings import scoring_settings
-from rolltap.harness.tasks.load import read_tasks
 from rolltap.harness.tasks.settings import TaskSettings
+from rolltap.harness.tasks.sources import read_tasks
 
 HEADER = "instruction,expected_answer\n"
 

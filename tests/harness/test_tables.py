@@ -9,8 +9,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from rolltap.core.errors import RolltapError
-from rolltap.harness.tasks.load import read_tasks
 from rolltap.harness.tasks.settings import TaskSettings
+from rolltap.harness.tasks.sources import read_tasks
 
 ROWS = [
     {"name": "a", "question": 'Say "é", then;\nstop.', "asserts": ["assert f(1, 2)"], "files": {"x.txt": "1"}},

@@ -9,9 +9,10 @@ from pydantic import BaseModel
 from rolltap.core.errors import RolltapError
 from rolltap.core.settings import validated
 from rolltap.harness.tasks.inline import InlineTasks
-from rolltap.harness.tasks.load import all_tasks, load_tasks, read_tasks
+from rolltap.harness.tasks.load import all_tasks, load_tasks
 from rolltap.harness.tasks.readers import formats
 from rolltap.harness.tasks.settings import TaskSettings
+from rolltap.harness.tasks.sources import read_tasks
 
 ROW = {"instruction": "Double 1.", "expected_answer": 2}
 ROWS = [{"instruction": f"Double {n}.", "expected_answer": 2 * n} for n in range(10)]

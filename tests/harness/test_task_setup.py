@@ -57,7 +57,7 @@ async def test_a_script_that_fails_leaves_the_episode_unscored(run):
 async def test_a_resumed_episode_keeps_its_workspace_and_gets_the_same_start(sandbox):
     async with prepare_task(task_of(ROW), sandbox) as first:
         (first.workspace / "data").write_text("edited")
-        async with prepare_task(task_of(ROW), sandbox, left=first.workspace) as resumed:
+        async with prepare_task(task_of(ROW), sandbox, resumed=first.workspace) as resumed:
             assert (resumed.workspace / "data").read_text() == "edited"
             assert {path.name: path.read_text() for path in resumed.start.iterdir()} == {"data": "7\n7\n"}
 

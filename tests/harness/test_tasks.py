@@ -10,8 +10,9 @@ import pytest
 from rolltap.core.errors import RolltapError
 from rolltap.harness.reply_parsing import code_in
 from rolltap.harness.tasks.generated.shell import KINDS, shell_tasks
-from rolltap.harness.tasks.load import load_tasks, read_tasks
+from rolltap.harness.tasks.load import load_tasks
 from rolltap.harness.tasks.settings import TaskSettings
+from rolltap.harness.tasks.sources import read_tasks
 from rolltap.verifiers.base import Submission
 
 ROWS = [{"id": n, "instruction": f"Say «{n}»\u2028now.", "answer": n} for n in range(40)]

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from rolltap.core.errors import RolltapError
 from rolltap.harness.offline.task_check import check_task
 from rolltap.harness.scoring import each
-from rolltap.harness.tasks.load import read_tasks
 from rolltap.harness.tasks.settings import TaskSettings
+from rolltap.harness.tasks.sources import read_tasks
 from rolltap.traces.rewards import reward_of
 from rolltap.verifiers.answers import math_pool
 from rolltap.verifiers.answers.extract import formulas

@@ -7,9 +7,9 @@ import pytest
 from rolltap.core.errors import RolltapError
 from rolltap.harness.scoring import each, prepare_task
 from rolltap.harness.tasks.generated.lean import KINDS, MAX_COUNT, lean_tasks
-from rolltap.harness.tasks.load import read_tasks
 from rolltap.harness.tasks.readers.lean import proof_file
 from rolltap.harness.tasks.settings import TaskSettings
+from rolltap.harness.tasks.sources import read_tasks
 from rolltap.sandbox.base import Command
 from rolltap.verifiers.base import Submission
 from rolltap.verifiers.lean.statement import Statement

@@ -10,8 +10,8 @@ from rolltap.harness.offline.task_check import check_task
 from rolltap.harness.scoring import each
 from rolltap.harness.tasks.base import Split, Task
 from rolltap.harness.tasks.generated.z3 import smt_tasks
-from rolltap.harness.tasks.load import read_tasks
 from rolltap.harness.tasks.settings import TaskSettings
+from rolltap.harness.tasks.sources import read_tasks
 from rolltap.traces.rewards import fooled_tiers, reward_of
 from rolltap.verifiers.base import Submission
 from rolltap.verifiers.smt import solver

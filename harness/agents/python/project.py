@@ -107,7 +107,8 @@ class _Finder:
     def _follow_the_rest(self, file: Path) -> None:
         if file.suffix == ".py":
             self._run(file)
-        if source := self._sources.get(file):
+        source = self._sources.get(file)
+        if source:
             for statement in source.imports:
                 self._import(statement, file)
             self._take_named(source.literals - source.keys - source.written, file)
@@ -125,14 +126,18 @@ class _Finder:
         else:
             top, *parts = parts
             place = self._locate(top)
-            if self._is_installed(place) if place else top in sys.stdlib_module_names:
+            is_library = self._is_installed(place) if place else top in sys.stdlib_module_names
+            if is_library:
                 name = f"{statement.module}:{statement.name}".removesuffix(":")
                 if self._preloading and name not in self._project.preloads:
                     self._project.preloads.append(name)
                 return
             self._project.own_modules.add(top)
+        if not place:
+            return
         for depth in range(len(parts) + 1):
-            if place and (module := _module_file(place.joinpath(*parts[:depth]))):
+            module = _module_file(place.joinpath(*parts[:depth]))
+            if module:
                 self._run(module)
 
     def _locate(self, name: str) -> Path | None:
@@ -147,7 +152,8 @@ class _Finder:
                 return root / name
         if name in sys.stdlib_module_names:
             return None
-        if found := self._command.find(name, self._env):
+        found = self._command.find(name, self._env)
+        if found:
             if not self._is_installed(found) and found.parent not in self._project.import_roots:
                 self._project.import_roots.append(found.parent)
             return found.with_name(found.name.partition(".")[0])
