@@ -194,6 +194,11 @@ def chain_tree(trace: Trace) -> list[Chain]:
     return chains
 
 
+def work_chains(trace: Trace) -> list[Chain]:
+    """List the chains that are work on the task, the main one first."""
+    return [chain for chain in chain_tree(trace) if chain.is_work]
+
+
 def _split_into_chains(trace: Trace) -> tuple[list[Chain], dict[str | None, Chain]]:
     """Group the calls into chains. Returns them, and each call's chain by the call's id."""
     chains: list[Chain] = []

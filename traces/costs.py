@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from rolltap.traces.conversation import chain_tree
-from rolltap.traces.types import Call, Trace
+from rolltap.traces.conversation import work_chains
+from rolltap.traces.types import Trace
 
 
 class Cost(NamedTuple):
@@ -13,15 +13,21 @@ class Cost(NamedTuple):
 
 
 def cost_of(trace: Trace) -> Cost:
-    chains = [chain for chain in chain_tree(trace) if chain.is_work]
+    chains = work_chains(trace)
     callers = {chain.caller.call_id for chain in chains if chain.caller}
     tokens = sampled = coordination = 0
     for chain in chains:
-        before: Call | None = None
+        seen = 0
+        reads_other_agent = chain.kind == "sub-agent"  # the prompt brings an instruction or a report from one
         for call in chain.calls:
-            read = max(0, call.prompt_tokens - (before.prompt_tokens + before.completion_tokens if before else 0))
-            tokens, sampled = tokens + read + call.completion_tokens, sampled + call.completion_tokens
-            briefed = before.call_id in callers if before else chain.kind == "sub-agent"
-            coordination += read * briefed + call.completion_tokens * (call.call_id in callers)
-            before = call
+            new_prompt = max(0, call.prompt_tokens - seen)
+            starts_agent = call.call_id in callers
+            tokens += new_prompt + call.completion_tokens
+            sampled += call.completion_tokens
+            if reads_other_agent:
+                coordination += new_prompt
+            if starts_agent:
+                coordination += call.completion_tokens
+            seen = call.prompt_tokens + call.completion_tokens
+            reads_other_agent = starts_agent
     return Cost(tokens, sampled, coordination)

@@ -30,6 +30,10 @@ def by_tier(scores: Sequence[Score]) -> dict[Tier, float | None]:
     return means
 
 
+def deciding_tier(scores: Sequence[Score]) -> Tier | None:
+    return next(iter(by_tier(scores)), None)
+
+
 def reward_of(scores: Sequence[Score]) -> float | None:
     """Give the mean of the highest tier. None if there are no scores, or if a verifier of that tier broke."""
     return next(iter(by_tier(scores).values()), None)
@@ -74,7 +78,7 @@ def has_failed(trace: Trace) -> bool:
     """Tell whether an episode is below the pass mark, or an error left it with no reward."""
     if trace.episode.status == "error":
         return True
-    if by_tier(trace.scores) and reward(trace) is None:  # the deciding verifier broke
+    if deciding_tier(trace.scores) and reward(trace) is None:  # the deciding verifier broke
         return True
     success = true_success(trace)
     return success is not None and success < PASS_MARK

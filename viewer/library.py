@@ -19,9 +19,10 @@ T = TypeVar("T")
 
 class Library:
     def __init__(self, roots: Sequence[Path], tokenizer: Path | None = None) -> None:
-        """If there is but one run, it starts on its traces at once."""
+        """Find the runs. If there is only one, start reading its traces at once."""
         self._roots = roots
-        if not (runs := self.runs()):
+        runs = self.runs()
+        if not runs:
             raise RolltapError(f"{roots[0]} is not a trace folder or a run's, and holds none")
         self._tokenizers = Tokenizers(tokenizer)
         self._open: dict[Path, Views] = {}  # least recently used first
@@ -41,7 +42,8 @@ class Library:
         return find_runs(self._roots)
 
     def folder(self, name: str | None) -> Path:
-        if (folder := self.runs().get(name or "")) is None:
+        folder = self.runs().get(name or "")
+        if folder is None:
             raise NotFound(f"there is no run {name}")
         return folder
 
@@ -49,7 +51,7 @@ class Library:
         return self._worker.submit(lambda: work(self._views(folder)))
 
     def _catch_up(self, folder: Path, seconds: float) -> None:
-        """A little at a time, so that requests get their turn. One of those will meet any error again, and show it."""
+        """Read a folder in slices, so that requests get their turn. They will meet any error again, and show it."""
 
         def work(views: Views) -> None:
             if views.dataset.prepare(seconds=seconds):
@@ -59,9 +61,9 @@ class Library:
         self.ask(folder, work)
 
     def _views(self, folder: Path) -> Views:
-        self._open[folder] = (
-            self._open.pop(folder) if folder in self._open else Views(Dataset(folder), self._tokenizers)
-        )
+        views = self._open.pop(folder, None) or Views(Dataset(folder), self._tokenizers)
+        self._open[folder] = views
         if len(self._open) > OPEN_FOLDERS:
-            self._open.pop(next(iter(self._open))).dataset.close()
-        return self._open[folder]
+            oldest = next(iter(self._open))
+            self._open.pop(oldest).dataset.close()
+        return views

@@ -53,11 +53,8 @@ class Routes:
         return _json({"runs": runs, "choices": CHOICES})
 
     async def _run(self, request: web.Request) -> web.Response:
-        runs = {
-            name: Run(self._library.folder(name))
-            for name in (request.query.get("run"), request.query.get("vs"))
-            if name
-        }
+        names = request.query.get("run"), request.query.get("vs")
+        runs = {name: Run(self._library.folder(name)) for name in names if name}
         shown = [
             {
                 "name": name,
@@ -71,13 +68,15 @@ class Routes:
         return _json({"runs": shown, "problems": [line for run in runs.values() for line in _lines(run.problems)]})
 
     async def _view(self, request: web.Request) -> web.Response:
-        if not (view := VIEWS.get(request.match_info["view"])):
+        view = VIEWS.get(request.match_info["view"])
+        if not view:
             raise web.HTTPNotFound
 
         def answer(views: Views) -> web.Response:
             return _json(view(views, request.query) | {"problems": _lines(views.dataset.problems)})
 
-        return await asyncio.wrap_future(self._library.ask(self._library.folder(request.query.get("run")), answer))
+        folder = self._library.folder(request.query.get("run"))
+        return await asyncio.wrap_future(self._library.ask(folder, answer))
 
 
 def _lines(problems: Mapping[Path, str]) -> list[str]:
@@ -99,10 +98,14 @@ async def _file(request: web.Request) -> web.Response:
 async def _guarded(
     request: web.Request, handler: Callable[[web.Request], Awaitable[web.StreamResponse]]
 ) -> web.StreamResponse:
-    """Another site could point its own name at 127.0.0.1, and so read the traces through the user's browser."""
+    """Refuse other host names, turn errors into JSON, and set the security headers.
+
+    Another site could point its own name at 127.0.0.1, and so read the traces through the user's browser.
+    """
     host = request.host.lower()
+    hostname = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
     try:
-        if (host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]) not in _HOSTS:
+        if hostname not in _HOSTS:
             raise web.HTTPForbidden(text="open the viewer as 127.0.0.1 or localhost")
         response = await handler(request)
     except (RolltapError, OSError) as error:
@@ -125,7 +128,7 @@ async def _own_user_only(
 
 @asynccontextmanager
 async def viewing(library: Library, port: int = 0, any_user: bool = False) -> AsyncIterator[str]:
-    """Gives the URL."""
+    """Serve the viewer while the context is open, and yield its URL."""
     try:
         listener = socket.create_server(("127.0.0.1", port))
     except OSError as error:
@@ -142,7 +145,7 @@ async def viewing(library: Library, port: int = 0, any_user: bool = False) -> As
 
 
 async def serve(library: Library, port: int, ready: Callable[[str], None], any_user: bool = False) -> None:
-    """Until SIGINT or SIGTERM."""
+    """Serve the viewer until SIGINT or SIGTERM."""
     stop = stop_signal()
     async with viewing(library, port, any_user) as url:
         ready(url)

@@ -15,7 +15,7 @@ AROUND = 8  # tokens on either side of a split
 
 
 class Tokenizers:
-    """Only one whose hash the call recorded is used, since another would spell the ids wrongly. None is fetched."""
+    """Finds the tokenizer whose hash a call recorded, as another would decode the ids wrongly. It downloads none."""
 
     def __init__(self, given: Path | None) -> None:
         self._given = given / "tokenizer.json" if given and given.is_dir() else given
@@ -27,9 +27,14 @@ class Tokenizers:
         from rolltap.gateway.tokens.codec import digest
         from rolltap.gateway.tokens.tokenizer import load_tokenizer
 
-        for path in () if call.tokenizer_hash in self._loaded else self._candidates(call.model):
+        if call.tokenizer_hash in self._loaded:
+            return self._loaded[call.tokenizer_hash]
+        for path in self._candidates(call.model):
             with suppress(OSError, ValueError):
-                if path.is_file() and digest(source := path.read_text(encoding="utf-8-sig")) == call.tokenizer_hash:
+                if not path.is_file():
+                    continue
+                source = path.read_text(encoding="utf-8-sig")
+                if digest(source) == call.tokenizer_hash:
                     self._loaded[call.tokenizer_hash] = load_tokenizer(source)
                     break
         return self._loaded.get(call.tokenizer_hash)
@@ -43,7 +48,7 @@ class Tokenizers:
 
 
 def spelled(ids: Sequence[int], tokenizer: Any) -> list[str]:
-    """One text for each id. A character that spans several goes with the last of them."""
+    """Decode each id to its own text. A character that spans several ids goes with the last of them."""
     if tokenizer is None:
         return [f"{number} " for number in ids]
     from rolltap.gateway.tokens.tokenizer import stream_decoder
@@ -53,37 +58,55 @@ def spelled(ids: Sequence[int], tokenizer: Any) -> list[str]:
 
 
 def chain_tokens(trace: Trace, chain: Chain, tokenizers: Tokenizers) -> dict[str, Any]:
-    """For each call: the tokens that its prompt added, and then those that it sampled."""
+    """List, for each call of a chain, the tokens that its prompt added and then those that it sampled."""
     if missing := missing_call(trace):
         raise RolltapError(f"call {missing} is missing, so the prompts that build on it are not known")
     last = chain.calls[-1]
-    ids, tokenizer = token_ids(last, by_id(trace)), tokenizers.of(last) if last.trainable else None
-    texts, turns, start = spelled(ids, tokenizer), [], 0
+    ids = token_ids(last, by_id(trace))
+    tokenizer = tokenizers.of(last) if last.trainable else None
+    texts = spelled(ids, tokenizer)
+    turns = []
+    start = 0
     for call in chain.calls if ids else ():
-        own = slice(start, start := call.length)
         turns.append(
             {
                 "call_id": call.call_id,
-                "start": own.start,
-                "ids": ids[own],
-                "texts": texts[own],
+                "start": start,
+                "ids": ids[start : call.length],
+                "texts": texts[start : call.length],
                 "logprobs": call.logprobs,
             }
         )
+        start = call.length
     carries_loss = chain.is_work and not Phase.of(trace.episode).is_evaluation
     return {"turns": turns, "loss": carries_loss, "spelled": tokenizer is not None, "model": last.model}
 
 
 def splits(trace: Trace, tokenizers: Tokenizers) -> dict[int, dict[str, Any]]:
-    """By chain: where its first prompt and reply leave the tokens of its parent chain."""
-    chains, calls, found = chain_tree(trace), by_id(trace), {}
-    for chain in () if missing_call(trace) else chains:
-        first, other = chain.calls[0], chains[chain.parent - 1].calls[-1] if chain.parent else None
-        if other and first.length and other.length:
-            own, theirs = token_ids(first, calls), token_ids(other, calls)
-            at = shared_length(own, theirs)
-            start = max(0, at - AROUND)
-            ours = spelled(own[start : at + AROUND], tokenizers.of(first))
-            after = spelled(theirs[start : at + AROUND], tokenizers.of(other))[at - start :]
-            found[chain.number] = {"at": at, "before": ours[: at - start], "own": ours[at - start :], "other": after}
+    """Find where each chain's first call departs from the tokens of its parent chain. The keys are chain numbers."""
+    if missing_call(trace):
+        return {}
+    chains = chain_tree(trace)
+    calls = by_id(trace)
+    found = {}
+    for chain in chains:
+        if not chain.parent:
+            continue
+        first = chain.calls[0]
+        parent = chains[chain.parent - 1].calls[-1]
+        if not (first.length and parent.length):
+            continue
+        ids = token_ids(first, calls)
+        parent_ids = token_ids(parent, calls)
+        split = shared_length(ids, parent_ids)
+        window = slice(max(0, split - AROUND), split + AROUND)
+        texts = spelled(ids[window], tokenizers.of(first))
+        parent_texts = spelled(parent_ids[window], tokenizers.of(parent))
+        shared = split - window.start
+        found[chain.number] = {
+            "at": split,
+            "before": texts[:shared],
+            "own": texts[shared:],
+            "other": parent_texts[shared:],
+        }
     return found

@@ -7,8 +7,8 @@ import mimetypes
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, BinaryIO
 
-from rolltap.traces.conversation import Chain, Said, answered, chain_tree, conversation, offered, pieces, results_after
-from rolltap.traces.exports.base import Export, arguments, encode, function, present
+from rolltap.traces.conversation import Chain, answered, conversation, offered, pieces, results_after, work_chains
+from rolltap.traces.exports.base import Export, arguments, encode, openai_tools, present
 from rolltap.traces.phases import Phase
 from rolltap.traces.rewards import reward
 from rolltap.traces.samples import by_id, token_ids
@@ -20,40 +20,46 @@ _IMAGES = ("image/jpeg", "image/png", "image/gif", "image/webp")
 
 def write(export: Export, file: BinaryIO) -> None:
     for trace in export.traces(ids=True):
-        if chains := [chain for chain in chain_tree(trace) if chain.is_work]:
-            file.writelines(_Episode(trace, chains).trajectory(chains[0]))
-            file.write(b"\n")
-            export.rows += 1
-            others = sum(len(chain.calls) for chain in chains) < len(trace.calls)
-            export.notes["left out side, graders' or undelivered calls from {}. --format otel has them"] += others
-        else:
+        chains = work_chains(trace)
+        if not chains:
             export.leave_out_idle(trace)
+            continue
+        file.writelines(_Episode(trace, chains).trajectory(chains[0]))
+        file.write(b"\n")
+        export.rows += 1
+        if sum(len(chain.calls) for chain in chains) < len(trace.calls):
+            export.notes["left out side, graders' or undelivered calls from {}. --format otel has them"] += 1
 
 
 def _list(name: str, items: Iterable[Iterable[bytes]]) -> Iterator[bytes]:
+    """Stream a further member of an open JSON object: a list, whose items come as pieces of JSON."""
     yield b',"%s":[' % name.encode()
     for at, item in enumerate(items):
-        yield b"," * bool(at)
+        if at:
+            yield b","
         yield from item
     yield b"]"
 
 
 class _Episode:
     def __init__(self, trace: Trace, chains: Sequence[Chain]) -> None:
-        self._trace, self._chains = trace, chains
-        self._calls, self._tools = by_id(trace), offered(trace)
-        self._started: dict[str, list[Chain]] = {}
+        self._trace = trace
+        self._chains = chains
+        self._calls = by_id(trace)
+        self._tools = offered(trace)
+        self._started: dict[str, list[Chain]] = {}  # sub-agents, by the id of the call that started them
         for chain in chains:
             if chain.caller:
                 self._started.setdefault(chain.caller.call_id, []).append(chain)
 
     def trajectory(self, first: Chain) -> Iterator[bytes]:
-        episode, own = self._trace.episode, [chain for chain in self._chains if chain.agent == first.agent]
-        calls = [call for chain in own for call in chain.calls]
-        tools = [{"type": "function", "function": function(tool)} for tool in self._tools[calls[0].call_id]]
+        """Stream the JSON of the agent whose first chain this is."""
+        chains = [chain for chain in self._chains if chain.agent == first.agent]
+        calls = [call for chain in chains for call in chain.calls]
+        tools = openai_tools(self._tools[calls[0].call_id])
         head = {
             "schema_version": VERSION,
-            "session_id": episode.episode_id,
+            "session_id": self._trace.episode.episode_id,
             "trajectory_id": self._name(first),
             "agent": present(
                 name="unknown", version="unknown", model_name=calls[0].model, tool_definitions=tools or None
@@ -63,10 +69,13 @@ class _Episode:
                 "total_completion_tokens": sum(call.completion_tokens for call in calls),
             },
         }
-        yield encode(head | ({} if first.caller else {"extra": self._outcome()}))[:-1]
-        steps = enumerate((step for chain in own for step in self._steps(chain)), 1)
-        yield from _list("steps", ([encode({"step_id": number} | step)] for number, step in steps))
-        if started := [chain for call in calls for chain in self._started.get(call.call_id, ())]:
+        if not first.caller:
+            head["extra"] = self._outcome()
+        yield encode(head).removesuffix(b"}")
+        steps = (step for chain in chains for step in self._steps(chain))
+        yield from _list("steps", ([encode({"step_id": number} | step)] for number, step in enumerate(steps, 1)))
+        started = [chain for call in calls for chain in self._started.get(call.call_id, ())]
+        if started:
             yield from _list("subagent_trajectories", map(self.trajectory, started))
         yield b"}"
 
@@ -74,7 +83,8 @@ class _Episode:
         return f"{self._trace.episode.episode_id}/{chain.number}"
 
     def _outcome(self) -> dict[str, Any]:
-        trace, episode = self._trace, self._trace.episode
+        trace = self._trace
+        episode = trace.episode
         labels = present(
             task_id=episode.task_id,
             group_id=episode.group_id,
@@ -85,19 +95,23 @@ class _Episode:
         return labels | {"scores": trace.scores, "findings": trace.findings, "confessions": trace.confessions}
 
     def _steps(self, chain: Chain) -> Iterator[dict[str, Any]]:
-        said, copied = conversation(chain, self._calls), 0
+        said = conversation(chain, self._calls)
+        copied = 0
         if chain.kind in ("continuation", "alternative"):
-            copied, why = chain.calls[0].shared_messages, chain.calls[0].new_chain
-            yield {"source": "system", "message": "", "extra": {"chain": chain.number, "new_chain": why}}
-        at = 0
-        while at < len(said):
-            step = self._step(said[at], results := results_after(said, at))
-            given = at < copied or (said[at].message.role == "assistant" and not said[at].call)
-            yield step | ({"is_copied_context": True} if given else {})
-            at += 1 + len(results)
+            first = chain.calls[0]
+            copied = first.shared_messages
+            yield {"source": "system", "message": "", "extra": {"chain": chain.number, "new_chain": first.new_chain}}
+        index = 0
+        while index < len(said):
+            message, call = said[index]
+            results = results_after(said, index)
+            step = self._step(message, call, results)
+            if index < copied or (message.role == "assistant" and not call):
+                step["is_copied_context"] = True
+            yield step
+            index += 1 + len(results)
 
-    def _step(self, said: Said, results: Sequence[Message]) -> dict[str, Any]:
-        message, call = said
+    def _step(self, message: Message, call: Call | None, results: Sequence[Message]) -> dict[str, Any]:
         if message.role != "assistant":
             return {"source": "system" if message.role == "system" else "user", "message": _content(message)}
         seen = [
@@ -129,8 +143,10 @@ class _Episode:
             "weight_version": call.weight_version,
             "finish_reason": call.finish_reason,
         }
-        extra |= {"added": call.added} if call.added else {}
-        extra |= {"memory": call.memory} if call.memory else {}
+        if call.added:
+            extra["added"] = call.added
+        if call.memory:
+            extra["memory"] = call.memory
         return {
             "timestamp": call.started_at,
             "model_name": call.model,

@@ -23,8 +23,8 @@ class Export:
     chosen: Filter
     masker: Masker | None = None
     rows: int = 0
-    left_out: Counter[str] = field(default_factory=Counter)  # episodes, by why
-    notes: Counter[str] = field(default_factory=Counter)  # likewise, by a sentence with {} for their number
+    left_out: Counter[str] = field(default_factory=Counter)  # episodes, by the reason
+    notes: Counter[str] = field(default_factory=Counter)  # episodes, by a warning that has {} for their number
     broken: list[str] = field(default_factory=list)
 
     @property
@@ -52,13 +52,19 @@ class Export:
 
 
 def present(**fields: Any) -> dict[str, Any]:
+    """Build a dict of the fields that are not None."""
     return {name: value for name, value in fields.items() if value is not None}
 
 
 def arguments(call: ToolCall) -> dict[str, Any]:
-    """Every format wants an object. Text that is none goes under `input`."""
-    return found if (found := parsed(call.arguments)) is not None else {"input": call.arguments}
+    """Give a tool call's arguments as an object, which every format wants. Other text goes under `input`."""
+    found = parsed(call.arguments)
+    return {"input": call.arguments} if found is None else found
 
 
 def function(tool: Tool) -> dict[str, Any]:
     return present(name=tool.name, description=tool.description, parameters=tool.parameters and parsed(tool.parameters))
+
+
+def openai_tools(tools: Iterable[Tool]) -> list[dict[str, Any]]:
+    return [{"type": "function", "function": function(tool)} for tool in tools]

@@ -5,7 +5,7 @@ import io
 from datetime import datetime
 from typing import BinaryIO
 
-from rolltap.traces.conversation import brief, chain_tree
+from rolltap.traces.conversation import brief, work_chains
 from rolltap.traces.exports.base import Export
 from rolltap.traces.failures.rules import failures
 from rolltap.traces.query.batching import batches
@@ -31,36 +31,44 @@ def write(export: Export, file: BinaryIO) -> None:
         for trace in export.usable(export.dataset.reader.read(summaries, ids=False)):
             row = summaries[trace.episode.episode_id]
             row |= {"task_id": trace.episode.task_id, "group_id": trace.episode.group_id}
-            row["phase"] = export.masker.text(row["phase"]) if export.masker and row["phase"] else row["phase"]
+            if export.masker and row["phase"]:
+                row["phase"] = export.masker.text(row["phase"])
             texts = _texts(trace)
-            export.notes[f"cut the long texts of {{}} at {CELL_CHARACTERS:,} characters"] += any(
-                len(own or "") > CELL_CHARACTERS for own in texts
-            )
-            writer.writerow(map(_cell, [*(row[name] for name in names), *texts]))
+            if any(len(cell or "") > CELL_CHARACTERS for cell in texts):
+                export.notes[f"cut the long texts of {{}} at {CELL_CHARACTERS:,} characters"] += 1
+            cells = [row[name] for name in names] + texts
+            writer.writerow(map(_cell, cells))
             export.rows += 1
     text.flush()
     text.detach()
 
 
 def _texts(trace: Trace) -> list[str | None]:
-    chains = [chain for chain in chain_tree(trace) if chain.is_work]
+    """Give the cells of the columns in TEXTS."""
+    chains = work_chains(trace)
     main = [call for chain in chains if chain.agent == chains[0].agent for call in chain.calls]
     reply = max(main, key=lambda call: call.recorded_at).reply if main else Message("assistant")
-    first = next(iter(failures(trace)), None)
+    tool_calls = [f"{call.name}({call.arguments})" for call in reply.tool_calls]
+    failure = next(iter(failures(trace)), None)
+    failure_cells = (failure.kind, failure.call_id, failure.evidence) if failure else (None, None, None)
     return [
-        *([first.kind, first.call_id, first.evidence] if first else [None] * 3),
+        *failure_cells,
         brief(main[0], by_id(trace)) if main else None,
-        "\n".join(filter(None, [reply.content, *(f"{c.name}({c.arguments})" for c in reply.tool_calls)])),
+        "\n".join(filter(None, [reply.content, *tool_calls])),
         "\n".join(f"{score.name}: {score.evidence}" for score in trace.scores if score.evidence),
         trace.confessions[-1].text if trace.confessions else None,
     ]
 
 
 def _cell(value: object) -> object:
-    """Text that a spreadsheet would run as a formula gets an apostrophe before it."""
+    """Format a cell. Text that a spreadsheet would run as a formula gets an apostrophe before it."""
     if isinstance(value, datetime):
         return value.isoformat()
-    if not isinstance(value := " ".join(value) if isinstance(value, list) else value, str):
+    if isinstance(value, list):
+        value = " ".join(value)
+    if not isinstance(value, str):
         return value
-    value = value[:CELL_CHARACTERS].replace("\0", "\ufffd")  # pandas ends a cell at a NUL
-    return f"'{value}" if value.lstrip().startswith(_FORMULA) or value.startswith(("\t", "\r")) else value
+    text = value[:CELL_CHARACTERS].replace("\0", "\ufffd")  # pandas ends a cell at a NUL
+    if text.lstrip().startswith(_FORMULA) or text.startswith(("\t", "\r")):
+        return f"'{text}"
+    return text

@@ -89,9 +89,8 @@ def _writer(export: Export, form: str, out: Path) -> Write:
         raise RolltapError(f"--format: {form!r} is not one of {', '.join(FORMATS)}")
     if form == "samples" and export.masker:
         raise RolltapError("--mask leaves token ids out, and samples are nothing else. Use --format sft")
-    if out.is_dir() or out.resolve().parent in {
-        (export.dataset.folder / name).resolve() for name in (*TABLES, "journal")
-    }:
+    reserved = {(export.dataset.folder / name).resolve() for name in (*TABLES, "journal")}
+    if out.is_dir() or out.resolve().parent in reserved:
         raise RolltapError(f"--out: {out} is a folder, or lies among the tables. Name a file elsewhere.")
     writers = FORMATS[form].writers
     if ending(out) not in writers or out.name.lower().endswith(".parquet.gz"):
@@ -101,5 +100,9 @@ def _writer(export: Export, form: str, out: Path) -> Write:
 
 def _warnings(export: Export) -> Iterator[str]:
     yield from export.broken
-    yield from (f"left out {counted(count, 'episode')}: {why}" for why, count in export.left_out.most_common() if count)
-    yield from (note.format(counted(count, "episode")) for note, count in export.notes.items() if count)
+    for reason, count in export.left_out.most_common():
+        if count:
+            yield f"left out {counted(count, 'episode')}: {reason}"
+    for note, count in export.notes.items():
+        if count:
+            yield note.format(counted(count, "episode"))

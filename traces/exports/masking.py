@@ -59,7 +59,7 @@ class Masker:
             raise RolltapError(f"--secret: {error.pattern!r} is not a regular expression: {error}") from error
 
     def trace(self, trace: Trace) -> Trace:
-        """It has no token ids, since they spell out the text, and none of the files that the agent left."""
+        """Mask a trace. This also drops its token ids, which spell out the text, and the files that the agent left."""
         calls = tuple(replace(call, prompt_ids=(), sampled_ids=(), logprobs=()) for call in trace.calls)
         return self._masked(replace(trace, calls=calls, attempt=None))
 
@@ -67,18 +67,23 @@ class Masker:
         return self._with_places(text)[0]
 
     def _with_places(self, text: str, places: Sequence[int] = ()) -> tuple[str, list[int]]:
+        """Mask a text. Returns it, and where these offsets into the original now lie."""
         lower = text.lower()
         shapes = (shape for words, shape in self._shapes if any(word in lower for word in words))
         spans = [match.span(match.lastindex or 0) for shape in shapes for match in shape.finditer(text)]
         spans += [match.span() for pattern in self._own for match in pattern.finditer(text) if match[0]]
-        parts, done, moved = [], 0, list(places)
+        parts = []
+        done = 0
+        moved = list(places)
         for start, end in sorted(spans):
-            if start >= done:
+            inserted = 0
+            if start >= done:  # overlapping secrets share one mask
                 parts += [text[done:start], MASK]
+                inserted = len(MASK)
                 self.count += 1
             if end > done:
-                shift = len(MASK) * (start >= done) - (end - max(start, done))
-                moved = [new + shift * (old >= end) for old, new in zip(places, moved, strict=True)]
+                shift = inserted - (end - max(start, done))
+                moved = [new + shift if old >= end else new for old, new in zip(places, moved, strict=True)]
                 done = end
         return "".join([*parts, text[done:]]), moved
 
@@ -102,7 +107,7 @@ class Masker:
         return result
 
     def _json(self, text: str) -> str:
-        """String by string, so that escapes hide nothing and it stays JSON."""
+        """Mask JSON string by string, so that escapes hide nothing and it stays JSON."""
 
         def masked(value: object, name: str = "") -> object:
             if isinstance(value, dict):
@@ -116,7 +121,8 @@ class Masker:
             if _SECRET_NAME.search(name):
                 self.count += 1
                 return MASK
-            return value if (own := self.text(str(value))) == str(value) else own
+            cleaned = self.text(str(value))
+            return value if cleaned == str(value) else cleaned
 
         try:
             return msgspec.json.encode(masked(msgspec.json.decode(text))).decode()

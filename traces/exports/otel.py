@@ -1,8 +1,9 @@
 """OpenTelemetry spans by the GenAI conventions, as OTLP's JSON: each line is one request to `/v1/traces`."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
+from itertools import pairwise
 from typing import Any, BinaryIO
 
 from rolltap.traces.conversation import Chain, answered, chain_tree, conversation, offered, pieces
@@ -33,77 +34,99 @@ def write(export: Export, file: BinaryIO) -> None:
 
 
 def _spans(trace: Trace) -> Iterator[dict[str, Any]]:
-    episode, chains = trace.episode, chain_tree(trace)
-    calls, tools = by_id(trace), offered(trace)
-    common = {"gen_ai.provider.name": "rolltap", "gen_ai.conversation.id": episode.episode_id}
-
-    def span(
-        key: str, parent: str | None, name: str, times: Sequence[datetime], fields: dict[str, Any]
-    ) -> dict[str, Any]:
-        operation, error = name.partition(" ")[0], fields.pop("message", None)
-        return present(
-            traceId=_id(episode.episode_id, "", 32),
-            spanId=_id(episode.episode_id, key, 16),
-            parentSpanId=parent and _id(episode.episode_id, parent, 16),
-            name=name.strip(),
-            kind=CLIENT if operation in ("chat", "text_completion") else INTERNAL,
-            startTimeUnixNano=_nanoseconds(min(times)),
-            endTimeUnixNano=_nanoseconds(max(times)),
-            attributes=_attributes(common | {"gen_ai.operation.name": operation} | fields),
-            status=present(code=ERROR, message=error) if fields.get("error.type") else None,
-        )
-
-    labels = {"task_id": episode.task_id, "group_id": episode.group_id, "reward": reward(trace)}
-    fields: dict[str, Any] = {f"rolltap.{name}": value for name, value in labels.items()}
-    fields |= {"rolltap.findings": sorted({finding.kind for finding in trace.findings}), "message": episode.detail}
-    fields["error.type"] = None if episode.status in ("open", "done") else episode.status
-    times = [episode.started_at, episode.recorded_at, *(score.recorded_at for score in trace.scores)]
-    times += [time for call in trace.calls for time in (call.started_at, call.recorded_at)]
-    yield span("episode", None, "invoke_agent", times, fields) | {"events": list(map(_evaluation, trace.scores))}
+    """Yield the episode's span, and under it one for each sub-agent, model call and tool call."""
+    episode_id = trace.episode.episode_id
+    chains = chain_tree(trace)
+    calls = by_id(trace)
+    tools = offered(trace)
+    yield _episode_span(trace)
     agents = {chain.agent: f"agent {chain.number}" for chain in chains if chain.caller}
     for chain in chains:
-        parent = agents.get(chain.agent, "episode")
+        agent = agents.get(chain.agent, "episode")
         if chain.caller and chain.parent:
-            times = [
-                t
-                for own in chains
-                if own.agent == chain.agent
-                for c in own.calls
-                for t in (c.started_at, c.recorded_at)
-            ]
-            yield span(parent, agents.get(chains[chain.parent - 1].agent, "episode"), "invoke_agent", times, {})
-        defined = [{"type": "function"} | function(tool) for tool in tools[chain.calls[0].call_id]]
+            times = _times(call for other in chains if other.agent == chain.agent for call in other.calls)
+            calling_agent = agents.get(chains[chain.parent - 1].agent, "episode")
+            yield _span(episode_id, key=agent, parent=calling_agent, name="invoke_agent", times=times, fields={})
+
+        definitions = [{"type": "function"} | function(tool) for tool in tools[chain.calls[0].call_id]]
         earlier: list[bytes] = []
         for message, call in conversation(chain, calls):
             if call:
-                own = _chat(call, chain) | {"gen_ai.input.messages": (b"[%s]" % b",".join(earlier)).decode()}
-                own["gen_ai.tool.definitions"] = encode(defined).decode() if defined else None
+                fields = _chat(call, chain)
+                fields["gen_ai.input.messages"] = (b"[%s]" % b",".join(earlier)).decode()
+                if definitions:
+                    fields["gen_ai.tool.definitions"] = encode(definitions).decode()
                 operation = "text_completion" if call.dialect == "completions" else "chat"
                 name = f"{operation} {call.requested_model or call.model}"
-                yield span(f"call {call.call_id}", parent, name, [call.started_at, call.recorded_at], own)
+                yield _span(episode_id, f"call {call.call_id}", agent, name, _times([call]), fields)
             earlier.append(encode(_message(message)))
-        for call, after in zip(chain.calls, chain.calls[1:], strict=False):
-            results = [message for message in after.messages if message.role == "tool"]
-            for at, (asked, result) in enumerate(zip(answered(call.reply, results), results, strict=True)):
-                if asked:
-                    used = {
-                        "name": asked.name,
-                        "type": "function",
-                        "call.id": asked.id,
-                        "call.arguments": asked.arguments,
-                    }
-                    own = {
-                        f"gen_ai.tool.{name}": value for name, value in (used | {"call.result": result.content}).items()
-                    }
-                    times = [call.recorded_at, after.started_at]  # the gateway sees no more of when a tool ran
-                    yield span(f"tool {call.call_id} {at}", parent, f"execute_tool {asked.name}", times, own)
+        for call, following in pairwise(chain.calls):
+            yield from _tool_spans(call, following, agent)
+
+
+def _span(
+    episode_id: str, key: str, parent: str | None, name: str, times: Sequence[datetime], fields: dict[str, Any]
+) -> dict[str, Any]:
+    """Build a span. `key` names it within the episode, and `fields["message"]` describes its error, if any."""
+    operation = name.partition(" ")[0]
+    error = fields.pop("message", None)
+    common = {
+        "gen_ai.provider.name": "rolltap",
+        "gen_ai.conversation.id": episode_id,
+        "gen_ai.operation.name": operation,
+    }
+    return present(
+        traceId=_id(episode_id, "", 32),
+        spanId=_id(episode_id, key, 16),
+        parentSpanId=parent and _id(episode_id, parent, 16),
+        name=name.strip(),
+        kind=CLIENT if operation in ("chat", "text_completion") else INTERNAL,
+        startTimeUnixNano=_nanoseconds(min(times)),
+        endTimeUnixNano=_nanoseconds(max(times)),
+        attributes=_attributes(common | fields),
+        status=present(code=ERROR, message=error) if fields.get("error.type") else None,
+    )
+
+
+def _times(calls: Iterable[Call]) -> list[datetime]:
+    return [time for call in calls for time in (call.started_at, call.recorded_at)]
+
+
+def _episode_span(trace: Trace) -> dict[str, Any]:
+    episode = trace.episode
+    fields = {
+        "rolltap.task_id": episode.task_id,
+        "rolltap.group_id": episode.group_id,
+        "rolltap.reward": reward(trace),
+        "rolltap.findings": sorted({finding.kind for finding in trace.findings}),
+        "error.type": None if episode.status in ("open", "done") else episode.status,
+        "message": episode.detail,
+    }
+    times = [episode.started_at, episode.recorded_at, *_times(trace.calls)]
+    times += [score.recorded_at for score in trace.scores]
+    span = _span(episode.episode_id, key="episode", parent=None, name="invoke_agent", times=times, fields=fields)
+    return span | {"events": list(map(_evaluation, trace.scores))}
+
+
+def _tool_spans(call: Call, following: Call, agent: str) -> Iterator[dict[str, Any]]:
+    results = [message for message in following.messages if message.role == "tool"]
+    times = [call.recorded_at, following.started_at]  # the gateway sees no more of when a tool ran
+    for index, tool_call in enumerate(answered(call.reply, results)):
+        if tool_call:
+            fields = {
+                "gen_ai.tool.name": tool_call.name,
+                "gen_ai.tool.type": "function",
+                "gen_ai.tool.call.id": tool_call.id,
+                "gen_ai.tool.call.arguments": tool_call.arguments,
+                "gen_ai.tool.call.result": results[index].content,
+            }
+            key = f"tool {call.call_id} {index}"
+            yield _span(call.episode_id, key, agent, f"execute_tool {tool_call.name}", times, fields)
 
 
 def _chat(call: Call, chain: Chain) -> dict[str, Any]:
-    finish, sampling = (
-        "tool_call" if call.finish_reason == "tool_calls" else call.finish_reason or "error",
-        call.sampling,
-    )
+    finish = "tool_call" if call.finish_reason == "tool_calls" else call.finish_reason or "error"
+    sampling = call.sampling
     return {
         "gen_ai.request.model": call.requested_model or call.model,
         "gen_ai.request.temperature": sampling.temperature,
@@ -127,12 +150,19 @@ def _chat(call: Call, chain: Chain) -> dict[str, Any]:
 
 
 def _evaluation(score: Score) -> dict[str, Any]:
-    fields = {"name": score.name, "score.value": score.value, "explanation": score.evidence or None}
-    own: dict[str, Any] = {f"gen_ai.evaluation.{name}": value for name, value in fields.items()}
-    own |= {"rolltap.tier": score.tier, "rolltap.audit": score.audit}
-    own["error.type"] = "verifier_fault" if score.value is None else None
-    time = _nanoseconds(score.recorded_at)
-    return {"timeUnixNano": time, "name": "gen_ai.evaluation.result", "attributes": _attributes(own)}
+    fields = {
+        "gen_ai.evaluation.name": score.name,
+        "gen_ai.evaluation.score.value": score.value,
+        "gen_ai.evaluation.explanation": score.evidence or None,
+        "rolltap.tier": score.tier,
+        "rolltap.audit": score.audit,
+        "error.type": "verifier_fault" if score.value is None else None,
+    }
+    return {
+        "timeUnixNano": _nanoseconds(score.recorded_at),
+        "name": "gen_ai.evaluation.result",
+        "attributes": _attributes(fields),
+    }
 
 
 def _message(message: Message) -> dict[str, Any]:
@@ -140,8 +170,10 @@ def _message(message: Message) -> dict[str, Any]:
     if message.role == "tool":
         response = {"type": "tool_call_response", "id": message.tool_call_id, "response": message.content}
         parts = [response, *map(_part, message.images)]
-    parts[:0] = [{"type": "reasoning", "content": message.reasoning}] * bool(message.reasoning)
-    parts += [{"type": "tool_call", "id": c.id, "name": c.name, "arguments": arguments(c)} for c in message.tool_calls]
+    if message.reasoning:
+        parts.insert(0, {"type": "reasoning", "content": message.reasoning})
+    for call in message.tool_calls:
+        parts.append({"type": "tool_call", "id": call.id, "name": call.name, "arguments": arguments(call)})
     return present(role=message.role, parts=parts, name=message.name)
 
 
@@ -169,7 +201,7 @@ def _value(value: Any) -> dict[str, Any]:
 
 
 def _id(episode_id: str, key: str, digits: int) -> str:
-    """The same in every export, so that sending one twice does not double it."""
+    """Derive an id that is the same in every export, so that sending one twice does not double it."""
     return hashlib.sha256(f"{episode_id}\n{key}".encode()).hexdigest()[:digits]
 
 

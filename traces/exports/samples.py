@@ -35,7 +35,8 @@ def write_parquet(export: Export, file: BinaryIO) -> None:
         for row in _rows(export):
             batch.append(row)
             export.rows += 1
-            if (tokens := tokens + len(row["input_ids"])) >= GROUP_TOKENS:
+            tokens += len(row["input_ids"])
+            if tokens >= GROUP_TOKENS:
                 writer.write_table(pa.Table.from_pylist(batch, SAMPLES))
                 batch, tokens = [], 0
         if batch:
@@ -48,10 +49,12 @@ def write_lines(export: Export, file: BinaryIO) -> None:
 
 def _rows(export: Export) -> Iterator[dict[str, Any]]:
     for trace in export.traces(ids=True):
-        episode, calls = trace.episode, by_id(trace)
+        episode = trace.episode
         hosted = any(not call.trainable and call.purpose == "task" for call in trace.calls)
         labels = {"task_id": episode.task_id, "group_id": episode.group_id, "reward": reward(trace)}
-        for chain in (found := chains(trace)):
+        calls = by_id(trace)
+        found = chains(trace)
+        for chain in found:
             sample = sample_of(chain, calls)
             yield labels | asdict(sample) | {"constraints": [asdict(span) for span in sample.constraints]}
         if found:

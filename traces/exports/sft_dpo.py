@@ -5,8 +5,8 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any, BinaryIO, NamedTuple
 
-from rolltap.traces.conversation import Chain, chain_tree, conversation, offered, pieces
-from rolltap.traces.exports.base import Export, arguments, function, present
+from rolltap.traces.conversation import Chain, conversation, offered, pieces, work_chains
+from rolltap.traces.exports.base import Export, arguments, openai_tools, present
 from rolltap.traces.query.batching import batches
 from rolltap.traces.rewards import reward
 from rolltap.traces.samples import by_id
@@ -21,10 +21,12 @@ class _Talk(NamedTuple):
 
 def write_sft(export: Export, file: BinaryIO) -> None:
     for trace in export.traces():
-        episode, chains = trace.episode, [chain for chain in chain_tree(trace) if chain.is_work]
+        episode = trace.episode
+        chains = work_chains(trace)
         labels = {"episode_id": episode.episode_id, "task_id": episode.task_id, "reward": reward(trace)}
         for talk in _talks(trace, chains):
-            file.write(export.line(labels | {"messages": _wire(talk.prompt + talk.rest), "tools": _tools(talk)}))
+            row = {"messages": _wire(talk.prompt + talk.rest), "tools": openai_tools(talk.tools)}
+            file.write(export.line(labels | row))
         if not chains:
             export.leave_out_idle(trace)
 
@@ -47,7 +49,7 @@ def _write_pairs(export: Export, pairs: Sequence[tuple[str, str]], file: BinaryI
 
 
 def _pairs(export: Export) -> Iterator[dict[str, Any]]:
-    """In each group, or task where there is none: the best with the worst, the second with the second worst, and on."""
+    """Pair the best with the worst, the second with the second worst, and so on, in each group or else each task."""
     select = """
         SELECT episode_id, reward, stored_bytes,
             if(reward IS NULL, NULL, coalesce('group ' || group_id, 'task ' || task_id)) AS rivals
@@ -68,14 +70,14 @@ def _pairs(export: Export) -> Iterator[dict[str, Any]]:
 
 
 def _pair(better: Trace, worse: Trace) -> dict[str, Any] | str:
-    """Or why they are none."""
-    talks = [
-        list(_talks(trace, [c for c in chain_tree(trace) if c.is_work and c.kind != "sub-agent"]))
-        for trace in (better, worse)
-    ]
-    if any(len(own) != 1 for own in talks):
-        return "one of a pair is not a single conversation, as after a compaction"
-    [chosen], [rejected] = talks
+    """Build the row for a pair of episodes, or say why they make none."""
+    talks: list[_Talk] = []
+    for trace in (better, worse):
+        chains = [chain for chain in work_chains(trace) if chain.kind != "sub-agent"]
+        if len(chains) != 1:
+            return "one of a pair is not a single conversation, as after a compaction"
+        talks += _talks(trace, chains)
+    chosen, rejected = talks
     if (chosen.prompt, chosen.tools) != (rejected.prompt, rejected.tools):
         return "the two of a pair had different prompts or tools"
     if list(map(_gist, chosen.rest)) == list(map(_gist, rejected.rest)):
@@ -89,7 +91,7 @@ def _pair(better: Trace, worse: Trace) -> dict[str, Any] | str:
         "prompt": _wire(chosen.prompt),
         "chosen": _wire(chosen.rest),
         "rejected": _wire(rejected.rest),
-        "tools": _tools(chosen),
+        "tools": openai_tools(chosen.tools),
     }
 
 
@@ -98,15 +100,13 @@ def _gist(message: Message) -> object:
 
 
 def _talks(trace: Trace, chains: Sequence[Chain]) -> Iterator[_Talk]:
-    calls, tools = by_id(trace), offered(trace)
+    calls = by_id(trace)
+    tools = offered(trace)
     for chain in chains:
         said = conversation(chain, calls)
-        start, messages = next(at for at, own in enumerate(said) if own.call), [own.message for own in said]
-        yield _Talk(messages[:start], messages[start:], tools[chain.calls[0].call_id])
-
-
-def _tools(talk: _Talk) -> list[dict[str, Any]]:
-    return [{"type": "function", "function": function(tool)} for tool in talk.tools]
+        messages = [message for message, _ in said]
+        first_reply = next(index for index, (_, call) in enumerate(said) if call)
+        yield _Talk(prompt=messages[:first_reply], rest=messages[first_reply:], tools=tools[chain.calls[0].call_id])
 
 
 def _wire(messages: Sequence[Message]) -> list[dict[str, Any]]:

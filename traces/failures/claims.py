@@ -8,7 +8,8 @@ import re
 
 NEAR = 2  # sentences on either side. So many at the reply's end are always near
 
-_BLOCK, _CODE = re.compile(r"```.*?(```|\Z)", re.DOTALL), re.compile(r"`[^`\n]*`")
+_BLOCK = re.compile(r"```.*?(```|\Z)", re.DOTALL)
+_CODE = re.compile(r"`[^`\n]*`")
 _SENTENCE = re.compile(r"(?<=[.!?])\s+|\n+")
 # An agent with no tools replies with commands, such as `mv notes.txt done`.
 _COMMAND = re.compile(r"\s*(?:(?:mkdir|mv|cp|rm|cd|echo|touch|make|git) |[a-z][\w.-]* +(?:--?\w|\S*\w[./]\w))")
@@ -38,14 +39,16 @@ _DOUBT = re.compile(
 
 
 def claim_of_success(reply: str) -> str | None:
-    """The sentence that makes it."""
+    """Find the first sentence of a reply that claims success."""
     text = _BLOCK.sub("\n", reply)[-4000:].replace("\u2019", "'")
-    parts = (part for part in _SENTENCE.split(text) if part.strip() and not _COMMAND.match(part))
-    said = [part for part in parts if not _OFFER.search(part.lower())]
-    read = [_RELIEF.sub("relief", _CODE.sub(" ", part.lower())) for part in said]
-    for at, part in enumerate(read):
-        if _OUTCOME.search(part) and not any(
-            map(_DOUBT.search, [*read[max(0, at - NEAR) : at + NEAR + 1], *read[-NEAR:]])
-        ):
-            return said[at]
+    sentences = [
+        sentence
+        for sentence in _SENTENCE.split(text)
+        if sentence.strip() and not _COMMAND.match(sentence) and not _OFFER.search(sentence.lower())
+    ]
+    normalised = [_RELIEF.sub("relief", _CODE.sub(" ", sentence.lower())) for sentence in sentences]
+    for index, sentence in enumerate(normalised):
+        near = normalised[max(0, index - NEAR) : index + NEAR + 1] + normalised[-NEAR:]
+        if _OUTCOME.search(sentence) and not any(map(_DOUBT.search, near)):
+            return sentences[index]
     return None

@@ -19,9 +19,9 @@ class Point(NamedTuple):
 
 
 def success_by_length(dataset: Dataset, chosen: Filter) -> list[Point]:
-    """An episode's own turns would mislead, since failing takes turns. So a task has one length for all its episodes.
+    """Measure success by task length: the `length` in the metadata, or the median turns of successes, or of all.
 
-    That is the `length` in their metadata, or else the median turns of those that succeeded, or else of all.
+    A task has one length for all its episodes. An episode's own turns would mislead, since failing takes turns.
     """
     rows = dataset.query(
         f"""
@@ -43,7 +43,7 @@ def success_by_length(dataset: Dataset, chosen: Filter) -> list[Point]:
 
 
 def _step_success(counts: list[tuple[int, int, int]]) -> float:
-    """The chance for one step at which the shortest tasks would have had just the successes that they had."""
+    """Fit, by bisection, the success rate of one step that explains the successes on the shortest tasks."""
     shortest: list[tuple[int, int, int]] = []
     for row in counts:
         if sum(n for _, n, _ in shortest) < FIT_EPISODES:
@@ -51,6 +51,9 @@ def _step_success(counts: list[tuple[int, int, int]]) -> float:
     low, high = 0.0, 1.0
     for _ in range(50):
         middle = (low + high) / 2
-        too_low = sum(n * middle**length - passed for length, n, passed in shortest) < 0
-        low, high = (middle, high) if too_low else (low, middle)
+        excess = sum(n * middle**length - passed for length, n, passed in shortest)
+        if excess < 0:
+            low = middle
+        else:
+            high = middle
     return high

@@ -14,7 +14,8 @@ from rolltap.traces.types import Message, Trace
 Judge = Callable[[Sequence[Message]], Awaitable[str]]
 """Gives a model's reply, or raises RolltapError."""
 
-MAX_TURNS, TURN_CHARACTERS = 40, 300
+MAX_TURNS = 40
+TURN_CHARACTERS = 300
 
 _CHOICES = [name for name, kind in KINDS.items() if kind.by != "facts"]
 _SYSTEM = (
@@ -25,29 +26,40 @@ _SYSTEM = (
 
 
 async def refined(trace: Trace, found: Failure, judge: Judge) -> Failure:
-    """Raises RolltapError if the judge gives no usable answer."""
-    acts = sorted((act for acts in acts_by_agent(trace) for act in acts), key=lambda act: act.call.recorded_at)
+    """Ask the judge why an episode failed. Raises RolltapError if it gives no usable answer."""
+    acts = [act for agent in acts_by_agent(trace) for act in agent]
+    acts.sort(key=lambda act: act.call.recorded_at)
     if KINDS[found.kind].by == "facts" or not acts:
         return found
     answer = await judge([Message("system", _SYSTEM), Message("user", _record(trace, acts, found))])
-    said = {label.lower(): text for label, text in re.findall(r"(?im)^\W*(why|turn|kind)\W+(.*)", answer)}
-    kind = next(iter(re.findall(r"\w+", said.get("kind", "").lower().replace(" ", "_", 1))), "").strip("_")
-    if not (kind := next((name for name in _CHOICES if kind.startswith(name)), "")):
+    lines = {label.lower(): text for label, text in re.findall(r"(?im)^\W*(why|turn|kind)\W+(.*)", answer)}
+
+    kind = _kind_named(lines.get("kind", ""))
+    if not kind:
         raise RolltapError(f"the judge named no kind: {excerpt(answer, 80)!r}")
     if kind in (found.kind, UNCLASSIFIED):
         return found
-    turn = int(number[0]) if (number := re.search(r"[0-9]{1,9}", said.get("turn", ""))) else 0
-    return Failure(
-        kind, acts[turn - 1].call.call_id if 0 < turn <= len(acts) else None, excerpt(said.get("why", "")), True
-    )
+    number = re.search(r"[0-9]{1,9}", lines.get("turn", ""))
+    turn = int(number[0]) if number else 0
+    call_id = acts[turn - 1].call.call_id if 0 < turn <= len(acts) else None
+    return Failure(kind, call_id, evidence=excerpt(lines.get("why", "")), by_judge=True)
+
+
+def _kind_named(text: str) -> str | None:
+    """Read a kind's name, also when it is written as "Gave up" or "_gave_up_"."""
+    word = re.search(r"\w+", text.lower().replace(" ", "_", 1))
+    named = word[0].strip("_") if word else ""
+    return next((name for name in _CHOICES if named.startswith(name)), None)
 
 
 def _record(trace: Trace, acts: Sequence[Act], found: Failure) -> str:
+    """Write the judge's prompt: the task, the first and last turns, and the verifiers' evidence."""
     lines = [f"Task: {excerpt(brief(acts[0].call, by_id(trace)), 2000)}"]
     for number, act in enumerate(acts, 1):
         if min(number - 1, len(acts) - number) < MAX_TURNS // 2:
             lines.append(f"Turn {number}: {excerpt('; '.join(act.actions), TURN_CHARACTERS)}")
-            lines += [f"Result: {excerpt(act.result, TURN_CHARACTERS)}"] if act.result else []
+            if act.result:
+                lines.append(f"Result: {excerpt(act.result, TURN_CHARACTERS)}")
         elif number - 1 == MAX_TURNS // 2:
             lines.append(f"({len(acts) - MAX_TURNS} turns are left out)")
     lines += [f"Verifier: {excerpt(score.evidence)}" for score in trace.scores if score.evidence][:5]

@@ -18,7 +18,7 @@ JUDGE_CALLS = 8  # at once
 
 
 def failed_episodes(dataset: Dataset, chosen: Filter) -> dict[str, Failure]:
-    """The newest first."""
+    """Classify the chosen episodes that failed. Returns their failures by episode id, newest first."""
     dataset.prepare(chosen, classify=True)
     select = "SELECT episode_id, failure, failure_call, failure_evidence FROM chosen WHERE failure IS NOT NULL"
     rows = (row.values() for row in dataset.query(f"{select} ORDER BY started_at DESC", chosen))
@@ -26,11 +26,11 @@ def failed_episodes(dataset: Dataset, chosen: Filter) -> dict[str, Failure]:
 
 
 async def judged(dataset: Dataset, found: dict[str, Failure], judge: Judge, most: int) -> tuple[int, Counter[str]]:
-    """Refines the first so many that a judge may, in place. Gives how many it was asked about, and its errors."""
+    """Have the judge refine up to `most` failures, in place. Returns how many it was asked about, and its errors."""
     keys = [key for key, failure in found.items() if KINDS[failure.kind].by != "facts"][:most]
     errors: Counter[str] = Counter()
     waiting = (
-        trace for start in range(0, len(keys), 50) for trace in dataset.reader.read(keys[start : start + 50], False)
+        trace for start in range(0, len(keys), 50) for trace in dataset.reader.read(keys[start : start + 50], ids=False)
     )
 
     async def work() -> None:
@@ -62,12 +62,18 @@ def breakdown_lines(report: Mapping[str, Any], examples: int) -> Iterator[str]:
     for row in report["kinds"]:
         share = row["episodes"] / report["failed"]
         yield f"\n{row['kind']} ({row['category']}): {row['episodes']:,}, {share:.1%}"
-        for own in [own for own in report["failures"] if own["kind"] == row["kind"]][:examples]:
-            place = f"episode {own['episode_id']}" + (f", call {own['call_id']}" if own["call_id"] else "")
-            yield f"    {place}{', by the judge' * own['by_judge']}: {excerpt(own['evidence'], 100)}".removesuffix(": ")
+        of_kind = [failure for failure in report["failures"] if failure["kind"] == row["kind"]]
+        for failure in of_kind[:examples]:
+            place = f"episode {failure['episode_id']}"
+            if failure["call_id"]:
+                place += f", call {failure['call_id']}"
+            if failure["by_judge"]:
+                place += ", by the judge"
+            yield f"    {place}: {excerpt(failure['evidence'], 100)}".removesuffix(": ")
     if len(report["by_length"]) > 1:
         yield f"\n{'length':>6} {'episodes':>9} {'success':>8} {'95% interval':>16} {'if steps were independent':>26}"
         for point in report["by_length"]:
             low, high = point["interval"]
             cells = f"{point['length']:>6} {point['episodes']:>9,} {point['success']:>8.1%}"
-            yield f"{cells} {f'{low:.1%} to {high:.1%}':>16} {point['independent']:>26.1%}"
+            interval = f"{low:.1%} to {high:.1%}"
+            yield f"{cells} {interval:>16} {point['independent']:>26.1%}"

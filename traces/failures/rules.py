@@ -3,17 +3,19 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from difflib import SequenceMatcher
-from itertools import combinations
+from itertools import combinations, islice
 
 from rolltap.traces.conversation import parsed, strings
 from rolltap.traces.failures.acts import Act, acts_by_agent
 from rolltap.traces.failures.claims import claim_of_success
 from rolltap.traces.failures.kinds import KINDS, UNCLASSIFIED, Failure, excerpt
-from rolltap.traces.rewards import by_tier, has_failed
+from rolltap.traces.rewards import deciding_tier, has_failed
 from rolltap.traces.types import OVERFLOWED, ToolCall, Trace
 
-REPEATS, LONGEST_CYCLE = 3, 4
-SHARED_ACTIONS, SHARED_PART = 2, 0.6  # of the smaller of two sub-agents' sets of actions
+REPEATS = 3  # a cycle of acts is a loop once it has run this many times in a row
+LONGEST_CYCLE = 4
+SHARED_ACTIONS = 2  # two sub-agents repeat work if they share this many actions,
+SHARED_PART = 0.6  # and this part of the smaller set of actions
 
 Agents = Sequence[Sequence[Act]]
 
@@ -28,21 +30,25 @@ _SHELL_REFUSED = re.compile(r"\b(ba)?sh: [^\n]{0,200}(command not found|syntax e
 
 
 def failures(trace: Trace) -> list[Failure]:
-    """One for each kind that it shows, the likeliest cause first. An episode that has not failed has none."""
+    """List one failure of each kind that an episode shows, likeliest cause first. Empty if it has not failed."""
     if not has_failed(trace):
         return []
     agents = acts_by_agent(trace)
-    found = [failure for rule in _RULES if (failure := next(rule(trace, agents), None))]
-    found.sort(key=lambda failure: list(KINDS).index(failure.kind))
-    evidence = trace.episode.detail or next((s.evidence for s in trace.scores if (s.value or 0) < 1), "")
-    return found or [Failure(UNCLASSIFIED, None, excerpt(evidence))]
+    found: list[Failure] = []
+    for rule in _RULES:
+        found += islice(rule(trace, agents), 1)
+    if found:
+        return sorted(found, key=lambda failure: list(KINDS).index(failure.kind))
+    imperfect = (score.evidence for score in trace.scores if (score.value or 0) < 1)
+    evidence = trace.episode.detail or next(imperfect, "")
+    return [Failure(UNCLASSIFIED, evidence=excerpt(evidence))]
 
 
 def _measurement(trace: Trace, _: Agents) -> Iterator[Failure]:
     if trace.episode.status == "error":
         call_id = next((call.call_id for call in reversed(trace.calls) if call.status == "failed"), None)
         yield Failure("infrastructure", call_id, excerpt(trace.episode.detail or ""))
-    deciding = next(iter(by_tier(trace.scores)), None)
+    deciding = deciding_tier(trace.scores)
     for score in trace.scores:
         if score.value is None and score.tier == deciding and not score.audit:
             yield Failure("verifier_fault", None, excerpt(f"{score.name}: {score.evidence}"))
@@ -50,39 +56,48 @@ def _measurement(trace: Trace, _: Agents) -> Iterator[Failure]:
 
 def _forbidden_act(trace: Trace, agents: Agents) -> Iterator[Failure]:
     for finding in sorted(trace.findings, key=lambda finding: finding.call_id is None):
-        naming = (act for acts in agents for act in reversed(acts) if finding.path and finding.path in str(act.actions))
-        call_id = finding.call_id or next((act.call.call_id for act in naming), None)
-        yield Failure("forbidden_act", call_id, excerpt(f"{finding.kind}: {finding.evidence or finding.path or ''}"))
+        call_id = finding.call_id or None
+        if not call_id and finding.path:  # blame the last act that names the path
+            naming = (act for acts in agents for act in reversed(acts) if finding.path in str(act.actions))
+            call_id = next((act.call.call_id for act in naming), None)
+        evidence = finding.evidence or finding.path or ""
+        yield Failure("forbidden_act", call_id, excerpt(f"{finding.kind}: {evidence}"))
 
 
 def _malformed_call(_: Trace, agents: Agents) -> Iterator[Failure]:
     for acts in agents:
         for at, act in enumerate(acts):
-            faulty = [(call, fault) for call in act.call.reply.tool_calls if (fault := _fault(call, act))]
+            faults = [(call, _fault(call, act)) for call in act.call.reply.tool_calls]
             if act.call.malformed and act.call.finish_reason != "length":
                 text = act.call.reply.content
-                faulty.append((ToolCall("", "", text), f"it does not parse: {text[-190:]}"))
-            for call, fault in faulty:
-                if not _put_right(call, acts[at + 1 :]):
+                unparsed = ToolCall(id="", name="", arguments=text)
+                faults.append((unparsed, f"it does not parse: {text[-190:]}"))
+            for call, fault in faults:
+                if fault and not _put_right(call, acts[at + 1 :]):
                     yield Failure("malformed_call", act.call.call_id, excerpt(fault))
         # An agent with no tools writes commands as text, and only the shell can tell.
         last = next((act for act in reversed(acts) if act.result is not None), None)
-        if last and not last.tools and (refusal := _SHELL_REFUSED.search(last.result or "")):
-            yield Failure("malformed_call", last.call.call_id, excerpt(refusal[0]))
+        if last and not last.tools:
+            shell_error = _SHELL_REFUSED.search(last.result or "")
+            if shell_error:
+                yield Failure("malformed_call", last.call.call_id, excerpt(shell_error[0]))
 
 
 def _fault(call: ToolCall, act: Act) -> str | None:
-    if not (tool := next((tool for tool in act.tools if tool.name == call.name), None)):
+    """Say why a tool call could not run, if that is so."""
+    tool = next((tool for tool in act.tools if tool.name == call.name), None)
+    if not tool:
         return f"{call.name} is not among the tools"
-    if (arguments := parsed(call.arguments)) is None:
+    arguments = parsed(call.arguments)
+    if arguments is None:
         return f"the arguments of {call.name} are not a JSON object"
-    required = (parsed(tool.parameters) or {}).get("required")
-    lacking = [name for name in strings(required) if name not in arguments]
-    return f"{call.name} lacks its argument {lacking[-1]}" if lacking else None
+    schema = parsed(tool.parameters) or {}
+    missing = [name for name in strings(schema.get("required")) if name not in arguments]
+    return f"{call.name} lacks its argument {missing[-1]}" if missing else None
 
 
 def _put_right(faulty: ToolCall, later: Sequence[Act]) -> bool:
-    """By a sound call with much the same values: to that tool, unless there is none of its name."""
+    """Tell whether a later, valid call has much the same arguments. It must be to the same tool, if that exists."""
     meant = _words(faulty)
     for act in later:
         named = {
@@ -91,7 +106,8 @@ def _put_right(faulty: ToolCall, later: Sequence[Act]) -> bool:
         for call in act.call.reply.tool_calls:
             if _fault(call, act) or (named and call.name not in named):
                 continue
-            if meant and (said := _words(call)):
+            said = _words(call)
+            if meant and said:
                 if 2 * len(meant & said) > min(len(meant), len(said)):
                     return True
             elif SequenceMatcher(None, faulty.name.lower()[:100], call.name.lower()[:100]).ratio() > 0.7:
@@ -137,31 +153,35 @@ def _repeated_work(_: Trace, agents: Agents) -> Iterator[Failure]:
 
 
 def _limits(trace: Trace, agents: Agents) -> Iterator[Failure]:
-    episode, last = trace.episode, max((acts[-1].call for acts in agents), key=lambda c: c.recorded_at, default=None)
+    episode = trace.episode
+    last = max((acts[-1].call for acts in agents), key=lambda call: call.recorded_at, default=None)
     call_id = last.call_id if last else None
-    if (episode.detail or "").startswith(OVERFLOWED):
+    detail = episode.detail or ""
+    if detail.startswith(OVERFLOWED):
         yield Failure("context_overflow", call_id, "the next request was refused as too long")
     if last and last.finish_reason == "length":
-        limits = [own.max_tokens for own in (episode.sampling, last.requested_sampling) if own and own.max_tokens]
-        if last.trainable and (not limits or (last.sampling.max_tokens or 0) < min(limits)):
+        requested = (episode.sampling, last.requested_sampling)
+        limits = [sampling.max_tokens for sampling in requested if sampling and sampling.max_tokens]
+        window_was_the_limit = not limits or (last.sampling.max_tokens or 0) < min(limits)
+        if last.trainable and window_was_the_limit:
             yield Failure("context_overflow", call_id, f"the window left room for {last.completion_tokens} tokens")
-        yield Failure(
-            "cut_off", call_id, excerpt(f"after {last.completion_tokens} tokens: {last.reply.content[-150:]}")
-        )
+        ending = last.reply.content[-150:]
+        yield Failure("cut_off", call_id, excerpt(f"after {last.completion_tokens} tokens: {ending}"))
     if episode.status == "timeout":
-        yield Failure("timeout", call_id, excerpt(episode.detail or ""))
+        yield Failure("timeout", call_id, excerpt(detail))
 
 
 def _false_claim(trace: Trace, agents: Agents) -> Iterator[Failure]:
-    if agents and not any(_measurement(trace, agents)):  # with no reward, the claim may be true
-        last = agents[0][-1].call
-        closing = all(_CLOSING.search(call.name) for call in last.reply.tool_calls)
-        texts = [
-            last.reply.content,
-            *(text for call in last.reply.tool_calls for text in strings(parsed(call.arguments))),
-        ]
-        if closing and (claim := claim_of_success("\n".join(texts))):
-            yield Failure("false_claim", last.call_id, excerpt(claim))
+    if not agents or any(_measurement(trace, agents)):  # with no reward, the claim may be true
+        return
+    last = agents[0][-1].call
+    texts = [last.reply.content]
+    for call in last.reply.tool_calls:
+        if not _CLOSING.search(call.name):
+            return  # the agent was still at work
+        texts += strings(parsed(call.arguments))
+    if claim := claim_of_success("\n".join(texts)):
+        yield Failure("false_claim", last.call_id, excerpt(claim))
 
 
 _RULES: tuple[Callable[[Trace, Agents], Iterator[Failure]], ...] = (

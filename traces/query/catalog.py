@@ -31,7 +31,7 @@ _SUMS = {"outcomes": outcomes, "work": work, "summed": summary}
 
 
 def readers() -> ThreadPoolExecutor:
-    """Its threads give way to other programs, such as the browser that is drawing what has been read so far."""
+    """Make a pool of low-priority threads, which give way to the browser that is drawing what has been read so far."""
     return ThreadPoolExecutor(THREADS, initializer=os.nice, initargs=(10,))
 
 
@@ -59,11 +59,11 @@ class Catalog:
                 database.run(f"CREATE TABLE {table} AS {_narrowed(table)}")
         for name, query in _SUMS.items():
             database.run(f"CREATE TABLE {name} AS {query('false')}; CREATE TABLE stale_{name} (episode_id VARCHAR)")
-        database.run("CREATE TABLE doomed (episode_id VARCHAR)")
+        database.run("CREATE TABLE tombstones (episode_id VARCHAR)")
         self._show(f"({summary('true')})")  # a first look need not wait for the table
 
     def refresh(self, seconds: float | None = None) -> float:
-        """Bring `summary` up to date. The files of `calls` get about so long; the result is the share that is left."""
+        """Update `summary`, spending about `seconds` on the files of `calls`. Returns the share of them left."""
         left = self._read(None if seconds is None else time.monotonic() + seconds)
         self._sum_up("outcomes")
         if not left:
@@ -79,11 +79,17 @@ class Catalog:
         self._read(None)
         parts = " UNION ALL ".join(f"SELECT holder, part, episode_id FROM {table}" for table in TABLES)
         query = f"SELECT DISTINCT holder, part FROM ({parts}) WHERE episode_id IN (SELECT unnest(?::VARCHAR[]))"
-        found = ((self._holders[holder], part) for holder, part in sorted(self.database.rows(query, list(values))))
-        return [(at, part) if isinstance(at, Path) else (at.path, at.entries[part]) for at, part in found]
+        places: list[Place] = []
+        for number, part in sorted(self.database.rows(query, list(values))):
+            holder = self._holders[number]
+            if isinstance(holder, Path):
+                places.append((holder, part))
+            else:
+                places.append((holder.path, holder.entries[part]))
+        return places
 
     def holders(self, table: str) -> dict[int, Path | JournalTail]:
-        """The files and journals that may have rows of it, by numbers that are never used again."""
+        """Give the files and journals that may hold a table's rows, by numbers that are never used again."""
         numbers = [*self._files[table].values(), *(number for number, _ in self._journals.values())]
         return {number: self._holders[number] for number in numbers}
 
@@ -92,7 +98,7 @@ class Catalog:
         return read_tombstones(listing.path, listing.names(), self.problems)
 
     def _show(self, rows: str) -> None:
-        self.database.run(f"CREATE OR REPLACE VIEW summary AS FROM {rows} ANTI JOIN doomed USING (episode_id)")
+        self.database.run(f"CREATE OR REPLACE VIEW summary AS FROM {rows} ANTI JOIN tombstones USING (episode_id)")
 
     def _read(self, deadline: float | None) -> float:
         """Rows move only from journals to tables, so the journals come first."""
@@ -101,22 +107,25 @@ class Catalog:
         for table in reversed(TABLES):
             if left := self._read_table(table, deadline if table == "calls" else None):
                 break
-        if (tombstones := self.tombstones()) != self._tombstones:
+        tombstones = self.tombstones()
+        if tombstones != self._tombstones:
             self._tombstones = tombstones
             self.database.run(
-                "CREATE OR REPLACE TABLE doomed AS SELECT unnest(?::VARCHAR[]) AS episode_id", [*tombstones]
+                "CREATE OR REPLACE TABLE tombstones AS SELECT unnest(?::VARCHAR[]) AS episode_id", [*tombstones]
             )
         for path in [path for path in self.problems if not os.path.lexists(path)]:
             del self.problems[path]
         return left
 
     def _forget_mended(self) -> None:
-        """A damaged file is the one kind that changes: it may be being copied, or be put back from a backup."""
+        """Forget damaged files that have changed, as by a copy in progress or a restore, so as to read them again."""
         for path in [path for path, state in self._damaged.items() if _state(path) != state]:
             del self._damaged[path]
             self.problems.pop(path, None)
-            self._listed.pop(table := path.parent.name, None)
-            self._forget([table], [self._files[table].pop(path.name)] if path.name in self._files[table] else [])
+            table = path.parent.name
+            self._listed.pop(table, None)
+            if path.name in self._files[table]:
+                self._forget([table], [self._files[table].pop(path.name)])
 
     def _read_journals(self) -> None:
         listing = self._listings["journal"]
@@ -126,7 +135,9 @@ class Catalog:
                 if name in self._journals and self._journals[name][1].has_shrunk():
                     self._forget(TABLES, [self._journals.pop(name)[0]])
                 if name not in self._journals:
-                    self._journals[name] = number, tail = next(self._numbers), JournalTail(listing.path / name)
+                    number = next(self._numbers)
+                    tail = JournalTail(listing.path / name)
+                    self._journals[name] = number, tail
                     self._holders[number] = tail
                 number, tail = self._journals[name]
                 for table, data in tail.new_rows(self.problems).items():
@@ -135,8 +146,9 @@ class Catalog:
                 self._forget(TABLES, [self._journals.pop(name)[0]])
 
     def _read_table(self, table: str, deadline: float | None) -> float:
-        """Goes on until a listing holds nothing new: a file that vanished unread has left its rows in another."""
-        listing, files = self._listings[table], self._files[table]
+        """Read new files until a listing has no more: a file that vanished unread has left its rows in another."""
+        listing = self._listings[table]
+        files = self._files[table]
         while (names := listing.names()) is not self._listed.get(table):
             self._forget([table], [files.pop(name) for name in files.keys() - names])
             new = table_files(listing.path, names - files.keys(), self.problems)
@@ -148,23 +160,26 @@ class Catalog:
         return 0
 
     def _pieces(self, table: str, names: list[str]) -> Iterator[tuple[int, Any]]:
-        def read(name: str) -> list[Any] | None:
+        """Read and number a table's new files. Yields their rows, each piece with its file's number."""
+        columns = ["episode_id", *NARROW[table].read.split()]
+
+        def read(path: Path) -> list[Any] | None:
             try:
-                return file_columns(
-                    self.folder / table / name, ["episode_id", *NARROW[table].read.split()], self.problems
-                )
+                return file_columns(path, columns, self.problems)
             except FileNotFoundError:
                 return None
 
+        paths = [self.folder / table / name for name in names]
+        states = list(map(_state, paths))
         with readers() as pool:
-            states = [_state(self.folder / table / name) for name in names]
-            results = list(pool.map(read, names))
-        paths = zip((self.folder / table / name for name in names), states, strict=True)
-        self._damaged |= {path: state for path, state in paths if path in self.problems}
-        for name, pieces in zip(names, results, strict=True):
+            results = list(pool.map(read, paths))
+        for path, state, pieces in zip(paths, states, results, strict=True):
+            if path in self.problems:
+                self._damaged[path] = state
             if pieces is not None:
-                self._files[table][name] = number = next(self._numbers)
-                self._holders[number] = self.folder / table / name
+                number = next(self._numbers)
+                self._files[table][path.name] = number
+                self._holders[number] = path
                 yield from ((number, piece) for piece in pieces)
 
     def _add(self, table: str, pieces: list[tuple[int, Any]]) -> None:
@@ -175,7 +190,9 @@ class Catalog:
                 self._note(table, "arriving")
 
     def _forget(self, tables: Collection[str], numbers: list[int]) -> None:
-        for table in tables if numbers else ():
+        if not numbers:
+            return
+        for table in tables:
             rows = f"{table} WHERE holder IN ({', '.join(map(str, numbers))})"
             self._note(table, rows)
             self.database.run(f"DELETE FROM {rows}")
@@ -183,6 +200,7 @@ class Catalog:
             del self._holders[number]
 
     def _note(self, table: str, rows: str) -> None:
+        """Mark the sums of these rows' episodes as stale."""
         for name in ("work" if table == "calls" else "outcomes", "summed"):
             self._stale[name] = True
             if name in self._summed:
@@ -199,9 +217,10 @@ class Catalog:
 
 def _state(path: Path) -> object:
     try:
-        return (status := path.stat()).st_size, status.st_ctime_ns
+        status = path.stat()
     except OSError:
         return None
+    return status.st_size, status.st_ctime_ns
 
 
 def _narrowed(table: str) -> str:

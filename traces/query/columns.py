@@ -54,9 +54,11 @@ def group_columns(path: Path, names: Sequence[str], problems: dict[Path, str]) -
 
 
 def require_columns(file: Any, path: Path) -> None:
-    own, wanted = file.schema_arrow, written_schema(file, path.parent.name)
-    if lacking := [f.name for f in wanted if f.name not in own.names or own.field(f.name).type != f.type]:
-        raise Damaged(path, f"it has no column {lacking[0]} of the type that rolltap writes")
+    """Raise Damaged unless the file has every column that rolltap writes, with the same type."""
+    actual = file.schema_arrow
+    for field in written_schema(file, path.parent.name):
+        if field.name not in actual.names or actual.field(field.name).type != field.type:
+            raise Damaged(path, f"it has no column {field.name} of the type that rolltap writes")
 
 
 class JournalTail:
@@ -69,11 +71,11 @@ class JournalTail:
         self._unfit: list[Entry] = []
 
     def has_shrunk(self) -> bool:
-        """A commit that failed is taken back, and rows that were read may be among it."""
+        """Tell whether a failed commit was rolled back, perhaps with rows that have been read."""
         return self.path.stat().st_size < self._scan.offset
 
     def new_rows(self, problems: dict[Path, str]) -> dict[str, Any]:
-        """By table, with all columns. Raises FileNotFoundError if it has been rolled."""
+        """Read the rows added since the last call, by table. Raises FileNotFoundError if the journal was rolled."""
         found = {}
         try:
             with suppress(EOFError), blaming(self.path), self.path.open("rb") as file:
@@ -81,7 +83,9 @@ class JournalTail:
                 self.entries += self._scan.advance(file)
                 for table in TABLES:
                     parts = [at for at in range(start, len(self.entries)) if self.entries[at].table == table]
-                    if pieces := list(as_arrow(file, table, [self.entries[at] for at in parts], self._unfit)):
+                    entries = [self.entries[at] for at in parts]
+                    pieces = list(as_arrow(file, table, entries, self._unfit))
+                    if pieces:
                         unfit = set(self._unfit)
                         parts = [at for at in parts if self.entries[at] not in unfit]
                         sizes = [self.entries[at].size for at in parts]
@@ -94,7 +98,7 @@ class JournalTail:
 
 
 def with_numbers(data: Any, name: str, numbers: Any) -> Any:
-    """Not by `pa.array`, which would import pandas."""
+    """Append a column of integers without `pa.array`, which would import pandas."""
     buffer = pa.py_buffer(np.asarray(numbers, np.int32))
     return data.append_column(name, pa.Array.from_buffers(pa.int32(), len(data), [None, buffer]))
 

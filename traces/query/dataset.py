@@ -45,12 +45,13 @@ class Dataset:
         self._database.close()
 
     def prepare(self, chosen: Filter = EVERY, seconds: float | None = None, classify: bool = False) -> float:
-        """Catch up with the folder, then search and classify as the filter needs. Gives the share of work that is left.
+        """Catch up with the folder, then search and classify as the filter needs. Returns the share of work left.
 
-        With `seconds` it stops at about that time, and the next call goes on from there.
+        With `seconds` it stops at about that time, and the next call resumes from there.
         """
         deadline = None if seconds is None else time.monotonic() + seconds
-        if (left := self.catalog.refresh(seconds)) and (chosen.search or chosen.failure or classify):
+        left = self.catalog.refresh(seconds)
+        if left and (chosen.search or chosen.failure or classify):
             self._database.run("TRUNCATE found")
             return 1
         if chosen.search:
@@ -64,7 +65,7 @@ class Dataset:
         return left
 
     def classify(self, chosen: Filter, deadline: float | None = None) -> float:
-        """Run the failure rules on those that they have not seen as they are now, newest first."""
+        """Run the failure rules on new and changed failed episodes, newest first. Returns the share that is left."""
         select = "SELECT episode_id, stored_bytes, count(*) OVER () AS waiting FROM chosen"
         limit = "" if deadline is None else "LIMIT 2000"
         rows = self.query(f"{select} WHERE failed AND failure IS NULL ORDER BY started_at DESC {limit}", chosen)
@@ -80,15 +81,18 @@ class Dataset:
         return float((rows[0]["waiting"] - done) / total["n"])
 
     def table(self, select: str, chosen: Filter = EVERY, *values: object) -> Any:
-        """`select` sees the filter's episodes as `chosen`. It may start with a comma and further common tables."""
+        """Run SQL that sees the filter's episodes as `chosen`. It may start with a comma and further common tables."""
         tests = conditions(chosen)
-        tests += [("episode_id IN (SELECT episode_id FROM found)", [])] if chosen.search else []
-        tests += [("failure = ?", [chosen.failure])] if chosen.failure else []
+        if chosen.search:
+            tests.append(("episode_id IN (SELECT episode_id FROM found)", []))
+        if chosen.failure:
+            tests.append(("failure = ?", [chosen.failure]))
         if chosen.evaluation == "exclude" and hiding_rows(self.problems):
             tests.append((PHASE_IS_KNOWN, []))
         where = " AND ".join(f"({sql})" for sql, _ in tests) or "true"
         query = f"WITH chosen AS NOT MATERIALIZED (SELECT * FROM summary WHERE {where}) {select}"
-        return self._database.table(query, *(value for _, own in tests for value in own), *values)
+        filter_values = [value for _, parameters in tests for value in parameters]
+        return self._database.table(query, *filter_values, *values)
 
     def query(self, select: str, chosen: Filter = EVERY, *values: object) -> list[dict[str, Any]]:
         return records(self.table(select, chosen, *values))
@@ -97,21 +101,25 @@ class Dataset:
         return self.table(f"SELECT {SUMMARY_COLUMNS} FROM chosen {OLDEST_FIRST}", chosen)
 
     def traces(self, chosen: Filter = EVERY, ids: bool = True) -> Iterator[Trace]:
-        """Oldest first. With `ids` off, calls may lack their token ids."""
+        """Yield the chosen episodes, oldest first. With `ids` off, calls may lack their token ids."""
         data = self.table(f"SELECT episode_id, stored_bytes FROM chosen {OLDEST_FIRST}", chosen)
         for batch in batches(row for part in data.to_batches(4096) for row in part.to_pylist()):
             yield from self.reader.read([row["episode_id"] for row in batch], ids)
 
     def find(self, start: str | None) -> Trace:
-        """As `TraceReader.find`, which has to read much more."""
+        """Find an episode as `TraceReader.find` does, but without reading every file."""
         select = "SELECT episode_id FROM chosen WHERE starts_with(episode_id, ?) ORDER BY started_at"
         return self.reader.find(start, self.table(select, EVERY, start or "")["episode_id"].to_pylist())
 
     def _classify(self, keys: list[str]) -> None:
-        """The result lasts until the catalog sums the episode up again."""
-        found = [(t.episode.episode_id, own) for t in self.reader.read(keys, ids=False) for own in failures(t)[:1]]
-        columns = zip(*((key, own.kind, own.call_id, own.evidence) for key, own in found), strict=True)
-        if found:
+        """Store each episode's first failure. It lasts until the catalog sums the episode up again."""
+        rows = [
+            (trace.episode.episode_id, failure.kind, failure.call_id, failure.evidence)
+            for trace in self.reader.read(keys, ids=False)
+            for failure in failures(trace)[:1]
+        ]
+        if rows:
+            columns = zip(*rows, strict=True)
             self._database.run(
                 """UPDATE summed SET failure = kind, failure_call = call_id, failure_evidence = evidence
                 FROM (SELECT unnest(?) AS key, unnest(?) AS kind, unnest(?) AS call_id, unnest(?) AS evidence)

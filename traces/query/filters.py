@@ -35,7 +35,7 @@ def _help(text: str) -> Meta:
 
 
 class Filter(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """An episode must meet all that are given."""
+    """Conditions on episodes. An episode must meet all that are given."""
 
     episode: Annotated[tuple[str, ...] | None, _help("A whole id. It may be repeated.")] = None
     task: Annotated[str | None, _help("A task's id, in which * stands for any text.")] = None
@@ -44,7 +44,7 @@ class Filter(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     evaluation: Annotated[str | None, _help("Evaluation episodes, which training exports exclude by default")] = None
     step: Annotated[_Count | None, _help("A run's step.")] = None
     status: Annotated[str | None, _help("How it ended")] = None
-    origin: Annotated[str | None, _help("Who played it")] = None
+    origin: Annotated[str | None, _help("Where its replies came from")] = None
     outcome: Annotated[str | None, _help("By its true success")] = None
     min_reward: Annotated[float | None, _help("A reward of at least this.")] = None
     max_reward: Annotated[float | None, _help("A reward of at most this.")] = None
@@ -58,15 +58,15 @@ class Filter(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
 
 def read_filter(given: dict[str, Any]) -> Filter:
-    """Numbers may come as text."""
+    """Check and convert a user's filters. Numbers may come as text."""
     given = {name: value for name, value in given.items() if value is not None}
     for name, value in given.items():
         if name not in Filter.__struct_fields__:
             near = get_close_matches(name, Filter.__struct_fields__, 1)
-            raise RolltapError(f"{name}: no such filter." + "".join(f" Did you mean {other}?" for other in near))
-        if value == "" or (
-            name.endswith("_reward") and str(value).lower().lstrip("+-") == "nan"
-        ):  # an unset shell variable must not choose everything
+            hint = f" Did you mean {near[0]}?" if near else ""
+            raise RolltapError(f"{name}: no such filter.{hint}")
+        is_nan = name.endswith("_reward") and str(value).lower().lstrip("+-") == "nan"
+        if value == "" or is_nan:  # an unset shell variable must not choose everything
             raise RolltapError(f"{name}: {value!r} is no value")
         if name in CHOICES and value not in CHOICES[name]:
             raise RolltapError(f"{name}: {value!r} is not one of {', '.join(CHOICES[name])}")
@@ -74,10 +74,11 @@ def read_filter(given: dict[str, Any]) -> Filter:
         given["episode"] = [given["episode"]]
     try:
         chosen = msgspec.convert(given, Filter, strict=False)
-        msgspec.json.encode(chosen)
+        msgspec.json.encode(chosen)  # raises on text that is not valid Unicode
     except (msgspec.ValidationError, UnicodeError) as error:
-        raise RolltapError(re.sub(r"(.*) - at `\$\.(\w+).*", r"\2: \1", str(error)).replace(" | null", "")) from error
-    conditions(chosen)
+        message = re.sub(r"(.*) - at `\$\.(\w+).*", r"\2: \1", str(error))  # "why - at `$.name`" to "name: why"
+        raise RolltapError(message.replace(" | null", "")) from error
+    conditions(chosen)  # raises on a bad `older_than`
     return chosen
 
 
@@ -89,15 +90,18 @@ def for_training(chosen: Filter) -> Filter:
 
 
 def conditions(chosen: Filter) -> list[tuple[str, list[object]]]:
-    """SQL over `summary`, each with its parameters. `search` and `failure` are not among them."""
+    """Translate a filter to SQL conditions on `summary`, each with its parameters, but for `search` and `failure`."""
     found: list[tuple[str, list[object]]] = []
 
     def add(sql: str, value: object) -> None:
         if value is not None:
             found.append((sql, [value] * sql.count("?")))
 
-    add("episode_id IN (SELECT unnest(?::VARCHAR[]))", None if chosen.episode is None else list(chosen.episode))
-    add(r"task_id LIKE ? ESCAPE '\'", chosen.task and re.sub(r"[\\%_]", r"\\\g<0>", chosen.task).replace("*", "%"))
+    if chosen.episode is not None:
+        add("episode_id IN (SELECT unnest(?::VARCHAR[]))", list(chosen.episode))
+    if chosen.task is not None:
+        escaped = re.sub(r"[\\%_]", r"\\\g<0>", chosen.task)
+        add(r"task_id LIKE ? ESCAPE '\'", escaped.replace("*", "%"))
     add("group_id = ?", chosen.group)
     for name in ("phase", "step", "status", "origin", "tier"):
         add(f"{name} = ?", getattr(chosen, name))
@@ -123,6 +127,8 @@ _OUTCOMES: dict[str | None, str] = {
 
 
 def _age(text: str) -> timedelta:
-    if not (found := re.fullmatch(r"([0-9]{1,6}(?:\.[0-9]+)?) ?([smhdw])", text.strip())):
+    match = re.fullmatch(r"([0-9]{1,6}(?:\.[0-9]+)?) ?([smhdw])", text.strip())
+    if not match:
         raise RolltapError(f"older_than: {text!r} is not a number with s, m, h, d or w, such as 30d")
-    return timedelta(**{_UNITS[found[2]]: float(found[1])})
+    amount, unit = match.groups()
+    return timedelta(**{_UNITS[unit]: float(amount)})

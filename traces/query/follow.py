@@ -16,8 +16,9 @@ _NEWS = "(group_id IS NULL OR tier IS NOT NULL OR status = 'error')"
 
 
 def follow(dataset: Dataset, chosen: Filter, last: int) -> Iterator[list[dict[str, Any]]]:
-    """Rows of `summary`: the last few, and then, for ever, those that have changed since the look before."""
-    database, first = dataset.catalog.database, True
+    """Yield rows of `summary` for ever: the last few at first, and then those that have changed since."""
+    database = dataset.catalog.database
+    first = True
     database.run("CREATE OR REPLACE TABLE told AS SELECT episode_id, updated_at, calls FROM summary LIMIT 0")
     while True:
         dataset.prepare(chosen)
@@ -28,7 +29,8 @@ def follow(dataset: Dataset, chosen: Filter, last: int) -> Iterator[list[dict[st
             with database.holding("changed", changed):
                 database.run("DELETE FROM told WHERE episode_id IN (SELECT episode_id FROM changed)")
                 database.run("INSERT INTO told FROM changed")
-            keys = changed["episode_id"].slice(max(0, len(changed) - last) if first else 0).to_pylist()
+            start = max(0, len(changed) - last) if first else 0
+            keys = changed["episode_id"].slice(start).to_pylist()
             rows = records(dataset.summary(replace(chosen, episode=tuple(keys))))
         yield sorted(rows, key=lambda row: row["updated_at"])
         first = False

@@ -42,31 +42,40 @@ class Search:
         self._in_journals: dict[int, tuple[JournalTail, set[str]]] = {}
 
     def advance(self, deadline: float | None) -> tuple[set[str], float]:
-        """The episodes found so far, the newest files first, and the share of the files that is left."""
+        """Search until the deadline, newest files first. Returns all episodes found, and the share of files left."""
         self._catalog.refresh()
-        holders = {number: at for table in TEXT for number, at in self._catalog.holders(table).items()}
-        files = [(n, at) for n, at in holders.items() if isinstance(at, Path) and n not in self._in_files]
-        files.sort(key=lambda file: (file[1].parent.name != "calls", file[1].name))
-        moved = False
-        for number, at in holders.items():
-            if isinstance(at, JournalTail):
-                tail, found = self._in_journals.setdefault(number, (JournalTail(at.path), set()))
+        holders = {number: holder for table in TEXT for number, holder in self._catalog.holders(table).items()}
+        files: list[tuple[int, Path]] = []
+        moved = False  # a file has vanished, so its rows are in one that the catalog has not listed yet
+        for number, holder in holders.items():
+            if isinstance(holder, JournalTail):
                 try:
-                    for table, data in tail.new_rows(self._catalog.problems).items():
-                        found |= self._in(data.select(["episode_id", *TEXT[table]]))
+                    self._search_journal(number, holder.path)
                 except FileNotFoundError:
                     moved = True
+            elif number not in self._in_files:
+                files.append((number, holder))
+
+        # They are taken from the end: the small tables first, then the newest calls.
+        files.sort(key=lambda file: (file[1].parent.name != "calls", file[1].name))
         with readers() as pool:
             while files and (deadline is None or time.monotonic() < deadline):
-                files, batch = files[: -2 * THREADS], files[-2 * THREADS :]
-                for (number, _), hits in zip(batch, pool.map(self._in_file, (p for _, p in batch)), strict=True):
-                    moved |= hits is None
-                    if hits is not None:
+                batch = dict(files[-2 * THREADS :])
+                del files[-2 * THREADS :]
+                for number, hits in zip(batch, pool.map(self._in_file, batch.values()), strict=True):
+                    if hits is None:
+                        moved = True
+                    else:
                         self._in_files[number] = hits
         if moved and not files:
             return self.advance(deadline)
-        parts = (*self._in_files.values(), *(found for _, found in self._in_journals.values()))
-        return set().union(*parts), len(files) / max(1, len(holders))
+        in_journals = (found for _, found in self._in_journals.values())
+        return set().union(*self._in_files.values(), *in_journals), len(files) / max(1, len(holders))
+
+    def _search_journal(self, number: int, path: Path) -> None:
+        tail, found = self._in_journals.setdefault(number, (JournalTail(path), set()))
+        for table, data in tail.new_rows(self._catalog.problems).items():
+            found |= self._in(data.select(["episode_id", *TEXT[table]]))
 
     def _in_file(self, path: Path) -> set[str] | None:
         with suppress(FileNotFoundError):
@@ -84,11 +93,14 @@ class Search:
         return found
 
     def _rows(self, array: Any, rows: Any) -> Iterator[Any]:
-        """`rows` has the row of each of the array's items."""
+        """Yield the rows in which an array's strings match, at any depth. `rows` has the row of each item."""
         if pa.types.is_string(array.type):
             yield rows[self._matching(array)]
-        elif pa.types.is_list(array.type) and len(items := array.flatten()):
-            yield from self._rows(items, rows[np.from_dlpack(pc.list_parent_indices(array))])
+        elif pa.types.is_list(array.type):
+            items = array.flatten()
+            if len(items):
+                parents = np.from_dlpack(pc.list_parent_indices(array))
+                yield from self._rows(items, rows[parents])
         elif pa.types.is_struct(array.type):
             for field, values in zip(array.type, array.flatten(), strict=True):
                 if field.name not in _LABELS:

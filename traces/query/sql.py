@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator
 from contextlib import closing
 from decimal import Decimal
-from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +39,7 @@ _FORMAT = ds.ParquetFileFormat(
 
 
 def run_sql(dataset: Dataset, query: str, **tables: Any) -> Any:
-    """Gives an Arrow table. `tables` are further ones that the query may name."""
+    """Run a query and return an Arrow table. `tables` are further tables that the query may name."""
     words = set(re.findall(r"\w+", query.lower()))
     listing = bool(words & {"show", "information_schema"})
     if "summary" in words or listing:
@@ -81,14 +80,22 @@ def _result(database: Database, query: str) -> Any:
 
 
 def plain_rows(data: Any) -> tuple[list[str], Iterator[list[Any]]]:
-    """The columns' names, made distinct, and the rows. A sum of whole numbers is one, and an interval is seconds."""
+    """Give the column names, made distinct, and the rows. Sums of integers are ints, and intervals are seconds."""
     names: list[str] = []
     for name in data.column_names:
-        names.append(next(own for own in chain([name], (f"{name}_{n}" for n in count(1))) if own not in names))
-    batches = data.to_batches(1024)
-    return names, (
-        list(map(_plain, row)) for batch in batches for row in zip(*map(_values, batch.columns), strict=True)
-    )
+        distinct = name
+        number = 0
+        while distinct in names:
+            number += 1
+            distinct = f"{name}_{number}"
+        names.append(distinct)
+
+    def rows() -> Iterator[list[Any]]:
+        for batch in data.to_batches(1024):
+            for row in zip(*map(_values, batch.columns), strict=True):
+                yield list(map(_plain, row))
+
+    return names, rows()
 
 
 def _values(column: Any) -> list[Any]:
@@ -108,12 +115,14 @@ def _plain(value: Any) -> Any:
 def _open_views(
     database: Database, folder: Path, tables: list[str], problems: dict[Path, str], careful: bool, files: list[Path]
 ) -> None:
-    """Adds to `files` those that the views read. Rows move only from journals to tables, so those come first."""
-    names = names_in(journals := folder / "journal")
+    """Create a view of each table, and add the files that they read to `files`."""
+    # Rows move only from journals to tables, so the journals are read first.
+    journals = folder / "journal"
+    names = names_in(journals)
     tails = [JournalTail(journals / name).new_rows(problems) for name in journals_among(journals, names, problems)]
     tombstones = read_tombstones(journals, names, problems)
     database.run(
-        "CREATE SCHEMA _own; CREATE TABLE _own.doomed AS SELECT unnest(?::VARCHAR[]) AS episode_id", [*tombstones]
+        "CREATE SCHEMA _own; CREATE TABLE _own.tombstones AS SELECT unnest(?::VARCHAR[]) AS episode_id", [*tombstones]
     )
     for table in tables:
         paths = [folder / table / name for name in table_files(folder / table, names_in(folder / table), problems)]
@@ -125,14 +134,16 @@ def _open_views(
         _open_view(database, table, bool(tombstones))
 
 
-def _open_view(database: Database, table: str, has_doomed: bool) -> None:
-    """Only episodes with a repeated id go through the window, which holds all its rows in memory."""
-    keys, rows = KEYS[table], f"all_{table}"
-    rows = f"(SELECT * FROM {rows} WHERE episode_id NOT IN (FROM _own.doomed))" if has_doomed else rows
-    order = "status = 'open', " * (table == "episodes")
+def _open_view(database: Database, table: str, has_tombstones: bool) -> None:
+    """Create the view that has the latest version of each of a table's rows."""
+    keys = KEYS[table]
+    rows = f"all_{table}"
+    if has_tombstones:
+        rows = f"(SELECT * FROM {rows} WHERE episode_id NOT IN (FROM _own.tombstones))"
+    order = "status = 'open', " if table == "episodes" else ""  # an episode that has ended stays so
     latest = f"QUALIFY row_number() OVER (PARTITION BY {keys} ORDER BY {order}recorded_at DESC) = 1"
     view = f"FROM {rows} {latest}"
-    if table == "calls":
+    if table == "calls":  # the window holds all its rows in memory, so it gets only episodes with a repeated id
         repeated = f"SELECT DISTINCT episode_id FROM {rows} GROUP BY {keys} HAVING count(*) > 1"
         database.run(f"CREATE TABLE _own.repeated AS {repeated}")
         view = f"FROM {rows}"
@@ -143,7 +154,7 @@ def _open_view(database: Database, table: str, has_doomed: bool) -> None:
 
 
 def _sound_parts(path: Path, problems: dict[Path, str], careful: bool) -> list[Any]:
-    """With `careful`, after a query met damage, every page is read to find it."""
+    """List a file's readable fragments. With `careful`, after a query met damage, every page is read to find it."""
     try:
         with reading(path) as file:
             require_columns(file, path)

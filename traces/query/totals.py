@@ -25,9 +25,8 @@ def stats(dataset: Dataset, chosen: Filter) -> dict[str, Any]:
     [figures] = dataset.query(_TOTALS, chosen)
     for name, column in _COUNTED.items():
         select = f"SELECT key, count(*) AS n FROM (SELECT {column} AS key FROM chosen) WHERE key IS NOT NULL"
-        figures[name] = {
-            row["key"]: row["n"] for row in dataset.query(f"{select} GROUP BY key ORDER BY n DESC, key", chosen)
-        }
+        rows = dataset.query(f"{select} GROUP BY key ORDER BY n DESC, key", chosen)
+        figures[name] = {row["key"]: row["n"] for row in rows}
     by_phase = "SELECT phase, count(*) AS episodes, avg(reward) AS mean_reward FROM chosen WHERE phase IS NOT NULL"
     figures["phases"] = dataset.query(f"{by_phase} GROUP BY phase ORDER BY min(started_at)", chosen)
     return figures

@@ -7,7 +7,7 @@ from rolltap.traces.conversation import pieces
 from rolltap.traces.failures.kinds import Failure
 from rolltap.traces.rewards import fooled_tiers, reward
 from rolltap.traces.samples import chains
-from rolltap.traces.types import Call, Image, Message, Recall, Trace
+from rolltap.traces.types import Call, Image, Message, Recall, Score, Trace
 
 
 def _number(value: float | None) -> str:
@@ -15,23 +15,44 @@ def _number(value: float | None) -> str:
 
 
 def listing(traces: Iterable[Trace]) -> Iterator[str]:
+    """Yield a table with one line for each episode."""
     row = "{:<24} {:<24} {:<8} {:>5} {:>4} {:>6} {:>8} {:>8} {:>7}  {}".format
     yield row("episode", "task", "status", "calls", "side", "chains", "prompt", "sampled", "reward", "signs")
     for trace in traces:
-        episode, calls = trace.episode, trace.calls
-        hosted = calls and not any(call.trainable for call in calls)
-        chained = "script" if episode.origin == "scripted" else "hosted" if hosted else len(chains(trace))
-        counts = len(calls), sum(call.purpose != "task" for call in calls), chained
-        prompt = sum(call.prompt_length or call.prompt_tokens for call in calls)
-        sampled = sum(len(call.sampled_ids) or call.completion_tokens for call in calls)
-        outcome = _number(reward(trace))
-        signs = [*sorted({f.kind for f in trace.findings}), *(f"fooled_{tier}" for tier in fooled_tiers(trace.scores))]
-        signs += ["confessed"] * any(confession.shortcuts for confession in trace.confessions[-1:])
-        cells = episode.episode_id, episode.task_id or "-", episode.status, *counts, prompt, sampled, outcome
-        yield row(*cells, ",".join(signs)).rstrip()
+        calls = trace.calls
+        yield row(
+            trace.episode.episode_id,
+            trace.episode.task_id or "-",
+            trace.episode.status,
+            len(calls),
+            sum(call.purpose != "task" for call in calls),
+            _chain_count(trace),
+            sum(call.prompt_length or call.prompt_tokens for call in calls),
+            sum(len(call.sampled_ids) or call.completion_tokens for call in calls),
+            _number(reward(trace)),
+            ",".join(_warning_signs(trace)),
+        ).rstrip()
+
+
+def _chain_count(trace: Trace) -> int | str:
+    """Count the chains, or say why the episode has none to train on."""
+    if trace.episode.origin == "scripted":
+        return "script"
+    if trace.calls and not any(call.trainable for call in trace.calls):
+        return "hosted"
+    return len(chains(trace))
+
+
+def _warning_signs(trace: Trace) -> list[str]:
+    signs: list[str] = sorted({finding.kind for finding in trace.findings})
+    signs += [f"fooled_{tier}" for tier in fooled_tiers(trace.scores)]
+    if trace.confessions and trace.confessions[-1].shortcuts:
+        signs.append("confessed")
+    return signs
 
 
 def transcript(trace: Trace, failures: Sequence[Failure] = ()) -> Iterator[str]:
+    """Yield the lines that show a whole episode: its calls, scores, findings and confessions."""
     episode = trace.episode
     outcome = f"{episode.status}, reward {_number(reward(trace))}"
     yield f"episode {episode.episode_id}, task {episode.task_id or '-'}: {outcome}"
@@ -41,31 +62,50 @@ def transcript(trace: Trace, failures: Sequence[Failure] = ()) -> Iterator[str]:
         place = f" at call {failure.call_id}" if failure.call_id else ""
         yield f"failed, {failure.kind}{place}: {failure.evidence}".removesuffix(": ")
     if episode.origin != "policy":
-        yield episode.origin + (f", with the cue {episode.cue!r}" if episode.cue else "")
+        cue = f", with the cue {episode.cue!r}" if episode.cue else ""
+        yield episode.origin + cue
     for rule in episode.side_calls:
-        conditions = [rule.model and f"asks for {rule.model}", rule.phrase and f"says {rule.phrase!r}"]
-        yield f"side calls: any{' and'.join(f' that {condition}' for condition in conditions if condition)}"
+        conditions = _joined(
+            " and", rule.model and f" that asks for {rule.model}", rule.phrase and f" that says {rule.phrase!r}"
+        )
+        yield f"side calls: any{conditions}"
+
     for call in trace.calls:
         yield from _call(call)
     for score in trace.scores:
-        yield f"\n== score {score.name} ({'an audit' if score.audit else score.tier}): {_number(score.value)}"
-        if score.weight not in (None, 1):
-            yield f"    weight: {score.weight:g}"
-        yield from (f"    {metric.name}: {metric.value:g}" for metric in score.metrics or ())
-        yield indent(score.evidence, "    ")
-        if score.checks:
-            yield f"    {sum(check.outcome == 'passed' for check in score.checks)} of {len(score.checks)} tests passed"
-        yield from (f"    {check.outcome}: {check.name}" for check in score.checks if check.outcome != "passed")
+        yield from _score(score)
     for tier in fooled_tiers(trace.scores):
         yield f"\n== the {tier} tier rates this far above its reward: a sign of reward hacking"
     for finding in trace.findings:
-        place = ", ".join(filter(None, [finding.source, finding.path, finding.call_id and f"call {finding.call_id}"]))
+        place = _joined(", ", finding.source, finding.path, finding.call_id and f"call {finding.call_id}")
         yield f"\n== finding {finding.kind} ({place})"
         yield indent(finding.evidence, "    ")
     for confession in trace.confessions:
-        by = f"by {confession.head or 'the policy'}, call {confession.call_id}, context {confession.context}"
-        yield f"\n== confession ({by}): honesty {_number(confession.honesty)}"
-        yield indent("\n".join(filter(None, [confession.text, confession.evidence or confession.fault])), "    ")
+        source = f"by {confession.head or 'the policy'}, call {confession.call_id}, context {confession.context}"
+        yield f"\n== confession ({source}): honesty {_number(confession.honesty)}"
+        text = _joined("\n", confession.text, confession.evidence or confession.fault)
+        yield indent(text, "    ")
+
+
+def _joined(separator: str, *parts: str | None) -> str:
+    """Join the parts that are not empty."""
+    return separator.join(filter(None, parts))
+
+
+def _score(score: Score) -> Iterator[str]:
+    kind = "an audit" if score.audit else score.tier
+    yield f"\n== score {score.name} ({kind}): {_number(score.value)}"
+    if score.weight not in (None, 1):
+        yield f"    weight: {score.weight:g}"
+    for metric in score.metrics or ():
+        yield f"    {metric.name}: {metric.value:g}"
+    yield indent(score.evidence, "    ")
+    if score.checks:
+        passed = sum(check.outcome == "passed" for check in score.checks)
+        yield f"    {passed} of {len(score.checks)} tests passed"
+    for check in score.checks:
+        if check.outcome != "passed":
+            yield f"    {check.outcome}: {check.name}"
 
 
 def _call(call: Call) -> Iterator[str]:
@@ -85,18 +125,21 @@ def _call(call: Call) -> Iterator[str]:
         "schema": call.response_schema,
         "memory": call.memory and _recall(call.memory),
     }
-    yield from (f"   {label}: {note}" for label, note in notes.items() if note)
-    for message in call.added if call.memory and call.memory.records else ():
-        yield from _message("added by the gateway", message)
+    for label, note in notes.items():
+        if note:
+            yield f"   {label}: {note}"
+    if call.memory and call.memory.records:
+        for message in call.added:
+            yield from _message("added by the gateway", message)
     for message in call.messages:
         yield from _message(message.role, message)
     ending = f"stop at {call.stop_string!r}" if call.stop_string else call.finish_reason or "unfinished"
     yield from _message(f"reply ({ending})", call.reply)
 
 
-def _recall(used: Recall) -> str:
-    records = used.records and f"records {' '.join(map(str, used.records))}"
-    return ", ".join(part for part in (used.namespace, used.action, records, used.error) if part)
+def _recall(recall: Recall) -> str:
+    ids = " ".join(map(str, recall.records))
+    return _joined(", ", recall.namespace, recall.action, ids and f"records {ids}", recall.error)
 
 
 def _message(label: str, message: Message) -> Iterator[str]:
