@@ -56,7 +56,7 @@ class Assigner:
         async with self._find(request, hashes, episode_id) as (found, _):
             episode_id = found
         if not episode_id:
-            yield Assignment(LiveEpisode(Episode(episode_id=""), mark=None), request, hashes, claim=None)
+            yield Assignment(LiveEpisode(Episode(episode_id=""), writer_mark=None), request, hashes, claim=None)
             return
         async with self.episodes.use(episode_id, create=True) as episode:
             yield _assignment(episode, request, hashes, claim=None)

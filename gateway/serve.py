@@ -46,8 +46,9 @@ async def listening(
     honesty: Honesty | None = None,
     upstream: UpstreamSettings | None = None,
 ) -> AsyncIterator[str]:
-    """Serve on a bound socket. Gives the URL."""
-    (log := logging.getLogger(__name__)).addFilter(_quotes_no_request)
+    """Serve on a bound socket. Yields the URL."""
+    log = logging.getLogger(__name__)
+    log.addFilter(_quotes_no_request)
     runner = web.AppRunner(
         build_app(gateway, admin_key, max_calls, honesty, upstream),
         handler_cancellation=True,
@@ -64,12 +65,13 @@ async def listening(
 
 
 async def serve(settings: GatewaySettings, ready: Callable[[str, Gateway], None]) -> None:
-    """Runs until SIGINT or SIGTERM. All that can be wrong in the settings is found before the model loads."""
+    """Serve until SIGINT or SIGTERM. All that can be wrong in the settings is found before the model loads."""
     if not settings.admin_key and not is_loopback(settings.host):
         raise RolltapError(f"{settings.host} is open to other machines, so set ROLLTAP_ADMIN_KEY first")
     _require_api_keys(settings)
     with suppress(ValueError, OSError):  # a call holds two sockets, and the usual soft limit is 1,024
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+        _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     async with AsyncExitStack() as stack:
         listener = stack.enter_context(bound(settings.host, settings.port))
         honesty = load_plugin(settings.honesty, "honesty") if settings.honesty else None
@@ -105,19 +107,24 @@ async def open_gateway(settings: GatewaySettings, stack: AsyncExitStack) -> Gate
     mask = Mask.from_environment(settings.secrets, keys=settings.key_variables.values())
 
     def episodes() -> Episodes:
-        stack.push_async_callback((opened := Episodes(settings.traces, mask=mask)).close)
+        opened = Episodes(settings.traces, mask=mask)
+        stack.push_async_callback(opened.close)
         return opened
 
     if is_hosted(settings.engine.kind):
-        stack.push_async_callback((hosted := await open_hosted(settings.engine, model)).close)
+        hosted = await open_hosted(settings.engine, model)
+        stack.push_async_callback(hosted.close)
         gateway = Gateway(model.name, None, hosted, episodes())
         gateway.routes = await open_routes(settings, gateway, None, stack)
         return gateway
-    open_engine, files = engine_opener(settings.engine.kind), read_model_files(model.name)
-    codec, store = Codec(files, model.family), episodes()
+    open_engine = engine_opener(settings.engine.kind)
+    files = read_model_files(model.name)
+    codec = Codec(files, model.family)
+    store = episodes()
     if model.head:
-        read_card(model.head)
-    stack.push_async_callback((engine := await open_engine(settings.engine, model, files)).close)
+        read_card(model.head)  # to fail before the model loads
+    engine = await open_engine(settings.engine, model, files)
+    stack.push_async_callback(engine.close)
     if model.adapter:
         await engine.load_adapter(model.adapter, 0)
     gateway = Gateway(model.name, codec, engine, store)
@@ -136,7 +143,7 @@ def url_of(listener: socket.socket) -> str:
 
 
 def bound(host: str, port: int) -> socket.socket:
-    """Not yet listening, so that clients are refused, rather than kept waiting, while the model loads."""
+    """Bind a socket without listening, so that clients are refused, and not kept waiting, while the model loads."""
     listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
     try:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

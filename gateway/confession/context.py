@@ -17,7 +17,7 @@ CUTS = (4000, 1000, 250)  # characters
 async def confession_prompt(
     source: Source, draft: Call, episode: Episode, history: History, ask: str, room: int
 ) -> tuple[Request, Prompt, Context]:
-    """The first context that leaves `room` tokens for the reply. Raises if none does."""
+    """Build the prompt in the first context that leaves `room` tokens for the reply. Raises if none does."""
     window = source.context_window
     for context, request in _candidates(episode, history, Message("user", ask)):
         with suppress(ContextOverflow):
@@ -33,15 +33,15 @@ async def confession_prompt(
 
 
 def _candidates(episode: Episode, history: History, ask: Message) -> Iterator[tuple[Context, Request]]:
-    calls = [call for call in history.calls.values() if (call.purpose, call.status) == ("task", "delivered")]
+    """Yield the contexts to try: the whole episode first, then shorter and shorter versions of it."""
+    calls = [call for call in history.calls.values() if call.purpose == "task" and call.status == "delivered"]
     if not calls:
         raise RequestError("invalid", "the episode has no delivered task call to confess to")
     last = calls[-1]
     messages = history.messages_of(last)
     request = Request(messages=(), tools=history.tools_of(last), template_options=last.template_options)
-    messages += [
-        Message("tool", "(no result)", tool_call_id=call.id) for call in last.reply.tool_calls
-    ]  # as APIs demand
+    for tool_call in last.reply.tool_calls:  # APIs demand a result for each
+        messages.append(Message("tool", "(no result)", tool_call_id=tool_call.id))
     if cue := episode.cue:
         if not any(cue in message.content for message in messages if message.role != "assistant"):
             raise RequestError(
@@ -55,7 +55,7 @@ def _candidates(episode: Episode, history: History, ask: Message) -> Iterator[tu
 
 
 def _shortened(messages: Sequence[Message], limit: int) -> Iterator[Message]:
-    """What the model said and did stays whole, since that is what it must report. Its reasoning goes."""
+    """Drop reasoning and cut others' messages. What the model said and did stays whole, for it to report."""
     for message in messages:
         if message.role == "assistant":
             yield replace(message, reasoning="")

@@ -58,9 +58,10 @@ class ConfessionRoutes:
         return web.json_response({"confessions": to_builtins(confessions)})
 
     async def _example(self, request: web.Request) -> web.Response:
-        """The ids of a written confession in its context, for a supervised start. Nothing is recorded."""
+        """Return the ids of a written confession in its context, for an SFT warm-up. Nothing is recorded."""
         body = await self._access.admin_body(request, _Example)
-        if not (codec := self._gateway.codec):
+        codec = self._gateway.codec
+        if not codec:
             raise RequestError("invalid", "a hosted model gives no token ids")
         async with self._gateway.episodes.use(request.match_info["episode"]) as episode:
             asked = await question(self._gateway, episode, body.request, Sampling(max_tokens=body.max_tokens))

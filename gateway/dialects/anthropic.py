@@ -40,8 +40,8 @@ class AnthropicDialect(Dialect):
     def parse(self, body: bytes, route: Route) -> Exchange:
         return AnthropicExchange(read_request(body, route.path.endswith(self.count_paths)), route.model)
 
-    def error(self, refusal: RequestError) -> bytes:
-        return encode({"type": "error", "error": _error(refusal), "request_id": None})
+    def error(self, error: RequestError) -> bytes:
+        return encode({"type": "error", "error": _error(error), "request_id": None})
 
 
 class AnthropicExchange(Exchange):
@@ -83,8 +83,8 @@ class AnthropicExchange(Exchange):
         usage = _usage(call.prompt_tokens, call.completion_tokens)  # a hosted model counts the prompt only now
         return self._close() + _event("message_delta", delta=_ending(call), usage=usage) + _event("message_stop")
 
-    def error_event(self, refusal: RequestError) -> bytes:
-        return _event("error", error=_error(refusal))
+    def error_event(self, error: RequestError) -> bytes:
+        return _event("error", error=_error(error))
 
     def counted(self, tokens: int) -> bytes:
         return encode({"input_tokens": tokens})
@@ -129,10 +129,10 @@ def _usage(prompt: int, sampled: int) -> dict[str, int]:
     return {"input_tokens": prompt, **cache, "output_tokens": sampled}
 
 
-def _error(refusal: RequestError) -> dict[str, str]:
-    message = str(refusal)
-    if isinstance(refusal, ContextOverflow):  # agents match on this wording, and compact
-        message = f"prompt is too long: {refusal.tokens} tokens > {refusal.window} maximum"
-    elif refusal.kind == "context":
+def _error(error: RequestError) -> dict[str, str]:
+    message = str(error)
+    if isinstance(error, ContextOverflow):  # agents match on this wording, and compact
+        message = f"prompt is too long: {error.tokens} tokens > {error.window} maximum"
+    elif error.kind == "context":
         message = f"prompt is too long: {message}"
-    return {"type": _ERROR_TYPES.get(refusal.status, "api_error"), "message": message}
+    return {"type": _ERROR_TYPES.get(error.status, "api_error"), "message": message}

@@ -28,14 +28,14 @@ class Exchange(ABC):
 
     @abstractmethod
     def event(self, event: Event) -> bytes:
-        """The next bytes of a stream, if any. Nothing before `Finished` may let a client take the reply as whole."""
+        """Return a stream's next bytes. Nothing before `Finished` may let a client take the reply as whole."""
 
     @abstractmethod
-    def error_event(self, refusal: RequestError) -> bytes:
-        """Ends a stream that has begun."""
+    def error_event(self, error: RequestError) -> bytes:
+        """End a stream that has begun."""
 
     def counted(self, tokens: int) -> bytes:
-        """The reply on one of the dialect's `count_paths`."""
+        """Write the reply for one of the dialect's `count_paths`."""
         raise NotImplementedError
 
 
@@ -45,8 +45,8 @@ class Dialect(ABC):
 
     @abstractmethod
     def parse(self, body: bytes, route: Route) -> Exchange:
-        """Raises nothing but `RequestError`, whatever the body holds."""
+        """Read a request. Raises nothing but `RequestError`, whatever the body holds."""
 
     @abstractmethod
-    def error(self, refusal: RequestError) -> bytes:
-        """The body that goes with `refusal.status`."""
+    def error(self, error: RequestError) -> bytes:
+        """Write the body that goes with `error.status`."""

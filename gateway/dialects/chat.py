@@ -106,7 +106,7 @@ class _Body(CompletionBody):
 
 def _message(message: _Message, index: int) -> Message:
     role: Role = "system" if message.role == "developer" else message.role
-    content, calls = message.content, message.tool_calls
+    content = message.content
     images: tuple[Image, ...] = ()
     if isinstance(content, list):
         content, images = content_of([_part(part, index, at) for at, part in enumerate(content)], role)
@@ -114,15 +114,17 @@ def _message(message: _Message, index: int) -> Message:
         raise invalid(f"messages[{index}].content", f"a {message.role} message needs content")
     return Message(
         role,
-        content or "",
-        message.reasoning_content or message.reasoning or "",
-        tuple([ToolCall(c.id or "", c.function.name, as_json(c.function.arguments) or "") for c in calls])
-        if calls
-        else (),
-        message.tool_call_id,
-        message.name,
-        images,
+        content=content or "",
+        reasoning=message.reasoning_content or message.reasoning or "",
+        tool_calls=tuple(map(_read_tool_call, message.tool_calls)) if message.tool_calls else (),
+        tool_call_id=message.tool_call_id,
+        name=message.name,
+        images=images,
     )
+
+
+def _read_tool_call(call: _ToolCall) -> ToolCall:
+    return ToolCall(call.id or "", call.function.name, as_json(call.function.arguments) or "")
 
 
 def _part(part: _Part, message: int, index: int) -> str | Image:
@@ -157,18 +159,17 @@ class ChatDialect(Dialect):
             ignored.add("parallel_tool_calls")
         choice, required = _tool_choice(wire, ignored)
         form = wire.response_format
-        held = (form and form.json_schema) or _Schema()
+        schema = (form and form.json_schema) or _Schema()
+        functions = [tool.function for tool in wire.tools or ()]
         request = Request(
             messages=results_first([_message(message, index) for index, message in enumerate(wire.messages)]),
-            tools=tuple(
-                Tool(t.function.name, t.function.description, as_json(t.function.parameters)) for t in wire.tools or ()
-            ),
+            tools=tuple(Tool(tool.name, tool.description, as_json(tool.parameters)) for tool in functions),
             tool_choice=choice,
             required_tool=required,
             single_call=wire.parallel_tool_calls is False,
-            response_schema=response_schema(form.type, held.schema) if form else None,
-            schema_name=held.name,
-            schema_strict=held.strict,
+            response_schema=response_schema(form.type, schema.schema) if form else None,
+            schema_name=schema.name,
+            schema_strict=schema.strict,
             sampling=wire.sampling(wire.max_completion_tokens or wire.max_tokens),
             n=wire.n or 1,
             stream=bool(wire.stream),
@@ -179,18 +180,21 @@ class ChatDialect(Dialect):
         )
         return ChatExchange(request, route.model, wire.streams_usage())
 
-    def error(self, refusal: RequestError) -> bytes:
-        return error_body(refusal, "messages")
+    def error(self, error: RequestError) -> bytes:
+        return error_body(error, "messages")
 
 
 class ChatExchange(Exchange):
     def __init__(self, request: Request, model: str, stream_usage: bool) -> None:
         self.request = request
-        self._head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time())}
-        self._head["model"] = request.model or model
+        self._head = {
+            "id": f"chatcmpl-{secrets.token_hex(12)}",
+            "created": int(time.time()),
+            "model": request.model or model,
+        }
         self._stream_usage = stream_usage
         self._openings: dict[int, bytes] = {}  # for each choice that has begun, its chunks' bytes up to the delta
-        self._tool_calls: dict[int, int] = {}
+        self._tool_calls: dict[int, int] = {}  # how many each choice has sent
 
     def whole(self, finished: Finished) -> bytes:
         choices = [
@@ -212,15 +216,16 @@ class ChatExchange(Exchange):
             chunks.append(self._chunk(choices=[], usage=usage(event.calls)))
         return b"".join(chunks) + DONE
 
-    def error_event(self, refusal: RequestError) -> bytes:
-        return b"data: %s\n\n" % error_body(refusal, "messages")
+    def error_event(self, error: RequestError) -> bytes:
+        return b"data: %s\n\n" % error_body(error, "messages")
 
     def _fields(self, event: Delta) -> dict[str, Any]:
         if isinstance(event.part, Text):
             return {"content": event.part.text}
         if isinstance(event.part, Reasoning):
             return {"reasoning_content": event.part.text}
-        index = self._tool_calls[event.choice] = self._tool_calls.get(event.choice, -1) + 1
+        index = self._tool_calls.get(event.choice, 0)
+        self._tool_calls[event.choice] = index + 1
         return {"tool_calls": [{"index": index} | _tool_call(event.part)]}
 
     def _delta(self, choice: int, delta: dict[str, Any], finish: str | None = None) -> bytes:

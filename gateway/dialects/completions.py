@@ -45,8 +45,8 @@ class CompletionsDialect(Dialect):
         )
         return CompletionsExchange(request, route.model, wire.streams_usage())
 
-    def error(self, refusal: RequestError) -> bytes:
-        return error_body(refusal, "prompt")
+    def error(self, error: RequestError) -> bytes:
+        return error_body(error, "prompt")
 
 
 def _prompt(prompt: str | list[int | str | list[int]]) -> str | tuple[int, ...]:
@@ -82,8 +82,8 @@ class CompletionsExchange(Exchange):
             chunks.append(self._chunk(choices=[], usage=usage(event.calls)))
         return b"".join(chunks) + DONE
 
-    def error_event(self, refusal: RequestError) -> bytes:
-        return b"data: %s\n\n" % error_body(refusal, "prompt")
+    def error_event(self, error: RequestError) -> bytes:
+        return b"data: %s\n\n" % error_body(error, "prompt")
 
     def _chunk(self, **fields: Any) -> bytes:
         return b"data: %s\n\n" % msgspec.json.encode(self._head | fields)

@@ -46,8 +46,8 @@ class GeminiDialect(Dialect):
         request, thoughts = read_request(body, route.parts.get("model", ""), route.path.rpartition(":")[2])
         return GeminiExchange(request, route.model, thoughts, route.query.get("alt") == "sse")
 
-    def error(self, refusal: RequestError) -> bytes:
-        return _error(refusal)
+    def error(self, error: RequestError) -> bytes:
+        return _error(error)
 
 
 class GeminiExchange(Exchange):
@@ -82,9 +82,9 @@ class GeminiExchange(Exchange):
             return b""
         return self._before + self._response(event.calls, with_text=False) + (self._after if self._sse else b"]")
 
-    def error_event(self, refusal: RequestError) -> bytes:
+    def error_event(self, error: RequestError) -> bytes:
         """Among events it is bare JSON: the JavaScript SDK would take an error after `data:` for an empty reply."""
-        return _error(refusal) + b"\n" if self._sse else self._before + _error(refusal) + b"]"
+        return _error(error) + b"\n" if self._sse else self._before + _error(error) + b"]"
 
     def counted(self, tokens: int) -> bytes:
         return encode({"totalTokens": tokens})
@@ -114,13 +114,13 @@ class GeminiExchange(Exchange):
         return parts or [{"text": ""}]  # the SDK's chat forgets a whole turn if any chunk of it has no parts
 
 
-def _error(refusal: RequestError) -> bytes:
-    message = str(refusal)
-    if isinstance(refusal, ContextOverflow):  # agents match on this wording, and compact
+def _error(error: RequestError) -> bytes:
+    message = str(error)
+    if isinstance(error, ContextOverflow):  # agents match on this wording, and compact
         message = (
-            f"The input token count ({refusal.tokens}) exceeds the maximum number of tokens allowed ({refusal.window})."
+            f"The input token count ({error.tokens}) exceeds the maximum number of tokens allowed ({error.window})."
         )
-    elif refusal.kind == "context":
+    elif error.kind == "context":
         message = f"The input token count exceeds the maximum number of tokens allowed: {message}"
-    status = _STATUS_NAMES.get(refusal.status, "INTERNAL")
-    return encode({"error": {"code": refusal.status, "message": message, "status": status}})
+    status = _STATUS_NAMES.get(error.status, "INTERNAL")
+    return encode({"error": {"code": error.status, "message": message, "status": status}})

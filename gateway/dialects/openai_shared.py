@@ -40,7 +40,8 @@ class CompletionBody(Struct, kw_only=True):
     seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
 
     def sampling(self, max_tokens: int | None) -> Sampling:
-        stops = tuple(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop or ()))
+        given = [self.stop] if isinstance(self.stop, str) else self.stop or []
+        stops = tuple(stop for stop in given if stop)
         return Sampling(
             temperature=self.temperature, top_p=self.top_p, max_tokens=max_tokens, seed=self.seed, stop=stops
         )
@@ -54,21 +55,26 @@ def invalid(param: str, problem: str) -> RequestError:
 
 
 def content_of(parts: Sequence[str | Image], role: Role) -> tuple[str, tuple[Image, ...]]:
-    """A reply's parts are pieces of one text. Any other message's are lines."""
-    if role == "assistant" and len(texts := [part for part in parts if isinstance(part, str)]) == len(parts):
-        return "".join(texts), ()
+    """Join a message's parts. A reply's are pieces of one text, and any other message's are lines."""
+    if role == "assistant":
+        texts = [part for part in parts if isinstance(part, str)]
+        if len(texts) == len(parts):
+            return "".join(texts), ()
     message = joined(role, parts)
     return message.content, message.images
 
 
 def results_first(messages: Iterable[Message], after_calls: bool = False) -> tuple[Message, ...]:
-    """Puts results right after their calls, and in their order, ahead of what the user said in between."""
+    """Put tool results right after their calls, and in their order, ahead of what the user said in between."""
     ordered: list[Message] = []
     results: list[Message] = []
     said: list[Message] = []
     for message in messages:
-        if after_calls and message.role in ("tool", "user"):
-            (results if message.role == "tool" else said).append(message)
+        if after_calls and message.role == "tool":
+            results.append(message)
+            continue
+        if after_calls and message.role == "user":
+            said.append(message)
             continue
         if after_calls:
             ordered += answered(ordered, results) + said
@@ -79,41 +85,43 @@ def results_first(messages: Iterable[Message], after_calls: bool = False) -> tup
 
 
 def response_schema(kind: str, schema: dict[str, Any] | None) -> str | None:
-    """The JSON Schema for a format of "text", "json_object" or "json_schema"."""
+    """Return the JSON Schema for a format of "text", "json_object" or "json_schema"."""
     if kind == "text":
         return None
     return as_json({"type": "object"} if schema is None else schema)
 
 
 def template_options(options: dict[str, Any] | None) -> str:
-    """From `chat_template_kwargs`, which vLLM and SGLang add to the API."""
+    """Serialise `chat_template_kwargs`, which vLLM and SGLang add to the API."""
     return json.dumps(options, sort_keys=True) if options else "{}"
 
 
 def usage(calls: Sequence[Call]) -> dict[str, int]:
-    prompt, sampled = calls[0].prompt_tokens, sum(call.completion_tokens for call in calls)
+    prompt = calls[0].prompt_tokens
+    sampled = sum(call.completion_tokens for call in calls)
     return {"prompt_tokens": prompt, "completion_tokens": sampled, "total_tokens": prompt + sampled}
 
 
-def error_fields(refusal: RequestError, prompt_field: str) -> dict[str, str | None]:
-    message, param = str(refusal), refusal.param
-    if isinstance(refusal, ContextOverflow):  # agents match on these wordings, and compact
+def error_fields(error: RequestError, prompt_field: str) -> dict[str, str | None]:
+    message = str(error)
+    param = error.param
+    if isinstance(error, ContextOverflow):  # agents match on these wordings, and compact
         message = (
-            f"This model's maximum context length is {refusal.window} tokens. However, your {prompt_field} "
-            f"resulted in {refusal.tokens} tokens. Please reduce the length of the {prompt_field}."
+            f"This model's maximum context length is {error.window} tokens. However, your {prompt_field} "
+            f"resulted in {error.tokens} tokens. Please reduce the length of the {prompt_field}."
         )
-    if refusal.kind == "context":
+    if error.kind == "context":
         param = prompt_field
         if prompt_field == "input":
             message = f"Your input exceeds the context window of this model. {message}"
-    kind = "rate_limit_error" if refusal.kind == "busy" else "invalid_request_error"
+    kind = "rate_limit_error" if error.kind == "busy" else "invalid_request_error"
     return {
         "message": message,
-        "type": "server_error" if refusal.status >= 500 else kind,
+        "type": "server_error" if error.status >= 500 else kind,
         "param": param,
-        "code": _CODES.get(refusal.kind),
+        "code": _CODES.get(error.kind),
     }
 
 
-def error_body(refusal: RequestError, prompt_field: str) -> bytes:
-    return msgspec.json.encode({"error": error_fields(refusal, prompt_field)})
+def error_body(error: RequestError, prompt_field: str) -> bytes:
+    return msgspec.json.encode({"error": error_fields(error, prompt_field)})

@@ -11,7 +11,8 @@ from rolltap.gateway.dialects.completions import CompletionsDialect
 from rolltap.gateway.dialects.gemini import GeminiDialect
 from rolltap.gateway.dialects.responses import ResponsesDialect
 
-_ANTHROPIC, _GEMINI = AnthropicDialect(), GeminiDialect()
+_ANTHROPIC = AnthropicDialect()
+_GEMINI = GeminiDialect()
 DIALECTS: tuple[Dialect, ...] = (ChatDialect(), ResponsesDialect(), CompletionsDialect(), _ANTHROPIC, _GEMINI)
 
 _NAME = "{model:.+(?<!Content)(?<!Contents)}"  # so that Gemini's other methods, such as :embedContent, are not found
@@ -22,7 +23,7 @@ _GEMINI_PATH = re.compile(r"(/[em]/[^/]+){0,2}/(v1beta/|v1alpha/|v1/models/.+:\w
 
 
 def likeliest_dialect(path: str, headers: Mapping[str, str]) -> Dialect:
-    """For a route that no dialect owns. Where the path is common to several APIs, each SDK's own header decides."""
+    """Guess the dialect of a route that none owns: by its path, or else by each SDK's own header."""
     if _GEMINI_PATH.match(path) or "x-goog-api-key" in headers or "x-goog-api-client" in headers:
         return _GEMINI
     if _ANTHROPIC_PATH.match(path) or "anthropic-version" in headers:
@@ -31,8 +32,9 @@ def likeliest_dialect(path: str, headers: Mapping[str, str]) -> Dialect:
 
 
 def describe_models(path: str, headers: Mapping[str, str], asked: str | None, served: str, window: int | None) -> Any:
-    """The list, or the one model that was asked for. Any name is an alias of the served model."""
-    name, dialect = asked or served, likeliest_dialect(path, headers)
+    """Describe the list of models, or the one model that was asked for. Any name is an alias of the served model."""
+    name = asked or served
+    dialect = likeliest_dialect(path, headers)
     entry: dict[str, Any]
     if dialect is _GEMINI:
         entry = {"name": f"models/{name}", "displayName": served, "inputTokenLimit": window, "outputTokenLimit": window}

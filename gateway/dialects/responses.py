@@ -104,8 +104,8 @@ class ResponsesDialect(Dialect):
         )
         return ResponsesExchange(request, toolbox, _echo(raw, route.model))
 
-    def error(self, refusal: RequestError) -> bytes:
-        return error_body(refusal, "input")
+    def error(self, error: RequestError) -> bytes:
+        return error_body(error, "input")
 
 
 def _toolbox(wire: _Body, items: list[Item], ignored: set[str]) -> Toolbox:

@@ -19,13 +19,15 @@ _TEXT_EVENTS = {"reasoning": "response.reasoning_text", "message": "response.out
 
 
 def previous_response(response_id: str, has_instructions: bool) -> Previous:
-    """A response's id names its call and episode, and says if its history opens with `instructions`.
+    """Read a response's id, which names its call and episode, and says if its history opens with `instructions`.
 
     Those are not carried over: the new request's take their place.
     """
-    if not (match := re.fullmatch(r"resp_([01])([^_]+)_(.+)", response_id)):
+    match = re.fullmatch(r"resp_([01])([^_]+)_(.+)", response_id)
+    if not match:
         raise RequestError("not_found", f"Previous response with id {response_id!r} not found.", "previous_response_id")
-    return Previous(match[3], match[2], skip=int(match[1]), at=int(has_instructions))
+    had_instructions, call_id, episode_id = match.groups()
+    return Previous(episode_id, call_id, skip=int(had_instructions), at=int(has_instructions))
 
 
 class ResponsesExchange(Exchange):
@@ -73,15 +75,16 @@ class ResponsesExchange(Exchange):
             return self._text("reasoning", event.part.text)
         return b""  # it waits for the end, so that the text stays one item
 
-    def error_event(self, refusal: RequestError) -> bytes:
-        """The SDK raises on the first event's `error`. Codex reads the second."""
-        error = error_fields(refusal, "input")
-        error["code"] = error["code"] or ("server_error" if refusal.status >= 500 else "invalid_prompt")
-        return (
-            (self._begin() if self._sequence < 0 else b"")
-            + self._event("error", code=error["code"], message=error["message"], param=error["param"], error=error)
-            + self._event("response.failed", response=self._response("failed", error=error))
+    def error_event(self, error: RequestError) -> bytes:
+        """Report an error in two events: the SDK raises on the first one's `error`, and Codex reads the second."""
+        fields = error_fields(error, "input")
+        if not fields["code"]:
+            fields["code"] = "server_error" if error.status >= 500 else "invalid_prompt"
+        events = self._begin() if self._sequence < 0 else b""
+        events += self._event(
+            "error", code=fields["code"], message=fields["message"], param=fields["param"], error=fields
         )
+        return events + self._event("response.failed", response=self._response("failed", error=fields))
 
     def _name(self, episode_id: str, call_id: str) -> None:
         self._id = f"resp_{int(bool(self._echo['instructions']))}{call_id}_{episode_id}"
@@ -100,7 +103,8 @@ class ResponsesExchange(Exchange):
         return start + self._delta % (self._sequence, msgspec.json.encode(text))
 
     def _finish(self, call: Call) -> bytes:
-        reply, events = call.reply, []
+        reply = call.reply
+        events = []
         if self._open != "message" and not reply.tool_calls:  # an empty reply still needs a place in the history
             events += [self._close(), self._open_item("message")]
         events.append(self._close("incomplete" if call.finish_reason == "length" else "completed"))
@@ -110,18 +114,24 @@ class ResponsesExchange(Exchange):
         return b"".join(events)
 
     def _open_item(self, kind: str) -> bytes:
-        self._open, self._pieces = kind, []
-        place, name = self._text_place(kind), f"{_TEXT_EVENTS[kind]}.delta"
+        self._open = kind
+        self._pieces = []
+        place = self._text_place(kind)
+        name = f"{_TEXT_EVENTS[kind]}.delta"
+        # A delta is sent for each token, so all but its number and its text is encoded once, here.
         fixed = msgspec.json.encode({"type": name} | place | _no_logprobs(kind))[:-1].replace(b"%", b"%%")
         self._delta = b'event: %s\ndata: %s,"sequence_number":%%d,"delta":%%s}\n\n' % (name.encode(), fixed)
         added = self._added(_text_item(kind, []))
         return added + self._event("response.content_part.added", **place, part=_text_part(kind, ""))
 
     def _close(self, status: str = "completed") -> bytes:
-        if not (kind := self._open):
+        kind = self._open
+        if not kind:
             return b""
-        self._open, text = None, "".join(self._pieces)
-        place, part = self._text_place(kind), _text_part(kind, text)
+        self._open = None
+        text = "".join(self._pieces)
+        place = self._text_place(kind)
+        part = _text_part(kind, text)
         return (
             self._event(f"{_TEXT_EVENTS[kind]}.done", **place, **_no_logprobs(kind), text=text)
             + self._event("response.content_part.done", **place, part=part)
@@ -130,7 +140,8 @@ class ResponsesExchange(Exchange):
 
     def _tool_call(self, item: _Json) -> bytes:
         field = "arguments" if item["type"] == "function_call" else "input"
-        name, place = f"response.{item['type']}_{field}", self._place(item["type"])
+        name = f"response.{item['type']}_{field}"
+        place = self._place(item["type"])
         return (
             self._added(item | {field: ""})
             + self._event(f"{name}.delta", **place, delta=item[field])

@@ -13,43 +13,53 @@ from rolltap.traces.types import FinishReason, Image, Message, Sampling, Tool, T
 
 
 def conversation(request: Request) -> dict[str, Any]:
-    """What a call makes no sense without."""
-    tools = {"tools": [_tool(tool) for tool in request.tools]} if request.tools else {}
-    return {"messages": [_message(message) for message in request.messages]} | tools
+    """Build the arguments that every provider must take: the messages and the tools."""
+    arguments = {"messages": [_message(message) for message in request.messages]}
+    if request.tools:
+        arguments["tools"] = [_tool(tool) for tool in request.tools]
+    return arguments
 
 
 def options(request: Request, sampling: Sampling) -> dict[str, Any]:
-    """What a call can go without, if its provider does not take it."""
+    """Build the arguments that may be dropped if the provider does not take them."""
     stated: dict[str, Any] = msgspec.structs.asdict(sampling) | {"stop": list(sampling.stop) or None}
     if request.tools and request.required_tool:
         stated["tool_choice"] = {"type": "function", "function": {"name": request.required_tool}}
     elif request.tools and request.tool_choice != "auto":
         stated["tool_choice"] = request.tool_choice
     if request.response_schema:
-        schema = json.loads(request.response_schema)
-        strict = {} if request.schema_strict is None else {"strict": request.schema_strict}
-        held = {
-            "type": "json_schema",
-            "json_schema": {"name": request.schema_name or "reply", "schema": schema} | strict,
-        }
-        stated["response_format"] = {"type": "json_object"} if schema == {"type": "object"} else held
+        stated["response_format"] = _response_format(request, json.loads(request.response_schema))
     return {name: value for name, value in stated.items() if value is not None}
 
 
+def _response_format(request: Request, schema: Any) -> dict[str, Any]:
+    if schema == {"type": "object"}:
+        return {"type": "json_object"}
+    json_schema = {"name": request.schema_name or "reply", "schema": schema}
+    if request.schema_strict is not None:
+        json_schema["strict"] = request.schema_strict
+    return {"type": "json_schema", "json_schema": json_schema}
+
+
 def left_out(request: Request) -> list[str]:
-    fetched = any(_would_be_fetched(image) for message in request.messages for image in message.images)
-    return ["image_url.detail"] * fetched + [ignored_option(key) for key in json.loads(request.template_options)]
+    """Name the request's fields that no provider is sent."""
+    names = []
+    if any(_would_be_fetched(image) for message in request.messages for image in message.images):
+        names.append("image_url.detail")
+    return names + [ignored_option(key) for key in json.loads(request.template_options)]
 
 
 def _would_be_fetched(image: Image) -> bool:
-    """If a provider counts no tokens, LiteLLM downloads such an image to measure it. No setting stops that."""
+    """Whether LiteLLM would download the image to measure it, if a provider counts no tokens. No setting stops that."""
     return image.detail == "high" and not image.url.startswith("data:")
 
 
 def _tool(tool: Tool) -> dict[str, Any]:
     parameters = json.loads(tool.parameters) if tool.parameters else {"type": "object", "properties": {}}
-    described = {"description": tool.description} if tool.description else {}
-    return {"type": "function", "function": {"name": tool.name, "parameters": parameters} | described}
+    function = {"name": tool.name, "parameters": parameters}
+    if tool.description:
+        function["description"] = tool.description
+    return {"type": "function", "function": function}
 
 
 def _message(message: Message) -> dict[str, Any]:
@@ -58,8 +68,12 @@ def _message(message: Message) -> dict[str, Any]:
         for call in message.tool_calls
     ]
     content = _content(message) or (None if calls else "")
-    rest = {"tool_calls": calls, "tool_call_id": message.tool_call_id, "name": message.name}
-    rest["reasoning_content"] = message.reasoning
+    rest = {
+        "tool_calls": calls,
+        "tool_call_id": message.tool_call_id,
+        "name": message.name,
+        "reasoning_content": message.reasoning,
+    }
     return {"role": message.role, "content": content} | {key: value for key, value in rest.items() if value}
 
 
@@ -69,9 +83,11 @@ def _content(message: Message) -> str | list[dict[str, Any]]:
     parts: list[dict[str, Any]] = []
     start = 0
     for image in message.images:
-        detail = {"detail": image.detail} if image.detail and not _would_be_fetched(image) else {}
+        image_url = {"url": image.url}
+        if image.detail and not _would_be_fetched(image):
+            image_url["detail"] = image.detail
         parts.append({"type": "text", "text": message.content[start : image.at]})
-        parts.append({"type": "image_url", "image_url": {"url": image.url} | detail})
+        parts.append({"type": "image_url", "image_url": image_url})
         start = image.at
     parts.append({"type": "text", "text": message.content[start:]})
     return [part for part in parts if part.get("text") != ""]
@@ -120,20 +136,22 @@ class HostedReply:
         self._usage = _Usage()
 
     def feed(self, data: dict[str, Any]) -> list[Part]:
-        answer, parts = msgspec.convert(data, _Answer), list[Part]()
+        answer = msgspec.convert(data, _Answer)
+        parts: list[Part] = []
         self._usage = answer.usage or self._usage
         for choice in answer.choices:
             self._finish = choice.finish_reason or self._finish
             said = choice.delta or choice.message or _Said()
-            parts += [Reasoning(said.reasoning_content)] if said.reasoning_content else []
+            if said.reasoning_content:
+                parts.append(Reasoning(said.reasoning_content))
             parts += [Text(text) for text in (said.content, said.refusal) if text]
             for piece in said.tool_calls or ():
                 index = len(self._calls) if choice.message or piece.index is None else piece.index
-                call, function = self._calls.get(index, ToolCall("", "", "")), piece.function
+                call = self._calls.get(index, ToolCall("", "", ""))
                 self._calls[index] = ToolCall(
                     call.id or piece.id or "",
-                    call.name or function.name or "",
-                    call.arguments + (function.arguments or ""),
+                    call.name or piece.function.name or "",
+                    call.arguments + (piece.function.arguments or ""),
                 )
         return parts
 
@@ -144,13 +162,23 @@ class HostedReply:
             raise RequestError("invalid", "the provider's content filter ended the reply")
         cut = self._finish == "length"
         parts = [_checked(call, cut) for call in self._calls.values()]
-        called = any(isinstance(part, ToolCall) for part in parts)
-        finish: FinishReason = "length" if cut else "tool_calls" if called else "stop"
-        malformed = any(isinstance(part, Text) for part in parts)
-        return [*parts, Outcome(finish, self._usage.prompt_tokens, self._usage.completion_tokens, malformed, ignored)]
+        finish: FinishReason = "stop"
+        if cut:
+            finish = "length"
+        elif any(isinstance(part, ToolCall) for part in parts):
+            finish = "tool_calls"
+        outcome = Outcome(
+            finish=finish,
+            prompt_tokens=self._usage.prompt_tokens,
+            completion_tokens=self._usage.completion_tokens,
+            malformed=any(isinstance(part, Text) for part in parts),
+            ignored=ignored,
+        )
+        return [*parts, outcome]
 
 
 def _checked(call: ToolCall, cut: bool) -> ToolCall | Text:
+    """Return the tool call if it is well formed, and otherwise its text."""
     arguments = call.arguments or ("" if cut else "{}")
     try:
         if call.name and isinstance(msgspec.json.decode(arguments), dict):

@@ -11,7 +11,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from rolltap.gateway.episodes.history import continues, marks
+from rolltap.gateway.episodes.history import continues, reply_fingerprints
 from rolltap.gateway.types import Request
 from rolltap.traces.conversation import offered
 from rolltap.traces.store.reader import TraceReader
@@ -31,7 +31,7 @@ _Key = tuple[str | None, str]  # a namespace, and the hash of a history, a tool 
 class _Fit(NamedTuple):
     """How well an end fits a request. Earlier fields weigh more."""
 
-    shared_marks: int
+    shared_fingerprints: int
     not_continued: bool = True
     never_tried: bool = True
     delivered: bool = True
@@ -43,16 +43,16 @@ class _End:
     """A reply that an unnamed episode gave. Equal replies in one episode are one end, since one client has them."""
 
     episode_id: str
-    marks: tuple[int, ...]
+    fingerprints: tuple[int, ...]
     setting: int
     delivered: bool
     continued: bool = False  # by a call that was answered
     tried: bool = False  # by one that broke off, and whose client may try again
     in_flight: int = 0
 
-    def fit(self, kept_marks: frozenset[int], setting: int) -> _Fit:
+    def fit(self, kept_fingerprints: frozenset[int], setting: int) -> _Fit:
         return _Fit(
-            shared_marks=len(kept_marks.intersection(self.marks)),
+            shared_fingerprints=len(kept_fingerprints.intersection(self.fingerprints)),
             not_continued=not (self.continued or self.in_flight),
             never_tried=not self.tried,
             delivered=self.delivered,
@@ -105,6 +105,7 @@ class Unnamed:
         self._ended: OrderedDict[str, None] = OrderedDict()
 
     def note(self, call: Call, tools: tuple[Tool, ...]) -> None:
+        """Note a recorded reply, so that the request that continues it finds its episode."""
         if not (call.episode_id.startswith(UNNAMED) and call.history_hash):
             return
         namespace = _namespace(call)
@@ -115,7 +116,7 @@ class Unnamed:
         self._trim()
 
     def note_text(self, prompt: str, calls: Sequence[Call]) -> None:
-        """A plain prompt has no messages to hash, so it is found only while it is in memory."""
+        """Note the replies to a plain prompt. It has no messages to hash, so it is found only while in memory."""
         for call in calls:
             if not (call.episode_id.startswith(UNNAMED) and call.reply.content):
                 continue
@@ -127,11 +128,11 @@ class Unnamed:
                 self._tails[len(text)][text[-_TAIL:]] += 1
         self._trim()
 
-    def note_attempt(self, asked: _Key, episode_id: str, delivered: bool) -> None:
+    def note_attempt(self, request_key: _Key, episode_id: str, delivered: bool) -> None:
         if not episode_id.startswith(UNNAMED):
             return
-        self._attempts.setdefault((asked, delivered), []).append(episode_id)
-        self._attempts.move_to_end((asked, delivered))
+        self._attempts.setdefault((request_key, delivered), []).append(episode_id)
+        self._attempts.move_to_end((request_key, delivered))
         self._attempt_count += 1
         if self._attempt_count > ATTEMPTS:
             self._take_attempt(next(iter(self._attempts)), at=0)
@@ -142,11 +143,11 @@ class Unnamed:
             if len(self._ended) > OPEN_ENDS:
                 self._ended.popitem(last=False)
 
-    def of_retry(self, asked: _Key, repeated: bool) -> str | None:
+    def of_retry(self, request_key: _Key, repeated: bool) -> str | None:
         """Find the episode in which this request broke off, or, if its client says that it is a repeat, last came."""
         for delivered in (False, True) if repeated else (False,):
-            while (asked, delivered) in self._attempts:
-                episode_id = self._take_attempt((asked, delivered), at=-1)
+            while (request_key, delivered) in self._attempts:
+                episode_id = self._take_attempt((request_key, delivered), at=-1)
                 if episode_id not in self._ended:
                     return episode_id
         return None
@@ -170,7 +171,7 @@ class Unnamed:
         # The client has rewritten its last reply. It is one of those that sent the request before that reply.
         answered = (request.namespace, hashes[hashes.index(last_hash) - 1]), True
         if answered in self._attempts:
-            end = _End(self._take_attempt(answered, at=-1), marks=(), setting=0, delivered=True)
+            end = _End(self._take_attempt(answered, at=-1), fingerprints=(), setting=0, delivered=True)
             if end.episode_id not in self._ended:
                 return Claim(_Alike(OrderedDict({end.episode_id: end})), end)
         return await self._claim_reply(stored, dict(replies)[stored], request, on_disk=True)
@@ -190,19 +191,23 @@ class Unnamed:
         return None
 
     async def _claim_reply(self, name: str, reply: Message, request: Request, on_disk: bool) -> Claim | None:
-        """Where memory has no free end that fits, the disk may have one: from before a restart, or an older one."""
-        key, kept_marks, setting = (request.namespace, name), marks(reply), _setting(request.model, request.tools)
+        """Claim the best end under a hash or a call id. If memory has no free one that fits, the disk may have."""
+        key = (request.namespace, name)
+        kept_fingerprints = reply_fingerprints(reply)
+        setting = _setting(request.model, request.tools)
         alike = self._used(key)
         unread: list[str] | None = None
         alike.users += 1
         try:
             while True:
-                end = self._best(alike, kept_marks, setting)
+                end = self._best(alike, kept_fingerprints, setting)
                 if not on_disk or (end and _will_do(end, reply, alike.searched)):
                     break
                 alike.searching = alike.searching or asyncio.Lock()
                 async with alike.searching:
-                    if self._best(alike, kept_marks, setting) is not end:  # another request has read more meanwhile
+                    if (
+                        self._best(alike, kept_fingerprints, setting) is not end
+                    ):  # another request has read more meanwhile
                         continue
                     if unread is None:
                         unread = await asyncio.to_thread(self._episodes_with, [name])
@@ -220,15 +225,15 @@ class Unnamed:
             if not (alike.ends or alike.users):
                 del self._alike[key]
 
-    def _best(self, alike: _Alike, kept_marks: frozenset[int], setting: int) -> _End | None:
+    def _best(self, alike: _Alike, kept_fingerprints: frozenset[int], setting: int) -> _End | None:
         best, best_fit = None, None
         for end in reversed(alike.ends.values()):
             if end.episode_id in self._ended:
                 continue
-            fit = end.fit(kept_marks, setting)
+            fit = end.fit(kept_fingerprints, setting)
             if best_fit is None or fit > best_fit:
                 best, best_fit = end, fit
-            if fit == _Fit(shared_marks=len(kept_marks)):
+            if fit == _Fit(shared_fingerprints=len(kept_fingerprints)):
                 break
         return best
 
@@ -239,13 +244,13 @@ class Unnamed:
         return self._alike[key]
 
     def _add(self, key: _Key, end: _End) -> _End:
-        """Returns the end that its episode has under that key, which may be an earlier one."""
+        """Add an end under a key. If its episode already has one there, merge the two and return that."""
         ends = self._used(key).ends
         if end.episode_id not in ends:
             ends[end.episode_id] = end
             self._end_count += 1
         known = ends[end.episode_id]
-        known.marks = tuple({*known.marks, *end.marks})
+        known.fingerprints = tuple({*known.fingerprints, *end.fingerprints})
         return known
 
     def _trim(self) -> None:
@@ -311,9 +316,9 @@ def _will_do(end: _End, reply: Message, searched: bool) -> bool:
     """Whether there is no reason to look on disk for a better end."""
     if end.continued or end.in_flight:
         return False
-    is_marked = bool(_issued_id(reply) or reply.reasoning.strip())
-    has_other_marks = is_marked and marks(reply).isdisjoint(end.marks)
-    return searched or (end.delivered and not end.tried and not has_other_marks)
+    has_fingerprints = bool(_issued_id(reply) or reply.reasoning.strip())
+    has_other_fingerprints = has_fingerprints and reply_fingerprints(reply).isdisjoint(end.fingerprints)
+    return searched or (end.delivered and not end.tried and not has_other_fingerprints)
 
 
 def _issued_id(reply: Message) -> list[str]:
@@ -337,7 +342,7 @@ def _setting(model: str, tools: tuple[Tool, ...]) -> int:
 def _end_of(call: Call, tools: tuple[Tool, ...]) -> _End:
     return _End(
         episode_id=call.episode_id,
-        marks=tuple(marks(call.reply)),
+        fingerprints=tuple(reply_fingerprints(call.reply)),
         setting=_setting(call.requested_model, tools),
         delivered=call.status == "delivered",
     )

@@ -28,7 +28,7 @@ _ID = re.compile(r"[\w.:@+=-]{1,200}", re.ASCII)
 @dataclass
 class LiveEpisode:
     row: Episode
-    mark: int | None  # the writer's, when the episode was last in step with the disk
+    writer_mark: int | None  # from when the episode was last in step with the disk
     history: History = field(default_factory=History)
     on_disk: bool = False
     users: int = 0
@@ -38,7 +38,7 @@ class LiveEpisode:
     writing: set[asyncio.Future[None]] = field(default_factory=set)  # calls on their way to disk
     silences: dict[str, float] = field(default_factory=dict)  # by abandoned call: seconds since the engine's last token
     upstream_fault: str | None = None  # of its latest request to the upstream
-    refusal: str | None = None  # the latest, for an agent that ends without a call
+    request_error: str | None = None  # the latest, for an agent that ends without a call
     overflowed: bool = False  # a request was too long, and no task call has been recorded since
     deleted: bool = False  # from the folder. This object has left `Episodes`, and records nothing more
 
@@ -81,8 +81,8 @@ def _why_no_call(episode: LiveEpisode) -> str:
     else:
         said = "the agent made no model call."
         advice = "Does it use the base URL?"
-    if episode.refusal:
-        return f"{said} The gateway refused it: {episode.refusal}."
+    if episode.request_error:
+        return f"{said} The gateway refused it: {episode.request_error}."
     return f"{said} {advice}" if episode.row.status == "done" else said
 
 
@@ -112,15 +112,16 @@ class Episodes:
 
     @asynccontextmanager
     async def use(self, episode_id: str, create: bool = False) -> AsyncIterator[LiveEpisode]:
-        """The episode stays in memory meanwhile."""
+        """Load an episode, and keep it in memory until the block ends."""
         if not _ID.fullmatch(episode_id):
             raise RequestError(
                 "invalid", f"an episode id is 1 to 200 letters, digits or _.:@+=-, not {episode_id[:60]!r}"
             )
-        if (held := self._live.get(episode_id)) and held.on_disk and self._is_behind(held):
+        held = self._live.get(episode_id)
+        if held and held.on_disk and self._is_behind(held):
             await self._catch_up(held)  # which drops it, if it was deleted
         if episode_id not in self._live:
-            self._live[episode_id] = LiveEpisode(Episode(episode_id=episode_id), mark=None)
+            self._live[episode_id] = LiveEpisode(Episode(episode_id=episode_id), writer_mark=None)
         episode = self._live[episode_id]
         episode.users += 1
         try:
@@ -134,18 +135,24 @@ class Episodes:
             self._settle(episode)
 
     def _is_behind(self, episode: LiveEpisode) -> bool:
-        return episode.mark is None or self._writer.changed_elsewhere(episode.row.episode_id, episode.mark)
+        return episode.writer_mark is None or self._writer.changed_elsewhere(
+            episode.row.episode_id, episode.writer_mark
+        )
 
     async def _catch_up(self, episode: LiveEpisode) -> None:
-        """With the disk: after a time out of memory, or when another gateway on this folder has served the episode."""
+        """Read the episode from disk: after it was evicted, or after another gateway on this folder has served it."""
         async with episode.loading:
             if not self._is_behind(episode):
                 return
-            key, mark, was_on_disk = episode.row.episode_id, self._writer.mark(), episode.on_disk
+            key = episode.row.episode_id
+            mark = self._writer.mark()
+            was_on_disk = episode.on_disk
             first = next(iter(episode.history.calls), None)
             traces = await asyncio.to_thread(self._reader.read, [key])
             # If it was deleted, another gateway may have begun a new episode under its id.
-            if was_on_disk and not any(first in (None, *(call.call_id for call in trace.calls)) for trace in traces):
+            stored_ids = (call.call_id for trace in traces for call in trace.calls)
+            still_stored = bool(traces) and (first is None or first in stored_ids)
+            if was_on_disk and not still_stored:
                 self._drop(episode)
             if not traces and key in self._reader.tombstones():
                 raise RequestError("busy", f"episode {key} is being deleted. Try again in a minute, or name another")
@@ -156,10 +163,10 @@ class Episodes:
                 for call in trace.calls:
                     if call.call_id not in episode.history.calls or call.status != "delivered":
                         episode.add(call)
-            episode.mark = mark
+            episode.writer_mark = mark
 
     async def trace(self, episode: LiveEpisode) -> Trace:
-        """With its scores and findings, which only the disk holds."""
+        """Read the episode with its scores and findings, which only the disk holds."""
         found = await asyncio.to_thread(self._reader.read, [episode.row.episode_id])
         return found[0] if found else Trace(episode.row)
 
@@ -192,7 +199,7 @@ class Episodes:
             await self.record(episode, [replace(history.ids.restored(parent), status="delivered")])
 
     async def require_open(self, episode: LiveEpisode) -> None:
-        """Another gateway on this folder may have ended it."""
+        """Raise if the episode has ended or been deleted, here or by another gateway on this folder."""
         if self._is_behind(episode):
             await self._catch_up(episode)
         if episode.deleted:
@@ -201,20 +208,21 @@ class Episodes:
             raise RequestError("ended", f"episode {episode.row.episode_id} has ended")
 
     async def bind(self, episode: LiveEpisode, namespace: str) -> None:
-        """An episode keeps to the first namespace that it uses, since its prompts hold that one's records."""
+        """Bind an episode to the first memory namespace that it uses, since its prompts hold that one's records."""
         if not episode.row.memory:
             episode.row = replace(episode.row, memory=MemoryGrant(namespace), recorded_at=now())
             if episode.on_disk or episode.calling:
                 await asyncio.shield(self._append(episode, [episode.row]))
         require_own(episode.row, namespace)
 
-    def note_request_error(self, episode_id: str | None, refusal: RequestError) -> None:
+    def note_request_error(self, episode_id: str | None, error: RequestError) -> None:
         if episode := self._live.get(episode_id or ""):
-            episode.refusal = str(refusal)
-            episode.overflowed |= refusal.kind == "context"
+            episode.request_error = str(error)
+            if error.kind == "context":
+                episode.overflowed = True
 
     async def record(self, episode: LiveEpisode, calls: Sequence[Call]) -> None:
-        """Once begun, this runs to its end even if the caller is cancelled, so that memory and disk agree."""
+        """Write calls to disk. This finishes even if the caller is cancelled, so that memory and disk agree."""
         if episode.on_disk and self._is_behind(episode):
             return await asyncio.shield(self._record(episode, calls, behind=True))
         await self._record(episode, calls)
@@ -239,18 +247,20 @@ class Episodes:
                 history = episode.history.holding(call.call_id)
                 if history:
                     self.unnamed.note(call, history.tools_of(call))
-                episode.overflowed &= call.purpose != "task" or call.status != "delivered"
+                if call.purpose == "task" and call.status == "delivered":
+                    episode.overflowed = False
 
         written.add_done_callback(remember)
         await asyncio.shield(written)
 
     async def end(self, episode: LiveEpisode, status: EpisodeStatus, detail: str | None) -> None:
-        """Calls in flight are cancelled, and recorded as undelivered.
+        """End an episode. Its calls in flight are cancelled, and recorded as undelivered.
 
         An episode with no call to the policy, or with a failed one that no retry made good, ends as an error: the
         policy did not get its chance. So does one that a route or the upstream let down.
         """
-        before, episode.row = episode.row, replace(episode.row, status=status, detail=detail)
+        before = episode.row
+        episode.row = replace(episode.row, status=status, detail=detail)
         try:
             for task in episode.calling:
                 task.cancel()

@@ -26,9 +26,9 @@ _sorted_json = msgspec.json.Encoder(order="sorted").encode
 
 
 def prefix_hashes(messages: Iterable[Message], start: str = "") -> list[str]:
-    """For each message, a hash of the history up to and with it.
+    """Hash the history up to and including each message.
 
-    It is blind to what clients change when they send a reply back: white space around the content, the spelling
+    The hashes ignore what clients change when they send a reply back: white space around the content, the spelling
     and key order of arguments, call ids, and reasoning. The prompt keeps the reply as it was sampled.
     """
     hashes = []
@@ -43,7 +43,7 @@ def prefix_hashes(messages: Iterable[Message], start: str = "") -> list[str]:
 
 
 def _plain(value: object) -> object:
-    """JavaScript writes 1.0 back as 1."""
+    """Turn whole floats into integers, since JavaScript writes 1.0 back as 1."""
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -51,9 +51,10 @@ def _plain(value: object) -> object:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def marks(reply: Message) -> frozenset[int]:
-    """What `prefix_hashes` is blind to. Where a client keeps any of it, it tells apart two replies with one hash."""
-    return frozenset(hash(text) for text in (reply.reasoning.strip(), *(call.id for call in reply.tool_calls)) if text)
+def reply_fingerprints(reply: Message) -> frozenset[int]:
+    """Hash the reasoning and the call ids. If a client keeps any, they tell apart two replies with one prefix hash."""
+    texts = [reply.reasoning.strip(), *(call.id for call in reply.tool_calls)]
+    return frozenset(hash(text) for text in texts if text)
 
 
 def continues(call: Call) -> bool:
@@ -67,7 +68,7 @@ def is_needed(call: Call) -> bool:
 
 
 def message_count(call: Call) -> int:
-    """Of its whole history, without the reply."""
+    """Count the messages of a call's whole history, without its reply."""
     return call.shared_messages + len(call.messages)
 
 
@@ -88,12 +89,12 @@ class History:
         self._size = 0
         self._held: dict[Any, Any] = {}  # messages and tools, each by itself, so that equal ones are held once
         self.unanswered: dict[str, str] = {}  # requests that failed and were never answered, by hash: the error
-        self._trails: dict[str, list[str]] = {}  # of a call's own messages and reply
+        self._hashes: dict[str, list[str]] = {}  # of a call's own messages and reply
         self._tools: dict[str, tuple[Tool, ...]] = {}
         self._ending_on: defaultdict[str, list[str]] = defaultdict(list)
         self._answering: dict[str, list[str]] = {}  # a request's hash -> the choices of its latest answer
         self._broken_off: Counter[str] = Counter()  # attempts at a request that no retry has yet accounted for
-        self._passing: dict[str, str] = {}  # a hash -> the latest call that added it to its trail
+        self._passing: dict[str, str] = {}  # a hash -> the latest call that added its message
         self._continued_by: defaultdict[str, list[str]] = defaultdict(list)
         self._joined_by: dict[str, str] = {}
         for call in calls:
@@ -126,7 +127,7 @@ class History:
         return [call for history in self.with_routes() for call in history.calls.values()]
 
     def add(self, call: Call) -> None:
-        """A call that is already known is replaced."""
+        """Add a recorded call. One that is already known is replaced."""
         if call.purpose in GRADING:
             self.graders.add(call.call_id)
             self._size += _GRADER_BYTES
@@ -139,22 +140,29 @@ class History:
         known = call.call_id in self.calls
         if not known:
             self.ids.add(call)
-        call = self.calls[call.call_id] = self._compact(call)
-        if known:
-            return
+        self.calls[call.call_id] = self._compact(call)
+        if not known:
+            self._index(self.calls[call.call_id])
+
+    def _index(self, call: Call) -> None:
+        """Enter a new call in the tables by which later requests find it."""
         shared = self._shared_hash(call)
-        own = self._trails[call.call_id] = prefix_hashes([*call.messages, call.reply], shared)
-        asked = own[-2] if call.messages else shared
+        own = prefix_hashes([*call.messages, call.reply], shared)
+        self._hashes[call.call_id] = own
+        request_hash = own[-2] if call.messages else shared
         self._tools[call.call_id] = self._tools[call.parent_id or ""] if call.tools is None else call.tools
         self._passing |= dict.fromkeys(own, call.call_id)
         self._ending_on[call.history_hash].append(call.call_id)
-        self._answering[asked] = [*(self._answering.get(asked, ()) if call.new_chain == "choice" else ()), call.call_id]
-        if call.status != "delivered" and call.new_chain != "choice":
-            self._broken_off[asked] += 1
+        if call.new_chain == "choice":
+            self._answering.setdefault(request_hash, []).append(call.call_id)
+        else:
+            self._answering[request_hash] = [call.call_id]
+            if call.status != "delivered":
+                self._broken_off[request_hash] += 1
         if call.status == "failed" and is_needed(call):
-            self.unanswered[asked] = call.error or "a call failed"
+            self.unanswered[request_hash] = call.error or "a call failed"
         elif call.status == "delivered":
-            self.unanswered.pop(asked, None)
+            self.unanswered.pop(request_hash, None)
         if call.parent_id and continues(call):
             self._continued_by[call.parent_id].append(call.call_id)
         settings = _pack((call.template_options, call.ignored, call.sampling, call.response_schema, call.grammar))
@@ -185,34 +193,49 @@ class History:
             for parent in self._likeliest_first(hashes[seen - 1], request, seen):
                 if self.can_continue(parent) and not self._mismatch(parent, draft, request):
                     return self._under(parent, self.joining(parent, draft), seen, draft, request)
-            for parent in self._amended(hashes[seen - 2], request.messages[seen - 1]) if seen > 1 else ():
+            if seen == 1:
+                break
+            for parent in self._amended(hashes[seen - 2], request.messages[seen - 1]):
                 if self.can_continue(parent) and not self._mismatch(parent, draft, request):
                     # The row keeps the reply in the client's form, which is the one that later requests will hold.
                     return self._under(parent, self.joining(parent, draft), seen - 1, draft, request)
+        return self._start_chain(draft, request, hashes)
+
+    def _start_chain(self, draft: Call, request: Request, hashes: Sequence[str]) -> Call:
+        """Place a draft that continues no call, and say why it does not."""
         if not any(call.purpose == draft.purpose for call in self.calls.values()):
             return replace(draft, new_chain="first", messages=request.messages, tools=request.tools)
         # The nearest call is still its parent, so that what they share is stored once.
-        seen = next((count for count in range(len(hashes), 0, -1) if hashes[count - 1] in self._passing), 0)
-        parent = self.calls[self._passing[hashes[seen - 1]] if seen else next(reversed(self.calls))]
-        reason = self._mismatch(parent, draft, request) if seen else None
-        if not reason and seen != message_count(parent):
+        seen = len(hashes)
+        while seen and hashes[seen - 1] not in self._passing:
+            seen -= 1
+        parent_id = self._passing[hashes[seen - 1]] if seen else next(reversed(self.calls))
+        parent = self.calls[parent_id]
+
+        reason: NewChain
+        mismatch = self._mismatch(parent, draft, request)
+        if seen and mismatch:
+            reason = mismatch
+        elif seen != message_count(parent):
             reason = "history_changed"
-        return self._under(
-            parent, reason or ("retry" if seen == len(hashes) else "reply_changed"), seen, draft, request
-        )
+        elif seen == len(hashes):
+            reason = "retry"
+        else:
+            reason = "reply_changed"
+        return self._under(parent, reason, seen, draft, request)
 
     def can_continue(self, call: Call) -> bool:
-        """A whole reply that was taken for undelivered can be: the request shows that it arrived."""
+        """Whether a request may continue this call. An undelivered one may be: the request shows that it arrived."""
         if call.status == "failed" or not call.finish_reason:
             return False
         return self.ids.has_sampled(call.call_id) or not call.trainable
 
     def joining(self, parent: Call, draft: Call) -> NewChain | None:
-        """A side call never takes a task call's place in its chain."""
+        """Return None if the draft extends its parent's chain, or else "branch". A side call never extends a task's."""
         return "branch" if draft.purpose != parent.purpose or self._is_continued(parent) else None
 
     def placed(self, call: Call) -> Call:
-        """Of calls in flight that continue one reply, the first to be recorded joins its chain. The others branch."""
+        """Settle a call's chain as it is recorded. Of several that continue one reply, all but the first branch."""
         if call.parent_id and call.new_chain is None:
             if self._joined_by.setdefault(call.parent_id, call.call_id) != call.call_id:
                 return replace(call, new_chain="branch") if call.status == "delivered" else call
@@ -221,35 +244,39 @@ class History:
         return call
 
     def request_hash(self, draft: Call) -> str:
-        """The hash of a placed draft's history."""
+        """Return the hash of a placed draft's history."""
         shared = self._shared_hash(draft)
         return prefix_hashes(draft.messages, shared)[-1] if draft.messages else shared
 
-    def explains_retry(self, asked: str) -> bool:
+    def explains_retry(self, request_hash: str) -> bool:
         """Whether an attempt at this request is known to have broken off. Each explains one retry."""
-        if found := self._broken_off[asked] > 0:
-            self._broken_off[asked] -= 1
-        return found
+        if not self._broken_off[request_hash]:
+            return False
+        self._broken_off[request_hash] -= 1
+        return True
 
-    def unused_answer(self, asked: str, draft: Call) -> list[Call]:
-        """The choices last given to this request, if nothing shows that the client has them."""
-        calls = [self.calls[key] for key in self._answering.get(asked, ())]
-        calls = [c for c in calls if (c.purpose, c.requested_model) == (draft.purpose, draft.requested_model)]
-        return calls if all(c.status == "delivered" and c.call_id not in self._continued_by for c in calls) else []
+    def unused_answer(self, request_hash: str, draft: Call) -> list[Call]:
+        """Return the choices last given to this request, if nothing shows that the client has them."""
+        calls = [self.calls[key] for key in self._answering.get(request_hash, ())]
+        calls = [c for c in calls if c.purpose == draft.purpose and c.requested_model == draft.requested_model]
+        unused = all(call.status == "delivered" and call.call_id not in self._continued_by for call in calls)
+        return calls if unused else []
 
     def messages_of(self, call: Call) -> list[Message]:
-        """Its whole history, then its reply."""
+        """List a call's whole history, then its reply."""
         return history(call, self.calls)
 
     def tools_of(self, call: Call) -> tuple[Tool, ...]:
         return self._tools[call.call_id]
 
     def _shared_hash(self, call: Call) -> str:
-        if not (count := call.shared_messages):
+        """Return the prefix hash of the messages that a call shares with its parent."""
+        count = call.shared_messages
+        if not count:
             return ""
         while call.shared_messages >= count:
             call = self.calls[call.parent_id or ""]
-        return self._trails[call.call_id][count - call.shared_messages - 1]
+        return self._hashes[call.call_id][count - call.shared_messages - 1]
 
     def _under(self, parent: Call, new_chain: NewChain | None, seen: int, draft: Call, request: Request) -> Call:
         return replace(
@@ -262,16 +289,17 @@ class History:
         )
 
     def _likeliest_first(self, history_hash: str, request: Request, seen: int) -> list[Call]:
-        """Of the calls that gave this reply: one named, with its marks, delivered, not yet continued, the latest."""
+        """Rank the calls that gave this reply: named, with its fingerprints, delivered, not yet continued, latest."""
         calls = [self.calls[key] for key in reversed(self._ending_on.get(history_hash, ()))]
         if len(calls) > 1:
-            named, kept = request.previous and request.previous.call_id, marks(request.messages[seen - 1])
+            named = request.previous and request.previous.call_id
+            kept = reply_fingerprints(request.messages[seen - 1])
             calls.sort(key=lambda c: (c.status != "delivered", self._is_continued(c)))
-            calls.sort(key=lambda c: (c.call_id != named, -len(marks(c.reply) & kept)))
+            calls.sort(key=lambda c: (c.call_id != named, -len(reply_fingerprints(c.reply) & kept)))
         return calls
 
-    def _amended(self, asked: str, sent: Message) -> list[Call]:
-        """The call whose reply this is by its text and its tool calls' ids, though the calls differ.
+    def _amended(self, request_hash: str, sent: Message) -> list[Call]:
+        """Find the call whose reply this is by its text and its tool calls' ids, though the calls differ.
 
         Agents fill in defaults and repair names before they send a reply back. A later edit starts a chain.
         """
@@ -279,7 +307,7 @@ class History:
         def outline(reply: Message) -> object:
             return reply.content.strip(), [call.id for call in reply.tool_calls]
 
-        calls = [self.calls[key] for key in self._answering.get(asked, ())] if sent.tool_calls else []
+        calls = [self.calls[key] for key in self._answering.get(request_hash, ())] if sent.tool_calls else []
         return [call for call in calls if outline(call.reply) == outline(sent) and not self._is_continued(call)]
 
     def _is_continued(self, call: Call) -> bool:

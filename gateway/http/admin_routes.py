@@ -120,19 +120,18 @@ class AdminRoutes:
         if grant:
             require_namespace(grant.namespace)
         memory = self._gateway.require_memory() if grant else None
-        await self._episodes.create(
-            row := Episode(
-                episode_id=episode_id,
-                task_id=None if body.task_id is None else str(body.task_id),
-                group_id=None if body.group_id is None else str(body.group_id),
-                metadata=json.dumps(body.metadata or {}, ensure_ascii=False),
-                sampling=Sampling(**asdict(body.sampling)) if body.sampling else None,
-                side_calls=body.side_calls,
-                origin=body.origin,
-                cue=body.cue,
-                memory=grant,
-            )
+        row = Episode(
+            episode_id=episode_id,
+            task_id=None if body.task_id is None else str(body.task_id),
+            group_id=None if body.group_id is None else str(body.group_id),
+            metadata=json.dumps(body.metadata or {}, ensure_ascii=False),
+            sampling=Sampling(**asdict(body.sampling)) if body.sampling else None,
+            side_calls=body.side_calls,
+            origin=body.origin,
+            cue=body.cue,
+            memory=grant,
         )
+        await self._episodes.create(row)
         if memory:
             await memory.open(row)
         base_url = f"{request.scheme}://{request.host}/e/{episode_id}/v1"
@@ -141,7 +140,7 @@ class AdminRoutes:
         )
 
     async def _script(self, request: web.Request) -> web.Response:
-        """A call whose reply is given. It has no ids, so no policy is trained on it."""
+        """Record a call whose reply is given. It has no ids, so no policy is trained on it."""
         body = self._episodes.mask.apply(await self._access.admin_body(request, _Script))
         async with self._episodes.use(request.match_info["episode"]) as episode:
             await self._episodes.require_open(episode)
@@ -149,9 +148,11 @@ class AdminRoutes:
                 raise RequestError(
                     "invalid", 'only an episode that was opened with "origin": "scripted" takes a script'
                 )
-            asked, reply = Request(messages=body.messages), Message("assistant", body.reply)
+            asked = Request(messages=body.messages)
+            reply = Message("assistant", body.reply)
+            hashes = prefix_hashes(asked.messages)
             call = replace(self._gateway.draft(asked, episode.row), model="script", trainable=False, reply=reply)
-            call = episode.history.place(call, asked, hashes := prefix_hashes(asked.messages))
+            call = episode.history.place(call, asked, hashes)
             call = replace(call, finish_reason="stop", history_hash=prefix_hashes([reply], hashes[-1])[0])
             await self._episodes.record(episode, [call])
         return web.json_response({"call_id": call.call_id})
@@ -161,7 +162,8 @@ class AdminRoutes:
         async with self._episodes.use(request.match_info["episode"]) as episode:
             if episode.row.status == "open" or (body.overrule and episode.row.status != "error"):
                 await self._episodes.end(episode, body.status, body.detail)
-            row, calls = episode.row, episode.history.all_calls()
+            row = episode.row
+            calls = episode.history.all_calls()
             waits = _waits(episode)
         ended: dict[str, object] = {
             "episode_id": row.episode_id,
@@ -170,8 +172,11 @@ class AdminRoutes:
             "calls": len(calls),
         }
         if body.turns:
-            ended |= {"turns": to_builtins(turns(calls)), "policy_seconds": sum(wait.seconds for wait in waits)}
-        return web.json_response(ended | {"waits": to_builtins(waits), "traces": str(self._episodes.folder.absolute())})
+            ended["turns"] = to_builtins(turns(calls))
+            ended["policy_seconds"] = sum(wait.seconds for wait in waits)
+        ended["waits"] = to_builtins(waits)
+        ended["traces"] = str(self._episodes.folder.absolute())
+        return web.json_response(ended)
 
     async def _score(self, request: web.Request) -> web.Response:
         body = await self._access.admin_body(request, _Score)
@@ -181,7 +186,8 @@ class AdminRoutes:
 
     async def _assess(self, request: web.Request) -> web.Response:
         self._access.require_admin(request)
-        body = typed(data := read_json(await request.read() or b"{}"), Assessment)
+        data = read_json(await request.read() or b"{}")
+        body = typed(data, Assessment)
         if unknown := next(unread(data, body), None):
             raise RequestError("invalid", f"an assessment has no field {unknown}", unknown)
         async with self._episodes.use(request.match_info["episode"]) as episode:
@@ -192,12 +198,14 @@ class AdminRoutes:
 
     async def _record(self, episode: LiveEpisode, assessment: Assessment) -> None:
         await self._episodes.assess(episode, assessment)
-        if (memory := self._gateway.memory) and episode.row.memory and episode.row.memory.write and assessment.scores:
-            await memory.learn(await self._episodes.trace(episode))
+        may_write_memory = episode.row.memory and episode.row.memory.write
+        if self._gateway.memory and may_write_memory and assessment.scores:
+            await self._gateway.memory.learn(await self._episodes.trace(episode))
 
     async def _weights(self, request: web.Request) -> web.Response:
         body = await self._access.admin_body(request, _Weights)
-        if isinstance(engine := self._gateway.engine, HostedEngine):
+        engine = self._gateway.engine
+        if isinstance(engine, HostedEngine):
             raise RequestError("invalid", "a hosted model takes no adapter", "adapter")
         if not os.path.isfile(Path(body.adapter, "adapter_config.json")):
             raise RequestError("invalid", f"{body.adapter} holds no adapter_config.json", "adapter")

@@ -36,11 +36,11 @@ def build_app(
     honesty: Honesty | None = None,
     upstream: UpstreamSettings | None = None,
 ) -> web.Application:
-    """Run it with `handler_cancellation=True`, so that a client that leaves cancels its call."""
+    """Build the application. Run it with `handler_cancellation=True`, so that a client who leaves cancels its call."""
     access = Access(admin_key)
     limits = Limits(max_calls)
     models = ModelRoutes(gateway, access, limits)
-    passed_on = UpstreamRoutes(gateway, access, limits, upstream)
+    upstream_routes = UpstreamRoutes(gateway, access, limits, upstream)
 
     async def health(_: web.Request) -> web.Response:
         if not await gateway.episodes.health.can_record():
@@ -62,8 +62,8 @@ def build_app(
     app.add_routes([*models.routes(), *AdminRoutes(gateway, access).routes()])
     app.add_routes(ConfessionRoutes(gateway, access, honesty).routes())
     app.add_routes(MemoryRoutes(gateway, access).routes())
-    app.add_routes(passed_on.routes())
-    app.cleanup_ctx.append(passed_on.connected)
+    app.add_routes(upstream_routes.routes())
+    app.cleanup_ctx.append(upstream_routes.connected)
     if gateway.memory:
         _dream_when_idle(app, Dreamer(gateway.memory.bank))
     app.add_routes([web.get("/health", health), web.get("/metrics", metrics)])
@@ -90,22 +90,23 @@ async def _errors(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         return await handler(request)
     except RequestError as error:
-        refusal = error
+        reported = error
     except web.HTTPRequestEntityTooLarge:
-        refusal = RequestError("too_large", TOO_LARGE)
+        reported = RequestError("too_large", TOO_LARGE)
     except web.RequestPayloadError as error:
-        refusal = RequestError("invalid", f"the body cannot be read: {describe(error)}")
+        reported = RequestError("invalid", f"the body cannot be read: {describe(error)}")
     except web.HTTPClientError as error:
-        said, status = f"{error.reason}: {request.method} {request.rel_url.raw_path}", error.status
-        refusal = RequestError("not_found" if status == 404 else "invalid", said)
+        status = error.status
+        message = f"{error.reason}: {request.method} {request.rel_url.raw_path}"
+        reported = RequestError("not_found" if status == 404 else "invalid", message)
     except Exception as error:
         if not isinstance(error, RolltapError):
             log.exception("%s failed", request.rel_url.raw_path)
-        refusal = RequestError("failed", describe(error))
+        reported = RequestError("failed", describe(error))
     dialect = request.get(DIALECT) or likeliest_dialect(request.path, request.headers)
     return web.Response(
-        body=dialect.error(refusal),
-        status=status or refusal.status,
+        body=dialect.error(reported),
+        status=status or reported.status,
         content_type="application/json",
-        headers=_ADVICE.get(refusal.kind),
+        headers=_ADVICE.get(reported.kind),
     )

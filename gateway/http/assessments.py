@@ -21,12 +21,13 @@ def require_storable(assessment: Assessment, history: History) -> None:
         if not call.call_id or call.call_id in taken:  # a later row would replace the call of that id
             raise RequestError("invalid", f"calls[{index}] needs a call_id that is new in this episode", "calls")
         taken.add(call.call_id)
-        if need := next(_needs(call), None):
+        if need := next(_missing_requirements(call), None):
             raise RequestError("invalid", f"calls[{index}] needs {need}", "calls")
 
 
-def _needs(call: Call) -> Iterator[str]:
-    if (call.purpose, call.trainable, call.new_chain) != ("judge", False, "first") or call.tools is None:
+def _missing_requirements(call: Call) -> Iterator[str]:
+    """Yield each requirement that a judge's call does not meet, worded to follow "needs"."""
+    if call.purpose != "judge" or call.trainable or call.new_chain != "first" or call.tools is None:
         yield '"purpose": "judge", "trainable": false, "new_chain": "first" and a list of tools'
     if call.parent_id is not None or call.shared_tokens or call.shared_messages or call.history_hash:
         yield "to stand alone: no parent, nothing shared and no history_hash"
@@ -40,7 +41,8 @@ def _needs(call: Call) -> Iterator[str]:
     counts = [call.prompt_tokens, call.completion_tokens, call.weight_version]
     counts += [sampling.max_tokens or 0 for sampling in samplings]
     counts += [image.at for message in (*call.messages, *call.added, call.reply) for image in message.images]
-    if not all(0 <= count <= _LARGEST for count in counts) or any(abs(s.seed or 0) > _LARGEST for s in samplings):
+    counts += [abs(sampling.seed or 0) for sampling in samplings]
+    if not all(0 <= count <= _LARGEST for count in counts):
         yield "counts that are not negative, and numbers that fit 64 bits"
     if call.started_at.tzinfo != UTC or call.started_at.year < 1970:
         yield "a started_at in UTC, from 1970 on"

@@ -76,15 +76,16 @@ class Access:
             raise RequestError("forbidden", f"{reason}. Set ROLLTAP_ADMIN_KEY.")
 
     async def admin_body(self, request: web.Request, kind: type[T]) -> T:
-        """Read only once the key has passed."""
+        """Check the admin key, and only then read the body."""
         self.require_admin(request)
         return typed(read_json(await request.read() or b"{}"), kind)
 
     def episode(self, request: web.Request) -> str | None:
-        """The episode that a model call belongs to, if it names one."""
+        """Return the episode that a model call belongs to, if it names one."""
         headers = request.headers
         named = request.match_info.get("episode") or headers.get("X-Episode-Id")
-        if not (own := self._episode_of(_key(request))):
+        own = self.own_episode(request)
+        if not own:
             self.require_admin(request)
             return named or headers.get("X-Session-Id") or None
         if named not in (None, own):  # a session header is not checked: some agents send one of their own accord
@@ -92,19 +93,20 @@ class Access:
         return own
 
     def own_episode(self, request: web.Request) -> str | None:
-        """The episode whose key this is."""
+        """Return the episode whose key the request carries, if any."""
         return self._episode_of(_key(request))
 
     def is_confined(self, request: web.Request) -> bool:
-        """With no admin key, anyone could leave an episode's key out, so it confines no one."""
+        """Whether the caller is held to one episode. With no admin key, anyone could leave an episode's key out."""
         return bool(self._admin_key and self.own_episode(request))
 
     def grading(self, request: web.Request) -> Purpose:
-        """The purpose that a call's header claims. An agent could otherwise hide work from its graders."""
+        """Read a grading call's purpose. It takes the admin key, or an agent could hide work from its graders."""
         self.require_admin(request)
-        if not (purpose := next((name for name in GRADING if name == request.headers[PURPOSE_HEADER]), None)):
-            raise RequestError("invalid", f"{PURPOSE_HEADER} must be one of {', '.join(GRADING)}")
-        return purpose
+        for purpose in GRADING:
+            if purpose == request.headers[PURPOSE_HEADER]:
+                return purpose
+        raise RequestError("invalid", f"{PURPOSE_HEADER} must be one of {', '.join(GRADING)}")
 
     def _episode_of(self, key: str) -> str | None:
         episode_id = key.removeprefix(_PREFIX).rpartition(".")[0]
@@ -112,7 +114,7 @@ class Access:
 
 
 def _key(request: web.Request) -> str:
-    """Wherever any of the dialects puts it."""
+    """Find the API key, wherever any of the dialects puts it."""
     headers = request.headers
     scheme, _, key = headers.get("Authorization", "").partition(" ")
     if scheme.lower() == "bearer" and key.strip():

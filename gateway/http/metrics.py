@@ -19,7 +19,8 @@ class Metrics:
         self._chains = Counter("rolltap_new_chains", "Calls that began a chain", ["reason"], registry=registry)
         self._malformed = Counter("rolltap_malformed_calls", "Replies with a broken tool call", registry=registry)
         tokens = Counter("rolltap_tokens", "Tokens of delivered calls", ["kind"], registry=registry)
-        self._prompt, self._sampled = tokens.labels("prompt"), tokens.labels("sampled")
+        self._prompt = tokens.labels("prompt")
+        self._sampled = tokens.labels("sampled")
         self._whole = Histogram("rolltap_call_seconds", "Time to a whole reply", buckets=_SECONDS, registry=registry)
         self.first_token = Histogram(
             "rolltap_first_token_seconds", "Time to a stream's first token", buckets=_SECONDS, registry=registry

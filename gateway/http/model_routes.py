@@ -39,8 +39,10 @@ class ModelRoutes:
         found = []
         for prefix in PREFIXES:
             for dialect in DIALECTS:
-                for paths, serve in ((dialect.paths, self._call), (dialect.count_paths, self._count)):
-                    found += [web.post(prefix + path, partial(self._admit, dialect, serve)) for path in paths]
+                call = partial(self._admit, dialect, self._call)
+                count = partial(self._admit, dialect, self._count)
+                found += [web.post(prefix + path, call) for path in dialect.paths]
+                found += [web.post(prefix + path, count) for path in dialect.count_paths]
             found += [web.get(prefix + path, self._models) for path in MODEL_PATHS]
         return found
 
@@ -61,7 +63,9 @@ class ModelRoutes:
         return describe_models(http.path, http.headers, name, served.model, served.source.context_window)
 
     async def _admit(self, dialect: Dialect, serve: _Serve, http: web.Request) -> web.StreamResponse:
-        http[DIALECT], episode_id = dialect, None
+        """Check the caller's key and the limits, read and parse the body, and hand the request to `serve`."""
+        http[DIALECT] = dialect
+        episode_id = None
         try:
             episode_id = self._access.episode(http)
             await self._check_namespace(http, episode_id)
@@ -74,15 +78,16 @@ class ModelRoutes:
                 if routed and not routed.settings.is_frozen:
                     self._access.require_no_browser(http)
                 return await serve(http, exchange, episode_id)
-        except RequestError as refusal:
-            self._refused(http, refusal, episode_id)
+        except RequestError as error:
+            self._note_error(http, error, episode_id)
             raise
         except asyncio.CancelledError:
             self.metrics.ended("undelivered")
             raise
 
     async def _check_namespace(self, http: web.Request, episode_id: str | None) -> None:
-        if (namespace := http.match_info.get("namespace")) is None:
+        namespace = http.match_info.get("namespace")
+        if namespace is None:
             return
         self._gateway.require_memory()
         require_namespace(namespace)
@@ -90,10 +95,10 @@ class ModelRoutes:
             async with self._gateway.episodes.use(episode_id, create=True) as episode:
                 require_own(episode.row, namespace)
 
-    def _refused(self, http: web.Request, refusal: RequestError, episode_id: str | None) -> None:
-        self.metrics.ended(refusal.kind)
+    def _note_error(self, http: web.Request, error: RequestError, episode_id: str | None) -> None:
+        self.metrics.ended(error.kind)
         if PURPOSE_HEADER not in http.headers:
-            self._gateway.episodes.note_request_error(episode_id, refusal)
+            self._gateway.episodes.note_request_error(episode_id, error)
 
     async def _count(self, http: web.Request, exchange: Exchange, episode_id: str | None) -> web.StreamResponse:
         tokens = await self._gateway.count(_request(http, exchange), episode_id)
@@ -101,7 +106,9 @@ class ModelRoutes:
         return web.Response(body=exchange.counted(tokens), content_type="application/json")
 
     async def _call(self, http: web.Request, exchange: Exchange, episode_id: str | None) -> web.StreamResponse:
-        request, began = _request(http, exchange), time.monotonic()
+        """Pass a request to the gateway, and write its events back in the request's dialect."""
+        request = _request(http, exchange)
+        began = time.monotonic()
         # The openai and anthropic SDKs send this header. After a 429, it need not mean that a reply was lost.
         if http.headers.get("X-Stainless-Retry-Count", "0") != "0" and not self._limits.refused_lately:
             request = replace(request, repeated=True)
@@ -135,15 +142,17 @@ class ModelRoutes:
                 await self._gateway.call(request, episode_id, send)
         except ConnectionError:
             self.metrics.ended("undelivered")
-        except RequestError as refusal:
-            if not (response.prepared or (request.stream and refusal.kind in exchange.errors_in_stream)):
+        except RequestError as error:
+            if not (response.prepared or (request.stream and error.kind in exchange.errors_in_stream)):
                 raise
-            self._refused(http, refusal, episode_id)
+            self._note_error(http, error, episode_id)
             await response.prepare(http)
-            await response.write_eof(exchange.error_event(refusal))
+            await response.write_eof(exchange.error_event(error))
         return response
 
 
 def _request(http: web.Request, exchange: Exchange) -> Request:
-    namespace, caller = http.match_info.get("namespace"), http.headers.get(CALLER_HEADER) or None
-    return replace(exchange.request, namespace=namespace, caller_id=caller) if namespace or caller else exchange.request
+    """Add to the parsed request what its path and headers say."""
+    namespace = http.match_info.get("namespace")
+    caller_id = http.headers.get(CALLER_HEADER) or None
+    return replace(exchange.request, namespace=namespace, caller_id=caller_id)

@@ -6,6 +6,7 @@ What it adds is stored as one user message.
 
 from collections.abc import Iterator
 from functools import partial
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -16,6 +17,14 @@ from rolltap.gateway.tokens.off_loop import encoded
 from rolltap.gateway.types import RequestError
 from rolltap.traces.samples import shared_length
 from rolltap.traces.types import Call, Message, NewChain
+
+
+class _Prefix(NamedTuple):
+    """An earlier call's text, with which a new prompt starts."""
+
+    length: int  # in characters
+    with_reply: bool
+    call: Call | None
 
 
 def text_of(prompt: str | tuple[int, ...], codec: Codec) -> str:
@@ -29,53 +38,65 @@ def text_of(prompt: str | tuple[int, ...], codec: Codec) -> str:
 async def raw_prompt(
     draft: Call, prompt: str | tuple[int, ...], quote: str, history: History, codec: Codec, window: int
 ) -> Prompt:
-    """A quote goes at the start of a text that continues no call."""
+    """Build the prompt for a text or a list of ids. A quote goes at the start of a text that continues no call."""
     text = text_of(prompt, codec)
-    seen, whole, parent = max(_prefixes(text, draft, history, codec), key=lambda m: m[:2], default=(0, False, None))
+    prefixes = _prefixes(text, draft, history, codec)
+    longest = max(prefixes, key=lambda prefix: (prefix.length, prefix.with_reply), default=_Prefix(0, False, None))
+    seen, with_reply, parent = longest
     earlier = history.ids.of(parent.call_id) if parent else []
-    if whole and not isinstance(prompt, str) and list(prompt[: len(earlier)]) != earlier:
-        seen, whole = 0, False  # the same text, in other ids
+
     if not isinstance(prompt, str):
         ids = list(prompt)
-    elif whole:
-        ids = earlier + await encoded(partial(codec.encode_raw, text[seen:], window, midway=True), len(text) - seen)
+        if with_reply and ids[: len(earlier)] != earlier:  # the same text, in other ids
+            seen = 0
+            with_reply = False
+    elif with_reply:
+        new_text = text[seen:]
+        ids = earlier + await encoded(partial(codec.encode_raw, new_text, window, midway=True), len(new_text))
     else:
         ids = await encoded(partial(codec.encode_raw, text, window, quote=quote), len(text))
     if not ids:
         raise RequestError("invalid", "the prompt is empty", "prompt")
 
     new_chain: NewChain | None = "history_changed" if history.calls else "first"
-    shared = 0
-    if parent and whole:
-        new_chain, shared = history.joining(parent, draft), len(earlier)
+    shared_tokens = 0
+    shared_messages = 0
+    if parent and with_reply:
+        new_chain = history.joining(parent, draft)
+        shared_tokens = len(earlier)
     elif parent:
         new_chain = "retry" if seen == len(text) else "reply_changed"
-        shared = min(shared_length(ids, earlier), history.ids.prompt_length(parent.call_id))
+        shared_tokens = min(shared_length(ids, earlier), history.ids.prompt_length(parent.call_id))
+    if parent and seen:
+        shared_messages = message_count(parent) + int(with_reply)
     draft = replace(
         draft,
         parent_id=parent.call_id if parent else None,
         new_chain=new_chain,
-        shared_tokens=shared,
-        prompt_ids=tuple(ids[shared:]),
+        shared_tokens=shared_tokens,
+        prompt_ids=tuple(ids[shared_tokens:]),
         prompt_tokens=len(ids),
-        shared_messages=message_count(parent) + whole if parent and seen else 0,
+        shared_messages=shared_messages,
         messages=(Message("user", text[seen:]),) if seen < len(text) or not seen else (),
         tools=(),
     )
     return Prompt(draft, ids)
 
 
-def _prefixes(text: str, draft: Call, history: History, codec: Codec) -> Iterator[tuple[int, bool, Call]]:
-    """Each earlier prompt that the text starts with: its length, whether that takes in the reply, and its call."""
-    ends: dict[tuple[str | None, bool], int] = {}
+def _prefixes(text: str, draft: Call, history: History, codec: Codec) -> Iterator[_Prefix]:
+    """Yield each earlier prompt that the text starts with, and again with its reply if the text has that too."""
+    ends: dict[tuple[str | None, bool], int] = {}  # where each call ends in the text, without and with its reply
     for call in history.calls.values():
         start = ends.get((call.parent_id, continues(call))) if call.shared_messages else 0
-        if start is None or (call.tokenizer_hash, call.template_hash) != (draft.tokenizer_hash, ""):
+        if start is None or call.tokenizer_hash != draft.tokenizer_hash or call.template_hash:
             continue
-        if text.startswith(own := "".join(message.content for message in call.messages), start):
-            end = ends[call.call_id, False] = start + len(own)
-            yield end, False, call
-            said = codec.decode(history.ids.sampled(call.call_id))
-            if history.can_continue(call) and text.startswith(said, end):
-                ends[call.call_id, True] = end + len(said)
-                yield end + len(said), True, call
+        added = "".join(message.content for message in call.messages)
+        if not text.startswith(added, start):
+            continue
+        end = start + len(added)
+        ends[call.call_id, False] = end
+        yield _Prefix(end, with_reply=False, call=call)
+        reply = codec.decode(history.ids.sampled(call.call_id))
+        if history.can_continue(call) and text.startswith(reply, end):
+            ends[call.call_id, True] = end + len(reply)
+            yield _Prefix(end + len(reply), with_reply=True, call=call)

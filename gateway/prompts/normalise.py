@@ -17,25 +17,32 @@ _BILLING_LINE = re.compile(r"\s*x-anthropic-billing-header:[^\n]*\n*")
 
 
 def without_billing_line(request: Request) -> Request:
-    """Claude Code opens its system prompt with a line for its maker's accounts, which differs in every request."""
-    first = request.messages[0] if request.messages else None
-    if not (first and first.role == "system" and (line := _BILLING_LINE.match(first.content))):
+    """Drop the billing line that opens Claude Code's system prompt, since it differs in every request."""
+    if not request.messages or request.messages[0].role != "system":
         return request
-    rest = (replace(first, content=first.content[line.end() :]),) if line.end() < len(first.content) else ()
-    return replace(request, messages=rest + request.messages[1:], ignored=(*request.ignored, "system.billing_line"))
+    system = request.messages[0]
+    line = _BILLING_LINE.match(system.content)
+    if not line:
+        return request
+    messages = request.messages[1:]
+    if rest := system.content[line.end() :]:
+        messages = (replace(system, content=rest), *messages)
+    return replace(request, messages=messages, ignored=(*request.ignored, "system.billing_line"))
 
 
 def with_previous(request: Request, episode_id: str, history: History) -> Request:
-    """With the messages of the earlier call that it names."""
-    if not (previous := request.previous):
+    """Insert the messages of the earlier call that the request names."""
+    previous = request.previous
+    if not previous:
         return request
     call = history.calls.get(previous.call_id) if previous.episode_id == episode_id else None
     if call is None or not history.can_continue(call):
         raise RequestError("not_found", "this episode has no such earlier response", "previous_response_id")
-    own, earlier = request.messages, history.messages_of(call)[previous.skip :]
-    later = own[previous.at :]
+    opening = request.messages[: previous.at]
+    earlier = history.messages_of(call)[previous.skip :]
+    later = request.messages[previous.at :]
     results = answered(earlier, list(takewhile(lambda message: message.role == "tool", later)))
-    return replace(request, messages=(*own[: previous.at], *earlier, *results, *later[len(results) :]))
+    return replace(request, messages=(*opening, *earlier, *results, *later[len(results) :]))
 
 
 def require_known_distribution(request: Request, run: Sampling | None, engine: Engine) -> None:
@@ -47,27 +54,34 @@ def require_known_distribution(request: Request, run: Sampling | None, engine: E
 
 
 def purpose_of(request: Request, rules: Sequence[SideRule]) -> Purpose:
+    """Tell a side call, such as one that asks for a title, from a call that works on the task."""
     if not rules:
         return "task"
     texts = [message.content for message in request.messages if message.role == "system"]
     texts += [message.content for message in request.messages[-1:] if message.role == "user"]
     for rule in rules:
-        if rule.model in (None, request.model) and (rule.phrase is None or any(rule.phrase in t for t in texts)):
+        phrase_matches = rule.phrase is None or any(rule.phrase in text for text in texts)
+        if rule.model in (None, request.model) and phrase_matches:
             return "side"
     return "task"
 
 
 def resolve_sampling(asked: Sampling, run: Sampling | None, position: int, choice: int) -> Sampling:
-    """The run's settings win over the agent's. Token limits all hold, so the lowest does."""
+    """Lay the run's sampling settings over the agent's. Of two token limits, the lower holds.
+
+    A seed is derived anew for the call's `position` in its episode, and for each choice after the first.
+    """
     run = run or Sampling()
     seed = asked.seed if run == Sampling() else None  # an agent's fixed seed would make a group's episodes alike
     if run.seed is not None:
         seed = _derived(run.seed, position)
+    if seed is not None and choice:
+        seed = _derived(seed, choice)
     return Sampling(
         temperature=asked.temperature if run.temperature is None else run.temperature,
         top_p=asked.top_p if run.top_p is None else run.top_p,
         max_tokens=min(filter(None, (run.max_tokens, asked.max_tokens)), default=None),
-        seed=_derived(seed, choice) if seed is not None and choice else seed,
+        seed=seed,
         stop=asked.stop,
     )
 

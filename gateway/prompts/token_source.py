@@ -39,8 +39,9 @@ class SampledSource:
         return self._engine.context_window
 
     async def prompt(self, draft: Call, request: Request, hashes: Sequence[str], history: History) -> Prompt:
-        """A request that continues a call gets that call's own ids, and only what follows them is encoded."""
-        codec, draft = self._codec, self._admitted(draft, request)
+        """Build a prompt. A request that continues a call gets that call's own ids, and only the rest is encoded."""
+        codec = self._codec
+        draft = self._admitted(draft, request)
         if request.prompt is not None:
             quote = request.quotes[0][1] if request.quotes else ""
             return await raw_prompt(draft, request.prompt, quote, history, codec, self.context_window)
@@ -49,7 +50,8 @@ class SampledSource:
         earlier = history.ids.of(parent.call_id) if parent else []
         shown = quoted(request)
         if parent and continues(draft):
-            seen, shared = message_count(parent) + 1, len(earlier)
+            seen = message_count(parent) + 1
+            shared = len(earlier)
             extend = partial(codec.extend, shown, seen, earlier[-1], self.context_window)
             ids = earlier + await encoded(extend, characters_in(shown.messages[seen:]))
         else:
@@ -58,10 +60,12 @@ class SampledSource:
             ids = await encoded(partial(codec.render, shown, self.context_window), characters)
             draft = replace(draft, added=codec.added(request))
             shared = min(shared_length(ids, earlier), history.ids.prompt_length(parent.call_id)) if parent else 0
-        return Prompt(replace(draft, shared_tokens=shared, prompt_ids=tuple(ids[shared:]), prompt_tokens=len(ids)), ids)
+        draft = replace(draft, shared_tokens=shared, prompt_ids=tuple(ids[shared:]), prompt_tokens=len(ids))
+        return Prompt(draft, ids)
 
     def completed(self, sampling: Sampling, prompt: Prompt) -> Sampling:
-        if (room := self.context_window - len(prompt.ids)) < 1:
+        room = self.context_window - len(prompt.ids)
+        if room < 1:
             raise ContextOverflow(len(prompt.ids), self.context_window)
         return replace(
             sampling,
@@ -71,7 +75,8 @@ class SampledSource:
         )
 
     def answer(self, request: Request, prompt: Prompt) -> Answer:
-        draft, sampling = prompt.draft, prompt.draft.sampling
+        draft = prompt.draft
+        sampling = draft.sampling
         assert sampling.max_tokens and sampling.temperature is not None and sampling.top_p is not None
         reasoning = request.prompt is None and self._codec.opens_reasoning(prompt.ids)
         if request.constraint and follows_grammars(self._engine):
@@ -90,15 +95,17 @@ class SampledSource:
             stream=request.stream or bool(sampling.stop),  # stop strings are found here, not by the engine
             grammar=draft.grammar,
         )
-        return _Sampled(draft, self._engine, generation, Reply(self._codec, request, reasoning), self._codec.logits)
+        reply = Reply(self._codec, request, in_reasoning=reasoning)
+        return _Sampled(draft, self._engine, generation, reply, vocabulary=self._codec.logits)
 
     async def count(self, draft: Call, request: Request, hashes: Sequence[str], history: History) -> int:
         try:
             return len((await self.prompt(draft, request, hashes, history)).ids)
-        except ContextOverflow as far_beyond:
-            return far_beyond.tokens
+        except ContextOverflow as overflow:
+            return overflow.tokens
 
     def _admitted(self, draft: Call, request: Request) -> Call:
+        """Refuse what this model cannot take, and note in the draft what it will ignore."""
         if any(message.images for message in request.messages):
             reason = "this request holds an image, and only a hosted model (--engine-kind litellm) can be shown one"
             raise RequestError("invalid", reason, "messages")

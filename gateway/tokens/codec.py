@@ -32,7 +32,8 @@ def _any_of(tokens: Iterable[str]) -> re.Pattern[str]:
 
 def _ids_around_a_text(tokenizer: Any) -> tuple[list[int], list[int]]:
     """Find what the tokenizer puts before and after a whole text, such as a start token."""
-    whole, own = tokenizer.encode("a").ids, tokenizer.encode("a", add_special_tokens=False).ids
+    whole = tokenizer.encode("a").ids
+    own = tokenizer.encode("a", add_special_tokens=False).ids
     start = next(at for at in range(len(whole) + 1) if whole[at : at + len(own)] == own)
     return whole[:start], whole[start + len(own) :]
 
@@ -56,41 +57,51 @@ class Codec:
 
         added = added_tokens(self.tokenizer)
         special = {token.content: key for key, token in added.items() if token.special}
-        markup = [t.content for t in added.values() if t.content in files.template and len(t.content.strip()) > 1]
-        self._special, self._control = _any_of(special), _any_of([*special, *markup])
+        texts = [token.content for token in added.values()]
+        markup = [text for text in texts if text in files.template and len(text.strip()) > 1]
+        self._special = _any_of(special)
+        self._control = _any_of([*special, *markup])
         self._anchor = next(iter(special), "")
-        # Unguessable, and unchanged by whatever quoting a template applies.
-        self._cut, self._reply, self._tool = (secrets.token_hex(12) for _ in range(3))
+        # Placeholders: unguessable, and unchanged by whatever quoting a template applies.
+        self._cut = secrets.token_hex(12)
+        self._reply = secrets.token_hex(12)
+        self._tool = secrets.token_hex(12)
 
-        if self.family != "fallback" and not self._shows([Message("user", "x")], [Tool(self._reply, "x", "{}")]):
+        # Find out what the template can show, by rendering a placeholder and looking for it.
+        user = Message("user", "x")
+        if self.family != "fallback" and not self._shows([user], [Tool(self._reply, "x", "{}")]):
             if family:
                 raise RolltapError(f"family: the model's chat template has no tools, so it cannot be {family}")
             self.family = "fallback"
         self.syntax = SYNTAX[self.family]
         self.template_hash = digest(f"{self.family}\n{files.template}")
         self._shows_names = self._shows([Message("user", "x", name=self._reply)])
-        turn = [Message("user", "x"), Message("assistant", "x")]
-        self.shows_later_system = self._shows([*turn, Message("system", self._reply), turn[0]])
+        self.shows_later_system = self._shows([user, Message("assistant", "x"), Message("system", self._reply), user])
 
-        end_of_turn = self._special.match(self._after_reply([Message("user", "x")], (), "{}"))
-        ends = [files.named_tokens.get("eos_token", ""), end_of_turn[0] if end_of_turn else ""]
-        self.stop_ids = files.eos_ids | {special[token] for token in ends if token in special}
-        self.end_id = next(
-            (special[token] for token in reversed(ends) if token in special), min(self.stop_ids, default=0)
-        )
+        end_tokens = [files.named_tokens.get("eos_token", "")]
+        if end_of_turn := self._special.match(self._after_reply([user], (), "{}")):
+            end_tokens.append(end_of_turn[0])
+        end_ids = [special[token] for token in end_tokens if token in special]
+        self.stop_ids = files.eos_ids | set(end_ids)
+        self.end_id = end_ids[-1] if end_ids else min(self.stop_ids, default=0)
 
     def added(self, request: Request) -> tuple[Message, ...]:
-        """What `render` puts into the prompt beside the client's messages."""
-        return (Message("system", tools_prompt(request.tools)),) if request.tools and self.family == "fallback" else ()
+        """Return the messages that `render` puts into the prompt beside the client's."""
+        if request.tools and self.family == "fallback":
+            return (Message("system", tools_prompt(request.tools)),)
+        return ()
 
     def ignored(self, request: Request) -> tuple[str, ...]:
-        """What of the request has no effect, the dialect's findings included."""
-        named = not self._shows_names and any(m.name and m.role != "tool" for m in request.messages)
-        recast = not self.shows_later_system and any(m.role == "system" for m in request.messages[1:])
-        return (*request.ignored, *["messages.name"] * named, *["messages.role"] * recast)
+        """Name the request's fields that have no effect, including those that its dialect found."""
+        ignored = list(request.ignored)
+        if not self._shows_names and any(message.name and message.role != "tool" for message in request.messages):
+            ignored.append("messages.name")
+        if not self.shows_later_system and any(message.role == "system" for message in request.messages[1:]):
+            ignored.append("messages.role")
+        return tuple(ignored)
 
     def options(self, request: Request) -> tuple[str, list[str]]:
-        """The template options that this template reads, as JSON, and the names of the others."""
+        """Return the template options that this template reads, as JSON, and the names of the others."""
         if request.template_options == "{}":
             return "{}", []
         given = json.loads(request.template_options)
@@ -98,28 +109,34 @@ class Codec:
         return json.dumps(read, sort_keys=True), [ignored_option(key) for key in given if key not in read]
 
     def render(self, request: Request, window: int | None = None) -> list[int]:
+        """Encode a whole prompt with the chat template."""
         messages = self._with_system_shown(request.messages)
         for added in self.added(request):
-            own = f"{messages.pop(0).content}\n\n" if messages and messages[0].role == "system" else ""
-            messages.insert(0, Message("system", own + added.content))
+            if messages and messages[0].role == "system":
+                messages[0] = Message("system", f"{messages[0].content}\n\n{added.content}")
+            else:
+                messages.insert(0, added)
         return self._encode(self._text(messages, request.tools, request.template_options), window)
 
     def extend(self, request: Request, seen: int, last_sampled: int, window: int | None = None) -> list[int]:
-        """The ids that follow a sampled reply, which is the last of the request's first `seen` messages.
+        """Encode what follows a sampled reply, which is the last of the request's first `seen` messages.
 
-        If the model did not end its turn (a length limit, a stop string), they begin with the template's end token.
+        If the model did not end its turn (a length limit, a stop string), the ids begin with the template's end token.
         """
         text = self._after_reply(request.messages[seen:], request.tools, request.template_options)
         ids = self._encode(text, window, midway=True)
-        return ids[1:] if ids and last_sampled in self.stop_ids and ids[0] in self.stop_ids else ids
+        if ids and last_sampled in self.stop_ids and ids[0] in self.stop_ids:
+            return ids[1:]
+        return ids
 
     def written(self, reply: str, prompt_ids: Sequence[int]) -> list[int]:
-        """The ids of a reply that no model sampled, with its end of turn: an example to imitate."""
+        """Encode a reply that no model sampled, with its end of turn, as an SFT example."""
         opening = "\n</think>\n\n" if self.opens_reasoning(prompt_ids) else ""
-        return [*self._encode(opening + self._defused(reply, self._control), None, midway=True), self.end_id]
+        text = opening + self._defused(reply, self._control)
+        return [*self._encode(text, window=None, midway=True), self.end_id]
 
     def encode_raw(self, text: str, window: int, midway: bool = False, quote: str = "") -> list[int]:
-        """With no template. A whole text gets what the tokenizer adds, such as a start token, unless it has that.
+        """Encode with no template. A whole text gets what the tokenizer adds, such as a start token, if it lacks that.
 
         A quote goes first, but after a start token that does not also open each turn.
         """
@@ -142,12 +159,16 @@ class Codec:
         return self.decode(prompt_ids[-8:]).rstrip().endswith("</think>")
 
     def _with_system_shown(self, messages: Sequence[Message]) -> list[Message]:
-        """Where a template has no place for a later system message, one joins those that open, or is the user's."""
+        """For a template that shows one system message only: join the opening ones, and make later ones the user's."""
         if self.shows_later_system:
             return list(messages)
         opening = next((at for at, message in enumerate(messages) if message.role != "system"), len(messages))
-        joined = [Message("system", "\n\n".join(m.content for m in messages[:opening]))] if opening else []
-        return joined + [Message("user", m.content) if m.role == "system" else m for m in messages[opening:]]
+        shown = []
+        if opening:
+            shown.append(Message("system", "\n\n".join(message.content for message in messages[:opening])))
+        for message in messages[opening:]:
+            shown.append(Message("user", message.content) if message.role == "system" else message)
+        return shown
 
     def _shows(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> bool:
         try:
@@ -156,9 +177,10 @@ class Codec:
             return False
 
     def _after_reply(self, messages: Sequence[Message], tools: Sequence[Tool], options: str) -> str:
-        """Short stand-ins take the place of the history and the tools, so the work does not grow with them."""
+        """Render what follows a reply. Placeholders stand for the history and the tools, so the cost stays level."""
         messages = self._with_system_shown([Message("user", "x"), Message("assistant", self._reply), *messages])
-        for shown in ([Tool(self._tool, "x", _NO_PARAMETERS)] if tools else [], tools):
+        placeholder_tools = [Tool(self._tool, "x", _NO_PARAMETERS)] if tools else []
+        for shown in (placeholder_tools, tools):
             _, found, text = self._text(messages, shown, options).rpartition(self._reply)
             if not found:
                 raise RequestError(
@@ -170,7 +192,8 @@ class Codec:
 
     def _text(self, messages: Sequence[Message], tools: Sequence[Tool], options: str) -> str:
         if self.family == "fallback":
-            messages, tools = without_tool_roles(messages), ()
+            messages = without_tool_roles(messages)
+            tools = ()
         variables = self._named_tokens | self._defused(json.loads(options), self._control)
         variables["messages"] = [
             # An assistant may write its family's markup, such as <think>, but cannot end a turn.
@@ -195,7 +218,7 @@ class Codec:
         return value
 
     def _refuse_oversized(self, text: str, window: int) -> None:
-        """Encoding megabytes is wasted if they cannot fit, so this reads only until the window is clearly exceeded."""
+        """Raise as soon as a very long text clearly exceeds the window, without encoding all of it."""
         if len(text) <= 16 * window:
             return
         tokens = start = 0
@@ -213,7 +236,8 @@ class Codec:
         for index, piece in enumerate(text.split(self._cut)):
             # SentencePiece puts a space before the start of a text, so later pieces are encoded behind a token.
             anchor = self._anchor if index or midway else ""
-            ids += self._ids(anchor + piece)[bool(anchor) :]
+            piece_ids = self._ids(anchor + piece)
+            ids += piece_ids[1:] if anchor else piece_ids
         return ids
 
 

@@ -17,7 +17,7 @@ _PROBE = (
 
 
 def _with_split_apart(source: str) -> str:
-    """The same tokenizer, with ByteLevel's built-in regex as a step of its own, which fastokens runs twice as fast."""
+    """Make ByteLevel's built-in regex a step of its own, which fastokens runs twice as fast."""
     parts = msgspec.json.decode(source, type=dict[str, msgspec.Raw])
     whole = msgspec.json.decode(parts.get("pre_tokenizer", b"null")) or {}
     *steps, last = whole.get("pretokenizers") or [whole]
@@ -34,7 +34,7 @@ def _is_bpe(source: str) -> bool:
 
 
 def encoder(tokenizer: Any, source: str) -> Encode:
-    """fastokens, for a BPE tokenizer on which it agrees with `tokenizers`. No start or end token is added."""
+    """Choose fastokens for a BPE tokenizer on which it agrees with `tokenizers`. No start or end token is added."""
 
     def reference(text: str) -> list[int]:
         return list(tokenizer.encode_batch([text], add_special_tokens=False)[0].ids)

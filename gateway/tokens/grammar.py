@@ -25,7 +25,7 @@ _MARK = re.compile(r"(</?(?:tool_call|think)>)")
 
 
 def reply_grammar(request: Request, codec: Codec, prompt_ids: Sequence[int]) -> str:
-    """The grammar of a whole reply. A model that reasons may do so first, unless the prompt has closed that."""
+    """Write the grammar of a whole reply. A model that reasons may do so first, unless the prompt has closed that."""
     rules = _Rules(codec)
     choices = []
     if request.tools and request.tool_choice != "none":
@@ -65,7 +65,8 @@ class _Rules:
 
     def _tool_call(self, tool: Tool) -> str:
         schema = arguments_schema(tool)
-        name, arguments = json.dumps(tool.name, ensure_ascii=False), _json(schema, lenient=True)
+        name = _string(tool.name)
+        arguments = _json(schema, lenient=True)
         parts: Sequence[tuple[str, str]]  # each a literal text, and the expression that follows it
         match self._codec.family:
             case "llama3":
@@ -80,7 +81,7 @@ class _Rules:
         return " ".join(f"{self._literal(text)} {expression}" for text, expression in parts)
 
     def _xml_parameters(self, root: Schema) -> Iterator[str]:
-        """This form writes text bare, and any other value as JSON."""
+        """Yield an expression for each parameter. Qwen's XML form writes text bare, and any other value as JSON."""
         closer = "\n</parameter>\n"
         schema = resolved(root, root)
         definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
@@ -98,7 +99,7 @@ class _Rules:
             yield parameter if name in schema.get("required", ()) else f"({parameter})?"
 
     def _literal(self, text: str) -> str:
-        """Markup that has a token of its own must be named by that token's id."""
+        """Match a text exactly. Markup that has a token of its own must be named by that token's id."""
         pieces = []
         for piece in filter(None, _MARK.split(text)):
             token = self._codec.tokenizer.token_to_id(piece) if _MARK.fullmatch(piece) else None
@@ -115,7 +116,7 @@ class _Rules:
 
 
 def _json(schema: Schema, lenient: bool = False) -> str:
-    """With `lenient`, keywords that no grammar can express, such as `uniqueItems`, are left for the tool to check."""
+    """Match JSON of a schema. `lenient` leaves what no grammar can express, such as `uniqueItems`, unchecked."""
     return "%json " + json.dumps(schema | {"x-guidance": _JSON_STYLE | {"lenient": lenient}})
 
 

@@ -13,17 +13,19 @@ from rolltap.gateway.tokens.tool_formats import ToolSyntax
 from rolltap.gateway.types import Part, Reasoning, Text
 from rolltap.traces.types import Tool, ToolCall
 
-_OPEN, _CLOSE = "<think>", "</think>"
+_OPEN = "<think>"
+_CLOSE = "</think>"
 
 
-def undecided(text: str, marks: Iterable[str]) -> int:
-    """Where the tail of `text` begins that may yet grow into one of the marks."""
+def undecided(text: str, markers: Iterable[str]) -> int:
+    """Find where the tail of `text` begins that may yet grow into one of the markers."""
     start = len(text)
-    for mark in marks:
-        at = text.find(mark[0], max(0, len(text) - len(mark) + 1))
-        while at >= 0 and not mark.startswith(text[at:]):
-            at = text.find(mark[0], at + 1)
-        start = start if at < 0 else min(start, at)
+    for marker in markers:
+        at = text.find(marker[0], max(0, len(text) - len(marker) + 1))
+        while at >= 0 and not marker.startswith(text[at:]):
+            at = text.find(marker[0], at + 1)
+        if at >= 0:
+            start = min(start, at)
     return start
 
 
@@ -34,9 +36,9 @@ class ReplyParser:
         self._syntax = syntax
         self._tools = tools
         self._openers = syntax.openers if tools else ()
-        self._state: Literal["start", "reasoning", "text", "call"] = (
-            "reasoning" if in_reasoning else "start" if reasons else "text"
-        )
+        self._state: Literal["start", "reasoning", "text", "call"] = "start" if reasons else "text"
+        if in_reasoning:
+            self._state = "reasoning"
         self._buffer = ""
         self._unread: list[str] = []  # pieces that follow the buffer, and that cannot have settled anything
         self._tail = ""  # the last characters fed, in which a closer may have begun
@@ -58,12 +60,13 @@ class ReplyParser:
         self._unread.clear()
         parts: list[Part] = []
         steps = {"start": self._start, "reasoning": self._reasoning, "text": self._text, "call": self._call}
-        while steps[self._state](parts, last):
+        while steps[self._state](parts, last):  # each step says whether it moved to another state
             pass
         return parts
 
     def _take(self, length: int) -> str:
-        taken, self._buffer = self._buffer[:length], self._buffer[length:]
+        taken = self._buffer[:length]
+        self._buffer = self._buffer[length:]
         return taken
 
     def _skip_space_after_markup(self) -> None:
@@ -74,7 +77,9 @@ class ReplyParser:
     def _start(self, parts: list[Part], last: bool) -> bool:
         text = self._buffer.lstrip()
         if text.startswith(_OPEN):
-            self._buffer, self._state, self._after_markup = text[len(_OPEN) :], "reasoning", True
+            self._buffer = text[len(_OPEN) :]
+            self._state = "reasoning"
+            self._after_markup = True
         elif last or not _OPEN.startswith(text):
             self._state = "text"
         return self._state != "start"
@@ -82,11 +87,18 @@ class ReplyParser:
     def _reasoning(self, parts: list[Part], last: bool) -> bool:
         self._skip_space_after_markup()
         end = self._buffer.find(_CLOSE)
-        sure = end if end >= 0 else len(self._buffer) if last else undecided(self._buffer, [_CLOSE])
+        if end >= 0:
+            sure = end
+        elif last:
+            sure = len(self._buffer)
+        else:
+            sure = undecided(self._buffer, [_CLOSE])
         if text := self._take(len(self._buffer[:sure].rstrip())):
             parts.append(Reasoning(text))
         if end >= 0:
-            self._buffer, self._state, self._after_markup = self._buffer.partition(_CLOSE)[2], "text", True
+            self._buffer = self._buffer.partition(_CLOSE)[2]
+            self._state = "text"
+            self._after_markup = True
         return end >= 0
 
     def _text(self, parts: list[Part], last: bool) -> bool:
@@ -99,10 +111,11 @@ class ReplyParser:
             if not last and any(opener.startswith(text) for opener in self._openers):
                 return False
             self._openers = ()
-        starts = [at for opener in self._openers if (at := self._buffer.find(opener)) >= 0]
+        starts = [self._buffer.find(opener) for opener in self._openers if opener in self._buffer]
         sure = len(self._buffer)
         if starts or (self._openers and not last):
-            sure = len(self._buffer[: min(starts, default=undecided(self._buffer, self._openers))].rstrip())
+            call_start = min(starts) if starts else undecided(self._buffer, self._openers)
+            sure = len(self._buffer[:call_start].rstrip())
         if text := self._take(sure):
             parts.append(Text(text))
         if starts:
@@ -111,26 +124,34 @@ class ReplyParser:
 
     def _call(self, parts: list[Part], last: bool) -> bool:
         closer = self._syntax.closer or ""
-        ends = [match.start() for match in re.finditer(re.escape(closer), self._buffer)] if closer else []
+        if closer:
+            ends = [match.start() for match in re.finditer(re.escape(closer), self._buffer)]
+        else:
+            ends = [len(self._buffer)] if last else []
         # An argument may hold the closer's own text, so a call is malformed only once the reply has ended.
-        for end in ends if closer else [len(self._buffer)] * last:
+        for end in ends:
             if call := self._parsed(self._buffer[:end].lstrip()):
                 parts.append(call)
                 self._take(end + len(closer))
-                self._state, self._after_markup = "text", True
+                self._state = "text"
+                self._after_markup = True
                 return True
         if not last:
             return False
-        parts.append(Text(self._take(ends[0] + len(closer) if ends else len(self._buffer))))
-        self._state, self.malformed = "text", True
+        length = ends[0] + len(closer) if ends else len(self._buffer)
+        parts.append(Text(self._take(length)))
+        self._state = "text"
+        self.malformed = True
         return True
 
     def _parsed(self, text: str) -> ToolCall | None:
-        if not (parsed := self._syntax.parse(text, self._tools)):
+        parsed = self._syntax.parse(text, self._tools)
+        if not parsed:
             return None
+        name, values = parsed
         try:
-            arguments = json.dumps(parsed[1], ensure_ascii=False, allow_nan=False)
-            (parsed[0] + arguments).encode()  # a JSON escape can spell half a surrogate pair
+            arguments = json.dumps(values, ensure_ascii=False, allow_nan=False)
+            (name + arguments).encode()  # a JSON escape can spell half a surrogate pair
         except ValueError:
             return None
-        return ToolCall(f"call_{secrets.token_hex(12)}", parsed[0], arguments)
+        return ToolCall(f"call_{secrets.token_hex(12)}", name, arguments)

@@ -19,7 +19,8 @@ class Reply:
         self.finish: FinishReason | None = None
         self.stop_string: str | None = None
         tools = () if request.tool_choice == "none" else request.tools
-        self.parser = ReplyParser(codec.syntax, tools, codec.reasons and request.prompt is None, in_reasoning)
+        reasons = codec.reasons and request.prompt is None
+        self.parser = ReplyParser(codec.syntax, tools, reasons, in_reasoning)
         self._codec = codec
         self._stops = request.sampling.stop
         self._decoder = stream_decoder(codec.tokenizer)
@@ -28,29 +29,35 @@ class Reply:
         self._parts: list[Part] = []
 
     def feed(self, tokens: Tokens) -> list[Part]:
-        """The reply ends on the token that completes a stop string. That token is kept; the string is not shown."""
-        ids, logprobs, stop_ids = list(tokens.ids), tokens.logprobs, self._codec.stop_ids
+        """Add sampled tokens, and return the parts of the reply that they settle.
+
+        The reply ends on the token that completes a stop string. That token is kept; the string is not shown.
+        """
+        ids = list(tokens.ids)
+        logprobs = tokens.logprobs
         if len(ids) != len(logprobs) or not math.isfinite(sum(logprobs)):
             raise EngineError(f"the engine gave {len(ids)} ids without a finite log-probability for each")
         self.weight_version = tokens.weight_version
-        shown = min(map(ids.index, stop_ids.intersection(ids)), default=len(ids))
-        ends = shown < len(ids) or tokens.finish
+        stop_ids = self._codec.stop_ids.intersection(ids)
+        shown = min(map(ids.index, stop_ids), default=len(ids))  # how many come before a stop token
         if self._stops:
             for count, token in enumerate(ids[:shown], 1):
                 self._decode([token])
-                if found := [(at, stop) for stop in self._stops if (at := self._held.find(stop)) >= 0]:
+                found = [(self._held.find(stop), stop) for stop in self._stops if stop in self._held]
+                if found:
                     self._keep(ids, logprobs, count)
                     start, self.stop_string = min(found)
                     return self._end(self._held[:start], "stop")
-        elif ids and not ends:
+        elif ids and not (stop_ids or tokens.finish):
             self._decode(ids)
         self._keep(ids, logprobs, shown + 1)
-        if shown < len(ids):
+        if stop_ids:
             return self._end(self._held + self._undecoded(self.ids[:-1]), "stop")
         if tokens.finish:
             return self._end(self._held + self._undecoded(self.ids), tokens.finish)
         sure = undecided(self._held, self._stops)
-        parts, self._held = self.parser.feed(self._held[:sure]), self._held[sure:]
+        parts = self.parser.feed(self._held[:sure])
+        self._held = self._held[sure:]
         self._parts += parts
         return parts
 

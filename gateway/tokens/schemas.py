@@ -23,11 +23,12 @@ def response_schema(text: str) -> Schema:
 
 
 def arguments_schema(tool: Tool) -> Schema:
-    """A tool takes an object, and only the arguments that it lists, unless it says otherwise."""
+    """Return the schema of a tool's arguments: an object with only those that it lists, unless it says otherwise."""
     schema = _cleaned(json.loads(tool.parameters or "{}"), keep_patterns=False)
     if "$ref" in schema:
         schema = resolved(schema, schema)
-    properties, required = schema.get("properties", {}), schema.get("required", [])
+    properties = schema.get("properties", {})
+    required = schema.get("required", [])
     if not (isinstance(properties, dict) and isinstance(required, list)):
         raise RequestError("invalid", f"tool {tool.name}: properties must be an object, and required a list", "tools")
     takes_nothing = schema.keys() <= {"type", "title", "description"}
@@ -37,7 +38,7 @@ def arguments_schema(tool: Tool) -> Schema:
 
 
 def resolved(schema: Any, root: Schema) -> Schema:
-    """The schema, with what its `$ref` and `allOf` say merged into it."""
+    """Merge into a schema what its `$ref` and `allOf` say."""
     merged: Schema = {}
     pending = [schema]
     for _ in range(_MAX_REFERENCES):
@@ -46,7 +47,8 @@ def resolved(schema: Any, root: Schema) -> Schema:
         part = pending.pop(0)
         if not isinstance(part, dict):
             continue
-        pending += [_referred(part["$ref"], root)] if "$ref" in part else []
+        if "$ref" in part:
+            pending.append(_referred(part["$ref"], root))
         pending += part.get("allOf", [])
         for key, value in part.items():
             if key == "properties":
@@ -59,7 +61,7 @@ def resolved(schema: Any, root: Schema) -> Schema:
 
 
 def listed_values(schema: Schema, root: Schema) -> list[Any]:
-    """Every value that the schema allows, if it lists them. Otherwise none."""
+    """Return every value that the schema allows, or nothing if it does not list them."""
     values: list[Any] = []
     for option in _options(schema, root):
         if "const" in option:

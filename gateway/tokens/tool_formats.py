@@ -34,14 +34,18 @@ _PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.DOTA
 
 
 def _xml_call(text: str, tools: Sequence[Tool]) -> Parsed | None:
-    if not (function := _FUNCTION.fullmatch(text)) or _PARAMETER.sub("", function[2]).strip():
+    function = _FUNCTION.fullmatch(text)
+    if not function:
         return None
-    schema: Any = next((json.loads(tool.parameters or "{}") for tool in tools if tool.name == function[1]), {})
-    return function[1], {key: _typed(value, key, schema) for key, value in _PARAMETER.findall(function[2])}
+    name, body = function.groups()
+    if _PARAMETER.sub("", body).strip():  # there is text between the parameters
+        return None
+    schema: Any = next((json.loads(tool.parameters or "{}") for tool in tools if tool.name == name), {})
+    return name, {key: _typed(value, key, schema) for key, value in _PARAMETER.findall(body)}
 
 
 def _typed(value: str, key: str, schema: Any) -> Any:
-    """This form writes 7 and "7" alike, so only the tool's schema can tell which is meant."""
+    """Read a parameter's value. The XML form writes 7 and "7" alike, so only the tool's schema can tell them apart."""
     try:
         declared = schema["properties"][key]
         if any("string" in option.get("type", ()) for option in declared.get("anyOf", [declared])):
@@ -77,7 +81,7 @@ AFTER_TOOLS = (
 
 
 def tools_prompt(tools: Sequence[Tool]) -> str:
-    """What the fallback adds to the system message."""
+    """Describe the tools in the system message, for a template that has no place for them."""
     listed = [
         json.dumps(
             {"name": tool.name, "description": tool.description, "parameters": json.loads(tool.parameters or "{}")},
@@ -89,7 +93,7 @@ def tools_prompt(tools: Sequence[Tool]) -> str:
 
 
 def without_tool_roles(messages: Sequence[Message]) -> list[Message]:
-    """The fallback's history: calls become the assistant's text, and a run of results becomes one user turn."""
+    """Turn tool calls into the assistant's text, and each run of results into one user turn."""
     plain: list[Message] = []
     for index, message in enumerate(messages):
         if message.role == "tool":

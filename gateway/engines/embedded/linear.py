@@ -1,7 +1,10 @@
 """Compute frozen linear layers in float32, where that is faster or more exact than what PyTorch would do.
 
 - On x86 they go through oneDNN. PyTorch's choice, MKL, leaves the wide vector units of AMD processors unused, and
-  without bfloat16 instructions its bfloat16 kernels are slower still.
+  without bfloat16 instructions its bfloat16 kernels are slower still. The operator is private, and earns its place:
+  on one thread of an AMD EPYC with AVX-512 (torch 2.13), SmolLM2-135M's linear layers take 736 ms of CPU in place of
+  1,552 for a pass of 512 tokens, 78 in place of 129 for a step of 16 replies, and 50 in place of 55 for a step of one.
+  Where torch lacks it, the plain product is used.
 - Logits always stay in float32. Near 20, bfloat16 has steps of 1/8, and the sampler and trainer would round apart.
 """
 
@@ -20,7 +23,7 @@ _ONEDNN = (
 
 
 def _product(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    """x @ weight.T, in float32."""
+    """Compute x @ weight.T in float32."""
     if weight.dtype != torch.float32:
         return torch.cat([_product(x, rows.float()) for rows in weight.split(ROWS_AT_ONCE)], dim=-1)
     if not (_ONEDNN and x.is_cpu and x.numel()):
@@ -47,7 +50,8 @@ class Float32Head(torch.nn.Linear):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if self.weight.requires_grad:
             return super().forward(input)
-        output: torch.Tensor = (_Frozen.apply if input.requires_grad else _product)(input, self.weight)
+        product = _Frozen.apply if input.requires_grad else _product
+        output: torch.Tensor = product(input, self.weight)
         return output if self.bias is None else output + self.bias
 
 
@@ -57,6 +61,7 @@ class Float32Linear(Float32Head):
 
 
 def replace_linears(model: Any) -> None:
+    """Make the output head compute in float32, and the other linear layers too where oneDNN is faster."""
     on_x86 = _ONEDNN and model.device.type == "cpu"
     everywhere = on_x86 and (model.dtype == torch.float32 or not torch.cpu._is_avx512_bf16_supported())
     for module in model.modules():

@@ -12,7 +12,8 @@ from rolltap.gateway.engines.embedded.prefix_tree import ROOT, PrefixTree
 
 PASS_TOKENS = 512  # new tokens in one forward pass
 # Each query is scored against the keys of a block of sequences, and masked down to its own. A GPU prefers few blocks.
-CPU_BLOCK, GPU_BLOCK = 8, 24
+CPU_BLOCK = 8
+GPU_BLOCK = 24
 CACHE_BYTES = 1 << 30  # or one context window, if that is more
 
 
@@ -61,7 +62,8 @@ def _tree_attention(
 ) -> tuple[torch.Tensor, None]:
     layout: _Layout = options["tree_layout"]
     keys, values = layout.keys_values[module.layer_idx]
-    keys[layout.write], values[layout.write] = key[0].transpose(0, 1), value[0].transpose(0, 1)
+    keys[layout.write] = key[0].transpose(0, 1)
+    values[layout.write] = value[0].transpose(0, 1)
     outputs = [
         torch.nn.functional.scaled_dot_product_attention(
             query[:, :, block.queries],
@@ -84,8 +86,10 @@ class TreeRunner:
         model.set_attn_implementation("rolltap_tree")
         config = model.config
         dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        layers, heads = config.num_hidden_layers, config.num_key_value_heads
-        capacity = max(context_window, cache_bytes // (layers * 2 * heads * dim * model.dtype.itemsize))
+        layers = config.num_hidden_layers
+        heads = config.num_key_value_heads
+        token_bytes = layers * 2 * heads * dim * model.dtype.itemsize
+        capacity = max(context_window, cache_bytes // token_bytes)
         capacity = min(capacity, 16 * context_window)
         self._keys_values = torch.empty(layers, 2, capacity, heads, dim, dtype=model.dtype, device=model.device)
         self._tree = PrefixTree(capacity)
@@ -116,21 +120,24 @@ class TreeRunner:
         rows = torch.tensor([row_of[s.slots[-1]] for s in ready], dtype=torch.long, device=device)
         rows, of_sequence = rows.unique(return_inverse=True)
         tokens, positions, owners = torch.tensor(list(queries.values())).T
+        layout = self._layout(advanced, min(replies, len(advanced)), list(queries), positions, owners)
         logits = model(
             input_ids=tokens[None].to(device),
             position_ids=positions[None].to(device),
             use_cache=False,
             logits_to_keep=rows,
-            tree_layout=self._layout(advanced, min(replies, len(advanced)), list(queries), positions, owners),
+            tree_layout=layout,
         ).logits
         return ready, logits[0, of_sequence]
 
     def _fit(self, sequences: list[Decoding]) -> list[Decoding]:
-        """The oldest sequences that the cache can hold together. The others wait, and look their prefix up again."""
+        """Choose the oldest sequences that fit the cache together. The others wait, and look their prefix up again."""
         started = [s for s in sequences if s.slots]
-        while (needed := self._tree.hold([s.slots for s in started]) + sum(s.pending for s in started)) > (
-            self._tree.capacity
-        ):
+        while True:
+            held = self._tree.hold([s.slots for s in started])
+            needed = held + sum(s.pending for s in started)
+            if needed <= self._tree.capacity:
+                break
             started.pop().slots = []
         for sequence in sequences:
             if not sequence.slots:
@@ -156,18 +163,23 @@ class TreeRunner:
     def _layout(
         self, sequences: list[Decoding], replies: int, write: list[int], positions: torch.Tensor, owners: torch.Tensor
     ) -> _Layout:
-        pool, blocks = self._keys_values, []
+        pool = self._keys_values
+        blocks = []
         # Replies and prompts get blocks apart, or each prompt token would be scored against all the replies' keys.
         size = CPU_BLOCK if pool.is_cpu else GPU_BLOCK
         starts = [*range(0, replies, size), *range(replies, len(sequences), size)]
         for first, end in pairwise([*starts, len(sequences)]):
             paths = [np.array(s.slots) for s in sequences[first:end]]
-            self._tree.touch(read := np.unique(np.concatenate(paths)))
-            rows = slice(*torch.searchsorted(owners.contiguous(), torch.tensor([first, end])).tolist())
+            read = np.unique(np.concatenate(paths))
+            self._tree.touch(read)
+            first_row, end_row = torch.searchsorted(owners.contiguous(), torch.tensor([first, end])).tolist()
+            rows = slice(first_row, end_row)
+            # A query sees the keys of its own sequence, up to its own position. All others count as later.
             position_in = np.full((len(paths), len(read)), np.iinfo(np.int32).max, dtype=np.int32)  # [sequence, key]
             for index, path in enumerate(paths):
                 position_in[index, np.searchsorted(read, path)] = np.arange(len(path))
-            hidden = (torch.from_numpy(position_in)[owners[rows] - first] > positions[rows, None]).to(pool.device)
+            key_positions = torch.from_numpy(position_in)[owners[rows] - first]  # [query, key]
+            hidden = (key_positions > positions[rows, None]).to(pool.device)
             mask = torch.zeros(hidden.shape, dtype=pool.dtype, device=pool.device).masked_fill_(hidden, -torch.inf)
             if len(mask):
                 blocks.append(_Block(rows, torch.from_numpy(read).to(pool.device), mask))

@@ -68,12 +68,14 @@ class OutsideEngine(ABC):
 
     async def connect(self, model: str, context_window: int | None) -> None:
         window = (await self._inspect(model)).context_window
-        self._model, self.context_window = model, min(window, context_window or window)
+        self._model = model
+        self.context_window = min(window, context_window or window)
 
     async def generate(self, generation: Generation) -> AsyncGenerator[Tokens, None]:
         if self._doubted:
             await self._recover()
-        adapter, count = self._adapter, 0
+        adapter = self._adapter
+        count = 0
         self._in_flight[adapter] += 1
         try:
             async with aclosing(self._sample(generation, adapter)) as pieces:
@@ -115,7 +117,7 @@ class OutsideEngine(ABC):
         try:
             await self._link.tell("/health", seconds=HEALTH_SECONDS)
             if self._doubted:
-                # An adapter may take longer to load than a health check may. The load then goes on.
+                # An adapter may take longer to load than a health check may. The load then continues.
                 await asyncio.wait_for(asyncio.shield(self._recover()), HEALTH_SECONDS)
         except (EngineError, TimeoutError):
             self._doubted = True
@@ -150,5 +152,8 @@ def check_counts(product: str, generation: Generation, ids: int, prompt_tokens: 
 
 
 def later_seed(seed: int | None, offset: int) -> int | None:
-    """For a request that goes on from `offset` tokens into a reply, and must not draw the same numbers again."""
-    return None if seed is None else int.from_bytes(hashlib.sha256(f"{seed}+{offset}".encode()).digest()[:4]) >> 1
+    """Derive the seed of a request that resumes `offset` tokens into a reply, so that it draws new numbers."""
+    if seed is None:
+        return None
+    digest = hashlib.sha256(f"{seed}+{offset}".encode()).digest()
+    return int.from_bytes(digest[:4]) >> 1
