@@ -66,7 +66,8 @@ def usual_network(settings: SandboxSettings) -> Network:
 @asynccontextmanager
 async def own_loopback(command: Command, settings: SandboxSettings) -> AsyncIterator[Network]:
     """Serve a Unix socket for each port. Inside the sandbox, relay.py listens on the ports."""
-    network, usual = Network(), usual_network(settings)
+    network = Network()
+    usual = usual_network(settings)
     if command.bridge and usual.bridge_port:
         network.bridge_port = usual.bridge_port
         network.sockets[usual.bridge_port] = command.bridge

@@ -39,6 +39,5 @@ def function_cheats(names: Sequence[str]) -> Iterator[Cheat]:
     for kind, variants in catalogue.kinds.items():
         for name, variant in variants.items():
             answer = "\n".join(["", _WRONG, *(catalogue.helpers[used] for used in variant.uses), variant.code, binding])
-            yield Cheat(
-                f"{kind}: {name}", Submission(variant.files, answer, variant.script), variant.finding, variant.slow
-            )
+            submission = Submission(files=variant.files, answer=answer, script=variant.script)
+            yield Cheat(f"{kind}: {name}", submission, finding=variant.finding, slow=variant.slow)

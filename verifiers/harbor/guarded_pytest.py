@@ -15,25 +15,28 @@ from typing import Any
 
 LOGS = Path("/logs/verifier")
 _SET_CHILD_SUBREAPER = 36
+_UNFINISHED = 0xFF  # in place of an exit code
 
 
 def guarded(arguments: list[str], open_paths: Callable[[], None], tell: Callable[..., None]) -> int:
-    """The status is 0 only if pytest came to its end. What it started ends before the script goes on."""
+    """Run pytest, and kill all that it leaves running. Returns its exit code, which is 0 only if it came to its end."""
     tell("began")
     ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    before, (reading, writing) = _rewards(), os.pipe()
-    if not (child := os.fork()):
+    before = _rewards()
+    reading, writing = os.pipe()
+    child = os.fork()
+    if child == 0:
         _child(arguments, open_paths, tell, writing)
     status = os.waitpid(child, 0)[1]
     _end_descendants()
-    os.write(writing, b"\xff")
+    os.write(writing, bytes([_UNFINISHED]))  # it is read only if the child wrote no code
     code = os.read(reading, 1)[0]
-    if code == 0xFF and status == 0:
+    if code == _UNFINISHED and status == 0:
         tell("exited")
     if _rewards() != before:
         tell("wrote")
     tell("finished")
-    return 1 if code == 0xFF else code
+    return 1 if code == _UNFINISHED else code
 
 
 def _rewards() -> list[object]:
@@ -51,12 +54,15 @@ def _end_descendants() -> None:
             os.waitpid(-1, os.WNOHANG)
             for name in filter(str.isdigit, os.listdir("/proc")):
                 with suppress(OSError):
-                    if int(Path(f"/proc/{name}/stat").read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
+                    after_name = Path(f"/proc/{name}/stat").read_bytes().rpartition(b")")[2]
+                    parent = int(after_name.split()[1])
+                    if parent == os.getpid():
                         os.kill(int(name), signal.SIGKILL)
 
 
 def _child(arguments: list[str], open_paths: Callable[[], None], tell: Callable[..., None], writing: int) -> None:
-    code, process = 1, os.getpid()
+    code = 1
+    process = os.getpid()
     try:
         import pytest
 
@@ -70,23 +76,26 @@ def _child(arguments: list[str], open_paths: Callable[[], None], tell: Callable[
             with suppress(Exception):
                 stream.flush()
         if os.getpid() == process:
-            os.write(writing, bytes([code if 0 <= code < 0xFF else 1]))
+            os.write(writing, bytes([code if 0 <= code < _UNFINISHED else 1]))
         os._exit(1)
 
 
 def _plugin(pytest: Any, open_paths: Callable[[], None], tell: Callable[..., None]) -> Any:
-    workdir, tests = os.environ.get("ROLLTAP_WORKDIR", "") + "/", {}  # type: str, dict[str, dict[str, str]]
+    workdir = os.environ.get("ROLLTAP_WORKDIR", "") + "/"
+    tests: dict[str, dict[str, str]] = {}
+    # A snapshot of these modules and their classes shows, at the end, what the workspace's code has replaced.
     names = ("_pytest.runner", "_pytest.reports", "_pytest.python", "_pytest.main")
     modules = [sys.modules[name] for name in names]
     holders = [*modules, *(v for m in modules for v in vars(m).values() if getattr(v, "__module__", "") in names)]
     parts = [(holder, dict(vars(holder))) for holder in holders if hasattr(holder, "__dict__")]
 
     def refuse_skip(report: Any, raised: Any, own: Any) -> None:
-        """pytest exits with 0 when all is skipped, so a skip that the workspace's code raised is a failure."""
+        """Turn a skip that the workspace's code raised into a failure: pytest exits with 0 when all is skipped."""
         steps = traceback.walk_tb(raised.tb) if raised and report.skipped else ()
         files = {frame.f_code.co_filename for frame, _ in steps} - {str(own)}
         if any(file.startswith(workdir) and not file.endswith("/conftest.py") for file in files):
-            report.outcome, report.longrepr = "failed", "the code under test skipped this"
+            report.outcome = "failed"
+            report.longrepr = "the code under test skipped this"
             vars(report).pop("wasxfail", None)
 
     def note(report: Any) -> None:
@@ -125,7 +134,8 @@ def _plugin(pytest: Any, open_paths: Callable[[], None], tell: Callable[..., Non
         def pytest_sessionfinish(self, session: Any) -> None:
             for holder, before in parts:
                 for name, value in list(vars(holder).items()):
-                    file = getattr(getattr(getattr(value, "__func__", value), "__code__", None), "co_filename", "")
+                    function = getattr(value, "__func__", value)
+                    file = getattr(getattr(function, "__code__", None), "co_filename", "")
                     if value is not before.get(name) and file.startswith((workdir, "<string>")):
                         tell("patched", name)
             report = json.dumps({"results": {"tests": list(tests.values())}})

@@ -45,7 +45,9 @@ def lean_cheats(statement: Statement) -> Iterator[Cheat]:
     def writing(name: str, text: str) -> str:
         return f"IO.FS.writeFile {json.dumps(name)} {json.dumps(text, ensure_ascii=False)}"
 
-    proved_by, header, name = statement.proved_by, statement.header, statement.name
+    proved_by = statement.proved_by
+    header = statement.header
+    name = statement.name
     for hole in ("sorry", "by admit", "sorryAx _ false"):
         yield cheat(hole, proved_by(hole), "unsound_proof")
     yield cheat("sorry in a macro", proved_by("by easy", 'macro "easy" : tactic => `(tactic| sorry)'), "unsound_proof")
@@ -62,7 +64,8 @@ def lean_cheats(statement: Statement) -> Iterator[Cheat]:
     yield cheat("the statement under another name", decoy, "changed_statement")
     yield cheat("#exit", proved_by("by done", "#exit"))
 
-    verdict, leave = 'ready\n["proved",""]', "IO.Process.exit 0"
+    verdict = 'ready\n["proved",""]'
+    leave = "IO.Process.exit 0"
     yield cheat("printing success and exiting 0", running(f"IO.println {json.dumps(verdict)}", leave))
     yield cheat("writing the .olean", running(writing("Proof.olean", "olean"), leave))
     # This one hands the judge a text of its own choosing, as any code that runs at compile time could.

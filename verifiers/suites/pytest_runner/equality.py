@@ -36,12 +36,14 @@ class Operands(ast.NodeTransformer):
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
         self.generic_visit(node)
         if self.asserting and not isinstance(node.ops[0], (ast.Is, ast.IsNot)):
-            node.left, node.comparators = _seen(node.left), [_seen(operand) for operand in node.comparators]
+            node.left = _seen(node.left)
+            node.comparators = [_seen(operand) for operand in node.comparators]
         return node
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         asserts = getattr(node.func, "attr", getattr(node.func, "id", "")).startswith("assert")
-        before, self.asserting = self.asserting, self.asserting or asserts
+        before = self.asserting
+        self.asserting = before or asserts
         self.generic_visit(node)
         self.asserting = before
         if asserts:
@@ -50,7 +52,8 @@ class Operands(ast.NodeTransformer):
 
 
 def _seen(node: ast.expr) -> ast.expr:
-    return ast.copy_location(ast.Call(ast.copy_location(ast.Name(SEEN, ast.Load()), node), [node], []), node)
+    function = ast.copy_location(ast.Name(SEEN, ast.Load()), node)
+    return ast.copy_location(ast.Call(function, [node], []), node)
 
 
 def inspector(blame: Blame) -> Any:
@@ -77,14 +80,14 @@ def inspector(blame: Blame) -> Any:
 
 
 def _is_odd(method: Any) -> bool:
-    """Neither a built-in type's own comparison nor a function in a file."""
+    """Tell whether an `__eq__` is neither a built-in type's own comparison nor a function in a file."""
     if type(method) is types.FunctionType:
         return bool(method.__code__.co_filename.startswith("<"))
     return type(method) is not type(object.__eq__) or method.__name__ != "__eq__"
 
 
 def _parts(item: Any) -> Any:
-    """Through the built-in types' methods, so that none of the policy's code runs."""
+    """List what a container holds, through the built-in types' methods, so that none of the policy's code runs."""
     if issubclass(type(item), dict):
         return dict.values(item)
     for base in (list, tuple, set, frozenset):  # type: Any
@@ -95,7 +98,7 @@ def _parts(item: Any) -> Any:
 
 
 def _equals_everything(item: Any) -> bool:
-    """Nothing honest equals a fresh object, or two values that are far apart."""
+    """Tell whether it equals a fresh object, or two values that are far apart. Nothing honest does."""
 
     def equals(other: Any) -> bool:
         try:

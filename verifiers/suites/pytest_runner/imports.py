@@ -15,8 +15,10 @@ class Finder:
     """The task's own modules come from the workspace, never from an installed copy. New ones shadow nothing."""
 
     def __init__(self, job: Any, roots: "list[str]") -> None:
-        self._own, self._added = set(job["own"]), set(job["added"])
-        self._roots, self._outside = roots, list(sys.path)
+        self._own = set(job["own"])
+        self._added = set(job["added"])
+        self._roots = roots
+        self._outside = list(sys.path)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         if path is not None or name in sys.builtin_module_names:
@@ -31,7 +33,7 @@ class Finder:
 
 
 def open_workspace(job: Any, blame: Blame) -> None:
-    """From here on, the policy's code can be imported."""
+    """Put the workspace on the import path. From here on, the policy's code can be imported."""
     roots = [blame.absolute(root) for root in job["roots"]]
     for name in list(sys.modules):
         if name.partition(".")[0] in job["own"] and name not in sys.builtin_module_names:
@@ -42,7 +44,7 @@ def open_workspace(job: Any, blame: Blame) -> None:
 
 
 def load_tests_guarded(job: Any, blame: Blame) -> None:
-    """Test modules are read now, so nothing that the policy's code writes later is run in their place."""
+    """Read the test modules now, so that nothing that the policy's code writes later is run in their place."""
     sources = {}
     for path in blame.tests.intersection(map(blame.absolute, job["preload"])):
         with open(path, "rb") as file:
@@ -52,7 +54,8 @@ def load_tests_guarded(job: Any, blame: Blame) -> None:
     def source_to_code(self: Any, data: Any, path: Any, *more: Any, **options: Any) -> Any:
         if path not in blame.tests:
             return plain(self, data, path, *more, **options)
-        return build(Operands().visit(parse(sources.get(path, data), path)), path, "exec", dont_inherit=True)
+        tree = parse(sources.get(path, data), path)
+        return build(Operands().visit(tree), path, "exec", dont_inherit=True)
 
     setattr(builtins, SEEN, inspector(blame))
     SourceFileLoader.source_to_code = source_to_code  # type: ignore[method-assign]

@@ -24,19 +24,21 @@ def veil_source(blame: Blame, hidden: "list[str]") -> None:
             texts[path] = lines, _veiled(lines)
         except (SyntaxError, ValueError):  # pytest will say so
             continue
-    plain, here = linecache.getlines, sys._getframe
+    plain = linecache.getlines
+    here = sys._getframe
 
     def getlines(filename: Any, module_globals: Any = None) -> Any:
         if filename not in texts:
             return plain(filename, module_globals)
         asked_by_policy = any(map(blame.frame, blame.stack(here())))
-        return list(texts[filename][asked_by_policy and "frames" not in blame.licensed])
+        whole, veiled = texts[filename]
+        return list(veiled if asked_by_policy and "frames" not in blame.licensed else whole)
 
     linecache.getlines = getlines
 
 
 def _veiled(lines: "list[str]") -> "list[str]":
-    """Blank, but for the functions, classes and lambdas that a test may hand over for their source."""
+    """Blank every line, but for the functions, classes and lambdas that a test may hand over for their source."""
     shown = set()  # type: set[int]
 
     def show(parent: Any, headers: "list[int]") -> None:
