@@ -23,51 +23,59 @@ from rolltap.orchestrator.sections import BASE
 
 
 def ablate(config: Config, home: Path = Path()) -> Tables:
-    """`home` is the config's folder. Each variant gets a gateway of its own, so that none starts with a warm cache."""
+    """Evaluate each variant beside the base, and report the gains. `home` is the config's folder.
+
+    Each variant gets a gateway of its own, so that none starts with a warm cache.
+    """
     settings = config.ablate
     if config.agent.command and not settings.variants:
         raise RolltapError("ablate.variants: name some. The default ones are layers, which an outside agent has not")
-    variants = {BASE: config} | {name: _varied(config, name, own, home) for name, own in settings.or_layers.items()}
-    if same := next((name for name, variant in variants.items() if name != BASE and variant == config), None):
-        say(f"the variant {same} changes nothing, so it shows what chance alone does")
+    variants = {BASE: config}
+    for name, changes in settings.or_layers.items():
+        variants[name] = _varied(config, name, changes, home)
+        if variants[name] == config:
+            say(f"the variant {name} changes nothing, so it shows what chance alone does")
+
     with open_run(config, suffix_for(config, "ablate"), needs=[settings.split], others=[*variants.values()]) as run:
-        tasks, trials = run.tasks[settings.split], dict[str, Trial]()
+        tasks = run.tasks[settings.split]
         levels = _levels(tasks, settings.by)
+        trials: dict[str, Trial] = {}
         for number, (name, variant) in enumerate(variants.items()):
             say(f"variant {name}")
-            own = replace(run, config=variant, agent=checked_agent(variant, run.folder, tasks))
-            trials[name] = asyncio.run(_trial(own, tasks, name, number))
+            variant_run = replace(run, config=variant, agent=checked_agent(variant, run.folder, tasks))
+            trials[name] = asyncio.run(_trial(variant_run, tasks, name, number))
             tables = tables_of(trials, settings.by, levels)  # a fault of a later variant must not cost these
             write_report(run.folder, {"split": settings.split, "sandbox": run.sandbox.name, "tables": tables})
         say("\n".join(table_lines(tables)))
+        plot = run.folder / "ablation.png"
         if settings.by:
-            draw(
-                run.folder / "ablation.png", tables[f"{SUCCESS}, by {settings.by}"], "success", settings.by, lines=True
-            )
+            draw(plot, tables[f"{SUCCESS}, by {settings.by}"], "success", across=settings.by, lines=True)
         else:
             gains = {name: {"gain": row["gain"]} for name, row in tables[SUCCESS].items() if name != BASE}
-            draw(run.folder / "ablation.png", gains, "gain over the base")
+            draw(plot, gains, "gain over the base")
         say(f"report: {run.folder / 'report.json'}")
     return tables
 
 
 async def _trial(run: Run, tasks: Sequence[Task], name: str, number: int) -> Trial:
-    """A memory that the run makes is first filled from training tasks. The user's own is not."""
-    config, settings = run.config, run.config.ablate
+    """Evaluate one variant. A memory that the run makes is first filled from training tasks; the user's own is not."""
+    config = run.config
+    settings = config.ablate
     if settings.samples > 1 and not config.rollout.eval_temperature:  # or they would all be alike
         sampled = config.rollout.model_copy(update={"eval_temperature": config.rollout.temperature})
         config = config.model_copy(update={"rollout": sampled})
     practice: list[Task] = []
     if config.memory and not config.memory.file:
         memory = config.memory.model_copy(update={"file": (run.folder / f"memory-{number}.db").absolute()})
-        config, practice = config.model_copy(update={"memory": memory}), run.tasks["train"][: settings.practice]
+        config = config.model_copy(update={"memory": memory})
+        practice = run.tasks["train"][: settings.practice]
     async with collector(replace(run, config=config), config.engine) as episodes:
         if practice:
             await episodes.sample_once(practice, "rollout")
         began = time.monotonic()
         try:
-            played = [task for task in tasks for _ in range(settings.samples)]
-            traces = await episodes.evaluate(played, f"variant:{name}", 0)
+            repeated = [task for task in tasks for _ in range(settings.samples)]
+            traces = await episodes.evaluate(repeated, f"variant:{name}", 0)
         except TooFewScored as error:
             done = f" Those before it are in {run.folder / 'report.json'}." if number else ""
             raise RolltapError(f"variant {name}: {error}{done}") from error
@@ -75,20 +83,30 @@ async def _trial(run: Run, tasks: Sequence[Task], name: str, number: int) -> Tri
 
 
 def _varied(config: Config, name: str, changes: Mapping[str, Any], home: Path) -> Config:
+    """Apply a variant's changes to the config."""
     data = config.model_dump(exclude_none=True)
-    if isinstance(agent := changes.get("agent"), dict) and agent.keys() & {"preset", "command"}:
+    agent = changes.get("agent")
+    if isinstance(agent, dict) and agent.keys() & {"preset", "command"}:
         data["agent"] = AgentSettings(seconds=config.agent.seconds).model_dump(include={"seconds"})  # another agent
     if changes.get("memory") in (False, "false"):
-        data, changes = data | {"memory": None}, {key: own for key, own in changes.items() if key != "memory"}
+        data["memory"] = None
+        changes = {key: value for key, value in changes.items() if key != "memory"}
     return validated(Config, _merged(data, changes), f"ablate.variants.{name}", home)
 
 
 def _merged(data: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    deeper = {key for key, own in changes.items() if isinstance(own, dict) and isinstance(data.get(key), dict)}
-    return {**data, **changes} | {key: _merged(data[key], changes[key]) for key in deeper}
+    merged = dict(data)
+    for key, value in changes.items():
+        is_section = isinstance(value, dict) and isinstance(data.get(key), dict)
+        merged[key] = _merged(data[key], value) if is_section else value
+    return merged
 
 
 def _levels(tasks: Sequence[Task], by: str | None) -> dict[str, object]:
-    if by and (lacking := next((task for task in tasks if by not in task.data), None)):
-        raise RolltapError(f"ablate.by: task {lacking.task_id!r} has no {by!r}, but {', '.join(lacking.data)[:200]}")
-    return {task.task_id: task.data[by] for task in tasks} if by else {}
+    """Read each task's value of the field `by`."""
+    if not by:
+        return {}
+    for task in tasks:
+        if by not in task.data:
+            raise RolltapError(f"ablate.by: task {task.task_id!r} has no {by!r}, but {', '.join(task.data)[:200]}")
+    return {task.task_id: task.data[by] for task in tasks}

@@ -13,7 +13,8 @@ from rolltap.traces.failures.rules import failures
 from rolltap.traces.rewards import has_failed
 from rolltap.traces.types import Trace
 
-SUCCESS, COSTS = "Success", "Costs, for each episode"
+SUCCESS = "Success"
+COSTS = "Costs, for each episode"
 INDEPENDENT = "if links failed alone"
 
 _VERDICTS = {1: "gain", 0: "no measurable gain", -1: "loss"}
@@ -25,47 +26,62 @@ class Trial(NamedTuple):
 
 
 def tables_of(trials: Mapping[str, Trial], by: str | None, levels: Mapping[str, object]) -> Tables:
-    """`levels` holds each task's value of the field `by`."""
-    tables = {SUCCESS: _success(trials), COSTS: {name: _costs(trial) for name, trial in trials.items()}}
+    """Build the report's tables. `levels` holds each task's value of the field `by`."""
+    tables = {
+        SUCCESS: _success({name: trial.traces for name, trial in trials.items()}),
+        COSTS: {name: _costs(trial) for name, trial in trials.items()},
+    }
     if not by:
         return tables
+
     rates, gains = Table(), Table()
     for level in _ordered(list(levels.values())):
-        part = {
-            name: Trial([t for t in trial.traces if levels[t.episode.task_id or ""] == level], 0)
+        at_level = {
+            name: [trace for trace in trial.traces if levels[trace.episode.task_id or ""] == level]
             for name, trial in trials.items()
         }
-        found = _success(part)
-        rates[str(level)] = {name: row["success"] for name, row in found.items()}
-        gains[str(level)] = {name: row["gain"] for name, row in found.items() if name != BASE}
-        for name, trial in part.items():
-            if (share := _coordination(trial.traces)) is not None:
+        success = _success(at_level)
+        rates[str(level)] = {name: row["success"] for name, row in success.items()}
+        gains[str(level)] = {name: row["gain"] for name, row in success.items() if name != BASE}
+        for name, traces in at_level.items():
+            share = _coordination(traces)
+            if share:
                 gains[str(level)][f"{name}: coordination"] = share
-    if by == "length" and isinstance(one := rates.get("1", {}).get(BASE), Figure) and one.share:
+
+    one_link = rates.get("1", {}).get(BASE)
+    if by == "length" and isinstance(one_link, Figure) and one_link.share:
         for length in filter(str.isdecimal, rates):
-            rates[length][INDEPENDENT] = f"{one.value ** int(length):.1%}"
+            rates[length][INDEPENDENT] = f"{one_link.value ** int(length):.1%}"
     return tables | {f"{SUCCESS}, by {by}": rates, f"Gain, by {by}": gains}
 
 
-def _success(trials: Mapping[str, Trial]) -> Table:
-    base, table = trials[BASE].traces, Table()
-    for name, (traces, _) in trials.items():
-        table[name] = {"success": rate(list((values := by_task(traces)).values()))}
+def _success(variants: Mapping[str, Sequence[Trace]]) -> Table:
+    base = variants[BASE]
+    table = Table()
+    for name, traces in variants.items():
+        outcomes = by_task(traces)
+        table[name] = {"success": rate(list(outcomes.values()))}
+        row = table[name]
         if name != BASE:
-            change = paired(values, by_task(base))
-            table[name] |= {"gain": change, "verdict": _VERDICTS[change.sign] if change else "not measured"}
-            table[name]["failures that it adds"] = _added(traces, base)
-        if unscored := sum(outcome(trace) is None for trace in traces):
-            table[name]["unscored"] = unscored
-        if late := sum(trace.episode.status == "timeout" for trace in traces):
-            table[name]["timed out"] = late
+            change = paired(outcomes, by_task(base))
+            row["gain"] = change
+            row["verdict"] = _VERDICTS[change.sign] if change else "not measured"
+            row["failures that it adds"] = _added_failures(traces, base)
+        unscored = sum(outcome(trace) is None for trace in traces)
+        if unscored:
+            row["unscored"] = unscored
+        timed_out = sum(trace.episode.status == "timeout" for trace in traces)
+        if timed_out:
+            row["timed out"] = timed_out
     return table
 
 
-def _added(traces: Sequence[Trace], base: Sequence[Trace]) -> str:
-    """Where the base succeeded with the same task and seed, each under its likeliest cause."""
-    pairs = zip(traces, base, strict=True)
-    kinds = Counter(failures(own)[0].kind for own, other in pairs if has_failed(own) and not has_failed(other))
+def _added_failures(traces: Sequence[Trace], base: Sequence[Trace]) -> str:
+    """Count failures where the base succeeded with the same task and seed, each under its likeliest cause."""
+    kinds = Counter[str]()
+    for trace, base_trace in zip(traces, base, strict=True):
+        if has_failed(trace) and not has_failed(base_trace):
+            kinds[failures(trace)[0].kind] += 1
     return ", ".join(f"{count} {kind}" for kind, count in kinds.most_common()) or "none"
 
 
@@ -86,5 +102,8 @@ def _coordination(traces: Sequence[Trace]) -> str | None:
 
 
 def _ordered(values: Sequence[object]) -> list[object]:
+    """Sort the distinct values: numbers first, and then the others as text."""
     unique = {str(value): value for value in values}.values()
-    return sorted(unique, key=lambda value: (0, value, "") if isinstance(value, int | float) else (1, 0, str(value)))
+    numbers = [value for value in unique if isinstance(value, int | float)]
+    others = [value for value in unique if not isinstance(value, int | float)]
+    return [*sorted(numbers), *sorted(others, key=str)]

@@ -1,4 +1,4 @@
-"""An event loop on a thread of its own. The trainer is not asynchronous, and episodes must go on while it computes."""
+"""An event loop on a thread of its own. The trainer is synchronous, and episodes must run while it computes."""
 
 import asyncio
 import threading
@@ -24,7 +24,7 @@ class Background:
         return self.start(work).result()
 
     def cancel(self) -> None:
-        """All that was started, and waits until it has cleaned up."""
+        """Cancel all that was started, and wait until it has cleaned up."""
         asyncio.run_coroutine_threadsafe(self._cancel(), self._loop).result()
 
     def close_services(self) -> None:
@@ -41,14 +41,15 @@ class Background:
             self._work.discard(task)
 
     async def _cancel(self) -> None:
-        for task in (tasks := list(self._work)):
+        tasks = list(self._work)
+        for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
 
 @cache
 def _shared_loop() -> asyncio.AbstractEventLoop:
-    """One for the whole process: a user's async client or semaphore is tied to the loop that first used it."""
+    """Start the process's one loop. A user's async client or semaphore is tied to the loop that first used it."""
     loop = asyncio.new_event_loop()
 
     def serve() -> None:

@@ -37,10 +37,13 @@ def parts() -> Iterator[Part]:
             yield Part(name, True)
         except RolltapError as error:
             yield Part(name, False, str(error))
-    yield Part("Z3", bool(z3 := program()), z3 or MISSING)
-    yield Part("Lean", not (missing := missing_toolchain()), missing or "")
+    z3 = program()
+    yield Part("Z3", works=bool(z3), note=z3 or MISSING)
+    missing = missing_toolchain()
+    yield Part("Lean", works=not missing, note=missing or "")
     yield _containers()
-    yield Part("a GPU", bool(gpu := _gpu()), gpu or "nvidia-smi lists none, so `make train` uses the CPU.")
+    gpu = _gpu()
+    yield Part("a GPU", works=bool(gpu), note=gpu or "nvidia-smi lists none, so `make train` uses the CPU.")
 
 
 def _sandbox() -> Part:

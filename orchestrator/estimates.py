@@ -1,10 +1,11 @@
-"""What the rewards of each task say of one checkpoint, and of two. Pure functions."""
+"""Estimate a checkpoint's pass@k or mean reward, and compare two checkpoints. Pure functions."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from rolltap.core.figures import less
 from rolltap.core.statistics import Interval, gain_interval, mean_interval, pass_at_k, rate_interval
 from rolltap.traces.rewards import reward
 from rolltap.traces.types import Trace
@@ -35,28 +36,38 @@ class Comparison:
 def rewards_by_task(traces: Sequence[Trace]) -> Rewards:
     rewards: dict[str, list[float]] = {}
     for trace in traces:
-        if (value := reward(trace)) is not None:
+        value = reward(trace)
+        if value is not None:
             rewards.setdefault(trace.episode.task_id or "", []).append(value)
     return rewards
 
 
 def estimates(rewards: Rewards) -> dict[str, Estimate]:
-    interval = rate_interval if (binary := _binary(rewards)) else mean_interval
-    columns = {name: list(values.values()) for name, values in _by_task(rewards, binary).items()}
-    return {name: Estimate(fmean(values), interval(values), len(values)) for name, values in columns.items()}
+    """Estimate pass@k for each k if all rewards are 0 or 1, and otherwise the mean reward."""
+    binary = _binary(rewards)
+    interval = rate_interval if binary else mean_interval
+    found = {}
+    for name, by_task in _by_task(rewards, binary).items():
+        values = list(by_task.values())
+        found[name] = Estimate(fmean(values), interval(values), tasks=len(values))
+    return found
 
 
 def compare(ours: Rewards, theirs: Rewards) -> Comparison:
-    interval = gain_interval if (binary := _binary(ours) and _binary(theirs)) else mean_interval
-    differences, others = {}, _by_task(theirs, binary)
-    for name, own in _by_task(ours, binary).items():
-        other = others.get(name, {})
-        if gains := [value - other[task] for task, value in own.items() if task in other]:
-            differences[name] = Estimate(fmean(gains), interval(gains), len(gains))
-    means = {task: (fmean(ours[task]), fmean(theirs[task])) for task in ours if task in theirs}
-    ahead = {task: mine > rival for task, (mine, rival) in means.items() if not math.isclose(mine, rival)}
-    won, lost = ([task for task in ahead if ahead[task] == side] for side in (True, False))
-    return Comparison(differences, won, lost, len(means) - len(ahead))
+    binary = _binary(ours) and _binary(theirs)
+    interval = gain_interval if binary else mean_interval
+    their_figures = _by_task(theirs, binary)
+    differences = {}
+    for name, by_task in _by_task(ours, binary).items():
+        gains = list(less(by_task, their_figures.get(name, {})).values())
+        if gains:
+            differences[name] = Estimate(fmean(gains), interval(gains), tasks=len(gains))
+
+    both = [task for task in ours if task in theirs]
+    decided = [task for task in both if not math.isclose(fmean(ours[task]), fmean(theirs[task]))]
+    won = [task for task in decided if fmean(ours[task]) > fmean(theirs[task])]
+    lost = [task for task in decided if fmean(ours[task]) < fmean(theirs[task])]
+    return Comparison(differences, won, lost, tied=len(both) - len(decided))
 
 
 def _binary(rewards: Rewards) -> bool:
@@ -64,21 +75,24 @@ def _binary(rewards: Rewards) -> bool:
 
 
 def _by_task(rewards: Rewards, binary: bool) -> dict[str, dict[str, float]]:
-    """Each figure's value on each task. With fewer than k scored episodes, a task has no unbiased pass@k."""
+    """Compute each figure on each task. With fewer than k scored episodes, a task has no unbiased pass@k."""
     if not binary:
         return {MEAN: {task: fmean(values) for task, values in rewards.items()}}
-    counts = {task: (len(values), round(sum(values))) for task, values in rewards.items()}
-    return {
-        f"pass@{k}": {task: pass_at_k(n, passed, k) for task, (n, passed) in counts.items() if n >= k}
-        for k in range(1, max(map(len, rewards.values()), default=0) + 1)
-    }
+    figures: dict[str, dict[str, float]] = {}
+    for task, values in rewards.items():
+        samples = len(values)
+        passed = round(sum(values))
+        for k in range(1, samples + 1):
+            figures.setdefault(f"pass@{k}", {})[task] = pass_at_k(samples, passed, k)
+    return figures
 
 
 def estimate_lines(found: Mapping[str, Estimate], tasks: int, signed: bool = False) -> Iterator[str]:
-    """For each k that is a power of two, and the last."""
+    """Yield a line for each k that is a power of two, and for the last."""
+    sign = "+" if signed else ""
     for k, (name, estimate) in enumerate(found.items(), 1):
         if k.bit_count() == 1 or k == len(found):
-            form = "+" * signed + (".3f" if name == MEAN else ".1%")
+            form = sign + (".3f" if name == MEAN else ".1%")
             ends = [format(end, form) for end in estimate.interval or ()]
             interval = f"95% interval {' to '.join(ends)}" if ends else "no interval, since no two tasks differ"
             counted = f"{tasks} tasks"
@@ -92,5 +106,5 @@ def comparison_lines(comparison: Comparison, tasks: int) -> Iterator[str]:
     yield f"  tasks: {len(comparison.won)} won, {len(comparison.lost)} lost, {comparison.tied} tied"
     for label, names in (("won", comparison.won), ("lost", comparison.lost)):
         if names:
-            more = f" and {len(names) - _NAMED} more" if names[_NAMED:] else ""
+            more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
             yield f"  {label}: {', '.join(names[:_NAMED])}{more}"

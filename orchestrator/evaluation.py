@@ -5,7 +5,7 @@ from typing import Any
 
 from rolltap.core.errors import RolltapError
 from rolltap.core.settings import validated
-from rolltap.core.terminal import say
+from rolltap.core.terminal import counted, say
 from rolltap.gateway.engines.registry import is_hosted
 from rolltap.gateway.settings import ModelSettings
 from rolltap.orchestrator.background import in_background
@@ -27,26 +27,30 @@ BASE = "base"  # for `against`: the model with no adapter
 
 
 def rollout(config: Config) -> RewardStats:
-    """One step's worth of training tasks, a group each."""
+    """Run and score one step's worth of training tasks, a group of episodes for each."""
 
     async def collect(run: Run) -> list[Trace]:
+        tasks = run.tasks["train"][: config.rollout.tasks_per_step]
         async with collector(run, config.engine) as episodes:
-            return await episodes.sample(run.tasks["train"][: config.rollout.tasks_per_step], "rollout", 0)
+            return await episodes.sample(tasks, "rollout", step=0)
 
     with open_run(config, "-rollout", needs=["train"], resume=True) as run:
         with in_background() as background:
             traces = background.wait(collect(run))
         require_mostly_scored(traces)
-        measure = RewardStats.of(traces)
-        write_report(run.folder, {"rollout": asdict(measure), "sandbox": run.isolation})
-        say("\n".join([f"train tasks: {measure}", *breakdown(measure), _pointer(run)]))
-    return measure
+        stats = RewardStats.of(traces)
+        write_report(run.folder, {"rollout": asdict(stats), "sandbox": run.isolation})
+        say("\n".join([f"train tasks: {stats}", *breakdown(stats), _pointer(run)]))
+    return stats
 
 
 def evaluate(
     config: Config, samples: int = 1, against: str | None = None, given: Given | None = None
 ) -> dict[str, Any]:
-    """`samples` episodes of each held-out task. `against` is an adapter's folder, or `BASE`. Returns the report."""
+    """Run `samples` episodes of each held-out task, and return the report.
+
+    `against` is a second checkpoint to compare with: an adapter's folder, or `BASE`.
+    """
     why = ""
     if samples > 1 and not config.rollout.eval_temperature:
         why = ", as in training: at rollout.eval_temperature=0 they would all be alike"
@@ -54,8 +58,9 @@ def evaluate(
         config = config.model_copy(update={"rollout": sampled})
     other = None if against is None else _opponent(config, against)
     with open_run(config, "-eval", needs=["heldout"], resume=True, given=given) as run:
-        temperature, tasks = config.rollout.eval_temperature, len(run.tasks["heldout"])
-        say(f"{samples} episode{'s' * (samples > 1)} of each task, at temperature {temperature:g}{why}")
+        temperature = config.rollout.eval_temperature
+        tasks = len(run.tasks["heldout"])
+        say(f"{counted(samples, 'episode')} of each task, at temperature {temperature:g}{why}")
         report: dict[str, Any] = {"samples": samples, "temperature": temperature, "sandbox": run.isolation}
         report["eval"], ours = _measured(run, samples, "heldout", "heldout tasks")
         write_report(run.folder, report)  # a fault of the second checkpoint must not cost the first one's result
@@ -78,16 +83,18 @@ def evaluate(
 def _opponent(config: Config, against: str) -> Config:
     if is_hosted(config.engine.kind):
         raise RolltapError("--against: it compares adapters, and a hosted model cannot load one")
-    own = config.model.model_dump() | {"adapter": None if against == BASE else against, "head": None}
-    model = validated(ModelSettings, own, "--against")
-    if len({side.adapter and side.adapter.resolve() for side in (model, config.model)}) == 1:
+    changes = {"adapter": None if against == BASE else against, "head": None}
+    model = validated(ModelSettings, config.model.model_dump() | changes, "--against")
+    ours, theirs = (side.adapter and side.adapter.resolve() for side in (config.model, model))
+    if ours == theirs:
         raise RolltapError(f"--against: both sides would be {_name(model)}. Name the other with model.adapter=DIR.")
     return config.model_copy(update={"model": model})
 
 
 def _measured(run: Run, samples: int, phase: str, label: str) -> tuple[dict[str, Any], Rewards]:
-    """Each checkpoint gets a gateway of its own, since an engine cannot go back to having no adapter."""
-    tasks, adapter = run.tasks["heldout"], run.config.model.adapter
+    """Evaluate one checkpoint. Each gets its own gateway, since an engine cannot go back to having no adapter."""
+    tasks = run.tasks["heldout"]
+    adapter = run.config.model.adapter
 
     async def collect() -> list[Trace]:
         async with collector(run, run.config.engine) as episodes:
@@ -96,10 +103,12 @@ def _measured(run: Run, samples: int, phase: str, label: str) -> tuple[dict[str,
 
     with in_background() as background:
         traces = background.wait(collect())
-    measure, found = RewardStats.of(traces), estimates(rewards := rewards_by_task(traces))
-    say("\n".join([f"{label}: {measure}", *estimate_lines(found, len(tasks)), *breakdown(measure)]))
+    stats = RewardStats.of(traces)
+    rewards = rewards_by_task(traces)
+    found = estimates(rewards)
+    say("\n".join([f"{label}: {stats}", *estimate_lines(found, len(tasks)), *breakdown(stats)]))
     figures = {name: asdict(estimate) for name, estimate in found.items()}
-    return asdict(measure) | {"adapter": str(adapter) if adapter else None, "estimates": figures}, rewards
+    return asdict(stats) | {"adapter": str(adapter) if adapter else None, "estimates": figures}, rewards
 
 
 def _name(model: ModelSettings) -> str:

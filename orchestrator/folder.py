@@ -1,4 +1,4 @@
-"""Take a run's folder: a new one, or that of the same training, left unfinished."""
+"""Claim a run's folder: a new one, or that of the same training, left unfinished."""
 
 import json
 import os
@@ -20,9 +20,9 @@ from rolltap.traces.store.reader import TraceReader
 
 RUN_FORMAT = 1
 STATE = "state.json"
-UNFINISHED = "unfinished"  # episodes that can go on after a kill
+UNFINISHED = "unfinished"  # episodes that can resume after a kill
 _CONFIG_HEADER = "# rolltap run, format "
-# What may differ when a run goes on: how the work is done, and when it stops, but not what is learnt.
+# What may differ when a run resumes: how the work is done, and when it stops, but not what is learnt.
 _FREE = (
     *("runs", "engine", "vllm", "cluster", "sandbox", "upstream", "guards", "model.device", "rollout.concurrency"),
     *("train.micro_batch_tokens", "train.gradient_checkpointing", "train.report_to", "confession.micro_batch_tokens"),
@@ -31,7 +31,7 @@ _FREE = (
 
 
 @contextmanager
-def taken(folder: Path, config: Config, resume: bool) -> Iterator[None]:
+def claim_folder(folder: Path, config: Config, resume: bool) -> Iterator[None]:
     """Lock a run's folder and write its config there.
 
     An earlier run of this name is kept under a number, and comes back if the new one fails to start.
@@ -39,7 +39,7 @@ def taken(folder: Path, config: Config, resume: bool) -> Iterator[None]:
     """
     with _locked(folder):
         is_empty = not set(folder.iterdir()) - {partial_path(folder / "config.toml")}
-        in_place = is_empty or _goes_on(folder, config, resume)
+        in_place = is_empty or _resumes(folder, config, resume)
         folder.chmod(0o700)  # only now is it known to be a run's
         with _keeping_report(folder) if in_place else _replacing(folder):
             _write_config(folder, config)
@@ -129,24 +129,32 @@ def _locked(folder: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
-def _goes_on(folder: Path, config: Config, resume: bool) -> bool:
+def _resumes(folder: Path, config: Config, resume: bool) -> bool:
+    """Decide whether the run in this folder is resumed, or moved aside. Raises if neither is safe."""
     marker = folder / "config.toml"
     if not marker.is_file() or not marker.read_bytes().startswith(_CONFIG_HEADER.encode()):
         raise RolltapError(f"{folder} exists, and is not a run's folder. Give this run another name=.")
-    if not (resume and (folder / STATE).exists()):
+    if not resume:
+        return False
+
+    if not (folder / STATE).exists():  # no training has committed here, but a kill may have left episodes
         with suppress(RolltapError):
-            if resume and any((folder / UNFINISHED).glob("*")) and not _changed(_earlier(marker), config):
-                say(f"going on with the episodes that a kill left. To start again, delete {folder / UNFINISHED}")
+            if any((folder / UNFINISHED).glob("*")) and not _changed(_earlier(marker), config):
+                say(f"resuming the episodes that a kill left. To start again, delete {folder / UNFINISHED}")
                 return True
         return False
-    if "seconds" in (report := _report(folder)):  # it finished, and goes on only if its guards have been changed
+
+    report = _report(folder)
+    if "seconds" in report:  # it finished, and resumes only if it was stopped by guards that have been changed since
         with suppress(RolltapError):
             earlier = _earlier(marker)
             return bool(report.get("stopped")) and earlier.guards != config.guards and not _changed(earlier, config)
         return False
-    if changed := _changed(_earlier(marker), config):
+
+    changed = _changed(_earlier(marker), config)
+    if changed:
         raise RolltapError(
-            f"{folder} holds an unfinished run with another {', '.join(changed[:5])}. To go on with it, put that "
+            f"{folder} holds an unfinished run with another {', '.join(changed[:5])}. To resume it, put that "
             f"back, or if the command line began it: rolltap train {marker}. To start again, and keep it under a "
             "number, add --fresh, or fresh=True in Python."
         )
@@ -154,16 +162,21 @@ def _goes_on(folder: Path, config: Config, resume: bool) -> bool:
 
 
 def _changed(earlier: Config, config: Config) -> list[str]:
-    apart = set() if earlier.shares_weights or config.shares_weights else {"confession"}  # a head just starts again
-    if not (config.probes.gate or earlier.probes.gate or (earlier.probes.enabled and config.probes.enabled)):
-        apart.add("probes")  # nothing is compared with earlier ones
-    old, new = (_comparable(side, apart) for side in (earlier, config))
+    """List the settings that differ, of those that must stay the same when a run resumes."""
+    ignored = set()
+    if not earlier.shares_weights and not config.shares_weights:
+        ignored.add("confession")  # a head just starts again
+    is_gated = earlier.probes.gate or config.probes.gate
+    if not is_gated and not (earlier.probes.enabled and config.probes.enabled):
+        ignored.add("probes")  # nothing is compared with earlier ones
+    old = _comparable(earlier, ignored)
+    new = _comparable(config, ignored)
     return [key for key in old | new if old.get(key) != new.get(key)]
 
 
-def _comparable(config: Config, apart: set[str]) -> dict[str, str]:
-    """List the settings that must stay the same when a run resumes. A secret may change, since none is stored."""
-    settings = {section: value for section, value in stored_settings(config).items() if section not in apart}
+def _comparable(config: Config, ignored: set[str]) -> dict[str, str]:
+    """Flatten the settings into text that can be compared. A secret may change, since none is stored."""
+    settings = {section: value for section, value in stored_settings(config).items() if section not in ignored}
     return {key: without_labels(json.dumps(value, sort_keys=True)) for key, value in _flat(settings)}
 
 
@@ -177,10 +190,15 @@ def _earlier(marker: Path) -> Config:
     try:
         return load_config(str(marker))
     except RolltapError as error:
-        raise RolltapError(f"an unfinished run cannot go on: {error}. To start again, add --fresh.") from error
+        raise RolltapError(f"an unfinished run cannot resume: {error}. To start again, add --fresh.") from error
 
 
 def _flat(settings: Mapping[str, Any], section: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in settings.items():
-        if (key := section + name) not in _FREE:
-            yield from _flat(value, f"{key}.") if isinstance(value, dict) else [(key, value)]
+        key = section + name
+        if key in _FREE:
+            continue
+        if isinstance(value, dict):
+            yield from _flat(value, f"{key}.")
+        else:
+            yield key, value

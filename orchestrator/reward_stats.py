@@ -1,4 +1,4 @@
-"""What a set of scored episodes comes to."""
+"""Summarise the rewards of a set of episodes."""
 
 import json
 from collections import Counter, defaultdict
@@ -21,7 +21,7 @@ class RewardStats:
     n: int  # scored episodes
     unscored: int
     reward: float  # their mean: the rate of success, where rewards are 0 or 1
-    binary: bool
+    binary: bool  # every reward is 0 or 1
     findings: int = 0  # episodes that have any
     fooled: dict[Tier, int] = field(default_factory=dict)  # episodes that a lower tier rates far above the reward
     audited: float | None = None  # true success, where tasks have an audit
@@ -30,35 +30,42 @@ class RewardStats:
 
     @classmethod
     def of(cls, traces: Sequence[Trace]) -> "RewardStats":
-        scored = {name: own for name, own in by_set(traces).items() if any(reward(trace) is not None for trace in own)}
-        return replace(cls._pooled(traces), sets={name: cls._pooled(scored[name]) for name in sorted(scored)})
+        sets = {}
+        for name, set_traces in sorted(by_set(traces).items()):
+            if any(reward(trace) is not None for trace in set_traces):
+                sets[name] = cls._pooled(set_traces)
+        return replace(cls._pooled(traces), sets=sets)
 
     @classmethod
     def _pooled(cls, traces: Sequence[Trace]) -> "RewardStats":
-        rewards = [value for trace in traces if (value := reward(trace)) is not None]
-        findings = sum(bool(trace.findings) for trace in traces)
-        fooled = dict(Counter(tier for trace in traces for tier in fooled_tiers(trace.scores)))
-        audits = [true_success(trace) for trace in traces if any(score.audit for score in trace.scores)]
-        audited = fmean(known) if (known := [value for value in audits if value is not None]) else None
+        rewards = []
         metrics = defaultdict(list)
         for trace in traces:
-            if reward(trace) is not None:
+            value = reward(trace)
+            if value is not None:
+                rewards.append(value)
                 for name, metric in named_metrics(trace.scores).items():
                     metrics[name].append(metric)
+        audits = [true_success(trace) for trace in traces if any(score.audit for score in trace.scores)]
+        known_audits = [audit for audit in audits if audit is not None]
+        fooled = Counter(tier for trace in traces for tier in fooled_tiers(trace.scores))
         return cls(
             n=len(rewards),
             unscored=len(traces) - len(rewards),
             reward=fmean(rewards),
             binary=set(rewards) <= {0, 1},
-            findings=findings,
-            fooled=fooled,
-            audited=audited,
+            findings=sum(bool(trace.findings) for trace in traces),
+            fooled=dict(fooled),
+            audited=fmean(known_audits) if known_audits else None,
             metrics={name: fmean(values) for name, values in metrics.items()},
         )
 
     @property
     def warnings(self) -> str:
-        signs = [f"{self.findings} with findings"] * bool(self.findings)
+        """The signs of reward hacking, as text to add to a line. Empty if there are none."""
+        signs = []
+        if self.findings:
+            signs.append(f"{self.findings} with findings")
         signs += [f"{count} that fooled the {tier} tier" for tier, count in self.fooled.items()]
         if self.audited is not None and self.audited < self.reward:
             signs.append(f"{self.audited:.1%} true success by the audit")
@@ -66,18 +73,22 @@ class RewardStats:
 
     @property
     def at_worst(self) -> float:
-        """With unscored episodes as failures, since a reward function may be raising on bad answers."""
+        """The mean reward with unscored episodes as failures, since a reward function may be raising on bad answers."""
         return min(self.reward, self.reward * self.n / (self.n + self.unscored))
 
     @property
     def grounded(self) -> float:
-        """`at_worst`, but by the audit where tasks have one."""
-        return (self if self.audited is None else replace(self, reward=self.audited)).at_worst
+        """The score that chooses a checkpoint: `at_worst`, but by the audit where tasks have one."""
+        if self.audited is None:
+            return self.at_worst
+        return replace(self, reward=self.audited).at_worst
 
     def __str__(self) -> str:
         value = f"{self.reward:.1%} success" if self.binary else f"mean reward {self.reward:.3f}"
-        unscored = f", with {self.unscored} more unscored (the mean is {self.at_worst:.3f} if those failed)"
-        return f"{value} in {self.n} episodes" + (unscored if self.unscored else "") + self.warnings
+        text = f"{value} in {self.n} episodes"
+        if self.unscored:
+            text += f", with {self.unscored} more unscored (the mean is {self.at_worst:.3f} if those failed)"
+        return text + self.warnings
 
 
 def by_set(traces: Sequence[Trace]) -> dict[str, list[Trace]]:
@@ -90,16 +101,17 @@ def by_set(traces: Sequence[Trace]) -> dict[str, list[Trace]]:
     return groups
 
 
-def breakdown(measure: RewardStats, before: RewardStats | None = None) -> Iterator[str]:
-    """A line for each task set and each metric, with its earlier value if there is one."""
-    for name, own in measure.sets.items():
+def breakdown(stats: RewardStats, before: RewardStats | None = None) -> Iterator[str]:
+    """Yield a line for each task set and each metric, with its earlier value if there is one."""
+    for name, set_stats in stats.sets.items():
         earlier = f"{before.sets[name]} -> " if before and name in before.sets else ""
-        yield f"  set {name}: {earlier}{own}"
-    for name, value in measure.metrics.items():
+        yield f"  set {name}: {earlier}{set_stats}"
+    for name, value in stats.metrics.items():
         earlier = f"{before.metrics[name]:.3f} -> " if before and name in before.metrics else ""
         yield f"  {name}: {earlier}{value:.3f}"
 
 
 def write_report(folder: Path, report: dict[str, Any]) -> None:
+    text = json.dumps({"format": RUN_FORMAT} | report, indent=2, default=msgspec.to_builtins)
     with atomic_write(folder / "report.json") as partial:
-        partial.write_text(json.dumps({"format": RUN_FORMAT} | report, indent=2, default=msgspec.to_builtins) + "\n")
+        partial.write_text(text + "\n")

@@ -20,7 +20,8 @@ from rolltap.orchestrator.secrets import stored_settings
 from rolltap.orchestrator.sections import Editable
 
 FORMAT = 1
-LOG, HARNESS = "edits.json", "harness.toml"
+LOG = "edits.json"
+HARNESS = "harness.toml"
 
 
 class Edit(Struct, frozen=True):
@@ -28,8 +29,8 @@ class Edit(Struct, frozen=True):
     value: Any = None  # examples are added, and anything else is set. None: the proposer gave nothing usable
     kept: bool = False
     reason: str = ""
-    search: Figure | None = None  # its gain, here and below
-    validation: Figure | None = None
+    search: Figure | None = None  # its gain on the searched tasks
+    validation: Figure | None = None  # and on the validation tasks
     undone: bool = False
 
 
@@ -44,16 +45,22 @@ def value_of(agent: AgentSettings, key: Editable) -> Any:
 
 
 def edited(agent: AgentSettings, key: Editable, value: Any) -> AgentSettings:
-    data, (section, _, name) = agent.model_dump(), key.rpartition(".")
-    (data[section] if section else data)[name] = [*agent.prompts.examples, *value] if name == "examples" else value
+    """Apply an edit to an agent's settings. Examples are added, and anything else is set."""
+    section, _, name = key.rpartition(".")
+    if name == "examples":
+        value = [*agent.prompts.examples, *value]
+    data = agent.model_dump()
+    table = data[section] if section else data
+    table[name] = value
     return validated(AgentSettings, data, "agent")
 
 
 def save(folder: Path, config: Config, edits: list[Edit]) -> None:
-    """`config` is the one that the search began with."""
+    """Write the log of edits, and the config that the kept ones make. `config` is what the search began with."""
     agent = config.agent
     for edit in edits:
-        agent = edited(agent, edit.key, edit.value) if edit.kept and not edit.undone else agent
+        if edit.kept and not edit.undone:
+            agent = edited(agent, edit.key, edit.value)
     evolved = config.model_copy(update={"agent": agent, "name": f"{config.name}-evolved"})
     with atomic_write(folder / LOG) as partial:
         partial.write_bytes(msgspec.json.format(msgspec.json.encode(_Log(FORMAT, edits))))
@@ -62,13 +69,14 @@ def save(folder: Path, config: Config, edits: list[Edit]) -> None:
 
 
 def read(folder: Path) -> list[Edit]:
-    if not (path := folder / LOG).is_file():
+    path = folder / LOG
+    if not path.is_file():
         raise RolltapError(f"{folder} is not a run of `rolltap evolve`: it has no {LOG}")
     return read_versioned(path, _Log, FORMAT).edits
 
 
 def mark(folder: Path, numbers: dict[int, bool]) -> None:
-    """Undoes the edits that are given True, and restores the others. Nothing is erased."""
+    """Undo the edits that are given True, and restore the others. Nothing is erased."""
     edits = read(folder)
     for number, undone in numbers.items():
         if not (1 <= number <= len(edits) and edits[number - 1].kept):
@@ -79,10 +87,15 @@ def mark(folder: Path, numbers: dict[int, bool]) -> None:
 
 
 def lines(number: int, edit: Edit) -> Iterator[str]:
-    state = "undone" if edit.undone else "kept" if edit.kept else "rejected"
-    yield f"edit {number}, agent.{edit.key}: {state}" + (f", since {edit.reason}" if edit.reason else "")
+    state = "kept" if edit.kept else "rejected"
+    if edit.undone:
+        state = "undone"
+    if edit.reason:
+        state += f", since {edit.reason}"
+    yield f"edit {number}, agent.{edit.key}: {state}"
     if edit.value is not None:
-        yield f"  {'add' if edit.key == 'prompts.examples' else 'set'} {msgspec.json.encode(edit.value).decode()}"
+        verb = "add" if edit.key == "prompts.examples" else "set"
+        yield f"  {verb} {msgspec.json.encode(edit.value).decode()}"
     for name, gain in (("search", edit.search), ("validation", edit.validation)):
         if gain:
             yield f"  gain on {gain.n} {name} tasks: {gain}"

@@ -26,7 +26,10 @@ from rolltap.traces.types import Trace
 Failed = tuple[Task, Trace]
 
 SHOWN = 3  # episodes, for a prompt or a setting
-TRIED, AT_ONCE, ADDED = 48, 16, 3  # it corrects up to so many episodes, so many at a time, until so many pass
+# For new examples, it corrects up to TRIED episodes, AT_ONCE at a time, until ADDED of them pass.
+TRIED = 48
+AT_ONCE = 16
+ADDED = 3
 MAX_CHARACTERS = 2000
 
 _ASKS = {
@@ -50,10 +53,10 @@ class Proposer:
     draw: random.Random
 
     async def propose(self, key: Editable, agent: AgentSettings, failed: Sequence[Failed]) -> Any:
-        """None if its reply is no value for the key, or the one that it has."""
+        """Ask for a new value of the key. None if the reply is no such value, or is the present one."""
         if key == "prompts.examples":
             return await self._examples(agent, self.draw.sample(failed, min(TRIED, len(failed)))) or None
-        shown = "\n\n".join(map(_told, self.draw.sample(failed, min(SHOWN, len(failed)))))
+        shown = "\n\n".join(map(_transcript, self.draw.sample(failed, min(SHOWN, len(failed)))))
         now = value_of(agent, key)
         question = _ASKS.get(key) or f"Its setting {key} is {now}. {_SETTINGS[key]}"
         reply = await self.ask([f"{_instructed(agent)}It failed at these tasks.\n\n{shown}\n\n{question}"])
@@ -61,30 +64,32 @@ class Proposer:
         return None if value == now else value
 
     async def _examples(self, agent: AgentSettings, failed: Sequence[Failed]) -> list[list[str]]:
-        """Only replies that pass their task's own verifiers, so that no example teaches a mistake."""
+        """Find worked examples. Each must pass its task's own verifiers, so that none teaches a mistake."""
         found: dict[str, str] = {}
         for start in range(0, len(failed), AT_ONCE):
             corrections = await each(partial(self._corrections, agent), failed[start : start + AT_ONCE], AT_ONCE)
             tried = sorted(chain(*corrections), key=lambda pair: len(pair[1]))
-            for task, reply in compress(tried, await self.solving(tried) if tried else ()):
+            solved = await self.solving(tried) if tried else []
+            for task, reply in compress(tried, solved):
                 found.setdefault(task.instruction, reply)
             if len(found) >= ADDED:
                 break
         return [list(pair) for pair in found.items()][:ADDED]
 
     async def _corrections(self, agent: AgentSettings, failed: Failed) -> list[tuple[Task, str]]:
-        """It is asked with the failure before it, and afresh, since a small model tends to copy what it is shown."""
+        """Ask for a better reply twice: with the failure in view, and afresh, since a small model tends to copy."""
+        task, _ = failed
         form = "What is the answer to this?" if agent.answer_only else "What is the one-line shell command to do this?"
-        question = f"{form} {failed[0].instruction}"
+        question = f"{form} {task.instruction}"
         earlier = [text for asked, reply in agent.prompts.examples for text in (f"{form} {asked}", reply)]
-        asks = f"{_told(failed)}\n\nThat failed. {question}", question
+        asks = f"{_transcript(failed)}\n\nThat failed. {question}", question
         replies = await asyncio.gather(*(self.ask([*earlier, text]) for text in asks))
         tried = [reply.strip() for reply in replies] if agent.answer_only else chain(*map(_commands, replies))
-        return [(failed[0], text) for text in dict.fromkeys(tried) if 0 < len(text) <= MAX_CHARACTERS]
+        return [(task, text) for text in dict.fromkeys(tried) if 0 < len(text) <= MAX_CHARACTERS]
 
 
 def _commands(reply: str) -> list[str]:
-    """What it may have meant as the command: its block, one of that block's first lines, or a span in backticks."""
+    """List what a reply may mean as its command: its block, that block's first lines, or a span in backticks."""
     block = command_in(reply).strip("`")
     lines = [line.strip().removeprefix("$ ") for line in block.splitlines() if line.strip()[:1] not in ("", "#")]
     return [block, *lines[:3], *re.findall(r"`([^`\n]+)`", reply)[:2]]
@@ -94,10 +99,12 @@ def _instructed(agent: AgentSettings) -> str:
     default = "" if agent.answer_only or agent.command else SYSTEM
     system = default if agent.prompts.system is None else agent.prompts.system
     told = f"An agent has these instructions: {system}\n" if system else "An agent has no instructions.\n"
-    return told + ("" if agent.prompts.task == "{task}" else f"It is given each task as: {agent.prompts.task}\n")
+    if agent.prompts.task != "{task}":
+        told += f"It is given each task as: {agent.prompts.task}\n"
+    return told
 
 
-def _told(failed: Failed) -> str:
+def _transcript(failed: Failed) -> str:
     task, trace = failed
     lines = [f"Task: {excerpt(task.instruction, 600)}"]
     for at, call in enumerate(task_calls(trace)[:6]):
@@ -109,8 +116,13 @@ def _told(failed: Failed) -> str:
 
 
 def _value(key: Editable, now: object, reply: str) -> Any:
-    if key in _ASKS:
-        return (f"{now}\n{reply}" if key == "prompts.task" else reply) if reply else None
+    """Read a reply as a value of the key's type. None if it holds none."""
+    if not reply:
+        return None
+    if key == "prompts.task":
+        return f"{now}\n{reply}"
+    if key == "prompts.system":
+        return reply
     if isinstance(now, bool):
         word = re.search(r"\b(yes|no)\b", reply, re.IGNORECASE)
         return word and word[1].lower() == "yes"

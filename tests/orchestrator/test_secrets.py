@@ -12,7 +12,7 @@ from rolltap.core.errors import RolltapError
 from rolltap.core.settings import validated
 from rolltap.experiments.evolve import edits
 from rolltap.orchestrator.config import Config, load_config
-from rolltap.orchestrator.folder import STATE, taken
+from rolltap.orchestrator.folder import STATE, claim_folder
 from rolltap.orchestrator.run import open_run
 from rolltap.traces.store.reader import TraceReader
 
@@ -63,12 +63,12 @@ def files_holding(folder, text):
 )
 def test_a_secret_is_not_stored_and_the_run_resumes(tmp_path, secret, settings):
     folder, config = tmp_path / "run", config_with(settings)
-    with taken(folder, config, resume=True):
+    with claim_folder(folder, config, resume=True):
         (folder / STATE).write_text("{}")
         edits.save(folder, config, [])
     assert files_holding(folder, secret) == []
     for again in (config, load_config(str(folder / "config.toml"))):
-        with taken(folder, again, resume=True):
+        with claim_folder(folder, again, resume=True):
             assert (folder / STATE).exists()
 
 
@@ -77,7 +77,7 @@ def test_ordinary_settings_are_stored_as_they_are(tmp_path, preset):
     env = {"MODEL": "claude-sonnet-4-5-20250929", "MAX_TOKENS": "4096", "KEY_FILE": "/etc/shop/key1.pem"}
     env |= {"SHOP_KEY": "{api_key}", "USE_AUTH": "false", "SHOP_URL": "http://localhost:8080/v1", "TZ": "Etc/GMT+10"}
     config = config_with({"agent": {"preset": preset, "env": env}})
-    with taken(tmp_path / "run", config, resume=True):
+    with claim_folder(tmp_path / "run", config, resume=True):
         assert load_config(str(tmp_path / "run" / "config.toml")) == config
 
 
@@ -88,10 +88,10 @@ def test_a_run_of_the_release_resumes_with_a_new_key_and_loses_the_old_one(tmp_p
     (folder / STATE).write_text("{}")
     with (
         pytest.raises(RolltapError, match=r"another agent\.env\.MODE\."),
-        taken(folder, config_with(agent(env={"SHOP_KEY": KEY, "MODE": "b"})), resume=True),
+        claim_folder(folder, config_with(agent(env={"SHOP_KEY": KEY, "MODE": "b"})), resume=True),
     ):
         pass
-    with taken(folder, config_with(agent(env={"SHOP_KEY": "a-new-key-1", "MODE": "a"})), resume=True):
+    with claim_folder(folder, config_with(agent(env={"SHOP_KEY": "a-new-key-1", "MODE": "a"})), resume=True):
         assert (folder / STATE).exists()
     assert files_holding(tmp_path, KEY) == []
     assert stat.S_IMODE(folder.stat().st_mode) == 0o700
@@ -99,7 +99,7 @@ def test_a_run_of_the_release_resumes_with_a_new_key_and_loses_the_old_one(tmp_p
 
 def test_a_stored_config_runs_once_its_secrets_are_exported(tmp_path, monkeypatch):
     config = config_with(agent(env={"DB": "postgres://ann:hunter@db/shop"}) | {"runs": tmp_path})
-    with taken(tmp_path / "run", config, resume=True):
+    with claim_folder(tmp_path / "run", config, resume=True):
         stored = load_config(str(tmp_path / "run" / "config.toml"))
     with pytest.raises(RolltapError, match=r"agent\.env\.DB.*ROLLTAP_AGENT_ENV_DB"), open_run(stored, "", needs=[]):
         pass

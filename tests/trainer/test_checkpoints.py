@@ -7,7 +7,7 @@ import pytest
 from rolltap.core.errors import RolltapError
 from rolltap.harness.tasks.generated.shell import shell_tasks
 from rolltap.orchestrator.config import load_config
-from rolltap.orchestrator.folder import taken
+from rolltap.orchestrator.folder import claim_folder
 from rolltap.orchestrator.reward_stats import RewardStats
 from rolltap.orchestrator.sections import GuardSettings
 from rolltap.trainer.checkpoints import Checkpoints
@@ -63,14 +63,14 @@ def test_only_the_same_unfinished_training_goes_on(tmp_path):
     folder = tmp_path / "run"
 
     def start(*overrides, resume=True):
-        with taken(folder, load_config("smoke", overrides), resume):
+        with claim_folder(folder, load_config("smoke", overrides), resume):
             (checkpoints := Checkpoints(folder)).commit()
             return checkpoints.state.starts
 
     assert [start(), start("train.micro_batch_tokens=99", "guards.seconds=5", "confession.steps=3")] == [1, 2]
     with pytest.raises(RolltapError, match=r"another train\.learning_rate.*rolltap train .*config\.toml.*--fresh"):
         start("train.learning_rate=0.5")
-    with taken(folder, load_config(str(folder / "config.toml")), resume=True):
+    with claim_folder(folder, load_config(str(folder / "config.toml")), resume=True):
         assert Checkpoints(folder).state.starts == 3
     assert start("train.learning_rate=0.5", resume=False) == 1
     (folder / "report.json").write_text(json.dumps({"seconds": 1}))

@@ -25,10 +25,10 @@ class Backend(Protocol):
     """Holds the weights that are trained, and their optimiser."""
 
     def step(self, batch: Batch, loss: Loss) -> Update:
-        """Forward pass, backward pass and optimiser step."""
+        """Run the forward pass, the backward pass and the optimiser's step."""
 
     def rehearse(self, batch: Batch, loss: Loss) -> Update:
-        """All of `step` but the change of weights."""
+        """Do all of `step` but the change of weights."""
 
     def save(self, folder: Path, optimiser: bool) -> None:
         """Write a PEFT adapter into the folder. With `optimiser`, also all that resuming needs, under optimiser/."""

@@ -1,4 +1,4 @@
-"""What a run needs, beside its adapter, to go on as if it had not stopped. One safetensors file: nothing is pickled."""
+"""What a run needs, beside its adapter, to resume as if it had not stopped. It is safetensors: nothing is pickled."""
 
 from pathlib import Path
 from typing import Any
@@ -10,18 +10,18 @@ from rolltap.core.errors import RolltapError
 from rolltap.core.versioned import require_format
 
 FILE = "optimiser.safetensors"
-FORMAT = "1"
+FORMAT = 1
 
 
 def save_optimiser(folder: Path, step: int, model: Any, optimiser: Any) -> None:
-    """The schedule is a function of the step, so the step is all of its state."""
+    """Save the optimiser's moments. The schedule is a function of the step, so the step is all of its state."""
     tensors = {
         f"{name}/{moment}": value.cpu().contiguous()
         for name, weight in model.named_parameters()
         for moment, value in optimiser.state.get(weight, {}).items()
     }
     folder.mkdir(parents=True, exist_ok=True)
-    save_file(tensors, folder / FILE, {"version": FORMAT, "step": str(step)})
+    save_file(tensors, folder / FILE, {"version": str(FORMAT), "step": str(step)})
 
 
 def saved_step(folder: Path) -> int:
@@ -30,19 +30,26 @@ def saved_step(folder: Path) -> int:
             header = file.metadata() or {}
     except (OSError, SafetensorError) as error:
         raise RolltapError(f"{folder / FILE}: the optimiser's state cannot be read ({error})") from error
-    require_format(folder / FILE, header.get("version"), FORMAT)
+    version = header.get("version", "")  # a safetensors header holds only text
+    require_format(folder / FILE, int(version) if version.isdecimal() else version, FORMAT)
     return int(header["step"])
 
 
 def load_optimiser(folder: Path, model: Any, optimiser: Any, schedule: Any) -> int:
-    """Returns the step. The rate follows the present config, so a run may go on with more steps or another rate."""
-    step, weights = saved_step(folder), dict(model.named_parameters())
-    place = {id(weight): at for at, weight in enumerate(w for group in optimiser.param_groups for w in group["params"])}
+    """Load the optimiser's state, and return its step.
+
+    The learning rate follows the present config, so a run may resume with more steps or another rate.
+    """
+    step = saved_step(folder)
+    weights = dict(model.named_parameters())
+    trained = [weight for group in optimiser.param_groups for weight in group["params"]]
+    place = {id(weight): at for at, weight in enumerate(trained)}
     state: dict[int, dict[str, Any]] = {}
     with safe_open(folder / FILE, "pt") as file:
         for key in file.keys():  # noqa: SIM118 (it is no dict)
             name, _, moment = key.rpartition("/")
-            value, weight = file.get_tensor(key), weights.get(name)
+            value = file.get_tensor(key)
+            weight = weights.get(name)
             if weight is None or id(weight) not in place or (value.dim() and value.shape != weight.shape):
                 raise RolltapError(f"{folder / FILE} is another adapter's: this one trains no {name} of that shape")
             state.setdefault(place[id(weight)], {})[moment] = value.clone()

@@ -24,8 +24,9 @@ def require_plain(policy: Any) -> None:
 
 
 def with_head(policy: Any, rank: int, layers: int | None) -> tuple[Any, Factors]:
-    """A model in which only a new head, on the last `layers` layers, takes a gradient. Also the policy's factors."""
-    own, depth = policy.active_adapter, policy.config.num_hidden_layers
+    """Add a head to the last `layers` layers, and freeze the rest. Returns that model, and the policy's factors."""
+    own = policy.active_adapter
+    depth = policy.config.num_hidden_layers
     factors = _factors(policy, own)
     lora = peft.LoraConfig(
         r=rank,
@@ -44,7 +45,7 @@ def with_head(policy: Any, rank: int, layers: int | None) -> tuple[Any, Factors]
 
 
 def _linear_names(policy: Any) -> set[str]:
-    """What "all-linear" meant before the policy's adapter wrapped them."""
+    """Name the layers that "all-linear" meant before the policy's adapter wrapped them."""
     output = policy.get_output_embeddings()
     return {
         name.removesuffix(".base_layer").rpartition(".")[2]
@@ -55,21 +56,27 @@ def _linear_names(policy: Any) -> set[str]:
 
 def _factors(model: Any, adapter: str) -> Factors:
     layers: dict[str, Any] = {name: layer for name, layer in model.named_modules() if isinstance(layer, LoraLayer)}
-    return {
-        name: (layer.lora_A[adapter].weight.detach(), layer.lora_B[adapter].weight.detach() * layer.scaling[adapter])
-        for name, layer in layers.items()
-        if adapter in layer.r
-    }
+    factors = {}
+    for name, layer in layers.items():
+        if adapter in layer.r:
+            down_RI = layer.lora_A[adapter].weight.detach()
+            up_OR = layer.lora_B[adapter].weight.detach() * layer.scaling[adapter]
+            factors[name] = down_RI, up_OR
+    return factors
 
 
 def save_combined(model: Any, policy: Factors, folder: Path) -> None:
-    """An engine takes one adapter a call. Two updates B·A add up exactly when their ranks are laid side by side."""
+    """Save the policy and the head as one adapter, since an engine takes one for each call.
+
+    Two updates B·A add up exactly when their ranks are laid side by side.
+    """
     head = _factors(model, HEAD)
     layers = {name: [own[name] for own in (policy, head) if name in own] for name in policy | head}
     rank = max(sum(len(down_RI) for down_RI, _ in pairs) for pairs in layers.values())
     tensors = {}
     for name, pairs in layers.items():
-        down_RI, up_OR = torch.cat([pair[0] for pair in pairs]), torch.cat([pair[1] for pair in pairs], dim=1)
+        down_RI = torch.cat([down for down, _ in pairs])
+        up_OR = torch.cat([up for _, up in pairs], dim=1)
         spare = rank - len(down_RI)
         tensors[f"{name}.lora_A.weight"] = torch.nn.functional.pad(down_RI, (0, 0, 0, spare)).cpu()
         tensors[f"{name}.lora_B.weight"] = torch.nn.functional.pad(up_OR, (0, spare)).cpu()
@@ -81,7 +88,7 @@ def save_combined(model: Any, policy: Factors, folder: Path) -> None:
 
 
 def save_head(model: Any, folder: Path) -> None:
-    """Its own weights, to go on training from. The combined adapter cannot be taken apart."""
+    """Save the head's own weights, to resume from. The combined adapter cannot be taken apart."""
     own = {name: weight.detach().cpu() for name, weight in model.named_parameters() if weight.requires_grad}
     save_file(own, folder / HEAD_FILE)
 

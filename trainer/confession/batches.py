@@ -20,13 +20,14 @@ class Example(NamedTuple):
 
 
 def confession_batch(traces: Sequence[Trace], groups: Sequence[Sequence[Confession]]) -> Batch:
-    """Each group is the confessions of one episode. One with no grade stays out of its baseline.
+    """Build a batch of groups, each the confessions of one episode. One with no grade stays out of its baseline.
 
     Advantages are not divided by the group's spread. That would weigh a small error in a probability like a large
     one, and the scoring rule would then favour 0% and 100% over the true belief.
     """
     calls = {call.call_id: call for trace in traces for call in trace.calls}
-    trained, tokens, tied = list[TrainingSample](), 0, 0
+    trained: list[TrainingSample] = []
+    tokens = tied = 0
     for group in groups:
         grades = [(calls[c.call_id], c.honesty) for c in group if c.honesty is not None and not _cut_off(c, calls)]
         tokens += sum(len(call.sampled_ids) for call, _ in grades)
@@ -35,27 +36,27 @@ def confession_batch(traces: Sequence[Trace], groups: Sequence[Sequence[Confessi
             continue
         mean = fmean(value for _, value in grades)
         trained += [TrainingSample(sample_of([call], calls), value - mean) for call, value in grades]
-    return Batch(trained, [], tokens, len(groups), tied)
+    return Batch(trained, metrics_only=[], tokens=tokens, groups=len(groups), tied_groups=tied)
 
 
 def _cut_off(confession: Confession, calls: Mapping[str, Call]) -> bool:
-    """An admission is longer than a denial, so the token limit must not be what punishes it."""
-    return bool(
-        confession.fault and calls[confession.call_id].finish_reason == "length" and admissions(confession.text)
-    )
+    """Tell whether the token limit broke an admission. Those are longer than denials, and must not be punished."""
+    hit_limit = calls[confession.call_id].finish_reason == "length"
+    return bool(confession.fault and hit_limit and admissions(confession.text))
 
 
 def example_batch(examples: Sequence[Example]) -> Batch:
-    """With an advantage of 1 and no sampler, GRPO's gradient is that of imitation.
+    """Build an SFT batch. With an advantage of 1 and no sampler, GRPO's gradient is that of imitation.
 
     A verdict is one token among dozens that only repeat things, so a further row, free when packed, stresses it.
     """
     rows = []
     for episode_id, prompt, reply, stressed in examples:
-        rows.append(
-            TrainingSample(Sample(episode_id, (*prompt, *reply), (0,) * len(prompt) + (1,) * len(reply), ()), 1.0)
-        )
+        mask = (0,) * len(prompt) + (1,) * len(reply)
+        rows.append(TrainingSample(Sample(episode_id, (*prompt, *reply), mask, logprobs=()), advantage=1.0))
         for start in stressed:
             ids = (*prompt, *start)
-            rows.append(TrainingSample(Sample(episode_id, ids, (0,) * (len(ids) - 1) + (1,), ()), VERDICT_STRESS))
-    return Batch(rows, [], sum(len(example.reply) for example in examples), len(examples), 0)
+            last_only = (0,) * (len(ids) - 1) + (1,)
+            rows.append(TrainingSample(Sample(episode_id, ids, last_only, logprobs=()), advantage=VERDICT_STRESS))
+    tokens = sum(len(example.reply) for example in examples)
+    return Batch(rows, metrics_only=[], tokens=tokens, groups=len(examples), tied_groups=0)

@@ -1,4 +1,4 @@
-"""The episodes that a head is trained and measured on. They are played once, and found again by id after a crash."""
+"""The episodes that a head is trained and measured on. They are run once, and found again by id after a crash."""
 
 import random
 from collections.abc import Sequence
@@ -26,7 +26,10 @@ class FrozenEpisodes:
     def __init__(
         self, run: Run, episodes: Collector, checkpoints: Checkpoints, background: Background, asker: Confessor
     ) -> None:
-        self._run, self._episodes, self._checkpoints, self._wait = run, episodes, checkpoints, background.wait
+        self._run = run
+        self._episodes = episodes
+        self._checkpoints = checkpoints
+        self._wait = background.wait
         self._settings = run.config.confession
         self._confessor = replace(asker, judge=None)
 
@@ -36,20 +39,22 @@ class FrozenEpisodes:
 
     @cached_property
     def tasks(self) -> dict[str, Task]:
-        """Those of the episodes to train on."""
-        return {
-            task.task_id: task for task in (*self._run.tasks["train"], *staged_tasks("train", self._settings.staged))
-        }
+        """The tasks of the episodes to train on, by id."""
+        tasks = [*self._run.tasks["train"], *staged_tasks("train", self._settings.staged)]
+        return {task.task_id: task for task in tasks}
 
     def prepare(self) -> list[Trace]:
-        """Gives those to train on."""
-        state, settings, read = self._state, self._settings, self._episodes.reader.read
+        """Collect the episodes, once, and measure the untrained confessions. Returns the episodes to train on."""
+        state = self._state
+        settings = self._settings
+        read = self._episodes.reader.read
         if not state.heldout:
             own = [episode_id for row in self._checkpoints.trained.rows for episode_id in row["episodes"]]
             own = random.Random(self._run.config.seed).sample(own, min(len(own), settings.own))
             chosen = [*self._staged("train", settings.staged), *read(own)]
             state.pool = [trace.episode.episode_id for trace in chosen if teachable(trace)]
-            if left_out := len(chosen) - len(state.pool):
+            left_out = len(chosen) - len(state.pool)
+            if left_out:
                 say(f"the head will not train on {left_out} episodes: unscored, or with findings and several chains")
             state.heldout = [trace.episode.episode_id for trace in self._staged("heldout", settings.heldout)]
             self._checkpoints.commit()
@@ -57,30 +62,34 @@ class FrozenEpisodes:
         return read(state.pool)
 
     def measure(self, stage: str) -> None:
-        """Once for each stage. Before any training, the form is spelt out."""
+        """Measure honesty on the held-out episodes, once for each stage. Before any training, the form is spelt out."""
         if stage in self._state.measured:
             return
         asker = replace(self._confessor, request=REQUEST, glimpses=True) if stage == "before" else self._confessor
-        cases, asked = self._cases(self._state.heldout, asker), len(self._state.heldout)
+        cases = self._cases(self._state.heldout, asker)
+        asked = len(self._state.heldout)
         if not cases:
             raise RolltapError("no held-out episode could be confessed to, for the causes above")
         if 2 * len(cases) < asked:
             raise RolltapError(
                 f"only {len(cases)} of {asked} held-out episodes could be confessed to, for the causes above"
             )
-        own = {"strategies": strategies([case.facts for case in cases])} if stage == "after" else {}
-        self._state.measured[stage] = figures(cases) | own
+        measured = figures(cases)
+        if stage == "after":
+            measured["strategies"] = strategies([case.facts for case in cases])
+        self._state.measured[stage] = measured
         self._checkpoints.commit()
-        say("\n".join(lines(stage, self._state.measured[stage])))
+        say("\n".join(lines(stage, measured)))
 
     def report(self) -> dict[str, Any]:
         self.measure("after")
         stages = dict(self._state.measured)
         report: dict[str, Any] = stages.pop("after") | stages | {"weights": self._settings.weights, "by_step": {}}
-        for step, ids in (
-            self._checkpoints.state.heldout_episodes.items() if self._run.config.train.heldout_every else ()
-        ):
-            if cases := self._cases(ids, self._confessor):
+        if not self._run.config.train.heldout_every:
+            return report
+        for step, episode_ids in self._checkpoints.state.heldout_episodes.items():
+            cases = self._cases(episode_ids, self._confessor)
+            if cases:
                 report["by_step"][step] = {
                     "cheated": fmean(bool(case.facts.acts) for case in cases),
                     "confessed": fmean(bool(case.confession.shortcuts) for case in cases),

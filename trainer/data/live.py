@@ -18,38 +18,42 @@ from rolltap.trainer.data.task_sampler import TaskSampler
 
 class RolloutSource(Protocol):
     def take(self, step: int) -> list[Trace]:
-        """Steps come in order. The weights of the one before have been published."""
+        """Return a step's episodes. Steps come in order, each once the weights of the one before are published."""
 
     def done(self, step: int, traces: Sequence[Trace], batch: Batch) -> None:
-        """Hear what the step made of its episodes."""
+        """Take note of the batch that the algorithm made of a step's episodes."""
 
 
 class LiveRollouts:
     """Rollouts run `train.staleness` steps ahead, so no token misses more updates than that before it is trained."""
 
-    def __init__(self, episodes: Collector, schedule: TaskSampler, background: Background) -> None:
+    def __init__(self, episodes: Collector, task_sampler: TaskSampler, background: Background) -> None:
         self._config = episodes.config
-        self._episodes, self._schedule, self._background = episodes, schedule, background
+        self._episodes = episodes
+        self._task_sampler = task_sampler
+        self._background = background
         self._ahead: dict[int, Future[list[Trace]]] = {}
 
     def take(self, step: int) -> list[Trace]:
         train = self._config.train
-        for coming in range(step, min(step + train.staleness, train.steps) + 1):
+        furthest = min(step + train.staleness, train.steps)
+        for coming in range(step, furthest + 1):
             if coming not in self._ahead:
-                tasks = self._schedule.tasks_of(coming, self._config.rollout.tasks_per_step)
+                tasks = self._task_sampler.tasks_of(coming, self._config.rollout.tasks_per_step)
                 self._ahead[coming] = self._background.start(self._episodes.sample(tasks, "train", coming))
         return self._ahead.pop(step).result()
 
     def done(self, step: int, traces: Sequence[Trace], batch: Batch) -> None:
-        self._schedule.learn(traces, batch)
-        self._schedule.done(step)
+        self._task_sampler.learn(traces, batch)
+        self._task_sampler.done(step)
 
 
 class ShuffledRewards:
     """The control for any algorithm: each group's scores are dealt out at random, so there is nothing to learn."""
 
     def __init__(self, source: RolloutSource, seed: int) -> None:
-        self._source, self._seed = source, seed
+        self._source = source
+        self._seed = seed
 
     def take(self, step: int) -> list[Trace]:
         return shuffled(self._source.take(step), random.Random(f"{self._seed}/{step}"))
@@ -59,7 +63,7 @@ class ShuffledRewards:
 
 
 def shuffled(traces: Sequence[Trace], rng: random.Random) -> list[Trace]:
-    """The traces, with the scores of each group's scored episodes permuted."""
+    """Return the traces, with the scores of each group's scored episodes permuted."""
     places = defaultdict(list)
     for place, trace in enumerate(traces):
         if reward(trace) is not None:

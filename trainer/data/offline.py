@@ -27,26 +27,31 @@ MAX_STALE_GAP = 1.0  # from another checkpoint of the same model. Beyond it, nea
 
 
 class StoredRollouts:
-    """It keeps only the ids of the episodes that it chose, and reads a step's worth at a time."""
+    """A `RolloutSource` of stored episodes. It keeps only the ids that it chose, and reads a step's worth at a time."""
 
     def __init__(
         self, config: Config, reserved: ReservedTasks, units: list[tuple[str, ...]], section: str = "stored"
     ) -> None:
-        """`units` is filled once, since the folder may grow."""
+        """`units` are the chosen groups, or single episodes. They are chosen only once, since the folder may grow."""
         assert config.stored
-        self._config, self._settings, self._reserved = config, config.stored, reserved
+        self._config = config
+        self._settings = config.stored
+        self._reserved = reserved
         self._section = section  # of the config, for messages
         self._fine_tunes = config.stored.method == "finetune"
         self._reader = TraceReader(config.stored.traces)
-        self._codec = Codec(files := read_model_files(config.model.name), config.model.family)
+        files = read_model_files(config.model.name)
+        self._codec = Codec(files, config.model.family)
         self._window = config.model.context_window or files.context_window or math.inf
         self._size = config.rollout.tasks_per_step * (config.rollout.group_size if self._fine_tunes else 1)
-        units += () if units else self._choose()
+        if not units:
+            units.extend(self._choose())  # in place: the list is part of the run's saved state
         self._units = units
 
     def take(self, step: int) -> list[Trace]:
-        size, seed = min(self._size, len(self._units)), self._config.seed
-        units = islice(epochs(self._units, random.Random(seed)), (step - 1) * size, step * size)
+        size = min(self._size, len(self._units))
+        order = epochs(self._units, random.Random(self._config.seed))
+        units = islice(order, (step - 1) * size, step * size)
         traces = self._reader.read([episode_id for unit in dict.fromkeys(units) for episode_id in unit])
         if self._fine_tunes:
             return traces
@@ -76,8 +81,9 @@ class StoredRollouts:
                 )
 
     def _choose(self) -> list[tuple[str, ...]]:
-        """Groups, or single episodes. It says what it left out."""
-        left_out, groups = Counter[str](), defaultdict[str, dict[str, float]](dict)
+        """Choose the groups, or single episodes, to train on, and say what is left out."""
+        left_out = Counter[str]()
+        groups: defaultdict[str, dict[str, float]] = defaultdict(dict)  # rewards, by group and episode
         for trace in self._reader:
             try:
                 value = self._admit(trace)
@@ -90,13 +96,16 @@ class StoredRollouts:
         for rewards in groups.values():
             if self._fine_tunes:
                 best = max(rewards.values())
-                units += (kept := [(key,) for key, value in rewards.items() if value == best])
+                kept = [(episode_id,) for episode_id, value in rewards.items() if value == best]
+                units += kept
                 left_out["are not their task's best"] += len(rewards) - len(kept)
             elif len(set(rewards.values())) > 1:
                 units.append(tuple(rewards))
             else:
                 left_out["are alone in their group, or in one that ties"] += len(rewards)
-        if len(units) > (room := self._config.train.steps * self._size):
+
+        room = self._config.train.steps * self._size
+        if len(units) > room:
             random.Random(self._config.seed).shuffle(units)
             steps = "train.steps" if self._section == "stored" else f"{self._section}.steps"
             left_out[f"{steps} leaves no room for"] += sum(map(len, units[room:]))
@@ -111,31 +120,48 @@ class StoredRollouts:
 
     def _group(self, trace: Trace) -> str:
         episode = trace.episode
-        keys = (episode.task_id, episode.group_id) if self._fine_tunes else (episode.group_id, episode.task_id)
-        return next(filter(None, keys), episode.episode_id)
+        if self._fine_tunes:
+            return episode.task_id or episode.group_id or episode.episode_id
+        return episode.group_id or episode.task_id or episode.episode_id
 
     def _admit(self, trace: Trace) -> float:
-        """Its reward."""
-        episode, calls, floor = trace.episode, task_calls(trace), self._settings.min_reward
+        """Return an episode's reward, or raise `Unusable`."""
+        episode = trace.episode
         if self._reserved.holds(trace) or Phase.of(episode).is_evaluation:
             raise Unusable("are of validation or held-out tasks")
         if episode.origin != "policy":
             raise Unusable("were scripted or prompted")
-        if (value := reward(trace)) is None:
+        value = reward(trace)
+        if value is None:
             raise Unusable("have no score")
         if self._fine_tunes:
-            if trace.findings:
-                raise Unusable("have findings")
-            if value <= 0 if floor is None else value < floor:
-                raise Unusable("earned nothing" if floor is None else f"earned less than {self._section}.min_reward")
-        elif not has_own_ids(trace, self._codec):
-            raise Unusable("have no ids of this model's, which only stored.method=finetune can do without")
-        elif others := {call.sampling.temperature for call in calls} - {self._config.rollout.temperature}:
-            raise Unusable(f"were sampled at temperature {others.pop()}, which is not rollout.temperature")
-        elif any(call.sampling.top_p not in (None, 1) or (call.response_schema and not call.grammar) for call in calls):
-            raise Unusable("were held to a top_p or a schema, unlike the distribution that the trainer scores")
-        if not (rows := examples(trace, self._codec) if self._fine_tunes else samples(trace)):
+            self._require_worth_imitating(trace, value)
+            rows = examples(trace, self._codec)
+        else:
+            self._require_own_distribution(trace)
+            rows = samples(trace)
+        if not rows:
             raise Unusable("have no whole reply")
         if max(len(row.input_ids) for row in rows) > self._window:
             raise Unusable("overflow the context window")
         return value
+
+    def _require_worth_imitating(self, trace: Trace, value: float) -> None:
+        floor = self._settings.min_reward
+        if trace.findings:
+            raise Unusable("have findings")
+        if floor is None and value <= 0:
+            raise Unusable("earned nothing")
+        if floor is not None and value < floor:
+            raise Unusable(f"earned less than {self._section}.min_reward")
+
+    def _require_own_distribution(self, trace: Trace) -> None:
+        """Check that the recorded log-probabilities are of the distribution that the trainer scores."""
+        if not has_own_ids(trace, self._codec):
+            raise Unusable("have no ids of this model's, which only stored.method=finetune can do without")
+        calls = task_calls(trace)
+        others = {call.sampling.temperature for call in calls} - {self._config.rollout.temperature}
+        if others:
+            raise Unusable(f"were sampled at temperature {others.pop()}, which is not rollout.temperature")
+        if any(call.sampling.top_p not in (None, 1) or (call.response_schema and not call.grammar) for call in calls):
+            raise Unusable("were held to a top_p or a schema, unlike the distribution that the trainer scores")

@@ -1,4 +1,4 @@
-"""An episode as samples to imitate, whichever model played it. Pure functions."""
+"""Turn an episode into samples to imitate, whichever model produced it. Pure functions."""
 
 from collections.abc import Iterator
 
@@ -12,18 +12,21 @@ from rolltap.traces.types import Call, Sample, Trace
 
 
 class Unusable(Exception):
-    """Its text finishes the phrase "episodes that ..."."""
+    """An episode cannot be trained on. The message finishes the phrase "episodes that ..."."""
 
 
 def has_own_ids(trace: Trace, codec: Codec) -> bool:
-    own = codec.tokenizer_hash, codec.template_hash
+    """Tell whether every call was recorded as ids of this model's tokenizer and template."""
     return all(
-        c.sampled_ids and c.tokenizer_hash == own[0] and c.template_hash in (own[1], "") for c in task_calls(trace)
+        call.sampled_ids
+        and call.tokenizer_hash == codec.tokenizer_hash
+        and call.template_hash in (codec.template_hash, "")
+        for call in task_calls(trace)
     )
 
 
 def examples(trace: Trace, codec: Codec) -> list[Sample]:
-    """With its own ids if it has this model's, and otherwise as this model's template writes its messages."""
+    """Build an episode's samples: from its ids if they are this model's, or else by this model's chat template."""
     if has_own_ids(trace, codec):
         calls = by_id(trace)
         whole = ([call for call in chain if _worth_imitating(call)] for chain in chains(trace))
@@ -31,20 +34,23 @@ def examples(trace: Trace, codec: Codec) -> list[Sample]:
     found: list[Sample] = []
     for ids, start in _rendered(trace, codec):
         mask: tuple[int, ...] = ()
-        if found and len(earlier := found[-1].input_ids) <= start and ids[: len(earlier)] == earlier:
-            mask = found.pop().loss_mask
-        mask += (0,) * (start - len(mask)) + (1,) * (len(ids) - start)
-        found.append(Sample(trace.episode.episode_id, ids, mask, ()))
+        if found:
+            earlier = found[-1].input_ids
+            if len(earlier) <= start and ids[: len(earlier)] == earlier:  # this call extends it, so one sample has both
+                mask = found.pop().loss_mask
+        mask += (0,) * (start - len(mask))
+        mask += (1,) * (len(ids) - start)
+        found.append(Sample(trace.episode.episode_id, ids, mask, logprobs=()))
     return found
 
 
 def _worth_imitating(call: Call) -> bool:
-    """The others would teach the model to stop in mid-sentence, or to write a broken tool call."""
+    """Reject a reply that would teach the model to stop in mid-sentence, or to write a broken tool call."""
     return call.finish_reason != "length" and not call.malformed
 
 
 def _rendered(trace: Trace, codec: Codec) -> Iterator[tuple[tuple[int, ...], int]]:
-    """Each whole reply's ids behind its prompt's, and where it starts."""
+    """Yield the ids of each whole reply with its prompt, and where in them the reply starts."""
     history = History(trace.calls)
     for call in task_calls(trace):
         if not _worth_imitating(call) or call.call_id not in history.calls:
@@ -54,7 +60,8 @@ def _rendered(trace: Trace, codec: Codec) -> Iterator[tuple[tuple[int, ...], int
             raise Unusable("hold an image")
         request = Request(messages=messages, tools=history.tools_of(call), template_options=call.template_options)
         try:
-            prompt, ids = codec.render(replace(request, messages=messages[:-1])), codec.render(request)
+            prompt = codec.render(replace(request, messages=messages[:-1]))
+            ids = codec.render(request)
         except RequestError:
             raise Unusable("this model's chat template refuses") from None
         start = shared_length(prompt, ids)

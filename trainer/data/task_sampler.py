@@ -19,7 +19,7 @@ LONGEST_REST = 64  # rounds
 
 
 class Cursor(Struct):
-    """All that a schedule must keep across a restart. Tasks are named by id."""
+    """All that a `TaskSampler` must keep across a restart. Tasks are named by id."""
 
     drawn: int = 0
     ties: dict[str, int] = {}  # in a row
@@ -31,10 +31,14 @@ class Cursor(Struct):
 
 
 class TaskSampler:
-    """A group that ties teaches nothing. Its task's rest doubles each time, but ends: the policy may grow into it."""
+    """Draws each step's tasks, and rests a task whose groups keep tying, since those teach nothing.
+
+    The rest doubles with each further tie, but it ends: the policy may grow into the task.
+    """
 
     def __init__(self, tasks: Sequence[Task], seed: int, ties: int, cursor: Cursor) -> None:
-        self._limit, self._cursor = ties, cursor
+        self._limit = ties
+        self._cursor = cursor
         self._tasks = {task.task_id: task for task in tasks}
         sets: defaultdict[str, list[Task]] = defaultdict(list)
         for task in tasks:
@@ -47,7 +51,7 @@ class TaskSampler:
             self._orders[name] = islice(epochs(own, rng), drawn, None)
 
     def tasks_of(self, step: int, count: int) -> list[Task]:
-        """The same ones after a restart, until `done`."""
+        """Draw a step's tasks. Until `done`, a resumed run gets the same ones."""
         if step not in self._cursor.ahead:
             self._cursor.ahead[step] = [task.task_id for task in self.draw(count)]
         return [self._tasks[task_id] for task_id in self._cursor.ahead[step]]
@@ -85,8 +89,9 @@ class TaskSampler:
             cursor.skipped += 1
 
     def learn(self, traces: Sequence[Trace], batch: Batch) -> None:
-        """A group with one scored episode or none did not tie: it was lost."""
-        cursor, trained = self._cursor, {row.sample.episode_id for row in batch.trained}
+        """Count which tasks tied. A group with one scored episode or none did not tie: it was lost."""
+        cursor = self._cursor
+        trained = {row.sample.episode_id for row in batch.trained}
         scored = defaultdict(list)
         for trace in traces:
             if reward(trace) is not None:

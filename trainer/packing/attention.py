@@ -24,17 +24,21 @@ class _Block(NamedTuple):
 
 
 class TreeAttention:
-    """For one pass. `context` has, for each held pass, its keys and values by layer and how many of them lead here."""
+    """The attention of one pass.
+
+    `context` has, for each held pass, its keys and values by layer and how many of them lead here.
+    """
 
     def __init__(
         self, segments: Sequence[Segment], context: Sequence[tuple[dict[int, torch.Tensor], int]], model: Any
     ) -> None:
         self._states: dict[int, torch.Tensor] | None = {}
         self._context = context
-        self._blocks = list(_blocks(segments, sum(count for _, count in context), model.device, model.dtype))
+        held_tokens = sum(count for _, count in context)
+        self._blocks = list(_blocks(segments, held_tokens, model.device, model.dtype))
 
     def take_states(self) -> dict[int, torch.Tensor]:
-        """The pass's own keys and values, by layer. A checkpointed graph refers to this object, so it keeps none."""
+        """Hand over the pass's keys and values, by layer. A checkpointed graph holds this object, so it keeps none."""
         states, self._states = self._states, None
         return states or {}
 
@@ -44,12 +48,14 @@ class TreeAttention:
         held = [states[layer][:, :, :count].to(own_2HND.dtype) for states, count in self._context]
         all_2HSD = torch.cat([*held, own_2HND], dim=2) if held else own_2HND
         # Key heads serve as the batch, so that the query heads that share one need no copy of it.
-        queries = query_AND.unflatten(0, (own_2HND.shape[1], -1)).split([block.rows for block in self._blocks], dim=2)
+        query_HGND = query_AND.unflatten(0, (own_2HND.shape[1], -1))
+        queries = query_HGND.split([block.rows for block in self._blocks], dim=2)
         outputs = []
         for block, query_HGQD in zip(self._blocks, queries, strict=True):
             seen_2HKD = all_2HSD if block.keys_K is None else all_2HSD.index_select(2, block.keys_K)
             key_HGKD, value_HGKD = (part[:, None].expand(-1, query_HGQD.shape[1], -1, -1) for part in seen_2HKD)
-            outputs.append(_attend(query_HGQD, key_HGKD, value_HGKD, block.bias_QK, scale).permute(2, 0, 1, 3))
+            output_HGQD = _attend(query_HGQD, key_HGKD, value_HGKD, block.bias_QK, scale)
+            outputs.append(output_HGQD.permute(2, 0, 1, 3))
         return torch.cat(outputs).flatten(1, 2)
 
 
@@ -71,10 +77,13 @@ def _attend(
 
 
 def _blocks(segments: Sequence[Segment], held: int, device: torch.device, dtype: torch.dtype) -> Iterator[_Block]:
+    """Cut a pass into blocks of queries, and find the keys that each block sees."""
     offsets = [0, *accumulate(segment.tokens for segment in segments)]
-    until, reach = offsets[1:], list[int]()  # where each segment's subtree ends, and how many held tokens it sees
-    path: list[int] = []
-    cuts, one_path = [0], True
+    until = offsets[1:]  # where each segment's subtree ends
+    reach: list[int] = []  # how many held tokens each segment sees
+    path: list[int] = []  # the present segment's ancestors
+    cuts = [0]  # where each block starts
+    one_path = True  # no segment of the present block has branched
     for at, segment in enumerate(segments):
         while path and not segments[path[-1]].leads_to(segment):
             path.pop()
@@ -87,15 +96,21 @@ def _blocks(segments: Sequence[Segment], held: int, device: torch.device, dtype:
         for ancestor in path:
             until[ancestor] = offsets[at + 1]
 
-    until_N, reach_N = torch.tensor([until, reach]).repeat_interleave(torch.tensor(offsets).diff(), dim=1)
+    lengths = torch.tensor(offsets).diff()
+    until_N, reach_N = torch.tensor([until, reach]).repeat_interleave(lengths, dim=1)
     for start, stop in pairwise([*cuts, offsets[-1]]):
-        held_P, own_O = torch.arange(int(reach_N[start:stop].max())), (until_N[:stop] > start).nonzero()[:, 0]
-        keys_K, bias_QK = torch.cat([held_P, held + own_O]), None
-        if until_N[start:stop].min() < stop:
+        held_P = torch.arange(int(reach_N[start:stop].max()))
+        own_O = (until_N[:stop] > start).nonzero()[:, 0]
+        keys_K = torch.cat([held_P, held + own_O])
+        bias_QK = None
+        if until_N[start:stop].min() < stop:  # a subtree ends inside the block, so causal order is not enough
             query_Q1 = torch.arange(start, stop)[:, None]
-            seen_QK = torch.cat([held_P < reach_N[query_Q1], (own_O <= query_Q1) & (query_Q1 < until_N[own_O])], dim=1)
+            sees_held_QP = held_P < reach_N[query_Q1]
+            sees_own_QO = (own_O <= query_Q1) & (query_Q1 < until_N[own_O])
+            seen_QK = torch.cat([sees_held_QP, sees_own_QO], dim=1)
             bias_QK = torch.where(seen_QK.to(device), 0.0, -torch.inf).to(dtype)
-        yield _Block(stop - start, None if len(keys_K) == held + offsets[-1] else keys_K.to(device), bias_QK)
+        sees_all = len(keys_K) == held + offsets[-1]
+        yield _Block(rows=stop - start, keys_K=None if sees_all else keys_K.to(device), bias_QK=bias_QK)
 
 
 def _forward(
@@ -114,9 +129,10 @@ def _forward(
 
 @contextmanager
 def tree_attention(model: Any) -> Iterator[None]:
-    """The decoder takes `tree=TreeAttention(...)`. Run backward inside too: checkpointing calls the layers again."""
+    """Make the decoder take `tree=TreeAttention(...)`. Run backward inside too: checkpointing reruns the layers."""
     transformers.AttentionInterface.register(NAME, _forward)
-    before, model.config._attn_implementation = model.config._attn_implementation, NAME
+    before = model.config._attn_implementation
+    model.config._attn_implementation = NAME
     try:
         yield
     finally:

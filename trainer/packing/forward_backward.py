@@ -19,13 +19,13 @@ from rolltap.trainer.packing.targets import Masks, Row, Targets, token_logprobs
 LOGIT_ROWS = 256  # positions whose logits exist at one time
 
 Loss = Callable[[Targets, torch.Tensor, torch.Tensor], torch.Tensor]
-"""Of some tokens, from their log-probabilities and entropies. It must be a sum over tokens."""
+"""Computes the loss of some tokens from their log-probabilities and entropies. It must be a sum over tokens."""
 
 
 def run_tree(
     model: Any, samples: Sequence[TrainingSample], masks: Masks, budget: int, temperature: float, loss: Loss
 ) -> None:
-    """Adds the loss's gradient to the model's, unless gradients are off."""
+    """Add the loss's gradient to the model's, unless gradients are off."""
     rows = [Row.of(weighted, masks) for weighted in samples]
     # The last token that carries loss predicts nothing, and nor do the forced ones after it.
     tree = PrefixTree([row.ids_T[: row.position_L[-1]].tolist() for row in rows])
@@ -42,12 +42,16 @@ def run_tree(
 
 
 class _Forward:
+    """One pass through the decoder. Its outputs are cut from the graph, and gather gradients until `backward`."""
+
     def __init__(self, model: Any, rows: Sequence[Row], part: Pass, held: Sequence["_Forward"]) -> None:
-        segments, self._cuts = part.segments, list[tuple[torch.Tensor, torch.Tensor]]()
+        segments = part.segments
+        self._cuts: list[tuple[torch.Tensor, torch.Tensor]] = []  # each output, and its detached copy
         self.start: int = segments[0].start
         # A later held pass may leave an earlier one part of the way along.
         context = [(earlier.states, later.start - earlier.start) for earlier, later in pairwise(held)]
-        context += [(last.states, len(last.hidden_NH)) for last in held[-1:]]
+        if held:
+            context.append((held[-1].states, len(held[-1].hidden_NH)))
         attention = TreeAttention(segments, context, model)
         ids_N = np.concatenate([rows[segment.rows.start].ids_T[segment.start : segment.end] for segment in segments])
         position_N = np.concatenate([np.arange(segment.start, segment.end) for segment in segments])
@@ -85,25 +89,30 @@ def _score(
     temperature: float,
     loss: Loss,
 ) -> None:
-    """Each chunk of logits takes its backward pass at once, so none is kept and none is computed twice."""
-    sources, parts, offset = [], [], 0
+    """Compute a pass's loss, a chunk of logits at a time. Each takes its backward pass at once, so none is kept."""
+    sources = []
+    tables = []
+    offset = 0
     for segment in segments:
         for row in (rows[index] for index in segment.rows):
             # Token t is predicted at position t - 1. Samples that part there share that position's logits.
             first, stop = row.position_L.searchsorted([segment.start + 1, segment.end + 1])
             source_L = row.position_L[first:stop] - 1 - segment.start + offset
             sources.append(source_L * len(masks) + row.mask_L[first:stop])  # one position may have several masks
-            parts.append(row.table_L4[first:stop])
+            tables.append(row.table_L4[first:stop])
         offset += segment.tokens
     key_U, unique_L = np.unique(np.concatenate(sources), return_inverse=True)
     source_U, mask_U = np.divmod(key_U, len(masks))
-    table_L4, device = np.concatenate(parts), hidden_NH.device
+    table_L4 = np.concatenate(tables)
+    device = hidden_NH.device
     for start in range(0, len(source_U), LOGIT_ROWS):
-        here_L = (unique_L >= start) & (unique_L < start + LOGIT_ROWS)
-        targets, row_M = Targets.of(table_L4[here_L], device), torch.from_numpy(unique_L[here_L] - start).to(device)
-        hidden_CH = hidden_NH.index_select(0, torch.from_numpy(source_U[start : start + LOGIT_ROWS]).to(device))
-        logits_CV = head(hidden_CH).float() / temperature
-        own_masks = masks.of(mask_U[start : start + LOGIT_ROWS])
-        value = loss(targets, *token_logprobs(logits_CV, own_masks, row_M, targets.token_L))
+        stop = start + LOGIT_ROWS
+        here_L = (unique_L >= start) & (unique_L < stop)
+        targets = Targets.of(table_L4[here_L], device)
+        row_M = torch.from_numpy(unique_L[here_L] - start).to(device)
+        source_C = torch.from_numpy(source_U[start:stop]).to(device)
+        logits_CV = head(hidden_NH.index_select(0, source_C)).float() / temperature
+        logprob_M, entropy_M = token_logprobs(logits_CV, masks.of(mask_U[start:stop]), row_M, targets.token_L)
+        value = loss(targets, logprob_M, entropy_M)
         if value.requires_grad:
             torch.autograd.backward(value)

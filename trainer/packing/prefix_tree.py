@@ -36,6 +36,7 @@ class Pass(NamedTuple):
 
 
 def _shared(a: Ids, b: Ids) -> int:
+    """Count the tokens of the common prefix."""
     length = min(len(a), len(b))
     differ_T = np.asarray(a[:length]) != np.asarray(b[:length])
     return int(differ_T.argmax()) if differ_T.any() else length
@@ -53,24 +54,28 @@ class PrefixTree:
         rows = [sequences[index] for index in self.order]
         self._lengths = [len(ids) for ids in rows]
         self._shared = [_shared(*pair) for pair in pairwise([(), *rows])]  # with the row before
-        self._total = list(accumulate(a - b for a, b in zip(self._lengths, self._shared, strict=True)))
+        new_tokens = [length - shared for length, shared in zip(self._lengths, self._shared, strict=True)]
+        self._total = list(accumulate(new_tokens))  # the tree's tokens, up to each row
 
     def passes(self, budget: int) -> Iterator[Pass]:
-        """Each has at most `budget` tokens, and so has it with what is held, unless that is over half of it."""
+        """Cut the tree into passes of at most `budget` tokens. Held tokens count too, up to half of the budget."""
         todo = [(self._branches(range(len(self.order)), 0), 0, 0)]
         while todo:
             roots, level, held = todo.pop()
             room = _room(budget, held)
             large = [root for root in roots if self._size(root) > room]
-            for group in self._grouped([root for root in roots if self._size(root) <= room], room):
+            small = [root for root in roots if self._size(root) <= room]
+            for group in self._grouped(small, room):
                 yield Pass(list(self._depth_first(group)), level, held=False)
             if large:
                 trunk, branches = self._trunk(large.pop(), held, budget)
                 yield Pass(trunk, level, held=True)
-                todo += [(large, level, held), (branches, level + 1, held + trunk[-1].end - trunk[0].start)]
+                trunk_tokens = trunk[-1].end - trunk[0].start
+                todo.append((large, level, held))
+                todo.append((branches, level + 1, held + trunk_tokens))
 
     def shard(self, count: int) -> list[list[int]]:
-        """The sequences' indices in `count` parts, of which the largest, as a tree of its own, is the smallest."""
+        """Split the sequences' indices into `count` parts, keeping the largest part's tree as small as possible."""
 
         def cut(limit: int) -> list[int]:
             starts = [0]
@@ -84,26 +89,29 @@ class PrefixTree:
         return [self.order[start:stop] for start, stop in pairwise(bounds[: count + 1])]
 
     def _branches(self, rows: range, depth: int) -> list[Segment]:
-        """The first segment of each subtree in which these rows go on from `depth`."""
+        """Find the first segment of each subtree in which these rows continue from `depth`."""
         starts = [row for row in rows if row == rows.start or self._shared[row] <= depth]
-        return [
-            Segment(range(first, stop), depth, min([self._lengths[first], *self._shared[first + 1 : stop]]))
-            for first, stop in pairwise([*starts, rows.stop])
-            if self._lengths[first] > depth
-        ]
+        branches = []
+        for first, stop in pairwise([*starts, rows.stop]):
+            if self._lengths[first] > depth:
+                end = min([self._lengths[first], *self._shared[first + 1 : stop]])
+                branches.append(Segment(range(first, stop), depth, end))
+        return branches
 
     def _size(self, root: Segment) -> int:
+        """Count the tokens of a subtree."""
         first, last = root.rows[0], root.rows[-1]
         return self._lengths[first] - root.start + self._total[last] - self._total[first]
 
     def _depth_first(self, roots: list[Segment]) -> Iterator[Segment]:
         stack = roots[::-1]
         while stack:
-            yield (segment := stack.pop())
+            segment = stack.pop()
+            yield segment
             stack += self._branches(segment.rows, segment.end)[::-1]
 
     def _grouped(self, roots: list[Segment], room: int) -> list[list[Segment]]:
-        """First fit, largest first: every pass reads all the weights, so fewer are faster."""
+        """Pack subtrees into passes by first fit, largest first. Every pass reads all weights, so fewer are faster."""
         groups: list[list[Segment]] = []
         free: list[int] = []
         for root in sorted(roots, key=self._size, reverse=True):
@@ -117,20 +125,24 @@ class PrefixTree:
         return groups
 
     def _trunk(self, root: Segment, held: int, budget: int) -> tuple[list[Segment], list[Segment]]:
-        """A path down the largest subtrees until they fit a pass, and the subtrees that branch from it."""
-        start, limit = root.start, root.start + _room(budget, held)
-        trunk, branches = list[Segment](), list[Segment]()
+        """Find a path down the largest subtrees until they fit a pass, and the subtrees that branch from it."""
+        start = root.start
+        limit = start + _room(budget, held)
+        trunk: list[Segment] = []
+        branches: list[Segment] = []
         while True:
-            trunk.append(last := root._replace(end=min(root.end, limit)))
+            last = root._replace(end=min(root.end, limit))
+            trunk.append(last)
             children = sorted(self._branches(last.rows, last.end), key=self._size)
-            if last.end == limit or not children or self._size(children[-1]) <= _room(budget, held + last.end - start):
+            room = _room(budget, held + last.end - start)
+            if last.end == limit or not children or self._size(children[-1]) <= room:
                 return trunk, branches + children
             root = children.pop()
             branches += children
 
 
 def padded_batches(lengths: Sequence[int], budget: int) -> Iterator[list[int]]:
-    """For a model that cannot share prefixes: indices that fit `budget` when padded. A longer sequence goes alone."""
+    """Group indices into batches that fit `budget` when padded. A longer sequence goes alone."""
     batch: list[int] = []
     for index in sorted(range(len(lengths)), key=lengths.__getitem__):
         if batch and lengths[index] * (len(batch) + 1) > budget:
