@@ -263,7 +263,7 @@ class Score(Struct, frozen=True, kw_only=True, tag="scores", tag_field="table"):
     weight: float | None = None  # in the mean of its tier. None counts as 1
     metrics: tuple[Metric, ...] | None = None
     isolation: str | None = None  # the sandbox that ran the policy's code for this score
-    exposed: bool = False  # that code shared a process with the checks, as under pytest, which isolates less
+    exposed: bool = False  # that code ran alongside the checks, as under pytest, which is weaker isolation
     audit: bool = False  # it measures true success, and is left out of the reward
     checks: tuple[Check, ...] = ()
     recorded_at: datetime = field(default_factory=now)

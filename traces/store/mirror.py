@@ -131,7 +131,7 @@ async def mirroring(folder: Path, target: str, label: str, seconds: float = SECO
         sound = True
         while True:
             await asyncio.sleep(seconds)
-            sound = await copied("The run goes on, and tries again." if sound else None)
+            sound = await copied("The run continues, and tries again." if sound else None)
 
     copying = asyncio.create_task(keep_copying())
     try:
