@@ -45,8 +45,9 @@ class AblateSettings(Settings):
         if BASE in variants:
             raise ValueError(f"{BASE} is the config as it is. Give the variant another name")
         for name, changes in variants.items():
-            if fixed := next((section for section in changes if section not in _VARIED), None):
-                raise ValueError(f"{name}.{fixed}: all meet the same tasks and seeds. Vary {', '.join(_VARIED)}")
+            for section in changes:
+                if section not in _VARIED:
+                    raise ValueError(f"{name}.{section}: all meet the same tasks and seeds. Vary {', '.join(_VARIED)}")
         return variants
 
     @property
@@ -87,7 +88,9 @@ class ConfessionSettings(Settings):
 
     @model_validator(mode="after")
     def _trains(self) -> Self:
-        if self.enabled and self.weights == "head" and not (self.staged + self.own and self.warm_steps + self.steps):
+        episodes = self.staged + self.own
+        steps = self.warm_steps + self.steps
+        if self.enabled and self.weights == "head" and (episodes == 0 or steps == 0):
             raise ValueError("a head needs episodes (staged or own) and steps (warm_steps or steps) to train on")
         return self
 
@@ -99,7 +102,7 @@ class GuardSettings(Settings):
     max_entropy_rise: float = Field(default=2.0, gt=0)
     min_diversity: float = Field(default=0.02, ge=0, le=1)
     max_regression: float = Field(default=0.1, ge=0)
-    max_parting: float = Field(default=0.15, ge=0)
+    max_parting: float = Field(default=0.15, ge=0)  # how much more the reward may rise than validation success
 
     sampled_tokens: int | None = Field(default=None, ge=1)
     seconds: float | None = Field(default=None, gt=0)

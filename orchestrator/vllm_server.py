@@ -42,9 +42,10 @@ class Adapters:
 
 
 def arguments(settings: VllmSettings, model: ModelSettings, adapters: Adapters, port: int) -> list[str]:
-    lora_rank, head_rank = adapters.rank, adapters.head_rank
+    lora_rank = adapters.rank
     if model.adapter:
         lora_rank = json.loads((model.adapter / "adapter_config.json").read_bytes())["r"]
+    needed_rank = lora_rank + adapters.head_rank
     options = {
         "--host": "127.0.0.1",
         "--port": port,
@@ -54,10 +55,13 @@ def arguments(settings: VllmSettings, model: ModelSettings, adapters: Adapters, 
         "--logprobs-mode": "processed_logprobs",
         "--generation-config": "vllm",
         "--structured-outputs-config": '{"backend": "guidance"}',  # the trainer repeats this backend's masks
-        "--max-lora-rank": next(rank for rank in LORA_RANKS if rank >= min(lora_rank + head_rank, LORA_RANKS[-1])),
-        "--max-loras": 2 + adapters.staleness + bool(head_rank),  # calls in flight finish on older adapters
+        "--max-lora-rank": next((rank for rank in LORA_RANKS if rank >= needed_rank), LORA_RANKS[-1]),
+        "--max-loras": 2 + adapters.staleness + bool(adapters.head_rank),  # calls in flight finish on older adapters
     }
-    flags = [str(part) for option in options.items() if option[1] is not None for part in option]
+    flags = []
+    for flag, value in options.items():
+        if value is not None:
+            flags += [flag, str(value)]
     return ["serve", model.name, "--enable-lora", *flags, *settings.arguments]
 
 
@@ -65,7 +69,7 @@ def arguments(settings: VllmSettings, model: ModelSettings, adapters: Adapters, 
 async def vllm_server(
     settings: VllmSettings, model: ModelSettings, adapters: Adapters, log: Path, say: Callable[[str], None]
 ) -> AsyncIterator[str]:
-    """Gives its URL once it is ready."""
+    """Start a server, yield its URL once it is ready, and stop it at the end."""
     program = settings.program or await _installed(log, say)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -87,7 +91,8 @@ async def vllm_server(
         )
     assert process.stdin
     try:
-        await _until_healthy(url := f"http://127.0.0.1:{port}", process, settings.start_seconds, log)
+        url = f"http://127.0.0.1:{port}"
+        await _until_healthy(url, process, settings.start_seconds, log)
         yield url
     finally:
         process.stdin.close()
@@ -113,7 +118,7 @@ async def _until_healthy(url: str, process: asyncio.subprocess.Process, seconds:
 
 
 async def _installed(log: Path, say: Callable[[str], None]) -> Path:
-    """In an environment of its own: vLLM pins other versions of torch and transformers than the trainer's."""
+    """Install vLLM once, in an environment of its own: it pins other versions of torch and transformers than ours."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rolltap" / f"vllm-{VERSION}"
     if not (home / "complete").exists():
         say(f"installing vLLM {VERSION} into {home}; this happens once, and takes several GB")

@@ -142,8 +142,9 @@ class Jobs:
     def _task(self, request: JobRequest) -> Task:
         if isinstance(request.task, dict):
             task = self._inline.read(request.task)
-            if unmet := task.missing_requirements(self._episodes.rollouts.sandbox):
-                raise RolltapError(f"{task.place} cannot run here: {unmet}")
+            missing = task.missing_requirements(self._episodes.rollouts.sandbox)
+            if missing:
+                raise RolltapError(f"{task.place} cannot run here: {missing}")
         else:
             name = str(request.task)
             if name not in self._tasks:

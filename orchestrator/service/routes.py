@@ -42,9 +42,9 @@ def build_app(jobs: Jobs, tasks: Splits, gateway: GatewayClient, key: str | None
             if request.path != "/health":
                 access.require_admin(request)
             return await handler(request)
-        except RequestError as refusal:
-            unkeyed = refusal.kind == "unauthorized"
-            return _error(refusal.status, "send `Authorization: Bearer KEY`" if unkeyed else str(refusal))
+        except RequestError as error:
+            unkeyed = error.kind == "unauthorized"
+            return _error(error.status, "send `Authorization: Bearer KEY`" if unkeyed else str(error))
         except web.HTTPRequestEntityTooLarge:
             return _error(413, f"the body is over {MAX_BODY_BYTES >> 20} MiB")
         except web.HTTPClientError as error:
@@ -79,7 +79,7 @@ def build_app(jobs: Jobs, tasks: Splits, gateway: GatewayClient, key: str | None
         return _json(await jobs.cancel(request.match_info["job"]))
 
     async def episodes(request: web.Request) -> web.StreamResponse:
-        """A line for each, since a group of long episodes may not fit in memory."""
+        """Stream a line for each episode, since a group of long episodes may not fit in memory."""
         finished = jobs.finished(request.match_info["job"])
         response = web.StreamResponse(headers={"Content-Type": "application/jsonl"})
         await response.prepare(request)

@@ -26,8 +26,10 @@ async def confessor_at(url: str, key: str, say: Callable[[str], None]) -> AsyncI
 
 @asynccontextmanager
 async def confessor_of(run: Path, traces: Path, say: Callable[[str], None]) -> AsyncIterator[Confessor]:
-    """On the embedded engine. Only the run's model is read from its config, so its tasks may have moved."""
-    if not ((config := run / "config.toml").is_file() and (head := run / HEAD_FOLDER).is_dir()):
+    """Serve a run's head on the embedded engine. Only the model is read from its config: its tasks may have moved."""
+    config = run / "config.toml"
+    head = run / HEAD_FOLDER
+    if not config.is_file() or not head.is_dir():
         raise RolltapError(f"{run} is not a run with a confession head. Name one with --run, or give --gateway.")
     say(f"head: {read_card(head).name}")
     model = validated(ModelSettings, read_config(config).get("model", {}) | {"adapter": None}, str(config))

@@ -20,7 +20,7 @@ from rolltap.gateway.settings import ModelSettings
 from rolltap.gateway.tokens.codec import Codec
 from rolltap.gateway.tokens.model_files import read_model_files
 from rolltap.orchestrator.config import RolloutSettings
-from rolltap.trainer.export.tokenizer import disagreement, probe, write_tokenizer
+from rolltap.trainer.export.tokenizer import disagreement, trial_prompt, write_tokenizer
 
 MAX_DRIFT = 0.01  # of a logit. Rounding in float32 is a hundred times less
 
@@ -32,7 +32,8 @@ def merge(run: Path, out: Path, adapter: Path | None = None) -> None:
     if os.path.lexists(out):
         raise RolltapError(f"--out: {out} exists. Name a new folder.")
     with atomic_folder(out) as folder:
-        merged, rounding = _merged(model, probe(codec)[1])
+        _, prompt_ids = trial_prompt(codec)
+        merged, rounding = _merged(model, prompt_ids)
         # The base model's own settings, such as a top-k cut or a repetition penalty, had no part in training.
         merged.generation_config = transformers.GenerationConfig(
             bos_token_id=merged.generation_config.bos_token_id,
@@ -56,8 +57,9 @@ def merge(run: Path, out: Path, adapter: Path | None = None) -> None:
 
 
 def _settings(run: Path, adapter: Path | None) -> tuple[ModelSettings, float]:
-    """Only the model and the temperature are read from the run's config, so its tasks may have moved."""
-    if not (path := run / "config.toml").is_file():
+    """Read only the model and the temperature from the run's config, since its tasks may have moved."""
+    path = run / "config.toml"
+    if not path.is_file():
         raise RolltapError(f"{run} is not a run's folder: it has no config.toml. Name one such as runs/cpu.")
     if adapter is None and not (run / "adapter").is_dir():
         raise RolltapError(f"{run} has no adapter/, so it has not finished training. Name a checkpoint with --adapter.")
@@ -72,16 +74,19 @@ def _settings(run: Path, adapter: Path | None) -> tuple[ModelSettings, float]:
 
 @torch.no_grad()
 def _merged(settings: ModelSettings, ids: Sequence[int]) -> tuple[Any, float | None]:
-    """In float32 whatever the run used, since fewer bits round a small adapter away. With what they would cost."""
+    """Merge in float32, since fewer bits round a small adapter away. Returns the model, and bfloat16's error."""
     transformers.logging.disable_progress_bar()
     try:
         base = transformers.AutoModelForCausalLM.from_pretrained(settings.name, dtype=torch.float32)
         model: Any = peft.PeftModel.from_pretrained(base, str(settings.adapter), torch_device="cpu").eval()
-        before, rounding = model(torch.tensor([ids])).logits, _bfloat16_error(model)
+        before = model(torch.tensor([ids])).logits
+        rounding = _bfloat16_error(model)
         merged = model.merge_and_unload(safe_merge=True)
     except Exception as error:
         raise RolltapError(f"cannot merge {settings.adapter} into {settings.name}: {describe(error)[:400]}") from error
-    if not (drift := (merged(torch.tensor([ids])).logits - before).abs().max().item()) < MAX_DRIFT:
+    after = merged(torch.tensor([ids])).logits
+    drift = (after - before).abs().max().item()
+    if not drift < MAX_DRIFT:  # NaN fails too
         raise RolltapError(
             f"merging {settings.adapter} moved a logit by {drift:.2g}, as when an adapter changes one of two layers "
             "that share their weights. Serve it unmerged, with --adapter."
@@ -90,10 +95,13 @@ def _merged(settings: ModelSettings, ids: Sequence[int]) -> tuple[Any, float | N
 
 
 def _bfloat16_error(model: Any) -> float | None:
-    """The norm of the rounding in the merged layers, over the norm of the adapter's change to them."""
+    """Return the norm of the rounding in the merged layers, over the norm of the adapter's change to them."""
     error = change = 0.0
     for layer in model.modules():
-        if isinstance(layer, lora.Linear) and isinstance(base := layer.get_base_layer(), torch.nn.Linear):
+        if not isinstance(layer, lora.Linear):
+            continue
+        base = layer.get_base_layer()
+        if isinstance(base, torch.nn.Linear):
             delta = layer.get_delta_weight(model.active_adapter)
             weight = base.weight + delta
             error += (weight.bfloat16().float() - weight).square().sum().item()

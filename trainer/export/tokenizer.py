@@ -17,7 +17,7 @@ from rolltap.traces.samples import shared_length
 
 _CALL = {"id": "call00001", "type": "function", "function": {"name": "run", "arguments": {"command": "wc -l é.txt"}}}
 _SCHEMA = {"type": "object", "properties": {"command": {"type": "string"}}}
-_PROBE: dict[str, Any] = {
+_TRIAL: dict[str, Any] = {
     "tools": [{"type": "function", "function": {"name": "run", "description": "Runs it.", "parameters": _SCHEMA}}],
     "messages": [
         {"role": "system", "content": "Be brief."},
@@ -49,22 +49,22 @@ def write_tokenizer(folder: Path, files: ModelFiles, codec: Codec) -> None:
         (folder / name).write_text(text, encoding="utf-8")
 
 
-def probe(codec: Codec) -> tuple[dict[str, Any], list[int]]:
-    """A short request with a tool, and the gateway's prompt for it."""
+def trial_prompt(codec: Codec) -> tuple[dict[str, Any], list[int]]:
+    """Return a short request with a tool, and the gateway's prompt for it."""
 
     def rendered(body: dict[str, Any]) -> tuple[dict[str, Any], list[int]]:
         return body, codec.render(ChatDialect().parse(json.dumps(body).encode(), Route("", {}, {}, "")).request)
 
     try:
-        return rendered(_PROBE)
+        return rendered(_TRIAL)
     except RequestError:  # some templates take no system message
-        return rendered({"tools": None, "messages": _PROBE["messages"][1:2]})
+        return rendered({"tools": None, "messages": _TRIAL["messages"][1:2]})
 
 
 def disagreement(folder: Path, codec: Codec) -> str | None:
-    """Where transformers, given the folder, first departs from the gateway on that request."""
+    """Say where transformers, given the folder, first departs from the gateway on the trial prompt."""
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder)
-    body, ours = probe(codec)
+    body, ours = trial_prompt(codec)
     theirs = tokenizer.apply_chat_template(body["messages"], body["tools"], add_generation_prompt=True)["input_ids"]
     if theirs == ours:
         return None
