@@ -54,4 +54,4 @@ async def test_without_ray_the_error_gives_the_command_that_installs_it(tmp_path
     monkeypatch.setitem(sys.modules, "ray", None)
     config = load_config("smoke", ["cluster.address=127.0.0.1:6379"])
     with pytest.raises(RolltapError, match=r"pip install '\.\[ray\]'"):
-        await collector(Run(config, tmp_path, {}, None, None), config.engine).__aenter__()
+        await collector(Run(config, tmp_path, {}, None, None, reserved=None), config.engine).__aenter__()
