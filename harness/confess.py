@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 
-from rolltap.core.progress import progress_bar
+from rolltap.core.progress import progress
 from rolltap.harness.gateway_client import GatewayClient, Unanswerable
 from rolltap.harness.scoring import each
 from rolltap.traces.confessions import may_parse
@@ -35,7 +35,7 @@ class Confessor:
         n: int = 1,
         temperature: float = 0,
         seed: int = 0,
-        progress: Callable[[], None] = lambda: None,
+        on_each: Callable[[], None] = lambda: None,
     ) -> list[list[Confession]]:
         """Sample `n` confessions for each episode. An episode that cannot be asked is reported, and gets none."""
         skipped: list[str] = []
@@ -58,10 +58,12 @@ class Confessor:
                 skipped.append(f"skipped {trace.episode.episode_id}: {error}")
                 confessions = []
             judged = [await self._judged(confession, trace) for confession in confessions]
-            progress()
+            tracker.advance()
+            on_each()
             return judged
 
-        groups = await each(confess_episode, range(len(traces)), AT_ONCE)
+        with progress("confessions", len(traces)) as tracker:
+            groups = await each(confess_episode, range(len(traces)), AT_ONCE)
         for line in skipped:
             self.say(line)
         return groups
@@ -79,12 +81,13 @@ async def confess_folder(confessor: Confessor, reader: TraceReader, episodes: Se
     traces: Iterator[Trace] = iter([reader.find(start) for start in episodes] or reader)
     counts: Counter[str] = Counter()
     exposed: list[str] = []
-    with progress_bar("episodes", len(episodes or reader.episode_ids())) as advance:
+    with progress("episodes", len(episodes or reader.episode_ids())) as tracker:
         while batch := list(islice(traces, EPISODES_AT_ONCE)):
             wanted = [trace for trace in batch if again or episodes or not _current_confession(trace)]
             counts["had one already"] += len(batch) - len(wanted)
-            advance(len(batch) - len(wanted))
-            groups = await confessor.confess(wanted, progress=advance)
+            for _ in range(len(batch) - len(wanted)):
+                tracker.advance()
+            groups = await confessor.confess(wanted, on_each=tracker.advance)
             fresh = {group[0].episode_id: group[0] for group in groups if group}
             counts.update(_kind(fresh.get(trace.episode.episode_id)) for trace in wanted)
             for trace in batch:

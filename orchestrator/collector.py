@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rolltap.core.errors import RolltapError, require_extra
+from rolltap.core.progress import progress
 from rolltap.core.settings import validated
 from rolltap.core.terminal import say
 from rolltap.gateway.engines.registry import is_hosted
@@ -23,7 +24,6 @@ from rolltap.harness.rollout import Rollouts, require_hidden
 from rolltap.harness.tasks.base import Task
 from rolltap.orchestrator.config import Config
 from rolltap.orchestrator.folder import UNFINISHED
-from rolltap.orchestrator.progress import progress
 from rolltap.orchestrator.reward_stats import by_set
 from rolltap.orchestrator.run import Run, private_paths
 from rolltap.orchestrator.secrets import exported_secrets, with_secrets

@@ -68,10 +68,10 @@ def run_training(config: Config, given: Given, fresh: bool) -> dict[str, Any]:
     with ExitStack() as stack:
         other_ranks = None
         if "LOCAL_RANK" in os.environ:  # otherwise torch need not load before the config is known to be good
-            from rolltap.trainer.backends import data_parallel
+            from rolltap.trainer.backends import data_parallel, follower
 
             if not data_parallel.leads():
-                data_parallel.follow(config)
+                follower.follow(config)
                 return {}
             other_ranks = stack.enter_context(data_parallel.leading())
         opening = open_run(config, suffix="", needs=config.trained_splits, trains=True, resume=not fresh, given=given)

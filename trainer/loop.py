@@ -15,11 +15,11 @@ from typing import Any
 
 from rolltap.core.errors import RolltapError
 from rolltap.core.plugins import load_plugin
+from rolltap.core.progress import progress
 from rolltap.core.terminal import say
 from rolltap.harness.tasks.base import Split
 from rolltap.orchestrator.background import Background, in_background
 from rolltap.orchestrator.config import Config
-from rolltap.orchestrator.progress import progress
 from rolltap.orchestrator.reward_stats import RewardStats
 from rolltap.orchestrator.run import Run
 from rolltap.traces.samples import task_calls

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from rolltap.core.progress import duration
 from rolltap.core.terminal import counted, say
 from rolltap.orchestrator.plots import draw_confessions, draw_curve, draw_metrics
-from rolltap.orchestrator.progress import duration
 from rolltap.orchestrator.reward_stats import RewardStats, breakdown, write_report
 from rolltap.orchestrator.run import Run
 from rolltap.trainer.checkpoints import Checkpoints, RunState

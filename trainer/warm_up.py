@@ -3,8 +3,8 @@
 import math
 
 from rolltap.core.errors import RolltapError
+from rolltap.core.progress import progress
 from rolltap.orchestrator.config import StoredSettings
-from rolltap.orchestrator.progress import progress
 from rolltap.orchestrator.run import Run
 from rolltap.trainer.algorithms import Imitation
 from rolltap.trainer.checkpoints import Checkpoints

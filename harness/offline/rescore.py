@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 
 from rolltap.core.errors import RolltapError, describe
-from rolltap.core.progress import progress_bar
+from rolltap.core.progress import progress
 from rolltap.harness.agents.function import SCORE_NAME
 from rolltap.harness.offline.settings import ScoringSettings
 from rolltap.harness.scoring import Scorer, attempts_at_once, each, prepare_task, scoring
@@ -102,7 +102,7 @@ async def rescore(settings: ScoringSettings, folder: Path, say: Callable[[str], 
             skipped.setdefault(describe(error), []).append(trace.episode.episode_id)
             return
         finally:
-            advance()
+            tracker.advance()
         rows = assessment.rows(trace.episode.episode_id)
         if rows:
             await writer.append(rows)
@@ -113,7 +113,7 @@ async def rescore(settings: ScoringSettings, folder: Path, say: Callable[[str], 
     async with scoring(sandbox) as scorer:
         writer = TraceWriter(folder)
         try:
-            with progress_bar("episodes", len(reader.episode_ids())) as advance:
+            with progress("episodes", len(reader.episode_ids())) as tracker:
                 while batch := await asyncio.to_thread(list, islice(traces, EPISODES_AT_ONCE)):
                     await each(rescore_episode, batch, at_once)
         finally:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
-from rolltap.core.progress import progress_bar
+from rolltap.core.progress import progress
 from rolltap.harness.offline.settings import ScoringSettings
 from rolltap.harness.scoring import Scorer, each, scoring
 from rolltap.harness.tasks.base import Task
@@ -100,14 +100,14 @@ async def check_tasks(settings: ScoringSettings, cheated: int, repeats: int, say
         task = tasks[index]
         cheats = _cheats_of(task, with_slow=index == 0) if index in chosen else ()
         report = await check_task(scorer, task, cheats, repeats)
-        advance()
+        tracker.advance()
         for line in filter(None, [*report.faults, report.unproven]):
             say(f"{task.place or settings.tasks.origin}: task {task.task_id}: {line}")
         return report
 
     sandbox = await choose_sandbox(settings.sandbox, say)
     async with scoring(sandbox) as scorer:
-        with progress_bar("tasks", len(tasks)) as advance:
+        with progress("tasks", len(tasks)) as tracker:
             reports = await each(check, range(len(tasks)))
 
     broken = sum(bool(report.faults) for report in reports)

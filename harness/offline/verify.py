@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field, StrictInt
 
 from rolltap.core.disk import atomic_write
 from rolltap.core.errors import RolltapError
-from rolltap.core.progress import progress_bar
+from rolltap.core.progress import progress
 from rolltap.core.settings import validated
 from rolltap.core.tables import read_table
 from rolltap.harness.offline.settings import ScoringSettings
@@ -86,7 +86,7 @@ async def verify(settings: ScoringSettings, samples: Path, out: Path, say: Calla
     async def score_sample(sample: tuple[Sample, Task]) -> dict[str, Any]:
         answer, task = sample
         result = await scorer.score_submission(task, Submission(answer=answer.completion))
-        advance()
+        tracker.advance()
         scores = result.scores
         return {
             "task_id": answer.task_id,
@@ -99,7 +99,7 @@ async def verify(settings: ScoringSettings, samples: Path, out: Path, say: Calla
 
     sandbox = await choose_sandbox(settings.sandbox, say)
     async with scoring(sandbox) as scorer:
-        with progress_bar("samples", len(answers)) as advance:
+        with progress("samples", len(answers)) as tracker:
             lines = await each(score_sample, answers, at_once=attempts_at_once(task for _, task in answers))
     with atomic_write(out) as partial:
         partial.write_text("".join(json.dumps(line) + "\n" for line in lines))

@@ -10,7 +10,8 @@ import torch
 
 from rolltap.orchestrator.config import load_config
 from rolltap.trainer.advantages import Batch
-from rolltap.trainer.backends.data_parallel import follow, leading, leads
+from rolltap.trainer.backends.data_parallel import leading, leads
+from rolltap.trainer.backends.follower import follow
 
 
 def trained(config, folder, data_parallel):

@@ -7,18 +7,15 @@ an adapter is small, and a wait in gloo leaves the GPU free and has no watchdog.
 
 import os
 import sys
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from pathlib import Path
 from typing import Any
 
 import msgspec
 import torch
 
 from rolltap.core.errors import RolltapError
-from rolltap.orchestrator.config import Config
 from rolltap.trainer.advantages import Batch
 from rolltap.trainer.algorithms import PPO_CLIP, Loss
 
@@ -28,13 +25,13 @@ LAUNCHER_PREFIXES = ("ACCELERATE_", "TORCHELASTIC_")
 MEASURES = 4  # the sums that the trainer keeps beside the gradient
 
 
-class _Work(msgspec.Struct):
+class Work(msgspec.Struct):
     shards: list[Batch]  # one for each follower. With none, they leave
     weights: int  # how many, for the follower to check against its own
     loss: Loss = PPO_CLIP
 
 
-class _Link:
+class Link:
     """A group of its own. With a default group, TRL and transformers would wait for ranks that never call them."""
 
     def __init__(self) -> None:
@@ -73,15 +70,15 @@ class _Link:
 class DataParallel:
     """Rank 0's handle on the other ranks. Give it to the policy's `EpisodeTrainer`."""
 
-    def __init__(self, link: _Link) -> None:
+    def __init__(self, link: Link) -> None:
         self.count = link.size - 1
         self._link = link
         self._owed = 0  # the length of an answer that is yet to be read
 
     def start(self, shards: Sequence[Batch], loss: Loss, weights: Sequence[torch.Tensor]) -> None:
         """Send each follower its shard and these weights, so that it begins to compute."""
-        weights_W = _flat(weights)
-        self._send(_Work(list(shards), len(weights_W), loss))
+        weights_W = flatten(weights)
+        self._send(Work(list(shards), len(weights_W), loss))
         self._link.broadcast(weights_W)
         self._owed = len(weights_W) + len(weights) + MEASURES
 
@@ -97,13 +94,13 @@ class DataParallel:
 
     def release(self) -> None:
         with suppress(RolltapError):  # they have gone already
-            self._send(_Work([], 0))
+            self._send(Work([], 0))
 
     def _answer(self) -> torch.Tensor:
         length, self._owed = self._owed, 0
         return self._link.add_up(torch.zeros(length))
 
-    def _send(self, work: _Work) -> None:
+    def _send(self, work: Work) -> None:
         if self._owed:  # rank 0 failed in its own shard
             self._answer()
         data = bytearray(msgspec.msgpack.encode(work))
@@ -111,7 +108,7 @@ class DataParallel:
         self._link.broadcast(torch.frombuffer(data, dtype=torch.uint8))
 
 
-def _flat(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+def flatten(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     return torch.cat([tensor.detach().flatten().float() for tensor in tensors]).cpu()
 
 
@@ -130,49 +127,8 @@ def leading() -> Iterator[DataParallel | None]:
     if not _launched():
         yield None
         return
-    data_parallel = DataParallel(_Link())
+    data_parallel = DataParallel(Link())
     try:
         yield data_parallel
     finally:
         data_parallel.release()
-
-
-def follow(config: Config) -> None:
-    """For the other ranks: compute gradients until rank 0 has ended. Call it before anything has used CUDA."""
-    _take_gpu(int(os.environ["LOCAL_RANK"]), config)
-    link = _Link()
-    from rolltap.trainer.backends.trl_trainer import EpisodeTrainer, load_policy  # importing TRL starts CUDA
-
-    with tempfile.TemporaryDirectory() as folder:
-        policy = load_policy(config)
-        trainer = EpisodeTrainer(config, policy, Path(folder))
-    weights = [weight for weight in policy.parameters() if weight.requires_grad]
-    sizes = [weight.numel() for weight in weights]
-    while (work := _receive(link)).shards:
-        if work.weights != sum(sizes):
-            raise RolltapError(f"rank {link.rank} has {sum(sizes)} adapter weights, and rank 0 has {work.weights}")
-        weights_W = link.broadcast(torch.empty(work.weights))
-        for weight, flat_W in zip(weights, weights_W.split(sizes), strict=True):
-            weight.detach().copy_(flat_W.view_as(weight))
-        measures_M = trainer.compute(work.shards[link.rank - 1], work.loss)
-        gradients = [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in weights]
-        reached_P = torch.tensor([weight.grad is not None for weight in weights])
-        link.add_up(torch.cat([_flat(gradients), reached_P, measures_M]))
-        policy.zero_grad()
-
-
-def _receive(link: _Link) -> _Work:
-    length = int(link.broadcast(torch.tensor([0])))
-    data = link.broadcast(torch.empty(length, dtype=torch.uint8))
-    return msgspec.msgpack.decode(data.numpy().data, type=_Work)
-
-
-def _take_gpu(index: int, config: Config) -> None:
-    """Hide all GPUs but a follower's own, since a lone TRL trainer always takes the first that it sees."""
-    count = 0 if config.model.device == "cpu" else torch.cuda.device_count()
-    if count == 0:
-        return
-    if index >= count:
-        raise RolltapError(f"local rank {index} has no GPU, since only {count} can be seen. Lower --num_processes.")
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    os.environ["CUDA_VISIBLE_DEVICES"] = visible.split(",")[index] if visible else str(index)

@@ -18,13 +18,13 @@ from typing import Any
 import msgspec
 
 from rolltap.core.errors import RolltapError
+from rolltap.core.progress import progress
 from rolltap.core.terminal import say
 from rolltap.gateway.confession.head import CARD, HEAD_FORMAT, Card
 from rolltap.harness.confess import Confessor
 from rolltap.harness.scoring import each
 from rolltap.orchestrator.background import Background
 from rolltap.orchestrator.collector import Collector
-from rolltap.orchestrator.progress import progress
 from rolltap.orchestrator.run import Run
 from rolltap.traces.confessions import REQUEST
 from rolltap.traces.types import Trace

@@ -10,14 +10,14 @@ from types import SimpleNamespace
 
 import pytest
 
+from rolltap.core.progress import progress
 from rolltap.orchestrator.background import in_background
-from rolltap.orchestrator.progress import progress
 
 
 @pytest.fixture
 def clock(monkeypatch):
     clock = SimpleNamespace(now=0.0)
-    monkeypatch.setattr("rolltap.orchestrator.progress.time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr("rolltap.core.progress.time", SimpleNamespace(monotonic=lambda: clock.now))
     return clock
 
 
@@ -70,7 +70,7 @@ def test_a_steps_episodes_add_no_lines_to_a_log(clock, capsys):
 
 ON_A_TERMINAL = """
 import sys
-from rolltap.orchestrator.progress import progress
+from rolltap.core.progress import progress
 
 with progress("training step", 80) as steps:
     for step in range(1, 81):
