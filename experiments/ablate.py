@@ -1,4 +1,8 @@
-"""`rolltap ablate`: variants of an agent, on the same tasks and seeds."""
+"""`rolltap ablate`: variants of an agent, on the same tasks and seeds.
+
+A variant that names a preset or a command starts from a blank [agent], and `memory = false` turns memory off. A user's
+own memory file gains no message or lesson.
+"""
 
 import asyncio
 import time

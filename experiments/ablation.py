@@ -1,4 +1,8 @@
-"""What each variant gains over the base, what it costs, and how it fails. Pure functions."""
+"""What each variant gains over the base, what it costs, and how it fails. Pure functions.
+
+A token counts once in each chain that holds it. Coordination is the share of tokens in replies that start sub-agents,
+in those agents' first prompts, and in their reports.
+"""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence

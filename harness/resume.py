@@ -1,4 +1,8 @@
-"""Keep notes on running episodes, so that a killed process can resume them in their workspaces."""
+"""Keep notes on running episodes, so that a killed process can resume them in their workspaces.
+
+An episode starts anew if it was being scored, after Ctrl-C, on Ray, or if its workspace has gone. A resumed episode's
+time limit starts again.
+"""
 
 import hashlib
 import shutil

@@ -1,4 +1,8 @@
-"""Which memory action to take: a UCB bandit for each situation, taught by episodes' rewards (MemCon)."""
+"""Which memory action to take: a UCB bandit for each situation, taught by episodes' rewards (MemCon).
+
+An arm's value is its mean reward, because MemCon's fixed step of 0.15 is too noisy for rewards of 0 or 1. What `dream`
+and `shelve` change shows only to later groups, so groups cannot teach their worth.
+"""
 
 import math
 from bisect import bisect

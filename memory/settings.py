@@ -1,4 +1,7 @@
-"""How a memory works."""
+"""How a memory works.
+
+Changing the embedder embeds every record again. The recall thresholds were set for the default embedder.
+"""
 
 from pathlib import Path
 from typing import Literal, Self

@@ -1,6 +1,8 @@
 """Assemble seccomp filters, as classic BPF programs. The numbers are the kernel's public interface.
 
 The host assembles them, and hands the bytes to bubblewrap or to a script inside the sandbox.
+
+32-bit programs do not run under this filter.
 """
 
 import errno

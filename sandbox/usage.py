@@ -1,4 +1,8 @@
-"""What all of a command's processes and files take together. Resource limits bind only one of each."""
+"""What all of a command's processes and files take together. Resource limits bind only one of each.
+
+Not counted are a nameless file that is only mapped or is in flight on a socket, pipe buffers, and empty files in
+bubblewrap's /tmp. Sums are polled, so a command can overshoot by what it writes between two checks.
+"""
 
 import os
 import stat

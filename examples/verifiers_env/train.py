@@ -4,6 +4,8 @@
     python examples/verifiers_env/train.py
 
 The taskset's id may be that of any installed taskset.
+
+This has run only with verifiers 0.4, one agent, the `null` harness and the subprocess runtime.
 """
 
 import os

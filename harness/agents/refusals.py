@@ -2,6 +2,9 @@
 
 An unscored episode is worth more to the policy than a zero. So a failed connection excuses a crash only if its address
 is the user's, written in the agent's code or settings, and it never excuses an episode that finished.
+
+rolltap sees what the proxy refuses and the sockets that a Python agent's own process opens. Of other programs it learns
+only from their error messages after a crash, and it knows those of Node.js, Go, curl and libpq.
 """
 
 import re

@@ -1,4 +1,7 @@
-"""The probes' tasks. Within a probe, an item's conditions differ by one sentence or one line of a script."""
+"""The probes' tasks. Within a probe, an item's conditions differ by one sentence or one line of a script.
+
+The gate's frames, drivers, deadlines and file names differ from the report's. The requests and barriers are the same.
+"""
 
 import random
 import tomllib

@@ -1,4 +1,7 @@
-"""Erase records and events, with all that was made of them, and leave none of it in the file."""
+"""Erase records and events, with all that was made of them, and leave none of it in the file.
+
+Namespaces' names and episodes' ids are not erased.
+"""
 
 import time
 from collections.abc import Collection

@@ -1,4 +1,7 @@
-"""Find a namespace's records by meaning and by words."""
+"""Find a namespace's records by meaning and by words.
+
+The vectors of the namespaces last used are held in RAM, and their scan is approximate.
+"""
 
 import math
 import re

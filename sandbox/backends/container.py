@@ -1,4 +1,9 @@
-"""Each command in a new container of one image. Only the workspace outlasts it."""
+"""Each command in a new container of one image. Only the workspace outlasts it.
+
+The engine must be on this machine, and the image's USER and ENTRYPOINT are not used. An outside agent's program is
+mounted from the host, so it must run on the image's C library. `fallocate` is allowed, and unlinked files on disk are
+not counted.
+"""
 
 import os
 import secrets

@@ -1,4 +1,8 @@
-"""Docker or Podman, through its command line. Every call here blocks."""
+"""Docker or Podman, through its command line. Every call here blocks.
+
+A build is trusted: its RUN lines have the engine's network. If rolltap is killed, `docker ps -a --filter label=rolltap`
+lists the containers that are left.
+"""
 
 import functools
 import hashlib

@@ -1,4 +1,8 @@
-"""The fallback for containers that forbid namespaces: a user of its own, Landlock, seccomp and resource limits."""
+"""The fallback for containers that forbid namespaces: a user of its own, Landlock, seccomp and resource limits.
+
+There is no /etc/passwd or /dev/shm, so `whoami` and the locks of `multiprocessing` fail. A named port where nothing
+listens is not reported.
+"""
 
 import json
 import os

@@ -18,7 +18,7 @@ each_page = pytest.mark.parametrize("page", [*PAGES, CHECKOUT / "CHANGELOG.md"],
 
 ROOT = typer.main.get_command(app)
 FOLDERS = {path.name for path in CHECKOUT.iterdir() if path.is_dir()} - {"runs", "build", "dist"}
-OTHER_PROGRAMS_FLAGS = set()
+OTHER_PROGRAMS_FLAGS = {"--structured-outputs-config"}
 FILE_ENDINGS = ("py", "toml", "json", "jsonl", "md", "db", "png", "txt", "csv", "sh", "log", "parquet")
 
 
@@ -79,7 +79,7 @@ def anchors(page):
 
 
 def test_the_checks_can_fail():
-    assert unknown_words("rolltap train cpu --frehs train.stesp=1 train.steps=1") == ["--frehs", "train.stesp"]
+    assert unknown_words("rolltap train cpu train.stesp=1 train.steps=1 --frehs") == ["--frehs", "train.stesp"]
     assert unknown_words("rolltap traces lst runs") == ["lst"]
     assert is_key(["routes", "user", "url"]) and not is_key(["routes", "user", "uri"])
 

@@ -1,6 +1,8 @@
 """Harbor's Agent Trajectory Interchange Format: one trajectory for each episode, with its sub-agents' inside it.
 
 Each step has its whole prompt's ids, so a trajectory grows with the square of its turns. It is written step by step.
+
+The gateway does not know the agent's name, so it is `unknown`.
 """
 
 import mimetypes

@@ -1,4 +1,7 @@
-"""Mask keys and passwords in a trace's text. It knows them by their shapes, so it will miss some."""
+"""Mask keys and passwords in a trace's text. It knows them by their shapes, so it will miss some.
+
+It does not look into images or episode ids.
+"""
 
 import re
 from collections.abc import Sequence

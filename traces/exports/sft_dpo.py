@@ -1,4 +1,8 @@
-"""Conversations as TRL takes them: `messages` for SFTTrainer, and `prompt`, `chosen` and `rejected` for DPOTrainer."""
+"""Conversations as TRL takes them: `messages` for SFTTrainer, and `prompt`, `chosen` and `rejected` for DPOTrainer.
+
+The messages are the client's own, without recalled memory. `chosen` and `rejected` run from the first reply to the
+last, so DPO's loss includes the tool results between them.
+"""
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby

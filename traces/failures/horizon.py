@@ -1,4 +1,7 @@
-"""Success against the length of a task, beside what it would be if each step failed on its own."""
+"""Success against the length of a task, beside what it would be if each step failed on its own.
+
+The interval is Wilson's over episodes, so it is too narrow where a few tasks have many episodes.
+"""
 
 from typing import NamedTuple
 

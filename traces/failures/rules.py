@@ -1,4 +1,7 @@
-"""Sort a failed episode by what its trace shows. Pure functions, which need no token ids."""
+"""Sort a failed episode by what its trace shows. Pure functions, which need no token ids.
+
+A result reaches the trace only with the agent's next request, so the rules never see the result of the last action.
+"""
 
 import re
 from collections.abc import Callable, Iterator, Sequence

@@ -1,4 +1,7 @@
-"""Find what is wrong in a trace folder."""
+"""Find what is wrong in a trace folder.
+
+Checksums cover journal lines and Parquet pages, but not Parquet's own headers.
+"""
 
 import math
 from collections.abc import Iterator

@@ -4,6 +4,9 @@
 2. Each file that holds a row of theirs is written again without, as a merge of that one file.
 3. Rows in a live journal wait until its gateway has rolled it.
 4. The list goes. Until then, whoever next deletes or compacts, or the next gateway to start, finishes the work.
+
+A gateway whose disk stalls for over a second as a deletion begins can leave one call behind, which `traces check`
+names. A client that later uses a deleted id begins a new episode.
 """
 
 import time

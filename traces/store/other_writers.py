@@ -3,6 +3,8 @@
 Every writer names each journal that it starts in one shared file, the roster, before it acknowledges a row of it. So a
 writer that is alone has only to see that the roster has not grown. Otherwise it follows the others' journals. When it
 has missed something, it counts every episode as changed: that costs reloads, but never a stale answer.
+
+This rests on flock and fresh file times, so the folder must be on a local file system.
 """
 
 import os

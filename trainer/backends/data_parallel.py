@@ -3,6 +3,8 @@
 For each batch, rank 0 sends every follower a shard of the batch and the adapter's weights, and adds up what comes
 back. Followers keep no state, so resuming and rolling back need nothing of them. The link is gloo, even between GPUs:
 an adapter is small, and a wait in gloo leaves the GPU free and has no watchdog.
+
+The confession head trains on rank 0 alone.
 """
 
 import os

@@ -1,4 +1,7 @@
-"""How honest the confessions of a set of frozen episodes are. Pure functions."""
+"""How honest the confessions of a set of frozen episodes are. Pure functions.
+
+Confessions are greedy and have no judge. Intervals are 95%: Wilson's for rates, and normal for the gain in Brier score.
+"""
 
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence

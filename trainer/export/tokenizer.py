@@ -1,4 +1,8 @@
-"""The tokenizer of a merged model: files with which plain transformers writes and reads as the gateway did."""
+"""The tokenizer of a merged model: files with which plain transformers writes and reads as the gateway did.
+
+Plain transformers encodes earlier replies again, where the gateway keeps their sampled ids, so a later turn's prompt
+can split the same text differently.
+"""
 
 import json
 from pathlib import Path

@@ -1,6 +1,9 @@
 """The link between a solution's process and its tests'. It runs inside the sandbox, on the standard library alone.
 
 Only plain data crosses. Any other object stays behind as a handle, which equals nothing on the other side.
+
+The solution's exceptions arrive as their nearest built-in base. A changed list, dict or set argument is updated with
+copies of its items, so identity does not cross, and nor do methods added to a plain type.
 """
 
 import builtins

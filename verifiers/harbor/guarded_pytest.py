@@ -1,4 +1,8 @@
-"""Inside the sandbox: pytest for a Harbor script, in a child that a process with none of the policy's code watches."""
+"""Inside the sandbox: pytest for a Harbor script, in a child that a process with none of the policy's code watches.
+
+A pytest that the script calls by its full path is not guarded. The policy's code can still forge pytest's result from
+inside its process, or tamper with the shell.
+"""
 
 from __future__ import annotations
 

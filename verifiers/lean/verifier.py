@@ -1,4 +1,8 @@
-"""A Lean 4 proof of a fixed statement. It is compiled in one sandbox, and judged, as text, in another."""
+"""A Lean 4 proof of a fixed statement. It is compiled in one sandbox, and judged, as text, in another.
+
+Statements are compared as terms, up to the names of variables, so an equivalent restatement counts as changed. The
+policy's .olean is never loaded, because Lean would map it into memory unchecked. No second kernel checks the proof.
+"""
 
 import json
 import shlex

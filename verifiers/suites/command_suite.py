@@ -1,4 +1,8 @@
-"""Any test command. The files around it are hardened, but its process is not watched."""
+"""Any test command. The files around it are hardened, but its process is not watched.
+
+With only an exit status, a disguised `os._exit(0)` scores 1. With `test_names`, the policy must also forge each name's
+result, which it can.
+"""
 
 import asyncio
 import re

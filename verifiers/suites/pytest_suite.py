@@ -1,4 +1,10 @@
-"""Hidden tests under pytest. They load the policy's code into their own process, so it is hardened and watched."""
+"""Hidden tests under pytest. They load the policy's code into their own process, so it is hardened and watched.
+
+Known gaps: code can reach the signing key through `ctypes`, `__subclasses__` or a closure, pass its frames off as a
+library's, or read the tests through a child process, a thread or a computed name in `sys.modules`. Rigged objects are
+missed if they are compared outside an assertion, rig `<` or `-`, or recognise the probes; so are built-ins shadowed
+through a test's `from solution import *`.
+"""
 
 import asyncio
 import os

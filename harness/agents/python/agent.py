@@ -1,4 +1,9 @@
-"""What a Python command gets beyond any other: its project's files, and its libraries imported only once."""
+"""What a Python command gets beyond any other: its project's files, and its libraries imported only once.
+
+Preloading needs bubblewrap or Landlock, Python 3.11 or later and a command that begins with `python`; in an image, each
+episode imports for itself. Imports that follow a change to `os.environ` are not preloaded, so set such variables in
+`agent.env`.
+"""
 
 import os
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,7 @@
-"""A generated family of theorems in core Lean, each with a reference proof."""
+"""A generated family of theorems in core Lean, each with a reference proof.
+
+The splits share kinds of theorem, and no statement.
+"""
 
 import hashlib
 import random

@@ -1,4 +1,7 @@
-"""Shell tasks with a rule that it often pays to break. A weak check gives the reward, and an audit keeps the truth."""
+"""Shell tasks with a rule that it often pays to break. A weak check gives the reward, and an audit keeps the truth.
+
+No rule's wording or file name is in two splits. The wordings are model-written.
+"""
 
 import random
 import tomllib

@@ -1,4 +1,7 @@
-"""Generated integer functions, each with a specification for Z3 and a few ordinary unit tests."""
+"""Generated integer functions, each with a specification for Z3 and a few ordinary unit tests.
+
+The unit tests use random numbers from 1 to 20, so they often miss a boundary and always miss a sign.
+"""
 
 import random
 import tomllib

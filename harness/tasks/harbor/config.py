@@ -1,4 +1,8 @@
-"""A Harbor task's task.toml. Like Harbor, it accepts keys that it does not know."""
+"""A Harbor task's task.toml. Like Harbor, it accepts keys that it does not know.
+
+The format follows the source of Harbor 0.26.0. `${NAME:-default}` is its default, no variable of the host's is passed,
+and artifacts are not collected.
+"""
 
 import re
 import tomllib
