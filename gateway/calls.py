@@ -155,7 +155,7 @@ class Gateway:
             requested = route.sampling(request.sampling)
             return [resolve_sampling(requested, run=None, position=0, choice=choice) for choice in choices]
         run = episode.row.sampling
-        if not isinstance(self.engine, HostedEngine):
+        if request.constraint and not isinstance(self.engine, HostedEngine):
             require_known_distribution(request, run, self.engine)
         # Calls in flight together must get different seeds, so no `await` may come between assignment and this.
         others_in_flight = len(episode.calling) - 1

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any, TypeVar
 
 import msgspec
@@ -31,12 +32,13 @@ def read_json(body: bytes) -> Any:
     for _ in range(MAX_DEPTH):
         if not level:
             return data
-        level = [x for v in level for x in (v.values() if type(v) is dict else v) if type(x) in _NESTING]
+        children = (outer.values() if type(outer) is dict else outer for outer in level)
+        level = [child for child in chain.from_iterable(children) if type(child) in _NESTING]
     raise RequestError("invalid", f"the body is nested more than {MAX_DEPTH} deep")
 
 
 def parse_arguments(arguments: str) -> Any:
-    """A tool call's arguments as data, or as they are if they are not JSON."""
+    """Parse a tool call's arguments, or return them as they are if they are not JSON."""
     try:
         return read_json(arguments.encode() or b"{}")
     except RequestError:
@@ -52,7 +54,7 @@ def typed(data: Any, kind: type[T]) -> T:
 
 
 def unread(raw: Any, value: Any, path: str = "") -> Iterator[str]:
-    """The fields of the raw body that have a value and no place in the typed one."""
+    """Name the fields of the raw body that have a value and no place in the typed one."""
     if isinstance(value, (list, tuple)):
         for raw_item, item in zip(raw, value, strict=True):
             yield from unread(raw_item, item, path)
@@ -61,11 +63,12 @@ def unread(raw: Any, value: Any, path: str = "") -> Iterator[str]:
         for key, item in raw.items():
             if key in names:
                 if isinstance(item, (dict, list)):
-                    yield from unread(item, getattr(value, value.__struct_fields__[names.index(key)]), f"{path}{key}.")
+                    attribute = value.__struct_fields__[names.index(key)]
+                    yield from unread(item, getattr(value, attribute), f"{path}{key}.")
             elif item not in (None, [], {}) and key != value.__struct_config__.tag_field:
                 yield path + key
 
 
 def as_json(value: Any) -> str | None:
-    """Text is taken to be JSON already."""
+    """Serialise a value. Text is taken to be JSON already."""
     return value if value is None or isinstance(value, str) else json.dumps(value, ensure_ascii=False)

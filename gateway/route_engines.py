@@ -80,7 +80,8 @@ async def _open_endpoint(name: str, route: RouteSettings, stack: AsyncExitStack)
     key = read_variable(route.api_key_env, "api_key_env") if route.api_key_env else None
     model = route.model or name
     if route.url:
-        model, key = f"openai/{model}", key or NO_KEY
+        model = f"openai/{model}"
+        key = key or NO_KEY
     urls = (api_base(route.url),) if route.url else ()
     engine = await open_hosted(EngineSettings(kind=HOSTED, url=urls), ModelSettings(name=model), api_key=key)
     stack.push_async_callback(engine.close)

@@ -75,11 +75,11 @@ async def serve(settings: GatewaySettings, ready: Callable[[str, Gateway], None]
     async with AsyncExitStack() as stack:
         listener = stack.enter_context(bound(settings.host, settings.port))
         honesty = load_plugin(settings.honesty, "honesty") if settings.honesty else None
-        bank = stack.enter_context(closing(MemoryFile(settings.memory))) if settings.memory else None
+        memory_file = stack.enter_context(closing(MemoryFile(settings.memory))) if settings.memory else None
         gateway = await open_gateway(settings, stack)
-        if bank:
-            _ = bank.models  # now, so that no call waits for them
-            gateway.memory = MemoryHooks(bank, gateway.codec, gateway.source.context_window)
+        if memory_file:
+            _ = memory_file.models  # now, so that no call waits for them
+            gateway.memory = MemoryHooks(memory_file, gateway.codec, gateway.source.context_window)
             stack.callback(gateway.memory.close)
         url = await stack.enter_async_context(
             listening(gateway, listener, settings.admin_key, settings.max_calls, honesty, settings.upstream)

@@ -95,7 +95,8 @@ class AnthropicExchange(Exchange):
 
     def _begin(self, kind: type, block: dict[str, Any], delta: bytes, field: bytes) -> bytes:
         closed = self._close()
-        self._open, self._index = kind, self._index + 1
+        self._open = kind
+        self._index += 1
         self._prefix = _DELTA % (self._index, delta, field)
         return closed + _event("content_block_start", index=self._index, content_block=block)
 
@@ -124,7 +125,7 @@ def _ending(call: Call) -> dict[str, str | None]:
 
 
 def _usage(prompt: int, sampled: int) -> dict[str, int]:
-    """Agents add up the three input counts to decide when to compact."""
+    """Report all three input counts: agents add them up to decide when to compact."""
     cache = {"cache_creation_input_tokens": 0, "cache_read_input_tokens": 0}
     return {"input_tokens": prompt, **cache, "output_tokens": sampled}
 

@@ -181,7 +181,7 @@ def _messages(wire: _Body, ignored: set[str]) -> tuple[Message, ...]:
             messages.append(joined("system", _pieces(blocks)))
     if not messages:
         raise RequestError("invalid", "messages: at least one message with content is required", "messages")
-    if messages[-1].role == "assistant":  # the model sees it as a finished turn, and does not go on from it
+    if messages[-1].role == "assistant":  # the model sees it as a finished turn, and does not continue it
         ignored.add("messages.prefill")
     return tuple(messages)
 
@@ -191,7 +191,9 @@ def _blocks(content: str | Sequence[Struct] | None) -> Sequence[Struct]:
 
 
 def _reply(blocks: Sequence[Struct], ignored: set[str]) -> Message:
-    text, reasoning, calls = [], [], []
+    text = []
+    reasoning = []
+    calls = []
     for block in blocks:
         if isinstance(block, _Text):
             text.append(block.text)

@@ -2,6 +2,7 @@
 
 import secrets
 import time
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 import msgspec
@@ -50,7 +51,9 @@ class CompletionsDialect(Dialect):
 
 
 def _prompt(prompt: str | list[int | str | list[int]]) -> str | tuple[int, ...]:
-    only = prompt[0] if isinstance(prompt, list) and len(prompt) == 1 and not isinstance(prompt[0], int) else prompt
+    only: str | Sequence[object] = prompt
+    if isinstance(prompt, list) and len(prompt) == 1 and not isinstance(prompt[0], int):
+        only = prompt[0]  # a batch of one
     if not only:
         raise invalid("prompt", "it is empty")
     if isinstance(only, str):

@@ -98,7 +98,8 @@ class GeminiExchange(Exchange):
             }
             for index, call in enumerate(calls)
         ]
-        prompt, sampled = calls[0].prompt_tokens, sum(call.completion_tokens for call in calls)
+        prompt = calls[0].prompt_tokens
+        sampled = sum(call.completion_tokens for call in calls)
         usage = {"promptTokenCount": prompt, "candidatesTokenCount": sampled, "totalTokenCount": prompt + sampled}
         names = {"modelVersion": self._model, "responseId": calls[0].call_id}
         return encode({"candidates": candidates, "usageMetadata": usage, **names})

@@ -109,7 +109,7 @@ class _Body(_Wire):
 
 
 def read_request(body: bytes, model: str, method: str) -> tuple[Request, bool]:
-    """The request, and whether the client wants to see the model's thoughts."""
+    """Read a request. Returns it, and whether the client wants to see the model's thoughts."""
     raw = canonical(read_json(body))
     if method == "countTokens" and isinstance(raw, dict):
         raw = raw.get("generateContentRequest", raw)
@@ -151,7 +151,7 @@ def read_request(body: bytes, model: str, method: str) -> tuple[Request, bool]:
 
 
 def _messages(wire: _Body, ignored: set[str]) -> tuple[Message, ...]:
-    """Contents of one role in a row are one turn: after a stream, clients send each chunk back as a content."""
+    """Read contents of one role in a row as one turn: after a stream, clients send each chunk back as a content."""
     messages = []
     if wire.system_instruction and wire.system_instruction.parts:
         messages.append(joined("system", _pieces(wire.system_instruction.parts)))
@@ -167,7 +167,7 @@ def _messages(wire: _Body, ignored: set[str]) -> tuple[Message, ...]:
             said = joined("user", _pieces(parts, beside_results=True))
             if said.content or said.images or not responses:
                 messages.append(said)
-    if messages[-1].role == "assistant":  # the model sees it as a finished turn, and does not go on from it
+    if messages[-1].role == "assistant":  # the model sees it as a finished turn, and does not continue it
         ignored.add("contents.prefill")
     return tuple(messages)
 
@@ -178,9 +178,9 @@ def _reply(parts: Sequence[_Part], place: int) -> Message:
     calls = [part.function_call for part in parts if part.function_call]
     return Message(
         "assistant",
-        "".join(part.text for part in parts if not part.thought),
-        "".join(part.text for part in parts if part.thought),
-        tuple(
+        content="".join(part.text for part in parts if not part.thought),
+        reasoning="".join(part.text for part in parts if part.thought),
+        tool_calls=tuple(
             # Ids are optional here, but hosted models pair results with calls by them.
             ToolCall(call.id or f"call_{place}_{index}", call.name, json.dumps(call.args, ensure_ascii=False))
             for index, call in enumerate(calls)
@@ -189,8 +189,9 @@ def _reply(parts: Sequence[_Part], place: int) -> Message:
 
 
 def _results(responses: Sequence[_FunctionResponse], calls: Sequence[ToolCall]) -> list[Message]:
-    """A response without a call's id answers the first call of its name that no other response does."""
-    known, named = {call.id for call in calls}, {response.id for response in responses}
+    """Pair results with calls. One without an id answers the first call of its name that no other does."""
+    known = {call.id for call in calls}
+    named = {response.id for response in responses}
     waiting: dict[str, list[str]] = {}
     for call in reversed(calls):
         if call.id not in named:
@@ -243,7 +244,7 @@ def _response_schema(config: _Generation, ignored: set[str]) -> str | None:
 
 
 def _thinks(config: _Thinking, ignored: set[str]) -> bool | None:
-    """A template can turn thinking on or off, but cannot say how much."""
+    """Whether the request asks for thinking. A template can turn thinking on or off, but cannot say how much."""
     if config.thinking_level:
         ignored.add("generationConfig.thinkingConfig.thinkingLevel")
     if config.thinking_budget is None:
@@ -256,7 +257,9 @@ def _thinks(config: _Thinking, ignored: set[str]) -> bool | None:
 def _tool_choice(
     config: _Calling, tools: Sequence[Tool], ignored: set[str]
 ) -> tuple[Literal["auto", "none", "required"], str | None]:
-    mode, allowed, offered = config.mode.upper(), set(config.allowed_function_names), {tool.name for tool in tools}
+    mode = config.mode.upper()
+    allowed = set(config.allowed_function_names)
+    offered = {tool.name for tool in tools}
     if mode == "NONE":
         return "none", None
     if mode == "ANY" and len(allowed) == 1 and allowed <= offered:

@@ -22,7 +22,7 @@ def _camel(key: str) -> str:
 
 
 def canonical(value: Any) -> Any:
-    """A body with every field in camelCase, and every list written as one."""
+    """Rewrite a body with every field in camelCase, and every list written as one."""
     if isinstance(value, list):
         return [canonical(item) for item in value]
     if not isinstance(value, dict):
@@ -31,7 +31,8 @@ def canonical(value: Any) -> Any:
     for key, item in value.items():
         if item is None:
             continue
-        if (name := _camel(key)) in fields:
+        name = _camel(key)
+        if name in fields:
             raise RequestError("invalid", f"`{name}` is given twice, in two spellings", name)
         if name in _LISTS and not isinstance(item, list):
             item = [item]
@@ -40,13 +41,14 @@ def canonical(value: Any) -> Any:
 
 
 def json_schema(schema: Any) -> Any:
-    """Gemini's subset of OpenAPI as JSON Schema, which is what chat templates and engines read."""
+    """Convert Gemini's subset of OpenAPI to JSON Schema, which is what chat templates and engines read."""
     if not isinstance(schema, dict):
         return schema
     result: dict[str, Any] = {}
     for key, value in schema.items():
         name = _camel(key)
-        name = f"${name}" if name in ("ref", "defs") else name
+        if name in ("ref", "defs"):
+            name = f"${name}"
         if name == "type" and isinstance(value, str):
             if value != "TYPE_UNSPECIFIED":
                 result[name] = value.lower()
@@ -64,7 +66,8 @@ def json_schema(schema: Any) -> Any:
 
 
 def _without_extensions(schema: dict[str, Any]) -> dict[str, Any]:
-    order, properties = schema.pop("propertyOrdering", None), schema.get("properties")
+    order = schema.pop("propertyOrdering", None)
+    properties = schema.get("properties")
     if isinstance(order, list) and isinstance(properties, dict):
         first = {name: properties[name] for name in order if isinstance(name, str) and name in properties}
         schema["properties"] = first | properties
@@ -80,7 +83,7 @@ def _without_extensions(schema: dict[str, Any]) -> dict[str, Any]:
 
 
 def _integer(value: Any) -> Any:
-    """Protocol buffers write 64-bit integers, and all of an enum's options, as text."""
+    """Read an integer that came as text, as protocol buffers write 64-bit integers and an enum's options."""
     with suppress(ValueError):
         return int(value) if isinstance(value, str) else value
     return value

@@ -42,7 +42,7 @@ class Item(Struct):
 
 
 def read_items(items: Sequence[Item], ignored: set[str]) -> list[Message]:
-    """The reasoning, text and calls of one reply arrive as separate items, and become one message."""
+    """Turn items into messages. A reply's reasoning, text and calls are separate items, and become one message."""
     messages: list[Message] = []
     reasoning = ""  # waits for the text or call that it led to
     for index, item in enumerate(items):
@@ -66,14 +66,14 @@ def read_items(items: Sequence[Item], ignored: set[str]) -> list[Message]:
 
 
 def _add_to_reply(messages: list[Message], piece: Message) -> None:
-    """A second text is another reply, as when an agent goes on from one that was cut off, unless a call is waiting."""
+    """Join a piece to the last reply. A second text starts another reply, unless a tool call is waiting."""
     last = messages[-1] if messages else None
     if last and last.role == "assistant" and (last.tool_calls or (piece.tool_calls and not piece.reasoning)):
         messages[-1] = Message(
             "assistant",
-            last.content + piece.content,
-            last.reasoning + piece.reasoning,
-            last.tool_calls + piece.tool_calls,
+            content=last.content + piece.content,
+            reasoning=last.reasoning + piece.reasoning,
+            tool_calls=last.tool_calls + piece.tool_calls,
         )
     else:
         messages.append(piece)

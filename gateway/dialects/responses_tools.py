@@ -12,7 +12,7 @@ from rolltap.gateway.json_body import as_json
 from rolltap.traces.types import Tool, ToolCall
 
 # Ends the id of a free-form call whose arguments were not one string, and were handed over as JSON instead.
-# Clients keep a call's id, so it tells us how to restore the arguments, and the chain goes on.
+# Clients keep a call's id, so it tells us how to restore the arguments, and the chain continues.
 _AS_JSON = "_asjson"
 
 
@@ -47,7 +47,8 @@ class Toolbox:
             elif not tool.name:
                 raise invalid(f"{place}[{index}].name", f"a {tool.type} tool needs a name")
             elif tool.type != "namespace":
-                self._offer(tool, _Origin(tool.name, namespace, tool.type == "custom"), preface, f"{place}[{index}]")
+                origin = _Origin(tool.name, namespace, free_form=tool.type == "custom")
+                self._offer(tool, origin, preface, f"{place}[{index}]")
                 preface = ""  # a namespace's description is said once, on its first tool
             elif namespace is None:
                 self.add(tool.tools or (), f"{place}[{index}].tools", tool.name, tool.description or "")
@@ -55,14 +56,15 @@ class Toolbox:
                 raise invalid(f"{place}[{index}]", "a namespace cannot hold another")
 
     def item(self, call: ToolCall) -> dict[str, Any]:
-        """The output item for a call, but for its own id and status."""
+        """Build the output item for a call, but for its own id and status."""
         origin = self._origins.get(call.name, _Origin(call.name))
         item = {"type": "function_call", "call_id": call.id, "name": origin.name}
         if origin.namespace:
             item["namespace"] = origin.namespace
         if not origin.free_form:
             return item | {"arguments": call.arguments}
-        if (text := _only_input(call.arguments)) is not None:
+        text = _only_input(call.arguments)
+        if text is not None:
             return item | {"type": "custom_tool_call", "input": text}
         return item | {"type": "custom_tool_call", "call_id": call.id + _AS_JSON, "input": call.arguments}
 
@@ -86,7 +88,7 @@ class Toolbox:
 
 
 def flat_name(name: str, namespace: str | None) -> str:
-    """Tools outside any namespace are in "functions"."""
+    """Join a tool's name to its namespace. Tools outside any namespace are in "functions"."""
     return name if not namespace or namespace == "functions" else f"{namespace.removesuffix('__')}__{name}"
 
 

@@ -45,7 +45,9 @@ class LiteLlmEngine:
         self, model: str, api_base: str | None, context_window: int | None, api_key: str | None = None
     ) -> None:
         self._litellm = _import_litellm()
-        self._model, self._api_base, self._window = model, api_base, context_window
+        self._model = model
+        self._api_base = api_base
+        self._window = context_window
         self._api_key = api_key
         try:
             self._name, self._provider, *_ = self._litellm.get_llm_provider(model, api_base=api_base)
@@ -118,7 +120,8 @@ class LiteLlmEngine:
         error = getattr(error, "original_exception", None) or error
         status, said = getattr(error, "status_code", None), without_keys(describe(error))[:600]
         if isinstance(error, self._litellm.ContextWindowExceededError):
-            if len(counts := [*map(int, _TOKEN_COUNT.findall(said))][:2]) == 2:
+            counts = [int(count) for count in _TOKEN_COUNT.findall(said)][:2]
+            if len(counts) == 2:
                 return ContextOverflow(max(counts), min(counts))
             tokens = await self.count(request)
             window = self._limits.get("max_input_tokens") or tokens

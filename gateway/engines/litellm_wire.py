@@ -50,7 +50,7 @@ def left_out(request: Request) -> list[str]:
 
 
 def _would_be_fetched(image: Image) -> bool:
-    """Whether LiteLLM would download the image to measure it, if a provider counts no tokens. No setting stops that."""
+    """Whether LiteLLM may download the image to count its tokens. No setting stops that."""
     return image.detail == "high" and not image.url.startswith("data:")
 
 

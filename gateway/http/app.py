@@ -65,7 +65,7 @@ def build_app(
     app.add_routes(upstream_routes.routes())
     app.cleanup_ctx.append(upstream_routes.connected)
     if gateway.memory:
-        _dream_when_idle(app, Dreamer(gateway.memory.bank))
+        _dream_when_idle(app, Dreamer(gateway.memory.file))
     app.add_routes([web.get("/health", health), web.get("/metrics", metrics)])
     return app
 

@@ -47,7 +47,7 @@ def with_previous(request: Request, episode_id: str, history: History) -> Reques
 
 def require_known_distribution(request: Request, run: Sampling | None, engine: Engine) -> None:
     """Refuse, in a run, a constraint that the engine applies in a way that the trainer cannot repeat."""
-    if run is None or run.temperature is None or not request.constraint or follows_grammars(engine):
+    if run is None or run.temperature is None or follows_grammars(engine):
         return
     reason = f"this engine cannot enforce {request.constraint} in a run. Use engine.kind = embedded or vllm."
     raise RequestError("invalid", reason, request.constraint)

@@ -17,8 +17,8 @@ log = logging.getLogger(__name__)
 
 
 class Dreamer:
-    def __init__(self, bank: MemoryFile) -> None:
-        self._bank = bank
+    def __init__(self, memory_file: MemoryFile) -> None:
+        self._memory_file = memory_file
         self._requests = 0
         self._quiet_from = time.monotonic()
 
@@ -52,6 +52,6 @@ class Dreamer:
                 await asyncio.sleep(RETRY_SECONDS)
 
     def _step(self) -> bool:
-        if step := waiting_step(self._bank):
+        if step := waiting_step(self._memory_file):
             step()
         return bool(step)

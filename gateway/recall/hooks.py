@@ -57,9 +57,9 @@ def episode_memory(episode: Episode) -> EpisodeMemory | None:
 
 
 class MemoryHooks:
-    def __init__(self, bank: MemoryFile, codec: Codec | None, window: int | None) -> None:
+    def __init__(self, memory_file: MemoryFile, codec: Codec | None, window: int | None) -> None:
         self._window = window
-        self.bank = bank
+        self.file = memory_file
         self._count: Count = (lambda text: len(codec.tokenizer.encode(text).ids)) if codec else estimate
         self._threads = ThreadPoolExecutor(THREADS, "memory")
 
@@ -70,7 +70,7 @@ class MemoryHooks:
         """Take the group's snapshot before any of its episodes can write. If that fails, a call tries again."""
         if memory := episode_memory(episode):
             try:
-                await self._run(lambda: memory_episodes.snapshot_of(self.bank, memory))
+                await self._run(lambda: memory_episodes.snapshot_of(self.file, memory))
             except Exception as error:
                 log.warning("memory took no snapshot for episode %s: %s", episode.episode_id, describe(error))
 
@@ -99,7 +99,7 @@ class MemoryHooks:
 
         known = {key for call in chain if call.memory for key in call.memory.records}
         try:
-            found = await self._run(lambda: memory_episodes.recall(self.bank, memory, query, known, self._count, trial))
+            found = await self._run(lambda: memory_episodes.recall(self.file, memory, query, known, self._count, trial))
         except Exception as error:
             return unchanged(f"recall failed: {describe(error)}")
         used = replace(used, action=found.action, snapshot=found.snapshot, error=found.fault)
@@ -147,7 +147,7 @@ class MemoryHooks:
             fault = "a raw prompt of several lines is not kept, since nothing tells who said which"
         elif said or reply:
             try:
-                await self._run(lambda: memory_episodes.observe(self.bank, memory, said, reply))
+                await self._run(lambda: memory_episodes.observe(self.file, memory, said, reply))
             except Exception as error:
                 fault = f"writing failed: {describe(error)}"
         if not fault:
@@ -164,7 +164,7 @@ class MemoryHooks:
             task = brief(turns[0], by_id(trace))
             replies = [call.reply for call in turns]
             try:
-                await self._run(lambda: memory_episodes.learn(self.bank, memory, value, task, replies))
+                await self._run(lambda: memory_episodes.learn(self.file, memory, value, task, replies))
             except Exception as error:
                 log.warning("memory learned nothing from episode %s: %s", memory.episode_id, describe(error))
 

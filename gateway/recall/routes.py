@@ -56,23 +56,23 @@ class MemoryRoutes:
         self._access = access
 
     def routes(self) -> list[web.RouteDef]:
-        space = "/memory/{namespace}"
-        record = space + r"/records/{id:\d{1,18}}"
+        prefix = "/memory/{namespace}"
+        record = prefix + r"/records/{id:\d{1,18}}"
         return [
             web.get("/memory", _answering(self._namespaces)),
-            web.get(f"{space}/records", _answering(self._records)),
-            web.post(f"{space}/records", _answering(self._write)),
+            web.get(f"{prefix}/records", _answering(self._records)),
+            web.post(f"{prefix}/records", _answering(self._write)),
             web.put(record, _answering(self._update)),
             web.delete(record, _answering(self._delete)),
             web.post(f"{record}/restore", _answering(self._restore)),
-            web.post(f"{space}/search", _answering(self._search)),
-            web.post(f"{space}/dream", _answering(self._dream)),
-            web.post(f"{space}/forget", _answering(self._forget)),
+            web.post(f"{prefix}/search", _answering(self._search)),
+            web.post(f"{prefix}/dream", _answering(self._dream)),
+            web.post(f"{prefix}/forget", _answering(self._forget)),
         ]
 
     async def _admin(self, request: web.Request, work: Callable[[Memory, str], T]) -> T:
         self._access.require_admin(request)
-        memory = over(self._gateway.require_memory().bank)
+        memory = over(self._gateway.require_memory().file)
         return await asyncio.to_thread(work, memory, request.match_info.get("namespace", ""))
 
     async def _namespaces(self, request: web.Request) -> object:
@@ -83,11 +83,13 @@ class MemoryRoutes:
 
     async def _write(self, request: web.Request) -> object:
         body = await self._access.admin_body(request, _Write)
-        given = self._gateway.episodes.mask.apply(body.text), body.role or "user", body.at, body.expires
-        return await self._admin(request, lambda memory, name: memory.write(name, *given))
+        text = self._gateway.episodes.mask.apply(body.text)
+        role = body.role or "user"
+        return await self._admin(request, lambda memory, name: memory.write(name, text, role, body.at, body.expires))
 
     async def _update(self, request: web.Request) -> object:
-        body, key = await self._access.admin_body(request, _Update), int(request.match_info["id"])
+        body = await self._access.admin_body(request, _Update)
+        key = int(request.match_info["id"])
         text = self._gateway.episodes.mask.apply(body.text)
         return await self._admin(request, lambda memory, name: memory.update(name, key, text, body.at, body.expires))
 
@@ -104,7 +106,7 @@ class MemoryRoutes:
         return await self._erase(request, await self._access.admin_body(request, _Forget))
 
     async def _erase(self, request: web.Request, body: _Forget) -> object:
-        """The answer names the traced episodes that still hold the text."""
+        """Erase records. The answer names the traced episodes that still hold the text."""
 
         def erase(memory: Memory, name: str) -> dict[str, Any]:
             erased = memory.forget(name, ids=body.ids, text=body.text, everything=body.everything, dry_run=body.dry_run)
@@ -122,19 +124,22 @@ class MemoryRoutes:
         return await self._admin(request, erase)
 
     async def _search(self, request: web.Request) -> object:
-        name, own_memory = request.match_info["namespace"], None
+        name = request.match_info["namespace"]
+        own_memory = None
         if own := self._access.own_episode(request):
             async with self._gateway.episodes.use(own, create=True) as episode:
-                if not (own_memory := episode_memory(episode.row)) or own_memory.namespace != name:
+                own_memory = episode_memory(episode.row)
+                if not own_memory or own_memory.namespace != name:
                     raise RequestError(
                         "forbidden", "an episode's key opens only the namespace that its episode was given"
                     )
                 await self._gateway.episodes.require_open(episode)
         else:
             self._access.require_admin(request)
-        body, bank = typed(read_json(await request.read() or b"{}"), _Search), self._gateway.require_memory().bank
-        seen = await asyncio.to_thread(snapshot_of, bank, own_memory) if own_memory else LATEST
-        return {"records": await asyncio.to_thread(found, bank, name, body.query, body.k, body.view, seen)}
+        body = typed(read_json(await request.read() or b"{}"), _Search)
+        memory_file = self._gateway.require_memory().file
+        seen = await asyncio.to_thread(snapshot_of, memory_file, own_memory) if own_memory else LATEST
+        return {"records": await asyncio.to_thread(found, memory_file, name, body.query, body.k, body.view, seen)}
 
 
 def _answering(route: Callable[[web.Request], Awaitable[object]]) -> Handler:

@@ -70,7 +70,8 @@ def _run_at(text: str, start: int) -> _Run | None:
 
 
 def _shortened(text: str, runs: Sequence[_Run], blocks: int) -> str:
-    pieces, end = [], 0
+    pieces = []
+    end = 0
     for run in runs:
         pieces += [text[end : run.start], run.block * blocks]
         end = run.end
@@ -103,7 +104,8 @@ def _from_shortened(text: str, runs: Sequence[_Run], encode: Encode) -> list[int
 
 def _agreeing(first: list[int], first_start: int, second: list[int], second_start: int) -> int:
     """Count the ids on which two lists agree from these places on, without copying all that follows."""
-    count, step = 0, 1024
+    count = 0
+    step = 1024
     while True:
         ours, theirs = first_start + count, second_start + count
         same = shared_length(first[ours : ours + step], second[theirs : theirs + step])

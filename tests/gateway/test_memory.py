@@ -39,7 +39,7 @@ async def say(rig, path, *texts, key="none", **options):
 
 
 def records(rig):
-    return rig.gateway.memory.bank.db.column("SELECT text FROM records")
+    return rig.gateway.memory.file.db.column("SELECT text FROM records")
 
 
 @pytest.mark.parametrize("path", ["/m/ann", "/m/ann/e/e1", "/e/e1/m/ann"])
@@ -62,7 +62,7 @@ async def test_every_dialect_recalls_by_its_base_url_alone(rig, path):
 async def test_memory_is_off_unless_asked_for(rig):
     await say(rig, "/e/e1", f"I live in Rome. {WHERE}")
     assert "Oslo" not in rig.prompt_text() and rig.trace().calls[0].memory is None
-    assert rig.gateway.memory.bank.db.value("SELECT count(*) FROM events") == 1
+    assert rig.gateway.memory.file.db.value("SELECT count(*) FROM events") == 1
 
 
 async def test_one_conversation_tells_the_next(rig):
@@ -164,7 +164,7 @@ async def test_a_group_shares_a_snapshot_and_a_read_only_episode_leaves_nothing(
 
     await play(await opened("heldout", write=False), "I live in Lima.")
     memory.dream("ann")
-    assert records(rig) == ["I live in Oslo."] and not rig.gateway.memory.bank.db.run("SELECT * FROM arms")
+    assert records(rig) == ["I live in Oslo."] and not rig.gateway.memory.file.db.run("SELECT * FROM arms")
     await play(await opened("g"), "I live in Rome.")
     memory.dream("ann")
     await play(await opened("g"), WHERE)
@@ -246,7 +246,7 @@ async def test_bad_requests_are_refused_by_name(rig, path, body, status, cause):
 
 
 def events(rig):
-    return rig.gateway.memory.bank.db.column("SELECT text FROM events WHERE episode IS NOT NULL")
+    return rig.gateway.memory.file.db.column("SELECT text FROM events WHERE episode IS NOT NULL")
 
 
 async def test_a_plain_call_cannot_join_an_episode_that_has_since_taken_a_namespace(rig):

@@ -168,7 +168,7 @@ class EmbeddedEngine:
         return results
 
     def _load(self, path: Path, version: int) -> None:
-        # The new adapter loads beside the old one, which goes on serving if that fails.
+        # The new adapter loads beside the old one, which keeps serving if that fails.
         name = f"adapter_{random.getrandbits(48):x}"
         try:
             if isinstance(self._model, peft.PeftModel):

@@ -41,7 +41,7 @@ class Link:
 
     @asynccontextmanager
     async def request(self, path: str, body: Any = None) -> AsyncIterator[Connection]:
-        """With no time limit, since a call may queue. Leaving early hangs up, which makes a server stop its work."""
+        """Send a request, with no time limit, since a call may queue. Leaving early hangs up, which stops its work."""
         try:
             response = await self._client.ask(path, None if body is None else msgspec.json.encode(body))
             try:

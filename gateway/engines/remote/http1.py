@@ -34,16 +34,20 @@ class Chunks:
         self._rest = b"\r\n"  # so that the first chunk's head looks like the others'
 
     def feed(self, data: bytes) -> bytes:
-        data, at = self._rest + data, min(self._left, len(data))
-        parts, left, size = [data[:at]], self._left - at, len(data)
+        at = min(self._left, len(data))
+        left = self._left - at
+        data = self._rest + data
+        parts = [data[:at]]
         while not self._last and (head := _CHUNK_HEAD.match(data, at)):
             start = head.end()
             at = start + int(head[1], 16)
             if at == start:
-                self._last, at = True, at - 2
+                self._last = True
+                at -= 2
             else:
                 parts.append(data[start:at])
-        self._left, self._rest = left + max(at - size, 0), data[at:]
+        self._left = left + max(at - len(data), 0)
+        self._rest = data[at:]
         if self._last:
             self.ended = b"\r\n\r\n" in self._rest  # after any trailers
         if len(self._rest) > MAX_HEAD or (not self._last and self._rest.count(b"\n") > 1):
@@ -55,7 +59,8 @@ class Connection:
     """One request at a time: `ask`, then `read` until it gives nothing."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._reader, self._writer = reader, writer
+        self._reader = reader
+        self._writer = writer
         self.status = 0
         self.ended = False
         self.idle_since = 0.0
@@ -74,7 +79,8 @@ class Connection:
         self._writer.write(request)
         data = b""
         while b"\r\n\r\n" not in data:
-            if not (more := await self._reader.read(READ_SIZE)) and not data:
+            more = await self._reader.read(READ_SIZE)
+            if not (more or data):
                 raise ConnectionResetError("it closed the connection")
             if not more or len(data) > MAX_HEAD:
                 raise BadHttp("its answer is not HTTP")
@@ -83,23 +89,27 @@ class Connection:
         first, *lines = head.decode("latin-1").lower().split("\r\n")
         headers = {name: value.strip() for name, _, value in (line.partition(":") for line in lines)}
         length = headers.get("content-length")
-        if not (status := _STATUS_LINE.match(first)) or not re.fullmatch(r"\d{1,18}", length or "0"):
+        status = _STATUS_LINE.match(first)
+        if not status or not re.fullmatch(r"\d{1,18}", length or "0"):
             raise BadHttp("its answer is not HTTP")
-        self.status, self._keep = int(status[2]), status[1] == "1" and "close" not in headers.get("connection", "")
+        self.status = int(status[2])
+        self._keep = status[1] == "1" and "close" not in headers.get("connection", "")
         self._chunks = Chunks() if "chunked" in headers.get("transfer-encoding", "") else None
         self._left = int(length) if length and not self._chunks else None
         self.ended = self._left == 0
 
     async def read(self) -> bytes:
-        """All of the body that has arrived."""
+        """Return all of the body that has arrived."""
         while not self.ended:
-            data, self._ahead = self._ahead or await self._reader.read(READ_SIZE), b""
+            data = self._ahead or await self._reader.read(READ_SIZE)
+            self._ahead = b""
             if not data:
                 if self._chunks or self._left:
                     raise BadHttp("its answer broke off")
                 self.ended = True
             elif self._chunks:
-                data, self.ended = self._chunks.feed(data), self._chunks.ended
+                data = self._chunks.feed(data)
+                self.ended = self._chunks.ended
             elif self._left:
                 data = data[: self._left]
                 self._left -= len(data)
@@ -130,7 +140,7 @@ class Client:
         self._closed = False
 
     async def ask(self, path: str, body: bytes | None) -> Connection:
-        """A POST if there is a body. Gives the connection once the status is in. `release` it afterwards."""
+        """Send a GET, or a POST if there is a body. Returns the connection once the status is in: `release` it."""
         line = f"{'GET' if body is None else 'POST'} {self._prefix}{path} HTTP/1.1\r\n"
         request = f"{line}{self._headers}Content-Length: {len(body or b'')}\r\n\r\n".encode() + (body or b"")
         while self._idle and self._idle[0].idle_since < time.monotonic() - IDLE_SECONDS:

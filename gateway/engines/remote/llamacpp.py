@@ -80,9 +80,11 @@ class LlamaCppEngine(OutsideEngine):
         self._vocabulary = 0
 
     async def _inspect(self, model: str) -> Served:
-        """A GGUF file's name says little, so its tokens are compared: the added ones, and a spread of the others."""
-        window = (await self._link.fetch("/props", _Props)).default_generation_settings.n_ctx
-        size = self._vocabulary = (await self._link.fetch("/v1/models", _Cards)).data[0].meta.n_vocab
+        """Compare the server's tokens with the model's, since a GGUF file's name says little."""
+        props = await self._link.fetch("/props", _Props)
+        cards = await self._link.fetch("/v1/models", _Cards)
+        size = cards.data[0].meta.n_vocab
+        self._vocabulary = size
         plain = self._tokenizer.get_vocab_size(with_added_tokens=False)
         chosen = {*range(0, plain, plain // COMPARED_TOKENS + 1), *added_tokens(self._tokenizer)}
         texts = {token: self._tokenizer.decode([token], skip_special_tokens=False) for token in chosen if token < size}
@@ -91,12 +93,14 @@ class LlamaCppEngine(OutsideEngine):
         theirs = (await self._link.fetch("/detokenize", _Text, {"tokens": list(texts)})).content
         if size < plain or theirs.replace(" ", "") != "".join(texts.values()).replace(" ", ""):
             raise EngineError(f"{self} has another vocabulary than {model}. Start it with a GGUF file of that model.")
-        return Served(window)
+        return Served(props.default_generation_settings.n_ctx)
 
     async def _sample(self, generation: Generation, adapter: Adapter | None) -> AsyncGenerator[Piece, None]:
-        # A grammar starts again with each request, so a reply that is held to one takes a single request.
-        step = generation.max_tokens if generation.schema else STREAMED_STEP if generation.stream else WHOLE_STEP
-        context, count = list(generation.prompt_ids), 0
+        step = STREAMED_STEP if generation.stream else WHOLE_STEP
+        if generation.schema:  # a grammar starts again with each request, so the reply must take only one
+            step = generation.max_tokens
+        context = list(generation.prompt_ids)
+        count = 0
         finish: Finish = None
         while not finish:
             rest = msgspec.structs.replace(
@@ -108,10 +112,11 @@ class LlamaCppEngine(OutsideEngine):
             answer = await self._complete(rest)
             stop = next((at + 1 for at, token in enumerate(answer.tokens) if token in generation.stop_ids), None)
             ids = answer.tokens[:stop]
-            logprobs = [
-                await self._missing_logprob(rest, context + ids[:at], token) if known is None else known
-                for at, (token, known) in enumerate(zip(ids, _logprobs(answer), strict=False))
-            ]
+            logprobs = []
+            for at, logprob in enumerate(_logprobs(answer)[:stop]):
+                if logprob is None:
+                    logprob = await self._missing_logprob(rest, context + ids[:at], ids[at])
+                logprobs.append(logprob)
             context += ids
             count += len(ids)
             if stop or answer.stop_type == "eos":
@@ -122,7 +127,8 @@ class LlamaCppEngine(OutsideEngine):
 
     async def _missing_logprob(self, generation: Generation, context: list[int], token: int) -> float:
         """Make the server write a plain letter in the token's place. With it, it lists the likeliest tokens."""
-        probe, count = Generation(context, 1, frozenset(), temperature=0), FIRST_CANDIDATES
+        probe = Generation(context, max_tokens=1, stop_ids=frozenset(), temperature=0)
+        count = FIRST_CANDIDATES
         while True:
             answer = await self._complete(probe, n_probs=count, logit_bias=[[self._letter, 1e4]])
             listed = [candidate for scored in answer.completion_probabilities for candidate in scored.top_logprobs]
@@ -167,11 +173,13 @@ def _body(generation: Generation) -> dict[str, Any]:
 
 
 def _logprobs(answer: _Answer) -> list[float | None]:
-    """One for each token, and None where the server left it out."""
-    scored, size = answer.completion_probabilities, len(answer.tokens)
+    """List each token's log-probability, or None where the server left it out."""
+    scored = answer.completion_probabilities
+    size = len(answer.tokens)
     ids = [entry.id for entry in scored]
     # Where a token repeats, it may be unclear which of them an entry is for. Matching from both ends shows that.
-    earliest, latest = _places(ids, answer.tokens), _places(ids[::-1], answer.tokens[::-1])[::-1]
+    earliest = _places(ids, answer.tokens)
+    latest = _places(ids[::-1], answer.tokens[::-1])[::-1]
     found: list[float | None] = [None] * size
     for entry, place, from_end in zip(scored, earliest, latest, strict=True):
         # An entry with no candidates is a drafted token's, and holds a placeholder.

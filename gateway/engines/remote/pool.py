@@ -41,7 +41,7 @@ class _Member:
     check: asyncio.Task[None] | None = None
 
     async def wait(self, work: Awaitable[T]) -> T:
-        """A machine that vanishes or freezes closes no connection, so the health check has to end the wait."""
+        """Wait for work, unless the health check gives up: a machine that vanishes or freezes closes no connection."""
         try:
             async with asyncio.timeout(None) as wait:
                 self.waits.add(wait)
@@ -73,10 +73,12 @@ class Pool:
         self._watches = [asyncio.create_task(self._watch(member, check_seconds)) for member in self._members]
 
     async def generate(self, generation: Generation) -> AsyncGenerator[Tokens, None]:
-        """If a server fails, another goes on from the tokens so far, provided that it has the same weights."""
+        """Sample a reply. If a server fails, another with the same weights resumes from the tokens so far."""
         ids: list[int] = []
-        untried, failure = list(self._members), "all failed their health checks"
-        weights, version = self._weights, 0
+        untried = list(self._members)
+        failure = "all failed their health checks"
+        weights = self._weights
+        version = 0
         while usable := [member for member in await self._usable(untried) if not ids or member.weights is weights]:
             member = self._choose(generation.episode_id, usable)
             weights = member.weights
@@ -94,7 +96,8 @@ class Pool:
                     else:
                         raise EngineError(f"the reply of {member.engine} broke off")
             except EngineError as error:
-                member.fail(failure := str(error))
+                failure = str(error)
+                member.fail(failure)
             finally:
                 member.calls -= 1
             if len(ids) >= generation.max_tokens:
@@ -104,7 +107,7 @@ class Pool:
                 break  # another server would start the schema again
             untried.remove(member)
         if ids:
-            raise EngineError(f"no other server can go on from the middle of this reply: {failure}")
+            raise EngineError(f"no other server can resume from the middle of this reply: {failure}")
         raise EngineError(f"none of the {len(self._members)} engine servers could answer: {failure}")
 
     async def load_adapter(self, path: Path, version: int) -> None:
@@ -180,10 +183,11 @@ class Pool:
         if member.up:
             return
         async with self._loading:
-            lacks = None if member.weights is self._weights else self._weights
-            if lacks and (error := await self._load(member, lacks)):
-                log.warning("%s answers, but does not take the current adapter: %s", member.engine, error)
-                return
+            if self._weights and member.weights is not self._weights:
+                error = await self._load(member, self._weights)
+                if error:
+                    log.warning("%s answers, but does not take the current adapter: %s", member.engine, error)
+                    return
             member.up = True
             log.warning("%s takes calls again", member.engine)
 

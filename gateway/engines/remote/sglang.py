@@ -56,14 +56,20 @@ class SglangReader:
         ids: list[int] = []
         logprobs: list[float] = []
         for event in map(_decode, events if self._incremental else events[-1:]):
-            if event.error or not (meta := event.meta_info):
+            meta = event.meta_info
+            if event.error or not meta:
                 raise (event.error or Fault("an event has no meta_info")).error("SGLang")
-            if (end := meta.finish_reason) and end.type not in ("stop", "length"):
+            end = meta.finish_reason
+            if end and end.type not in ("stop", "length"):
                 raise Fault(f"{end.type}: {end.message}", end.status_code).error("SGLang")
             # An event in mid-reply shares its lists with the server, which may add to them after it has counted.
             new = slice(None) if self._incremental else slice(self._count, None if end else meta.completion_tokens)
-            more, scored = event.output_ids[new], meta.output_token_logprobs[new]
-            values = meta.output_token_sampling_logprobs[new] if _cuts(self._generation) else [s[0] for s in scored]
+            more = event.output_ids[new]
+            scored = meta.output_token_logprobs[new]
+            if _uses_top_p(self._generation):
+                values = meta.output_token_sampling_logprobs[new]
+            else:
+                values = [logprob for logprob, _, _ in scored]
             self._count += len(more)
             check_counts("SGLang", self._generation, self._count, meta.prompt_tokens, meta.completion_tokens)
             if more != [token for _, token, _ in scored] or len(values) != len(more):
@@ -91,7 +97,7 @@ class SglangEngine(OutsideEngine):
             "sampling_params": self._sampling(generation),
             "lora_path": adapter.name if adapter else None,
             "return_logprob": True,
-            "return_sampling_mask": _cuts(generation),
+            "return_sampling_mask": _uses_top_p(generation),
             "stream": generation.stream,
         }
         reader = SglangReader(generation, self._info.incremental_streaming_output)
@@ -100,9 +106,10 @@ class SglangEngine(OutsideEngine):
     def _sampling(self, generation: Generation) -> dict[str, Any]:
         # Only a sampling mask comes with log-probabilities after top_p, and it needs a top_k. Tokens that tie at the
         # cut also count towards the mask's limit, hence half of it.
-        top_k, seed = self._info.sampling_mask_max_tokens // 2 if _cuts(generation) else -1, generation.seed
+        top_k = self._info.sampling_mask_max_tokens // 2 if _uses_top_p(generation) else -1
         if not top_k:
             raise EngineError(f"{self} is too old to give log-probabilities after top_p. Update it, or use top_p 1.")
+        seed = generation.seed
         if seed is None and self._info.enable_deterministic_inference:
             seed = secrets.randbits(63)  # it would take 42, and a group's episodes would all be alike
         return {
@@ -127,5 +134,5 @@ class SglangEngine(OutsideEngine):
         await self._link.tell("/unload_lora_adapter", {"lora_name": adapter.name})
 
 
-def _cuts(generation: Generation) -> bool:
+def _uses_top_p(generation: Generation) -> bool:
     return generation.top_p < 1 and generation.temperature > 0

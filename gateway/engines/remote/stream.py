@@ -18,7 +18,7 @@ class Reader(Protocol):
     """Reads one reply in a server's wire format, and checks it against the server's own counts."""
 
     def read(self, events: list[bytes]) -> Piece:
-        """Takes one event or more. A reply that is not streamed is one event."""
+        """Read one event or more. A reply that is not streamed is one event."""
 
 
 class EventSplitter:
@@ -41,7 +41,7 @@ class EventSplitter:
 
 
 async def read_reply(link: Link, path: str, body: dict[str, Any], reader: Reader) -> AsyncGenerator[Piece, None]:
-    """One piece for all that has arrived: the busier the gateway, the less a token costs it."""
+    """Yield one piece for all that has arrived: the busier the gateway, the less a token costs it."""
     async with link.request(path, body) as response:
         if not body["stream"]:
             yield reader.read([await response.read_all()])
@@ -49,11 +49,11 @@ async def read_reply(link: Link, path: str, body: dict[str, Any], reader: Reader
         splitter = EventSplitter()
         while data := await response.read():
             if events := splitter.feed(data):
-                ids, _, finish = piece = reader.read(events)
+                ids, logprobs, finish = reader.read(events)
                 if finish:
                     await _drain(response)
                 if ids or finish:
-                    yield piece
+                    yield ids, logprobs, finish
 
 
 async def _drain(response: Connection) -> None:

@@ -43,7 +43,7 @@ _decode = msgspec.json.Decoder(_Chunk).decode
 
 
 def _without_echo(event: bytes) -> bytes:
-    """The first event repeats the prompt's ids. Cutting them out is far cheaper than stepping over them."""
+    """Cut out the prompt's ids, which the first event repeats. That is far cheaper than parsing past them."""
     start = event.find(_ECHO)
     end = event.find(b"]", start)
     return event if start < 0 or end < 0 else event[: start + len(_ECHO)] + event[end:]
@@ -58,13 +58,17 @@ class VllmReader:
         ids: list[int] = []
         logprobs: list[float] = []
         usage = reason = None
-        for chunk in map(_decode, events if self._count else [_without_echo(events[0]), *events[1:]]):
+        if not self._count:
+            events = [_without_echo(events[0]), *events[1:]]
+        for chunk in map(_decode, events):
             if chunk.error:
                 raise chunk.error.error("vLLM")
             for choice in chunk.choices:
                 ids += choice.token_ids or ()
-                logprobs += choice.logprobs.token_logprobs if choice.logprobs else ()
-                usage, reason = chunk.usage, choice.finish_reason
+                if choice.logprobs:
+                    logprobs += choice.logprobs.token_logprobs
+                usage = chunk.usage
+                reason = choice.finish_reason
                 if usage is None:
                     raise EngineError("vLLM did not count a reply's tokens")
             if reason or len(ids) != len(logprobs):  # a later chunk must not make up for this one
