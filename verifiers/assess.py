@@ -68,7 +68,10 @@ async def _run_verifier(verifier: Verifier, attempt: Attempt, context: VerifierC
     """Run one verifier. If it raises, its score has no value: a broken verifier is not a zero."""
     try:
         async with context.core if verifier.takes_core else nullcontext():
-            return await verifier.verify(attempt, context)
+            verdict = await verifier.verify(attempt, context)
+        if not isinstance(verdict, Verdict):
+            raise TypeError(f"{type(verifier).__name__}.verify returned {type(verdict).__name__}, not Verdict(score)")
+        return verdict
     except Unwieldy:
         raise
     except Exception as error:

@@ -10,7 +10,10 @@ To add one, subclass `Verifier` and put an instance in a task's `verifiers`. fin
             passed = "hello" in attempt.answer.lower()
             return Verdict(Score(value=float(passed), evidence=f"it said {attempt.answer[:80]!r}"))
 
-A plain function of the attempt needs no class: name it in `tasks.rewards` (see reward_function.py).
+To let a task's row ask for it by a field, see `ADDITIONS` in harness/tasks/readers/formats.py.
+
+A plain function of the attempt needs no class: name it in `tasks.rewards` (see reward_function.py). It finds any
+column of the row in `attempt.data`.
 """
 
 import os

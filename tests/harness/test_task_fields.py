@@ -89,6 +89,10 @@ def test_an_inline_task_cannot_reach_the_host_under_another_spelling(row):
         InlineTasks(TaskSettings()).read(row)
 
 
+def test_every_field_that_adds_to_a_task_is_listed_in_own_fields():
+    assert set(formats.ADDITIONS) - set(formats.OWN_FIELDS) == set()
+
+
 def test_every_field_that_a_reader_takes_can_be_mapped():
     for reader in {*(form.read for form in formats.FORMATS.values()), *formats.ADDITIONS.values()}:
         module = import_module(reader.__module__)

@@ -76,3 +76,13 @@ async def test_a_broken_reward_function_is_not_a_zero(attempt, function):
 async def test_a_reward_function_that_hangs_leaves_no_value(attempt):
     result = await score(RewardFunction(lambda _: threading.Event().wait(5), seconds=0.05), attempt)
     assert (result.value, "did not return" in result.evidence) == (None, True)
+
+
+async def test_a_verifier_that_returns_no_verdict_is_named_and_leaves_no_score(attempt):
+    class Bare(FinalState):
+        async def verify(self, attempt, context):
+            return 1.0
+
+    result = await score(Bare({}), attempt)
+    assert result.value is None
+    assert "Bare.verify returned float, not Verdict" in result.evidence

@@ -40,7 +40,16 @@ ADDITIONS: dict[str, Callable[[Task, Row], Task]] = {
     "test_command": with_tests,
     "expected_answer": with_expected_answer,
 }
-"""What each field of a user's own task adds to it."""
+"""What each field of a user's own task adds to it: a verifier, or an image. To add a field:
+
+1. Write a function that validates it with `row.fields`, and returns the task with one more of its `verifiers`.
+   lean.py has an example. List the function here.
+2. List the field in `OWN_FIELDS`, in names.py. Otherwise another spelling of it, such as a capitalised one, is ignored.
+3. If the rollout service's clients may send it, list it in `_SELF_CONTAINED`, in harness/tasks/inline.py. It must then
+   reach no image or file of this machine.
+
+`rolltap verify --tasks FILE --samples FILE --out FILE` tries it with no model.
+"""
 
 _PYTHON_START = re.compile(r"\s*(import [\w., ]+(\n|;|$)|from [\w.]+ import |def \w+\(|class \w+[:(])")
 

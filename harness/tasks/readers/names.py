@@ -14,6 +14,7 @@ OWN_FIELDS = (
     *("theorem", "header", "spec", "requires", "function", "asserts", "expected_answer", "match"),
     *("tests", "test_command", "test_names", "test_report"),
 )
+"""The fields of a row that has an `instruction`. `ADDITIONS` in formats.py says how to add one."""
 FUNCTION_FIELDS = (
     *("prompt", "entry_point", "canonical_solution", "test"),  # HumanEval
     *("text", "code", "test_list", "challenge_test_list", "test_setup_code", "test_imports"),  # MBPP
