@@ -9,11 +9,12 @@ from itertools import pairwise
 from statistics import fmean, stdev
 from typing import TypeVar
 
+from rolltap.core.errors import RolltapError
 from rolltap.traces.rewards import reward, tie_break
 from rolltap.traces.samples import samples
 from rolltap.traces.types import Sample, Score, Trace
 
-MEASURED_TIED_GROUPS = 3  # in a step. One episode of each stands for all the groups that tied
+MEASURED_TIED_GROUPS = 3  # the most tied groups in a step that each give one episode to `Batch.metrics_only`
 TIE_BREAK = 0.1  # the most that lower tiers move an advantage
 
 T = TypeVar("T")
@@ -90,7 +91,10 @@ def build_batch(traces: Sequence[Trace], advantages: Callable[[list[float]], Seq
     tokens = 0
     for group_id, group in groups.items():
         scores = [trace.scores for trace in group]
-        group_advantages = with_ties_broken(advantages(rewards[group_id]), scores)
+        given = advantages(rewards[group_id])
+        if len(given) != len(group):
+            raise RolltapError(f"train.algorithm: `advantages` returned {len(given)} values for {len(group)} rewards")
+        group_advantages = with_ties_broken(given, scores)
         episodes = [samples(trace) for trace in group]
         tokens += sum(sum(sample.loss_mask) for episode in episodes for sample in episode)
         if any(group_advantages):

@@ -1,5 +1,13 @@
-"""What a step learns from its episodes. An algorithm turns traces into weighted samples, and names their loss."""
+"""What a step learns from its episodes. An algorithm turns traces into weighted samples, and names their loss.
 
+To add one, subclass `rolltap.GRPO`, override `advantages`, and set `train.algorithm` to `file.py:ClassName`.
+examples/algorithm/dr_grpo.py is a short example. To try one with no model, call its `batch` on traces like those of
+tests/trainer/test_advantages.py:
+
+    choose_algorithm(load_config("smoke", ["train.algorithm=file.py:ClassName"])).batch(traces)
+"""
+
+import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -38,7 +46,11 @@ class Algorithm(Protocol):
     def loss(self) -> Loss: ...
 
     def batch(self, traces: Sequence[Trace]) -> Batch:
-        """Turn a step's episodes into samples. It must be pure: a resumed run calls it again, and needs the same."""
+        """Turn a step's episodes into `TrainingSample`s, as `build_batch` does. Both are in advantages.py.
+
+        The same traces must give the same batch, because a resumed run may call it again. A task with no sample in
+        `Batch.trained` counts as tied, so `TaskSampler` may skip it for some rounds.
+        """
 
 
 class GRPO:
@@ -53,7 +65,11 @@ class GRPO:
         self.config = config
 
     def advantages(self, rewards: Sequence[float]) -> Sequence[float]:
-        """Return an advantage for each scored episode of a group. If all are 0, the group is not trained on."""
+        """Return an advantage for each scored episode of a group, in order.
+
+        Lower tiers' scores, such as a judge's, then move equal advantages apart by up to `TIE_BREAK` each. If all
+        are still 0, the group is not trained on.
+        """
         return advantages(rewards)
 
     def batch(self, traces: Sequence[Trace]) -> Batch:
@@ -86,8 +102,18 @@ def choose_algorithm(config: Config) -> Algorithm:
         return ALGORITHMS[name](config)
     if ":" not in name:
         raise RolltapError(f"train.algorithm: {name!r} is not {', '.join(ALGORITHMS)}, or file.py:name")
-    algorithm: Algorithm = load_plugin(name, "train.algorithm")(config)
+    build = load_plugin(name, "train.algorithm")
+    advice = "The easiest way is to subclass rolltap.GRPO, and override its `advantages`."
+    try:
+        inspect.signature(build).bind(config)
+    except TypeError:
+        raise RolltapError(f"train.algorithm: {name} must take one argument, the run's config. {advice}") from None
+    except ValueError:  # it has no signature to check
+        pass
+    algorithm: Algorithm = build(config)
     loss = getattr(algorithm, "loss", None)
     if not hasattr(algorithm, "batch") or not isinstance(loss, Loss):
-        raise RolltapError(f"train.algorithm: {name} needs a `batch` method, and a `loss` that is a rolltap.Loss")
+        raise RolltapError(
+            f"train.algorithm: {name} needs a `batch` method, and a `loss` that is a rolltap.Loss. {advice}"
+        )
     return algorithm

@@ -5,8 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rolltap.core.errors import RolltapError
+from rolltap.orchestrator.config import load_config
 from rolltap.traces.types import Call, Episode, Score, Trace
 from rolltap.trainer.advantages import advantages, build_batch, with_ties_broken
+from rolltap.trainer.algorithms import choose_algorithm
 from rolltap.trainer.data.live import shuffled
 
 
@@ -63,3 +66,18 @@ def test_a_lower_tier_orders_ties_and_never_outranks_a_higher_one(pairs):
 def test_a_group_that_ties_in_the_deciding_tier_gets_only_a_small_push():
     scores = [[Score(tier="tests", value=0.0), Score(tier="self", value=low)] for low in (0.0, 1.0)]
     assert with_ties_broken(advantages([0, 0]), scores) == [-0.1, 0.1]
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("class Mine(rolltap.GRPO):\n    def advantages(self, rewards): return [1]", "returned 1 values for 2 rewards"),
+        ("class Mine: ...", "must take one argument, the run's config"),
+        ("def Mine(rewards): return rewards", "subclass rolltap.GRPO"),
+    ],
+)
+def test_a_mistake_in_a_users_algorithm_is_named(tmp_path, source, message):
+    (tmp_path / "mine.py").write_text(f"import rolltap\n{source}")
+    config = load_config("smoke", [f"train.algorithm={tmp_path}/mine.py:Mine"])
+    with pytest.raises(RolltapError, match=message):
+        choose_algorithm(config).batch([trace("a", 1), trace("b", 0)])
