@@ -68,13 +68,13 @@ class Training:
         self._policy = Policy(run, checkpoints, background, open_backend)
         if stored and state.step == 0:
             stored.require_own_model(self._policy.logprob_gap)
-        self._episodes = self._policy.episodes
+        self._collector = self._policy.collector
         task_sampler = TaskSampler(run.tasks["train"], config.seed, config.guards.ties, state.cursor)
-        self._rollouts: RolloutSource = stored or LiveRollouts(self._episodes, task_sampler, background)
+        self._rollouts: RolloutSource = stored or LiveRollouts(self._collector, task_sampler, background)
         if config.train.shuffle_rewards:
             self._rollouts = ShuffledRewards(self._rollouts, config.seed)
-        self._confessions = ConfessionTraining(run, self._episodes, checkpoints, background)
-        self._scorekeeper = Scorekeeper(run, self._episodes, checkpoints, background)
+        self._confessions = ConfessionTraining(run, self._collector, checkpoints, background)
+        self._scorekeeper = Scorekeeper(run, self._collector, checkpoints, background)
         self._validator = Validator(
             config,
             run.tasks,
@@ -214,7 +214,7 @@ class Training:
         return report
 
     def _evaluate(self, split: Split, phase: str | None = None) -> list[Trace]:
-        evaluation = self._episodes.evaluate(self._run.tasks[split], phase or split, self._state.step)
+        evaluation = self._collector.evaluate(self._run.tasks[split], phase or split, self._state.step)
         return self._background.wait(evaluation)
 
 

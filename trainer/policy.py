@@ -68,7 +68,7 @@ class Policy:
 
     def publish(self, step: int) -> None:
         """Make the engine sample from a saved step's weights."""
-        gateway = self.episodes.rollouts.gateway
+        gateway = self.collector.rollouts.gateway
         self._background.wait(gateway.publish(self._checkpoints.checkpoint(step), step))
 
     def record(self, step: int, metrics: Mapping[str, float]) -> None:
@@ -90,7 +90,7 @@ class Policy:
     def _connect(self) -> None:
         # The engine starts first: vLLM measures the free memory once, as it starts.
         starting = self._background.services.enter_async_context(collector(self._run, self.engine))
-        self.episodes = self._background.wait(starting)
+        self.collector = self._background.wait(starting)
         step = self._checkpoints.state.step
         checkpoint = self._checkpoints.checkpoint(step) if step else None
         if checkpoint and not (checkpoint / OPTIMISER).is_dir():
@@ -104,7 +104,7 @@ class Policy:
     def _trial(self) -> None:
         """Check on two tasks that the engine and the trainer agree on log-probabilities."""
         tasks = self._run.tasks["train"][:2]
-        traces = self._background.wait(self.episodes.sample(tasks, "trial", step=0))
+        traces = self._background.wait(self.collector.sample(tasks, "trial", step=0))
         gap = self.logprob_gap(traces)
         if gap is None or not gap < MAX_GAP:  # NaN fails too
             raise RolltapError(

@@ -27,9 +27,9 @@ class RolloutSource(Protocol):
 class LiveRollouts:
     """Rollouts run `train.staleness` steps ahead, so no token misses more updates than that before it is trained."""
 
-    def __init__(self, episodes: Collector, task_sampler: TaskSampler, background: Background) -> None:
-        self._config = episodes.config
-        self._episodes = episodes
+    def __init__(self, collector: Collector, task_sampler: TaskSampler, background: Background) -> None:
+        self._config = collector.config
+        self._collector = collector
         self._task_sampler = task_sampler
         self._background = background
         self._ahead: dict[int, Future[list[Trace]]] = {}
@@ -40,7 +40,7 @@ class LiveRollouts:
         for coming in range(step, furthest + 1):
             if coming not in self._ahead:
                 tasks = self._task_sampler.tasks_of(coming, self._config.rollout.tasks_per_step)
-                self._ahead[coming] = self._background.start(self._episodes.sample(tasks, "train", coming))
+                self._ahead[coming] = self._background.start(self._collector.sample(tasks, "train", coming))
         return self._ahead.pop(step).result()
 
     def done(self, step: int, traces: Sequence[Trace], batch: Batch) -> None:
