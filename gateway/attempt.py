@@ -21,6 +21,10 @@ Send = Callable[[Event], Awaitable[None]]
 """Hands an event to the client, and waits while the client is behind. Raises ConnectionError if it has gone."""
 
 
+async def _discard(event: Event) -> None:
+    """Stand in for a client, where none is listening."""
+
+
 class Attempt:
     """One attempt to answer a request, with one choice for each of `samplings`.
 
@@ -36,7 +40,7 @@ class Attempt:
         request: Request,
         prompt: Prompt,
         samplings: Sequence[Sampling],
-        send: Send | None = None,
+        send: Send = _discard,
         request_hash: str | None = None,  # None for a call that no later request may continue
     ) -> None:
         self.delivered = False
@@ -70,7 +74,11 @@ class Attempt:
 
     async def deliver(self, calls: Sequence[Call]) -> None:
         """Finish the client's reply. The calls must be on disk by now."""
-        await self._tell_client([Finished(tuple(calls))])
+        try:
+            await self._send(Finished(tuple(calls)))
+        except ConnectionError:
+            self._client_left = True
+            raise
         self.delivered = True
 
     async def __aenter__(self) -> Self:
@@ -87,24 +95,19 @@ class Attempt:
                 raise reported from error
 
     async def _stream(self, choice: int, answer: Answer) -> None:
+        draft = self._draft
         async with aclosing(answer.parts()) as stream:
             async for parts in stream:
                 self._last_token_at = time.monotonic()
-                events: list[Event] = [Delta(choice, part) for part in parts]
-                if not self._started:
-                    self._started = True
-                    events.insert(0, Started(self._draft.episode_id, self._draft.call_id, self._draft.prompt_tokens))
-                await self._tell_client(events)
-
-    async def _tell_client(self, events: Sequence[Event]) -> None:
-        if not self._send:
-            return
-        try:
-            for event in events:
-                await self._send(event)
-        except ConnectionError:  # an engine may raise one too, and that is a failure
-            self._client_left = True
-            raise
+                try:
+                    if not self._started:
+                        self._started = True
+                        await self._send(Started(draft.episode_id, draft.call_id, draft.prompt_tokens))
+                    for part in parts:
+                        await self._send(Delta(choice, part))
+                except ConnectionError:  # an engine may raise one too, and that is a failure
+                    self._client_left = True
+                    raise
 
     def _calls(self) -> list[Call]:
         """Build each choice's row, with as much of its reply as there is."""

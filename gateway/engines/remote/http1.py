@@ -1,7 +1,16 @@
 """The little of an HTTP/1.1 client that engine servers need.
 
-A server sends each token as an HTTP chunk of its own. aiohttp's client does some Python work for every chunk, and
-CPU per call is what the gateway is measured by. This one takes all the chunks of a network read at once.
+A server sends each token as an HTTP chunk of its own. This client takes all the chunks of a network read at once,
+where aiohttp's does some Python work for each. The gateway's CPU per call on the workload of benchmarks/gateway, in
+ms, as medians of interleaved runs on a busy 2-core AMD EPYC:
+
+    reply                 this    aiohttp 3.14
+    whole                  3.9     4.7
+    streamed at once       5.5     6.5
+    paced, 10 ms a token  21.6    21.0
+
+So it gains nothing while each token is read by itself, and about 15% once tokens arrive faster than they are read.
+Also, aiohttp's client waits for ever after a damaged chunk size in mid-answer, where this one fails the call.
 """
 
 import asyncio
