@@ -25,7 +25,7 @@ async def _discard(event: Event) -> None:
     """Stand in for a client, where none is listening."""
 
 
-class Attempt:
+class CallAttempt:
     """One attempt to answer a request, with one choice for each of `samplings`.
 
     Use it as a context manager. In the block: `sample`, record the calls, and only then `deliver` them. If the block

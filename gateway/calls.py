@@ -6,7 +6,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from rolltap.gateway.assignment import Assigner, Assignment
-from rolltap.gateway.attempt import Attempt, Send
+from rolltap.gateway.attempt import CallAttempt, Send
 from rolltap.gateway.confession.head import Head
 from rolltap.gateway.engines.base import Engine, HostedEngine
 from rolltap.gateway.episodes.cache import Episodes, LiveEpisode, require_own
@@ -66,7 +66,9 @@ class Gateway:
             if episode.row.memory:
                 request, prompt = await recall(self.memory, episode.row, request, prompt, renderer)
 
-            attempt = Attempt(self.episodes, episode, renderer.source, request, prompt, samplings, send, request_hash)
+            attempt = CallAttempt(
+                self.episodes, episode, renderer.source, request, prompt, samplings, send, request_hash
+            )
             try:
                 async with attempt:  # which records the calls if they break off
                     # 5. Sample, streaming to the client.
@@ -101,7 +103,7 @@ class Gateway:
                 with suppress(ContextOverflow):  # a prompt that is too long still has a count
                     prompt = await renderer.render(request)
                     request, _ = await recall(self.memory, row, request, prompt, renderer, trial=True)
-            return await renderer.count(request)
+            return await renderer.count_tokens(request)
 
     def normalise(self, request: Request) -> Request:
         """Take out what no prompt may hold. Secrets are masked before tokenising, so that no ids spell them."""

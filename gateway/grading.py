@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from rolltap.gateway.assignment import with_earlier_messages
-from rolltap.gateway.attempt import Attempt, Send
+from rolltap.gateway.attempt import CallAttempt, Send
 from rolltap.gateway.calls import Gateway
 from rolltap.gateway.episodes.history import History, prefix_hashes
 from rolltap.gateway.types import HEAD_MODEL, Request, RequestError
@@ -29,7 +29,7 @@ async def grade(gateway: Gateway, request: Request, episode_id: str | None, purp
         request = with_earlier_messages(request, episode)
         draft = replace(gateway.draft(request, episode.row), purpose=purpose)
         prompt = await source.prompt(draft, request, prefix_hashes(request.messages), History())
-        async with Attempt(gateway.episodes, episode, source, request, prompt, [sampling], send) as attempt:
+        async with CallAttempt(gateway.episodes, episode, source, request, prompt, [sampling], send) as attempt:
             calls = await attempt.sample()
             await gateway.episodes.record(episode, calls)
             await attempt.deliver(calls)

@@ -1,4 +1,8 @@
-"""The prompt of a confession: an episode's last call and reply, then the request."""
+"""The prompt of a confession: an episode's last call and reply, then the request.
+
+A prompted episode is shown without its cue, so that the head must read the actions. A hosted model's confession is not
+shown recalled memory.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from rolltap.gateway.attempt import Attempt
+from rolltap.gateway.attempt import CallAttempt
 from rolltap.gateway.calls import Gateway
 from rolltap.gateway.confession.context import confession_prompt
 from rolltap.gateway.episodes.cache import LiveEpisode
@@ -60,7 +60,7 @@ async def confess(
     """Sample, grade and record `n` confessions. If one of the calls breaks off, none is a confession."""
     requested = asked.prompt.draft.requested_sampling
     samplings = [resolve_sampling(requested, run=None, position=0, choice=choice) for choice in range(n)]
-    async with Attempt(gateway.episodes, episode, asked.source, asked.request, asked.prompt, samplings) as attempt:
+    async with CallAttempt(gateway.episodes, episode, asked.source, asked.request, asked.prompt, samplings) as attempt:
         calls = await attempt.sample()
     confessions = [
         replace(

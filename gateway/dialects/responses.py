@@ -1,4 +1,7 @@
-"""OpenAI Responses."""
+"""OpenAI Responses.
+
+There is no WebSocket transport, and no route to retrieve, cancel or compact a response.
+"""
 
 from typing import Any, Literal
 

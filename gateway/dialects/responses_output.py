@@ -1,4 +1,8 @@
-"""The Responses API's reply, whole or as a stream of events."""
+"""The Responses API's reply, whole or as a stream of events.
+
+The message and the tool calls are marked done only once the call is on disk, because Codex acts on an item as soon as
+it is done.
+"""
 
 import re
 import time

@@ -1,4 +1,8 @@
-"""The Responses API's tools, as the plain functions that chat templates know, and their calls back again."""
+"""The Responses API's tools, as the plain functions that chat templates know, and their calls back again.
+
+A free-form tool becomes a function with one string argument, `input`. Its grammar is shown in that argument's
+description, and is not enforced.
+"""
 
 import json
 from collections.abc import Iterable

@@ -1,4 +1,8 @@
-"""A request in the form that LiteLLM takes, and its answers as the parts of a reply."""
+"""A request in the form that LiteLLM takes, and its answers as the parts of a reply.
+
+Signatures of reasoning are not kept, and the provider does not say which stop string ended a reply. A last assistant
+message goes to the provider, which may continue it, although `ignored` lists it as a prefill.
+"""
 
 import json
 import secrets

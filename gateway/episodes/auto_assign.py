@@ -3,6 +3,9 @@
 Many clients may have been given the same reply to the same prompt. Each request then claims one of those replies that
 no other has continued, so that no two clients share an episode. It never finds an episode of another memory namespace,
 whose prompt would hold that one's records.
+
+Gateways that share a trace folder do not agree on these claims, so clients behind a load balancer must name their
+episodes.
 """
 
 import asyncio

@@ -48,5 +48,5 @@ class Renderer(NamedTuple):
     async def render(self, request: Request) -> Prompt:
         return await self.source.prompt(self.draft, request, self.hashes, self.history)
 
-    async def count(self, request: Request) -> int:
+    async def count_tokens(self, request: Request) -> int:
         return await self.source.count(self.draft, request, self.hashes, self.history)

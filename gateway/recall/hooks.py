@@ -1,4 +1,8 @@
-"""Memory around a call. It works in threads, and if it fails, the call still succeeds and its row says why."""
+"""Memory around a call. It works in threads, and if it fails, the call still succeeds and its row says why.
+
+A Completions text gets recalled text only where it starts a chain, and a prompt of token ids never does. A Completions
+text of several lines is not stored, since nothing tells who said which.
+"""
 
 import asyncio
 import logging

@@ -1,6 +1,8 @@
 """Write the grammar, in llguidance's Lark syntax, for a request that requires a tool call or a response schema.
 
 Markup and white space have one spelling, so the model chooses only the tool and the values. Pure functions.
+
+In Qwen's XML tool format, free text is not checked against its schema.
 """
 
 import json
