@@ -40,8 +40,8 @@ build/harbor: | setup
 test: setup-dev build/harbor ## Run the tests. ARGS goes to pytest, as in ARGS='-m "not model"'
 	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
 
-test-quick: setup-dev ## Run the quick tests alone, in under a minute
-	$(BIN)/pytest -n 2 --dist loadgroup -m quick $(ARGS)
+test-quick: setup-dev ## Run the test files in tests/quick.txt, in under a minute
+	$(BIN)/pytest -q -n 2 --dist loadgroup @tests/quick.txt $(ARGS)
 
 test-gpu: setup-dev ## Run the tests that need CUDA. They download nothing
 	@$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch sees no GPU")'

@@ -13,6 +13,7 @@ from pathlib import Path
 import uvloop
 
 from rolltap.core.errors import RolltapError
+from rolltap.core.garbage import collect_less_often
 from rolltap.gateway.serve import SHUTDOWN_SECONDS, serve
 from rolltap.gateway.settings import GatewaySettings
 
@@ -51,6 +52,7 @@ def _stop_with_parent() -> None:
 
 
 def _main() -> None:
+    collect_less_often()
     settings = GatewaySettings.model_validate_json(sys.stdin.buffer.readline())
     threading.Thread(target=_stop_with_parent, daemon=True).start()
     with os.fdopen(os.dup(1), "w") as parent:

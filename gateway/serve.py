@@ -84,9 +84,7 @@ async def serve(settings: GatewaySettings, ready: Callable[[str, Gateway], None]
         url = await stack.enter_async_context(
             listening(gateway, listener, settings.admin_key, settings.max_calls, honesty, settings.upstream)
         )
-        # Calls make many short-lived objects and few cycles, so the collector need not look often, or at start-up's.
-        gc.freeze()
-        gc.set_threshold(20_000)
+        gc.freeze()  # what start-up made stays, so the cycle collector need not look at it again
         stop = stop_signal()
         ready(url, gateway)
         await stop.wait()

@@ -25,6 +25,7 @@ from rolltap.commands import (
     view,
 )
 from rolltap.core.errors import RolltapError
+from rolltap.core.garbage import collect_less_often
 from rolltap.core.terminal import printable
 
 app = typer.Typer(add_completion=False, no_args_is_help=True)
@@ -74,6 +75,7 @@ def _interrupt(_number: int, frame: FrameType | None) -> None:
 
 
 def main() -> None:
+    collect_less_often()
     signal.signal(signal.SIGTERM, _interrupt)
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
         signal.signal(signal.SIGHUP, _interrupt)

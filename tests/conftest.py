@@ -8,6 +8,7 @@ import pytest
 from hypothesis import settings
 
 from processes import ROLLTAP, run
+from rolltap.core.garbage import collect_less_often
 from rolltap.gateway.tokens.codec import Codec
 from rolltap.harness.scoring import scoring
 from rolltap.memory.api import over
@@ -17,6 +18,7 @@ from rolltap.sandbox.base import SandboxSettings
 from rolltap.sandbox.choose import choose_sandbox
 from scripted import files_with_template, running
 
+collect_less_often()
 os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # as the command line does: idle threads would starve others
 if "PYTEST_XDIST_WORKER" in os.environ:  # each takes its share of the cores, and so do the programs that it starts
     workers = int(os.environ["PYTEST_XDIST_WORKER_COUNT"])

@@ -65,7 +65,8 @@ async def test_a_job_gives_what_was_sampled_with_its_reward_and_weight_version(r
     ids = [*rig.ids("touch a"), min(rig.gateway.codec.stop_ids)]
     rig.engine.script = [[Tokens(ids, [-0.5] * len(ids), 7)], "ls", [EngineError("on fire")]]
     job, episodes = await played(client, group_size=3, temperature=0.3, max_tokens=9)
-    assert (job.status, job.finished, await to_thread(client.tasks)) == ("done", 3, {"train": ["touch"]})
+    assert (job.status, job.finished) == ("done", 3)
+    assert await to_thread(client.tasks) == {"train": ["touch"], "heldout": ["unseen"]}
     by_reward = {episode.reward: episode for episode in episodes}
     assert (by_reward[0].status, by_reward[None].status, by_reward[None].detail) == ("done", "error", "on fire")
     [sample], (asked, _) = by_reward[1].samples, rig.engine.seen[0]

@@ -90,7 +90,6 @@ def base(tmp_path_factory):
 @pytest.mark.parametrize("source", [pytest.param("git", marks=needs_git), "wheel"])
 async def test_the_base_install_records_a_call_with_the_newest_dependencies(base, wheel, source, codec_for, tmp_path):
     def record(engine_url):
-        program = base(GIT_URL if source == "git" else wheel)
         with (
             serving("--model", MODEL, "--engine", engine_url, cwd=tmp_path, program=[program]) as (_, url),
             openai.OpenAI(base_url=f"{url}/v1", api_key="none") as client,
@@ -98,6 +97,7 @@ async def test_the_base_install_records_a_call_with_the_newest_dependencies(base
             reply = client.chat.completions.create(model="any", messages=[user("Count, s'il vous plaît.")])
         return reply.choices[0].message.content, run(program, "traces", "show", "runs/live/traces", cwd=tmp_path).stdout
 
+    program = base(GIT_URL if source == "git" else wheel)
     engine = StandIn("vllm", codec_for("smollm2").tokenizer)
     await engine.start()
     try:
@@ -105,6 +105,10 @@ async def test_the_base_install_records_a_call_with_the_newest_dependencies(base
     finally:
         await engine.die()
     assert reply == "one two three" and reply in shown
+    (package,) = program.parents[1].glob("lib/*/site-packages/rolltap")
+    files = {str(path.relative_to(package.parent)) for path in package.rglob("*.*") if path.suffix != ".pyc"}
+    with ZipFile(wheel) as built:
+        assert "rolltap/configs/cpu.toml" in files and files <= set(built.namelist())
     [trace] = TraceReader(tmp_path / "runs/live/traces")
     [(generation, sampled)] = engine.backend.seen
     assert list(samples(trace)[0].input_ids) == generation.prompt_ids + sampled
@@ -133,13 +137,8 @@ def test_the_base_install_opens_traces_and_says_how_to_get_the_rest(base, wheel,
         assert json.load(urlopen(f"{url}/api/episodes?run=live"))["total"]["episodes"] == 0
 
 
-@needs_git
-def test_from_git_serve_and_train_run_on_shipped_configs_and_the_wheel_lacks_no_file(install, wheel, tmp_path):
-    program = install(f"rolltap[train] @ {GIT_URL}")
-    (package,) = program.parents[1].glob("lib/*/site-packages/rolltap")
-    files = {str(path.relative_to(package.parent)) for path in package.rglob("*.*") if path.suffix != ".pyc"}
-    with ZipFile(wheel) as built:
-        assert "rolltap/configs/cpu.toml" in files and files <= set(built.namelist())
+def test_serve_and_train_run_on_a_real_model_and_shipped_configs(install, wheel, tmp_path):
+    program = install(f"{wheel}[train]")
     with (
         serving("--model", MODEL, cwd=tmp_path, program=[program]) as (_, url),
         openai.OpenAI(base_url=f"{url}/v1", api_key="none") as client,

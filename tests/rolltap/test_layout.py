@@ -30,3 +30,8 @@ def test_no_modules_import_each_other_in_a_cycle():
 
 def test_the_command_tells_its_version(cli):
     assert cli("--version").stdout == f"rolltap {version('rolltap')}\n"
+
+
+def test_the_quick_tier_names_files_that_exist():
+    names = (CHECKOUT / "tests" / "quick.txt").read_text().split()
+    assert names and [name for name in names if not (CHECKOUT / name).is_file()] == []
