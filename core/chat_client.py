@@ -92,7 +92,7 @@ class Chat:
     async def complete(self, messages: Messages, **options: object) -> Reply:
         """Send one request, with `options` as further fields of its body. Raises NoReply."""
         body = {"model": self.model, "messages": [dict(message) for message in messages], **options}
-        litellm = None if self.url else await asyncio.to_thread(_import_litellm)
+        litellm = None if self.url else await asyncio.to_thread(import_litellm)
         try:
             async with asyncio.timeout(self.seconds):
                 if self.url:
@@ -194,10 +194,13 @@ def _proxy_for(url: str) -> str | None:
     return proxy if "://" in proxy else f"http://{proxy}"
 
 
-def _import_litellm() -> Any:
+def import_litellm() -> Any:
     """Import LiteLLM, set up so that it talks to the provider alone, reads no .env file and logs no request."""
     os.environ.update(
-        LITELLM_LOCAL_MODEL_COST_MAP="True", LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS="True", LITELLM_MODE="PRODUCTION"
+        LITELLM_LOCAL_MODEL_COST_MAP="True",
+        LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS="True",
+        LITELLM_MODE="PRODUCTION",  # or it takes keys from any .env file that it finds
+        MAX_IMAGE_URL_DOWNLOAD_SIZE_MB="0",  # or the gateway would fetch any address that an agent names
     )
     litellm: Any = import_module("litellm")
     litellm.telemetry = False

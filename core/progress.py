@@ -92,7 +92,7 @@ def duration(seconds: float) -> str:
 def _terminal_bars() -> Iterator[Progress | None]:
     """Take the terminal's last lines for bars, until the end. Yields None if there is no terminal, or it is taken."""
     console = Console(soft_wrap=True)  # a printed command must stay one line, to be copied
-    if not console.is_interactive or isinstance(sys.stdout, FileProxy):
+    if not (sys.stdout.isatty() and console.is_interactive) or isinstance(sys.stdout, FileProxy):
         yield None
         return
     with Progress(

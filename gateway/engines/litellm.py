@@ -1,8 +1,6 @@
 """A hosted model of any provider, through LiteLLM."""
 
 import asyncio
-import importlib
-import logging
 import os
 import re
 import sys
@@ -10,41 +8,25 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
 
+from rolltap.core.chat_client import import_litellm
 from rolltap.core.errors import RolltapError, describe
 from rolltap.gateway.engines.base import EngineError, Outcome
 from rolltap.gateway.engines.litellm_wire import HostedReply, conversation, left_out, options
 from rolltap.gateway.types import ContextOverflow, Part, Request, RequestError
 from rolltap.traces.types import Sampling
 
-# LiteLLM reads these as it is imported. With them, it talks to the provider and to nobody else.
-_ENVIRONMENT = {
-    "LITELLM_LOCAL_MODEL_COST_MAP": "True",
-    "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True",
-    "LITELLM_MODE": "PRODUCTION",  # or it takes keys from any .env file that it finds
-    "MAX_IMAGE_URL_DOWNLOAD_SIZE_MB": "0",  # or the gateway would fetch any address that an agent names
-}
 _SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASSWORD|CREDENTIAL", re.IGNORECASE)
 _SECRET_TEXT = re.compile(r"(?<=key=)[^\s&'\"]+|(?<=Bearer )[^\s'\"]+|\bsk-[\w*.-]{8,}")
 _TOKEN_COUNT = re.compile(r"\d{2,9}(?= tokens| maximum)|(?<=\()\d{2,9}(?=\))")
 _OUR_NAMES = {"response_format": "response_schema"}
 
 
-def _import_litellm() -> Any:
-    os.environ.update(_ENVIRONMENT)
-    litellm: Any = importlib.import_module("litellm")
-    litellm.telemetry = False
-    litellm.disable_hf_tokenizer_download = True
-    litellm.suppress_debug_info = True
-    litellm.REPEATED_STREAMING_CHUNK_LIMIT = sys.maxsize  # a model that loops is to be recorded, not retried
-    logging.getLogger("LiteLLM").disabled = True  # its lines quote requests and providers' errors
-    return litellm
-
-
 class LiteLlmEngine:
     def __init__(
         self, model: str, api_base: str | None, context_window: int | None, api_key: str | None = None
     ) -> None:
-        self._litellm = _import_litellm()
+        self._litellm = import_litellm()
+        self._litellm.REPEATED_STREAMING_CHUNK_LIMIT = sys.maxsize  # a model that loops is recorded, not retried
         self._model = model
         self._api_base = api_base
         self._window = context_window

@@ -1,7 +1,12 @@
 import json
+import os
+import pty
+import subprocess
+from contextlib import suppress
 
 import pytest
 
+from processes import ROLLTAP
 from rolltap.core.user_files import read_records
 
 FUNCTION = {"task_id": "add", "prompt": "def add(a, b):\n", "entry_point": "add"}
@@ -69,11 +74,18 @@ def test_every_mbpp_reference_passes_and_has_no_finding(verify, public_data, tmp
 
 
 @pytest.mark.parametrize("on_terminal", [True, False])
-def test_a_bar_is_shown_on_a_terminal_and_not_in_a_log(cli, tmp_path, monkeypatch, on_terminal):
-    monkeypatch.setenv("TTY_COMPATIBLE", str(int(on_terminal)))
+def test_a_bar_is_shown_on_a_terminal_and_not_in_a_log(tmp_path, monkeypatch, on_terminal):
     monkeypatch.setenv("TERM", "xterm")
     write_lines(tmp_path / "tasks.jsonl", [ASSERTS])
     write_lines(tmp_path / "samples.jsonl", [{"task_id": 7, "completion": ASSERTS["code"]}] * 2)
-    said = cli("verify", "--tasks", "tasks.jsonl", "--samples", "samples.jsonl", "--out", "out.jsonl").stdout
-    assert ("2/2" in said) == ("\x1b" in said) == on_terminal
+    ours, theirs = pty.openpty() if on_terminal else os.pipe()
+    command = [*ROLLTAP, "verify", "--tasks", "tasks.jsonl", "--samples", "samples.jsonl", "--out", "out.jsonl"]
+    written = b""
+    with subprocess.Popen(command, cwd=tmp_path, stdout=theirs), open(ours, "rb", buffering=0) as output:
+        os.close(theirs)
+        with suppress(OSError):  # how a terminal says that it has closed
+            while chunk := output.read(65536):
+                written += chunk
+    said = written.decode().replace("\r\n", "\n")
+    assert ("/2" in said) == ("\x1b" in said) == on_terminal
     assert said.endswith("2 of 2 passed, 0 unscored; wrote out.jsonl\n")
