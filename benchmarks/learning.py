@@ -15,14 +15,15 @@ from pathlib import Path
 
 import psutil
 
-from rolltap.harness.offline.verify import score_answer
+from rolltap.harness.scoring import scoring
 from rolltap.harness.tasks.base import Task
 from rolltap.harness.tasks.load import TaskSettings, load_tasks
 from rolltap.sandbox.base import SandboxSettings
 from rolltap.sandbox.choose import choose_sandbox
-from rolltap.traces.rewards import reward
+from rolltap.traces.rewards import reward, reward_of
 from rolltap.traces.store.reader import TraceReader
 from rolltap.traces.types import Trace
+from rolltap.verifiers.base import Submission
 
 FOLDER = Path("build/learning")
 RUNS = {"seed-0": "seed=0", "seed-1": "seed=1", "seed-2": "seed=2", "control": "seed=0 train.shuffle_rewards=true"}
@@ -86,12 +87,13 @@ async def solved_on_any_reading(tasks: list[Task]) -> set[str]:
         options = [f"runs={FOLDER}", "name=free", "agent.one_line=false", "rollout.max_tokens=64"]
         subprocess.run([".venv/bin/rolltap", "eval", "cpu", *options], check=True)
     traces, solved = heldout("free-eval", trained=False), set()
-    sandbox = await choose_sandbox(SandboxSettings(), print)
-    for task in tasks:
-        for turns in product(*(readings(call.reply.content) for call in traces[task.task_id].calls)):
-            if (await score_answer(task, "\n".join(turns), sandbox))[0].value:
-                solved.add(task.task_id)
-                break
+    async with scoring(await choose_sandbox(SandboxSettings(), print)) as scorer:
+        for task in tasks:
+            for turns in product(*(readings(call.reply.content) for call in traces[task.task_id].calls)):
+                assessment = await scorer.score_submission(task, Submission(answer="\n".join(turns)))
+                if reward_of(assessment.scores):
+                    solved.add(task.task_id)
+                    break
     return solved
 
 
