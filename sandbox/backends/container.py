@@ -93,6 +93,7 @@ class Container:
         yield from (f"--memory={limits.memory_mb}m", f"--memory-swap={limits.memory_mb}m")
         yield f"--pids-limit={limits.processes * THREADS_PER_PROCESS}"
         yield from (f"--ulimit=fsize={limits.file_mb << 20}", "--ulimit=core=0", "--ulimit=nofile=4096")
+        yield "--ulimit=nproc=4096"  # an engine's default may be above the hard limit of its own process
         yield f"--tmpfs=/tmp:rw,exec,mode=1777,size={limits.file_mb}m"
         if self.engine.name == "podman":
             yield "--http-proxy=false"  # else it passes the host's proxy variables, which may hold a password
