@@ -1,11 +1,10 @@
-"""Install, start and stop a vLLM server beside the trainer."""
+"""Start and stop a vLLM server beside the trainer."""
 
 import asyncio
 import json
 import os
 import signal
 import socket
-import sys
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
@@ -17,8 +16,8 @@ from pydantic import Field
 from rolltap.core.settings import ExistingPath, Settings
 from rolltap.gateway.engines.base import EngineError
 from rolltap.gateway.settings import ModelSettings
+from rolltap.orchestrator.vllm_install import installed_vllm
 
-VERSION = "0.35.0"
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # all that --max-lora-rank takes
 
 # Runs the server, and ends its whole process group once the trainer's end of the pipe closes, even by kill -9.
@@ -70,7 +69,7 @@ async def vllm_server(
     settings: VllmSettings, model: ModelSettings, adapters: Adapters, log: Path, say: Callable[[str], None]
 ) -> AsyncIterator[str]:
     """Start a server, yield its URL once it is ready, and stop it at the end."""
-    program = settings.program or await _installed(log, say)
+    program = settings.program or await installed_vllm(log, say)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     say(f"starting vLLM on {settings.memory_share:.0%} of the GPU's memory; its log is {log}")
@@ -115,20 +114,6 @@ async def _until_healthy(url: str, process: asyncio.subprocess.Process, seconds:
                 raise EngineError(f"vLLM was not ready after {seconds:g} s; see {log}")
             await asyncio.sleep(0.5)
     raise EngineError(f"vLLM exited with status {process.returncode}: {_last_line(log)}")
-
-
-async def _installed(log: Path, say: Callable[[str], None]) -> Path:
-    """Install vLLM once, in an environment of its own: it pins other versions of torch and transformers than ours."""
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rolltap" / f"vllm-{VERSION}"
-    if not (home / "complete").exists():
-        say(f"installing vLLM {VERSION} into {home}; this happens once, and takes several GB")
-        for step in ([sys.executable, "-m", "venv", home], [home / "bin/pip", "install", f"vllm=={VERSION}"]):
-            with log.open("ab") as output:
-                process = await asyncio.create_subprocess_exec(*map(str, step), stdout=output, stderr=output)
-            if await process.wait():
-                raise EngineError(f"vLLM {VERSION} did not install: {_last_line(log)}")
-        (home / "complete").touch()
-    return home / "bin" / "vllm"
 
 
 def _last_line(log: Path) -> str:
