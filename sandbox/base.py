@@ -122,6 +122,8 @@ class Command:
     """Further variables, whose values are put on no command line and in no file."""
     fork_server: Forks | None = None
     """Starts a command that runs launcher.py faster. Only bubblewrap and Landlock use it."""
+    pristine: bool = False
+    """In an image, it then sees none of the agent's changes outside the workspace. Only for a verifier's command."""
 
     @property
     def writable(self) -> list[Path]:

@@ -17,6 +17,7 @@ class SandboxWithDefaults:
     workdir: str | None = None
     mounts: Sequence[Mount] = ()
     mapped_mb: int = 0
+    pristine: bool = False
 
     @property
     def name(self) -> str:
@@ -35,5 +36,11 @@ class SandboxWithDefaults:
             workdir=command.workdir or self.workdir,
             mounts=list(mounts.values()),
             mapped_mb=max(self.mapped_mb, command.mapped_mb),
+            pristine=self.pristine or command.pristine,
         )
         return await self.sandbox.run(merged)
+
+
+def pristine(sandbox: Sandbox) -> Sandbox:
+    """Wrap a verifier's sandbox, so that its commands see the task's image as it was before the agent ran."""
+    return SandboxWithDefaults(sandbox, pristine=True)
