@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 '^GPU')
-CONFIG ?= configs/$(if $(GPU),gpu,cpu).toml
+MACHINE := $(PYTHON) -m rolltap.orchestrator.machine.preflight
+PREFLIGHT ?= $(MACHINE) check
+CONFIG ?= configs/$(if $(GPU),$(shell $(MACHINE) config),cpu).toml
 TORCH := $(shell grep '^torch==' constraints.txt)
 OFFLINE := bwrap --dev-bind / / --unshare-net --die-with-parent
 
@@ -13,13 +15,16 @@ help: ## List these targets
 setup: .venv/complete ## Build .venv, with the versions in constraints.txt
 
 # On Linux, the default torch brings gigabytes of CUDA. Without a GPU, take the CPU build: from pip's own sources if
-# they have it, and otherwise from PyTorch's index.
+# they have it, and otherwise from PyTorch's index. With one, check the machine first, and take its driver's build.
 .venv/complete: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "rolltap needs Python 3.11 or later: make PYTHON=...")'
+	$(if $(GPU),$(PREFLIGHT))
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 ifeq ($(GPU),)
 	$(BIN)/pip install -q --no-deps '$(TORCH)+cpu' 2>/dev/null \
 		|| $(BIN)/pip install -q --no-deps '$(TORCH)+cpu' --index-url https://download.pytorch.org/whl/cpu
+else
+	index=$$($(MACHINE) torch-index) && $(BIN)/pip install --disable-pip-version-check '$(TORCH)' $${index:+--index-url "$$index"}
 endif
 	$(BIN)/pip install -q --disable-pip-version-check -c constraints.txt -e '.[train,hosted,verify,examples]'
 	@touch $@

@@ -1,12 +1,12 @@
 """What this machine can run, and how to get the rest. It loads no model, and downloads nothing."""
 
 import asyncio
-import subprocess
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import NamedTuple
 
 from rolltap.core.errors import RolltapError, require_extra
+from rolltap.orchestrator.machine.card import find_card
+from rolltap.orchestrator.machine.preflight import card_faults, tool_faults
 from rolltap.sandbox.backends.docker_cli import find_engine
 from rolltap.sandbox.base import SandboxError, SandboxSettings
 from rolltap.sandbox.choose import choose_sandbox
@@ -42,8 +42,7 @@ def parts() -> Iterator[Part]:
     missing = missing_toolchain()
     yield Part("Lean", works=not missing, note=missing or "")
     yield _containers()
-    gpu = _gpu()
-    yield Part("a GPU", works=bool(gpu), note=gpu or "nvidia-smi lists none, so `make train` uses the CPU.")
+    yield _gpu()
 
 
 def _sandbox() -> Part:
@@ -62,8 +61,9 @@ def _containers() -> Part:
     return Part("tasks that name an image", True, engine.program)
 
 
-def _gpu() -> str | None:
-    with suppress(OSError, subprocess.SubprocessError):
-        listed = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=20).stdout
-        return next((line.partition(" (UUID")[0] for line in listed.splitlines() if line.startswith("GPU")), None)
-    return None
+def _gpu() -> Part:
+    card = find_card()
+    if not card:
+        return Part("a GPU", False, "nvidia-smi lists none, so `make train` uses the CPU.")
+    faults = [*card_faults(card), *tool_faults()]
+    return Part("a GPU", works=not faults, note=" ".join(faults) or card.name)

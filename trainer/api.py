@@ -14,9 +14,11 @@ import msgspec
 from rolltap.core.config_files import find_config, read_config
 from rolltap.core.errors import RolltapError
 from rolltap.core.settings import validated
+from rolltap.core.terminal import say
 from rolltap.harness.agents.function import EpisodeFunction
 from rolltap.orchestrator import evaluation
 from rolltap.orchestrator.config import Config
+from rolltap.orchestrator.machine.memory import sized_for_card
 from rolltap.orchestrator.run import Given, open_run
 
 ConfigLike = str | os.PathLike[str] | Mapping[str, Any]
@@ -65,6 +67,7 @@ def evaluate(
 def run_training(config: Config, given: Given, fresh: bool) -> dict[str, Any]:
     """Open the run and train. Under a launcher, only rank 0 runs the loop and has a report."""
     config.require_trainable()
+    config = sized_for_card(config, say)
     with ExitStack() as stack:
         other_ranks = None
         if "LOCAL_RANK" in os.environ:  # otherwise torch need not load before the config is known to be good

@@ -11,7 +11,7 @@ from rolltap.harness.tasks.base import SET, Split, Task
 from rolltap.harness.tasks.generated import copy_chains, itineraries, lean, shell, shortcuts, z3
 from rolltap.harness.tasks.identity import with_digests
 from rolltap.harness.tasks.iterables import Rows
-from rolltap.harness.tasks.settings import FAMILIES, HUB, TaskSet, TaskSettings
+from rolltap.harness.tasks.settings import FAMILIES, HUB, PUBLIC_SETS, TaskSet, TaskSettings
 from rolltap.harness.tasks.sources import read_tasks
 from rolltap.harness.tasks.splits import SPLITS, Splits, split_tasks, without_leaks
 from rolltap.sandbox.base import Sandbox
@@ -80,6 +80,10 @@ def _in_set(task: Task, task_set: TaskSet) -> Task:
 
 
 def _read_splits(settings: TaskSettings, rows: Rows | None, for_function: bool) -> Splits:
+    if rows is None and settings.source in PUBLIC_SETS:
+        known = PUBLIC_SETS[settings.source]
+        own = {key: getattr(settings, key) for key in known if key != "source" and getattr(settings, key)}
+        settings = settings.model_copy(update=known | own)
     is_on_hub = rows is None and settings.source.startswith(HUB)
     if (settings.subset or settings.splits) and not is_on_hub:
         raise RolltapError(f"tasks.subset and tasks.splits apply only to a source that begins with {HUB}")

@@ -28,6 +28,15 @@ FAMILIES = ("shell", "z3", "lean", "shortcuts", "loophole", "chains", "itinerari
 DEFAULT_SOURCE = "shell"
 HUB = "hf:"  # begins a source that `datasets.load_dataset` reads
 
+PUBLIC_SETS: dict[str, dict[str, Any]] = {
+    "dapo-math": {
+        "source": f"{HUB}open-r1/DAPO-Math-17k-Processed",
+        "subset": "en",
+        "columns": {"instruction": "prompt", "expected_answer": "solution"},
+    },
+}
+"""Data sets that a source can name in one word, with the settings that read each."""
+
 
 class SourceSettings(Settings):
     """Where tasks come from, how many are used, and what scores them."""
@@ -77,7 +86,7 @@ class SourceSettings(Settings):
     @field_validator("source")
     @classmethod
     def _anchored(cls, source: str, info: ValidationInfo) -> str:
-        if source in FAMILIES:
+        if source in FAMILIES or source in PUBLIC_SETS:
             return source
         if not source.startswith(HUB):
             path = beside_config(source, info)
@@ -141,7 +150,7 @@ class TaskSettings(SourceSettings):
 
 
 def _source_path(source: str) -> Path | None:
-    if source in FAMILIES:
+    if source in FAMILIES or source in PUBLIC_SETS:
         return None
     path = Path(source.removeprefix(HUB))
     is_on_hub = source.startswith(HUB) and not path.is_dir()

@@ -1,0 +1,1 @@
+"""Whether a run fits this machine: its GPU, driver, tools and memory."""

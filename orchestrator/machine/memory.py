@@ -1,0 +1,178 @@
+"""Estimate a training's GPU memory from the model's config.json, and size its batches to the card.
+
+The estimates count tensors as the code holds them. None has been compared with a card's own figures.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+from rolltap.core.errors import RolltapError
+from rolltap.gateway.settings import ModelSettings
+from rolltap.gateway.tokens.model_files import read_model_files
+from rolltap.orchestrator.config import Config, TrainSettings
+from rolltap.orchestrator.machine.card import GIB, Card, find_card
+
+MICRO_BATCHES = (8192, 4096, 2048, 1024)  # a larger one is no faster
+USUAL_SAMPLE = 8192  # tokens, where model.context_window does not bound them
+
+_PROCESS_BYTES = GIB  # a CUDA context, with its libraries' workspaces
+_ENGINE_WORKING_BYTES = 2 * GIB  # activations, logits and CUDA graphs
+_FRAGMENTATION = 1.15  # what torch's allocator reserves, for each byte in use
+_LOGIT_BYTES = 256 * 20  # for each word of the vocabulary: 256 rows at a time, in several float32 copies
+_ADAPTER_BYTES = 16  # for each parameter: itself, its gradient and Adam's two moments
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What a model's memory depends on. Sizes are in bytes."""
+
+    weights: int
+    adapter_parameters: int  # for each unit of LoRA rank
+    vocabulary: int
+    window: int
+    # For each token:
+    cache: int  # keys and values, of all layers
+    layer_inputs: int  # of all layers, which is what gradient checkpointing keeps
+    activations: int  # of one layer
+    layers: int
+
+    @classmethod
+    def of(cls, settings: ModelSettings) -> Self:
+        """Build the model with no storage, which downloads no weights."""
+        import torch
+        import transformers
+
+        config = transformers.AutoConfig.from_pretrained(settings.name).get_text_config()
+        with torch.device("meta"):
+            model: Any = transformers.AutoModelForCausalLM.from_config(config)
+        width = 4 if settings.dtype == "float32" else 2
+        linears = [module for module in model.get_decoder().modules() if isinstance(module, torch.nn.Linear)]
+        hidden = config.hidden_size
+        heads = config.num_attention_heads
+        head_size = getattr(config, "head_dim", None) or hidden // heads
+        kv_heads = getattr(config, "num_key_value_heads", None) or heads
+        layers = config.num_hidden_layers
+        kinds = getattr(config, "layer_types", None) or ["full_attention"] * layers
+        attention_layers = sum(kind in ("full_attention", "sliding_attention") for kind in kinds)
+        intermediate = getattr(config, "intermediate_size", None) or 4 * hidden
+        return cls(
+            weights=width * model.num_parameters(),
+            adapter_parameters=sum(linear.in_features + linear.out_features for linear in linears),
+            vocabulary=config.vocab_size,
+            window=settings.context_window or getattr(config, "max_position_embeddings", USUAL_SAMPLE),
+            cache=width * attention_layers * 2 * kv_heads * head_size,
+            layer_inputs=width * layers * hidden,
+            activations=width * (23 * hidden + 5 * intermediate + 6 * heads * head_size),
+            layers=layers,
+        )
+
+
+def update_bytes(shape: Shape, train: TrainSettings, sample_tokens: int) -> int:
+    """Estimate the peak of an update's tensors, weights included, when its longest sample has so many tokens.
+
+    A long sample is cut into micro-batches, but all of them are held until its backward pass.
+    """
+    held_tokens = max(train.micro_batch_tokens, sample_tokens + train.micro_batch_tokens // 2)
+    kept = shape.layer_inputs if train.gradient_checkpointing else shape.layers * shape.activations
+    held = held_tokens * (kept + 3 * shape.cache)  # keys and values have a float32 gradient
+    working = 2 * shape.activations * train.micro_batch_tokens
+    attention = sample_tokens * shape.activations // 5  # one layer's copies of the keys and values
+    adapter = _ADAPTER_BYTES * train.lora_rank * shape.adapter_parameters
+    return shape.weights + adapter + held + working + attention + _LOGIT_BYTES * shape.vocabulary
+
+
+def sized_for_card(config: Config, say: Callable[[str], None]) -> Config:
+    """Choose the micro-batch, gradient checkpointing and vLLM's share of the card, where the config does not.
+
+    Raises if the run cannot fit. Without a GPU, or with the user's own backend, the config stays as it is.
+    """
+    card = find_card(config.model.device)
+    if not card or not card.total_bytes or not card.free_bytes or config.train.backend != "trl":
+        return config
+    read_model_files(config.model.name)  # raises a clear error if there is no such model
+    shape = Shape.of(config.model)
+    longest = config.model.context_window or min(shape.window, USUAL_SAMPLE)
+    starts_vllm = config.engine.kind == "vllm" and not config.engine.url
+
+    # The engine's least and its ample needs: a cache for one episode, and for a whole step's.
+    least = ample = 0
+    if starts_vllm and "memory_share" in config.vllm.model_fields_set:
+        least = ample = round(config.vllm.memory_share * card.total_bytes) + _PROCESS_BYTES
+    elif starts_vllm or config.engine.kind == "embedded":
+        least = _engine_bytes(shape, cached_tokens=shape.window if starts_vllm else longest)
+        episodes = config.rollout.tasks_per_step * config.rollout.group_size
+        ample = max(least, _engine_bytes(shape, cached_tokens=episodes * longest))
+
+    choices = _choices(config.train)
+    if _trainer_bytes(shape, choices[-1], min(longest, choices[-1].micro_batch_tokens)) + least > card.free_bytes:
+        raise RolltapError(_too_small(config, card, needed=_trainer_bytes(shape, choices[-1], longest) + least))
+
+    # Sampling takes most of a step, so the engine keeps up to half of the card before the trainer gets faster.
+    room = card.free_bytes - max(least, min(ample, card.free_bytes // 2))
+    train = next((choice for choice in choices if _trainer_bytes(shape, choice, longest) <= room), choices[-1])
+    trainer = _trainer_bytes(shape, train, longest)
+    say(
+        f"{card.name}: {card.free_bytes / GIB:.1f} GiB free. The trainer should need {trainer / GIB:.1f} GiB, with "
+        f"micro-batches of {train.micro_batch_tokens} tokens and episodes of up to {longest}."
+    )
+    if trainer + least > card.free_bytes:
+        say("warning: an episode of that length would not fit beside the engine. Lower model.context_window.")
+
+    vllm = config.vllm
+    if starts_vllm and "memory_share" not in vllm.model_fields_set:
+        engine = max(least, min(ample, card.free_bytes - trainer)) - _PROCESS_BYTES
+        vllm = vllm.model_copy(update={"memory_share": math.floor(1000 * engine / card.total_bytes) / 1000})
+    return config.model_copy(update={"train": train, "vllm": vllm})
+
+
+def require_embedded_fits(config: Config, reason: str) -> None:
+    """Refuse to fall back to the embedded engine if its cache would not hold one group's episodes."""
+    card = find_card(config.model.device)
+    if not card or not card.total_bytes:
+        return
+    shape = Shape.of(config.model)
+    cache = max(0, card.total_bytes - 2 * (shape.weights + _PROCESS_BYTES)) // 3  # as that engine sizes it
+    cached_tokens = cache // shape.cache
+    group_tokens = config.rollout.group_size * (config.model.context_window or min(shape.window, USUAL_SAMPLE))
+    if cached_tokens < group_tokens:
+        raise RolltapError(
+            f"vLLM cannot be used: {reason}\nThe embedded engine cannot carry this run in its place: on {card.name} "
+            f"it would cache {cached_tokens:,} tokens, and one group's episodes may hold {group_tokens:,}. "
+            "Mend vLLM's fault, or set engine.kind=embedded to run slowly all the same."
+        )
+
+
+def _choices(train: TrainSettings) -> list[TrainSettings]:
+    """List the settings to try, from the fastest to the smallest. What the user has set stays."""
+    given = train.model_fields_set
+    sizes = [train.micro_batch_tokens] if "micro_batch_tokens" in given else MICRO_BATCHES
+    checkpointing = [train.gradient_checkpointing] if "gradient_checkpointing" in given else [False, True]
+    return [
+        train.model_copy(update={"micro_batch_tokens": size, "gradient_checkpointing": recomputes})
+        for recomputes in checkpointing
+        for size in sizes
+    ]
+
+
+def _trainer_bytes(shape: Shape, train: TrainSettings, sample_tokens: int) -> int:
+    beyond_weights = update_bytes(shape, train, sample_tokens) - shape.weights
+    return _PROCESS_BYTES + shape.weights + round(_FRAGMENTATION * beyond_weights)
+
+
+def _engine_bytes(shape: Shape, cached_tokens: int) -> int:
+    return _PROCESS_BYTES + shape.weights + _ENGINE_WORKING_BYTES + cached_tokens * shape.cache
+
+
+def _too_small(config: Config, card: Card, needed: int) -> str:
+    assert card.total_bytes and card.free_bytes
+    remedies = ["lower model.context_window", "take a smaller model, as configs/gpu-24gb.toml does"]
+    if "memory_share" in config.vllm.model_fields_set:
+        remedies.insert(0, "leave vllm.memory_share out")
+    if card.free_bytes < 0.9 * card.total_bytes:
+        remedies.insert(0, "stop the other programs that nvidia-smi lists")
+    return (
+        f"{config.model.name} needs about {needed / GIB:.0f} GiB to train, and {card.name} has "
+        f"{card.free_bytes / GIB:.0f} free, of {card.total_bytes / GIB:.0f}. To make it fit, {', or '.join(remedies)}."
+    )

@@ -1,0 +1,87 @@
+"""Sizing a run to its card, on models of the published shapes."""
+
+import json
+
+import pytest
+
+from cards import A100, H100, L4, show_cards
+from rolltap.core.errors import RolltapError
+from rolltap.orchestrator.config import load_config
+from rolltap.orchestrator.machine.card import GIB, find_card
+from rolltap.orchestrator.machine.memory import Shape, require_embedded_fits, sized_for_card, update_bytes
+
+QWEN3 = {
+    "model_type": "qwen3",
+    "vocab_size": 151936,
+    "head_dim": 128,
+    "num_key_value_heads": 8,
+    "tie_word_embeddings": True,
+    "max_position_embeddings": 262144,
+}
+SHAPES = {
+    "gpu": {"hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36, "num_attention_heads": 32},
+    "gpu-24gb": {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 28, "num_attention_heads": 16},
+}
+
+
+@pytest.fixture
+def on_card(tmp_path, monkeypatch):
+    """Loads a shipped config for a card. Its model is a folder with no weights."""
+
+    def on_card(card, name, *overrides):
+        show_cards(tmp_path, monkeypatch, card)
+        (tmp_path / "config.json").write_text(json.dumps(QWEN3 | SHAPES[name]))
+        (tmp_path / "tokenizer.json").write_text("{}")
+        (tmp_path / "chat_template.jinja").write_text("{{ messages }}")
+        return load_config(name, [f"model.name={tmp_path}", *overrides])
+
+    return on_card
+
+
+def test_a_shape_has_the_models_published_sizes(on_card):
+    shape = Shape.of(on_card(H100, "gpu").model)
+    assert shape.weights == 2 * 4_022_468_096
+    assert shape.cache == 144 * 1024
+    assert 16 * shape.adapter_parameters == 33_030_144
+
+
+@pytest.mark.parametrize(("card", "name"), [(H100, "gpu"), (A100, "gpu"), (L4, "gpu-24gb")])
+def test_a_shipped_config_fits_its_card_with_a_cache_for_several_whole_windows(on_card, card, name):
+    said = []
+    config = sized_for_card(on_card(card, name), said.append)
+    shape = Shape.of(config.model)
+    window = config.model.context_window
+    engine = config.vllm.memory_share * find_card().total_bytes
+    assert engine + update_bytes(shape, config.train, window) + 2 * GIB < find_card().free_bytes
+    assert engine - shape.weights - 2 * GIB > 3 * window * shape.cache
+    assert config.train.micro_batch_tokens >= 1024
+    assert not any("warning" in line for line in said)
+
+
+def test_a_larger_card_gets_larger_micro_batches(on_card):
+    large, small = (sized_for_card(on_card(card, "gpu"), print).train for card in (H100, A100))
+    assert large.micro_batch_tokens > small.micro_batch_tokens
+
+
+def test_what_the_user_set_stays(on_card):
+    config = on_card(H100, "gpu", "train.micro_batch_tokens=300", "vllm.memory_share=0.3")
+    assert sized_for_card(config, print) == config
+
+
+def test_a_run_that_cannot_fit_is_refused_with_what_to_change(on_card):
+    with pytest.raises(RolltapError, match=r"needs about \d+ GiB .* 22 free.*gpu-24gb"):
+        sized_for_card(on_card(L4, "gpu"), print)
+    with pytest.raises(RolltapError, match="stop the other programs"):
+        sized_for_card(on_card("NVIDIA H100, 580.1, 9.0, 81559, 9000", "gpu"), print)
+
+
+def test_a_window_that_may_not_fit_is_only_a_warning(on_card):
+    said = []
+    sized_for_card(on_card(A100, "gpu", "model.context_window=40000"), said.append)
+    assert "Lower model.context_window" in said[-1]
+
+
+def test_the_embedded_engine_stands_in_only_where_it_can_hold_a_group(on_card):
+    require_embedded_fits(on_card(H100, "gpu"), "it crashed")
+    with pytest.raises(RolltapError, match=r"(?s)it crashed.*cannot carry this run"):
+        require_embedded_fits(on_card(A100, "gpu"), "it crashed")
