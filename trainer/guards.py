@@ -18,6 +18,7 @@ from rolltap.trainer.advantages import group_of
 Metrics = Sequence[Mapping[str, Any]]
 """The rows of metrics.jsonl: one for each step so far."""
 
+_NEARLY_ALL = 0.9
 _CLEAR_FALL = 8.3  # a G statistic that a fall by chance reaches about once in 500 comparisons
 
 
@@ -34,6 +35,27 @@ def diversity(traces: Sequence[Trace]) -> float | None:
     return fmean(distinct) if distinct else None
 
 
+def unsuited_tasks(metrics: Metrics) -> str | None:
+    """Check whether nearly all groups have tied from the first step on. A tied group gives no gradient."""
+    groups = sum(row["groups"] for row in metrics)
+    tied = sum(row["tied_groups"] for row in metrics)
+    if not groups or tied < _NEARLY_ALL * groups:
+        return None
+    reward = fmean(row["reward"] for row in metrics)
+    ties = f"in {tied} of the first {groups} groups all episodes got the same reward, {reward:.2f} on average"
+    if _NEARLY_ALL <= reward <= 1:
+        return f"the tasks are too easy for this model: {ties}. Take harder tasks"
+    if reward <= 1 - _NEARLY_ALL:
+        return (
+            f"the tasks are too hard for this model: {ties}. Read a few episodes, then try easier tasks, "
+            "a higher rollout.max_tokens or an [sft] start"
+        )
+    return (
+        f"each task is too easy or too hard for this model: {ties}. "
+        "Try a higher rollout.temperature, or a reward with partial credit"
+    )
+
+
 def collapsed(settings: GuardSettings, metrics: Metrics, patience: int | None = None) -> str | None:
     """Check whether entropy or diversity has been out of bounds in each of the last `patience` steps."""
     patience = patience or settings.patience
@@ -47,13 +69,16 @@ def collapsed(settings: GuardSettings, metrics: Metrics, patience: int | None = 
     first = next((row["entropy"] for row in metrics if row["entropy"] is not None), 0)
     reward = fmean(row["reward"] for row in recent)
     lately = f"for {patience} steps, at a reward of {reward:.2f}"
-    if always("entropy", lambda value: value < settings.min_entropy):
-        return f"entropy has been under {settings.min_entropy:g} {lately} (guards.min_entropy)"
     if always("entropy", lambda value: value > first + settings.max_entropy_rise):
         return f"entropy has risen from {first:.2f} to {recent[-1]['entropy']:.2f} {lately} (guards.max_entropy_rise)"
-    if always("diversity", lambda value: value < settings.min_diversity):
-        return f"a group's episodes have been nearly all alike {lately} (guards.min_diversity)"
-    return None
+    if always("entropy", lambda value: value < settings.min_entropy):
+        symptom, setting = f"entropy has been under {settings.min_entropy:g} {lately}", "min_entropy"
+    elif always("diversity", lambda value: value < settings.min_diversity):
+        symptom, setting = f"a group's episodes have been nearly all alike {lately}", "min_diversity"
+    else:
+        return None
+    # A policy that has had next to nothing to learn from has not collapsed: it began that way.
+    return f"{unsuited_tasks(metrics) or symptom} (guards.{setting})"
 
 
 def worsened(settings: GuardSettings, metrics: Metrics, validation: Mapping[int, float], tasks: int) -> str | None:

@@ -168,6 +168,10 @@ class Training:
 
         if stats.warnings:
             self._warn_once("hacking", f"step {step} has {stats}. metrics.jsonl has these counts for every step.")
+        if step == self._config.guards.patience and not self._config.stored:
+            unsuited = guards.unsuited_tasks(self._checkpoints.metrics.rows)
+            if unsuited:
+                self._warn_once("ties", f"{unsuited}.")
         if row["staleness"] == 0 and (update.logprob_gap or 0) > MAX_GAP:
             self._warn_once(
                 "gap", "the engine's log-probabilities are far from the trainer's. Does it apply the adapter?"

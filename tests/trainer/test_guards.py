@@ -5,13 +5,14 @@ import pytest
 from rolltap.orchestrator.reward_stats import RewardStats
 from rolltap.orchestrator.sections import GuardSettings
 from rolltap.traces.types import Call, Episode, Message, Score, Trace
-from rolltap.trainer.guards import collapsed, diversity, spent, worsened
+from rolltap.trainer.guards import collapsed, diversity, spent, unsuited_tasks, worsened
 
 USUAL = GuardSettings()
 
 
 def steps(count, **changed):
-    return [{"reward": 0.5, "entropy": 0.8, "diversity": 0.5, "groups": 16, "sampled_tokens": 100} | changed] * count
+    row = {"reward": 0.5, "entropy": 0.8, "diversity": 0.5, "groups": 16, "tied_groups": 4, "sampled_tokens": 100}
+    return [row | changed] * count
 
 
 def group(name, *replies):
@@ -37,6 +38,24 @@ def test_a_collapse_must_last_and_names_its_setting(changed, setting):
     assert f"guards.{setting}" in collapsed(USUAL, steps(2) + steps(3, **changed))
     assert not collapsed(USUAL, steps(1) + steps(2, **changed) + steps(1) + steps(2, **changed))
     assert not collapsed(GuardSettings(collapse=False), steps(2) + steps(3, **changed))
+
+
+@pytest.mark.parametrize("symptom", [{"entropy": 0.001}, {"diversity": 0}])
+@pytest.mark.parametrize(
+    ("reward", "said"), [(0.99, "tasks are too easy"), (0.0, "tasks are too hard"), (0.5, "too easy or too hard")]
+)
+def test_groups_that_tie_from_the_start_are_blamed_on_the_tasks(symptom, reward, said):
+    tied = steps(3, reward=reward, tied_groups=15, **symptom)
+    assert said in collapsed(USUAL, tied)
+    assert "45 of the first 48 groups" in collapsed(USUAL, tied)
+    assert said not in collapsed(USUAL, steps(2) + tied)  # it had something to learn from, and then collapsed
+
+
+def test_varied_episodes_that_all_fail_are_reported_but_may_go_on():
+    failing = steps(3, reward=0.0, tied_groups=16, diversity=1)
+    assert "too hard" in unsuited_tasks(failing)
+    assert not collapsed(USUAL, failing)
+    assert not unsuited_tasks(steps(3, tied_groups=13))
 
 
 def test_steps_that_measured_nothing_are_no_collapse():
