@@ -32,7 +32,7 @@ def ablate(config: Config, home: Path = Path()) -> Tables:
     Each variant gets a gateway of its own, so that none starts with a warm cache.
     """
     settings = config.ablate
-    if config.agent.command and not settings.variants:
+    if config.agent.is_program and not settings.variants:
         raise RolltapError("ablate.variants: name some. The default ones are layers, which an outside agent has not")
     variants = {BASE: config}
     for name, changes in settings.or_layers.items():

@@ -55,7 +55,7 @@ def _require_sound(config: Config) -> None:
     settings = config.evolve
     if config.agent.function:
         raise RolltapError("agent.function: evolve edits the prompts that rolltap gives, and a function has its own")
-    if config.agent.command and "prompts.task" not in settings.keys:
+    if config.agent.is_program and "prompts.task" not in settings.keys:
         raise RolltapError('evolve.keys: of an outside agent, only ["prompts.task"] can be edited')
     if settings.proposer:
         missing = JudgeModel.from_section(settings.proposer, "evolve.proposer").missing_requirements()
@@ -118,7 +118,7 @@ class _Evolution:
         search = Search(self._evaluate, tasks, self._run.tasks["validation"], config.agent)
         proposer = Proposer(self._ask, self._solving, self._rng)
         edits.save(self._run.folder, config, self._edits)
-        keys = [key for key in settings.keys if key == "prompts.task" or not config.agent.command]
+        keys = [key for key in settings.keys if key == "prompts.task" or not config.agent.is_program]
         for key in islice(cycle(keys), settings.proposals):
             if settings.tokens and self._tokens >= settings.tokens:
                 return search.agent, f"it has used {self._tokens} tokens (evolve.tokens)"

@@ -96,7 +96,7 @@ def _commands(reply: str) -> list[str]:
 
 
 def _instructed(agent: AgentSettings) -> str:
-    default = "" if agent.answer_only or agent.command else SYSTEM
+    default = "" if agent.answer_only or agent.is_program else SYSTEM
     system = default if agent.prompts.system is None else agent.prompts.system
     told = f"An agent has these instructions: {system}\n" if system else "An agent has no instructions.\n"
     if agent.prompts.task != "{task}":

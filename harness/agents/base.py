@@ -52,6 +52,7 @@ class AgentSettings(Settings):
     project: ExistingPath | None = Field(default=None, validate_default=True)  # a Python agent's folder
     preload: bool = True  # whether a Python agent's libraries are imported once, for all episodes
 
+    bash_tool: bool = False  # if no other agent is named, one that calls a tool replaces the shell agent
     answer_only: bool = False
     max_turns: int = Field(default=8, ge=1)
     command_seconds: float = Field(default=10, gt=0)
@@ -66,6 +67,27 @@ class AgentSettings(Settings):
     @property
     def without_layers(self) -> Self:
         return self.model_copy(update={"plan": False, "state_files": False, "sub_agents": 0})
+
+    @property
+    def uses_bash_tool(self) -> bool:
+        return self.bash_tool and not (self.command or self.function or self.answer_only)
+
+    @property
+    def is_program(self) -> bool:
+        """Whether it runs as a process of its own, with its own prompts and no layers."""
+        return bool(self.command) or self.uses_bash_tool
+
+    @model_validator(mode="after")
+    def _bash_tool_has_no_options(self) -> Self:
+        if not self.uses_bash_tool:
+            return self
+        shell_only = ("max_turns", "command_seconds", "one_line", "plan", "state_files", "sub_agents")
+        changed = [key for key in shell_only if getattr(self, key) != type(self).model_fields[key].default]
+        if self.prompts != Prompts(task=self.prompts.task):
+            changed.append("prompts")
+        if changed:
+            raise ValueError(f"{', '.join(changed)}: the agent with bash_tool does not take this. Set bash_tool=false")
+        return self
 
     @model_validator(mode="after")
     def _layers_are_for_built_in_agents(self) -> Self:

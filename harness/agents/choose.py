@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from importlib.resources import files
 from pathlib import Path
 
 from rolltap.harness.agents.answer import AnswerAgent
@@ -19,6 +20,9 @@ def choose_agent(settings: AgentSettings, private: Sequence[Path] = ()) -> Agent
         return FunctionAgent.load(settings)
     if settings.command:
         return CommandAgent(settings, private)
+    if settings.uses_bash_tool:
+        script = files("rolltap.configs") / "bash_agent.py"
+        return CommandAgent(settings.model_copy(update={"command": ("python", str(script))}), private)
     return AnswerAgent(settings) if settings.answer_only else ShellAgent(settings)
 
 
@@ -26,4 +30,4 @@ def usual_concurrency(settings: AgentSettings) -> int:
     """An outside agent is a process for the length of its episode. The built-in one is only a coroutine."""
     if settings.function:
         return 64
-    return 4 * (os.cpu_count() or 1) if settings.command else 256
+    return 4 * (os.cpu_count() or 1) if settings.is_program else 256

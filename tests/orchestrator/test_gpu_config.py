@@ -5,6 +5,7 @@ import json
 import datasets
 import pytest
 
+from rolltap.core.errors import RolltapError
 from rolltap.harness.agents.choose import choose_agent
 from rolltap.harness.gateway_client import GatewayClient
 from rolltap.harness.rollout import Rollouts
@@ -85,3 +86,20 @@ async def test_another_source_replaces_the_public_set_and_the_agent_works_on_its
     config = load_config("gpu", [f"tasks.source={tmp_path / 'tasks.jsonl'}"])
     [task] = load_tasks(config.tasks)["train"]
     assert reward(await play(config, task, [tool_call({"command": "touch a"}), "I have made it."])) == 1
+
+
+@pytest.mark.parametrize(
+    ("override", "agent"),
+    [
+        ("agent.function=os.path:join", "FunctionAgent"),
+        ("agent.answer_only=true", "AnswerAgent"),
+        ("agent.bash_tool=false", "ShellAgent"),
+    ],
+)
+def test_another_agent_replaces_the_one_with_a_tool(override, agent):
+    assert type(choose_agent(load_config("gpu", [override]).agent)).__name__ == agent
+
+
+def test_a_setting_that_the_agent_would_ignore_is_refused():
+    with pytest.raises(RolltapError, match=r"max_turns: .* bash_tool=false"):
+        load_config("gpu", ["agent.max_turns=3"])
