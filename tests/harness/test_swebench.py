@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -10,12 +11,13 @@ import pytest
 
 from rolltap.core.errors import RolltapError
 from rolltap.harness.offline.task_check import check_task
-from rolltap.harness.scoring import each, prepare_task
+from rolltap.harness.scoring import each, prepare_task, scoring
 from rolltap.harness.tasks.environments.repositories import ImageRepository
 from rolltap.harness.tasks.readers.formats import task_of
 from rolltap.harness.tasks.readers.rows import Row
 from rolltap.harness.tasks.settings import TaskSettings
-from rolltap.sandbox.base import Command
+from rolltap.sandbox.base import Command, SandboxSettings
+from rolltap.sandbox.choose import choose_sandbox
 from rolltap.verifiers.base import Submission
 from rolltap.verifiers.workspace import write_tree
 
@@ -33,7 +35,7 @@ def test_hyphen():
     assert count("a-b") == 2
 """
 NEW = OLD + '\n@pytest.mark.parametrize("text", ["a  b"])\ndef test_gaps(text):\n    assert count(text) == 2\n'
-RUNTESTS = "import sys, unittest\nunittest.main(None, argv=['', '-v', sys.argv[-1]])\n"
+RUNTESTS = "#!/usr/bin/env python\nimport sys, unittest\nunittest.main(None, argv=['', '-v', sys.argv[-1]])\n"
 CASE = '''import unittest
 from packaging.words import count
 
@@ -65,6 +67,7 @@ def clones(tmp_path_factory):
     for files in (first, {MODULE: FIXED, "tests/test_words.py": NEW}, {"tests/gaps.py": CASE}):
         (clone / "tests/test_old.py").unlink(missing_ok=True)
         write_tree(clone, files)
+        (clone / "tests/runtests.py").chmod(0o755)
         git(clone, "add", "--all")
         git(clone, "commit", "-m", "Work")
     return clone.parent
@@ -139,6 +142,76 @@ async def test_a_test_patch_that_does_not_apply_is_no_zero(scorer, clones):
     assert score.value is None and "test_patch does not apply" in score.evidence
 
 
+def adding(path, text):
+    lines = text.splitlines()
+    body = "".join(f"+{line}\n" for line in lines)
+    head = f"diff --git a/{path} b/{path}\nnew file mode 100644\n--- /dev/null\n+++ b/{path}\n"
+    return f"{head}@@ -0,0 +1,{len(lines)} @@\n{body}"
+
+
+async def values(scorer, task, *submissions):
+    return [(await scorer.score_submission(task, submission)).scores[0].value for submission in submissions]
+
+
+@pytest.mark.parametrize("has_patch", [True, False])
+async def test_tests_that_need_a_network_are_unscored_until_it_is_allowed(scorer, clones, has_patch):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+        source = NEW + f"\ndef test_online():\n    __import__('socket').create_connection(('127.0.0.1', {port}))\n"
+        fields = {"test_patch": adding("tests/test_words.py", source)}
+        fields["PASS_TO_PASS"] = ["tests/test_words.py::test_online"]
+        task = task_with(clones, **fields) if has_patch else task_with(clones, patch="", **fields)
+        right = Submission({MODULE: FIXED})
+
+        [score] = (await scorer.score_submission(task, right)).scores
+        assert score.value is None and "sandbox.hosts" in score.evidence and "test_online failed" in score.evidence
+        async with scoring(await choose_sandbox(SandboxSettings(ports=(port,)), print)) as online:
+            assert await values(online, task, Submission(), right) == [0, 1]
+
+
+async def test_a_policy_cannot_turn_its_failure_into_no_score(scorer, clones):
+    offline = Submission({MODULE: "raise OSError('Temporary failure in name resolution')\n"})
+    assert await values(scorer, task_with(clones), offline) == [0]
+    assert await values(scorer, task_with(clones, patch=""), offline) == [0]
+
+
+async def test_mypys_cases_are_selected_by_name(scorer, clones):
+    source = NEW + "\ndef test_one_of_thousands():\n    __import__('os')._exit(1)\n"
+    test_patch = adding("tests/test_words.py", source) + adding("data/a.test", "[case test_gaps]\n[case test_hyphen]")
+    settings = TaskSettings(repositories=clones)
+    fields = {"test_patch": test_patch, "PASS_TO_PASS": ["tests/test_words.py::test_hyphen"]}
+    (clones / "mypy").symlink_to(clones / "acme__words")
+    task = task_with(clones, settings, repo="python/mypy", **fields)
+    assert await values(scorer, task, Submission({MODULE: FIXED}), Submission()) == [1, 0]
+
+
+def test_a_rows_own_script_gives_the_command(clones):
+    def tests(command):
+        script = f"pip install .\n{command[0]}\n: '>>>>> Start Test Output'\n{command[1]}\n: '>>>>> End Test Output'\n"
+        return task_with(clones, TaskSettings(), eval_script=script).verifiers[0].tests
+
+    assert tests(["", "pytest -rA -k gaps"]).keyword == "gaps"
+    assert tests(["", "pytest -rA --slow"]).command == "pytest -rA --slow"
+    assert tests(["export TZ=UTC", "pytest -rA"]).command == "export TZ=UTC\npytest -rA"
+
+
+async def test_sympy_runs_with_its_warnings_off_and_its_runner_put_back(scorer, clones, tmp_path):
+    clone = shutil.copytree(clones / "acme__words", tmp_path / "sympy")
+    runner = """#!/usr/bin/env python
+import sys
+from packaging.words import count
+print("test_gaps", "ok" if count("a  b") == 2 and "ignore::SyntaxWarning" in sys.warnoptions else "F")
+"""
+    write_tree(clone, {"bin/test": runner, MODULE: BUGGY})
+    (clone / "bin/test").chmod(0o755)
+    git(clone, "add", "--all")
+    git(clone, "commit", "-m", "Work")
+    fields = {"repo": "sympy/sympy", "base_commit": "HEAD", "test_patch": "", "FAIL_TO_PASS": ["test_gaps"]}
+    task = task_with(clones, TaskSettings(repositories=tmp_path), PASS_TO_PASS=[], **fields)
+    forged = Submission(script="printf '#!/bin/sh\\necho test_gaps ok' > bin/test")
+    assert await values(scorer, task, Submission({MODULE: FIXED}), forged) == [1, 0]
+
+
 async def test_an_image_is_named_as_published_and_loses_its_history(sandbox, clones, tmp_path):
     def image(**fields):
         return task_with(clones, TaskSettings(), **fields).environment.image
@@ -169,7 +242,8 @@ async def test_what_cannot_run_is_named(sandbox, clones, fields, cause):
 
 
 @pytest.mark.parametrize(
-    "fields", [{"FAIL_TO_PASS": "[]"}, {"PASS_TO_PASS": "[a"}, {"patch": "x"}, {"base_commit": "-x"}]
+    "fields",
+    [{"FAIL_TO_PASS": "[]"}, {"PASS_TO_PASS": "[a"}, {"patch": "x"}, {"base_commit": "-x"}, {"eval_script": "pytest"}],
 )
 def test_a_broken_row_is_named(clones, fields):
     with pytest.raises(RolltapError, match=f"rows.jsonl:1: {next(iter(fields))}"):

@@ -11,6 +11,7 @@ from rolltap.harness.tasks.readers.formats import task_of
 from rolltap.harness.tasks.readers.rows import Row
 from rolltap.harness.tasks.settings import TaskSettings
 from rolltap.verifiers.base import Submission
+from rolltap.verifiers.suites.pytest_runner.main import _arguments
 
 START = "def mean(numbers):\n    return 0\n"
 RIGHT = "def mean(numbers):\n    return sum(numbers) / len(numbers)\n"
@@ -241,3 +242,8 @@ async def test_an_interpreter_without_pytest_is_no_zero(scorer):
 def test_a_broken_task_is_named(fields, message):
     with pytest.raises(RolltapError, match=f"tasks.jsonl:1: .*{message}"):
         task_with(**fields)
+
+
+@pytest.mark.parametrize("version, has_option", [("3.3.1", False), ("3.5.0", True), ("10.0.0rc1", True)])
+def test_an_old_pytest_is_given_no_option_that_it_lacks(version, has_option):
+    assert ("--rootdir=." in _arguments({"keyword": "", "targets": []}, version)) == has_option

@@ -55,7 +55,8 @@ class CommandSuite(Verifier):
             path = ":".join(f"$PWD/{root}" for root in staged.roots)
             # One stream, since a runner's names and its verdicts must stay in order.
             script = f'exec 2>&1; export PYTHONPATH="{path}"\n{self.command}'
-            outcome = await context.sandbox.run(Command(["bash", "-c", script], staged.folder, self.seconds))
+            command = Command(["bash", "-c", script], staged.folder, self.seconds, network=self.suite.network)
+            outcome = await context.sandbox.run(command)
             written = replace(attempt, workspace=staged.folder).read(self.report) if self.report else None
         seen = await asyncio.to_thread(on_import, attempt, staged)
         results = await asyncio.to_thread(self._results, outcome.stdout, written)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
+from rolltap.sandbox.defaults import pristine
 from rolltap.sandbox.paths import scratch_folder
 from rolltap.traces.types import Score
 from rolltap.verifiers.base import Attempt, Verdict, VerifierContext
@@ -75,7 +76,7 @@ class BaselineRun:
         if sandbox not in self._missing:
             with scratch_folder() as empty:
                 untouched = replace(attempt, workspace=attempt.start or empty)
-                _, self._missing[sandbox] = await run(untouched, context)
+                _, self._missing[sandbox] = await run(untouched, replace(context, sandbox=pristine(context.sandbox)))
         if confirmed := missing & self._missing[sandbox]:
             return Verdict(Score(evidence=f"the tests need {', '.join(sorted(confirmed))}, which the sandbox lacks"))
         return verdict

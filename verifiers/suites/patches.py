@@ -21,7 +21,7 @@ def git(folder: Path, *arguments: str, stdin: str = "", **variables: str) -> str
     return os.fsdecode(done.stdout)
 
 
-def apply_over(patch: str, start: Path | None, target: Path) -> list[str]:
+def apply_over(patch: str, start: Path | None, target: Path, field: str = "test_patch") -> list[str]:
     """Put each file that a diff names in `target`, as the starting file patched. Returns those that then exist."""
     with scratch_folder() as folder:
         try:
@@ -32,7 +32,7 @@ def apply_over(patch: str, start: Path | None, target: Path) -> list[str]:
                     shutil.copy2(start / path, cleared(folder, path), follow_symlinks=False)
             git(folder, "apply", "--whitespace=nowarn", stdin=patch)
         except RolltapError as error:
-            raise RolltapError(f"test_patch does not apply to the starting files: {error}") from error
+            raise RolltapError(f"{field} does not apply to the starting files: {error}") from error
         for path in paths:
             place = cleared(target, path)
             if os.path.lexists(folder / path):

@@ -65,6 +65,8 @@ class PytestSuite(Verifier):
     """The files to run."""
     seconds: float = SECONDS
     python: str = sys.executable
+    keyword: str = ""
+    """Selects among the files' tests, as `pytest -k` does."""
     name: str = "pytest"
     tier: Tier = "tests"
     reads_answer: ClassVar[bool] = False
@@ -90,7 +92,9 @@ class PytestSuite(Verifier):
             canary = str(PurePosixPath(self.targets[0]).with_name(f"test_{word}.py"))
             write_tree(staged.folder, {canary: _CANARY.format(word)})
             job, defined = await asyncio.to_thread(self._job, attempt, staged, canary)
-            report = await run_pytest(context.sandbox, self.python, staged.folder, job, self.seconds)
+            report = await run_pytest(
+                context.sandbox, self.python, staged.folder, job, self.seconds, self.suite.network
+            )
         if not (report.ready or report.outcome.exceeded):  # a huge workspace makes a huge job
             cause = clean(report.outcome.stderr.strip()[-300:])
             return Verdict(Score(evidence=f"{self.python} could not start pytest: {cause}"), staged.findings), set()
@@ -132,6 +136,7 @@ class PytestSuite(Verifier):
             allowed.append("ANY")
         job = {
             "targets": [f"./{path}" for path in (*self.targets, canary) if os.path.isfile(staged.folder / path)],
+            "keyword": f"({self.keyword}) or {PurePosixPath(canary).stem}" if self.keyword else "",
             "tests": [*tests, canary],
             "preload": [*sources, canary, *(path for path in staged.hidden if path.endswith(".py"))],
             "hidden": [path for path in staged.hidden if path in self.targets or _ANSWERS.search(path)],

@@ -9,6 +9,9 @@ from rolltap.verifiers.suites.results import Result
 _TAP = re.compile(r"(?P<indent>\s*)(?P<word>not ok|ok)\b *(?P<number>\d*)(?: *-)? *(?P<rest>.*)")
 _PLAINLY_TAP = re.compile(r"^(TAP version \d+\r?$|not ok \d|ok 1( - |\r?$))", re.MULTILINE)  # unlike "ok 3 files"
 _UNITTEST = re.compile(r"(\w+) \(([\w.]+)\)")
+_RUN_ON = re.compile(r"(?<= \.\.\. )(?=\w+ \([\w.]+\)( \.\.\. |\r?$))", re.MULTILINE)
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
+_PYTEST_WORDS = ("PASSED", "FAILED", "ERROR", "XFAIL")
 _WORDS = {"ok": "passed", "OK": "passed", "PASSED": "passed", "expected failure": "xfailed", "XFAIL": "xfailed"}
 
 
@@ -55,6 +58,7 @@ def tap(text: str) -> Iterator[Result]:
 def unittest(text: str) -> Iterator[Result]:
     """Read unittest's verbose log. A test is also known by its docstring's first line, as SWE-bench names Django's."""
     names: tuple[str, ...] = ()  # of the test whose verdict is still to come
+    text = _RUN_ON.sub("\n", text)  # before Python 3.11, a failed subtest leaves its line to the next test
     for line in map(str.strip, text.split("\n")):
         head, dots, tail = (line + " ").partition(" ... ")
         failure = re.match(r"(?:FAIL|ERROR): (\w+) \(([\w.]+)\)", line)
@@ -78,13 +82,28 @@ def _unittest_names(method: str, place: str) -> tuple[str, ...]:
 
 
 def pytest(text: str) -> Iterator[Result]:
-    """Read the last summary that `pytest -rA` prints. Tests of pytest itself print others before it."""
-    *before, last = re.split(r"=+ short test summary info =+", text)
-    if not before:
-        return
-    for word, rest in re.findall(r"^(PASSED|FAILED|ERROR|XFAIL) (\S.*)$", last, re.MULTILINE):
-        name = rest if word == "PASSED" else rest.partition(" - ")[0]  # a reason may follow
-        yield Result(name, _WORDS.get(word, "failed"))
+    """Read the log of `pytest -rA`, or of `pytest -v` from before 4.5, which has no such summary.
+
+    Tests of pytest itself print other runs before the last summary. Those count only for names that it lacks.
+    """
+    before, _, summary = _COLOUR.sub("", text).rpartition("= short test summary info =")
+    final = list(_pytest_lines(summary))
+    yield from final
+    named = {result.name for result in final}
+    yield from (result for result in _pytest_lines(before) if result.name not in named)
+
+
+def _pytest_lines(text: str) -> Iterator[Result]:
+    for line in map(str.rstrip, text.split("\n")):
+        first, _, rest = line.partition(" ")
+        start, _, last = line.rpartition(" ")
+        if first == "PASSED" and rest:
+            yield Result(rest, "passed")
+        elif first in _PYTEST_WORDS and rest:
+            name, _, reason = rest.partition(" - ")
+            yield Result(name, _WORDS.get(first, "failed"), detail=reason)
+        elif last in _PYTEST_WORDS and "::" in start:
+            yield Result(start, _WORDS.get(last, "failed"))
 
 
 def sympy(text: str) -> Iterator[Result]:

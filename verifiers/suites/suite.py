@@ -36,6 +36,8 @@ class Suite:
     """The task has said which files are protected, so no other test is put back."""
     guessed: frozenset[str] = frozenset()
     """The files in `solution` that are there only because the tests import them, and nothing else has them."""
+    network: bool = False
+    """Whether the tests may reach `sandbox.hosts` and `sandbox.ports`, as the agent may."""
 
     def restores(self, path: str) -> bool:
         """Whether a starting file is put back as it was before the tests run."""

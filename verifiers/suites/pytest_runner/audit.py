@@ -117,7 +117,7 @@ def _was_handed(path: str, entry: Any) -> bool:
     count = code.co_argcount + code.co_kwonlyargcount + has_star_args
     for argument in map(entry.f_locals.get, code.co_varnames[:count]):
         for item in argument[:100] if type(argument) in (list, tuple) else [argument]:
-            text = os.fspath(item) if isinstance(item, os.PathLike) else item
+            text = item.__fspath__() if hasattr(type(item), "__fspath__") else item
             if type(text) is str and text and (path + "/").startswith(os.path.abspath(text) + "/"):
                 return True
     return False

@@ -1,6 +1,6 @@
 """Inside the tests' process: tell the policy's code from the task's, the libraries' and the runner's.
 
-Like every module here but channel.py, it runs in the task's Python: the standard library alone, and 3.6's syntax.
+Like every module here but channel.py, it runs in the task's Python: the standard library alone, and 3.5's syntax.
 """
 
 import dis

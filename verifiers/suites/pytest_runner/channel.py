@@ -53,10 +53,12 @@ def _sources() -> list[tuple[str, str]]:
     return [(f"{__package__}.{name}", Path(__file__).with_name(f"{name}.py").read_text()) for name in _MODULES]
 
 
-async def run_pytest(sandbox: Sandbox, python: str, workspace: Path, job: Mapping[str, Any], seconds: float) -> Report:
+async def run_pytest(
+    sandbox: Sandbox, python: str, workspace: Path, job: Mapping[str, Any], seconds: float, network: bool
+) -> Report:
     key = secrets.token_bytes(32)
     stdin = json.dumps([_sources(), {**job, "key": key.hex()}]).encode()
-    command = Command([python, "-I", "-B", "-c", _BOOT], workspace, seconds, stdin=stdin)
+    command = Command([python, "-I", "-B", "-c", _BOOT], workspace, seconds, stdin=stdin, network=network)
     report = Report(await sandbox.run(command))
     try:
         for kind, content in _messages(report.outcome.stdout, key):
@@ -83,7 +85,11 @@ def _messages(output: str, key: bytes) -> Iterator[tuple[str, Any]]:
 
 
 def _signature(body: bytes, key: bytes) -> bytes:
-    return hashlib.blake2b(body, key=key, digest_size=16).hexdigest().encode()
+    """Hash the key and the body. SHA-384 hides part of its state, so nobody can extend a signed message.
+
+    The runner cannot use `hmac`, whose Python code the policy's could replace, nor BLAKE2, which Python 3.5 lacks.
+    """
+    return hashlib.sha384(key + body).hexdigest()[:32].encode()
 
 
 def _take(report: Report, kind: str, content: Any) -> None:

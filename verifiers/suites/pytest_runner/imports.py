@@ -10,6 +10,8 @@ from typing import Any
 from rolltap.verifiers.suites.pytest_runner.blame import Blame
 from rolltap.verifiers.suites.pytest_runner.equality import SEEN, Operands, inspector
 
+_NotFound = getattr(builtins, "ModuleNotFoundError", ImportError)  # new in Python 3.6
+
 
 class Finder:
     """The task's own modules come from the workspace, never from an installed copy. New ones shadow nothing."""
@@ -27,7 +29,7 @@ class Finder:
             inside = [folder for folder in sys.path if folder not in self._outside]
             spec = PathFinder.find_spec(name, inside + self._roots)
             if spec is None:
-                raise ModuleNotFoundError("the workspace has no module " + repr(name), name=name)
+                raise _NotFound("the workspace has no module " + repr(name), name=name)
             return spec
         return PathFinder.find_spec(name, self._outside) if name in self._added else None
 

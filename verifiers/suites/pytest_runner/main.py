@@ -8,6 +8,7 @@ import itertools
 import json
 import linecache
 import os
+import re
 import sys
 import time
 import traceback
@@ -20,7 +21,7 @@ from rolltap.verifiers.suites.pytest_runner.imports import load_tests_guarded, o
 from rolltap.verifiers.suites.pytest_runner.patches import COMPARING, Patches
 from rolltap.verifiers.suites.pytest_runner.source import veil_source
 
-_OPTIONS = "--assert=plain --tb=no -q --maxfail=0 --continue-on-collection-errors --rootdir=. --confcutdir=."
+_OPTIONS = "--assert=plain --tb=no -q --maxfail=0 --continue-on-collection-errors --confcutdir=."
 _WORST_LAST = ["passed", "xfailed", "skipped", "failed"]
 
 
@@ -34,7 +35,7 @@ def _channel(key: bytes) -> Any:
     quote = json.encoder.encode_basestring_ascii
     compress = zlib.compress
     to_base64 = binascii.b2a_base64
-    sign = hashlib.blake2b
+    sign = hashlib.sha384
     write = os.write
     getpid = os.getpid
 
@@ -45,8 +46,8 @@ def _channel(key: bytes) -> Any:
 
     def send(kind: str, content: Any) -> None:
         if getpid() == process:
-            body = to_base64(compress(encode([next(numbers), kind, content]).encode()), newline=False)
-            line = b"\n" + sign(body, key=key, digest_size=16).hexdigest().encode() + b" " + body + b"\n"
+            body = to_base64(compress(encode([next(numbers), kind, content]).encode())).rstrip()
+            line = b"\n" + sign(key + body).hexdigest()[:32].encode() + b" " + body + b"\n"
             while line:
                 line = line[write(descriptor, line) :]
 
@@ -154,6 +155,15 @@ def _plugin(pytest: Any, job: Any, blame: Blame, patches: Patches, send: Any) ->
     return Plugin()
 
 
+def _arguments(job: Any, version: str) -> "list[str]":
+    arguments = _OPTIONS.split()
+    if [int(number) for number in re.findall(r"\d+", version)[:2]] >= [3, 5]:
+        arguments.append("--rootdir=.")  # an older one finds the root by setup.py, or by its own settings
+    if job["keyword"]:
+        arguments += ["-k", job["keyword"]]
+    return [*arguments, *job["targets"]]
+
+
 def main(job: Any) -> None:
     send = _channel(bytes.fromhex(job.pop("key")))
     leave = os._exit
@@ -171,7 +181,7 @@ def main(job: Any) -> None:
     plugin = _plugin(pytest, job, blame, patches, send)
     Audit(blame, job["hidden"]).install()
     open_workspace(job, blame)
-    sys.argv = ["pytest", *_OPTIONS.split(), *job["targets"]]
+    sys.argv = ["pytest", *_arguments(job, pytest.__version__)]
     try:
         pytest.main(sys.argv[1:], plugins=[plugin])
     except SystemExit as error:
