@@ -77,6 +77,7 @@ class ModelSettings(Settings):
 class EngineSettings(Settings):
     kind: Reference = "embedded"
     url: tuple[str, ...] = ()  # one server's address, or a list of them
+    cache_gb: float | None = Field(default=None, gt=0, allow_inf_nan=False)  # the embedded engine's cache, in GiB
 
     @field_validator("url", mode="before")
     @classmethod

@@ -4,17 +4,22 @@ import asyncio
 import copy
 import random
 from collections import Counter
+from types import SimpleNamespace
 
 import peft
 import pytest
 import torch
+import transformers
 
+from hybrids import SIZES, tiny_hybrid, tiny_of_type, with_long_memory
+from rolltap.core.errors import RolltapError
 from rolltap.gateway.engines.base import EngineError, Generation
-from rolltap.gateway.engines.embedded import linear
+from rolltap.gateway.engines.embedded import attention, linear
 from rolltap.gateway.engines.embedded.engine import EmbeddedEngine
+from rolltap.gateway.engines.embedded.hybrid import HybridRunner
 from rolltap.gateway.engines.embedded.linear import replace_linears
 from rolltap.gateway.engines.embedded.models import TREE_MODEL_TYPES, load_model
-from rolltap.gateway.engines.embedded.runners import TreeRunner
+from rolltap.gateway.engines.embedded.runners import CPU, GPU, Decoding, TreeRunner, default_cache_bytes
 from rolltap.gateway.engines.embedded.sampler import sample
 
 
@@ -35,7 +40,7 @@ def assert_exact(model, prompt, ids, logprobs, temperature=1.0):
     [*((name, {}) for name in TREE_MODEL_TYPES), ("mistral", {"sliding_window": 4}), ("lfm2", {"full_attn_idxs": [1]})],
 )
 async def test_concurrent_calls_sample_from_the_model_s_own_distribution(tiny_model, model_type, options):
-    model = tiny_model(model_type, **options)
+    model = tiny_of_type(tiny_model, model_type, **options)
     engine = EmbeddedEngine(copy.deepcopy(model), 1024)
     prompts = [[1, 2, 3, 4, 5, 6], [1, 2, 3, 4, 5, 6], [1, 2, 3], [9], [1, 2, 7] * 200]
     results = await asyncio.gather(*(generate(engine, p, temperature=0.6, seed=i) for i, p in enumerate(prompts)))
@@ -56,6 +61,106 @@ async def test_a_shared_prefix_is_computed_once_and_calls_are_batched(tiny_model
     before = runner.computed_tokens
     await generate(engine, prompt + results[0][0] + [3, 4], 1)
     assert runner.computed_tokens - before == 3
+
+
+async def test_a_hybrid_decodes_in_batches_and_resumes_from_cached_states(tiny_model):
+    model, passes = tiny_hybrid(tiny_model), []
+    served = copy.deepcopy(model)
+    served.register_forward_hook(lambda *_: passes.append(1))
+    runner = HybridRunner(served, 1024, 1 << 24)
+    engine = EmbeddedEngine(served, 1024, runner)
+    prompt = random.Random(0).choices(range(64), k=300)
+    results = await asyncio.gather(*(generate(engine, prompt, 5, seed=seed) for seed in range(16)))
+    assert runner.computed_tokens <= 300 + 16 * 4 and len(passes) <= 7
+
+    async def computed(prompt):
+        before = runner.computed_tokens
+        ids, logprobs, _ = await generate(engine, prompt, 1)
+        assert_exact(model, prompt, ids, logprobs)
+        return runner.computed_tokens - before
+
+    assert await computed(prompt + results[0][0] + [3, 4]) == 3  # the next turn
+    assert await computed(prompt) == 1  # a late member of the group
+    other_tasks = [prompt[:200] + [(prompt[200] + shift) % 64] * 10 for shift in (1, 2)]
+    assert [await computed(task) for task in other_tasks] == [210, 10]
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize(("hybrid", "tuning"), [(False, GPU), (True, GPU), (True, CPU)])
+def test_logits_are_exact_as_sequences_branch_join_leave_and_are_evicted(tiny_model, monkeypatch, hybrid, tuning, seed):
+    monkeypatch.setattr(attention, "PADDED_KEYS", 64)
+    model, rng = tiny_hybrid(tiny_model) if hybrid else tiny_model(), random.Random(seed)
+    served, tuning = copy.deepcopy(model), tuning._replace(pass_tokens=[7, 40][seed], windows=2)
+    runner = (HybridRunner if hybrid else TreeRunner)(served, 40, [0, 1 << 16][seed], tuning)
+    for pool in runner._keys_values.values():
+        pool.fill_(torch.nan)
+    seen, active, checked = [[]], [], 0
+    while checked < 100:
+        while len(active) < 6:
+            kept = rng.choice(seen)[: rng.choice([rng.randrange(25), 25])]
+            prompt = kept + rng.choices(range(3, 9), k=rng.choice([0, 1, 8]) if kept else 8)
+            active += [Decoding(list(prompt)) for _ in range(rng.randint(1, 3))]
+        with torch.inference_mode():
+            for sequence, logits in zip(*runner.step(served, active), strict=True):
+                expected = model(torch.tensor([sequence.ids])).logits[0, -1]
+                torch.testing.assert_close(logits, expected, atol=2e-4, rtol=0)
+                checked += 1
+                sequence.ids += rng.choices([3, 4], k=rng.choice([1, 1, 3]))  # several, as a grammar forces them
+                seen.append(list(sequence.ids))
+        active = [sequence for sequence in active if len(sequence.ids) <= 40 and rng.random() < 0.85]
+
+
+async def test_a_vision_language_checkpoint_is_served_as_its_text_model_with_an_adapter(tiny_model, tmp_path):
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+    text = tiny_model("qwen3_5_text", tie_word_embeddings=True, **SIZES).config.to_dict()
+    config = transformers.Qwen3_5Config(text_config=text, vision_config=vision, tie_word_embeddings=True)
+    published = with_long_memory(transformers.Qwen3_5ForConditionalGeneration(config)).eval()
+    published.save_pretrained(tmp_path / "model")
+    prompt = [5, 6, 7, 8, 9]
+    engine = EmbeddedEngine(load_model(str(tmp_path / "model"), "cpu", "float32"), 64)
+    assert isinstance(engine._runner, HybridRunner)
+    assert_exact(published, prompt, *(await generate(engine, prompt))[:2])
+
+    lora = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    tuned = peft.get_peft_model(load_model(str(tmp_path / "model"), "cpu", "float32"), lora)
+    tuned.save_pretrained(tmp_path / "adapter")
+    await engine.load_adapter(tmp_path / "adapter", 1)
+    assert_exact(tuned, prompt, *(await generate(engine, prompt))[:2])
+
+
+def test_a_checkpoint_that_lacks_weights_is_refused(tiny_model, tmp_path):
+    tiny_model().model.save_pretrained(tmp_path)
+    with pytest.raises(RolltapError, match="would be random: lm_head"):
+        load_model(str(tmp_path), "cpu", "auto")
+
+
+@pytest.mark.parametrize(("free_gb", "tokens"), [(71, 152_917), (31, 55_826), (9, 8192), (5, 8192)])
+def test_on_cuda_the_cache_follows_the_free_memory(monkeypatch, free_gb, tokens):
+    """Qwen3-4B's shape, on cards of 80 GB and 40 GB, and on two that are nearly full."""
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free_gb << 30, 80 << 30))
+    on_cuda = SimpleNamespace(device=torch.device("cuda"), get_memory_footprint=lambda: 8 << 30)
+    config = transformers.Qwen3Config(num_hidden_layers=36, num_key_value_heads=8, head_dim=128)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    assert TreeRunner(model, 8192, default_cache_bytes(on_cuda)).capacity == tokens
+
+
+def test_the_cache_takes_the_size_that_is_set_or_says_that_it_does_not_fit(tiny_model, monkeypatch):
+    model = tiny_model()  # 256 bytes a token
+    assert EmbeddedEngine(model, 1024, cache_gb=2**-10)._runner.capacity == 4096
+
+    def full(*_, **__):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(torch, "empty", full)
+    with pytest.raises(RolltapError, match=r"2\.0 GiB.*Lower engine\.cache_gb"):
+        EmbeddedEngine(model, 1024, cache_gb=2)
+
+
+def test_the_engine_turns_cudnn_attention_off(tiny_model):
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    EmbeddedEngine(tiny_model(), 64)
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
 
 
 async def test_a_model_that_cannot_share_prefixes_still_keeps_its_own_cache(tiny_model):

@@ -1,6 +1,7 @@
 """The prefix tree's passes, and their gradient against each sample's own forward pass."""
 
 import random
+from itertools import product
 
 import peft
 import pytest
@@ -8,6 +9,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hybrids import tiny_hybrid
+from rolltap.gateway.engines.embedded.attention import causal_suffix
 from rolltap.trainer.packing import attention, forward_backward
 from rolltap.trainer.packing.prefix_tree import PrefixTree, padded_batches
 from trees import plain_gradient, prefixes, random_tree, tree_gradient, with_lora
@@ -49,9 +52,10 @@ def test_padded_batches_hold_each_sample_once_within_the_budget(lengths, budget)
     assert all(len(batch) == 1 or len(batch) * max(lengths[i] for i in batch) <= budget for batch in batches)
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_the_gradient_of_a_random_tree_is_that_of_its_samples_alone(tiny_model, monkeypatch, seed):
-    rng, policy, tokens = random.Random(seed), with_lora(tiny_model()).train(), []
+@pytest.mark.parametrize(("hybrid", "seed"), [*product([False], range(12)), *product([True], range(6))])
+def test_the_gradient_of_a_random_tree_is_that_of_its_samples_alone(tiny_model, monkeypatch, hybrid, seed):
+    model = tiny_hybrid(tiny_model) if hybrid else tiny_model()
+    rng, policy, tokens = random.Random(seed), with_lora(model).train(), []
     monkeypatch.setattr(forward_backward, "LOGIT_ROWS", rng.choice([5, 256]))
     monkeypatch.setattr(attention, "BLOCK_ROWS", rng.choice([1, 12, 256]))
     if seed % 4 == 1:
@@ -68,10 +72,19 @@ def test_the_gradient_of_a_random_tree_is_that_of_its_samples_alone(tiny_model, 
     assert sum(tokens) == len(prefixes(weighted.sample.input_ids[:-1] for weighted in samples))
 
 
-def test_a_prompt_longer_than_the_attention_kernels_tiles_is_shared(tiny_model):
-    policy, samples = with_lora(tiny_model()), random_tree(random.Random(0), 3, 40, prompt=1100)
+@pytest.mark.parametrize(("hybrid", "atol"), [(False, 2e-5), (True, 3e-4)])
+def test_a_prompt_longer_than_the_kernels_tiles_is_shared(tiny_model, hybrid, atol):
+    """The hybrid's unpacked gradient itself moves by 1e-4 when transformers takes chunks of another size."""
+    model = tiny_hybrid(tiny_model) if hybrid else tiny_model()
+    policy, samples = with_lora(model), random_tree(random.Random(0), 3, 40, prompt=1100)
     expected = plain_gradient(policy, samples)
-    torch.testing.assert_close(tree_gradient(policy, samples, 600), expected, atol=2e-5, rtol=1e-3)
+    torch.testing.assert_close(tree_gradient(policy, samples, 600), expected, atol=atol, rtol=1e-3)
+
+
+def test_a_causal_bias_takes_no_memory_for_its_pairs():
+    bias = causal_suffix(4096, 32000)
+    assert (bias.seq_len_q, bias.seq_len_kv) == (4096, 32000)
+    assert bias.untyped_storage().nbytes() < 100
 
 
 def test_the_backward_pass_stops_at_the_first_layer_that_learns(tiny_model):

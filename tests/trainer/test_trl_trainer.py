@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from trl import GRPOConfig, GRPOTrainer
 
+from hybrids import tiny_of_type
 from rolltap.core.errors import RolltapError
 from rolltap.gateway.engines.embedded.linear import replace_linears
 from rolltap.gateway.engines.embedded.models import TREE_MODEL_TYPES
@@ -56,7 +57,7 @@ def gradient(policy):
 
 def stock_gradient(policy, rows, tokens, folder):
     options = {"loss_type": "dapo", "beta": 0, "temperature": TEMPERATURE, "bf16": False, "use_cpu": True}
-    options |= {"delta": 3.0}
+    options |= {"delta": 3.0, "router_aux_loss_coef": 0.0}
     stock = GRPOTrainer(
         policy,
         reward_funcs=lambda **_: None,
@@ -79,7 +80,7 @@ def stock_gradient(policy, rows, tokens, folder):
 @pytest.mark.parametrize(("model_type", "options"), [*((name, {}) for name in TREE_MODEL_TYPES), *UNSHARED])
 def test_the_gradient_is_stock_trls(tiny_model, tmp_path, monkeypatch, model_type, options, budget):
     monkeypatch.setattr(forward_backward, "LOGIT_ROWS", 7)
-    base = tiny_model(model_type, **options)
+    base = tiny_of_type(tiny_model, model_type, **options)
     stock = with_lora(copy.deepcopy(base))
     replace_linears(base)
     policy = with_lora(base)
@@ -106,6 +107,17 @@ def test_gradient_checkpointing_recomputes_and_changes_nothing(tiny_model, tmp_p
         update = trainer.step(batch)
         results.append((len(passes), update.gradient_norm))
     assert results == [(2, results[0][1]), (4, pytest.approx(results[0][1]))]
+
+
+def test_no_layer_runs_with_cudnn_attention_on_nor_is_recomputed_with_it(tiny_model, tmp_path):
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    policy = with_lora(tiny_model())
+    rows, tokens = rows_from(policy)
+    enabled = []
+    attention = policy.get_decoder().layers[0].self_attn
+    attention.register_forward_pre_hook(lambda *_: enabled.append(torch.backends.cuda.cudnn_sdp_enabled()))
+    trainer_for(policy, tmp_path, "train.gradient_checkpointing=true").accumulate(Batch(rows, [], tokens, 2, 0))
+    assert enabled == [False, False]
 
 
 def test_a_step_in_which_every_group_ties_is_measured_and_moves_nothing(tiny_model, tmp_path):

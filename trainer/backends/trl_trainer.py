@@ -19,6 +19,7 @@ from transformers.integrations.integration_utils import TensorBoardCallback
 from trl.trainer.grpo_config import GRPOConfig
 from trl.trainer.grpo_trainer import GRPOTrainer
 
+from rolltap.gateway.engines.embedded.attention import avoid_cudnn_attention
 from rolltap.gateway.engines.embedded.masks import Grammars
 from rolltap.gateway.engines.embedded.models import load_model, supports_tree_mask
 from rolltap.gateway.tokens.codec import Codec
@@ -30,6 +31,7 @@ from rolltap.trainer.backends.base import Update
 from rolltap.trainer.backends.data_parallel import MEASURES, DataParallel
 from rolltap.trainer.backends.optimiser_state import load_optimiser, save_optimiser
 from rolltap.trainer.backends.sharding import shard
+from rolltap.trainer.lora_targets import lora_targets
 from rolltap.trainer.packing.forward_backward import run_tree
 from rolltap.trainer.packing.prefix_tree import padded_batches
 from rolltap.trainer.packing.targets import Masks, Row, Targets, token_logprobs
@@ -49,7 +51,8 @@ def load_policy(config: Config, adapter: Path | None = None) -> Any:
     if adapter:
         return peft.PeftModel.from_pretrained(model, str(adapter), is_trainable=True)
     rank = config.train.lora_rank
-    lora = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
+    targets = lora_targets(model, config.engine.kind)
+    lora = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=targets, task_type="CAUSAL_LM")
     return peft.get_peft_model(model, lora)
 
 
@@ -99,6 +102,7 @@ class EpisodeTrainer(GRPOTrainer):
             train_dataset=datasets.Dataset.from_dict({"prompt": [""]}),
             processing_class=transformers.AutoTokenizer.from_pretrained(config.model.name),
         )
+        avoid_cudnn_attention()
         self.remove_callback(transformers.PrinterCallback)
         for callback in self.callback_handler.callbacks:
             if isinstance(callback, TensorBoardCallback):

@@ -9,6 +9,7 @@ from peft.tuners.lora import LoraLayer
 from safetensors.torch import load_file, save_file
 
 from rolltap.core.errors import RolltapError
+from rolltap.trainer.lora_targets import servable_layers
 
 HEAD = "confession"
 HEAD_FILE = "head.safetensors"
@@ -23,7 +24,7 @@ def require_plain(policy: Any) -> None:
         raise RolltapError("a confession head needs a plain LoRA policy: no DoRA, biases or whole modules")
 
 
-def with_head(policy: Any, rank: int, layers: int | None) -> tuple[Any, Factors]:
+def with_head(policy: Any, rank: int, layers: int | None, engine_kind: str = "embedded") -> tuple[Any, Factors]:
     """Add a head to the last `layers` layers, and freeze the rest. Returns that model, and the policy's factors."""
     own = policy.active_adapter
     depth = policy.config.num_hidden_layers
@@ -31,7 +32,7 @@ def with_head(policy: Any, rank: int, layers: int | None) -> tuple[Any, Factors]
     lora = peft.LoraConfig(
         r=rank,
         lora_alpha=2 * rank,
-        target_modules=sorted(_linear_names(policy)),
+        target_modules=servable_layers(policy, engine_kind),
         layers_to_transform=list(range(max(0, depth - layers), depth)) if layers else None,
         task_type="CAUSAL_LM",
     )
@@ -42,16 +43,6 @@ def with_head(policy: Any, rank: int, layers: int | None) -> tuple[Any, Factors]
     for name, weight in policy.named_parameters():
         weight.requires_grad_(f".{HEAD}." in name)
     return policy, factors
-
-
-def _linear_names(policy: Any) -> set[str]:
-    """Name the layers that "all-linear" meant before the policy's adapter wrapped them."""
-    output = policy.get_output_embeddings()
-    return {
-        name.removesuffix(".base_layer").rpartition(".")[2]
-        for name, module in policy.named_modules()
-        if isinstance(module, torch.nn.Linear) and module is not output and ".lora_" not in name
-    }
 
 
 def _factors(model: Any, adapter: str) -> Factors:

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
-from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
+from rolltap.gateway.engines.embedded.attention import causal_suffix
 from rolltap.trainer.packing.prefix_tree import Segment
 
 NAME = "rolltap_training"  # the registry is global, and the embedded engine has an entry too
 BLOCK_ROWS = 256  # short segments share one masked call, up to this many tokens
-DENSE_BIAS_DEVICES = ("cpu",)  # where PyTorch has no kernel for `causal_lower_right`, and would build it in each layer
+DENSE_BIAS_DEVICES = ("cpu",)  # where PyTorch has no kernel for `causal_suffix`, and would build it in each layer
 
 
 class _Block(NamedTuple):
@@ -45,7 +45,7 @@ class TreeAttention:
     def __call__(self, layer: int, query_AND: torch.Tensor, own_2HND: torch.Tensor, scale: float) -> torch.Tensor:
         if self._states is not None:
             self._states[layer] = own_2HND
-        held = [states[layer][:, :, :count].to(own_2HND.dtype) for states, count in self._context]
+        held = [states[layer][:, :, :count] for states, count in self._context]
         all_2HSD = torch.cat([*held, own_2HND], dim=2) if held else own_2HND
         # Key heads serve as the batch, so that the query heads that share one need no copy of it.
         query_HGND = query_AND.unflatten(0, (own_2HND.shape[1], -1))
@@ -68,7 +68,7 @@ def _attend(
             query_HGQD, key_HGKD, value_HGKD, bias_QK, is_causal=bias_QK is None, scale=scale
         )
     if query_HGQD.device.type not in DENSE_BIAS_DEVICES:
-        bias_QK = causal_lower_right(queries, keys)
+        bias_QK = causal_suffix(queries, keys)
         return scaled_dot_product_attention(query_HGQD, key_HGKD, value_HGKD, bias_QK, scale=scale)
     # With the queries reversed, query i sees key j if i + j < keys. So the bias is a view of one vector.
     line = torch.nn.functional.pad(query_HGQD.new_zeros(keys), (0, queries - 1), value=-torch.inf)
@@ -104,11 +104,10 @@ def _blocks(segments: Sequence[Segment], held: int, device: torch.device, dtype:
         keys_K = torch.cat([held_P, held + own_O])
         bias_QK = None
         if until_N[start:stop].min() < stop:  # a subtree ends inside the block, so causal order is not enough
-            query_Q1 = torch.arange(start, stop)[:, None]
-            sees_held_QP = held_P < reach_N[query_Q1]
-            sees_own_QO = (own_O <= query_Q1) & (query_Q1 < until_N[own_O])
-            seen_QK = torch.cat([sees_held_QP, sees_own_QO], dim=1)
-            bias_QK = torch.where(seen_QK.to(device), 0.0, -torch.inf).to(dtype)
+            query_Q1 = torch.arange(start, stop, device=device)[:, None]
+            sees_held_QP = held_P.to(device) < reach_N[start:stop, None].to(device)
+            sees_own_QO = (own_O.to(device) <= query_Q1) & (query_Q1 < until_N[own_O].to(device))
+            bias_QK = torch.where(torch.cat([sees_held_QP, sees_own_QO], dim=1), 0.0, -torch.inf).to(dtype)
         sees_all = len(keys_K) == held + offsets[-1]
         yield _Block(rows=stop - start, keys_K=None if sees_all else keys_K.to(device), bias_QK=bias_QK)
 

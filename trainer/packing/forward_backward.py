@@ -1,7 +1,7 @@
 """Run samples through a model as a prefix tree, so that each distinct token is computed once, forward and backward.
 
-A held pass lends its keys and values, detached, to the passes that branch from it. Their gradients gather there, and
-go through the held pass together when the last of those has finished.
+A held pass lends its keys, values and recurrent states, detached, to the passes that branch from it. Their gradients
+gather there, and go through the held pass together when the last of those has finished.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,9 +11,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from rolltap.gateway.engines.embedded.delta_net import States, accept_recurrence, delta_layers
 from rolltap.trainer.advantages import TrainingSample
 from rolltap.trainer.packing.attention import TreeAttention, tree_attention
 from rolltap.trainer.packing.prefix_tree import Pass, PrefixTree, Segment
+from rolltap.trainer.packing.recurrence import TreeRecurrence
 from rolltap.trainer.packing.targets import Masks, Row, Targets, token_logprobs
 
 LOGIT_ROWS = 256  # positions whose logits exist at one time
@@ -31,6 +33,7 @@ def run_tree(
     tree = PrefixTree([row.ids_T[: row.position_L[-1]].tolist() for row in rows])
     rows = [rows[index] for index in tree.order]
     stack: list[_Forward] = []
+    accept_recurrence(model)
     with tree_attention(model):
         for part in tree.passes(budget):
             while len(stack) > part.level:
@@ -47,12 +50,14 @@ class _Forward:
     def __init__(self, model: Any, rows: Sequence[Row], part: Pass, held: Sequence["_Forward"]) -> None:
         segments = part.segments
         self._cuts: list[tuple[torch.Tensor, torch.Tensor]] = []  # each output, and its detached copy
+        self.segments: Sequence[Segment] = segments
         self.start: int = segments[0].start
         # A later held pass may leave an earlier one part of the way along.
         context = [(earlier.states, later.start - earlier.start) for earlier, later in pairwise(held)]
         if held:
             context.append((held[-1].states, len(held[-1].hidden_NH)))
         attention = TreeAttention(segments, context, model)
+        recurrence = _recurrence(model, part, held)
         ids_N = np.concatenate([rows[segment.rows.start].ids_T[segment.start : segment.end] for segment in segments])
         position_N = np.concatenate([np.arange(segment.start, segment.end) for segment in segments])
         hidden_1NH = model.get_decoder()(
@@ -60,16 +65,22 @@ class _Forward:
             position_ids=torch.from_numpy(position_N)[None].to(model.device),
             use_cache=False,
             tree=attention,
+            recurrence=recurrence,
         ).last_hidden_state
         self.hidden_NH: torch.Tensor = self._cut(hidden_1NH[0], hidden_1NH.dtype)
         states = attention.take_states()
-        # In float32, because many passes add to their gradients.
+        # Many passes add to their gradients, so those are in float32.
         self.states: dict[int, torch.Tensor] = {
             layer: self._cut(own_2HND, torch.float32) for layer, own_2HND in states.items() if part.held
         }
+        self.recurrent_states: dict[int, States] = {
+            layer: States(*(self._cut(field, torch.float32) for field in after))
+            for layer, after in (recurrence.take_states() if recurrence else {}).items()
+        }
 
-    def _cut(self, output: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        leaf = output.detach().to(dtype).requires_grad_(output.requires_grad)
+    def _cut(self, output: torch.Tensor, gradient_dtype: torch.dtype) -> torch.Tensor:
+        leaf = output.detach().requires_grad_(output.requires_grad)
+        leaf.grad_dtype = gradient_dtype
         self._cuts.append((output, leaf))
         return leaf
 
@@ -78,6 +89,14 @@ class _Forward:
         if reached:
             outputs, gradients = zip(*reached, strict=True)
             torch.autograd.backward(outputs, gradients)
+
+
+def _recurrence(model: Any, part: Pass, held: Sequence[_Forward]) -> TreeRecurrence | None:
+    layers = delta_layers(model)
+    if not layers:
+        return None
+    trunk, trunk_states = (held[-1].segments, held[-1].recurrent_states) if held else ((), {})
+    return TreeRecurrence(part.segments, trunk, trunk_states, layers[0], held=part.held)
 
 
 def _score(

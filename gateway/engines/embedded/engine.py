@@ -11,11 +11,14 @@ from typing import Any, Literal
 import peft
 import torch
 
-from rolltap.core.errors import describe
+from rolltap.core.errors import RolltapError, describe
 from rolltap.gateway.engines.base import EngineError, Generation, Tokens
+from rolltap.gateway.engines.embedded.attention import avoid_cudnn_attention
+from rolltap.gateway.engines.embedded.delta_net import delta_layers
+from rolltap.gateway.engines.embedded.hybrid import HybridRunner
 from rolltap.gateway.engines.embedded.masks import GrammarError, Grammars, Matcher, masked, only_token
 from rolltap.gateway.engines.embedded.models import supports_tree_mask
-from rolltap.gateway.engines.embedded.runners import Decoding, PlainRunner, Runner, TreeRunner
+from rolltap.gateway.engines.embedded.runners import Decoding, PlainRunner, Runner, TreeRunner, default_cache_bytes
 from rolltap.gateway.engines.embedded.sampler import sample
 from rolltap.gateway.tokens.codec import Codec
 from rolltap.gateway.types import RequestError
@@ -60,21 +63,39 @@ class _Job:
         return Tokens(self.sequence.ids[-len(logprobs) :], logprobs, version, self.finish)
 
 
+def _runner_for(model: Any, context_window: int, cache_gb: float | None) -> Runner:
+    if not supports_tree_mask(model.config):
+        return PlainRunner()
+    cache_bytes = int(cache_gb * 2**30) if cache_gb else default_cache_bytes(model)
+    runner = HybridRunner if delta_layers(model) else TreeRunner
+    try:
+        return runner(model, context_window, cache_bytes)
+    except torch.OutOfMemoryError as error:
+        raise RolltapError(
+            f"the embedded engine's cache does not fit on {model.device}. It takes {cache_bytes / 2**30:.1f} GiB, or "
+            f"{context_window:,} tokens if that is more. Lower engine.cache_gb or model.context_window."
+        ) from error
+
+
 class EmbeddedEngine:
     follows_schemas = False
 
     def __init__(
-        self, model: Any, context_window: int, runner: Runner | None = None, codec: Codec | None = None
+        self,
+        model: Any,
+        context_window: int,
+        runner: Runner | None = None,
+        codec: Codec | None = None,
+        cache_gb: float | None = None,
     ) -> None:
         """With the model's `codec`, it follows grammars."""
+        avoid_cudnn_attention()
         self.context_window = context_window
         self.follows_grammars = codec is not None
         self._grammars = Grammars(codec, model.get_output_embeddings().out_features) if codec else None
         self._model = model
         self._merges = model.dtype == torch.float32  # faster, but fewer bits would round a small adapter away
-        self._runner = runner or (
-            TreeRunner(model, context_window) if supports_tree_mask(model.config) else PlainRunner()
-        )
+        self._runner = runner or _runner_for(model, context_window, cache_gb)
         self._jobs: list[_Job] = []
         self._driver: asyncio.Task[None] | None = None
         self._version = 0

@@ -22,8 +22,16 @@ _ONEDNN = (
 )
 
 
+def _on_tensor_cores(weight: torch.Tensor) -> bool:
+    """Whether the device multiplies bfloat16 into float32 itself. Its float32 units are many times slower."""
+    return weight.is_cuda and weight.dtype == torch.bfloat16 and torch.cuda.get_device_capability(weight.device)[0] >= 8
+
+
 def _product(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     """Compute x @ weight.T in float32."""
+    if _on_tensor_cores(weight) and x.numel():
+        rows = x.flatten(0, -2).to(weight.dtype)
+        return torch.mm(rows, weight.T, out_dtype=torch.float32).unflatten(0, x.shape[:-1])
     if weight.dtype != torch.float32:
         return torch.cat([_product(x, rows.float()) for rows in weight.split(ROWS_AT_ONCE)], dim=-1)
     if not (_ONEDNN and x.is_cpu and x.numel()):
@@ -40,7 +48,7 @@ class _Frozen(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
-        if ctx.weight.dtype == torch.float32:
+        if ctx.weight.dtype == torch.float32 or _on_tensor_cores(ctx.weight):
             return _product(gradient, ctx.weight.T), None
         parts = zip(gradient.split(ROWS_AT_ONCE, dim=-1), ctx.weight.split(ROWS_AT_ONCE), strict=True)
         return torch.stack([_product(part, rows.float().T) for part, rows in parts]).sum(0), None

@@ -1,30 +1,60 @@
 """Run the model one step for many sequences, and return the logits of their next tokens."""
 
-from dataclasses import dataclass, field
-from itertools import pairwise
-from typing import Any, Protocol
+from array import array
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from transformers import AttentionInterface
 
+from rolltap.gateway.engines.embedded.attention import (
+    Blocks,
+    Layout,
+    Path,
+    cached_attention,
+    fused_blocks,
+    shared_blocks,
+)
 from rolltap.gateway.engines.embedded.prefix_tree import ROOT, PrefixTree
 
-PASS_TOKENS = 512  # new tokens in one forward pass
-# Each query is scored against the keys of a block of sequences, and masked down to its own. A GPU prefers few blocks.
-CPU_BLOCK = 8
-GPU_BLOCK = 24
-CACHE_BYTES = 1 << 30  # or one context window, if that is more
+CPU_CACHE_BYTES = 1 << 30
+MAX_SLOTS = 1 << 21  # each step goes over all of them, on the host
+
+Queries = dict[int, tuple[int, int]]
+"""The tokens of one forward pass, in order: slot -> token, position."""
 
 
-@dataclass(eq=False)
+class Tuning(NamedTuple):
+    """What suits a kind of device."""
+
+    pass_tokens: int  # new tokens in one forward pass
+    windows: int  # the most context windows that are worth caching
+    blocks: Blocks
+    sorts: bool  # whether `blocks` gains from having sequences that share keys side by side
+
+
+CPU = Tuning(pass_tokens=512, windows=16, blocks=shared_blocks, sorts=True)
+GPU = Tuning(pass_tokens=2048, windows=256, blocks=fused_blocks, sorts=False)
+
+
+def default_cache_bytes(model: Any) -> int:
+    """On CUDA, a third of the free memory that a second copy of the weights would leave. A trainer starts later."""
+    if model.device.type != "cuda":
+        return CPU_CACHE_BYTES
+    torch.cuda.empty_cache()
+    free, _ = torch.cuda.mem_get_info(model.device)
+    return max(free - int(model.get_memory_footprint()), 0) // 3
+
+
 class Decoding:
     """A sequence being sampled. Its runner keeps its place in `slots` or `cache`."""
 
-    ids: list[int]
-    slots: list[int] = field(default_factory=list)
-    cache: Any = None
-    cached: int = 0  # how many tokens `cache` holds
+    def __init__(self, prompt_ids: list[int]) -> None:
+        self.ids = prompt_ids
+        self.prompt_tokens = len(prompt_ids)
+        self.slots = array("q")  # each step hands all of them to NumPy, which is slow to read a list
+        self.cache: Any = None
+        self.cached = 0  # how many tokens `cache` holds
 
     @property
     def pending(self) -> int:
@@ -39,60 +69,28 @@ class Runner(Protocol):
         """Forget all that is cached. No sequence may be under way."""
 
 
-@dataclass
-class _Block:
-    """The queries of a few sequences, and the slots that they attend to."""
-
-    queries: slice
-    read: torch.Tensor  # [key]
-    mask: torch.Tensor  # [query, key], additive
-
-
-@dataclass
-class _Layout:
-    """Where one forward pass writes and reads the cache."""
-
-    keys_values: torch.Tensor  # [layer, 2, slot, head, dim]
-    write: torch.Tensor  # [query]
-    blocks: list[_Block]
-
-
-def _tree_attention(
-    module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, _mask: None, **options: Any
-) -> tuple[torch.Tensor, None]:
-    layout: _Layout = options["tree_layout"]
-    keys, values = layout.keys_values[module.layer_idx]
-    keys[layout.write] = key[0].transpose(0, 1)
-    values[layout.write] = value[0].transpose(0, 1)
-    outputs = [
-        torch.nn.functional.scaled_dot_product_attention(
-            query[:, :, block.queries],
-            keys.index_select(0, block.read).transpose(0, 1)[None],
-            values.index_select(0, block.read).transpose(0, 1)[None],
-            attn_mask=block.mask,
-            scale=options["scaling"],
-            enable_gqa=True,
-        ).transpose(1, 2)
-        for block in layout.blocks
-    ]
-    return torch.cat(outputs, dim=1), None
-
-
 class TreeRunner:
     """All sequences form one row under a tree mask: no padding, and each distinct prefix is computed once."""
 
-    def __init__(self, model: Any, context_window: int, cache_bytes: int = CACHE_BYTES) -> None:
-        AttentionInterface.register("rolltap_tree", _tree_attention)
+    def __init__(
+        self, model: Any, context_window: int, cache_bytes: int = CPU_CACHE_BYTES, tuning: Tuning | None = None
+    ) -> None:
+        """The cache holds one context window at least, whatever `cache_bytes` says."""
+        AttentionInterface.register("rolltap_tree", cached_attention)
         model.set_attn_implementation("rolltap_tree")
+        self._device = model.device
+        self._dtype = model.dtype
+        self._tuning = tuning or (CPU if model.device.type == "cpu" else GPU)
         config = model.config
         dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        layers = config.num_hidden_layers
+        layers = [at for at, layer in enumerate(model.get_decoder().layers) if hasattr(layer, "self_attn")]
         heads = config.num_key_value_heads
-        token_bytes = layers * 2 * heads * dim * model.dtype.itemsize
-        capacity = max(context_window, cache_bytes // token_bytes)
-        capacity = min(capacity, 16 * context_window)
-        self._keys_values = torch.empty(layers, 2, capacity, heads, dim, dtype=model.dtype, device=model.device)
-        self._tree = PrefixTree(capacity)
+        token_bytes = len(layers) * 2 * heads * dim * model.dtype.itemsize
+        capacity = min(cache_bytes // max(token_bytes, 1), self._tuning.windows * context_window, MAX_SLOTS)
+        self.capacity = max(capacity, context_window)
+        pool = torch.empty(len(layers), 2, self.capacity, heads, dim, dtype=model.dtype, device=model.device)
+        self._keys_values = dict(zip(layers, pool, strict=True))
+        self._tree = PrefixTree(self.capacity)
         self.computed_tokens = 0
 
     def reset(self) -> None:
@@ -100,35 +98,36 @@ class TreeRunner:
 
     def step(self, model: Any, sequences: list[Decoding]) -> tuple[list[Decoding], torch.Tensor]:
         sequences = self._fit(sequences)
-        # Prompts fill what room the replies under way leave. Sorting puts sequences that share keys in one block.
-        batch = sorted(sequences, key=lambda s: (s.pending > 1, s.ids))
-        replies = sum(s.pending == 1 for s in batch)
-        self._tree.make_room(min(sum(s.pending for s in batch), PASS_TOKENS))
+        # Prompts fill what room the replies under way leave.
+        batch = sorted(sequences, key=lambda s: (s.pending > 1, s.ids if self._tuning.sorts else []))
+        self._tree.make_room(min(sum(s.pending for s in batch), self._tuning.pass_tokens))
 
-        queries: dict[int, tuple[int, int, int]] = {}  # slot -> token, position, index of a sequence that holds it
-        advanced: list[Decoding] = []
+        queries: Queries = {}
+        paths: list[Path] = []
         for sequence in batch:
-            if len(queries) == PASS_TOKENS:
+            first_row = len(queries)
+            if first_row == self._tuning.pass_tokens:
                 break
-            self._extend(sequence, len(advanced), queries)
-            advanced.append(sequence)
+            is_reply = sequence.pending == 1
+            if self._extend(sequence, queries):
+                paths.append(Path(np.array(sequence.slots), range(first_row, len(queries)), is_reply))
+                self._tree.touch(sequence.slots)
         self.computed_tokens += len(queries)
 
-        ready = [s for s in advanced if not s.pending]
+        ready = [s for s in batch if not s.pending]
         row_of = {slot: row for row, slot in enumerate(queries)}
-        device = self._keys_values.device
-        rows = torch.tensor([row_of[s.slots[-1]] for s in ready], dtype=torch.long, device=device)
-        rows, of_sequence = rows.unique(return_inverse=True)
-        tokens, positions, owners = torch.tensor(list(queries.values())).T
-        layout = self._layout(advanced, min(replies, len(advanced)), list(queries), positions, owners)
+        rows, of_sequence = np.unique(np.array([row_of[s.slots[-1]] for s in ready], np.int64), return_inverse=True)
+        tokens, positions = torch.tensor(list(queries.values()), device=self._device).T
+        blocks = self._tuning.blocks(paths, self._device, self._dtype)
         logits = model(
-            input_ids=tokens[None].to(device),
-            position_ids=positions[None].to(device),
+            input_ids=tokens[None],
+            position_ids=positions[None],
             use_cache=False,
-            logits_to_keep=rows,
-            tree_layout=layout,
+            logits_to_keep=torch.from_numpy(rows).to(self._device),
+            tree_layout=Layout(self._keys_values, torch.tensor(list(queries), device=self._device), blocks),
+            **self._model_options(sequences),
         ).logits
-        return ready, logits[0, of_sequence]
+        return ready, logits[0, torch.from_numpy(of_sequence)]
 
     def _fit(self, sequences: list[Decoding]) -> list[Decoding]:
         """Choose the oldest sequences that fit the cache together. The others wait, and look their prefix up again."""
@@ -138,7 +137,7 @@ class TreeRunner:
             needed = held + sum(s.pending for s in started)
             if needed <= self._tree.capacity:
                 break
-            started.pop().slots = []
+            del started.pop().slots[:]
         for sequence in sequences:
             if not sequence.slots:
                 needed += sequence.pending
@@ -147,43 +146,24 @@ class TreeRunner:
                 started.append(sequence)
         return started
 
-    def _extend(self, sequence: Decoding, index: int, queries: dict[int, tuple[int, int, int]]) -> None:
+    def _extend(self, sequence: Decoding, queries: Queries) -> bool:
+        """Add as many of the sequence's tokens to the pass as fit. Returns whether it takes part."""
         parent = sequence.slots[-1] if sequence.slots else ROOT
         for position in range(len(sequence.slots), len(sequence.ids)):
-            if len(queries) == PASS_TOKENS:
-                return
+            if len(queries) == self._tuning.pass_tokens:
+                break
             token = sequence.ids[position]
             slot = self._tree.child(parent, token)
             if slot is None or position == len(sequence.ids) - 1:  # the last token runs even if cached, for logits
                 slot = self._tree.add(parent, token) if slot is None else slot
-                queries.setdefault(slot, (token, position, index))
+                queries.setdefault(slot, (token, position))
             sequence.slots.append(slot)
             parent = slot
+        return True
 
-    def _layout(
-        self, sequences: list[Decoding], replies: int, write: list[int], positions: torch.Tensor, owners: torch.Tensor
-    ) -> _Layout:
-        pool = self._keys_values
-        blocks = []
-        # Replies and prompts get blocks apart, or each prompt token would be scored against all the replies' keys.
-        size = CPU_BLOCK if pool.is_cpu else GPU_BLOCK
-        starts = [*range(0, replies, size), *range(replies, len(sequences), size)]
-        for first, end in pairwise([*starts, len(sequences)]):
-            paths = [np.array(s.slots) for s in sequences[first:end]]
-            read = np.unique(np.concatenate(paths))
-            self._tree.touch(read)
-            first_row, end_row = torch.searchsorted(owners.contiguous(), torch.tensor([first, end])).tolist()
-            rows = slice(first_row, end_row)
-            # A query sees the keys of its own sequence, up to its own position. All others count as later.
-            position_in = np.full((len(paths), len(read)), np.iinfo(np.int32).max, dtype=np.int32)  # [sequence, key]
-            for index, path in enumerate(paths):
-                position_in[index, np.searchsorted(read, path)] = np.arange(len(path))
-            key_positions = torch.from_numpy(position_in)[owners[rows] - first]  # [query, key]
-            hidden = (key_positions > positions[rows, None]).to(pool.device)
-            mask = torch.zeros(hidden.shape, dtype=pool.dtype, device=pool.device).masked_fill_(hidden, -torch.inf)
-            if len(mask):
-                blocks.append(_Block(rows, torch.from_numpy(read).to(pool.device), mask))
-        return _Layout(pool, torch.tensor(write, device=pool.device), blocks)
+    def _model_options(self, sequences: list[Decoding]) -> dict[str, Any]:
+        """Return what else the model needs for the pass that was just planned."""
+        return {}
 
 
 class PlainRunner:

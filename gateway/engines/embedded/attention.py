@@ -1,0 +1,188 @@
+"""Attention over the engine's cache, in which each distinct token of every sequence has one slot.
+
+Shapes: A is query heads, H key heads, G the query heads that share one, Q queries, K keys, B sequences, S slots.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.nn.attention.bias import causal_lower_right
+from torch.nn.functional import scaled_dot_product_attention
+
+SHARED_SEQUENCES = 8  # in one block on a CPU
+PADDED_KEYS = 1 << 17  # in one block on a GPU, which copies them
+
+
+def avoid_cudnn_attention() -> None:
+    """Turn cuDNN's attention off. PyTorch prefers it on H100 and B200, and it plans anew for each of our shapes.
+
+    The switch is the process's, so it also holds on the threads that run the backward pass and recompute layers.
+    """
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+
+def causal_suffix(queries: int, keys: int) -> Any:
+    """Return the causal bias for queries that are the last of the keys. CUDA's kernels need no mask for it."""
+    bias = causal_lower_right(1, 1)  # it allocates 8 bytes of the host's memory for each pair, and never uses them
+    bias.seq_len_q = queries
+    bias.seq_len_kv = keys
+    return bias
+
+
+class Path(NamedTuple):
+    """A sequence in a pass. Its queries are its last tokens, and follow those of the sequence before."""
+
+    slots_K: NDArray[np.int64]
+    rows: range  # empty if other sequences compute all its new tokens
+    is_reply: bool  # it had one token to go. These come first
+
+
+class Block(Protocol):
+    @property
+    def rows(self) -> slice | torch.Tensor:
+        """Its queries, among those of the pass."""
+
+    def attend(
+        self, query_AQD: torch.Tensor, keys_SHD: torch.Tensor, values_SHD: torch.Tensor, scale: float
+    ) -> torch.Tensor:
+        """Return the output by query, then head."""
+
+
+Blocks = Callable[[Sequence[Path], torch.device, torch.dtype], list[Block]]
+
+
+@dataclass
+class Layout:
+    """Where one forward pass writes and reads the cache. The model takes it as `tree_layout=`."""
+
+    keys_values: dict[int, torch.Tensor]  # by layer: [2, slot, head, dim]
+    write_Q: torch.Tensor
+    blocks: list[Block]
+
+
+def cached_attention(
+    module: Any, query_1AQD: torch.Tensor, key: torch.Tensor, value: torch.Tensor, _mask: None, **options: Any
+) -> tuple[torch.Tensor, None]:
+    layout: Layout = options["tree_layout"]
+    keys_SHD, values_SHD = layout.keys_values[module.layer_idx]
+    keys_SHD[layout.write_Q] = key[0].transpose(0, 1)
+    values_SHD[layout.write_Q] = value[0].transpose(0, 1)
+    _, heads, queries, width = query_1AQD.shape
+    output_QAD = query_1AQD.new_empty(queries, heads, width)
+    for block in layout.blocks:
+        output_QAD[block.rows] = block.attend(query_1AQD[0][:, block.rows], keys_SHD, values_SHD, options["scaling"])
+    return output_QAD[None], None
+
+
+def _additive(hidden: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+
+
+@dataclass
+class _Shared:
+    """Each query is scored against the keys of a few sequences, and masked down to its own."""
+
+    rows: slice
+    read_K: torch.Tensor
+    mask_QK: torch.Tensor
+
+    def attend(
+        self, query_AQD: torch.Tensor, keys_SHD: torch.Tensor, values_SHD: torch.Tensor, scale: float
+    ) -> torch.Tensor:
+        key, value = (pool.index_select(0, self.read_K).transpose(0, 1)[None] for pool in (keys_SHD, values_SHD))
+        output = scaled_dot_product_attention(query_AQD[None], key, value, self.mask_QK, scale=scale, enable_gqa=True)
+        return output[0].transpose(0, 1)
+
+
+def shared_blocks(paths: Sequence[Path], device: torch.device, dtype: torch.dtype) -> list[Block]:
+    """Blocks for a CPU, which read a shared prefix once.
+
+    On CUDA no fused kernel takes both a mask and grouped heads, and the unfused one copies the keys for each head.
+    """
+    blocks: list[Block] = []
+    # Replies and prompts get blocks apart, or each prompt token would be scored against all the replies' keys.
+    replies = sum(path.is_reply for path in paths)
+    starts = [*range(0, replies, SHARED_SEQUENCES), *range(replies, len(paths), SHARED_SEQUENCES)]
+    for first, end in pairwise([*starts, len(paths)]):
+        group = paths[first:end]
+        read_K = np.unique(np.concatenate([path.slots_K for path in group]))
+        hidden = []
+        for path in group:
+            # A query sees the keys of its own sequence, up to its own position. All others count as later.
+            length = len(path.slots_K)
+            position_K = np.full(len(read_K), length)
+            position_K[np.searchsorted(read_K, path.slots_K)] = np.arange(length)
+            hidden.append(position_K > np.arange(length - len(path.rows), length)[:, None])
+        mask_QK = _additive(torch.from_numpy(np.concatenate(hidden)).to(device), dtype)
+        if len(mask_QK):
+            rows = slice(group[0].rows.start, group[-1].rows.stop)
+            blocks.append(_Shared(rows, torch.from_numpy(read_K).to(device), mask_QK))
+    return blocks
+
+
+@dataclass
+class _Padded:
+    """One query for each of several sequences."""
+
+    rows: torch.Tensor
+    read_BK: torch.Tensor
+    mask_B11K: torch.Tensor
+
+    def attend(
+        self, query_AQD: torch.Tensor, keys_SHD: torch.Tensor, values_SHD: torch.Tensor, scale: float
+    ) -> torch.Tensor:
+        key_BHKD, value_BHKD = (
+            pool.index_select(0, self.read_BK.flatten()).unflatten(0, self.read_BK.shape).transpose(1, 2)
+            for pool in (keys_SHD, values_SHD)
+        )
+        # The query heads that share a key head serve as its queries, so the kernel sees no groups.
+        query_BHGD = query_AQD.transpose(0, 1).unflatten(1, (keys_SHD.shape[1], -1)).contiguous()
+        return scaled_dot_product_attention(query_BHGD, key_BHKD, value_BHKD, self.mask_B11K, scale=scale).flatten(1, 2)
+
+
+@dataclass
+class _Suffix:
+    """The last tokens of one sequence."""
+
+    rows: slice
+    read_K: torch.Tensor
+
+    def attend(
+        self, query_AQD: torch.Tensor, keys_SHD: torch.Tensor, values_SHD: torch.Tensor, scale: float
+    ) -> torch.Tensor:
+        # Key heads serve as the batch, so that the query heads that share one need no copy of it.
+        query_HGQD = query_AQD.unflatten(0, (keys_SHD.shape[1], -1))
+        key_HGKD, value_HGKD = (
+            pool.index_select(0, self.read_K).transpose(0, 1)[:, None].expand(-1, query_HGQD.shape[1], -1, -1)
+            for pool in (keys_SHD, values_SHD)
+        )
+        bias = causal_suffix(query_AQD.shape[1], len(self.read_K))
+        output_HGQD = scaled_dot_product_attention(query_HGQD, key_HGKD, value_HGKD, bias, scale=scale)
+        return output_HGQD.flatten(0, 1).transpose(0, 1)
+
+
+def fused_blocks(paths: Sequence[Path], device: torch.device, dtype: torch.dtype) -> list[Block]:
+    """Blocks for a GPU, in shapes that its fused kernels take. No query is scored against another sequence's keys."""
+    blocks: list[Block] = [
+        _Suffix(slice(path.rows.start, path.rows.stop), torch.from_numpy(path.slots_K).to(device))
+        for path in paths
+        if len(path.rows) > 1
+    ]
+    singles = sorted((path for path in paths if len(path.rows) == 1), key=lambda path: -len(path.slots_K))
+    while singles:
+        width = -(-len(singles[0].slots_K) // 16) * 16  # else the kernel pads a copy of the mask in each layer
+        count = max(1, PADDED_KEYS // width)
+        group, singles = singles[:count], singles[count:]
+        # Padding repeats a slot in use. A free one may hold NaN, which no mask hides.
+        read_BK = np.full((len(group), width), group[0].slots_K[0])
+        for at, path in enumerate(group):
+            read_BK[at, : len(path.slots_K)] = path.slots_K
+        row_B, length_B = torch.tensor([(path.rows.start, len(path.slots_K)) for path in group], device=device).T
+        mask_BK = _additive(torch.arange(width, device=device) >= length_B[:, None], dtype)
+        blocks.append(_Padded(row_B, torch.from_numpy(read_BK).to(device), mask_BK[:, None, None]))
+    return blocks
