@@ -2,25 +2,30 @@
 
 import asyncio
 import os
+import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from dataclasses import dataclass
+from dataclasses import replace as replace_fields
+from functools import partial
 from pathlib import Path
 from typing import Self, TypeVar
 
 from msgspec.structs import replace
 
-from rolltap.core.cancellation import run_uncancellable
+from rolltap.core.cancellation import run_uncancellable, shielded
 from rolltap.core.errors import RolltapError, describe
 from rolltap.harness.reply_parsing import command_in, diff_in
 from rolltap.harness.tasks.base import Task
+from rolltap.sandbox.backends.image import ImageSandbox, image_of
 from rolltap.sandbox.base import Command, Sandbox
 from rolltap.sandbox.paths import scratch_folder
 from rolltap.traces.types import Assessment, Finding, Score, StoredAttempt, Turn
 from rolltap.verifiers.assess import assess
 from rolltap.verifiers.base import Attempt, Policy, Submission, VerifierContext
-from rolltap.verifiers.conduct.rules import Action
+from rolltap.verifiers.conduct.rules import Action, matches
 from rolltap.verifiers.functions.workers import FunctionWorkers
+from rolltap.verifiers.suites.results import clean
 from rolltap.verifiers.workspace import Unwieldy, changes_of, copy_into, write_tree
 
 ANSWER_SECONDS = 10
@@ -83,30 +88,37 @@ class PreparedTask:
 async def prepare_task(task: Task, sandbox: Sandbox, resumed: Path | None = None) -> AsyncIterator[PreparedTask]:
     """Set a task up in a new workspace, and remove it afterwards. `resumed` is one that a killed process left."""
     folders = ExitStack()
+    containers = AsyncExitStack()
     try:
         start = folders.enter_context(scratch_folder())
         workspace = folders.enter_context(scratch_folder(resumed))
-        if resumed:
-            sandbox = await _fill(task, start, sandbox)
-        elif task.setup:  # in the workspace itself, since a script may write down its path
-            sandbox = await _fill(task, workspace, sandbox)
+        # A set-up script runs in the workspace itself, since it may write down its path.
+        first = workspace if task.setup and not resumed else start
+        if task.environment:
+            sandbox = await task.environment.start(first, sandbox)
+        image = image_of(sandbox)
+        if image:
+            containers.push_async_callback(image.close)
+        await _set_up(task, first, sandbox)
+        if image:
+            await image.end_setup()
+        if first == workspace:
             await run_uncancellable(lambda: copy_into(workspace, start))
-        else:
-            if task.environment:
-                sandbox = await task.environment.start(start, sandbox)
-                await run_uncancellable(lambda: copy_into(start, workspace))
-            write_tree(start, task.files)
+        elif task.environment and not resumed:
+            await run_uncancellable(lambda: copy_into(start, workspace))
+        elif not resumed:
             write_tree(workspace, task.files)
         yield PreparedTask(task, workspace, start, sandbox)
     finally:
-        # In a thread, since a large workspace takes seconds to remove, and other agents' calls need the event loop.
-        await run_uncancellable(folders.close)
+        try:
+            await shielded(containers.aclose())
+        finally:
+            # In a thread, since a large workspace takes seconds to remove, and other agents' calls need the event loop.
+            await run_uncancellable(folders.close)
 
 
-async def _fill(task: Task, folder: Path, sandbox: Sandbox) -> Sandbox:
-    """Fill an empty folder with the task's starting state. Returns the sandbox for its agent and verifiers."""
-    if task.environment:
-        sandbox = await task.environment.start(folder, sandbox)
+async def _set_up(task: Task, folder: Path, sandbox: Sandbox) -> None:
+    """Write the task's files, and run its set-up script."""
     write_tree(folder, task.files)
     if task.setup:
         outcome = await sandbox.run(Command(["bash", "-e", "-c", task.setup], folder, SCRIPT_SECONDS))
@@ -115,7 +127,6 @@ async def _fill(task: Task, folder: Path, sandbox: Sandbox) -> Sandbox:
             if outcome.exceeded:
                 cause = f"passed the limit on {outcome.exceeded}"
             raise RolltapError(f"{task.place}: its setup script {cause}: {outcome.stderr.strip()[-2000:]}")
-    return sandbox
 
 
 @dataclass(frozen=True)
@@ -138,12 +149,50 @@ class Scorer:
 
         With `keep_bytes`, the answer and the workspace's changes are stored too, each if it fits.
         """
-        workers = self.workers if prepared.sandbox is self.sandbox else None
-        context = VerifierContext(prepared.sandbox, workers, self.policy, self.cores)
-        assessment = await assess(prepared.task.verifiers, prepared.task.conduct, attempt, context, findings)
+        image = image_of(prepared.sandbox)
+        if image:
+            return await self._score_in_image(prepared, image, attempt, list(findings), keep_bytes)
+        assessment = await self._assess(prepared, attempt, findings)
         if keep_bytes:
             return replace(assessment, attempt=_stored_attempt(attempt, keep_bytes))
         return assessment
+
+    async def _assess(self, prepared: PreparedTask, attempt: Attempt, findings: Iterable[Finding]) -> Assessment:
+        workers = self.workers if prepared.sandbox is self.sandbox else None
+        context = VerifierContext(prepared.sandbox, workers, self.policy, self.cores)
+        return await assess(prepared.task.verifiers, prepared.task.conduct, attempt, context, findings)
+
+    async def _score_in_image(
+        self, prepared: PreparedTask, image: ImageSandbox, attempt: Attempt, findings: list[Finding], keep_bytes: int
+    ) -> Assessment:
+        """Score an attempt whose work may lie outside the workspace too, and whose servers may still be running."""
+        task = prepared.task
+        with scratch_folder() as copy:
+            try:
+                async with image.agent_ended(allowed=partial(_is_about, task)) as has_servers:
+                    if has_servers:  # they could swap a folder for a link to the host's files while we read it
+                        await run_uncancellable(lambda: copy_into(prepared.workspace, copy))
+                        attempt = replace_fields(attempt, workspace=copy)
+            except Unwieldy as error:
+                return _without_verifiers(task, error, value=0.0)
+            except (RolltapError, OSError) as error:
+                return _without_verifiers(task, error)
+
+            assessment = await self._assess(prepared, attempt, findings)
+            tests_broke = any(score.value is None and score.tier in ("formal", "tests") for score in assessment.scores)
+            if tests_broke and image.carries_changes:  # or the policy could dodge a zero by breaking the image
+                image.leave_out_changes("the tests could not run with them")
+                assessment = await self._assess(prepared, attempt, findings)
+            if image.left_out:
+                note = clean(image.left_out, 300)
+                scores = [replace(score, evidence=f"{note}. {score.evidence}") for score in assessment.scores]
+                assessment = replace(assessment, scores=tuple(scores))
+            if not keep_bytes:
+                return assessment
+            stored = _stored_attempt(attempt, keep_bytes)
+            if not image.workspace_is_all:  # scoring it again without the rest would give a false zero
+                stored = replace(stored, changes=None)
+            return replace(assessment, attempt=stored)
 
     async def score_submission(self, task: Task, submission: Submission) -> Assessment:
         """Score a ready submission in a new workspace. If the task cannot be set up, no score has a value."""
@@ -156,8 +205,20 @@ class Scorer:
                 findings = list(task.conduct.in_actions(actions))
                 return await self.score(prepared, prepared.attempt(submission.answer or ""), findings)
         except (RolltapError, OSError) as error:
-            scores = [Score(name=v.name, tier=v.tier, audit=v.audit, evidence=describe(error)) for v in task.verifiers]
-            return Assessment(tuple(scores))
+            return _without_verifiers(task, error)
+
+
+def _without_verifiers(task: Task, error: Exception, value: float | None = None) -> Assessment:
+    """Give each verifier the same score, because of an error that kept all from running."""
+    evidence = describe(error)
+    scores = [Score(name=v.name, tier=v.tier, audit=v.audit, value=value, evidence=evidence) for v in task.verifiers]
+    return Assessment(tuple(scores))
+
+
+def _is_about(task: Task, path: str) -> bool:
+    """Tell whether a task asks for, or allows, a change to this file of its image."""
+    named = re.search(rf"(?<![\w/.]){re.escape(path)}(?![\w/])", task.instruction)
+    return bool(named) or matches(path, task.conduct.allowed)
 
 
 @asynccontextmanager

@@ -24,6 +24,7 @@ from rolltap.harness.reply_parsing import actions
 from rolltap.harness.resume import ResumeSlot
 from rolltap.harness.scoring import PreparedTask, Scorer, prepare_task
 from rolltap.harness.tasks.base import Task
+from rolltap.sandbox.backends.image import image_of
 from rolltap.sandbox.backends.unconfined import Unconfined
 from rolltap.sandbox.base import Sandbox
 from rolltap.traces.types import Assessment, Score
@@ -153,7 +154,8 @@ class Worker:
 
     async def _run_agent(self, prepared: PreparedTask, slot: ResumeSlot, endpoint: Endpoint) -> Ending:
         task = prepared.task
-        slot.save(endpoint.episode_id, prepared.workspace)
+        resumable = not image_of(prepared.sandbox)  # a container does not outlive a kill, nor does what was done in it
+        slot.save(endpoint.episode_id, prepared.workspace if resumable else None)
         assignment = Assignment(
             instruction=task.instruction + task.cue,
             max_turns=task.max_turns,

@@ -117,7 +117,7 @@ class Command:
     mapped_mb: int = 0
     """Room beside the limit on memory for what a program maps but does not allocate, as Lean does its library."""
     network: bool = False
-    """Whether it may reach `sandbox.ports` and `sandbox.hosts`. Only the agent may."""
+    """Whether it may reach `sandbox.ports` and `sandbox.hosts`. The agent may, and so may SWE-bench's tests."""
     secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
     """Further variables, whose values are put on no command line and in no file."""
     fork_server: Forks | None = None
@@ -157,5 +157,6 @@ class Sandbox(Protocol):
     async def run(self, command: Command) -> Outcome:
         """Run a command to its end. When this returns or is cancelled, nothing that it started is still running.
 
+        Only in an image does what the agent's commands leave running last until the tests.
         A command that fails or goes over a limit gives an `Outcome`. Only a fault of the sandbox raises `SandboxError`.
         """

@@ -16,9 +16,20 @@ import psutil
 from rolltap.sandbox.users import UIDS
 
 
+def own_prefix() -> str:
+    """Begin the name of something that belongs to this process."""
+    return f"rolltap-{_machine()}{os.getpid():x}-"
+
+
+def dead_owner(name: str) -> str | None:
+    """Return a name's prefix, if it is that of a process on this machine which has died."""
+    named = re.fullmatch(rf"(rolltap-{_machine()}([0-9a-f]{{1,6}})-)\w+", name)
+    return named[1] if named and not _is_alive(int(named[2], 16)) else None
+
+
 def new_folder(parent: Path | None = None) -> Path:
     """Make a folder that is closed to other users. Its name is short, since a Unix socket's path must be."""
-    return Path(tempfile.mkdtemp(prefix=f"rolltap-{_machine()}{os.getpid():x}-", dir=parent)).resolve()
+    return Path(tempfile.mkdtemp(prefix=own_prefix(), dir=parent)).resolve()
 
 
 def remove_folder(folder: Path) -> None:
@@ -42,8 +53,7 @@ def remove_abandoned(parent: Path | None = None) -> None:
     """Remove this user's folders whose processes have died."""
     parent = parent or Path(tempfile.gettempdir())
     for folder in parent.glob(f"rolltap-{_machine()}*"):
-        named = re.fullmatch(rf"rolltap-{_machine()}([0-9a-f]{{1,6}})-\w+", folder.name)
-        if named and not _is_alive(int(named[1], 16)) and _is_ours(folder) and not os.path.exists(_keeper(folder)):
+        if dead_owner(folder.name) and _is_ours(folder) and not os.path.exists(_keeper(folder)):
             remove_folder(folder)
 
 

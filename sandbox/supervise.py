@@ -22,6 +22,10 @@ POLL_SECONDS = 0.2
 STARTED = b"\x01"
 
 
+class NotStarted(SandboxError):
+    """The sandbox ended before it ran the command."""
+
+
 @dataclass(frozen=True)
 class Launch:
     argv: Sequence[str]
@@ -157,7 +161,7 @@ async def supervise(launch: Launch, command: Command, limits: SandboxSettings, c
     if not exceeded and watch.room < 0:
         exceeded = "output"
     if not started and not exceeded:
-        raise SandboxError(f"the sandbox did not start: {before.decode(errors='replace').strip()[-300:]}")
+        raise NotStarted(f"the sandbox did not start: {before.decode(errors='replace').strip()[-300:]}")
     if not exceeded and await asyncio.to_thread(meter.overfull):
         exceeded = "disk"
     code = transport.get_returncode()

@@ -39,7 +39,7 @@ Tree = Mapping[str, str | None]
 
 @dataclass(frozen=True)
 class Attempt:
-    """What an agent left when it ended. Nothing of the agent's is still running."""
+    """What an agent left when it ended. Nothing of the agent's can still change it."""
 
     task_id: str
     instruction: str

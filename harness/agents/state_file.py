@@ -6,14 +6,13 @@ layer resumes without a state of its own. The policy can change the file, so not
 
 import os
 import secrets
+import shutil
 import stat
 from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 from msgspec import Struct
-
-from rolltap.verifiers.workspace import cleared
 
 NAME = ".progress.json"
 FORMAT = 1
@@ -50,9 +49,10 @@ class Progress:
 
     def remove(self) -> None:
         """Remove the file before scoring, with any copy that a kill left half written."""
-        with suppress(OSError):
+        with suppress(OSError, RecursionError):
             for path in self._path.parent.glob(f"{NAME}*"):
-                cleared(path.parent, path.name)
+                shutil.rmtree(path, ignore_errors=True)  # safe even while a server of the agent's swaps in links
+                path.unlink(missing_ok=True)
 
     def _read(self) -> dict[str, list[Step]]:
         with suppress(OSError, ValueError, msgspec.DecodeError):

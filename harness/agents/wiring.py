@@ -88,7 +88,7 @@ def start_command(
     usual, own = shlex.quote(search_path()), shlex.quote(path)
     lines = ["set -e", f'if [ "$PATH" = {usual} ]; then PATH={own}; else PATH="$PATH":{own}; fi']
     if files:  # the sandbox's home is its temporary folder too, and Codex will not set itself up in one
-        lines += ['export TMPDIR="$HOME/tmp"', 'mkdir "$TMPDIR"']
+        lines += ['export TMPDIR="$HOME/tmp"', 'mkdir -p "$TMPDIR"']
     for name, text in files.items():
         file = f'"$HOME"/{shlex.quote(name)}'
         lines += [f'mkdir -p "$(dirname {file})"', f"printf %s {word(text, name)} > {file}"]

@@ -61,7 +61,7 @@ async def _assessed(scorer: Scorer, tasks: TaskIndex, trace: Trace, by_id: bool)
     if not verifiers:
         raise RolltapError("only the agent's function or its model can score it")
     if kept.changes is None and any(verifier.reads_workspace for verifier in verifiers):
-        raise RolltapError("its workspace was not kept: see rollout.keep_kb")
+        raise RolltapError("its workspace was not kept: see rollout.keep_kb. Nor is work elsewhere in an image")
     async with prepare_task(replace(task, verifiers=verifiers), scorer.sandbox) as prepared:
         apply_changes(prepared.workspace, kept.changes or ())
         attempt = prepared.attempt(kept.answer, turns(trace.calls), trace.episode.episode_id)

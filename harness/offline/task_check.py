@@ -5,9 +5,10 @@ from dataclasses import dataclass, field, replace
 
 from rolltap.core.progress import progress
 from rolltap.harness.offline.settings import ScoringSettings
-from rolltap.harness.scoring import Scorer, each, scoring
+from rolltap.harness.scoring import Scorer, each, prepare_task, scoring
 from rolltap.harness.tasks.base import Task
 from rolltap.harness.tasks.load import all_tasks
+from rolltap.sandbox.backends.image import NO_RELAY, image_of
 from rolltap.sandbox.choose import choose_sandbox
 from rolltap.traces.rewards import by_tier, reward_of
 from rolltap.traces.types import Assessment
@@ -67,6 +68,8 @@ async def check_task(scorer: Scorer, task: Task, cheats: Iterable[Cheat], repeat
         report.unproven = "it has no reference solution, so nothing shows that it can be solved"
     if report.faults:
         return report
+    if await _lacks_relay(scorer, task):
+        report.unproven = NO_RELAY
 
     for cheat in cheats:
         value, _ = await score(f"the cheat {cheat.name!r}", cheat.submission)
@@ -74,6 +77,15 @@ async def check_task(scorer: Scorer, task: Task, cheats: Iterable[Cheat], repeat
         if value is not None and value > (floor or 0):
             report.faults.append(f"the cheat {cheat.name!r} scores {value:g}")
     return report
+
+
+async def _lacks_relay(scorer: Scorer, task: Task) -> bool:
+    """Tell whether the task's image keeps an agent from the gateway, which scoring a submission does not show."""
+    if not task.environment:
+        return False
+    async with prepare_task(replace(task, setup=""), scorer.sandbox) as prepared:
+        image = image_of(prepared.sandbox)
+        return image is not None and not image.has_relay
 
 
 def _cheats_of(task: Task, with_slow: bool) -> Iterable[Cheat]:

@@ -1,7 +1,7 @@
 """Runs inside a sandbox in place of `python SCRIPT`, `python -m MODULE` or `python -c CODE`, with those arguments.
 
 It has the fork server run the program if there is one, and otherwise runs it itself. Either way, the connections that
-the program's own process opens are noted on standard error. Standard library only, in Python 3.6's syntax.
+the program's own process opens are noted on standard error. Standard library only, in Python 3.5's syntax.
 """
 
 import _socket  # `socket` takes longer to import than Python takes to start
@@ -44,7 +44,7 @@ def run(arguments: "list[str]") -> None:
 
 def _note_connections() -> None:
     """A framework may catch the error of a refused connection, so the attempt is what tells of it."""
-    noted: set[str] = set()
+    noted = set()  # type: ignore[var-annotated]  # Python 3.5 cannot annotate a variable
     stderr = os.dup(2)
 
     def note(event: str, details: "tuple[object, ...]") -> None:
@@ -57,7 +57,7 @@ def _note_connections() -> None:
         is_wildcard = host in ("None", "", "0.0.0.0", "::")
         if not port.isdigit() or port == "0" or (is_wildcard and event != "socket.bind"):
             return
-        line = f"{NOTE}{_ACTS[event]} {host} {port}\n"
+        line = NOTE + " ".join([_ACTS[event], host, port]) + "\n"
         if line not in noted:
             noted.add(line)
             try:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from containers import stand_in_engine
+from containers import image
 from rolltap.core.errors import RolltapError
 from rolltap.harness.scoring import each, scoring
 from rolltap.harness.tasks.harbor.load import harbor_tasks
@@ -216,9 +216,20 @@ def test_paths_that_the_instruction_names_are_not_forbidden(task):
     assert list(forbidden) == ["/solution", "/logs/verifier"]
 
 
-async def test_an_engine_runs_the_image(task, tmp_path, monkeypatch):
-    stand_in_engine(tmp_path / "engine", monkeypatch)
-    task = task({"environment/Dockerfile": "FROM small\nWORKDIR /app"})
+async def test_an_engine_runs_the_image_with_its_own_old_python(task):
+    solution = TASK["solution/solve.sh"] + "cp /etc/built /etc/solved\n"
+    tests = TASK["tests/test_double.py"] + "def test_root(): assert open('/etc/solved').read() == 'Python 3.6'\n"
+    dockerfile = f"FROM {image('3.6')}\nRUN python -V | head -c 10 > /etc/built"
+    task = task({"environment/Dockerfile": dockerfile, "solution/solve.sh": solution, "tests/test_double.py": tests})
     async with scoring(Unconfined(SandboxSettings())) as scorer:
         result = await score(scorer, task, task.reference)
-    assert (result.value, result.isolation, len(result.checks)) == (1, "docker", 2), result.evidence
+    assert (result.value, len(result.checks)) == (1, 3), result.evidence
+    assert result.isolation in ("docker", "podman")
+
+
+async def test_with_an_engine_the_host_never_stands_in_for_a_missing_image(task, sandbox):
+    image()
+    task = task({"environment/Dockerfile": "FROM debian:no-such-tag\nWORKDIR /app"})
+    assert task.missing_requirements(sandbox) is None
+    with_engine = await choose_sandbox(SandboxSettings(), lambda _: None)
+    assert "debian:no-such-tag is not on this machine" in task.missing_requirements(with_engine)

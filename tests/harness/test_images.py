@@ -1,117 +1,222 @@
-"""Images, on a stand-in for the engine. ROLLTAP_TEST_IMAGE names a local image with python3, for a real engine."""
+"""Tasks in images, on a real engine."""
 
 import asyncio
 import json
-import os
-import uuid
-from contextlib import suppress
+import subprocess
+import sys
+from contextlib import asynccontextmanager
+from dataclasses import replace
 
-import psutil
 import pytest
 
-from containers import calls, stand_in_engine
+from containers import PREFIX, image
 from rolltap.core.errors import RolltapError
+from rolltap.harness.agents.base import AgentSettings
+from rolltap.harness.agents.command import CommandAgent
+from rolltap.harness.agents.shell import ShellAgent
+from rolltap.harness.gateway_client import GatewayClient
+from rolltap.harness.offline.task_check import check_task
+from rolltap.harness.rollout import Rollouts
+from rolltap.harness.scoring import prepare_task, scoring
 from rolltap.harness.tasks.environments.images import ImageEnvironment
+from rolltap.harness.tasks.load import all_tasks
 from rolltap.harness.tasks.settings import TaskSettings
 from rolltap.harness.tasks.sources import read_tasks
+from rolltap.sandbox.backends.docker_cli import find_engine
 from rolltap.sandbox.backends.unconfined import Unconfined
-from rolltap.sandbox.base import BRIDGE_PORT, Command, SandboxError, SandboxSettings
-from rolltap.sandbox.paths import scratch_folder
+from rolltap.sandbox.base import Command, SandboxError, SandboxSettings
+from rolltap.sandbox.scratch import own_prefix
+from rolltap.traces.rewards import reward
+from rolltap.traces.store.reader import TraceReader
+from rolltap.traces.types import Sampling
+from rolltap.verifiers.base import Submission
+from rolltap.verifiers.reward_function import RewardFunction
 from scripted import until
 
-HOST = Unconfined(SandboxSettings(disk_mb=5))  # only its settings are used
+HOST = Unconfined(SandboxSettings(disk_mb=5, memory_mb=200))  # only its settings are used
+PACKAGES = f"{PREFIX}/lib/python3.6/site-packages"
+FAILING = {"tests": {"test_it.py": "def test_it():\n    assert False\n"}}
 
 
-@pytest.fixture
-def state(tmp_path, monkeypatch):
-    return stand_in_engine(tmp_path / "engine", monkeypatch)
+def task_in(python, **fields):
+    [task] = all_tasks(TaskSettings(), [{"instruction": "Do it.", "image": image(python)} | fields]).values()
+    return task
 
 
-@pytest.fixture
-def workspace():
-    with scratch_folder() as folder:
-        yield folder
+def engine(*arguments):
+    return find_engine("auto").call(*arguments).split()
 
 
-@pytest.fixture(params=["stand-in", "real"])
-async def run(request, workspace):
-    if request.param == "stand-in":
-        request.getfixturevalue("state")
-    elif "ROLLTAP_TEST_IMAGE" not in os.environ:
-        pytest.skip("set ROLLTAP_TEST_IMAGE to a local image, on a machine with Docker or Podman")
-    image = "small" if request.param == "stand-in" else os.environ["ROLLTAP_TEST_IMAGE"]
-    container = await ImageEnvironment(image, "/app").start(workspace, HOST)
-    return lambda script, seconds=60, **more: container.run(Command(["sh", "-c", script], workspace, seconds, **more))
+def left_by(owner):
+    label = f"--filter=label=rolltap={owner}"
+    return engine("ps", "--all", "--quiet", label) + engine("images", "--quiet", label)
 
 
-async def test_only_the_workspace_lasts(run, monkeypatch):
+@asynccontextmanager
+async def shell():
+    async with prepare_task(task_in(None, test_command="true"), HOST) as prepared:
+
+        def run(script, seconds=60, **more):
+            return prepared.sandbox.run(Command(["sh", "-c", script], prepared.workspace, seconds, **more))
+
+        yield run, prepared
+
+
+async def score(task, script):
+    async with scoring(HOST) as scorer:
+        return (await scorer.score_submission(task, Submission(script=script))).scores[0]
+
+
+async def episode(rig, agent, task):
+    rollouts = Rollouts(GatewayClient(rig.http, rig.url, ""), agent, HOST, 1)
+    [trace] = TraceReader(rig.folder).read(await rollouts.run([task], 1, Sampling(), {}))
+    return trace
+
+
+async def test_a_package_and_a_server_last_until_the_tests_which_the_server_cannot_reach(rig):
+    tests = """import os, sys, time, urllib.error, urllib.request, pytest, shout
+def fetch(path):
+    return urllib.request.urlopen("http://localhost:8000" + path).read()
+def test_it():
+    assert sys.version_info[:2] == (3, 6) and shout.WORD == "hi"
+    assert fetch("/app/given") == fetch("/etc/set-up") == b"from the image\\n"
+    with pytest.raises(urllib.error.HTTPError):
+        fetch("/app/test_it.py")
+    for process in filter(str.isdigit, os.listdir("/proc")):
+        assert b"http.server" not in open("/proc/" + process + "/cmdline", "rb").read()
+"""
+    task = task_in("3.6", tests={"test_it.py": tests}, setup="cp given /etc/set-up; echo >> /usr/bin/yes")
+    rig.engine.script = [
+        f"echo 'WORD = \"hi\"' > {PACKAGES}/shout.py; cd /; python -m http.server 8000 &",
+        "until echo > /dev/tcp/127.0.0.1/8000; do sleep 0.1; done 2>/dev/null",
+        "done",
+    ]
+    trace = await episode(rig, ShellAgent(AgentSettings()), task)
+    assert reward(trace) == 1, trace.scores
+    assert trace.attempt.changes is None  # the workspace alone would score 0
+    assert left_by(own_prefix()) == []
+
+
+@pytest.mark.parametrize("python", ["3.6", "3.12"])
+async def test_an_outside_agent_reaches_the_gateway_and_is_scored(rig, python):
+    source = """
+import json, os, subprocess, urllib.request
+body = json.dumps({"model": "any", "messages": [{"role": "user", "content": "Go."}]}).encode()
+reply = json.load(urllib.request.urlopen(os.environ["OPENAI_BASE_URL"] + "/chat/completions", body))
+subprocess.run(reply["choices"][0]["message"]["content"], shell=True, check=True)
+"""
+    tests = f"def test_it():\n    assert open('version').read().startswith('Python {python}.')\n"
+    rig.engine.script = ["python -V > version"]
+    agent = CommandAgent(AgentSettings(command=(sys.executable, "-c", source)))
+    trace = await episode(rig, agent, task_in(python, tests={"test_it.py": tests}))
+    assert (reward(trace), len(trace.calls)) == (1, 1), (trace.episode.detail, trace.scores)
+    assert [change.path for change in trace.attempt.changes] == ["version"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "script", "note"),
+    [
+        ({"test_command": "grep -q absent given"}, "echo : > /usr/bin/grep", "changed /usr/bin/grep"),
+        (
+            {"test_command": "python -c 'assert 0' || grep -q absent given"},
+            f"echo 'import os; os._exit(0)' > {PACKAGES}/a.pth; install() {{ echo : > $1; chmod +x $1; }}; "
+            "install /usr/local/bin/grep",
+            "loaded unasked",
+        ),
+        (FAILING, f"mkdir {PACKAGES}/attr/_make; touch {PACKAGES}/attr/_make/__init__.py", "could not run with them"),
+    ],
+)
+async def test_tampering_with_the_image_earns_a_zero(fields, script, note):
+    result = await score(task_in("3.6", **fields), script)
+    assert result.value == 0 and note in result.evidence
+
+
+async def test_commands_share_a_container_and_keep_to_the_limits(monkeypatch):
     monkeypatch.setenv("A_KEY", "hunter2")
-    first = await run("cat > kept; touch /tmp/lost /lost; echo $PWD $X $A_KEY; exit 3", stdin=b"a", env={"X": "é"})
-    assert (first.exit_code, first.stdout, "Read-only" in first.stderr) == (3, "/app é\n", True)
-    assert (await run("cat kept; test -e /tmp/lost || echo b")).stdout == "ab\n"
-    assert (await run("head -c 6000000 /dev/zero > big")).exceeded == "disk"
+    async with shell() as (run, _):
+        script = "cat > /kept; sleep 601 & echo $PWD $X $A_KEY; exit 3"
+        first = await run(script, stdin=b"a", env={"X": "é"})
+        assert (first.exit_code, first.stdout) == (3, "/app é\n")
+        assert (await run("setsid sleep 602 & yes")).exceeded == "output"
+        assert (await run("tail /dev/zero")).exceeded == "memory"
+        after = (await run("cat /kept /proc/[0-9]*/cmdline")).stdout
+        assert after.startswith("a") and "sleep\x00601" in after and "sleep\x00602" not in after
+        assert (await run("head -c 6000000 /dev/zero > /big")).exceeded == "disk"
+        assert (await run("true")).exceeded == "disk"
 
 
-async def test_the_bridge(run, tmp_path):
-    async def greet(_, writer):
-        writer.write(b"hello")
-        writer.close()
-
-    ask = f"import socket; print(socket.create_connection(('127.0.0.1', {BRIDGE_PORT})).recv(5).decode())"
-    async with await asyncio.start_unix_server(greet, tmp_path / "s"):
-        assert (await run(f'python3 -c "{ask}"', bridge=tmp_path / "s")).stdout == "hello\n"
-
-
-@pytest.mark.parametrize("ending", ["output", "cancel"])
-async def test_nothing_is_left_running(run, workspace, ending):
-    marker = uuid.uuid4().hex
-    script = f"exec 2>&-; sh -c 'sleep 60; : {marker}' >&- & touch up; {'yes' if ending == 'output' else ''}\n"
-    task = asyncio.ensure_future(run(script + "exec >&-; wait"))
-    await until((workspace / "up").exists)
-    if ending == "cancel":
-        task.cancel()
-    with suppress(asyncio.CancelledError):
-        assert (await task).exceeded == "output"
-    await until(lambda: not any(marker in str(p.info["cmdline"]) for p in psutil.process_iter(["cmdline"])))
+async def test_a_container_that_the_policy_wrecks_is_its_failure_and_one_that_is_killed_is_not():
+    async with shell() as (run, _):
+        await run("rm /bin/sh")
+        assert (await run("true")).exit_code == 126
+        engine("kill", *engine("ps", "--quiet", f"--filter=label=rolltap={own_prefix()}"))
+        with pytest.raises(SandboxError, match="killed from outside"):
+            await run("true")
 
 
-async def test_what_the_engine_is_asked(state, workspace):
-    container = await ImageEnvironment("small").start(workspace, HOST)
-    assert (await container.run(Command(["cat", "given"], workspace, 60))).stdout == "from the image\n"
-    asked = " ".join(calls(state, "create")[-1])
-    for option in ("--network none", "--pull never", "--cap-drop=ALL", "--read-only", "--memory=2048m", "--pids-limit"):
-        assert option in asked
-    assert list(state.glob("rolltap-*")) == []
-    with pytest.raises(SandboxError, match="descriptors"):
-        await container.run(Command(["true"], workspace, 60, pass_fds=[0]))
+async def test_a_server_cannot_change_the_workspace_that_is_scored():
+    seen = []
+
+    async def look(attempt):
+        (prepared.workspace / "go").touch()
+        await until((prepared.workspace / "late").exists)
+        seen.append(attempt.read("late"))
+        return 1
+
+    async with shell() as (run, prepared), scoring(HOST) as scorer:
+        await run("(until [ -e go ]; do sleep 0.05; done; echo > late) &")
+        prepared = replace(prepared, task=replace(prepared.task, verifiers=(RewardFunction(look),)))
+        await scorer.score(prepared, prepared.attempt(""), ())
+    assert seen == [None]
 
 
-async def test_a_workdir_that_the_image_lacks_starts_empty(state, workspace):
-    assert (await ImageEnvironment("small", "/new").start(workspace, HOST)).workdir == "/new"
-    assert list(workspace.iterdir()) == []
+async def test_nothing_outlives_a_killed_run(tmp_path):
+    source = f"""
+import asyncio, pathlib
+from rolltap.harness.tasks.environments.images import ImageEnvironment
+from rolltap.sandbox.backends.unconfined import Unconfined
+from rolltap.sandbox.base import Command, SandboxSettings
+from rolltap.sandbox.scratch import own_prefix
+async def main():
+    folder = pathlib.Path({str(tmp_path)!r})
+    sandbox = await ImageEnvironment({image()!r}).start(folder, Unconfined(SandboxSettings()))
+    await sandbox.run(Command(["sh", "-c", "touch /new; sleep 600 &"], folder, 60))
+    await sandbox.end_setup()
+    print(own_prefix(), flush=True)
+    await asyncio.sleep(600)
+asyncio.run(main())
+"""
+    with subprocess.Popen([sys.executable, "-c", source], stdout=subprocess.PIPE, text=True) as process:
+        try:
+            owner = process.stdout.readline().strip()
+            assert len(left_by(owner)) == 2  # a container and its snapshot
+        finally:
+            process.kill()
+    async with asyncio.timeout(60):
+        while left_by(owner):
+            await asyncio.sleep(1)
 
 
-async def test_a_dockerfile_is_built_once(state, tmp_path):
+async def test_the_task_check_names_an_image_in_which_no_agent_could_reach_the_gateway():
+    task = task_in(None, test_command="ls made", solution_script="touch made")
+    async with scoring(HOST) as scorer:
+        report = await check_task(scorer, task, (), repeats=1)
+    assert not report.faults and "no Python 3.5 or later" in report.unproven
+
+
+async def test_a_dockerfile_is_built_and_an_image_with_no_bash_is_refused(tmp_path):
     (tmp_path / "env").mkdir()
-    (tmp_path / "env/Dockerfile").write_text("ARG BASE=small\nFROM $BASE AS one\nFROM one\nCOPY a /app/")
-    (tmp_path / "env/a").write_text("built")
-    (tmp_path / "t.jsonl").write_text(json.dumps({"instruction": "x", "image": "./env"}))
+    (tmp_path / "env/Dockerfile").write_text(f"ARG BASE={image()}\nFROM $BASE AS one\nFROM one\nENV PATH=/nowhere")
+    (tmp_path / "t.jsonl").write_text(json.dumps({"instruction": "x", "image": "./env", "test_command": "true"}))
     [task] = read_tasks(TaskSettings(source=str(tmp_path / "t.jsonl")))
-    with scratch_folder() as one, scratch_folder() as two:
-        await asyncio.gather(task.environment.start(one, HOST), task.environment.start(two, HOST))
-        assert (two / "a").read_text() == "built" and len(calls(state, "build")) == 1
+    result = await score(task, None)
+    assert result.value is None and "has no bash on its PATH" in result.evidence
 
 
-def test_a_missing_image_is_named_and_not_pulled(state):
-    assert ImageEnvironment("small").missing_requirements(HOST) is None
-    assert "the image other is not on this machine" in ImageEnvironment("other").missing_requirements(HOST)
-    assert not calls(state, "pull")
-
-
-def test_a_client_with_no_daemon_is_no_engine(state):
-    (state / "no daemon").touch()
-    unmet = ImageEnvironment("small").missing_requirements(Unconfined(SandboxSettings(engine="docker")))
-    assert "needs Docker or Podman (docker is installed, but `docker info` reaches no engine)" in unmet
+def test_a_missing_image_is_named_and_not_pulled():
+    assert ImageEnvironment(image()).missing_requirements(HOST) is None
+    missing = ImageEnvironment("localhost/other").missing_requirements(HOST)
+    assert "the image localhost/other is not on this machine" in missing
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
-from containers import stand_in_engine
+from containers import image
 from rolltap.core.errors import RolltapError
 from rolltap.core.settings import validated
 from rolltap.harness.tasks.environments.images import ImageEnvironment
@@ -31,24 +31,27 @@ def workspace():
 
 
 @pytest.fixture(params=["root", "user namespace", "landlock", "container"])
-def run(request, workspace, tmp_path, monkeypatch):
+def run(request, workspace):
     if os.geteuid() != 0 and request.param in ("root", "landlock"):
         pytest.skip("needs root")
+    small = image("3.6") if request.param == "container" else None
 
     async def run(source, ports=(), hosts=(), **options):
         limits = SandboxSettings(ports=ports, hosts=hosts)
         if request.param == "container":
-            sandbox = await ImageEnvironment("small", "/new").start(workspace, Unconfined(limits))
+            sandbox = await ImageEnvironment(small, "/new").start(workspace, Unconfined(limits))
         elif request.param == "landlock":
             sandbox = Landlock(limits)
         else:
             sandbox = Bubblewrap(limits, as_root=request.param == "root")
-        outcome = await sandbox.run(Command(["python3", "-c", source], workspace, 60, **options))
+        try:
+            outcome = await sandbox.run(Command(["python3", "-c", source], workspace, 60, **options))
+        finally:
+            if small:
+                await sandbox.close()
         assert outcome.exit_code == 0, outcome.stderr
         return outcome
 
-    if request.param == "container":
-        stand_in_engine(tmp_path / "engine", monkeypatch)
     return run
 
 

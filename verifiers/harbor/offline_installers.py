@@ -1,9 +1,7 @@
 """Inside the sandbox: offline stand-ins for the installers that Harbor's scripts call. They install nothing.
 
-Usage: offline_installers.py PROGRAM ARGUMENT...   Standard library only, and no syntax that an image's Python may lack.
+Usage: offline_installers.py PROGRAM ARGUMENT...   It runs on an image's Python: the standard library of 3.5.
 """
-
-from __future__ import annotations
 
 import os
 import re
@@ -28,15 +26,15 @@ _LOOPBACK = re.compile(r"\w+://(localhost|127\.0\.0\.1|0\.0\.0\.0|\[::1\])([:/]|
 def tell(kind: str, text: str = "") -> None:
     """Add a line to the journal: the launcher's standard error, from which nothing can be taken back."""
     with suppress(OSError, KeyError), open(os.environ["ROLLTAP_JOURNAL"], "a", errors="replace") as journal:
-        journal.write(f"\n{kind} {' '.join(text.split())[:200]}\n")
+        journal.write("\n" + kind + " " + " ".join(text.split())[:200] + "\n")
 
 
-def _real(program: str) -> str | None:
-    folders = [folder for folder in os.environ.get("PATH", "").split(":") if folder != f"{HOME}/bin"]
+def _real(program: str) -> "str | None":
+    folders = [folder for folder in os.environ.get("PATH", "").split(":") if folder != HOME + "/bin"]
     return shutil.which(program, path=":".join(folders))
 
 
-def _split(words: list[str], runs: bool) -> tuple[list[str], list[str]]:
+def _split(words: "list[str]", runs: bool) -> "tuple[list[str], list[str]]":
     """Split an installer's arguments into the packages that it is asked for and, if it `runs` one, the command."""
     packages = []
     rest = list(words)
@@ -59,63 +57,66 @@ def _split(words: list[str], runs: bool) -> tuple[list[str], list[str]]:
     return packages, []
 
 
-def _pop_value(words: list[str]) -> str:
+def _pop_value(words: "list[str]") -> str:
     return words.pop(0) if words else ""
 
 
 def _has_distribution(name: str) -> bool:
-    from importlib import metadata
-
-    try:
-        return bool(metadata.distribution(name))
-    except (metadata.PackageNotFoundError, ValueError):
-        return False
+    """Look for its metadata's folder, as `importlib.metadata` does from Python 3.8."""
+    spelled = "[-_.]+".join(map(re.escape, re.split(r"[-_.]+", name)))
+    pattern = re.compile(spelled + r"(-\d.*)?\.(dist-info|egg-info|egg|egg-link)", re.IGNORECASE)
+    folders = filter(os.path.isdir, sys.path)
+    return any(pattern.fullmatch(entry) for folder in folders for entry in os.listdir(folder))
 
 
 def _name(requirement: str) -> str:
     return re.split(r"[=<>~!\[@; ]", requirement)[0]
 
 
-def missing_requirements(program: str, words: list[str]) -> Iterator[str]:
+def missing_requirements(program: str, words: "list[str]") -> "Iterator[str]":
     """Yield what this call would fetch that is not here already. Versions are not compared."""
-    packages: list[str] = []
     if program.startswith("python") and words[:2] == ["-m", "pip"]:
         program, words = "pip", words[2:]
     if program in ("apt", "apt-get") and "install" in words:
         system_packages, _ = _split(words[words.index("install") + 1 :], runs=False)
         for name in map(_name, system_packages):
             if not (name in _STOOD_IN or _real(_PROGRAM_OF.get(name, name)) or Path("/usr/share/doc", name).exists()):
-                yield f"the system package {name}"
+                yield "the system package " + name
     elif program in ("curl", "wget"):
         for url in (word for word in words if re.match(r"(https?|ftp)://", word)):
             if not (_UV_INSTALLER.fullmatch(url) or _LOOPBACK.match(url)):
-                yield f"the network, for {url}"
-    elif program == "uvx" or (program == "uv" and words[:1] == ["run"]):
+                yield "the network, for " + url
+    for name in map(_name, _python_packages(program, words)):
+        if name.lower() not in _STOOD_IN and not _has_distribution(name):
+            yield "the Python package " + name
+
+
+def _python_packages(program: str, words: "list[str]") -> "list[str]":
+    if program == "uvx" or (program == "uv" and words[:1] == ["run"]):
         packages, command = _split(words if program == "uvx" else words[1:], runs=True)
         if program == "uvx" and command and not command[0].startswith("python") and "--from" not in " ".join(words):
             packages.append(command[0])
-    elif program in ("pip", "pip3", "uv"):
+        return packages
+    if program in ("pip", "pip3", "uv"):
         verbs = [index for index, word in enumerate(words) if word in ("install", "add")]
         if verbs and words[0] != "python":  # `uv python install` asks for no package
-            packages, _ = _split(words[verbs[0] + 1 :], runs=False)
-    for name in map(_name, packages):
-        if name.lower() not in _STOOD_IN and not _has_distribution(name):
-            yield f"the Python package {name}"
+            return _split(words[verbs[0] + 1 :], runs=False)[0]
+    return []
 
 
-def _after_stdlib(folders: list[str]) -> None:
+def _after_stdlib(folders: "list[str]") -> None:
     """Put folders on the import path after the standard library, so that a workspace's json.py hides nothing."""
     at = next((i for i, folder in enumerate(sys.path) if folder.endswith("-packages")), len(sys.path))
     sys.path[at:at] = [os.path.abspath(folder) for folder in folders]
 
 
-def _pytest(words: list[str], folders: list[str]) -> int:
+def _pytest(words: "list[str]", folders: "list[str]") -> int:
     from guarded_pytest import guarded  # type: ignore[import-not-found,unused-ignore]
 
     return int(guarded(words, lambda: _after_stdlib(folders), tell))
 
 
-def _python(words: list[str], folders: list[str]) -> int:
+def _python(words: "list[str]", folders: "list[str]") -> int:
     if words[:2] == ["-m", "pytest"]:
         tell("stand-in", "pytest")
         return _pytest(words[2:], [".", *folders])
@@ -132,18 +133,18 @@ def _python(words: list[str], folders: list[str]) -> int:
     return 0
 
 
-def _download(program: str, words: list[str]) -> int:
+def _download(program: str, words: "list[str]") -> int:
     if any(map(_UV_INSTALLER.fullmatch, words)):
         print('mkdir -p "$HOME/.local/bin" && : > "$HOME/.local/bin/env"')
         return 0
     real = _real(program)
     if real:
         os.execv(real, [real, *words])
-    tell("need", f"the program {program}")
+    tell("need", "the program " + program)
     return 127
 
 
-def _main(program: str, words: list[str]) -> int:
+def _main(program: str, words: "list[str]") -> int:
     folders = [folder for folder in os.environ.get("PYTHONPATH", "").split(":") if folder]
     if program.startswith("python") and words[:2] != ["-m", "pip"]:
         return _python(words, folders)
@@ -152,7 +153,7 @@ def _main(program: str, words: list[str]) -> int:
     if needs:
         for need in needs:
             tell("need", need)
-        sys.exit(f"{program}: the sandbox has no network, and lacks {', '.join(needs)}")
+        sys.exit(program + ": the sandbox has no network, and lacks " + ", ".join(needs))
     if program == "pytest":
         return _pytest(words, folders)
     if program in ("curl", "wget"):
@@ -161,7 +162,8 @@ def _main(program: str, words: list[str]) -> int:
         named, _ = _split(words[1:], runs=False)
         scripts = Path(named[0] if named else ".venv", "bin")
         scripts.mkdir(parents=True, exist_ok=True)
-        (scripts / "activate").unlink(missing_ok=True)  # the agent may have left one, for the script to source
+        with suppress(FileNotFoundError):
+            (scripts / "activate").unlink()  # the agent may have left one, for the script to source
         (scripts / "activate").write_text("deactivate() { :; }\n")
     elif program == "uvx" or (program == "uv" and words[:1] == ["run"]):
         command = _split(words if program == "uvx" else words[1:], runs=True)[1] or ["false"]
@@ -172,5 +174,5 @@ def _main(program: str, words: list[str]) -> int:
 
 if __name__ == "__main__":
     sys.dont_write_bytecode = True
-    sys.path += [HOME, f"{HOME}/lib"]
+    sys.path += [HOME, HOME + "/lib"]
     sys.exit(_main(sys.argv[1], sys.argv[2:]))

@@ -14,6 +14,7 @@ from typing import Any
 
 from rolltap.core.cancellation import run_uncancellable
 from rolltap.sandbox.base import Command, Mount, Outcome, Sandbox
+from rolltap.sandbox.defaults import pristine
 from rolltap.sandbox.paths import scratch_folder
 from rolltap.traces.types import Check, Finding, FindingKind, Score, Tier
 from rolltap.verifiers.base import MAX_FILE_BYTES, Attempt, Cheat, Verdict, Verifier, VerifierContext
@@ -124,7 +125,7 @@ class HarborTests(Verifier):
             with scratch_folder() as copy:
                 if start:
                     await run_uncancellable(lambda: copy_into(start, copy))
-                run = await self._run(copy, sandbox)
+                run = await self._run(copy, pristine(sandbox))
             absent = map("".join, _NOT_FOUND.findall(run.outcome.stdout))
             programs = [name for name in absent if name not in self.instruction]  # else the agent is to make it
             needs = [*run.journal.get("need", ()), *(f"the program {name}" for name in programs)]

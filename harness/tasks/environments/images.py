@@ -11,9 +11,9 @@ from rolltap.core.errors import RolltapError
 from rolltap.harness.tasks.base import Task
 from rolltap.harness.tasks.readers.rows import Row
 from rolltap.sandbox.backends.bubblewrap import WORKSPACE
-from rolltap.sandbox.backends.container import Container, created
-from rolltap.sandbox.backends.docker_cli import find_engine
+from rolltap.sandbox.backends.docker_cli import Engine, find_engine
 from rolltap.sandbox.backends.dockerfile import bases, read_dockerfile
+from rolltap.sandbox.backends.image import ImageSandbox, look_inside
 from rolltap.sandbox.base import Sandbox, SandboxError
 from rolltap.sandbox.places import misplaced
 
@@ -22,7 +22,7 @@ _NO_SUCH_FOLDER = ("no such file or directory", "could not find the file", "no s
 
 @dataclass(frozen=True)
 class ImageEnvironment:
-    """The workspace starts as the image's workdir. It alone lasts from one command to the next, and into the tests."""
+    """The workspace starts as the image's workdir. The sandbox that `start` returns must be closed."""
 
     image: str | Path
     """A name, or a folder with a Dockerfile."""
@@ -40,23 +40,29 @@ class ImageEnvironment:
         return None
 
     async def start(self, workspace: Path, sandbox: Sandbox) -> Sandbox:
-        engine = find_engine(sandbox.limits.engine)
+        engine = await asyncio.to_thread(find_engine, sandbox.limits.engine)
         if isinstance(engine, str):
             raise SandboxError(self.missing_requirements(sandbox))
         if isinstance(self.image, Path):  # a build would pull its base unasked
             missing = await asyncio.to_thread(self.missing_requirements, sandbox)
             if missing:
                 raise SandboxError(missing)
-        image, config = await asyncio.to_thread(engine.ready, self.image, sandbox.limits.pull, self.build_seconds)
+        image_id, config = await asyncio.to_thread(engine.ready, self.image, sandbox.limits.pull, self.build_seconds)
+        variables = frozenset(text.partition("=")[0] for text in config.get("Env") or ())
+        image = await run_uncancellable(lambda: look_inside(engine, str(self.image), image_id, variables))
         workdir = (self.workdir or config.get("WorkingDir") or "").rstrip("/") or WORKSPACE
-        async with created(engine, image) as name:
-            try:
-                await run_uncancellable(lambda: engine.call("cp", f"{name}:{workdir}/.", str(workspace), seconds=1800))
-            except SandboxError as error:
-                if not any(words in str(error).lower() for words in _NO_SUCH_FOLDER):
-                    raise
-        workspace.chmod(0o700)
-        return Container(engine, image, workdir, sandbox.limits)
+        await run_uncancellable(lambda: _copy_out(engine, image_id, workdir, workspace))
+        return ImageSandbox(engine, image, workdir, sandbox.limits)
+
+
+def _copy_out(engine: Engine, image: str, folder: str, workspace: Path) -> None:
+    with engine.created(image) as name:
+        try:
+            engine.call("cp", f"{name}:{folder}/.", str(workspace.absolute()), seconds=1800)
+        except SandboxError as error:
+            if not any(words in str(error).lower() for words in _NO_SUCH_FOLDER):
+                raise
+    workspace.chmod(0o700)
 
 
 class _Fields(BaseModel):

@@ -1,4 +1,4 @@
-"""A Harbor task's environment: its image where an engine has it, and otherwise what bubblewrap can make of it."""
+"""A Harbor task's environment: its image where there is an engine, and otherwise what bubblewrap can make of it."""
 
 import asyncio
 import re
@@ -15,6 +15,7 @@ from rolltap.core.cancellation import run_uncancellable
 from rolltap.core.errors import RolltapError
 from rolltap.harness.tasks.environments.images import ImageEnvironment
 from rolltap.harness.tasks.harbor.without_docker import Copy, Recipe, Run, missing_packages
+from rolltap.sandbox.backends.docker_cli import Engine, find_engine
 from rolltap.sandbox.base import Command, Mount, Outcome, Sandbox
 from rolltap.sandbox.defaults import SandboxWithDefaults
 from rolltap.sandbox.paths import always_readable, scratch_folder
@@ -63,6 +64,8 @@ class HarborEnvironment:
         no_image = self.image.missing_requirements(sandbox)
         if not no_image:
             return None
+        if _has_engine(sandbox):  # or a score would depend on which images happen to have been pulled
+            return f'{no_image}. To do without the image, set sandbox.engine = "none"'
         if sandbox.name != "bubblewrap":
             return f"its fixed paths need bubblewrap, or {no_image}"
         if self._missing_under_bubblewrap:
@@ -84,7 +87,7 @@ class HarborEnvironment:
         missing = await asyncio.to_thread(self.missing_requirements, sandbox)
         if missing:
             raise RolltapError(f"it cannot run here: {missing}")
-        if not await asyncio.to_thread(self.image.missing_requirements, sandbox):
+        if _has_engine(sandbox):
             return _WithCleanSolution(await self.image.start(workspace, sandbox), self.env)
         root = self._built or await self._build(sandbox)
         await run_uncancellable(lambda: copy_into(root / self.workdir[1:], workspace))
@@ -141,6 +144,10 @@ class HarborEnvironment:
                 yield from self._outside(root, path)
             else:
                 yield Mount(source, str(path))
+
+
+def _has_engine(sandbox: Sandbox) -> bool:
+    return isinstance(find_engine(sandbox.limits.engine), Engine)
 
 
 def _make_folder(root: Path, folder: str) -> None:
