@@ -7,7 +7,7 @@ CONFIG ?= configs/$(if $(GPU),$(shell $(MACHINE) config),cpu).toml
 TORCH := $(shell grep '^torch==' constraints.txt)
 OFFLINE := bwrap --dev-bind / / --unshare-net --die-with-parent
 
-.PHONY: help setup setup-dev train test test-quick test-gpu bench bench-gateway bench-training bench-gpu bench-faults bench-verifiers bench-inspection bench-memory lint
+.PHONY: help setup setup-dev train test test-quick test-gpu gpu-check gpu-pack bench bench-gateway bench-training bench-gpu bench-faults bench-verifiers bench-inspection bench-memory lint
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-15s %s\n", $$1, $$2 }' Makefile
@@ -51,6 +51,12 @@ test-quick: setup-dev ## Run the test files in tests/quick.txt, in under a minut
 test-gpu: setup-dev ## Run the tests that need CUDA. They download nothing
 	@$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch sees no GPU")'
 	$(BIN)/pytest tests/trainer/test_gpu.py $(ARGS)
+
+gpu-check: setup ## Prove training on this GPU, offline, in under 8 minutes. Without a GPU it runs at toy size
+	$(BIN)/python benchmarks/gpu/check.py $(ARGS)
+
+gpu-pack: setup ## Pack gpu-check for an offline machine that has only torch. ARGS='--python 3.12' names its Python
+	$(BIN)/python benchmarks/gpu/pack.py $(ARGS)
 
 build/peers/complete: benchmarks/gateway/peers.txt
 build/verifier-peers/complete: benchmarks/verifier_peers.txt

@@ -17,7 +17,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import datasets
-import tokenizers
 import torch
 import transformers
 from trl import GRPOConfig, GRPOTrainer
@@ -27,6 +26,7 @@ from rolltap.orchestrator.config import Config, load_config
 from rolltap.traces.types import Sample
 from rolltap.trainer.advantages import Batch, TrainingSample, advantages
 from rolltap.trainer.backends.trl_trainer import EpisodeTrainer, load_policy
+from shapes import QWEN3_4B, SMOLLM2_135M, random_model, save_model
 
 GROUP, TURNS = 8, 16
 REPLY, RESULT = (20, 60), (30, 90)  # tokens in a turn: the model's, and the tool's
@@ -40,20 +40,7 @@ class Shape(NamedTuple):
     full: dict[str, Any]
 
 
-SHAPES = {
-    "cpu": Shape(  # SmolLM2-135M
-        "cpu",
-        3,
-        {"model_type": "llama", "num_hidden_layers": 30, "vocab_size": 49152, "hidden_size": 576}
-        | {"intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3},
-    ),
-    "cuda": Shape(  # Qwen3-4B
-        "gpu",
-        36,
-        {"model_type": "qwen3", "num_hidden_layers": 36, "vocab_size": 151936, "hidden_size": 2560}
-        | {"intermediate_size": 9728, "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128},
-    ),
-}
+SHAPES = {"cpu": Shape("cpu", 3, SMOLLM2_135M), "cuda": Shape("gpu", 36, QWEN3_4B)}
 
 
 class Episode(NamedTuple):
@@ -67,11 +54,11 @@ class Episode(NamedTuple):
         return TrainingSample(Sample("e", tuple(self.ids[: len(mask)]), mask, ()), self.advantage)
 
 
-def group(prompt: int, vocabulary: int, turns: int = TURNS) -> list[Episode]:
+def group(prompt: int, vocabulary: int, turns: int = TURNS, size: int = GROUP) -> list[Episode]:
     """Its episodes share the prompt, and nothing after it."""
     rng, episodes = random.Random(0), []
     shared = rng.choices(range(3, vocabulary), k=prompt)
-    for advantage in advantages([member % 2 for member in range(GROUP)]):
+    for advantage in advantages([member % 2 for member in range(size)]):
         ids, replies = [*shared], []
         for _ in range(turns):
             replies.append(range(len(ids), len(ids) + rng.randint(*REPLY)))
@@ -80,22 +67,8 @@ def group(prompt: int, vocabulary: int, turns: int = TURNS) -> list[Episode]:
     return episodes
 
 
-def save_model(shape: Shape, layers: int, device: str, folder: Path) -> int:
-    """Gives the size of its vocabulary."""
-    vocabulary = shape.full["vocab_size"] * layers // shape.full["num_hidden_layers"]
-    sizes = shape.full | {"num_hidden_layers": layers, "vocab_size": vocabulary, "max_position_embeddings": 32768}
-    config = transformers.AutoConfig.for_model(**sizes, tie_word_embeddings=True, bos_token_id=1, eos_token_id=2)
-    with torch.device(device):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    model.save_pretrained(folder)
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<pad>": 0, "<s>": 1, "</s>": 2}, "<pad>"))
-    special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words, **special).save_pretrained(folder)
-    return vocabulary
-
-
-def stock_trainer(config: Config, folder: Path) -> Any:
-    policy, checkpointing = load_policy(config), config.train.gradient_checkpointing
+def stock_trainer(config: Config, policy: Any, folder: Path) -> Any:
+    checkpointing = config.train.gradient_checkpointing
     options = {"loss_type": "dapo", "beta": 0, "temperature": config.rollout.temperature, "bf16": False}
     options |= {"use_cpu": policy.device.type == "cpu", "activation_checkpointing": checkpointing, "report_to": "none"}
     trainer = GRPOTrainer(
@@ -131,12 +104,13 @@ def timed(model: Any, passes: Callable[[Batch], object], samples: list[TrainingS
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     before, optimiser = copy.deepcopy(weights), torch.optim.AdamW(weights, fused=True)
     batch = Batch(samples, [], sum(sum(weighted.sample.loss_mask) for weighted in samples), 1, 0)
+    weights[-1].sum().item()  # waits for a GPU
     started = time.perf_counter()
     passes(batch)
     gradient = torch.cat([weight.grad.flatten() for weight in weights])
     torch.nn.utils.clip_grad_norm_(weights, 1)
     optimiser.step()
-    weights[-1].sum().item()  # waits for a GPU
+    weights[-1].sum().item()
     seconds = time.perf_counter() - started
     for weight, earlier in zip(weights, before, strict=True):
         weight.data, weight.grad = earlier.data, None
@@ -148,12 +122,16 @@ def main() -> None:
     parser.add_argument("--device", choices=list(SHAPES), default="cpu")
     parser.add_argument("--layers", type=int)
     options = parser.parse_args()
-    transformers.logging.disable_progress_bar()
     shape, ratios = SHAPES[options.device], {}
+    layers = options.layers or shape.layers
+    vocabulary = shape.full["vocab_size"] * layers // shape.full["num_hidden_layers"]
     with tempfile.TemporaryDirectory() as name:
-        vocabulary = save_model(shape, layers := options.layers or shape.layers, options.device, folder := Path(name))
+        folder = Path(name)
+        sizes = shape.full | {"num_hidden_layers": layers, "vocab_size": vocabulary}
+        save_model(random_model(sizes, options.device), folder)
         config = load_config(shape.config, [f"model.name={folder}"])
-        ours, stock = EpisodeTrainer(config, load_policy(config), folder), stock_trainer(config, folder)
+        ours = EpisodeTrainer(config, load_policy(config), folder)
+        stock = stock_trainer(config, load_policy(config), folder)
     sides = partial(timed, ours.model, ours.accumulate), partial(timed, stock.model, partial(stock_passes, stock))
     for side in sides:
         side([episode.sample(episode.replies) for episode in group(300, vocabulary, 2)])  # warms the kernels

@@ -1,0 +1,1 @@
+../training/update.py
