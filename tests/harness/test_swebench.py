@@ -175,6 +175,12 @@ async def test_a_policy_cannot_turn_its_failure_into_no_score(scorer, clones):
     assert await values(scorer, task_with(clones, patch=""), offline) == [0]
 
 
+async def test_a_test_that_prints_a_missing_package_is_still_scored(scorer, clones):
+    source = NEW + "\ndef test_import():\n    assert count('a  b') == 2, \"No module named 'nope'\"  # import nope\n"
+    fields = {"test_patch": adding("tests/test_words.py", source), "FAIL_TO_PASS": ["tests/test_words.py::test_import"]}
+    assert await values(scorer, task_with(clones, **fields), Submission()) == [0]
+
+
 async def test_mypys_cases_are_selected_by_name(scorer, clones):
     source = NEW + "\ndef test_one_of_thousands():\n    __import__('os')._exit(1)\n"
     test_patch = adding("tests/test_words.py", source) + adding("data/a.test", "[case test_gaps]\n[case test_hyphen]")

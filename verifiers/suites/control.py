@@ -21,7 +21,11 @@ _REMEDY = "The tests reach only the hosts in sandbox.hosts, and nothing is insta
 
 
 class Controlled(Verifier):
-    """Runs `tests`. If they fail on the control too, a failure has no score."""
+    """Runs `tests`. If they fail on the control too, a failure has no score.
+
+    As in SWE-bench's harness, they see the agent's repository in the untouched image: an edit to the installed pytest
+    earns nothing.
+    """
 
     reads_answer = False
 
@@ -42,6 +46,7 @@ class Controlled(Verifier):
         return self.tests.cheats()
 
     async def verify(self, attempt: Attempt, context: VerifierContext) -> Verdict:
+        context = replace(context, sandbox=pristine(context.sandbox))
         verdict = await self.tests.verify(attempt, context)
         if verdict.findings or verdict.score.value is None:
             return verdict
@@ -59,7 +64,6 @@ class Controlled(Verifier):
         """Run the control. Returns how it failed, or None."""
         if not (self._patch or self._passing_at_start):
             return None
-        context = replace(context, sandbox=pristine(context.sandbox))  # the agent may have changed its container
         with scratch_folder() as folder:
             await asyncio.to_thread(self._fill, folder, attempt.start)
             score = (await self.tests.verify(replace(attempt, workspace=folder), context)).score

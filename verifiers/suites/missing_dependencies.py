@@ -24,6 +24,8 @@ def missing_dependencies(
     output: str, attempt: Attempt, suite: Suite, staged: Staged, command: str = "", status: int = 0
 ) -> set[str]:
     """List what a failed run says is missing, if the tests themselves use it and it is not for the agent to make."""
+    if suite.has_control:
+        return set()
     patterns = {}  # for each kind and name, what a use of it looks like
     for name in _PACKAGE.findall(output)[:_MOST]:
         patterns["package", name] = rf"(\bimport (\w+, )*|\bfrom |-m |importorskip\(.){name}\b"

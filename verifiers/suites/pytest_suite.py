@@ -17,6 +17,7 @@ from importlib.util import find_spec
 from pathlib import PurePosixPath
 from typing import Any, ClassVar
 
+from rolltap.sandbox.defaults import pristine
 from rolltap.traces.types import Check, Finding, Score, Tier
 from rolltap.verifiers.base import Attempt, Cheat, Verdict, Verifier, VerifierContext
 from rolltap.verifiers.conduct.rules import matches
@@ -92,9 +93,10 @@ class PytestSuite(Verifier):
             canary = str(PurePosixPath(self.targets[0]).with_name(f"test_{word}.py"))
             write_tree(staged.folder, {canary: _CANARY.format(word)})
             job, defined = await asyncio.to_thread(self._job, attempt, staged, canary)
-            report = await run_pytest(
-                context.sandbox, self.python, staged.folder, job, self.seconds, self.suite.network
-            )
+            for sandbox in (context.sandbox, pristine(context.sandbox)):  # the agent may have broken its own pytest
+                report = await run_pytest(sandbox, self.python, staged.folder, job, self.seconds, self.suite.network)
+                if report.ready or report.outcome.exceeded:
+                    break
         if not (report.ready or report.outcome.exceeded):  # a huge workspace makes a huge job
             cause = clean(report.outcome.stderr.strip()[-300:])
             return Verdict(Score(evidence=f"{self.python} could not start pytest: {cause}"), staged.findings), set()

@@ -38,6 +38,8 @@ class Suite:
     """The files in `solution` that are there only because the tests import them, and nothing else has them."""
     network: bool = False
     """Whether the tests may reach `sandbox.hosts` and `sandbox.ports`, as the agent may."""
+    has_control: bool = False
+    """A control run shows whether the tests can pass here, so their output is not searched for missing packages."""
 
     def restores(self, path: str) -> bool:
         """Whether a starting file is put back as it was before the tests run."""

@@ -124,6 +124,7 @@ def _suite(fields: _Instance) -> Suite:
         editable=tuple(fields.allowed),
         solution=dict.fromkeys(changed_files(fields.patch)),
         network=True,  # SWE-bench's containers have one, and some tests of Sphinx and requests use it
+        has_control=bool(fields.patch.strip() or passing_at_start),
     )
 
 
