@@ -4,6 +4,7 @@ GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 '^GPU')
 MACHINE := $(PYTHON) -m rolltap.orchestrator.machine.preflight
 PREFLIGHT ?= $(MACHINE) check
 CONFIG ?= configs/$(if $(GPU),$(shell $(MACHINE) config),cpu).toml
+EXTRAS := $(if $(GPU),cuda,train),hosted,verify,examples
 TORCH := $(shell grep '^torch==' constraints.txt)
 OFFLINE := bwrap --dev-bind / / --unshare-net --die-with-parent
 
@@ -26,7 +27,7 @@ ifeq ($(GPU),)
 else
 	index=$$($(MACHINE) torch-index) && $(BIN)/pip install --disable-pip-version-check '$(TORCH)' $${index:+--index-url "$$index"}
 endif
-	$(BIN)/pip install -q --disable-pip-version-check -c constraints.txt -e '.[train,hosted,verify,examples]'
+	$(BIN)/pip install -q --disable-pip-version-check -c constraints.txt -e '.[$(EXTRAS)]'
 	@touch $@
 
 setup-dev: .venv/complete-dev ## Add what only the tests, the linters and the benchmarks need
@@ -42,7 +43,11 @@ train: setup ## Train, and report held-out success. CONFIG=FILE takes your own; 
 build/harbor: | setup
 	$(BIN)/pip install -q --disable-pip-version-check --no-deps --no-compile --ignore-requires-python --target $@ harbor==0.26.0
 
-test: setup-dev build/harbor ## Run the tests. ARGS goes to pytest, as in ARGS='-m "not model"'
+# swebench wants Modal and much else, but its commands and log parsers need none of it.
+build/swebench-%: | setup
+	$(BIN)/pip install -q --disable-pip-version-check --no-deps --no-compile --target $@ swebench==$*
+
+test: setup-dev build/harbor build/swebench-4.1.0 build/swebench-5.0.2 ## Run the tests. ARGS goes to pytest, as in ARGS='-m "not model"'
 	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
 
 test-quick: setup-dev ## Run the test files in tests/quick.txt, in under a minute

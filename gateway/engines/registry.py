@@ -37,7 +37,7 @@ async def _embedded(engine: EngineSettings, model: ModelSettings, files: ModelFi
     except Exception as error:
         raise RolltapError(f"cannot load model {model.name!r}: {describe(error)[:400]}") from error
     window = model.context_window or min(files.context_window or EMBEDDED_WINDOW, EMBEDDED_WINDOW)
-    return EmbeddedEngine(loaded, window, codec=Codec(files, model.family))
+    return EmbeddedEngine(loaded, window, codec=Codec(files, model.family), cache_gb=engine.cache_gb)
 
 
 def _outside(client: Callable[[str, ModelFiles], OutsideEngine]) -> Opener:

@@ -84,7 +84,7 @@ def update_bytes(shape: Shape, train: TrainSettings, sample_tokens: int) -> int:
 
 
 def sized_for_card(config: Config, say: Callable[[str], None]) -> Config:
-    """Choose the micro-batch, gradient checkpointing and vLLM's share of the card, where the config does not.
+    """Choose the micro-batch, gradient checkpointing and the engine's part of the card, where the config does not.
 
     Raises if the run cannot fit. Without a GPU, or with the user's own backend, the config stays as it is.
     """
@@ -94,18 +94,9 @@ def sized_for_card(config: Config, say: Callable[[str], None]) -> Config:
     read_model_files(config.model.name)  # raises a clear error if there is no such model
     shape = Shape.of(config.model)
     longest = config.model.context_window or min(shape.window, USUAL_SAMPLE)
-    starts_vllm = config.engine.kind == "vllm" and not config.engine.url
+    least, ample = _engine_needs(config, shape, card.total_bytes, longest)
 
-    # The engine's least and its ample needs: a cache for one episode, and for a whole step's.
-    least = ample = 0
-    if starts_vllm and "memory_share" in config.vllm.model_fields_set:
-        least = ample = round(config.vllm.memory_share * card.total_bytes) + _PROCESS_BYTES
-    elif starts_vllm or config.engine.kind == "embedded":
-        least = _engine_bytes(shape, cached_tokens=shape.window if starts_vllm else longest)
-        episodes = config.rollout.tasks_per_step * config.rollout.group_size
-        ample = max(least, _engine_bytes(shape, cached_tokens=episodes * longest))
-
-    choices = _choices(config.train)
+    choices = _choices(config.train, is_bounded=longest == shape.window)
     if _trainer_bytes(shape, choices[-1], min(longest, choices[-1].micro_batch_tokens)) + least > card.free_bytes:
         raise RolltapError(_too_small(config, card, needed=_trainer_bytes(shape, choices[-1], longest) + least))
 
@@ -120,11 +111,15 @@ def sized_for_card(config: Config, say: Callable[[str], None]) -> Config:
     if trainer + least > card.free_bytes:
         say("warning: an episode of that length would not fit beside the engine. Lower model.context_window.")
 
-    vllm = config.vllm
-    if starts_vllm and "memory_share" not in vllm.model_fields_set:
-        engine = max(least, min(ample, card.free_bytes - trainer)) - _PROCESS_BYTES
-        vllm = vllm.model_copy(update={"memory_share": math.floor(1000 * engine / card.total_bytes) / 1000})
-    return config.model_copy(update={"train": train, "vllm": vllm})
+    chosen: dict[str, Any] = {"train": train}
+    engine = max(least, min(ample, card.free_bytes - trainer))
+    if _starts_vllm(config) and "memory_share" not in config.vllm.model_fields_set:
+        share = math.floor(1000 * (engine - _PROCESS_BYTES) / card.total_bytes) / 1000
+        chosen["vllm"] = config.vllm.model_copy(update={"memory_share": share})
+    if config.engine.kind == "embedded" and not config.engine.cache_gb:
+        cache = engine - _engine_bytes(shape, cached_tokens=0)
+        chosen["engine"] = config.engine.model_copy(update={"cache_gb": math.ceil(10 * cache / GIB) / 10})
+    return config.model_copy(update=chosen)
 
 
 def require_embedded_fits(config: Config, reason: str) -> None:
@@ -134,6 +129,8 @@ def require_embedded_fits(config: Config, reason: str) -> None:
         return
     shape = Shape.of(config.model)
     cache = max(0, card.total_bytes - 2 * (shape.weights + _PROCESS_BYTES)) // 3  # as that engine sizes it
+    if config.engine.cache_gb:
+        cache = round(config.engine.cache_gb * GIB)
     cached_tokens = cache // shape.cache
     group_tokens = config.rollout.group_size * (config.model.context_window or min(shape.window, USUAL_SAMPLE))
     if cached_tokens < group_tokens:
@@ -144,11 +141,35 @@ def require_embedded_fits(config: Config, reason: str) -> None:
         )
 
 
-def _choices(train: TrainSettings) -> list[TrainSettings]:
+def _starts_vllm(config: Config) -> bool:
+    return config.engine.kind == "vllm" and not config.engine.url
+
+
+def _engine_needs(config: Config, shape: Shape, card_bytes: int, longest: int) -> tuple[int, int]:
+    """Estimate the engine's least and its ample bytes on this card: with a cache for one episode, and for a step's."""
+    episodes = config.rollout.tasks_per_step * config.rollout.group_size
+    ample = _engine_bytes(shape, cached_tokens=episodes * longest)
+    if config.engine.kind == "embedded":
+        if config.engine.cache_gb:
+            fixed = _engine_bytes(shape, cached_tokens=0) + round(config.engine.cache_gb * GIB)
+            return fixed, fixed
+        return _engine_bytes(shape, cached_tokens=longest), ample
+    if not _starts_vllm(config):
+        return 0, 0
+    if "memory_share" in config.vllm.model_fields_set:
+        fixed = _PROCESS_BYTES + round(config.vllm.memory_share * card_bytes)
+        return fixed, fixed
+    least = _engine_bytes(shape, cached_tokens=shape.window)  # vLLM does not start with less
+    return least, max(least, ample)
+
+
+def _choices(train: TrainSettings, is_bounded: bool) -> list[TrainSettings]:
     """List the settings to try, from the fastest to the smallest. What the user has set stays."""
     given = train.model_fields_set
     sizes = [train.micro_batch_tokens] if "micro_batch_tokens" in given else MICRO_BATCHES
-    checkpointing = [train.gradient_checkpointing] if "gradient_checkpointing" in given else [False, True]
+    checkpointing = [False, True] if is_bounded else [True]  # without it, one long episode can fill any card
+    if "gradient_checkpointing" in given:
+        checkpointing = [train.gradient_checkpointing]
     return [
         train.model_copy(update={"micro_batch_tokens": size, "gradient_checkpointing": recomputes})
         for recomputes in checkpointing

@@ -63,6 +63,13 @@ def test_a_larger_card_gets_larger_micro_batches(on_card):
     assert large.micro_batch_tokens > small.micro_batch_tokens
 
 
+def test_the_embedded_engines_cache_takes_what_the_trainer_leaves(on_card):
+    config = sized_for_card(on_card(A100, "gpu", "engine.kind=embedded"), print)
+    shape = Shape.of(config.model)
+    used = config.engine.cache_gb * GIB + shape.weights + update_bytes(shape, config.train, 12288)
+    assert 0.8 * find_card().free_bytes < used < find_card().free_bytes - 3 * GIB
+
+
 def test_what_the_user_set_stays(on_card):
     config = on_card(H100, "gpu", "train.micro_batch_tokens=300", "vllm.memory_share=0.3")
     assert sized_for_card(config, print) == config

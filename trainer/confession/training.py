@@ -112,7 +112,8 @@ class ConfessionTraining:
         state = self._state
         warm = settings.warm_steps
         pool = self._frozen.prepare()
-        model, policy = with_head(load_policy(self._config, adapter), settings.lora_rank, settings.layers)
+        trained = load_policy(self._config, adapter)
+        model, policy = with_head(trained, settings.lora_rank, settings.layers, self._config.engine.kind)
         if state.step:
             load_head(model, self._checkpoint() / OPTIMISER)
 
