@@ -17,8 +17,10 @@ from rolltap.core.settings import ExistingPath, Settings
 from rolltap.gateway.engines.base import EngineError
 from rolltap.gateway.settings import ModelSettings
 from rolltap.orchestrator.vllm_install import installed_vllm
+from rolltap.orchestrator.vllm_log import failure_cause
 
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # all that --max-lora-rank takes
+ENVIRONMENT = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1", "VLLM_NO_USAGE_STATS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
 # Runs the server, and ends its whole process group once the trainer's end of the pipe closes, even by kill -9.
 _TETHER = 'exec 3<&0; (read -r _ <&3; kill -TERM 0) & exec "$@" </dev/null'
@@ -61,7 +63,8 @@ def arguments(settings: VllmSettings, model: ModelSettings, adapters: Adapters, 
     for flag, value in options.items():
         if value is not None:
             flags += [flag, str(value)]
-    return ["serve", model.name, "--enable-lora", *flags, *settings.arguments]
+    # It is sent only token ids, so a model's vision encoder would take memory for nothing.
+    return ["serve", model.name, "--enable-lora", "--language-model-only", *flags, *settings.arguments]
 
 
 @asynccontextmanager
@@ -72,17 +75,13 @@ async def vllm_server(
     program = settings.program or await installed_vllm(log, say)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    say(f"starting vLLM on {settings.memory_share:.0%} of the GPU's memory; its log is {log}")
-    env = {
-        "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
-        "VLLM_NO_USAGE_STATS": "1",
-        "HF_HUB_DISABLE_TELEMETRY": "1",
-        "PATH": f"{program.parent}:{os.environ.get('PATH', '')}",
-    }
+    say(f"starting vLLM on {settings.memory_share:.0%} of the device's memory; its log is {log}")
+    path = f"{program.parent}:{os.environ.get('PATH', '')}"
     with log.open("ab") as output:
+        log_start = output.tell()  # what lies before is of earlier starts
         process = await asyncio.create_subprocess_exec(
             *("/bin/sh", "-c", _TETHER, "sh", str(program), *arguments(settings, model, adapters, port)),
-            env=os.environ | env,
+            env=os.environ | ENVIRONMENT | {"PATH": path},
             stdin=asyncio.subprocess.PIPE,
             stdout=output,
             stderr=output,
@@ -91,7 +90,7 @@ async def vllm_server(
     assert process.stdin
     try:
         url = f"http://127.0.0.1:{port}"
-        await _until_healthy(url, process, settings.start_seconds, log)
+        await _until_healthy(url, process, settings.start_seconds, log, log_start)
         yield url
     finally:
         process.stdin.close()
@@ -102,7 +101,9 @@ async def vllm_server(
         await process.wait()
 
 
-async def _until_healthy(url: str, process: asyncio.subprocess.Process, seconds: float, log: Path) -> None:
+async def _until_healthy(
+    url: str, process: asyncio.subprocess.Process, seconds: float, log: Path, log_start: int
+) -> None:
     deadline = asyncio.get_running_loop().time() + seconds
     async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(5)) as http:
         while process.returncode is None:
@@ -113,9 +114,9 @@ async def _until_healthy(url: str, process: asyncio.subprocess.Process, seconds:
             if asyncio.get_running_loop().time() > deadline:
                 raise EngineError(f"vLLM was not ready after {seconds:g} s; see {log}")
             await asyncio.sleep(0.5)
-    raise EngineError(f"vLLM exited with status {process.returncode}: {_last_line(log)}")
-
-
-def _last_line(log: Path) -> str:
-    last = log.read_text(errors="replace").strip().rpartition("\n")[2]
-    return f"{last[-300:]} (see {log})"
+    if process.returncode < 0:
+        name = signal.Signals(-process.returncode).name
+        hint = ", perhaps for want of memory" if name == "SIGKILL" else ""
+        raise EngineError(f"vLLM was ended by {name} as it started{hint} (see {log})")
+    cause = failure_cause(log.read_bytes()[log_start:].decode(errors="replace"))
+    raise EngineError(f"vLLM did not start: {cause or f'it exited with status {process.returncode}'} (see {log})")
