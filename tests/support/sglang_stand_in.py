@@ -16,6 +16,8 @@ from rolltap.gateway.engines.base import Generation
 
 PREFERRED = {"temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"}
 KNOWN = PREFERRED | {"max_new_tokens", "stop_token_ids", "json_schema", "sampling_seed", "watermark"}  # among others
+# What `--lora-target-modules all` covers on Qwen3.5, by srt/lora/utils.py and srt/models/qwen3_5.py.
+QWEN_LAYERS = {"q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj", "out_proj", "in_proj_qkvz"}
 MASK_LIMIT = 4096
 MARGIN = 6  # tokens of the window that a prompt may not take
 
@@ -37,6 +39,10 @@ def build(engine, name, tamper=lambda event: event, **flags):
 
     async def load(request):
         body = await request.json()
+        config = Path(body["lora_path"], "adapter_config.json")
+        layers = json.loads(config.read_text()).get("target_modules", ()) if config.is_file() else ()
+        if refused := {layer.rpartition(".")[2] for layer in layers} - QWEN_LAYERS:
+            return web.json_response({"success": False, "error_message": f"{refused} is incompatible"}, status=400)
         await engine.load_adapter(Path(body["lora_path"]), 0)
         adapters.append(body["lora_name"])
         return web.json_response({"success": True})
