@@ -4,7 +4,7 @@ import asyncio
 import secrets
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -56,6 +56,7 @@ class Collector:
     config: Config
     rollouts: Rollouts
     reader: TraceReader
+    engine: EngineSettings = field(default_factory=EngineSettings)  # with the address of a vLLM that the run started
 
     async def sample(self, tasks: Sequence[Task], phase: str, step: int) -> list[Trace]:
         """Run a group of episodes for each task, from the distribution that the trainer scores: no top-p cut."""
@@ -221,7 +222,7 @@ async def collector(run: Run, engine: EngineSettings) -> AsyncIterator[Collector
             weights=_stamp(config.model.adapter),
             hooks=run.hooks,
         )
-        yield Collector(config, rollouts, TraceReader(traces))
+        yield Collector(config, rollouts, TraceReader(traces), engine)
 
 
 def _stamp(adapter: Path | None) -> list[tuple[str, int]]:

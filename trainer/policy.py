@@ -13,8 +13,10 @@ from rolltap.gateway.settings import EngineSettings
 from rolltap.orchestrator.background import Background
 from rolltap.orchestrator.collector import collector
 from rolltap.orchestrator.config import Config
+from rolltap.orchestrator.machine.memory import require_embedded_fits
 from rolltap.orchestrator.run import Run
 from rolltap.traces.types import Trace
+from rolltap.trainer.adapter_trial import adapter_trial
 from rolltap.trainer.advantages import build_batch
 from rolltap.trainer.algorithms import PPO_CLIP
 from rolltap.trainer.backends.base import Backend, OpenBackend
@@ -27,7 +29,8 @@ class Policy:
     def __init__(self, run: Run, checkpoints: Checkpoints, background: Background, open_backend: OpenBackend) -> None:
         """Start the engine and open the backend.
 
-        An outside engine must pass a trial step. If the vLLM that we started does not, the embedded engine stands in.
+        An outside engine must pass a trial step. If the vLLM that we started does not, the embedded engine stands in,
+        provided that it can carry the run.
         """
         self._run = run
         self._checkpoints = checkpoints
@@ -39,14 +42,17 @@ class Policy:
         try:
             self._connect()
             if self.engine.kind != "embedded" and run.tasks["train"]:
-                self._trial()
+                self._try_episodes()
+            if self.collector.engine.url:
+                self._try_adapters()
             return
         except (RolltapError, torch.OutOfMemoryError) as error:
             is_our_vllm = self.engine.kind == "vllm" and not self.engine.url
             if not is_our_vllm:
                 raise
             self.engine = EngineSettings()
-            self.fallback = describe(error)[:600]
+            self.fallback = describe(error)[:800]
+        require_embedded_fits(run.config, self.fallback)
         say(f"falling back to the embedded engine: {self.fallback}")
         background.close_services()
         self.release()  # the trainer's memory goes to the embedded engine
@@ -91,6 +97,9 @@ class Policy:
         # The engine starts first: vLLM measures the free memory once, as it starts.
         starting = self._background.services.enter_async_context(collector(self._run, self.engine))
         self.collector = self._background.wait(starting)
+        self._open_saved_step()
+
+    def _open_saved_step(self) -> None:
         step = self._checkpoints.state.step
         checkpoint = self._checkpoints.checkpoint(step) if step else None
         if checkpoint and not (checkpoint / OPTIMISER).is_dir():
@@ -101,7 +110,7 @@ class Policy:
         if step > 0 or self.engine.kind != "embedded":
             self.publish(step)
 
-    def _trial(self) -> None:
+    def _try_episodes(self) -> None:
         """Check on two tasks that the engine and the trainer agree on log-probabilities."""
         tasks = self._run.tasks["train"][:2]
         traces = self._background.wait(self.collector.sample(tasks, "trial", step=0))
@@ -112,3 +121,21 @@ class Policy:
                 "It needs the same model, and vLLM needs --logprobs-mode processed_logprobs."
             )
         say(f"trial step passed, with a log-probability gap of {gap:.1e}")
+
+    def _try_adapters(self) -> None:
+        """Check that the server applies adapters, and leave the trainer and the engine as they were."""
+        config = self._run.config
+        saved = opened = self._checkpoints.checkpoint(self._checkpoints.state.step)
+
+        def backend_at(adapter: Path) -> Backend:
+            nonlocal opened
+            if adapter != opened:
+                self.reopen(config, adapter)
+                opened = adapter
+            return self.backend
+
+        folder = saved.with_name("trial")
+        with adapter_trial(self.collector.engine, config.model, saved, folder, self._background) as trial:
+            measured = trial.run(backend_at)
+        say(f"the engine applies adapters: the log-probability gap is {measured}")
+        self._open_saved_step()

@@ -5,7 +5,9 @@ It follows vLLM 0.35.0's entrypoints/openai/completion/{protocol,serving}.py and
 
 import json
 import os
+import shutil
 import sys
+import tempfile
 from contextlib import aclosing
 from itertools import pairwise
 from pathlib import Path
@@ -102,6 +104,23 @@ def build(engine, name, tamper=lambda chunk: chunk, logprobs_mode="processed_log
     return app, adapters
 
 
+def spoil_adapters(engine, layers, factor):
+    """Make the engine scale what an adapter does to the layers whose names hold this text. At 0, it ignores them."""
+    from safetensors.torch import load_file, save_file
+
+    load_adapter = engine.load_adapter
+
+    async def load_spoiled(path, version):
+        with tempfile.TemporaryDirectory() as folder:
+            shutil.copy(path / "adapter_config.json", folder)
+            weights = load_file(path / "adapter_model.safetensors")
+            weights |= {name: up * factor for name, up in weights.items() if layers in name and "lora_B" in name}
+            save_file(weights, Path(folder, "adapter_model.safetensors"))
+            await load_adapter(Path(folder), version)
+
+    engine.load_adapter = load_spoiled
+
+
 def _off_by_one(chunk):
     logprobs = chunk["choices"][0]["logprobs"]
     logprobs["token_logprobs"] = [value - 1 for value in logprobs["token_logprobs"]]
@@ -119,5 +138,7 @@ if __name__ == "__main__":
     assert os.environ["VLLM_NO_USAGE_STATS"] == "1"
     print(f"pid {os.getpid()}", flush=True)
     engine = EmbeddedEngine(load_model(model, "cpu", "float32"), 2048)
+    if "--ignore" in flags:
+        spoil_adapters(engine, options["--ignore"], factor=0)
     app, _ = build(engine, model, _off_by_one if "--wrong-logprobs" in flags else lambda chunk: chunk)
     web.run_app(app, host=options["--host"], port=int(options["--port"]), handler_cancellation=True)

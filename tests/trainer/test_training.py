@@ -5,20 +5,16 @@ import re
 import shlex
 import signal
 import subprocess
-import sys
 import time
 
 import openai
 import psutil
 import pytest
 
-import vllm_stand_in
 from processes import ROLLTAP, serving
 from rolltap.traces.store.reader import TraceReader
 
 pytestmark = pytest.mark.model
-
-TINY = ["train.steps=1", "tasks.validation=0", "tasks.heldout=1", "rollout.tasks_per_step=2", "rollout.group_size=2"]
 
 
 def outputs(folder):
@@ -54,18 +50,6 @@ def test_a_training_moves_the_weights_publishes_them_and_reports(smoke_run, cli,
             client.chat.completions.create(model="any", messages=messages, temperature=0, stop="\n", max_tokens=20)
     [served] = TraceReader(tmp_path).find(None).calls
     assert served.logprobs == pytest.approx(call.logprobs, abs=1e-3)
-
-
-@pytest.mark.parametrize(("flags", "engine"), [("[]", "vllm"), ("['--wrong-logprobs']", "embedded")])
-def test_vllm_is_started_tried_and_stopped_and_embedded_stands_in_if_it_is_wrong(cli, tmp_path, flags, engine):
-    program = tmp_path / "vllm"
-    program.write_text(f'#!/bin/sh\nexec {shlex.join([sys.executable, vllm_stand_in.__file__])} "$@"\n')
-    program.chmod(0o755)
-    said = cli("train", "smoke", *TINY, "engine.kind=vllm", f"vllm.program={program}", f"vllm.arguments={flags}").stdout
-    report, metrics = outputs(tmp_path / "runs" / "smoke")
-    assert (report["engine"], metrics[0]["logprob_gap"] < 0.001) == (engine, True)
-    assert ("falling back to the embedded engine: in a trial step" in said) == (engine == "embedded")
-    assert not psutil.pid_exists(int(re.search(r"pid (\d+)", (tmp_path / "runs/smoke/vllm.log").read_text())[1]))
 
 
 def test_sigterm_ends_a_background_run_and_its_gateway(tmp_path):

@@ -8,7 +8,7 @@ import secrets
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from pathlib import Path
 from typing import Literal
 
@@ -124,6 +124,11 @@ class OutsideEngine(ABC):
         return not self._doubted
 
     async def close(self) -> None:
+        # A server may outlive many runs, and would keep the last adapter of each.
+        with suppress(EngineError, TimeoutError):
+            async with asyncio.timeout(HEALTH_SECONDS):
+                while self._loaded:
+                    await self._unload(self._loaded.pop())
         self._link.close()
 
     async def _recover(self) -> None:
