@@ -1,6 +1,7 @@
 """Estimate a training's GPU memory from the model's config.json, and size its batches to the card.
 
-The estimates count tensors as the code holds them. None has been compared with a card's own figures.
+The estimates count tensors as the code holds them, and err on the high side. `make gpu-check` prints them beside a
+card's own figures.
 """
 
 import math
@@ -19,6 +20,7 @@ USUAL_SAMPLE = 8192  # tokens, where model.context_window does not bound them
 
 _PROCESS_BYTES = GIB  # a CUDA context, with its libraries' workspaces
 _ENGINE_WORKING_BYTES = 2 * GIB  # activations, logits and CUDA graphs
+_ENGINE_SHARE = 0.45
 _FRAGMENTATION = 1.15  # what torch's allocator reserves, for each byte in use
 _LOGIT_BYTES = 256 * 20  # for each word of the vocabulary: 256 rows at a time, in several float32 copies
 _ADAPTER_BYTES = 16  # for each parameter: itself, its gradient and Adam's two moments
@@ -77,10 +79,11 @@ def update_bytes(shape: Shape, train: TrainSettings, sample_tokens: int) -> int:
     held_tokens = max(train.micro_batch_tokens, sample_tokens + train.micro_batch_tokens // 2)
     kept = shape.layer_inputs if train.gradient_checkpointing else shape.layers * shape.activations
     held = held_tokens * (kept + 3 * shape.cache)  # keys and values have a float32 gradient
-    working = 2 * shape.activations * train.micro_batch_tokens
-    attention = sample_tokens * shape.activations // 5  # one layer's copies of the keys and values
+    backward = 2 * shape.activations * train.micro_batch_tokens  # one layer's activations and their gradients
+    backward += sample_tokens * shape.activations // 5  # and its copies of the keys and values
+    logits = _LOGIT_BYTES * shape.vocabulary  # which are gone before the layers' backward pass
     adapter = _ADAPTER_BYTES * train.lora_rank * shape.adapter_parameters
-    return shape.weights + adapter + held + working + attention + _LOGIT_BYTES * shape.vocabulary
+    return shape.weights + adapter + held + max(backward, logits)
 
 
 def sized_for_card(config: Config, say: Callable[[str], None]) -> Config:
@@ -100,8 +103,8 @@ def sized_for_card(config: Config, say: Callable[[str], None]) -> Config:
     if _trainer_bytes(shape, choices[-1], min(longest, choices[-1].micro_batch_tokens)) + least > card.free_bytes:
         raise RolltapError(_too_small(config, card, needed=_trainer_bytes(shape, choices[-1], longest) + least))
 
-    # Sampling takes most of a step, so the engine keeps up to half of the card before the trainer gets faster.
-    room = card.free_bytes - max(least, min(ample, card.free_bytes // 2))
+    # Sampling takes most of a step, so the engine keeps its share of the card before the trainer gets faster.
+    room = card.free_bytes - max(least, min(ample, round(_ENGINE_SHARE * card.free_bytes)))
     train = next((choice for choice in choices if _trainer_bytes(shape, choice, longest) <= room), choices[-1])
     trainer = _trainer_bytes(shape, train, longest)
     say(

@@ -1,14 +1,21 @@
 """Sizing a run to its card, on models of the published shapes."""
 
 import json
+import random
+from itertools import accumulate
 
 import pytest
+import torch
 
 from cards import A100, H100, L4, show_cards
 from rolltap.core.errors import RolltapError
-from rolltap.orchestrator.config import load_config
+from rolltap.gateway.settings import ModelSettings
+from rolltap.orchestrator.config import TrainSettings, load_config
 from rolltap.orchestrator.machine.card import GIB, find_card
 from rolltap.orchestrator.machine.memory import Shape, require_embedded_fits, sized_for_card, update_bytes
+from rolltap.traces.types import Sample
+from rolltap.trainer.advantages import TrainingSample
+from trees import tree_gradient, with_lora
 
 QWEN3 = {
     "model_type": "qwen3",
@@ -92,3 +99,26 @@ def test_the_embedded_engine_stands_in_only_where_it_can_hold_a_group(on_card):
     require_embedded_fits(on_card(H100, "gpu"), "it crashed")
     with pytest.raises(RolltapError, match=r"(?s)it crashed.*cannot carry this run"):
         require_embedded_fits(on_card(A100, "gpu"), "it crashed")
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_the_estimate_covers_what_an_update_allocates_and_is_under_twice_that(tiny_model, tmp_path, checkpointing):
+    sizes = {"hidden_size": 80, "intermediate_size": 304, "head_dim": 32, "num_key_value_heads": 1, "vocab_size": 300}
+    model = tiny_model("qwen3", num_hidden_layers=8, **sizes)  # in Qwen3-4B's proportions
+    model.config.save_pretrained(tmp_path)
+    policy = with_lora(model.to(torch.bfloat16)).train()
+    if checkpointing:
+        policy.activation_checkpointing_enable()
+    ids = tuple(random.Random(0).choices(range(300), k=512))
+    sample = TrainingSample(Sample("e", ids, (0, *[1] * 511), ()), advantage=1)
+
+    with torch.profiler.profile(profile_memory=True) as profile:
+        tree_gradient(policy, [sample], budget=128)
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    peak = max(accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
+
+    shape = Shape.of(ModelSettings(name=str(tmp_path)))
+    train = TrainSettings(lora_rank=2, micro_batch_tokens=128, gradient_checkpointing=checkpointing)
+    estimate = update_bytes(shape, train, len(ids)) - shape.weights
+    print(f"estimated {estimate / 1e6:.1f} MB, allocated {peak / 1e6:.1f} MB")
+    assert peak < estimate < 2 * peak
