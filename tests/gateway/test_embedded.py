@@ -251,6 +251,24 @@ def test_a_bfloat16_head_gives_float32_logits_and_their_gradient(tiny_model, mon
     torch.testing.assert_close(hidden.grad, (upstream @ weight).bfloat16())
 
 
+def test_on_tensor_cores_the_head_takes_one_product_each_way_and_copies_no_weight(monkeypatch):
+    monkeypatch.setattr(linear, "_on_tensor_cores", lambda _: True)
+    products = []
+
+    def mm(a, b, out_dtype):  # PyTorch has this form only on CUDA
+        products.append((a.dtype, b.dtype, out_dtype, b.data_ptr()))
+        return a.float() @ b.float()
+
+    monkeypatch.setattr(torch, "mm", mm)
+    head = linear.Float32Head(32, 64, bias=False, dtype=torch.bfloat16).requires_grad_(False)
+    hidden, upstream = torch.randn(1, 5, 32).bfloat16().requires_grad_(), torch.randn(1, 5, 64).bfloat16().float()
+    logits = head(hidden)
+    logits.backward(upstream)
+    torch.testing.assert_close(logits, hidden.float() @ head.weight.float().T)
+    torch.testing.assert_close(hidden.grad, (upstream @ head.weight.float()).bfloat16())
+    assert products == [(torch.bfloat16, torch.bfloat16, torch.float32, head.weight.data_ptr())] * 2
+
+
 def test_a_model_asks_the_hub_for_no_kernel(tiny_model, tmp_path):
     tiny_model().save_pretrained(tmp_path)
     assert not load_model(str(tmp_path), "cpu", "auto").train().use_kernels

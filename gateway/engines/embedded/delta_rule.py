@@ -91,7 +91,7 @@ def _scan_piece(state_HKV: torch.Tensor, *fields: torch.Tensor) -> tuple[torch.T
 
     def chunked(field: torch.Tensor) -> torch.Tensor:
         padding = field.new_zeros(-tokens % size, *field.shape[1:])  # no decay and no beta, so the state stays
-        return torch.cat([field, padding]).unflatten(0, (-1, size)).transpose(1, 2).contiguous()
+        return torch.cat([field, padding]).reshape(-1, size, *field.shape[1:]).transpose(1, 2).contiguous()
 
     query_CHLK, key_CHLK, value_CHLV, log_decay_CHL, beta_CHL = map(chunked, _in_float32(inputs))
     so_far_CHL1 = log_decay_CHL.cumsum(-1)[..., None]

@@ -31,7 +31,7 @@ def _product(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     """Compute x @ weight.T in float32."""
     if _on_tensor_cores(weight) and x.numel():
         rows = x.flatten(0, -2).to(weight.dtype)
-        return torch.mm(rows, weight.T, out_dtype=torch.float32).unflatten(0, x.shape[:-1])
+        return torch.mm(rows, weight.T, out_dtype=torch.float32).view(*x.shape[:-1], -1)
     if weight.dtype != torch.float32:
         return torch.cat([_product(x, rows.float()) for rows in weight.split(ROWS_AT_ONCE)], dim=-1)
     if not (_ONEDNN and x.is_cpu and x.numel()):
