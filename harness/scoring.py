@@ -19,6 +19,7 @@ from rolltap.harness.reply_parsing import command_in, diff_in
 from rolltap.harness.tasks.base import Task
 from rolltap.sandbox.backends.image import ImageSandbox, image_of
 from rolltap.sandbox.base import Command, Sandbox
+from rolltap.sandbox.defaults import pristine
 from rolltap.sandbox.paths import scratch_folder
 from rolltap.traces.types import Assessment, Finding, Score, StoredAttempt, Turn
 from rolltap.verifiers.assess import assess
@@ -179,12 +180,15 @@ class Scorer:
                 return _without_verifiers(task, error)
 
             assessment = await self._assess(prepared, attempt, findings)
-            tests_broke = any(score.value is None and score.tier in ("formal", "tests") for score in assessment.scores)
-            if tests_broke and image.carries_changes:  # or the policy could dodge a zero by breaking the image
-                image.leave_out_changes("the tests could not run with them")
+            left_out = image.left_out
+            if _tests_broke(assessment) and image.reaches_tests:  # once may be the machine's doing
                 assessment = await self._assess(prepared, attempt, findings)
-            if image.left_out:
-                note = clean(image.left_out, 300)
+            if _tests_broke(assessment) and image.reaches_tests:  # the policy must not dodge a zero this way
+                without = replace_fields(prepared, sandbox=pristine(prepared.sandbox))
+                assessment = await self._assess(without, attempt, findings)
+                left_out = "The agent's work outside the workspace was left out, since the tests could not run with it"
+            if left_out:
+                note = clean(left_out, 300)
                 scores = [replace(score, evidence=f"{note}. {score.evidence}") for score in assessment.scores]
                 assessment = replace(assessment, scores=tuple(scores))
             if not keep_bytes:
@@ -206,6 +210,10 @@ class Scorer:
                 return await self.score(prepared, prepared.attempt(submission.answer or ""), findings)
         except (RolltapError, OSError) as error:
             return _without_verifiers(task, error)
+
+
+def _tests_broke(assessment: Assessment) -> bool:
+    return any(score.value is None and score.tier in ("formal", "tests") for score in assessment.scores)
 
 
 def _without_verifiers(task: Task, error: Exception, value: float | None = None) -> Assessment:

@@ -86,7 +86,7 @@ class Meter:
 
     def _free_space_moved(self) -> bool:
         """Tell whether it moved either way, since another episode's cleaning up can outweigh this one's writing."""
-        return any(
+        return not self._free or any(
             abs(old_bytes - new_bytes) > _MOVED_BYTES or abs(old_paths - new_paths) > _MOVED_PATHS
             for (old_bytes, old_paths), (new_bytes, new_paths) in zip(self._free, self._free_now(), strict=True)
         )

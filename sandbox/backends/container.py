@@ -42,9 +42,11 @@ exit 1
 _KEEP_PIPES = """# rolltap-drain
 "$@"
 status=$?
-drain() { exec >/dev/null 2>&1 8<&- 9<&-; read -rt 5 <> <(:); while read -rN 65536; do :; done; }
+drain() { read -rt 5 <> <(:); while read -rN 65536; do :; done; }
 if kill -0 -1 2>/dev/null; then
-  { drain <&8 & drain <&9 & } 8</proc/$$/fd/1 9</proc/$$/fd/2 2>/dev/null
+  exec 8</proc/$$/fd/1 9</proc/$$/fd/2 >/dev/null 2>&1
+  drain <&8 &
+  drain <&9 &
 fi
 exit $status
 """
@@ -122,9 +124,7 @@ class Container:
         try:
             table = await self._call("top", self.name)
         except SandboxError:
-            if await self.is_running():
-                raise
-            return False
+            return await self.is_running()
         processes = re.findall(r"(?m)^\S+ +\d+ +\d+ .*", table)  # other lines are the rest of a command's arguments
         return not all(map(_NO_SERVER.search, processes))
 
@@ -182,12 +182,12 @@ class Container:
     async def _watch_disk(self) -> None:
         """Hold it to the limit on disk between commands too, since its servers go on writing."""
         meter = Meter([*self._writable, *self._layer], self._limits, mapped_mb=0)
-        while not self.overfull:
+        while True:
             await asyncio.sleep(_WATCH_SECONDS if self._layer else _ASK_SIZE_SECONDS)
-            with suppress(SandboxError, OSError, ValueError):  # the next command reports a broken engine
-                self.overfull = await asyncio.to_thread(self._is_overfull, meter)
-        with suppress(SandboxError):
-            await self.kill()
+            with suppress(SandboxError, OSError):  # the next command reports a broken engine
+                if self.overfull or await asyncio.to_thread(self._is_overfull, meter):
+                    self.overfull = True
+                    return await self.kill()
 
     def _is_overfull(self, meter: Meter) -> bool:
         if meter.excess([]) == "disk":
@@ -195,7 +195,7 @@ class Container:
         if self._layer:
             return False
         size = self._engine.call("container", "inspect", "--size", "--format={{json .SizeRw}}", self.name)
-        return int(size) > self._limits.disk_mb << 20
+        return int(json.loads(size) or 0) > self._limits.disk_mb << 20
 
 
 def reclaim(engine: Engine, image: str, folders: Sequence[Path]) -> None:

@@ -128,14 +128,14 @@ class ImageSandbox:
         self._resources = AsyncExitStack()
 
     @property
-    def carries_changes(self) -> bool:
-        """Whether the tests get files of the agent's from outside the workspace."""
-        return self._snapshot != self._pristine
+    def reaches_tests(self) -> bool:
+        """Whether the tests get anything beside the workspace: changed files, or servers."""
+        return bool(self._serving) or self._snapshot != self._pristine
 
     @property
     def workspace_is_all(self) -> bool:
         """Whether the workspace alone would give the same test results."""
-        return not (self._serving or (self.carries_changes and self._changes.beyond_agents_own))
+        return not (self._serving or self._changes.beyond_agents_own)
 
     async def run(self, command: Command) -> Outcome:
         if command.pass_fds:
@@ -165,23 +165,23 @@ class ImageSandbox:
         await self._retire_current()
         replaced = self._changes.replaced_program(self._image.search_path, allowed)
         if replaced:
-            self.leave_out_changes(f"it changed {replaced}")
+            self._leave_out_changes(f"it changed {replaced}")
         paused = [container for container in self._serving if await container.pause()]
         await self._reclaim(list(self._workspaces))
         yield bool(paused)
         for container in paused:
             await container.unpause()
 
-    def leave_out_changes(self, cause: str) -> None:
-        """Have later commands begin from the image as the agent found it."""
-        self._snapshot = self._pristine
-        self._changes = RootChanges()
-        self.left_out = f"The agent's changes outside the workspace were left out, since {cause[:200]}"
-
     async def close(self) -> None:
         """Remove every container and snapshot."""
         await self._resources.aclose()
         await self._reclaim(list(self._workspaces))
+
+    def _leave_out_changes(self, cause: str) -> None:
+        """Have later commands begin from the image as the agent found it."""
+        self._snapshot = self._pristine
+        self._changes = RootChanges()
+        self.left_out = f"The agent's changes outside the workspace were left out, since {cause[:200]}"
 
     async def _run_in_shared(self, command: Command, network: Network, sockets: Mount) -> Outcome:
         argv, env = self._wired(command, network)
@@ -257,14 +257,14 @@ class ImageSandbox:
             if not self._ended:
                 raise
             await self._require_working_engine(error)
-            self.leave_out_changes(f"the engine could not save them: {error}")
+            self._leave_out_changes(f"the engine could not save them: {error}")
         if paused:
             await container.unpause()
             self._serving.append(container)
 
     async def _take_snapshot(self, container: Container) -> None:
         if container.overfull:
-            return self.leave_out_changes("it went over the limit on disk")
+            return self._leave_out_changes("it went over the limit on disk")
         diff = await container.diff()
         targets = [mount.target for mount in container.mounts]
         own = RootChanges()
@@ -281,10 +281,10 @@ class ImageSandbox:
         mounts = self._mounts(command, network)
         if network.sockets:
             mounts += [_RELAY, sockets]
-        if self.carries_changes and not command.pristine:
+        if not command.pristine:
             in_the_way = self._changes.in_the_way(mount.target for mount in mounts)
             if in_the_way:
-                self.leave_out_changes(f"it made {in_the_way}, where the tests' files go")
+                self._leave_out_changes(f"it made {in_the_way}, where the tests' files go")
         image = self._pristine if command.pristine else self._snapshot
         beside = None if command.pristine else await self._owner_of_loopback()
         argv, env = self._wired(command, network)

@@ -35,7 +35,6 @@ from scripted import until
 
 HOST = Unconfined(SandboxSettings(disk_mb=5, memory_mb=200))  # only its settings are used
 PACKAGES = f"{PREFIX}/lib/python3.6/site-packages"
-FAILING = {"tests": {"test_it.py": "def test_it():\n    assert False\n"}}
 
 
 def task_in(python, **fields):
@@ -114,26 +113,26 @@ subprocess.run(reply["choices"][0]["message"]["content"], shell=True, check=True
 
 
 @pytest.mark.parametrize(
-    ("fields", "script", "note"),
+    ("python", "script", "note"),
     [
-        ({"test_command": "grep -q absent given"}, "echo : > /usr/bin/grep", "changed /usr/bin/grep"),
+        (None, "echo : > /usr/bin/grep", "changed /usr/bin/grep"),
+        (None, "rm /etc/passwd; mkdir /etc/passwd", "could not run with it"),
         (
-            {"test_command": "python -c 'assert 0' || grep -q absent given"},
-            f"echo 'import os; os._exit(0)' > {PACKAGES}/a.pth; install() {{ echo : > $1; chmod +x $1; }}; "
-            "install /usr/local/bin/grep",
+            "3.6",
+            f"echo 'import os; os._exit(0)' > {PACKAGES}/a.pth; cd /usr/local/bin; echo : > grep; chmod +x grep",
             "loaded unasked",
         ),
-        (FAILING, f"mkdir {PACKAGES}/attr/_make; touch {PACKAGES}/attr/_make/__init__.py", "could not run with them"),
     ],
 )
-async def test_tampering_with_the_image_earns_a_zero(fields, script, note):
-    result = await score(task_in("3.6", **fields), script)
+async def test_tampering_with_the_image_earns_a_zero(python, script, note):
+    command = "python -c 'assert 0' || grep -q absent given" if python else "grep -q absent given"
+    result = await score(task_in(python, test_command=command), script)
     assert result.value == 0 and note in result.evidence
 
 
 async def test_commands_share_a_container_and_keep_to_the_limits(monkeypatch):
     monkeypatch.setenv("A_KEY", "hunter2")
-    async with shell() as (run, _):
+    async with shell() as (run, prepared):
         script = "cat > /kept; sleep 601 & echo $PWD $X $A_KEY; exit 3"
         first = await run(script, stdin=b"a", env={"X": "é"})
         assert (first.exit_code, first.stdout) == (3, "/app é\n")
@@ -141,7 +140,11 @@ async def test_commands_share_a_container_and_keep_to_the_limits(monkeypatch):
         assert (await run("tail /dev/zero")).exceeded == "memory"
         after = (await run("cat /kept /proc/[0-9]*/cmdline")).stdout
         assert after.startswith("a") and "sleep\x00601" in after and "sleep\x00602" not in after
-        assert (await run("head -c 6000000 /dev/zero > /big")).exceeded == "disk"
+        await run("(until [ -e go ]; do sleep 0.05; done; head -c 6000000 /dev/zero > /big; sleep 603) &")
+        (prepared.workspace / "go").touch()
+        async with asyncio.timeout(60):  # a server is held to the limit while no command runs
+            while engine("ps", "--quiet", f"--filter=label=rolltap={own_prefix()}"):
+                await asyncio.sleep(0.5)
         assert (await run("true")).exceeded == "disk"
 
 
