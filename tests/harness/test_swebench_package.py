@@ -78,6 +78,7 @@ def test_the_command_is_the_packages_in_every_version(repo):
         assert command_in("\n".join(lines)) == ours  # as a row of version 5 carries it
 
         tests = verifier_of(row)
+        assert tests.suite.installed == (" -e " in specs["install"])
         if isinstance(tests, CommandSuite):
             assert tests.command == ours.script
         else:  # the hardened pytest, on the files that hold listed tests, in the published order

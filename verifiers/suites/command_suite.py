@@ -53,8 +53,9 @@ class CommandSuite(Verifier):
             if self.report:
                 cleared(staged.folder, self.report)
             path = ":".join(f"$PWD/{root}" for root in staged.roots)
+            export = "" if self.suite.installed else f'export PYTHONPATH="{path}"'
             # One stream, since a runner's names and its verdicts must stay in order.
-            script = f'exec 2>&1; export PYTHONPATH="{path}"\n{self.command}'
+            script = f"exec 2>&1; {export}\n{self.command}"
             command = Command(["bash", "-c", script], staged.folder, self.seconds, network=self.suite.network)
             outcome = await context.sandbox.run(command)
             written = replace(attempt, workspace=staged.folder).read(self.report) if self.report else None

@@ -145,6 +145,7 @@ class PytestSuite(Verifier):
             "known": [path for path in staged.known if path.endswith(".py")],
             "new_lines": {path: new_lines(attempt, path) for path in staged.written},
             "roots": staged.roots,
+            "installed": self.suite.installed,
             "own": sorted(staged.own),
             "added": sorted(staged.added),
             "licensed": allowed,

@@ -38,6 +38,8 @@ class Suite:
     """The files in `solution` that are there only because the tests import them, and nothing else has them."""
     network: bool = False
     """Whether the tests may reach `sandbox.hosts` and `sandbox.ports`, as the agent may."""
+    installed: bool = False
+    """The workspace is installed in editable mode, so PYTHONPATH is not set: some tests depend on its value."""
     has_control: bool = False
     """A control run shows whether the tests can pass here, so their output is not searched for missing packages."""
 

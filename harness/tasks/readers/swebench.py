@@ -21,6 +21,7 @@ from rolltap.harness.tasks.readers.swebench_commands import (
     changed_files,
     command_in,
     command_of,
+    is_editable,
     pytest_selection,
 )
 from rolltap.verifiers.base import Submission, Verifier
@@ -69,7 +70,7 @@ def swebench_task(row: Row) -> Task:
     host_python = None
     if not isinstance(environment, ImageRepository):
         host_python = python.program if python else sys.executable
-    suite = _suite(fields)
+    suite = _suite(fields, in_image=host_python is None)
     tests = _tests(suite, fields.repo, _command(fields, row), host_python, row.settings.seconds or SECONDS)
     verifier = Controlled(tests, patch=_ended(fields.patch), passing_at_start=frozenset(fields.PASS_TO_PASS))
     # In base64, or the audit of actions would read the diff's text as commands.
@@ -114,7 +115,7 @@ def _command(fields: _Instance, row: Row) -> PublishedCommand:
     return command
 
 
-def _suite(fields: _Instance) -> Suite:
+def _suite(fields: _Instance, in_image: bool) -> Suite:
     passing_at_start = [name for name in fields.PASS_TO_PASS if not _PROGRESS.fullmatch(name)]
     return Suite(
         patch=_ended(fields.test_patch),
@@ -124,6 +125,7 @@ def _suite(fields: _Instance) -> Suite:
         editable=tuple(fields.allowed),
         solution=dict.fromkeys(changed_files(fields.patch)),
         network=True,  # SWE-bench's containers have one, and some tests of Sphinx and requests use it
+        installed=in_image and is_editable(fields.repo, fields.version),
         has_control=bool(fields.patch.strip() or passing_at_start),
     )
 

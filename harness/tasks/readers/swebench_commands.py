@@ -10,6 +10,12 @@ from dataclasses import dataclass, field
 
 _DATA_FILES = (".json", ".png", "csv", ".txt", ".md", ".jpg", ".jpeg", ".pkl", ".yml", ".yaml", ".toml")
 _ENGLISH = {"LANG": "en_US.UTF-8", "LANGUAGE": "en_US:en", "LC_ALL": "en_US.UTF-8"}
+_EDITABLE_SINCE: dict[str, tuple[int, ...]] = {
+    **dict.fromkeys(("astropy/astropy", "mwaskom/seaborn", "pallets/flask", "pydata/xarray", "pylint-dev/pylint"), ()),
+    **dict.fromkeys(("pytest-dev/pytest", "scikit-learn/scikit-learn", "sphinx-doc/sphinx", "sympy/sympy"), ()),
+    "django/django": (3,),
+    "matplotlib/matplotlib": (3,),
+}
 _BETWEEN_MARKERS = re.compile(r"^: '>+ Start Test Output'\n(.+?)\n: '>+ End Test Output'$", re.MULTILINE | re.DOTALL)
 _DISPLAY = re.compile(r"-r\w+|-v+|-n0|--no-header|--(tb|color)=\w+|-o|console_output_style=\w+")
 
@@ -34,7 +40,7 @@ class PytestSelection:
 def command_of(repo: str, version: str, test_patch: str) -> PublishedCommand:
     """Build an instance's command. A repository that neither benchmark has gets plain pytest."""
     files = [path for path in changed_files(test_patch) if not path.endswith(_DATA_FILES)]
-    release = tuple(map(int, re.findall(r"\d{1,9}", version)))
+    release = _release(version)
     match repo:
         case "django/django":
             return _django_command(release, files)
@@ -65,6 +71,15 @@ def _django_command(release: tuple[int, ...], files: list[str]) -> PublishedComm
     if (1, 7) <= release < (3, 0):
         variables["PYTHONIOENCODING"] = "utf8"
     return PublishedCommand(shlex.join(words), variables)
+
+
+def is_editable(repo: str, version: str) -> bool:
+    """Tell whether the published image has the repository installed in editable mode, and not as a copy."""
+    return repo in _EDITABLE_SINCE and _release(version) >= _EDITABLE_SINCE[repo]
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d{1,9}", version)))
 
 
 def command_in(eval_script: str) -> PublishedCommand | None:

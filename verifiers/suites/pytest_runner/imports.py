@@ -42,7 +42,8 @@ def open_workspace(job: Any, blame: Blame) -> None:
             del sys.modules[name]
     sys.meta_path.insert(0, Finder(job, roots))
     sys.path.extend(roots)
-    os.environ["PYTHONPATH"] = os.pathsep.join(roots)  # for the programs that tests start
+    if not job["installed"]:
+        os.environ["PYTHONPATH"] = os.pathsep.join(roots)  # for the programs that tests start
 
 
 def load_tests_guarded(job: Any, blame: Blame) -> None:
