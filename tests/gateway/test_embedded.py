@@ -16,7 +16,7 @@ from rolltap.core.errors import RolltapError
 from rolltap.gateway.engines.base import EngineError, Generation
 from rolltap.gateway.engines.embedded import attention, linear
 from rolltap.gateway.engines.embedded.engine import EmbeddedEngine
-from rolltap.gateway.engines.embedded.hybrid import HybridRunner
+from rolltap.gateway.engines.embedded.hybrid import HybridRunner, StateRows
 from rolltap.gateway.engines.embedded.linear import replace_linears
 from rolltap.gateway.engines.embedded.models import TREE_MODEL_TYPES, load_model
 from rolltap.gateway.engines.embedded.runners import CPU, GPU, Decoding, TreeRunner, default_cache_bytes
@@ -108,6 +108,13 @@ def test_logits_are_exact_as_sequences_branch_join_leave_and_are_evicted(tiny_mo
                 sequence.ids += rng.choices([3, 4], k=rng.choice([1, 1, 3]))  # several, as a grammar forces them
                 seen.append(list(sequence.ids))
         active = [sequence for sequence in active if len(sequence.ids) <= 40 and rng.random() < 0.85]
+
+
+def test_the_oldest_state_is_evicted_unless_a_waiting_sequence_needs_it():
+    rows = StateRows(3)
+    written = {slot: rows.write(slot, in_use={10}) for slot in (10, 11, 12, 13)}
+    assert [slot for slot in written if slot in rows] == [10, 12, 13]
+    assert written[13] == written[11]
 
 
 async def test_a_vision_language_checkpoint_is_served_as_its_text_model_with_an_adapter(tiny_model, tmp_path):
