@@ -69,7 +69,9 @@ def main(device: str) -> None:
         free, total = torch.cuda.mem_get_info()
         machine = {"device": torch.cuda.get_device_name(), "GiB": total / GIB, "free GiB": free / GIB}
     else:
-        sys.exit(f"torch {torch.__version__} sees no GPU. It needs a CUDA build that fits the driver: see nvidia-smi")
+        sys.exit(
+            f"torch {torch.__version__} sees no GPU. Install a CUDA build that fits the driver, or use --device cpu"
+        )
     add_row("Machine", machine | {PEAK: _peak_tflops(device)})
 
 

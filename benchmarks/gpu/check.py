@@ -30,19 +30,20 @@ def plan(device: str) -> list[Part]:
         return [sys.executable, str(HERE / name), device, *arguments]
 
     tests = HERE.parents[1] / "tests" / "trainer" / "test_gpu.py"
-    pytest = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--noconftest", "-p", "no:cacheprovider", str(tests)]
+    pytest = [sys.executable, "-m", "pytest", str(tests), "--noconftest", "-p", "no:cacheprovider"]
+    pytest += ["-q", "--tb=short", "--disable-warnings"]
     parts = [
-        Part("machine", script("card.py"), seconds=30),
-        Part("loop", script("loop.py"), seconds=80),
+        Part("machine", script("card.py"), seconds=25),
+        Part("loop", script("loop.py"), seconds=75),
         Part("random models", script("models.py"), seconds=30),
         Part("linear attention", script("linear_attention.py"), seconds=30, starts_early=True),
         Part("exactness", pytest, seconds=35),
     ]
     for model in MODELS:  # stock TRL's goes last, since on Qwen3.5 it may take all the time that is left
         parts += [
-            Part(f"update, {model}, rolltap", script("updates.py", model, "rolltap"), seconds=60),
+            Part(f"update, {model}, rolltap", script("updates.py", model, "rolltap"), seconds=55),
             Part(f"sampling, {model}", script("decoding.py", model), seconds=25),
-            Part(f"update, {model}, stock TRL", script("updates.py", model, "trl"), seconds=45, is_baseline=True),
+            Part(f"update, {model}, stock TRL", script("updates.py", model, "trl"), seconds=55, is_baseline=True),
         ]
     return parts
 

@@ -26,7 +26,7 @@ SOURCE = ("rolltap", "benchmarks/gpu", "tests/trainer/test_gpu.py", "tests/suppo
 
 KERNELS = ("fla-core", "einops")  # which `make setup` installs only beside a GPU
 # Each is left out with what only it needs.
-OMITTED_PACKAGES = {"torch", "triton", "duckdb", "math-verify", "hf-xet"}
+OMITTED_PACKAGES = {"torch", "triton", "duckdb", "math-verify", "hf-xet", "kernels"}
 # What no part imports, on any device. A trace of the imports would miss those that only CUDA's code makes.
 OMITTED_FILES = (
     "bin",
@@ -48,15 +48,20 @@ OMITTED_FILES = (
     "numpy/_core/include",
     "numpy/_core/_simd*",
     "matplotlib/mpl-data/sample_data",
+    "matplotlib/mpl-data/images",
+    "matplotlib/mpl-data/fonts/afm",
     "matplotlib/mpl-data/fonts/ttf/STIX*",
     "matplotlib/mpl-data/fonts/ttf/DejaVuSerif*",
+    "matplotlib/mpl-data/fonts/ttf/DejaVuSans[-M]*",
     "fontTools/**/*.so",  # each has a Python twin
     "fontTools/**/*.c",
-    "PIL/_avif*",
-    "pillow.libs/libavif*",
+    "pygments/lexers/_*builtins.py",
+    *(f"PIL/_{module}.*" for module in ("avif", "webp", "imagingft", "imagingcms")),
+    *(f"pillow.libs/lib{name}*" for name in ("avif", "webp", "freetype", "harfbuzz", "brotli", "lcms")),
 )
-# These ship debugging symbols. Not all can be stripped: that breaks libraries whose wheel's build has patched them.
-STRIPPED = ("uvloop", "aiohttp", "multidict", "yarl", "frozenlist", "propcache", "regex", "yaml", "msgspec", "xxhash")
+# Of transformers' other models only the configurations and tokenizers stay, which its auto classes import.
+MODELS = ("auto", "llama", "lfm2", "qwen3", "qwen3_5", "bloom")  # peft imports the last
+MODEL_FILES = ("modeling_*", "modular_*", "*processing_*", "feature_extraction_*", "generation_*")
 
 RUN = """#!/bin/sh
 # Takes the options of benchmarks/gpu/check.py. PYTHON names the interpreter that has torch.
@@ -69,7 +74,7 @@ if "%d.%d" % sys.version_info[:2] != "{python}" or not importlib.util.find_spec(
     sys.exit(sys.executable + " is not a Python {python} with torch. Set PYTHON to one, or make a pack for this one.")
 '
 # The pack's packages come first, so that they shadow other versions.
-PYTHONPATH="$here:$here/packages" exec "$python" "$here/benchmarks/gpu/check.py" "$@"
+PYTHONPATH="$here:$here/site-packages" exec "$python" "$here/benchmarks/gpu/check.py" "$@"
 """
 
 
@@ -102,22 +107,32 @@ def install_packages(python: str, folder: Path) -> None:
     if subprocess.run([*command, "-c", CHECKOUT / "constraints.txt", *requirements(python), *KERNELS]).returncode:
         sys.exit(f"pip could not get these packages for Python {python}: see its error above")
 
-    for pattern in OMITTED_FILES:
-        for path in list(folder.glob(pattern)):
-            if path.is_dir():
-                shutil.rmtree(path)
-            else:
-                path.unlink(missing_ok=True)
-    if shutil.which("strip"):
-        libraries = [library for package in STRIPPED for library in folder.glob(f"{package}/**/*.so")]
-        subprocess.run(["strip", "--strip-unneeded", *libraries])  # on another processor it fails, which costs 3 MB
+
+def slim(packages: Path) -> None:
+    """Remove what the check does not use, and the libraries' symbols."""
+    unused = [path for pattern in OMITTED_FILES for path in packages.glob(pattern)]
+    for pattern in MODEL_FILES:
+        unused += [path for path in packages.glob(f"transformers/models/*/{pattern}") if path.parent.name not in MODELS]
+    for path in unused:
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink(missing_ok=True)
+
+    # `strip` corrupts libraries that were patched to find those in a wheel's NAME.libs folder.
+    libraries = [path for path in packages.rglob("*.so*") if ".so" in path.suffixes]
+    unpatched = [path for path in libraries if ".libs" not in path.parent.name and b".libs" not in path.read_bytes()]
+    if not shutil.which("strip") or subprocess.run(["strip", "--strip-unneeded", *unpatched]).returncode:
+        print("the libraries keep their symbols, since no `strip` for x86-64 ran here. It comes with binutils")
 
 
 def copy_source(folder: Path) -> None:
     for name in SOURCE:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         if (CHECKOUT / name).is_dir():
-            shutil.copytree(CHECKOUT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+            shutil.copytree(
+                CHECKOUT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__", "*.safetensors")
+            )
         else:
             shutil.copy(CHECKOUT / name, folder / name)
 
@@ -126,8 +141,8 @@ def compress(folder: Path, archive: Path) -> None:
     """Write a .tar.xz. Files of one name stand together, since transformers' models repeat each other."""
     files = [path for path in folder.rglob("*") if path.is_file()]
     files.sort(key=lambda path: (".so" in path.suffixes, path.suffix, path.name.partition("_")[0], path))
-    filters = [{"id": lzma.FILTER_X86}, {"id": lzma.FILTER_LZMA2, "preset": 5}]
-    as_root = partial(tarfile.TarInfo.replace, uid=0, gid=0, uname="", gname="")
+    filters = [{"id": lzma.FILTER_X86}, {"id": lzma.FILTER_LZMA2, "preset": 5, "dict_size": 1 << 25}]
+    as_root = partial(tarfile.TarInfo.replace, uid=0, gid=0, uname="", gname="", deep=False)
     with lzma.open(archive, "wb", filters=filters) as stream, tarfile.open(fileobj=stream, mode="w|") as tar:
         for path in files:
             tar.add(path, path.relative_to(folder.parent), filter=as_root)
@@ -142,7 +157,9 @@ def main() -> None:
     archive = options.out / f"gpu-check-py{options.python}.tar.xz"
     with tempfile.TemporaryDirectory(prefix="gpu-pack-", dir=options.out) as scratch:
         folder = Path(scratch) / "gpu-check"
-        install_packages(options.python, folder / "packages")
+        packages = folder / "site-packages"  # by another name, datasets fails: dill takes its modules for a user's own
+        install_packages(options.python, packages)
+        slim(packages)
         copy_source(folder)
         (folder / "run").write_text(RUN.format(python=options.python))
         (folder / "run").chmod(0o755)

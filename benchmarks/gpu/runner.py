@@ -140,7 +140,9 @@ def _excerpt(lines: Sequence[str]) -> str:
 def _report(heading: str, parts: Sequence[Part], outcomes: Sequence[Outcome], tables: Mapping[str, list[Row]]) -> str:
     failures = [outcome for outcome in outcomes if outcome.failed]
     seconds = sum(outcome.seconds for outcome in outcomes)
-    rows: list[Row] = [{"part": done.part.name, "seconds": done.seconds, "result": done.result} for done in outcomes]
+    rows: list[Row] = [
+        {"part": done.part.name, "seconds": round(done.seconds), "result": done.result} for done in outcomes
+    ]
     rows += [{"part": part.name, "result": "not run"} for part in parts[len(outcomes) :]]
 
     summary = f"{len(outcomes)} of {len(parts)} parts ran, in {seconds:.0f} s, and {len(failures)} failed."

@@ -22,6 +22,7 @@ from card import GIB, peak_gib, reset_peak_memory, share_of_peak
 from models import SHAPES, causal_pairs, config_for, forward_flops
 from runner import add_row, read_tables, shared_folder
 
+from rolltap.core.errors import RolltapError
 from rolltap.orchestrator.machine.memory import Shape, sized_for_card, update_bytes
 from rolltap.trainer.advantages import Batch, TrainingSample
 from rolltap.trainer.backends.trl_trainer import EpisodeTrainer, load_policy
@@ -49,9 +50,12 @@ class Workload:
 
 
 WORKLOADS = {
-    # A group of eight long episodes would take a minute for each side and model.
-    "cuda": [Workload(4_000, PROMPTS["mini-swe-agent"], 8), Workload(32_000, PROMPTS["Codex"], 4)],
-    "cpu": [Workload(300, 100, 4), Workload(900, 300, 2)],
+    "cuda": [
+        Workload(tokens=4_000, prompt=PROMPTS["mini-swe-agent"], episodes=8),
+        Workload(tokens=10_000, prompt=PROMPTS["Codex"], episodes=8),  # that of `make bench-training`
+        Workload(tokens=32_000, prompt=PROMPTS["Codex"], episodes=4),  # eight would take a minute for each side
+    ],
+    "cpu": [Workload(tokens=300, prompt=100, episodes=4), Workload(tokens=900, prompt=300, episodes=2)],
 }
 
 
@@ -96,7 +100,14 @@ def by_rolltap(device: str, model: str) -> None:
     for index, workload in enumerate(WORKLOADS[device]):
         samples = workload.samples(shape["vocab_size"])
         longest = max(len(weighted.sample.input_ids) for weighted in samples)
-        config = sized_for_card(config_for(device, model, f"model.context_window={longest}"), say=print)
+        config = config_for(device, model, f"model.context_window={longest}")
+        try:
+            config = sized_for_card(config, say=print)
+        except RolltapError:
+            if index == 0:
+                raise
+            add_row("Update", _label(model, workload, "rolltap") | {"settings": "too long for this card, by estimate"})
+            continue
         trainer = EpisodeTrainer(config, load_policy(config), shared_folder())
         if index == 0:
             timed(trainer.model, trainer.accumulate, workload.warm_up(shape["vocab_size"]))
@@ -135,7 +146,7 @@ def by_trl(device: str, model: str) -> None:
             add_row("Update", row | {"settings": "out of memory, even with checkpointing"})
             continue
         row |= figures(shape, samples, 0, best)
-        if not _our_result(model, workload).exists():  # that part has failed
+        if not _our_result(model, workload).exists():  # rolltap's part has said why
             add_row("Update", row)
             continue
         seconds, gradient = torch.load(_our_result(model, workload))
