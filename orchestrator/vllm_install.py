@@ -29,8 +29,8 @@ async def installed_vllm(log: Path, say: Callable[[str], None]) -> Path:
 
     say(f"installing vLLM {builds.vllm} into {home}; this happens once, and takes several GB")
     indexes = [f"--extra-index-url={index}" for index in builds.vllm_indexes]
-    create = [sys.executable, "-m", "venv", home]
-    install = [home / "bin" / "pip", "install", "--no-cache-dir", f"vllm=={builds.vllm}", *indexes]
+    create: list[str | Path] = [sys.executable, "-m", "venv", home]
+    install: list[str | Path] = [home / "bin/pip", "install", "--no-cache-dir", f"vllm=={builds.vllm}", *indexes]
     for step in (create, install):
         if not await _succeeds(step, log):
             raise EngineError(f"vLLM {builds.vllm} did not install: {_pip_error(log)} (see {log})")
