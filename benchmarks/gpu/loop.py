@@ -29,7 +29,7 @@ TEACHING_STEPS = 200
 EXAMPLES_PER_STEP = 24
 TOOL_SHARE = 0.25  # of the examples
 SPLITS = {"train": 128, "validation": 32, "heldout": 96}
-MIN_GAIN = 0.25  # three and a half standard errors of the difference, on that many held-out tasks
+MIN_GAIN = 0.4  # on a CPU, RL gains about 0.7. With shuffled rewards, success drifted by 0.2
 
 
 def question(box: int) -> str:
