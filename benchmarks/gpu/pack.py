@@ -24,7 +24,6 @@ GLIBC = 31  # 2.31, as in Ubuntu 20.04: the oldest that llguidance has a wheel f
 PLATFORMS = ["manylinux2014_x86_64", *(f"manylinux_2_{minor}_x86_64" for minor in range(5, GLIBC + 1))]
 SOURCE = ("rolltap", "benchmarks/gpu", "tests/trainer/test_gpu.py", "tests/support/trees.py", "pyproject.toml")
 
-KERNELS = ("fla-core", "einops")  # which `make setup` installs only beside a GPU
 # Each is left out with what only it needs.
 OMITTED_PACKAGES = {"torch", "triton", "duckdb", "math-verify", "hf-xet", "kernels"}
 # What no part imports, on any device. A trace of the imports would miss those that only CUDA's code makes.
@@ -97,14 +96,16 @@ def requirements(python: str) -> list[str]:
             if (name, extra) not in seen:
                 seen.add((name, extra))
                 pending += [(own, extra) for own in metadata.requires(name) or ()]
-    return sorted({f"{name}=={metadata.version(name)}" for name, _ in seen})
+    # The kernels are installed only beside a GPU, so there may be no metadata here to say that they need einops.
+    kernels = [line for line in extras["cuda"] if Requirement(line).name != "rolltap"]
+    return [*sorted({f"{name}=={metadata.version(name)}" for name, _ in seen}), *kernels, "einops"]
 
 
 def install_packages(python: str, folder: Path) -> None:
     command = [sys.executable, "-m", "pip", "install", "-q", "--disable-pip-version-check", "--target", str(folder)]
     command += ["--no-deps", "--no-compile", "--only-binary=:all:", f"--python-version={python}"]
     command += [f"--platform={platform}" for platform in PLATFORMS]
-    if subprocess.run([*command, "-c", CHECKOUT / "constraints.txt", *requirements(python), *KERNELS]).returncode:
+    if subprocess.run([*command, *requirements(python)]).returncode:
         sys.exit(f"pip could not get these packages for Python {python}: see its error above")
 
 
