@@ -29,6 +29,7 @@ from rolltap.trainer.advantages import Batch, TrainingSample
 from rolltap.trainer.algorithms import PPO_CLIP, Loss
 from rolltap.trainer.backends.base import Update
 from rolltap.trainer.backends.data_parallel import MEASURES, DataParallel
+from rolltap.trainer.backends.fast_lora import use_fast_lora
 from rolltap.trainer.backends.optimiser_state import load_optimiser, save_optimiser
 from rolltap.trainer.backends.sharding import shard
 from rolltap.trainer.lora_targets import lora_targets
@@ -103,6 +104,7 @@ class EpisodeTrainer(GRPOTrainer):
             processing_class=transformers.AutoTokenizer.from_pretrained(config.model.name),
         )
         avoid_cudnn_attention()
+        use_fast_lora(policy)
         self.remove_callback(transformers.PrinterCallback)
         for callback in self.callback_handler.callbacks:
             if isinstance(callback, TensorBoardCallback):

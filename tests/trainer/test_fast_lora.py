@@ -1,0 +1,44 @@
+"""LoRA in bfloat16, as the trainer computes it on CUDA, beside PEFT's own."""
+
+import copy
+import random
+
+import pytest
+import torch
+from peft.tuners import lora
+
+from rolltap.trainer.backends import fast_lora
+from rolltap.trainer.confession.adapter import with_head
+from trees import plain_gradient, random_tree, tree_gradient, with_lora
+
+
+@pytest.fixture(autouse=True)
+def as_on_cuda(monkeypatch):
+    monkeypatch.setattr(fast_lora, "FAST_LORA_DEVICES", ("cpu",))
+
+
+@pytest.mark.parametrize("head", [False, True])
+def test_the_gradient_is_as_near_to_the_exact_one_as_pefts(tiny_model, head):
+    policy = with_lora(tiny_model().to(torch.bfloat16))
+    if head:
+        policy, _ = with_head(policy, rank=2, layers=1)
+    samples = random_tree(random.Random(0), 6, 20)
+    exact = plain_gradient(copy.deepcopy(policy).float(), samples)
+    policy.train().activation_checkpointing_enable()
+    pefts = tree_gradient(policy, samples, budget=32)
+
+    fast_lora.use_fast_lora(policy)
+    ours = tree_gradient(policy, samples, budget=32)
+    assert ours.dtype == torch.float32
+    assert not torch.equal(ours, pefts)
+    assert (ours - exact).norm() < 1.3 * (pefts - exact).norm() < 0.3 * exact.norm()
+
+
+@pytest.mark.parametrize("options", [{"use_dora": True}, {"lora_bias": True}])
+def test_other_kinds_of_lora_are_left_to_peft(options):
+    config = lora.LoraConfig(r=2, init_lora_weights=False, **options)
+    layer = lora.Linear(torch.nn.Linear(8, 8), "default", config, r=2)
+    x = torch.randn(1, 3, 8)
+    expected = layer(x)
+    layer.__class__ = fast_lora.FastLora
+    assert torch.equal(layer(x), expected)
