@@ -19,6 +19,7 @@ from rolltap.harness.agents.function import EpisodeFunction
 from rolltap.orchestrator import evaluation
 from rolltap.orchestrator.config import Config
 from rolltap.orchestrator.machine.memory import sized_for_card
+from rolltap.orchestrator.machine.open_files import raise_open_file_limit
 from rolltap.orchestrator.run import Given, open_run
 
 ConfigLike = str | os.PathLike[str] | Mapping[str, Any]
@@ -67,7 +68,8 @@ def evaluate(
 def run_training(config: Config, given: Given, fresh: bool) -> dict[str, Any]:
     """Open the run and train. Under a launcher, only rank 0 runs the loop and has a report."""
     config.require_trainable()
-    config = sized_for_card(config, say)
+    _require_first_card(config)
+    raise_open_file_limit()
     with ExitStack() as stack:
         other_ranks = None
         if "LOCAL_RANK" in os.environ:  # otherwise torch need not load before the config is known to be good
@@ -77,11 +79,22 @@ def run_training(config: Config, given: Given, fresh: bool) -> dict[str, Any]:
                 follower.follow(config)
                 return {}
             other_ranks = stack.enter_context(data_parallel.leading())
+        config = sized_for_card(config, say)
         opening = open_run(config, suffix="", needs=config.trained_splits, trains=True, resume=not fresh, given=given)
         run = stack.enter_context(opening)
         from rolltap.trainer import loop
 
         return loop.train(run, other_ranks)
+
+
+def _require_first_card(config: Config) -> None:
+    """TRL would move the model to the first card that it sees, and vLLM would start there."""
+    index = int(config.model.device.partition(":")[2] or 0)
+    if index and config.train.backend == "trl":
+        raise RolltapError(
+            f"model.device: a training runs on the first card that it sees, not on {config.model.device}. "
+            f"Set model.device=cuda, and choose the card with CUDA_VISIBLE_DEVICES, as in CUDA_VISIBLE_DEVICES={index}."
+        )
 
 
 def _config_of(config: ConfigLike, given: Given) -> Config:

@@ -86,10 +86,11 @@ def update_bytes(shape: Shape, train: TrainSettings, sample_tokens: int) -> int:
     return shape.weights + adapter + held + max(backward, logits)
 
 
-def sized_for_card(config: Config, say: Callable[[str], None]) -> Config:
+def sized_for_card(config: Config, say: Callable[[str], None], beside_engine: bool = True) -> Config:
     """Choose the micro-batch, gradient checkpointing and the engine's part of the card, where the config does not.
 
     Raises if the run cannot fit. Without a GPU, or with the user's own backend, the config stays as it is.
+    Under a launcher, only rank 0's trainer is `beside_engine`.
     """
     card = find_card(config.model.device)
     if not card or not card.total_bytes or not card.free_bytes or config.train.backend != "trl":
@@ -97,7 +98,7 @@ def sized_for_card(config: Config, say: Callable[[str], None]) -> Config:
     read_model_files(config.model.name)  # raises a clear error if there is no such model
     shape = Shape.of(config.model)
     longest = config.model.context_window or min(shape.window, USUAL_SAMPLE)
-    least, ample = _engine_needs(config, shape, card.total_bytes, longest)
+    least, ample = _engine_needs(config, shape, card.total_bytes, longest) if beside_engine else (0, 0)
 
     choices = _choices(config.train, is_bounded=longest == shape.window)
     if _trainer_bytes(shape, choices[-1], min(longest, choices[-1].micro_batch_tokens)) + least > card.free_bytes:
@@ -115,6 +116,8 @@ def sized_for_card(config: Config, say: Callable[[str], None]) -> Config:
         say("warning: an episode of that length would not fit beside the engine. Lower model.context_window.")
 
     chosen: dict[str, Any] = {"train": train}
+    if not beside_engine:
+        return config.model_copy(update=chosen)
     engine = max(least, min(ample, card.free_bytes - trainer))
     if _starts_vllm(config) and "memory_share" not in config.vllm.model_fields_set:
         share = math.floor(1000 * (engine - _PROCESS_BYTES) / card.total_bytes) / 1000

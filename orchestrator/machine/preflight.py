@@ -4,6 +4,7 @@ The Makefile runs it. `check` prints each fault with its remedy, `torch-index` t
 and `config` the shipped config that fits the card.
 """
 
+import ctypes
 import importlib.util
 import os
 import shlex
@@ -25,6 +26,7 @@ VLLM_DISK_GIB = 14
 MODEL_DISK_GIB = 9
 
 _BFLOAT16 = 8.0  # the first compute capability that has it
+_LANDLOCK_WITH_PORTS = 4  # the version in Linux 6.7
 _CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 _PYTHON = f"python{sys.version_info.major}.{sys.version_info.minor}"
 
@@ -54,6 +56,20 @@ def tool_faults() -> Iterator[str]:
         yield f"This Python cannot make a virtual environment. Run `apt install {_PYTHON}-venv`."
 
 
+def sandbox_faults() -> Iterator[str]:
+    """Check that the GPU configs' agent can be confined: by bubblewrap, or else by Landlock, which needs root."""
+    fault = _bubblewrap_fault()
+    landlock = _landlock_version() if os.geteuid() == 0 else 0
+    if not fault or landlock >= _LANDLOCK_WITH_PORTS:
+        return
+    if landlock:
+        fault += (
+            " Landlock can stand in, but before Linux 6.7 only for the built-in agent: "
+            "`make train PREFLIGHT=true ARGS=agent.bash_tool=false`."
+        )
+    yield f"Agents need a sandbox. {fault}"
+
+
 def disk_faults(needs: Mapping[Path, int]) -> Iterator[str]:
     """Check that folders have room for so many GiB each. Those on one file system share its room."""
     by_device = defaultdict(list)
@@ -75,8 +91,7 @@ def faults(card: Card) -> Iterator[str]:
     if card.total_bytes and card.total_bytes < SMALLEST_CARD_GIB * GIB:
         yield f"{card.name} has {card.total_bytes / GIB:.0f} GiB, and the shipped configs need a card of 24 GB or more."
     yield from tool_faults()
-    if not shutil.which("bwrap") and os.geteuid() != 0:
-        yield "Agents need a sandbox. Run `apt install bubblewrap`."
+    yield from sandbox_faults()
     ram = _ram_bytes() / GIB
     if ram < RAM_GIB:
         yield f"This machine has {ram:.0f} GiB of RAM, and the trainer and vLLM need 16 GB between them."
@@ -99,6 +114,29 @@ def _compiles(compiler: str, source: str) -> bool:
         return subprocess.run(argv, input=source, text=True, capture_output=True, timeout=60).returncode == 0
     except (OSError, subprocess.SubprocessError):
         return False
+
+
+def _bubblewrap_fault() -> str | None:
+    """Try the options that the sandbox relies on, since an installed bubblewrap often cannot run."""
+    if not shutil.which("bwrap"):
+        return "Run `apt install bubblewrap`."
+    argv = ["bwrap", "--unshare-pid", "--unshare-net", "--ro-bind", "/", "/", "--proc", "/proc"]
+    argv += ["--size", "4096", "--tmpfs", "/tmp", "/bin/sh", "-c", ":"]
+    tried = subprocess.run(argv, capture_output=True, text=True)
+    if tried.returncode == 0:
+        return None
+    if "--size" in tried.stderr:
+        return "This bubblewrap is too old to have --size. Put a later one on the PATH, such as conda-forge's."
+    return (
+        f"bubblewrap cannot make one here ({tried.stderr.strip()[-200:]}). On Ubuntu 24.04, give bwrap an AppArmor "
+        "profile with `userns`, or run as root. In a container, allow namespaces."
+    )
+
+
+def _landlock_version() -> int:
+    """Ask the kernel, by landlock_create_ruleset(2). 0 if it has none."""
+    create_ruleset, ask_version = 444, 1
+    return max(0, int(ctypes.CDLL(None).syscall(*map(ctypes.c_long, (create_ruleset, 0, 0, ask_version)))))
 
 
 def _nearest(folder: Path) -> Path:

@@ -1,5 +1,7 @@
 """The check before the install, and the builds that it chooses."""
 
+import os
+import resource
 import shutil
 import subprocess
 import sys
@@ -12,6 +14,7 @@ from rolltap.gateway.engines.base import EngineError
 from rolltap.orchestrator import vllm_install
 from rolltap.orchestrator.machine import preflight
 from rolltap.orchestrator.machine.card import GIB, builds_for, find_card
+from rolltap.orchestrator.machine.open_files import raise_open_file_limit
 
 ROOT = Path(__file__).parents[2]
 
@@ -52,6 +55,44 @@ def test_each_missing_tool_has_its_remedy(tmp_path, monkeypatch):
     compiler, headers = preflight.tool_faults()
     assert "apt install build-essential" in compiler
     assert f"apt install python3.{sys.version_info.minor}-dev" in headers
+
+
+@pytest.mark.parametrize(
+    ("error", "user", "landlock", "remedy"),
+    [
+        ("Unknown option --size", 1000, 5, "too old"),
+        ("loopback: Failed RTM_NEWADDR: Operation not permitted", 1000, 5, "AppArmor"),
+        ("Creating new namespace failed: Operation not permitted", 0, 0, "allow namespaces"),
+        ("Creating new namespace failed: Operation not permitted", 0, 3, "agent.bash_tool=false"),
+        ("Creating new namespace failed: Operation not permitted", 0, 4, None),
+    ],
+)
+def test_a_bubblewrap_that_cannot_run_is_a_fault_unless_landlock_can_confine_the_agent(
+    tmp_path, monkeypatch, error, user, landlock, remedy
+):
+    (tmp_path / "bwrap").write_text(f"#!/bin/sh\necho 'bwrap: {error}' >&2\nexit 1\n")
+    (tmp_path / "bwrap").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(os, "geteuid", lambda: user)
+    monkeypatch.setattr(preflight, "_landlock_version", lambda: landlock)
+    assert [remedy in fault for fault in preflight.sandbox_faults()] == ([True] if remedy else [])
+
+
+def test_a_working_bubblewrap_is_no_fault(sandbox, monkeypatch):
+    if sandbox.name != "bubblewrap":
+        pytest.skip("needs bubblewrap")
+    monkeypatch.setattr(preflight, "_landlock_version", lambda: 0)
+    assert not list(preflight.sandbox_faults())
+
+
+def test_a_run_is_not_held_to_the_usual_limit_on_open_files():
+    before = _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, hard))
+    try:
+        raise_open_file_limit()
+        assert resource.getrlimit(resource.RLIMIT_NOFILE) == (min(hard, 65_536), hard)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, before)
 
 
 def test_folders_on_one_disk_share_its_room(tmp_path):

@@ -9,6 +9,7 @@ import torch
 
 from rolltap.core.errors import RolltapError
 from rolltap.orchestrator.config import Config
+from rolltap.orchestrator.machine.memory import sized_for_card
 from rolltap.trainer.backends.data_parallel import Link, Work, flatten
 
 
@@ -16,6 +17,7 @@ def follow(config: Config) -> None:
     """For the other ranks: compute gradients until rank 0 has ended. Call it before anything has used CUDA."""
     _take_gpu(int(os.environ["LOCAL_RANK"]), config)
     link = Link()
+    config = sized_for_card(config, say=lambda _: None, beside_engine=False)
     from rolltap.trainer.backends.trl_trainer import EpisodeTrainer, load_policy  # importing TRL starts CUDA
 
     with tempfile.TemporaryDirectory() as folder:
