@@ -123,7 +123,7 @@ def sized_for_card(config: Config, say: Callable[[str], None], beside_engine: bo
         share = math.floor(1000 * (engine - _PROCESS_BYTES) / card.total_bytes) / 1000
         chosen["vllm"] = config.vllm.model_copy(update={"memory_share": share})
     if config.engine.kind == "embedded" and not config.engine.cache_gb:
-        cache = engine - _engine_bytes(shape, cached_tokens=0)
+        cache = engine // _embedded_engines(config) - _engine_bytes(shape, cached_tokens=0)
         chosen["engine"] = config.engine.model_copy(update={"cache_gb": math.ceil(10 * cache / GIB) / 10})
     return config.model_copy(update=chosen)
 
@@ -151,15 +151,21 @@ def _starts_vllm(config: Config) -> bool:
     return config.engine.kind == "vllm" and not config.engine.url
 
 
+def _embedded_engines(config: Config) -> int:
+    """A confession head gets a second one, with weights and a cache of its own."""
+    return 2 if config.head_rank else 1
+
+
 def _engine_needs(config: Config, shape: Shape, card_bytes: int, longest: int) -> tuple[int, int]:
     """Estimate the engine's least and its ample bytes on this card: with a cache for one episode, and for a step's."""
     episodes = config.rollout.tasks_per_step * config.rollout.group_size
     ample = _engine_bytes(shape, cached_tokens=episodes * longest)
     if config.engine.kind == "embedded":
+        count = _embedded_engines(config)
         if config.engine.cache_gb:
             fixed = _engine_bytes(shape, cached_tokens=0) + round(config.engine.cache_gb * GIB)
-            return fixed, fixed
-        return _engine_bytes(shape, cached_tokens=longest), ample
+            return count * fixed, count * fixed
+        return count * _engine_bytes(shape, cached_tokens=longest), count * ample
     if not _starts_vllm(config):
         return 0, 0
     if "memory_share" in config.vllm.model_fields_set:

@@ -74,10 +74,11 @@ def test_a_larger_card_gets_larger_micro_batches(on_card):
     assert large.micro_batch_tokens > small.micro_batch_tokens
 
 
-def test_the_embedded_engines_cache_takes_what_the_trainer_leaves(on_card):
-    config = sized_for_card(on_card(A100, "gpu", "engine.kind=embedded"), print)
+@pytest.mark.parametrize(("card", "head", "engines"), [(A100, "false", 1), (H100, "true", 2)])
+def test_the_embedded_engines_cache_takes_what_the_trainer_leaves(on_card, card, head, engines):
+    config = sized_for_card(on_card(card, "gpu", "engine.kind=embedded", f"confession.enabled={head}"), print)
     shape = Shape.of(config.model)
-    used = config.engine.cache_gb * GIB + shape.weights + update_bytes(shape, config.train, 12288)
+    used = engines * (config.engine.cache_gb * GIB + shape.weights) + update_bytes(shape, config.train, 12288)
     assert 0.8 * find_card().free_bytes < used < find_card().free_bytes - 3 * GIB
 
 

@@ -192,6 +192,7 @@ class EpisodeTrainer(GRPOTrainer):
                 else:
                     self._run_padded(samples, masks)
         self._metrics["train"].clear()
+        torch.cuda.empty_cache()  # torch frees its cache only when it runs out itself, and the engine shares the card
         return self._sums_M.to("cpu", copy=True)
 
     @cached_property
