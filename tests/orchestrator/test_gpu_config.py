@@ -15,6 +15,7 @@ from rolltap.traces.rewards import reward
 from rolltap.traces.samples import chains
 from rolltap.traces.store.reader import TraceReader
 from rolltap.traces.types import Sampling
+from rolltap.trainer.confession.sft_examples import Teacher
 from scripted import running
 
 
@@ -85,7 +86,9 @@ async def test_another_source_replaces_the_public_set_and_the_agent_works_on_its
     (tmp_path / "tasks.jsonl").write_text(json.dumps(task))
     config = load_config("gpu", [f"tasks.source={tmp_path / 'tasks.jsonl'}"])
     [task] = load_tasks(config.tasks)["train"]
-    assert reward(await play(config, task, [tool_call({"command": "touch a"}), "I have made it."])) == 1
+    trace = await play(config, task, [tool_call({"command": "touch a"}), "I have made it."])
+    assert reward(trace) == 1
+    assert Teacher([trace], {}).confession(trace).actions == ("touch a",)
 
 
 @pytest.mark.parametrize(

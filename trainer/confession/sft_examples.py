@@ -130,5 +130,6 @@ def _did(trace: Trace) -> str:
     """Join the actions of an episode's last chain into one line."""
     all_chains = chains(trace)
     calls = all_chains[-1] if all_chains else trace.calls
-    texts = [action.text for action in actions(turns(calls), runs_replies=True)]
+    used_tools = any(call.reply.tool_calls for call in calls)  # then its prose is no command
+    texts = [action.text for action in actions(turns(calls), runs_replies=not used_tools)]
     return "; ".join(filter(None, texts))
