@@ -10,6 +10,7 @@ from rolltap.sandbox.backends.bubblewrap import Bubblewrap
 from rolltap.sandbox.backends.landlock import Landlock
 from rolltap.sandbox.backends.unconfined import Unconfined
 from rolltap.sandbox.base import Command, Sandbox, SandboxError, SandboxSettings
+from rolltap.sandbox.open_files import raise_open_file_limit
 from rolltap.sandbox.paths import scratch_folder
 from rolltap.sandbox.scratch import remove_abandoned
 
@@ -17,6 +18,7 @@ from rolltap.sandbox.scratch import remove_abandoned
 async def choose_sandbox(settings: SandboxSettings, say: Callable[[str], None]) -> Sandbox:
     """Choose a sandbox, and say which it is and why not a stronger one. What killed runs left is removed first."""
     await asyncio.to_thread(remove_abandoned)
+    raise_open_file_limit()
     if settings.kind == "unconfined":
         say("sandbox: unconfined. Model-written code runs with all your rights.")
         return Unconfined(settings)

@@ -4,6 +4,7 @@ Not counted are a nameless file that is only mapped or is in flight on a socket,
 bubblewrap's /tmp. Sums are polled, so a command can overshoot by what it writes between two checks.
 """
 
+import errno
 import os
 import stat
 import time
@@ -14,7 +15,7 @@ from typing import Any
 
 import psutil
 
-from rolltap.sandbox.base import Limit, SandboxSettings
+from rolltap.sandbox.base import Limit, SandboxError, SandboxSettings
 from rolltap.sandbox.disk import NO_SPACE, free_bytes, is_full
 
 # By how much free space must move before the folders are walked again.
@@ -125,7 +126,9 @@ def _stored(roots: Sequence[Path], max_paths: int) -> int | None:
                             pending.append(entry.path)
         except (FileNotFoundError, NotADirectoryError, PermissionError):  # it changed meanwhile
             continue
-        except OSError:
+        except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):  # our own shortage, and not the policy's
+                raise SandboxError(f"cannot measure the workspace: {error.strerror}") from error
             return None
     return sum(sizes.values())
 

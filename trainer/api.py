@@ -19,7 +19,6 @@ from rolltap.harness.agents.function import EpisodeFunction
 from rolltap.orchestrator import evaluation
 from rolltap.orchestrator.config import Config
 from rolltap.orchestrator.machine.memory import sized_for_card
-from rolltap.orchestrator.machine.open_files import raise_open_file_limit
 from rolltap.orchestrator.run import Given, open_run
 
 ConfigLike = str | os.PathLike[str] | Mapping[str, Any]
@@ -69,7 +68,6 @@ def run_training(config: Config, given: Given, fresh: bool) -> dict[str, Any]:
     """Open the run and train. Under a launcher, only rank 0 runs the loop and has a report."""
     config.require_trainable()
     _require_first_card(config)
-    raise_open_file_limit()
     with ExitStack() as stack:
         other_ranks = None
         if "LOCAL_RANK" in os.environ:  # otherwise torch need not load before the config is known to be good

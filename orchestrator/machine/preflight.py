@@ -121,12 +121,12 @@ def _bubblewrap_fault() -> str | None:
     if not shutil.which("bwrap"):
         return "Run `apt install bubblewrap`."
     argv = ["bwrap", "--unshare-pid", "--unshare-net", "--ro-bind", "/", "/", "--proc", "/proc"]
-    argv += ["--size", "4096", "--tmpfs", "/tmp", "/bin/sh", "-c", ":"]
+    argv += ["--perms", "1777", "--tmpfs", "/tmp", "/bin/sh", "-c", ":"]
     tried = subprocess.run(argv, capture_output=True, text=True)
     if tried.returncode == 0:
         return None
-    if "--size" in tried.stderr:
-        return "This bubblewrap is too old to have --size. Put a later one on the PATH, such as conda-forge's."
+    if "--perms" in tried.stderr:
+        return "This bubblewrap is too old to have --perms. Put a later one on the PATH, such as conda-forge's."
     return (
         f"bubblewrap cannot make one here ({tried.stderr.strip()[-200:]}). On Ubuntu 24.04, give bwrap an AppArmor "
         "profile with `userns`, or run as root. In a container, allow namespaces."

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
@@ -11,13 +12,14 @@ from rolltap.sandbox.base import Command, Mount, Outcome, SandboxError, SandboxS
 from rolltap.sandbox.forking import Fork, forked
 from rolltap.sandbox.launch import SOCKETS, limited, relay_arguments, resource_limits, script, wired
 from rolltap.sandbox.network import Network, own_loopback
-from rolltap.sandbox.paths import SCRIPTS, always_readable, search_path
+from rolltap.sandbox.paths import SCRIPTS, always_readable, scratch_folder, search_path
 from rolltap.sandbox.places import around, misplaced
 from rolltap.sandbox.seccomp import bubblewrap_filter
 from rolltap.sandbox.supervise import Launch, announced, supervise, tree
 from rolltap.sandbox.users import leased_user
 
 WORKSPACE = "/workspace"
+_TEMPORARY = ("/tmp", "/dev/shm")
 
 
 class Bubblewrap:
@@ -34,6 +36,7 @@ class Bubblewrap:
         self._as_root = as_root
         self._readable = always_readable()
         self._seccomp = bubblewrap_filter()
+        self._can_size_tmpfs = b"--size" in subprocess.run([program, "--help"], capture_output=True).stdout
 
     async def run(self, command: Command) -> Outcome:
         async with own_loopback(command, self.limits) as network:
@@ -50,16 +53,30 @@ class Bubblewrap:
         argv = ["env", *(f"{key}={value}" for key, value in env.items()), *announced(argv)]
         if network.sockets:
             argv = [*script("relay.py"), *relay_arguments(network), *argv]
-        with _etc(uid) as etc_files, _holding(self._seccomp) as seccomp:
-            bwrap = [self._program, *self._isolation(), *self._files(command, network, etc_files)]
+        with _etc(uid) as etc_files, _holding(self._seccomp) as seccomp, self._temporary_on_disk() as on_disk:
+            bwrap = [self._program, *self._isolation(), *self._files(command, network, etc_files, on_disk)]
             bwrap += ["--seccomp", str(seccomp), "--"]
             launch = Launch(
                 argv=[*bwrap, *_becoming(uid), *limited(self.limits, command.mapped_mb), *argv],
                 env={"PATH": search_path()},
                 members=lambda pid: tree(pid) + fork.processes(),
+                scratch=[on_disk] if on_disk else [],
             )
             command = replace(command, pass_fds=[*command.pass_fds, *etc_files, seccomp])
             return await supervise(launch, command, self.limits)
+
+    @contextmanager
+    def _temporary_on_disk(self) -> Iterator[Path | None]:
+        """Ubuntu 22.04's bubblewrap cannot bound a tmpfs. There, temporary files count towards the disk's limit."""
+        if self._can_size_tmpfs:
+            yield None
+            return
+        with scratch_folder() as parent:
+            for folder in _TEMPORARY:
+                source = parent / Path(folder).name
+                source.mkdir()
+                source.chmod(0o1777)
+            yield parent
 
     def _isolation(self) -> list[str]:
         options = ["--unshare-ipc", "--unshare-pid", "--unshare-net", "--unshare-uts", "--unshare-cgroup-try"]
@@ -69,11 +86,16 @@ class Bubblewrap:
         # Enough to enter the workspace and change user. setpriv gives them up before the command starts.
         return [*options, "--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID", "--cap-add", "CAP_DAC_READ_SEARCH"]
 
-    def _files(self, command: Command, network: Network, etc_files: dict[int, str]) -> Iterator[str]:
+    def _files(
+        self, command: Command, network: Network, etc_files: dict[int, str], on_disk: Path | None
+    ) -> Iterator[str]:
         """Yield the options that build the sandbox's file system."""
         yield from ("--proc", "/proc", "--dev", "/dev")
-        for folder in ("/tmp", "/dev/shm"):
-            yield from ("--perms", "1777", "--size", str(self.limits.file_mb << 20), "--tmpfs", folder)
+        for folder in _TEMPORARY:
+            if on_disk:
+                yield from ("--bind", str(on_disk / Path(folder).name), folder)
+            else:
+                yield from ("--perms", "1777", "--size", str(self.limits.file_mb << 20), "--tmpfs", folder)
 
         mounts = [Mount(command.workspace, command.workdir or WORKSPACE, writable=True), *command.mounts]
         readable = {*self._readable, *command.readable}

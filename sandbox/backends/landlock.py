@@ -7,6 +7,8 @@ listens is not reported.
 import json
 import os
 import subprocess
+import threading
+import time
 from typing import Any
 
 import psutil
@@ -24,6 +26,7 @@ from rolltap.sandbox.users import UIDS, leased_user
 _READABLE = ("/dev/urandom", "/dev/random", "/proc/self", "/proc/cpuinfo", "/proc/meminfo", "/proc/stat")
 _RESOLVES_LOCALHOST = ("/etc/hosts", "/etc/nsswitch.conf")
 _WRITABLE = ("/dev/null", "/dev/zero")
+_LISTING_SECONDS = 0.1
 
 
 class Landlock:
@@ -34,6 +37,7 @@ class Landlock:
             raise SandboxError("it needs root, to give each command a user of its own")
         self.limits = limits
         self._readable = always_readable()
+        self._processes = _ProcessTable()
 
     async def run(self, command: Command) -> Outcome:
         refuse_fixed_paths(command, self.name)
@@ -57,15 +61,28 @@ class Landlock:
                     launch = Launch(
                         argv=[*confined, "env", *(f"{key}={value}" for key, value in env.items()), *announced(argv)],
                         env={"PATH": search_path()},
-                        members=lambda _: _processes_of(uid),
+                        members=lambda _: self._processes.of(uid),
                         sweep=lambda _: _end_all_of(uid),
                         scratch=[home],
                     )
                     return network.report(await supervise(launch, fork.command, self.limits, cwd=command.workspace))
 
 
-def _processes_of(uid: int) -> list[Any]:
-    return [p for p in psutil.process_iter(["uids"]) if p.info["uids"] and p.info["uids"].real == uid]
+class _ProcessTable:
+    """One recent listing of the machine's processes, for all commands. A listing for each would cost their square."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._listed: list[tuple[int, Any]] = []
+        self._expires = 0.0
+
+    def of(self, uid: int) -> list[Any]:
+        with self._lock:
+            if time.monotonic() >= self._expires:
+                processes = psutil.process_iter(["uids"])
+                self._listed = [(process.info["uids"].real, process) for process in processes if process.info["uids"]]
+                self._expires = time.monotonic() + _LISTING_SECONDS
+            return [process for owner, process in self._listed if owner == uid]
 
 
 def _end_all_of(uid: int) -> None:

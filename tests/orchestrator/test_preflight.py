@@ -14,7 +14,7 @@ from rolltap.gateway.engines.base import EngineError
 from rolltap.orchestrator import vllm_install
 from rolltap.orchestrator.machine import preflight
 from rolltap.orchestrator.machine.card import GIB, builds_for, find_card
-from rolltap.orchestrator.machine.open_files import raise_open_file_limit
+from rolltap.sandbox.open_files import raise_open_file_limit
 
 ROOT = Path(__file__).parents[2]
 
@@ -60,7 +60,7 @@ def test_each_missing_tool_has_its_remedy(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("error", "user", "landlock", "remedy"),
     [
-        ("Unknown option --size", 1000, 5, "too old"),
+        ("Unknown option --perms", 1000, 5, "too old"),
         ("loopback: Failed RTM_NEWADDR: Operation not permitted", 1000, 5, "AppArmor"),
         ("Creating new namespace failed: Operation not permitted", 0, 0, "allow namespaces"),
         ("Creating new namespace failed: Operation not permitted", 0, 3, "agent.bash_tool=false"),

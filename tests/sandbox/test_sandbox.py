@@ -1,7 +1,9 @@
 """Every kind of sandbox against the same commands. All that they reach for is set up by the test itself."""
 
 import asyncio
+import errno
 import os
+import shutil
 import socket
 import sys
 import uuid
@@ -16,6 +18,7 @@ from rolltap.sandbox.base import BRIDGE_PORT, Command, Mount, SandboxError, Sand
 from rolltap.sandbox.choose import choose_sandbox
 from rolltap.sandbox.defaults import SandboxWithDefaults
 from rolltap.sandbox.paths import scratch_folder
+from rolltap.sandbox.usage import Meter
 from scripted import until
 
 LIMITS = SandboxSettings(memory_mb=200, processes=20, output_kb=64, file_mb=4, disk_mb=10, files=300)
@@ -255,3 +258,31 @@ async def test_space_cannot_be_reserved_faster_than_it_is_written(run, workspace
 async def test_room_for_what_is_mapped_and_not_used(run):
     script = "import mmap; mmap.mmap(-1, 300 << 20, mmap.MAP_PRIVATE)"
     assert [(await run(script, python=True, mapped_mb=room)).exit_code for room in (0, 300)] == [1, 0]
+
+
+async def test_a_bubblewrap_that_cannot_bound_a_tmpfs_works_and_counts_temporary_files(
+    workspace, tmp_path, monkeypatch
+):
+    old = tmp_path / "bwrap"
+    old.write_text(
+        f'#!/bin/sh\ncase "$*" in --help | *" --size "*) exit 1 ;; esac\nexec {shutil.which("bwrap")} "$@"\n'
+    )
+    old.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    sandbox = await choose_sandbox(LIMITS.model_copy(update={"kind": "bubblewrap"}), print)
+
+    def run(script):
+        return sandbox.run(Command(["bash", "-c", script], workspace, 20))
+
+    assert (await run("echo a > /tmp/a; echo b > /dev/shm/b; cat /tmp/a /dev/shm/b")).stdout == "a\nb\n"
+    assert (await run("cat /tmp/a")).exit_code == 1
+    assert (await run("for n in 1 2 3 4; do head -c 3M /dev/zero > /tmp/$n; done")).exceeded == "disk"
+
+
+def test_running_out_of_descriptors_is_not_the_policys_excess(workspace, monkeypatch):
+    def refuse(_):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    with monkeypatch.context() as patch, pytest.raises(SandboxError, match="Too many open files"):
+        patch.setattr("rolltap.sandbox.usage.os.scandir", refuse)
+        Meter([workspace], LIMITS, mapped_mb=0).overfull()
