@@ -96,7 +96,10 @@ def stock_passes(trainer: Any, batch: Batch) -> None:
         inputs |= {f"{part}_mask": torch.ones_like(inputs[f"{part}_ids"]) for part in ("prompt", "completion")}
         inputs["advantages"] = torch.tensor([weighted.advantage], device=device)
         inputs["num_items_in_batch"] = torch.tensor(float(batch.tokens), device=device)
-        trainer.compute_loss(trainer.model, inputs).backward()
+        # TRL's default, bf16=True, has its loop do this. Without it, PEFT would multiply in float32.
+        with torch.autocast("cuda", torch.bfloat16, enabled=device.type == "cuda"):
+            loss = trainer.compute_loss(trainer.model, inputs)
+        loss.backward()
 
 
 def timed(model: Any, passes: Callable[[Batch], object], samples: list[TrainingSample]) -> tuple[float, torch.Tensor]:
