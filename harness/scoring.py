@@ -94,16 +94,19 @@ async def prepare_task(task: Task, sandbox: Sandbox, resumed: Path | None = None
         start = folders.enter_context(scratch_folder())
         workspace = folders.enter_context(scratch_folder(resumed))
         # A set-up script runs in the workspace itself, since it may write down its path.
-        first = workspace if task.setup and not resumed else start
+        in_place = bool(task.setup) and not resumed
         if task.environment:
-            sandbox = await task.environment.start(first, sandbox)
+            sandbox = await task.environment.start(workspace if in_place else start, sandbox)
         image = image_of(sandbox)
         if image:
             containers.push_async_callback(image.close)
-        await _set_up(task, first, sandbox)
+            # A server that drops root must be able to enter it. The folder around it keeps out this machine's users.
+            workspace = workspace.rename(folders.enter_context(scratch_folder()) / "workspace")
+            workspace.chmod(0o755)
+        await _set_up(task, workspace if in_place else start, sandbox)
         if image:
             await image.end_setup()
-        if first == workspace:
+        if in_place:
             await run_uncancellable(lambda: copy_into(workspace, start))
         elif task.environment and not resumed:
             await run_uncancellable(lambda: copy_into(start, workspace))
@@ -179,24 +182,30 @@ class Scorer:
             except (RolltapError, OSError) as error:
                 return _without_verifiers(task, error)
 
-            assessment = await self._assess(prepared, attempt, findings)
-            left_out = image.left_out
-            if _tests_broke(assessment) and image.reaches_tests:  # once may be the machine's doing
-                assessment = await self._assess(prepared, attempt, findings)
-            if _tests_broke(assessment) and image.reaches_tests:  # the policy must not dodge a zero this way
-                without = replace_fields(prepared, sandbox=pristine(prepared.sandbox))
-                assessment = await self._assess(without, attempt, findings)
-                left_out = "The agent's work outside the workspace was left out, since the tests could not run with it"
-            if left_out:
-                note = clean(left_out, 300)
-                scores = [replace(score, evidence=f"{note}. {score.evidence}") for score in assessment.scores]
-                assessment = replace(assessment, scores=tuple(scores))
+            assessment = await self._assess_in_image(prepared, image, attempt, findings)
             if not keep_bytes:
                 return assessment
             stored = _stored_attempt(attempt, keep_bytes)
             if not image.workspace_is_all:  # scoring it again without the rest would give a false zero
                 stored = replace(stored, changes=None)
             return replace(assessment, attempt=stored)
+
+    async def _assess_in_image(
+        self, prepared: PreparedTask, image: ImageSandbox, attempt: Attempt, findings: list[Finding]
+    ) -> Assessment:
+        """Assess with the agent's changes to the image, or without them if they keep the tests from running."""
+        for _ in range(2):  # one failure may be the machine's doing
+            assessment = await self._assess(prepared, attempt, findings)
+            if not (_tests_broke(assessment) and image.reaches_tests):
+                return _with_note(assessment, image.left_out)
+
+        # Otherwise the policy could dodge a zero by breaking the image.
+        untouched = replace_fields(prepared, sandbox=pristine(prepared.sandbox))
+        without_changes = await self._assess(untouched, attempt, findings)
+        if _tests_broke(without_changes):  # so the agent was not the cause
+            return assessment
+        note = "The agent's work outside the workspace was left out, since the tests could not run with it"
+        return _with_note(without_changes, note)
 
     async def score_submission(self, task: Task, submission: Submission) -> Assessment:
         """Score a ready submission in a new workspace. If the task cannot be set up, no score has a value."""
@@ -214,6 +223,13 @@ class Scorer:
 
 def _tests_broke(assessment: Assessment) -> bool:
     return any(score.value is None and score.tier in ("formal", "tests") for score in assessment.scores)
+
+
+def _with_note(assessment: Assessment, note: str | None) -> Assessment:
+    if not note:
+        return assessment
+    scores = [replace(score, evidence=f"{clean(note, 300)}. {score.evidence}") for score in assessment.scores]
+    return replace(assessment, scores=tuple(scores))
 
 
 def _without_verifiers(task: Task, error: Exception, value: float | None = None) -> Assessment:

@@ -36,6 +36,8 @@ class Launch:
     """Ends those that outlive the first process."""
     scratch: Sequence[Path] = ()
     """Other folders of the host's that it can write."""
+    keeps_modes: bool = False
+    """It is root to its folders, so none can be closed to it, and its own users may need them to stay open."""
 
 
 def announced(argv: Sequence[str]) -> list[str]:
@@ -114,8 +116,9 @@ async def supervise(launch: Launch, command: Command, limits: SandboxSettings, c
     loop = asyncio.get_running_loop()
     meter = Meter([*command.writable, *launch.scratch], limits, command.mapped_mb)
     try:
-        for folder in filter(Path.is_dir, command.writable):
-            folder.chmod(0o700)  # an earlier command may have closed it, and that must not read as our fault
+        if not launch.keeps_modes:
+            for folder in filter(Path.is_dir, command.writable):
+                folder.chmod(0o700)  # an earlier command may have closed it, and that must not read as our fault
         if await asyncio.to_thread(meter.overfull):  # else each further command could add to it
             return Outcome(exit_code=-1, stdout="", stderr="", exceeded="disk")
         starting = loop.subprocess_exec(

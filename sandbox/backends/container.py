@@ -9,16 +9,19 @@ import json
 import os
 import re
 import secrets
+import stat
 import subprocess
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from dataclasses import replace
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import BinaryIO
 
 from rolltap.core.cancellation import run_uncancellable, shielded
-from rolltap.sandbox.backends.docker_cli import NOWHERE, Engine, mount_options
+from rolltap.sandbox.backends.docker_cli import HOSTNAME, NOWHERE, Engine, mount_options
 from rolltap.sandbox.backends.leftovers import new_name, own_label
 from rolltap.sandbox.base import Command, Mount, Outcome, SandboxError, SandboxSettings
+from rolltap.sandbox.paths import scratch_folder
 from rolltap.sandbox.supervise import Launch, supervise
 from rolltap.sandbox.usage import Meter
 
@@ -26,6 +29,7 @@ _WATCH_SECONDS = 1
 _ASK_SIZE_SECONDS = 10  # asking the engine costs far more than a look at free space
 _ENGINE_FAILED = 125  # a client's own exit codes begin here
 _KILLED = 137
+_MAX_HOSTS_BYTES = 1 << 20
 _MARK = "ROLLTAP_COMMAND"
 _NO_SERVER = re.compile(r"rolltap-(idle|drain)|/relay\.py | \[\S+\]( <defunct>)? *$")  # our own, and zombies
 
@@ -57,8 +61,19 @@ def keeping_servers(bash: str, argv: Sequence[str]) -> list[str]:
     return [bash, "-c", _KEEP_PIPES, "bash", *argv]
 
 
+@dataclass(frozen=True)
+class Snapshot:
+    """The files that a container starts from."""
+
+    image: str
+    hosts: bytes = f"127.0.0.1 localhost {HOSTNAME}\n::1 localhost\n".encode()
+    """Its /etc/hosts, which an engine leaves out of every image."""
+
+
 class Container:
     """The first of `mounts` is the workspace. Whoever calls `start` must call `remove`, even if that fails."""
+
+    _hosts: BinaryIO  # kept open, since the container's root can take away our right to read it
 
     def __init__(self, engine: Engine, mounts: Sequence[Mount], limits: SandboxSettings) -> None:
         self.name = new_name(engine.program)
@@ -71,13 +86,20 @@ class Container:
         self._watching: asyncio.Task[None] | None = None
         self._killed = False
         self._out_of_memory_kills = 0
+        self._files = ExitStack()
 
-    async def start(self, image: str, bash: str, beside: "Container | None") -> None:
+    async def start(self, snapshot: Snapshot, bash: str, beside: "Container | None") -> None:
         """Start it, with only a loopback: its own, or that of the container `beside`."""
+        hosts = self._files.enter_context(scratch_folder()) / "hosts"
+        hosts.write_bytes(snapshot.hosts)
+        hosts.chmod(0o644)
+        self._hosts = self._files.enter_context(hosts.open("rb"))
+        mounts = [*self.mounts, Mount(hosts, "/etc/hosts", writable=True)]
+
         options = self._engine.options(self.name, self._limits, f"container:{beside.name}" if beside else "none")
-        options += [*mount_options(self.mounts), f"--workdir={self.mounts[0].target}", "--detach", "--interactive"]
+        options += [*mount_options(mounts), f"--workdir={self.mounts[0].target}", "--detach", "--interactive"]
         # As the first process, bash reaps orphans and ignores the agent's signals. Nothing ever comes to be read.
-        await self._call("run", *options, f"--entrypoint={bash}", image, "-c", "read -r", "rolltap-idle")
+        await self._call("run", *options, f"--entrypoint={bash}", snapshot.image, "-c", "read -r", "rolltap-idle")
         found = json.loads(await self._call("container", "inspect", self.name))[0]
         layer = ((found.get("GraphDriver") or {}).get("Data") or {}).get("UpperDir")
         if layer and os.access(layer, os.R_OK | os.X_OK):
@@ -89,7 +111,7 @@ class Container:
         mark = f"{_MARK}={secrets.token_hex(8)}"
         variables = [f"--env={key}={value}" for key, value in env.items()]
         client = [self._engine.program, "exec", "--interactive", *variables, f"--env={mark}", self.name, *argv]
-        launch = Launch(client, os.environ, members=lambda _: [], scratch=self._layer)
+        launch = Launch(client, os.environ, members=lambda _: [], scratch=self._layer, keeps_modes=True)
         try:
             outcome = await supervise(launch, command, self._limits, cwd=NOWHERE)
         except asyncio.CancelledError:
@@ -129,11 +151,12 @@ class Container:
         return not all(map(_NO_SERVER.search, processes))
 
     async def pause(self) -> bool:
-        """Stop every process where it is. Where the engine cannot, kill them, and return False."""
+        """Stop every process where it is. Returns False if the container has already ended."""
         try:
             await self._call("pause", self.name)
         except SandboxError:
-            await self.kill()
+            if await self.is_running():  # to kill its servers instead would fail an honest agent
+                raise
             return False
         return True
 
@@ -152,13 +175,23 @@ class Container:
     async def diff(self) -> str:
         return await self._call("diff", self.name, seconds=600)
 
+    def hosts(self) -> bytes:
+        return os.pread(self._hosts.fileno(), _MAX_HOSTS_BYTES, 0)
+
+    def is_folder(self, path: str) -> bool:
+        """Tell whether a changed path is a folder. False where we cannot read the engine's storage."""
+        with suppress(OSError, ValueError):
+            return any(stat.S_ISDIR(os.lstat(f"{layer}{path}").st_mode) for layer in self._layer)
+        return False
+
     async def commit(self, image: str) -> None:
         await self._call("commit", "--pause=false", f"--change=LABEL {own_label()}", self.name, image, seconds=1800)
 
     async def remove(self) -> None:
         if self._watching:
             self._watching.cancel()
-        await run_uncancellable(lambda: self._engine.remove(self.name))
+        with self._files:
+            await run_uncancellable(lambda: self._engine.remove(self.name))
 
     async def _call(self, *arguments: str, stdin: bytes = b"", seconds: float = 120) -> str:
         return await run_uncancellable(lambda: self._engine.call(*arguments, stdin=stdin, seconds=seconds))

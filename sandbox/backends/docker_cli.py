@@ -20,11 +20,24 @@ from typing import Any
 from rolltap.sandbox.backends.leftovers import new_name, own_label, remove_abandoned
 from rolltap.sandbox.base import Mount, SandboxError, SandboxSettings
 from rolltap.sandbox.launch import THREADS_PER_PROCESS
+from rolltap.sandbox.paths import scratch_folder
 
 PULL_SECONDS = 3600
+HOSTNAME = "sandbox"
 NOWHERE = Path("/proc")  # a client's working folder: Podman leaves a file there when a container runs out of memory
 
-_CAPABILITIES = ("CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "NET_BIND_SERVICE", "SETGID", "SETUID")
+# Both engines give all of these by default. Without FSETID, `chmod g+s` succeeds and does nothing. sshd needs a chroot.
+_CAPABILITIES = (
+    "CHOWN",
+    "DAC_OVERRIDE",
+    "FOWNER",
+    "FSETID",
+    "KILL",
+    "NET_BIND_SERVICE",
+    "SETGID",
+    "SETUID",
+    "SYS_CHROOT",
+)
 _EMPTY_IMAGE = "localhost/rolltap:empty"
 _EMPTY_ARCHIVE = bytes(10240)
 
@@ -44,8 +57,9 @@ class Engine:
         """List the options that confine a container, and mark it as this process's."""
         options = [f"--name={name}", f"--label={own_label()}", "--pull=never", "--stop-timeout=0"]
         options += [f"--network={network}", "--log-driver=none", "--no-healthcheck"]
-        if network == "none":
-            options += ["--hostname=sandbox", "--add-host=sandbox:127.0.0.1"]
+        if network == "none" or self.name == "podman":  # Docker takes the name from the network's owner
+            options.append(f"--hostname={HOSTNAME}")
+        options.append("--security-opt=label=disable")  # or SELinux closes every mounted folder to it
         options += ["--user=0:0", "--security-opt=no-new-privileges", "--cap-drop=ALL"]
         options += [f"--cap-add={capability}" for capability in _CAPABILITIES]
         options += [f"--memory={limits.memory_mb}m", f"--memory-swap={limits.memory_mb}m"]
@@ -67,12 +81,16 @@ class Engine:
         finally:
             self.remove(name)
 
-    def run_once(self, image: str, mounts: Sequence[Mount], argv: Sequence[str], seconds: float = 120) -> str:
+    def run_once(
+        self, image: str, mounts: Sequence[Mount], argv: Sequence[str], stdin: bytes = b"", seconds: float = 120
+    ) -> str:
         """Run a command of our own in a new container. Returns what it printed."""
         name = new_name(self.program)
         options = [*self.options(name, SandboxSettings()), *mount_options(mounts), "--rm", "--workdir=/"]
+        if stdin:
+            options.append("--interactive")
         try:
-            return self.call("run", *options, f"--entrypoint={argv[0]}", image, *argv[1:], seconds=seconds)
+            return self.call("run", *options, f"--entrypoint={argv[0]}", image, *argv[1:], stdin=stdin, seconds=seconds)
         except SandboxError:
             with suppress(SandboxError):
                 self.remove(name)
@@ -171,10 +189,15 @@ def _probe(name: str, program: str) -> Engine | str:
         info = {}
     if "host" in info:  # Podman, even if it is installed as `docker`
         engine = Engine("podman", program, rootless=os.geteuid() != 0)
+        cgroups = info["host"].get("cgroupVersion"), info["host"].get("cgroupManager")
+        has_cgroups = not engine.rootless or cgroups == ("v2", "systemd")
     elif info.get("ServerVersion"):  # some clients exit with 0 when they reach no daemon
         engine = Engine("docker", program, rootless="name=rootless" in (info.get("SecurityOptions") or ()))
+        has_cgroups = info.get("CgroupDriver") != "none"
     else:
         return f"{name} is installed, but `{name} info` reaches no engine"
+    if not has_cgroups:  # it would accept the limits, and ignore them
+        return f"{name} cannot limit or pause a container here. Without root, it needs cgroups v2 and systemd"
     try:
         _try_out(engine)
     except SandboxError as error:
@@ -190,4 +213,9 @@ def _try_out(engine: Engine) -> None:
     if not engine.has(_EMPTY_IMAGE):
         engine.call("import", "-", _EMPTY_IMAGE, stdin=_EMPTY_ARCHIVE)
     folders = filter(Path.exists, map(Path, ("/usr", "/bin", "/lib", "/lib64", "/nix/store")))
-    engine.run_once(_EMPTY_IMAGE, [Mount(folder, str(folder)) for folder in folders], ["/bin/sh", "-c", ":"])
+    mounts = [Mount(folder, str(folder)) for folder in folders]
+    with scratch_folder() as workspace:
+        mounts.append(Mount(workspace, "/workspace", writable=True))
+        engine.run_once(_EMPTY_IMAGE, mounts, ["/bin/sh", "-c", ": > /workspace/written"])
+        if not (workspace / "written").exists():
+            raise SandboxError(f"it does not share {workspace.parent} with this machine. Set TMPDIR to a shared folder")

@@ -13,14 +13,15 @@ import os
 import sys
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rolltap.core.cancellation import run_uncancellable, shielded
-from rolltap.sandbox.backends.container import Container, keeping_servers, reclaim
+from rolltap.sandbox.backends.container import Container, Snapshot, keeping_servers, reclaim
 from rolltap.sandbox.backends.docker_cli import Engine
 from rolltap.sandbox.backends.leftovers import new_name
 from rolltap.sandbox.backends.root_changes import RootChanges
+from rolltap.sandbox.backends.upgrades import upgraded_files
 from rolltap.sandbox.base import Command, Mount, Outcome, Sandbox, SandboxError, SandboxSettings
 from rolltap.sandbox.defaults import SandboxWithDefaults
 from rolltap.sandbox.disk import NO_SPACE
@@ -115,8 +116,8 @@ class ImageSandbox:
         """What of the agent's work outside the workspace did not reach the tests, and why."""
         self._engine = engine
         self._image = image
-        self._pristine = image.id  # as the agent finds it
-        self._snapshot = image.id  # as the last container left it
+        self._pristine = Snapshot(image.id)  # as the agent finds it
+        self._snapshot = self._pristine  # as the last container left it
         self._changes = RootChanges()  # between the two
         self._current: Container | None = None
         self._serving: list[Container] = []  # earlier ones, in which something still runs
@@ -135,7 +136,8 @@ class ImageSandbox:
     @property
     def workspace_is_all(self) -> bool:
         """Whether the workspace alone would give the same test results."""
-        return not (self._serving or self._changes.beyond_agents_own)
+        edited_hosts = self._snapshot.hosts != self._pristine.hosts
+        return not (self._serving or edited_hosts or self._changes.beyond_agents_own)
 
     async def run(self, command: Command) -> Outcome:
         if command.pass_fds:
@@ -150,6 +152,7 @@ class ImageSandbox:
     async def end_setup(self) -> None:
         """Take all that has been done so far as part of the image."""
         await self._retire_current()
+        await self._reclaim(list(self._workspaces))
         self._pristine = self._snapshot
         self._changes = RootChanges()
         self._has_run = False
@@ -163,7 +166,7 @@ class ImageSandbox:
         """
         self._ended = True
         await self._retire_current()
-        replaced = self._changes.replaced_program(self._image.search_path, allowed)
+        replaced = await run_uncancellable(lambda: self._replaced_program(allowed))
         if replaced:
             self._leave_out_changes(f"it changed {replaced}")
         paused = [container for container in self._serving if await container.pause()]
@@ -177,6 +180,10 @@ class ImageSandbox:
         await self._resources.aclose()
         await self._reclaim(list(self._workspaces))
 
+    def _replaced_program(self, allowed: Callable[[str], bool]) -> str | None:
+        upgraded = upgraded_files(self._engine, self._pristine.image, self._changes.kinds)
+        return self._changes.replaced_program(self._image.search_path, allowed, upgraded)
+
     def _leave_out_changes(self, cause: str) -> None:
         """Have later commands begin from the image as the agent found it."""
         self._snapshot = self._pristine
@@ -188,8 +195,6 @@ class ImageSandbox:
         argv = self._relayed(announced(keeping_servers(self._image.bash, argv)), network)
         mounts = [*self._mounts(command, network), _RELAY, sockets]
         self._workspaces.add(command.workspace)
-        if command.workspace.stat().st_uid != os.geteuid():  # an earlier command gave it away
-            await self._reclaim([command.workspace])
         container = await self._shared_container(mounts)
         if container.overfull:
             return Outcome(exit_code=-1, stdout="", stderr="", exceeded="disk")
@@ -221,7 +226,7 @@ class ImageSandbox:
         if NO_SPACE.lower() in str(error).lower():
             raise error
         try:
-            await run_uncancellable(lambda: self._engine.run_once(self._pristine, [], ["/bin/sh", "-c", ":"]))
+            await run_uncancellable(lambda: self._engine.run_once(self._pristine.image, [], ["/bin/sh", "-c", ":"]))
         except SandboxError:
             raise error from None
 
@@ -265,6 +270,7 @@ class ImageSandbox:
     async def _take_snapshot(self, container: Container) -> None:
         if container.overfull:
             return self._leave_out_changes("it went over the limit on disk")
+        self._snapshot = replace(self._snapshot, hosts=container.hosts())
         diff = await container.diff()
         targets = [mount.target for mount in container.mounts]
         own = RootChanges()
@@ -274,8 +280,8 @@ class ImageSandbox:
         snapshot = f"localhost/{new_name(self._engine.program)}"
         self._resources.push_async_callback(run_uncancellable, lambda: self._engine.remove_image(snapshot))
         await container.commit(snapshot)
-        self._snapshot = snapshot
-        self._changes.add(diff, targets)
+        self._snapshot = replace(self._snapshot, image=snapshot)
+        self._changes.add(diff, targets, container.is_folder)
 
     async def _run_test(self, command: Command, network: Network, sockets: Mount) -> Outcome:
         mounts = self._mounts(command, network)
@@ -285,14 +291,14 @@ class ImageSandbox:
             in_the_way = self._changes.in_the_way(mount.target for mount in mounts)
             if in_the_way:
                 self._leave_out_changes(f"it made {in_the_way}, where the tests' files go")
-        image = self._pristine if command.pristine else self._snapshot
+        snapshot = self._pristine if command.pristine else self._snapshot
         beside = None if command.pristine else await self._owner_of_loopback()
         argv, env = self._wired(command, network)
         argv = self._relayed(announced(argv), network)
         container = Container(self._engine, mounts, self.limits)
         try:
-            await container.start(image, self._image.bash, beside)
-            if image != self._pristine:
+            await container.start(snapshot, self._image.bash, beside)
+            if snapshot != self._pristine:
                 await self._remove_loaded_unasked(container, env)
             return await container.run(argv, env, command)
         finally:

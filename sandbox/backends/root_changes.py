@@ -9,8 +9,12 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
+from rolltap.sandbox.backends.upgrades import MANIFEST
+
 _PROGRAMS = re.compile(r"/(s?bin|lib(32|64|exec)?|envs|\w*conda\d?)(/|$)|^/etc/alternatives/(python|sh|awk)")
-_DATA = re.compile(r"/(var|tmp|run)(/|$)")
+_DATA = re.compile(r"/(var|tmp|run)(/|$)|.*(\.cache|/locale-archive)$")  # installers write the latter anew
+_PROJECTS = re.compile(r"/(srv|home|root|app|data|mnt|etc(?!/alternatives))/")
+_TOOLCHAIN = re.compile(r"/(\.\w+|\w*envs?|\w*conda\d?|python[\d.]*|py\.?test|activate)(/|$)")
 _PACKAGES = re.compile(r"(?P<folder>.*/(site|dist)-packages)/(?P<top>[^/]+)")
 _STDLIB = re.compile(r".*/lib(64)?/python\d[\d.]*(?=/|zip$)")
 _RUNNER = re.compile(r"(_?pytest|pluggy|iniconfig|py)($|\.|-\d)")
@@ -19,7 +23,7 @@ _COMPILED = re.compile(r"/__pycache__(/|$)")
 _AT_START = re.compile(r"(site|user)customize(\..*)?|.*\._pth")
 _SETTINGS = re.compile(r"conftest\.py|\.?pytest\.(ini|toml)|tox\.ini|setup\.cfg|pyproject\.toml")
 _AGENTS_OWN = re.compile(r"/root/(\.|tmp(/|$))")
-_ENGINES_OWN = ("/etc", "/etc/group", "/etc/mtab", "/dev", "/proc", "/sys", "/run", "/tmp", "/var/tmp", "/root")
+_ENGINES_OWN = re.compile(r"/(etc(/group|/hosts|/mtab)?|dev|proc|sys|run|tmp|var/tmp|root)")
 
 
 @dataclass
@@ -28,8 +32,10 @@ class RootChanges:
 
     kinds: dict[str, str] = field(default_factory=dict)
     mount_points: set[str] = field(default_factory=set)
+    folders: set[str] = field(default_factory=set)
+    """The paths that are known to be folders. Podman calls one changed if a file has come and gone in it."""
 
-    def add(self, diff: str, mount_points: Iterable[str]) -> None:
+    def add(self, diff: str, mount_points: Iterable[str], is_folder: Callable[[str], bool] = lambda _: False) -> None:
         """Take in what the engine's `diff` printed for one more container, which began where the last one ended."""
         self.mount_points.update(mount_points)
         found: dict[str, str] = {}
@@ -39,6 +45,8 @@ class RootChanges:
         for path, kind in found.items():
             if self.kinds.get(path) != "A":
                 self.kinds[path] = "C" if path in self.kinds and kind == "A" else kind
+        self.folders.difference_update(found)
+        self.folders.update(path for path in self.ends if path in found and is_folder(path))
 
     @property
     def ends(self) -> dict[str, str]:
@@ -47,7 +55,8 @@ class RootChanges:
         return {
             path: kind
             for path, kind in self.kinds.items()
-            if path not in parents and path not in self.mount_points and not (path in _ENGINES_OWN and kind != "D")
+            if path not in parents and path not in self.mount_points
+            if kind == "D" or not _ENGINES_OWN.fullmatch(path)
         }
 
     @property
@@ -55,15 +64,21 @@ class RootChanges:
         """Whether there is more than the settings and logs that an agent's program keeps in its home."""
         return any(not _AGENTS_OWN.match(path) for path in self.ends)
 
-    def replaced_program(self, search_path: Collection[str], allowed: Callable[[str], bool]) -> str | None:
+    def replaced_program(
+        self, search_path: Collection[str], allowed: Callable[[str], bool], upgraded_files: Collection[str] = ()
+    ) -> str | None:
         """Find a change to the image's own programs or libraries. With one, the tests can trust none of the root."""
-        upgraded = {
-            package["folder"]
-            for path, kind in self.kinds.items()
-            if kind == "D" and path.endswith((".dist-info", ".egg-info")) and (package := _PACKAGES.fullmatch(path))
-        }
-        for path, kind in sorted(self.ends.items()):
-            name = PurePosixPath(path).name
+        upgraded_folders = set()
+        for path, kind in self.kinds.items():
+            package = _PACKAGES.fullmatch(path)
+            if package and kind == "D" and path.endswith((".dist-info", ".egg-info")):
+                upgraded_folders.add(package["folder"])
+
+        files = self.ends.keys() - self.folders
+        for path, kind in sorted(self.kinds.items()):
+            parent, _, name = path.rpartition("/")
+            if path not in files and not parent.endswith(("/bin", "/sbin")):  # there, a folder takes a program's place
+                continue
             if path == "/etc/ld.so.preload" or "/.wh." in path:  # in a snapshot, the latter deletes a file
                 return path
             if kind == "A" or _COMPILED.search(path):
@@ -71,12 +86,13 @@ class RootChanges:
             package = _PACKAGES.match(path)
             if package and _RUNNER.match(package["top"]):
                 return path
-            if package and package["folder"] in upgraded:
+            if path in upgraded_files or MANIFEST.fullmatch(path):
+                continue
+            if package and package["folder"] in upgraded_folders:
                 continue
             if allowed(path) and not _RUNS_TESTS.fullmatch(name):
                 continue
-            leads_to_programs = any(PurePosixPath(folder).is_relative_to(path) for folder in search_path)
-            if leads_to_programs or (_PROGRAMS.search(path) and not _DATA.match(path)):
+            if _is_program(path, search_path):
                 return path
         return None
 
@@ -85,7 +101,7 @@ class RootChanges:
         ends = self.ends
         for target in map(PurePosixPath, targets):
             for path in map(str, (target, *target.parents)):
-                if path in ends:
+                if path in ends and path not in self.folders:
                     return path
         return None
 
@@ -125,3 +141,16 @@ class RootChanges:
 
     def _is_new(self, path: str) -> bool:
         return self.kinds.get(path) == "A"
+
+
+def _is_program(path: str, search_path: Collection[str]) -> bool:
+    """Tell whether a path is, or leads to, an installed program or library. A project's own bin and lib are not."""
+    on_search_path = [PurePosixPath(folder) for folder in search_path]
+    if any(folder.is_relative_to(path) for folder in on_search_path):
+        return True
+    if _DATA.match(path) or not _PROGRAMS.search(path):
+        return False
+    if not _PROJECTS.match(path) or _TOOLCHAIN.search(path):
+        return True
+    prefixes = [folder.parent for folder in on_search_path if len(folder.parts) > 2]
+    return any(PurePosixPath(path).is_relative_to(prefix) for prefix in prefixes)

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import subprocess
 import sys
 from contextlib import asynccontextmanager
@@ -22,7 +23,7 @@ from rolltap.harness.tasks.environments.images import ImageEnvironment
 from rolltap.harness.tasks.load import all_tasks
 from rolltap.harness.tasks.settings import TaskSettings
 from rolltap.harness.tasks.sources import read_tasks
-from rolltap.sandbox.backends.docker_cli import find_engine
+from rolltap.sandbox.backends.docker_cli import Engine, find_engine
 from rolltap.sandbox.backends.unconfined import Unconfined
 from rolltap.sandbox.base import Command, SandboxError, SandboxSettings
 from rolltap.sandbox.scratch import own_prefix
@@ -72,10 +73,14 @@ async def episode(rig, agent, task):
     return trace
 
 
-async def test_a_package_and_a_server_last_until_the_tests_which_the_server_cannot_reach(rig):
+async def test_work_on_the_system_and_a_server_last_until_the_tests_which_the_server_cannot_reach(rig):
     tests = """import os, sys, time, urllib.error, urllib.request, pytest, shout
 def fetch(path):
     return urllib.request.urlopen("http://localhost:8000" + path).read()
+def test_system():
+    assert open("/usr/bin/tail").read() == "upgraded\\n"
+    assert "shop.test" in open("/etc/hosts").read()
+    assert os.stat("/shared").st_mode & 0o2000
 def test_it():
     assert sys.version_info[:2] == (3, 6) and shout.WORD == "hi"
     assert fetch("/app/given") == fetch("/etc/set-up") == b"from the image\\n"
@@ -84,10 +89,21 @@ def test_it():
     for process in filter(str.isdigit, os.listdir("/proc")):
         assert b"http.server" not in open("/proc/" + process + "/cmdline", "rb").read()
 """
-    task = task_in("3.6", tests={"test_it.py": tests}, setup="cp given /etc/set-up; echo >> /usr/bin/yes")
+    setup = """
+        cp given /etc/set-up; echo >> /usr/bin/yes
+        mkdir -p /var/lib/dpkg/info; echo /bin/tail > /var/lib/dpkg/info/tail.list
+    """
+    system_work = """
+        echo upgraded > /usr/bin/tail; echo /bin/tail >> /var/lib/dpkg/info/tail.list
+        touch /usr/local/bin/scratch; rm /usr/local/bin/scratch
+        echo 127.0.0.1 shop.test >> /etc/hosts
+        mkdir /shared; chown :50 /shared; chmod g+s /shared
+    """
+    task = task_in("3.6", tests={"test_it.py": tests}, setup=setup)
+    as_nobody = "import os, http.server as s; os.setuid(65534); s.test(s.SimpleHTTPRequestHandler)"
     rig.engine.script = [
-        f"echo 'WORD = \"hi\"' > {PACKAGES}/shout.py; cd /; python -m http.server 8000 &",
-        "until echo > /dev/tcp/127.0.0.1/8000; do sleep 0.1; done 2>/dev/null",
+        f"echo 'WORD = \"hi\"' > {PACKAGES}/shout.py; cd /; python -c '{as_nobody}' &",
+        system_work + "until echo > /dev/tcp/127.0.0.1/8000; do sleep 0.1; done 2>/dev/null",
         "done",
     ]
     trace = await episode(rig, ShellAgent(AgentSettings()), task)
@@ -139,6 +155,7 @@ async def test_commands_share_a_container_and_keep_to_the_limits(monkeypatch):
         assert (await run("setsid sleep 602 & yes")).exceeded == "output"
         assert (await run("tail /dev/zero")).exceeded == "memory"
         after = (await run("cat /kept /proc/[0-9]*/cmdline")).stdout
+        assert prepared.workspace.parent.stat().st_mode & 0o077 == 0  # closed to this machine's other users
         assert after.startswith("a") and "sleep\x00601" in after and "sleep\x00602" not in after
         await run("(until [ -e go ]; do sleep 0.05; done; head -c 6000000 /dev/zero > /big; sleep 603) &")
         (prepared.workspace / "go").touch()
@@ -157,8 +174,40 @@ async def test_a_container_that_the_policy_wrecks_is_its_failure_and_one_that_is
             await run("true")
 
 
-async def test_a_server_cannot_change_the_workspace_that_is_scored():
+async def test_a_user_who_is_not_root_is_given_the_files_that_the_setup_made(monkeypatch):
+    task = task_in(None, setup="touch key; chmod 600 key", test_command="true")
+    if os.geteuid() != 0:
+        pytest.skip("needs root, to stand in for another user")
+    monkeypatch.setattr(os, "geteuid", lambda: 4321)
+    async with prepare_task(task, HOST) as prepared:
+        assert (prepared.workspace / "key").stat().st_uid == 4321
+
+
+@pytest.mark.parametrize(
+    ("name", "info", "cause"),
+    [
+        ("podman", {"host": {"cgroupVersion": "v1", "cgroupManager": "systemd"}}, "needs cgroups v2"),
+        ("podman", {"host": {"cgroupVersion": "v2", "cgroupManager": "cgroupfs"}}, "and systemd"),
+        ("docker", {"ServerVersion": "27", "CgroupDriver": "none"}, "needs cgroups v2"),
+        ("docker", {"ServerVersion": "27", "CgroupDriver": "systemd"}, "does not share"),  # as a remote one
+    ],
+)
+def test_an_engine_that_would_ignore_limits_or_folders_is_refused(tmp_path, monkeypatch, name, info, cause):
+    (tmp_path / name).write_text(f"#!/bin/sh\n[ $1 != info ] || echo '{json.dumps(info)}'\n")
+    (tmp_path / name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.defpath}")
+    monkeypatch.setattr(os, "geteuid", lambda: 4321)
+    assert cause in find_engine(name)
+
+
+async def test_a_server_is_paused_while_the_workspace_is_copied_or_the_episode_is_unscored(monkeypatch):
     seen = []
+    call = Engine.call
+
+    def without_pause(self, *arguments, **options):
+        if arguments[0] == "pause":
+            raise SandboxError("no freezer")
+        return call(self, *arguments, **options)
 
     async def look(attempt):
         (prepared.workspace / "go").touch()
@@ -167,10 +216,13 @@ async def test_a_server_cannot_change_the_workspace_that_is_scored():
         return 1
 
     async with shell() as (run, prepared), scoring(HOST) as scorer:
-        await run("(until [ -e go ]; do sleep 0.05; done; echo > late) &")
+        await run("(until [ -e go ]; do sleep 0.05; done; echo > late; sleep 600) &")
         prepared = replace(prepared, task=replace(prepared.task, verifiers=(RewardFunction(look),)))
         await scorer.score(prepared, prepared.attempt(""), ())
-    assert seen == [None]
+        assert seen == [None]
+        monkeypatch.setattr(Engine, "call", without_pause)
+        [result] = (await scorer.score(prepared, prepared.attempt(""), ())).scores
+        assert result.value is None and "no freezer" in result.evidence
 
 
 async def test_nothing_outlives_a_killed_run(tmp_path):

@@ -6,20 +6,21 @@ from pathlib import Path
 import pytest
 
 from rolltap.sandbox.backends.root_changes import RootChanges
+from rolltap.sandbox.backends.upgrades import files_in, replaced_manifests
 
 PATH = ("/usr/local/bin", "/opt/python/bin", "/usr/bin")
 LIB = "/opt/python/lib/python3.9"
 SITE = f"{LIB}/site-packages"
 
 
-def changes(*lines, mount_points=()):
+def changes(*lines, mount_points=(), folders=()):
     found = RootChanges()
-    found.add("\n".join(lines), mount_points)
+    found.add("\n".join(lines), mount_points, lambda path: path in folders)
     return found
 
 
-def replaced(*lines, allowed=()):
-    return changes(*lines).replaced_program(PATH, lambda path: path in allowed)
+def replaced(*lines, allowed=(), upgraded=(), folders=()):
+    return changes(*lines, folders=folders).replaced_program(PATH, lambda path: path in allowed, upgraded)
 
 
 def unasked(*lines):
@@ -34,6 +35,10 @@ def unasked(*lines):
         "C /opt/python",  # a link in its place
         f"C {LIB}/unittest/case.py",
         f"C {SITE}/numpy/testing/utils.py",
+        "C /usr/bin/grep\nA /usr/bin/grep/file",  # a folder in its place
+        "C /root/.cargo/bin/cargo",
+        "C /home/me/tools/bin/activate",
+        "C /etc/alternatives/python",
         "A /etc/ld.so.preload",
         "A /usr/bin/.wh.grep",
         "C /usr/bin/grep\nA /usr/bin/grep",  # the second line is part of another file's name
@@ -48,6 +53,36 @@ def test_installing_upgrading_and_configuring_replace_no_program():
     upgrade = [f"D {SITE}/numpy-1.0.dist-info", f"C {SITE}/numpy/core.py"]
     assert replaced(*install, *upgrade, "C /usr/share/nginx/index.html", f"C {LIB}/__pycache__/os.pyc") is None
     assert replaced(*upgrade, f"C {SITE}/_pytest/main.py") == f"{SITE}/_pytest/main.py"
+
+
+def test_a_projects_own_bin_and_lib_hold_no_program_of_the_images():
+    edits = changes("C /home/me/site/bin/start", "C /srv/shop/lib/cart.rb", "C /usr/lib/locale/locale-archive")
+    assert edits.replaced_program(PATH, lambda _: False) is None
+    assert edits.replaced_program(["/srv/shop/bin"], lambda _: False) == "/srv/shop/lib/cart.rb"
+
+
+def test_a_folder_in_which_a_file_came_and_went_is_unchanged_until_a_link_takes_its_place():
+    found = changes("C /usr/local/bin", "A /logs", folders=["/usr/local/bin", "/logs"])
+    assert found.replaced_program(PATH, lambda _: False) is None and found.in_the_way(["/logs"]) is None
+    found.add("C /usr/local/bin", ())
+    assert found.replaced_program(PATH, lambda _: False) == "/usr/local/bin"
+    assert replaced("C /usr/bin/grep", folders=["/usr/bin/grep"]) == "/usr/bin/grep"
+
+
+@pytest.mark.parametrize(
+    ("line", "text", "program"),
+    [
+        ("C /var/lib/dpkg/info/libssl3:amd64.list", "/.\n/lib/libssl.so.3\n", "/usr/lib/libssl.so.3"),
+        (f"D {SITE}/numpy-1.0.dist-info", "../../../bin/f2py,sha256=x,9\n", "/opt/python/bin/f2py"),
+        (f"C {SITE}/numpy-1.0.dist-info/RECORD", "numpy/core.py,,\n", f"{SITE}/numpy/core.py"),
+        ("D /opt/python/conda-meta/openssl-3.json", '{"files": ["bin/openssl"]}', "/opt/python/bin/openssl"),
+    ],
+)
+def test_an_upgrade_may_replace_the_packages_own_files_and_no_others(line, text, program):
+    [manifest] = replaced_manifests(changes(line, "A /var/lib/dpkg/info/new.list").kinds)
+    upgraded = files_in(manifest, text)
+    assert replaced(line, f"C {program}", upgraded=upgraded) is None
+    assert replaced(line, f"C {program}", "C /usr/bin/grep", upgraded=upgraded) == "/usr/bin/grep"
 
 
 def test_a_task_may_be_about_a_program_but_not_about_one_that_runs_the_tests():
