@@ -95,7 +95,8 @@ def _add_python(root, version):
         raise NoImage(f"needs micromamba, to make an image with Python {version}")
     prefix = root / PREFIX.lstrip("/")
     options = ["-qy", "--no-pyc", "-p", prefix, "--relocate-prefix", PREFIX, "-c", "conda-forge"]
-    subprocess.run(["micromamba", "create", *options, f"python={version}", "pytest"], check=True)
+    if subprocess.run(["micromamba", "create", *options, f"python={version}", "pytest"]).returncode:
+        raise NoImage(f"needs Python {version} from conda-forge, which micromamba could not install")
     for pattern in _UNUSED:
         subprocess.run(["rm", "-rf", *prefix.glob(pattern)], check=True)
 
