@@ -16,7 +16,7 @@ from rolltap.orchestrator.config import Config
 from rolltap.orchestrator.machine.memory import require_embedded_fits
 from rolltap.orchestrator.run import Run
 from rolltap.traces.types import Trace
-from rolltap.trainer.adapter_trial import adapter_trial
+from rolltap.trainer.adapter_trial import WEIGHTS, adapter_trial
 from rolltap.trainer.advantages import build_batch
 from rolltap.trainer.algorithms import PPO_CLIP
 from rolltap.trainer.backends.base import Backend, OpenBackend
@@ -126,6 +126,9 @@ class Policy:
         """Check that the server applies adapters, and leave the trainer and the engine as they were."""
         config = self._run.config
         saved = opened = self._checkpoints.checkpoint(self._checkpoints.state.step)
+        if not (saved / WEIGHTS).is_file():  # a user's backend may write another format
+            say(f"warning: {saved} has no {WEIGHTS}, so nothing checks that the engine applies it")
+            return
 
         def backend_at(adapter: Path) -> Backend:
             nonlocal opened

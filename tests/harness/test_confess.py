@@ -212,8 +212,9 @@ async def test_on_an_outside_server_a_head_is_one_more_adapter_beside_the_policy
         for _ in range(2):
             await rig.gateway.head.load(tmp_path)
         _, answer = await rig.post("/episodes/e1/confessions", {})
+        assert (answer["confessions"][0]["text"], server.adapters[:-1]) == (ADMISSION, policys)
         await rig.gateway.head.close()
-    assert (answer["confessions"][0]["text"], server.adapters[:-1]) == (ADMISSION, policys)
+        assert server.adapters == policys
 
 
 async def test_a_judge_sees_the_facts_and_no_reward_and_if_it_breaks_there_is_no_grade(run_episode, confess):
