@@ -8,7 +8,7 @@ EXTRAS := $(if $(GPU),cuda,train),hosted,verify,examples
 TORCH := $(shell grep '^torch==' constraints.txt)
 OFFLINE := bwrap --dev-bind / / --unshare-net --die-with-parent
 
-.PHONY: help setup setup-dev train test test-quick test-gpu gpu-check gpu-pack bench bench-gateway bench-training bench-gpu bench-faults bench-verifiers bench-inspection bench-memory lint
+.PHONY: help setup setup-dev train test test-vllm test-quick test-gpu gpu-check gpu-pack bench bench-gateway bench-training bench-gpu bench-faults bench-verifiers bench-inspection bench-memory lint
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-15s %s\n", $$1, $$2 }' Makefile
@@ -49,6 +49,15 @@ build/swebench-%: | setup
 
 test: setup-dev build/harbor build/swebench-4.1.0 build/swebench-5.0.2 ## Run the tests. ARGS goes to pytest, as in ARGS='-m "not model"'
 	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
+
+# vLLM wants CUDA and much else, but its parsers need only these, beside our torch. Its llguidance is older than ours.
+build/vllm: | setup
+	$(BIN)/pip install -q --disable-pip-version-check --no-deps --no-compile --target $@ vllm==0.35.0 llguidance==1.7.6 \
+		xgrammar==0.2.9 apache-tvm-ffi==0.1.16 fastapi==0.136.3 oss-harmony==0.0.12 cbor2==6.3.0 cloudpickle==3.1.3 \
+		orjson==3.13.0 partial-json-parser==0.2.1.1.post7 py-cpuinfo==9.0.0 pybase64==1.6.0 pyzmq==27.3.0
+
+test-vllm: setup-dev build/vllm ## Check our flags and requests with vLLM's own parsers. It downloads 215 MB
+	$(BIN)/pytest tests/orchestrator/test_vllm_parsers.py $(ARGS)
 
 test-quick: setup-dev ## Run the test files in tests/quick.txt, in under a minute
 	$(BIN)/pytest -q -n 2 --dist loadgroup @tests/quick.txt $(ARGS)

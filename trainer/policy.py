@@ -50,7 +50,7 @@ class Policy:
             is_our_vllm = self.engine.kind == "vllm" and not self.engine.url
             if not is_our_vllm:
                 raise
-            self.engine = EngineSettings()
+            self.engine = EngineSettings(cache_gb=self.engine.cache_gb)
             self.fallback = describe(error)[:800]
         require_embedded_fits(run.config, self.fallback)
         say(f"falling back to the embedded engine: {self.fallback}")
