@@ -65,7 +65,7 @@ def _django_command(release: tuple[int, ...], files: list[str]) -> PublishedComm
     if release != (1, 9):
         words += ["--settings=test_sqlite", "--parallel", "1"]
     words += [path.removesuffix(".py").removeprefix("tests/").replace("/", ".") for path in files]
-    variables = {}
+    variables: dict[str, str] = {}
     if (1, 7) <= release < (4, 0):
         variables |= _ENGLISH
     if (1, 7) <= release < (3, 0):
