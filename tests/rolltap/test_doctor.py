@@ -17,4 +17,6 @@ def test_an_engine_that_answers_but_starts_no_container_runs_no_image(cli, tmp_p
     assert re.search(r"name an image +yes", cli("doctor").stdout)
     (tmp_path / "containers.conf").write_text(f'[engine]\nruntime = "{shutil.which("false")}"\n')
     monkeypatch.setenv("CONTAINERS_CONF", str(tmp_path / "containers.conf"))
-    assert re.search(r"name an image +no .*podman is installed, but cannot run a container", cli("doctor").stdout, re.DOTALL)
+    assert re.search(
+        r"name an image +no .*podman is installed, but cannot run a container", cli("doctor").stdout, re.DOTALL
+    )

@@ -9,7 +9,7 @@ from rolltap.traces.types import Episode, Score, Trace
 from rolltap.trainer.checkpoints import Checkpoints
 from rolltap.trainer.validation import Validator
 
-SOUND = {"reward": 0.5, "entropy": 0.8, "diversity": 0.5, "groups": 64, "sampled_tokens": 100}
+SOUND = {"reward": 0.5, "entropy": 0.8, "diversity": 0.5, "groups": 64, "tied_groups": 16, "sampled_tokens": 100}
 NOISE = {"entropy": 9.0}
 
 

@@ -22,7 +22,7 @@ FUNCTION_FIELDS = (
 )
 SWEBENCH_FIELDS = (
     *("instance_id", "repo", "base_commit", "problem_statement", "patch", "test_patch"),
-    *("FAIL_TO_PASS", "PASS_TO_PASS", "version", "image", "image_name", "allowed"),
+    *("FAIL_TO_PASS", "PASS_TO_PASS", "version", "eval_script", "image", "image_name", "allowed"),
 )
 FIELDS = tuple(dict.fromkeys((*COMMON_FIELDS, *OWN_FIELDS, *FUNCTION_FIELDS, *SWEBENCH_FIELDS)))
 
