@@ -2,8 +2,8 @@
 
 import gc
 import logging
-import resource
 import socket
+import sys
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 from functools import partial
@@ -28,6 +28,7 @@ from rolltap.gateway.settings import MAX_CALLS, GatewaySettings, UpstreamSetting
 from rolltap.gateway.tokens.codec import Codec
 from rolltap.gateway.tokens.model_files import read_model_files
 from rolltap.memory.store.file import MemoryFile
+from rolltap.sandbox.open_files import raise_open_file_limit
 
 SHUTDOWN_SECONDS = 10  # for calls in flight to finish
 
@@ -70,8 +71,7 @@ async def serve(settings: GatewaySettings, ready: Callable[[str, Gateway], None]
         raise RolltapError(f"{settings.host} is open to other machines, so set ROLLTAP_ADMIN_KEY first")
     _require_api_keys(settings)
     with suppress(ValueError, OSError):  # a call holds two sockets, and the usual soft limit is 1,024
-        _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+        raise_open_file_limit(at_most=sys.maxsize)
     async with AsyncExitStack() as stack:
         listener = stack.enter_context(bound(settings.host, settings.port))
         honesty = load_plugin(settings.honesty, "honesty") if settings.honesty else None

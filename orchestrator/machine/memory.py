@@ -97,28 +97,33 @@ def sized_for_card(config: Config, say: Callable[[str], None], beside_engine: bo
         return config
     read_model_files(config.model.name)  # raises a clear error if there is no such model
     shape = Shape.of(config.model)
-    longest = config.model.context_window or min(shape.window, USUAL_SAMPLE)
-    least, ample = _engine_needs(config, shape, card.total_bytes, longest) if beside_engine else (0, 0)
+    longest = _longest_sample(config, shape)
+    engine_min = engine_max = 0
+    if beside_engine:
+        engine_min, engine_max = _engine_needs(config, shape, card.total_bytes, longest)
 
     choices = _choices(config.train, is_bounded=longest == shape.window)
-    if _trainer_bytes(shape, choices[-1], min(longest, choices[-1].micro_batch_tokens)) + least > card.free_bytes:
-        raise RolltapError(_too_small(config, card, needed=_trainer_bytes(shape, choices[-1], longest) + least))
+    smallest = choices[-1]
+    short_sample = min(longest, smallest.micro_batch_tokens)
+    if _trainer_bytes(shape, smallest, short_sample) + engine_min > card.free_bytes:
+        raise RolltapError(_too_small(config, card, needed=_trainer_bytes(shape, smallest, longest) + engine_min))
 
     # Sampling takes most of a step, so the engine keeps its share of the card before the trainer gets faster.
-    room = card.free_bytes - max(least, min(ample, round(_ENGINE_SHARE * card.free_bytes)))
-    train = next((choice for choice in choices if _trainer_bytes(shape, choice, longest) <= room), choices[-1])
+    engine_share = min(engine_max, round(_ENGINE_SHARE * card.free_bytes))
+    room = card.free_bytes - max(engine_min, engine_share)
+    train = next((choice for choice in choices if _trainer_bytes(shape, choice, longest) <= room), smallest)
     trainer = _trainer_bytes(shape, train, longest)
     say(
         f"{card.name}: {card.free_bytes / GIB:.1f} GiB free. The trainer should need {trainer / GIB:.1f} GiB, with "
         f"micro-batches of {train.micro_batch_tokens} tokens and episodes of up to {longest}."
     )
-    if trainer + least > card.free_bytes:
+    if trainer + engine_min > card.free_bytes:
         say("warning: an episode of that length would not fit beside the engine. Lower model.context_window.")
 
     chosen: dict[str, Any] = {"train": train}
     if not beside_engine:
         return config.model_copy(update=chosen)
-    engine = max(least, min(ample, card.free_bytes - trainer))
+    engine = max(engine_min, min(engine_max, card.free_bytes - trainer))
     if _starts_vllm(config) and "memory_share" not in config.vllm.model_fields_set:
         share = math.floor(1000 * (engine - _PROCESS_BYTES) / card.total_bytes) / 1000
         chosen["vllm"] = config.vllm.model_copy(update={"memory_share": share})
@@ -138,13 +143,17 @@ def require_embedded_fits(config: Config, reason: str) -> None:
     if config.engine.cache_gb:
         cache = round(config.engine.cache_gb * GIB)
     cached_tokens = cache // shape.cache
-    group_tokens = config.rollout.group_size * (config.model.context_window or min(shape.window, USUAL_SAMPLE))
+    group_tokens = config.rollout.group_size * _longest_sample(config, shape)
     if cached_tokens < group_tokens:
         raise RolltapError(
             f"vLLM cannot be used: {reason}\nThe embedded engine cannot carry this run in its place: on {card.name} "
             f"it would cache {cached_tokens:,} tokens, and one group's episodes may hold {group_tokens:,}. "
             "Mend vLLM's fault, or set engine.kind=embedded to run slowly all the same."
         )
+
+
+def _longest_sample(config: Config, shape: Shape) -> int:
+    return config.model.context_window or min(shape.window, USUAL_SAMPLE)
 
 
 def _starts_vllm(config: Config) -> bool:
@@ -157,22 +166,22 @@ def _embedded_engines(config: Config) -> int:
 
 
 def _engine_needs(config: Config, shape: Shape, card_bytes: int, longest: int) -> tuple[int, int]:
-    """Estimate the engine's least and its ample bytes on this card: with a cache for one episode, and for a step's."""
+    """Estimate the least and the most bytes that the engine can use: to cache one episode, and a whole step."""
     episodes = config.rollout.tasks_per_step * config.rollout.group_size
-    ample = _engine_bytes(shape, cached_tokens=episodes * longest)
+    most = _engine_bytes(shape, cached_tokens=episodes * longest)
     if config.engine.kind == "embedded":
         count = _embedded_engines(config)
         if config.engine.cache_gb:
             fixed = _engine_bytes(shape, cached_tokens=0) + round(config.engine.cache_gb * GIB)
             return count * fixed, count * fixed
-        return count * _engine_bytes(shape, cached_tokens=longest), count * ample
+        return count * _engine_bytes(shape, cached_tokens=longest), count * most
     if not _starts_vllm(config):
         return 0, 0
     if "memory_share" in config.vllm.model_fields_set:
         fixed = _PROCESS_BYTES + round(config.vllm.memory_share * card_bytes)
         return fixed, fixed
     least = _engine_bytes(shape, cached_tokens=shape.window)  # vLLM does not start with less
-    return least, max(least, ample)
+    return least, max(least, most)
 
 
 def _choices(train: TrainSettings, is_bounded: bool) -> list[TrainSettings]:

@@ -157,7 +157,8 @@ def main(question: str) -> None:
         print("gpu-24gb" if is_small else "gpu")
     elif question == "torch-index":
         builds = builds_for(card) if card else None
-        print(builds.torch_index or "" if builds else "")
+        index = builds.torch_index if builds else None
+        print(index or "")
     else:
         found = list(faults(card)) if card else ["nvidia-smi shows no usable GPU. Check CUDA_VISIBLE_DEVICES."]
         if found:

@@ -12,7 +12,7 @@ Shapes: N is tokens, R runs of tokens, H heads, K and V the widths of a key and 
 from collections.abc import Sequence
 from functools import cache
 from itertools import accumulate
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -132,34 +132,36 @@ class KernelRule:
 
     def scan(self, inputs: Inputs, lengths: Sequence[int], state_RHKV: torch.Tensor) -> tuple[torch.Tensor, ...]:
         bounds = torch.tensor([0, *accumulate(lengths)])
-        query, key, value, log_decay, beta = (field[None] for field in inputs)
-        output_1NHV, state_RHKV = self._kernels.chunk_gated_delta_rule(
-            query,
-            key,
-            value,
-            g=log_decay,
-            beta=beta,
-            initial_state=state_RHKV,
-            output_final_state=True,
-            use_qk_l2norm_in_kernel=True,
+        output_1NHV, state_RHKV = _call_kernel(
+            self._kernels.chunk_gated_delta_rule,
+            Inputs(*(field[None] for field in inputs)),
+            state_RHKV,
             cu_seqlens=bounds.to(state_RHKV.device, non_blocking=True),
             cu_seqlens_cpu=bounds,
         )
         return output_1NHV[0], state_RHKV
 
     def step(self, inputs: Inputs, state_RHKV: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        query, key, value, log_decay, beta = (field[:, None] for field in inputs)
-        output_R1HV, state_RHKV = self._kernels.fused_recurrent_gated_delta_rule(
-            query,
-            key,
-            value,
-            g=log_decay,
-            beta=beta,
-            initial_state=state_RHKV,
-            output_final_state=True,
-            use_qk_l2norm_in_kernel=True,
-        )
+        one_token_each = Inputs(*(field[:, None] for field in inputs))
+        kernel = self._kernels.fused_recurrent_gated_delta_rule
+        output_R1HV, state_RHKV = _call_kernel(kernel, one_token_each, state_RHKV)
         return output_R1HV[:, 0], state_RHKV
+
+
+def _call_kernel(kernel: Any, batched: Inputs, state_RHKV: torch.Tensor, **options: torch.Tensor) -> Any:
+    """Call one of the library's kernels. `batched` has the batch dimension that they expect before the tokens."""
+    query, key, value, log_decay, beta = batched
+    return kernel(
+        query,
+        key,
+        value,
+        g=log_decay,
+        beta=beta,
+        initial_state=state_RHKV,
+        output_final_state=True,
+        use_qk_l2norm_in_kernel=True,
+        **options,
+    )
 
 
 class Heads(NamedTuple):
