@@ -171,7 +171,8 @@ class Training:
         if step == self._config.guards.patience and not self._config.stored:
             unsuited = guards.unsuited_tasks(self._checkpoints.metrics.rows)
             if unsuited:
-                self._warn_once("ties", f"{unsuited}.")
+                reassurance = "This alone does not stop the run: a few groups that differ can start it learning"
+                self._warn_once("ties", f"so far, {unsuited}. {reassurance}.")
         if row["staleness"] == 0 and (update.logprob_gap or 0) > MAX_GAP:
             self._warn_once(
                 "gap", "the engine's log-probabilities are far from the trainer's. Does it apply the adapter?"
