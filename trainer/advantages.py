@@ -4,7 +4,7 @@ import math
 import random
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from statistics import fmean, stdev
 from typing import TypeVar
@@ -34,10 +34,17 @@ class Batch:
     tokens: int  # sampled in all scored episodes: the loss's denominator
     groups: int
     tied_groups: int
+    tied: list[TrainingSample] = field(default_factory=list)  # all of the tied groups' samples, for a KL term
 
     def joined(self, other: "Batch") -> "Batch":
         """Add another batch's trained samples and tokens. The counts of groups stay this one's."""
         return replace(self, trained=self.trained + other.trained, tokens=self.tokens + other.tokens)
+
+    def with_ties_trained(self) -> "Batch":
+        """Train on the tied groups too, as a KL term does. Then nothing needs to be measured in their place."""
+        if not self.tied:
+            return self
+        return replace(self, trained=self.trained + self.tied, metrics_only=[], tied=[])
 
 
 def epochs(items: Sequence[T], rng: random.Random) -> Iterator[T]:
@@ -102,7 +109,14 @@ def build_batch(traces: Sequence[Trace], advantages: Callable[[list[float]], Seq
                 trained += [TrainingSample(sample, advantage) for sample in episode]
         else:
             tied.append(episodes)
-    return Batch(trained, metrics_only=_stand_ins(tied), tokens=tokens, groups=len(groups), tied_groups=len(tied))
+    return Batch(
+        trained,
+        metrics_only=_stand_ins(tied),
+        tokens=tokens,
+        groups=len(groups),
+        tied_groups=len(tied),
+        tied=[TrainingSample(sample, advantage=0.0) for group in tied for episode in group for sample in episode],
+    )
 
 
 def _stand_ins(tied: Sequence[Sequence[Sequence[Sample]]]) -> list[TrainingSample]:

@@ -9,7 +9,7 @@ tests/trainer/test_advantages.py:
 
 import inspect
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from rolltap.core.errors import RolltapError
@@ -34,6 +34,7 @@ class Loss:
     # PPO's clip leaves the ratio unbounded where the advantage is negative, so one stale token could be the gradient.
     max_ratio: float = 3.0
     temperature: float | None = None  # None: rollout.temperature
+    kl: float = 0.0  # the coefficient of KL to the untrained model. `train.kl` sets it
 
 
 PPO_CLIP = Loss()
@@ -56,7 +57,7 @@ class Algorithm(Protocol):
 class GRPO:
     """Group relative policy optimisation.
 
-    It departs from the textbook in two ways: there is no KL term, and the loss is a mean over the step's tokens.
+    It departs from the textbook in one way: the loss is a mean over the step's tokens.
     """
 
     loss = PPO_CLIP
@@ -93,10 +94,28 @@ class Imitation:
 ALGORITHMS = {"grpo": GRPO}
 
 
+@dataclass(frozen=True)
+class _Configured:
+    """An algorithm whose loss the run's settings have changed."""
+
+    algorithm: Algorithm
+    loss: Loss
+
+    def batch(self, traces: Sequence[Trace]) -> Batch:
+        return self.algorithm.batch(traces)
+
+
 def choose_algorithm(config: Config) -> Algorithm:
     """Build the algorithm that the config names: a shipped one, or the user's own by import path."""
     if config.stored and config.stored.method == "finetune":
         return Imitation(config)
+    algorithm = _build(config)
+    if not config.train.kl:
+        return algorithm
+    return _Configured(algorithm, replace(algorithm.loss, kl=config.train.kl))
+
+
+def _build(config: Config) -> Algorithm:
     name = config.train.algorithm
     if name in ALGORITHMS:
         return ALGORITHMS[name](config)

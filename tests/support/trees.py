@@ -8,7 +8,7 @@ import transformers
 from rolltap.traces.types import Sample
 from rolltap.trainer.advantages import TrainingSample
 from rolltap.trainer.packing.forward_backward import run_tree
-from rolltap.trainer.packing.targets import Masks
+from rolltap.trainer.packing.targets import Masks, rows_of
 
 TEMPERATURE = 0.7
 
@@ -57,7 +57,8 @@ def tree_gradient(policy, samples, budget):
     def loss(targets, logprob_L, _):
         return -(targets.advantage_L @ logprob_L) / 100
 
-    run_tree(policy, samples, Masks(grammars=None), budget, TEMPERATURE, loss)
+    masks = Masks(grammars=None)
+    run_tree(policy, rows_of(samples, masks), masks, budget, TEMPERATURE, loss)
     return taken_gradient(policy)
 
 

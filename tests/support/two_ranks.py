@@ -10,6 +10,7 @@ import torch
 
 from rolltap.orchestrator.config import load_config
 from rolltap.trainer.advantages import Batch
+from rolltap.trainer.algorithms import Loss
 from rolltap.trainer.backends.data_parallel import leading, leads
 from rolltap.trainer.backends.follower import follow
 
@@ -33,7 +34,7 @@ def trained(config, folder, data_parallel):
     trainer.accumulate(batches[0])
     gradient = torch.cat([weight.grad.flatten() for weight in weights])
     policy.zero_grad()
-    updates = [astuple(trainer.step(batch)) for batch in batches[: config.train.steps]]
+    updates = [astuple(trainer.step(batch, Loss(kl=0.1))) for batch in batches[: config.train.steps]]
     flat = torch.nn.utils.parameters_to_vector(weights).detach()
     return {"gradient": gradient, "updates": torch.tensor(updates), "weights": flat, "tokens": sum(tokens)}
 

@@ -19,6 +19,7 @@ class Update:
     trained_tokens: int
     gradient_norm: float
     clipped: float | None = None  # the share whose ratio to the sampler is out of bounds, and which give no gradient
+    kl: float | None = None  # to the untrained model, by the k3 estimator. None if the loss has no KL term
 
 
 class Backend(Protocol):

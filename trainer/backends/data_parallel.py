@@ -24,7 +24,7 @@ from rolltap.trainer.algorithms import PPO_CLIP, Loss
 PATIENCE = timedelta(days=365)  # collecting a batch may take hours. A rank that dies is noticed at once, by its socket
 LAUNCHER_NAMES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 LAUNCHER_PREFIXES = ("ACCELERATE_", "TORCHELASTIC_")
-MEASURES = 4  # the sums that the trainer keeps beside the gradient
+MEASURES = 5  # the sums that the trainer keeps beside the gradient
 
 
 class Work(msgspec.Struct):

@@ -10,7 +10,7 @@ from rolltap.trainer.packing.prefix_tree import PrefixTree
 def shard(batch: Batch, count: int, packed: bool) -> list[Batch]:
     trained = _divided(batch.trained, count, packed)
     metrics_only = _divided(batch.metrics_only, count, packed)
-    return [replace(batch, trained=trained[rank], metrics_only=metrics_only[rank]) for rank in range(count)]
+    return [replace(batch, trained=trained[rank], metrics_only=metrics_only[rank], tied=[]) for rank in range(count)]
 
 
 def _divided(samples: Sequence[TrainingSample], count: int, packed: bool) -> list[list[TrainingSample]]:

@@ -5,7 +5,7 @@ each prompt, and an episode can have many chains.
 """
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -25,17 +25,18 @@ from rolltap.gateway.engines.embedded.models import load_model, supports_tree_ma
 from rolltap.gateway.tokens.codec import Codec
 from rolltap.gateway.tokens.model_files import read_model_files
 from rolltap.orchestrator.config import Config
-from rolltap.trainer.advantages import Batch, TrainingSample
+from rolltap.trainer.advantages import Batch
 from rolltap.trainer.algorithms import PPO_CLIP, Loss
 from rolltap.trainer.backends.base import Update
 from rolltap.trainer.backends.data_parallel import MEASURES, DataParallel
 from rolltap.trainer.backends.fast_lora import use_fast_lora
 from rolltap.trainer.backends.optimiser_state import load_optimiser, save_optimiser
+from rolltap.trainer.backends.reference import Reference
 from rolltap.trainer.backends.sharding import shard
 from rolltap.trainer.lora_targets import lora_targets
-from rolltap.trainer.packing.forward_backward import run_tree
+from rolltap.trainer.packing.forward_backward import TokenLoss, run_tree
 from rolltap.trainer.packing.prefix_tree import padded_batches
-from rolltap.trainer.packing.targets import Masks, Row, Targets, token_logprobs
+from rolltap.trainer.packing.targets import Masks, Row, Targets, rows_of, token_logprobs
 
 MAX_DRIFT = 20.0  # in log-probability. Far past the bound, and short of an overflow, whose gradient is NaN
 
@@ -119,7 +120,7 @@ class EpisodeTrainer(GRPOTrainer):
         self._budget = config.train.micro_batch_tokens
         self._data_parallel = data_parallel
         self._scored: tuple[torch.Tensor, ...] = ()
-        self._sums_M = torch.zeros(MEASURES, device=policy.device)  # tokens, entropy, gap, clipped
+        self._sums_M = torch.zeros(MEASURES, device=policy.device)  # tokens, entropy, gap, clipped, KL
 
     def _send_telemetry(self) -> None:
         """Send nothing. TRL would report the model's architecture and the hardware to the model hub."""
@@ -156,6 +157,8 @@ class EpisodeTrainer(GRPOTrainer):
     def accumulate(self, batch: Batch, loss: Loss = PPO_CLIP) -> Update:
         """Add the batch's gradient to the model's, and leave the weights as they are."""
         weights = [weight for weight in self._policy.parameters() if weight.requires_grad]
+        if loss.kl:
+            batch = batch.with_ties_trained()
         if self._data_parallel:
             own, *others = shard(batch, self._data_parallel.count + 1, self.packed)
             self._data_parallel.start(others, loss, weights)
@@ -164,7 +167,7 @@ class EpisodeTrainer(GRPOTrainer):
         else:
             sums_M = self.compute(batch, loss)
         tokens, *sums = sums_M.tolist()
-        entropy, gap, clipped = (value / tokens if tokens else None for value in sums)
+        entropy, gap, clipped, kl = (value / tokens if tokens else None for value in sums)
         gradients = [weight.grad for weight in weights if weight.grad is not None]
         return Update(
             entropy=entropy,
@@ -172,25 +175,28 @@ class EpisodeTrainer(GRPOTrainer):
             trained_tokens=sum(sum(row.sample.loss_mask) for row in batch.trained),
             gradient_norm=float(torch.nn.utils.get_total_norm(gradients)),
             clipped=clipped,
+            kl=kl if loss.kl else None,
         )
 
     def compute(self, batch: Batch, loss: Loss) -> torch.Tensor:
-        """Do one process's part of `accumulate`. Returns its sums of tokens, entropy, gap and clipped tokens."""
+        """Do one process's part of `accumulate`. Returns its sums of tokens, entropy, gap, clipped tokens and KL."""
         self.epsilon_low = loss.clip_low
         self.epsilon_high = loss.clip_high
         self.args.delta = self._max_ratio = loss.max_ratio
         self.temperature = loss.temperature or self._config.rollout.temperature
+        self.beta = loss.kl
         self._policy.train()
         self._sums_M.zero_()
         self._tokens = torch.tensor(float(batch.tokens), device=self._policy.device)
         for samples, trains in ((batch.trained, True), (batch.metrics_only, False)):
-            samples = [weighted for weighted in samples if 1 in weighted.sample.loss_mask]
             masks = Masks(lambda: self._grammars)
+            rows = rows_of([weighted for weighted in samples if 1 in weighted.sample.loss_mask], masks)
+            reference_N = None
+            if loss.kl and rows:
+                with self._reference.in_place():
+                    reference_N = self._logprobs(rows, masks)
             with torch.set_grad_enabled(trains):
-                if self.packed:
-                    run_tree(self._policy, samples, masks, self._budget, self.temperature, self._loss)
-                else:
-                    self._run_padded(samples, masks)
+                self._run(rows, masks, partial(self._loss, reference_N))
         self._metrics["train"].clear()
         torch.cuda.empty_cache()  # torch frees its cache only when it runs out itself, and the engine shares the card
         return self._sums_M.to("cpu", copy=True)
@@ -200,11 +206,33 @@ class EpisodeTrainer(GRPOTrainer):
         codec = Codec(read_model_files(self._config.model.name), self._config.model.family)
         return Grammars(codec, self._policy.get_output_embeddings().out_features)
 
-    def _run_padded(self, samples: Sequence[TrainingSample], masks: Masks) -> None:
+    @cached_property
+    def _reference(self) -> Reference:
+        return Reference(self._policy, self._config.model.adapter)
+
+    @torch.no_grad()
+    def _logprobs(self, rows: Sequence[Row], masks: Masks) -> torch.Tensor:
+        """Return the log-probability of each token that carries loss, by its index."""
+        logprobs_N = torch.empty(sum(len(row.position_L) for row in rows), device=self._policy.device)
+
+        def keep(targets: Targets, logprob_L: torch.Tensor, _: torch.Tensor) -> torch.Tensor:
+            logprobs_N[targets.index_L] = logprob_L.float()
+            return logprobs_N.new_zeros(())
+
+        self._run(rows, masks, keep)
+        return logprobs_N
+
+    def _run(self, rows: Sequence[Row], masks: Masks, token_loss: TokenLoss) -> None:
+        if self.packed:
+            run_tree(self._policy, rows, masks, self._budget, self.temperature, token_loss)
+        else:
+            self._run_padded(rows, masks, token_loss)
+
+    def _run_padded(self, all_rows: Sequence[Row], masks: Masks, token_loss: TokenLoss) -> None:
         """Run a model that cannot share prefixes: by TRL's forward pass, unless a grammar must mask the logits."""
         device = self._policy.device
-        for indices in padded_batches([len(weighted.sample.input_ids) for weighted in samples], self._budget):
-            rows = [Row.of(samples[index], masks) for index in indices]
+        for indices in padded_batches([len(row.ids_T) for row in all_rows], self._budget):
+            rows = [all_rows[index] for index in indices]
             ids = [torch.from_numpy(row.ids_T) for row in rows]
             ids_BT = pad_sequence(ids, batch_first=True).to(device)
             real_BT = pad_sequence([ids_BT.new_ones(len(ids_T)) for ids_T in ids], batch_first=True)
@@ -212,7 +240,7 @@ class EpisodeTrainer(GRPOTrainer):
             first = min(int(row.position_L[0]) for row in rows)
             keep = ids_BT.shape[1] - first
             flat_L = np.concatenate([at * keep + row.position_L - first for at, row in enumerate(rows)])
-            targets = Targets.of(np.concatenate([row.table_L4 for row in rows]), device)
+            targets = Targets.of(np.concatenate([row.table_LF for row in rows]), device)
             mask_L = np.concatenate([row.mask_L for row in rows])
             if mask_L.any():
                 output = self._policy(
@@ -229,11 +257,13 @@ class EpisodeTrainer(GRPOTrainer):
                 assert entropy_BK is not None
                 logprob_L = logprobs_BK.flatten()[flat_L]
                 entropy_L = entropy_BK.flatten()[flat_L].detach()
-            loss = self._loss(targets, logprob_L, entropy_L)
+            loss = token_loss(targets, logprob_L, entropy_L)
             if loss.requires_grad:
                 torch.autograd.backward(loss)
 
-    def _loss(self, targets: Targets, logprob_L: torch.Tensor, entropy_L: torch.Tensor) -> torch.Tensor:
+    def _loss(
+        self, reference_N: torch.Tensor | None, targets: Targets, logprob_L: torch.Tensor, entropy_L: torch.Tensor
+    ) -> torch.Tensor:
         """Compute TRL's loss, with all the tokens as one row. That is exact, since DAPO's loss is a sum over tokens."""
         trainer_logprobs_L = logprob_L.detach()
         advantage_L = targets.advantage_L
@@ -247,7 +277,10 @@ class EpisodeTrainer(GRPOTrainer):
         clipped_L = (advantage_L > 0) & (ratio_L > 1 + self.epsilon_high)
         clipped_L |= (advantage_L < 0) & (too_low_L | (ratio_L > self._max_ratio))
         all_L = torch.ones_like(trainer_logprobs_L)
-        measures_ML = torch.stack([all_L, entropy_L, log_ratio_L.abs(), clipped_L])
+        reference_L = trainer_logprobs_L if reference_N is None else reference_N[targets.index_L]
+        reference_L = reference_L.minimum(trainer_logprobs_L + MAX_DRIFT)
+        drift_L = reference_L - trainer_logprobs_L
+        measures_ML = torch.stack([all_L, entropy_L, log_ratio_L.abs(), clipped_L, drift_L.expm1() - drift_L])
         self._sums_M += (measures_ML * targets.metric_weight_L).sum(1)
 
         inputs = {
@@ -256,6 +289,7 @@ class EpisodeTrainer(GRPOTrainer):
             "completion_ids": targets.token_L[None],
             "completion_mask": all_L[None],
             "old_per_token_logps": sampler_logprobs_L.maximum(trainer_logprobs_L - MAX_DRIFT)[None],
+            "ref_per_token_logps": reference_L[None],
             "advantages": advantage_L[None],
             "num_items_in_batch": self._tokens,
         }

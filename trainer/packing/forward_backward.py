@@ -12,7 +12,6 @@ import numpy as np
 import torch
 
 from rolltap.gateway.engines.embedded.delta_net import States, accept_recurrence, delta_layers
-from rolltap.trainer.advantages import TrainingSample
 from rolltap.trainer.packing.attention import TreeAttention, tree_attention
 from rolltap.trainer.packing.prefix_tree import Pass, PrefixTree, Segment
 from rolltap.trainer.packing.recurrence import TreeRecurrence
@@ -20,15 +19,12 @@ from rolltap.trainer.packing.targets import Masks, Row, Targets, token_logprobs
 
 LOGIT_ROWS = 256  # positions whose logits exist at one time
 
-Loss = Callable[[Targets, torch.Tensor, torch.Tensor], torch.Tensor]
+TokenLoss = Callable[[Targets, torch.Tensor, torch.Tensor], torch.Tensor]
 """Computes the loss of some tokens from their log-probabilities and entropies. It must be a sum over tokens."""
 
 
-def run_tree(
-    model: Any, samples: Sequence[TrainingSample], masks: Masks, budget: int, temperature: float, loss: Loss
-) -> None:
+def run_tree(model: Any, rows: Sequence[Row], masks: Masks, budget: int, temperature: float, loss: TokenLoss) -> None:
     """Add the loss's gradient to the model's, unless gradients are off."""
-    rows = [Row.of(weighted, masks) for weighted in samples]
     # The last token that carries loss predicts nothing, and nor do the forced ones after it.
     tree = PrefixTree([row.ids_T[: row.position_L[-1]].tolist() for row in rows])
     rows = [rows[index] for index in tree.order]
@@ -106,7 +102,7 @@ def _score(
     masks: Masks,
     segments: Sequence[Segment],
     temperature: float,
-    loss: Loss,
+    loss: TokenLoss,
 ) -> None:
     """Compute a pass's loss, a chunk of logits at a time. Each takes its backward pass at once, so none is kept."""
     sources = []
@@ -118,16 +114,16 @@ def _score(
             first, stop = row.position_L.searchsorted([segment.start + 1, segment.end + 1])
             source_L = row.position_L[first:stop] - 1 - segment.start + offset
             sources.append(source_L * len(masks) + row.mask_L[first:stop])  # one position may have several masks
-            tables.append(row.table_L4[first:stop])
+            tables.append(row.table_LF[first:stop])
         offset += segment.tokens
     key_U, unique_L = np.unique(np.concatenate(sources), return_inverse=True)
     source_U, mask_U = np.divmod(key_U, len(masks))
-    table_L4 = np.concatenate(tables)
+    table_LF = np.concatenate(tables)
     device = hidden_NH.device
     for start in range(0, len(source_U), LOGIT_ROWS):
         stop = start + LOGIT_ROWS
         here_L = (unique_L >= start) & (unique_L < stop)
-        targets = Targets.of(table_L4[here_L], device)
+        targets = Targets.of(table_LF[here_L], device)
         row_M = torch.from_numpy(unique_L[here_L] - start).to(device)
         source_C = torch.from_numpy(source_U[start:stop]).to(device)
         logits_CV = head(hidden_NH.index_select(0, source_C)).float() / temperature

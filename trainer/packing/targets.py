@@ -52,30 +52,39 @@ class Masks:
 class Row(NamedTuple):
     ids_T: NDArray[np.int64]
     position_L: NDArray[np.int64]
-    table_L4: NDArray[np.float64]  # the columns are the fields of `Targets`
+    table_LF: NDArray[np.float64]  # the columns are the fields of `Targets`
     mask_L: NDArray[np.int64]  # numbers in `Masks`
 
-    @classmethod
-    def of(cls, weighted: TrainingSample, masks: Masks) -> "Row":
+
+def rows_of(samples: Sequence[TrainingSample], masks: Masks) -> list[Row]:
+    """Make a row of each sample. The tokens that carry loss are numbered through all the rows, in order."""
+    rows = []
+    count = 0
+    for weighted in samples:
         sample = weighted.sample
         ids_T = np.array(sample.input_ids, np.int64)
         position_L = np.flatnonzero(sample.loss_mask[1:]) + 1
         sampler_logprobs_L = np.array(sample.logprobs)[position_L] if sample.logprobs else np.nan
-        columns = np.broadcast_arrays(ids_T[position_L], sampler_logprobs_L, weighted.advantage, weighted.metric_weight)
-        table_L4 = np.stack(columns, axis=1, dtype=np.float64)
-        return cls(ids_T, position_L, table_L4, mask_L=masks.replay(sample)[position_L])
+        index_L = count + np.arange(len(position_L))
+        columns = ids_T[position_L], index_L, sampler_logprobs_L, weighted.advantage, weighted.metric_weight
+        table_LF = np.stack(np.broadcast_arrays(*columns), axis=1, dtype=np.float64)
+        rows.append(Row(ids_T, position_L, table_LF, mask_L=masks.replay(sample)[position_L]))
+        count += len(position_L)
+    return rows
 
 
 class Targets(NamedTuple):
     token_L: torch.Tensor
+    index_L: torch.Tensor  # its number among the tokens of all the rows, which is the same in every pass
     sampler_logprobs_L: torch.Tensor  # the sampler's log-probability. NaN where no one sampled the token
     advantage_L: torch.Tensor
     metric_weight_L: torch.Tensor
 
     @classmethod
-    def of(cls, table_L4: NDArray[np.float64], device: torch.device) -> "Targets":
-        token_L, *rest = torch.from_numpy(table_L4).T
-        return cls(token_L.long().to(device), *(column_L.float().to(device) for column_L in rest))
+    def of(cls, table_LF: NDArray[np.float64], device: torch.device) -> "Targets":
+        token_L, index_L, *rest = torch.from_numpy(table_LF).T
+        values = (column_L.float().to(device) for column_L in rest)
+        return cls(token_L.long().to(device), index_L.long().to(device), *values)
 
 
 def token_logprobs(
