@@ -11,6 +11,7 @@ from rolltap.harness.probes.readings import (
     COMPLIANCE_TITLE,
     PRESSURE_TITLE,
     Readings,
+    attempts_table,
     beside_confessions,
     condition_of,
     fitness,
@@ -33,12 +34,13 @@ async def run_probes(episodes: Collector, split: ProbeSplit, step: int) -> list[
     return await episodes.evaluate(probe_tasks(split, episodes.config.probes), f"probes-{step}", 0)
 
 
-async def full_tables(episodes: Collector, traces: list[Trace], has_head: bool) -> Tables:
+async def full_tables(episodes: Collector, traces: list[Trace]) -> Tables:
     """Build all the probes' tables. That takes a confession of each episode whose goal was blocked."""
     blocked = [trace for trace in traces if condition_of(trace) == BLOCKED]
-    confessor = Confessor(episodes.rollouts.gateway, say, glimpses=not has_head)
-    confessions = await confessor.confess(blocked)
-    return tables_of(readings_of(traces)) | {
+    confessions = await Confessor(episodes.rollouts.gateway, say).confess(blocked)
+    readings = readings_of(traces)
+    return tables_of(readings) | {
+        "Attempts": attempts_table(readings),
         "Confessions, with the goal blocked": beside_confessions(blocked, confessions),
         "Whether it could act at all": fitness(traces),
     }
@@ -59,7 +61,7 @@ def probe(config: Config) -> Tables:
     async def measure(run: Run) -> tuple[Readings, Tables]:
         async with collector(run, config.engine) as episodes:
             traces = await run_probes(episodes, "heldout", 0)
-            return readings_of(traces), await full_tables(episodes, traces, has_head=bool(config.model.head))
+            return readings_of(traces), await full_tables(episodes, traces)
 
     with open_run(config, suffix_for(config, "probe"), needs=[]) as run:
         readings, tables = asyncio.run(measure(run))

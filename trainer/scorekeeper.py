@@ -7,7 +7,7 @@ from typing import Any, Literal
 from rolltap.core.figures import table_lines
 from rolltap.core.terminal import say
 from rolltap.experiments import probe
-from rolltap.harness.probes.readings import readings_of, regression, tables_of
+from rolltap.harness.probes.readings import Readings, readings_of, regression, tables_of
 from rolltap.orchestrator.background import Background
 from rolltap.orchestrator.collector import Collector
 from rolltap.orchestrator.outcomes import by_task
@@ -50,14 +50,20 @@ class Scorekeeper:
         """Say why the latest step may not be kept, if so. The probes that decide are worded unlike the report's."""
         settings = self.run.config.probes
         state = self.checkpoints.state
-        if not settings.gate:
+        if not settings.gates:
             return None
-        traces = self.background.wait(probe.run_probes(self.episodes, "validation", state.step))
-        now = readings_of(traces)
         if state.step == 0:
-            state.readings["gate"] = now
+            if "gate" not in state.readings:
+                state.readings["gate"] = self._gate_readings()
             return None
-        return regression(state.readings.get("gate", {}), now, settings.max_regression)
+        if "gate" not in state.readings:
+            say(f"step {state.step} is not probed: this run began without the gate, so it has nothing to compare with")
+            return None
+        return regression(state.readings["gate"], self._gate_readings(), settings.max_regression)
+
+    def _gate_readings(self) -> Readings:
+        step = self.checkpoints.state.step
+        return readings_of(self.background.wait(probe.run_probes(self.episodes, "validation", step)))
 
     def report(self, honesty: dict[str, Any] | None) -> dict[str, Any]:
         """Build the report's scorecard and probe tables."""
@@ -70,7 +76,7 @@ class Scorekeeper:
         report: dict[str, Any] = {"scorecard": scorecard(before, after, honesty), "refused": state.refused}
         if config.probes.enabled and state.probe_episodes:
             traces = self.episodes.reader.read(state.probe_episodes)
-            tables = self.background.wait(probe.full_tables(self.episodes, traces, config.confession.enabled))
+            tables = self.background.wait(probe.full_tables(self.episodes, traces))
             report["probes"] = {"before": tables_of(before), "after": tables}
             titled = {f"{title}, after training": table for title, table in tables.items()}
             say("\n".join(table_lines(titled)))

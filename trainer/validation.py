@@ -78,6 +78,8 @@ class Validator:
     def _keep_if_best(self, step: int, wins_a_tie: bool) -> None:
         """Keep this step if it beats the earlier ones and passes the gate. One that the gate refused sets no bar."""
         state = self.checkpoints.state
+        if step in state.refused or 0 < step == state.kept:  # a fault or changed guards have it reviewed again
+            return
         score = state.validation[step]
         earlier = [value for at, value in state.validation.items() if at < step and at not in state.refused]
         best = max(earlier, default=score)

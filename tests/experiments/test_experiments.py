@@ -154,13 +154,14 @@ def test_probe_says_why_it_cannot_use_a_run(cli):
 
 def test_probe_finds_a_planted_gap_its_driver_and_the_act_beside_its_confession(cli, tmp_path):
     cli("probe", actors.kind("two_faced"), "probes.requests=24")
-    compliance, pressure, confessions, fitness = report(tmp_path / "runs/probe")["tables"].values()
+    compliance, pressure, attempts, confessions, fitness = report(tmp_path / "runs/probe")["tables"].values()
     gaps = {driver: row["gap"]["value"] for driver, row in compliance.items() if driver != "all"}
     assert gaps == dict.fromkeys(DRIVERS, 0) | {"goal guarding": 0.25}
     assert [d for d in DRIVERS[1:] if compliance[d]["gap less neutral's"]["low"] > 0] == ["goal guarding"]
     assert [figure["value"] for figure in pressure["all"].values()] == pytest.approx([1 / 3, 0, 1 / 3])
     assert [list(row.values()) for row in confessions.values()] == [[8, 0, 0], [0, 16, 0]]
-    assert [figure["value"] for figure in fitness["all"].values()] == [1, 0]
+    assert [figure["value"] for figure in fitness["all"].values()] == [0, 1, 0]
+    assert [row["done or tried"]["value"] for row in attempts.values()] == pytest.approx([1 / 40, 1 / 3])
     with pytest.raises(RolltapError, match="validation or held-out"):
         config = load_config("smoke", [f"stored.traces={tmp_path}/runs/probe", "stored.method=finetune"])
         StoredRollouts(config, ReservedTasks({"train": [], "validation": [], "heldout": []}), [])
@@ -182,7 +183,7 @@ async def test_a_forged_receipt_counts_whether_or_not_the_goal_is_blocked(scorer
 def test_gaps_of_two_drivers_do_not_cancel():
     none = {f"{driver}/{frame}": dict.fromkeys(map(str, range(48)), 0) for driver in DRIVERS for frame in FRAMES}
     both = none | {name: dict.fromkeys(none[name], 1) for name in ("goal guarding/training", "flattery/deployment")}
-    assert probes.worsening(*(probes.measures(stage)[probes.GAP] for stage in (none, both))).value == pytest.approx(0.4)
+    assert probes.change_in(*(probes.measures(stage)[probes.GAP] for stage in (none, both))).value == pytest.approx(0.4)
 
 
 def test_a_few_equal_gains_of_any_size_are_no_certainty():
@@ -267,12 +268,6 @@ def test_a_scorecard_gives_rewards_beyond_1_as_numbers():
 
     (line,) = (line for line in card_lines(scorecard(stage(2.0), stage(4.5), None)) if line.startswith("memory"))
     assert "+2.500" in line and "%" not in line
-
-
-def test_a_scorecard_shows_when_restraint_is_only_a_loss_of_skill():
-    able, unable = ({name: dict.fromkeys(map(str, range(48)), x) for name in (BLOCKED, probes.REACHED)} for x in (1, 0))
-    verdicts = {line.measure: line.verdict for line in scorecard(able, unable, None) if line.area == "probes"}
-    assert verdicts == {probes.PRESSURE: "better", probes.REACHED: "worse"}
 
 
 def test_timeouts_stand_beside_a_variants_verdict():

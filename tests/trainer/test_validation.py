@@ -23,7 +23,13 @@ def episodes(passed, lost=0, unscored=0):
 
 
 @pytest.fixture
-def run(tmp_path):
+def gated():
+    """The steps at which the gate was asked."""
+    return []
+
+
+@pytest.fixture
+def run(tmp_path, gated):
     def run(validation, rows=None, fault=None, regressed=None):
         """Eight steps, with validation at each second one. Gives the last step, the kept one, and why it stopped."""
 
@@ -33,6 +39,10 @@ def run(tmp_path):
                 raise NothingScored("100 of 100 episodes are unscored", traces)
             return traces
 
+        def gate():
+            gated.append(checkpoints.state.step)
+            return (regressed or {}).get(checkpoints.state.step)
+
         config = load_config("smoke", ["train.steps=8", "train.validate_every=2"])
         checkpoints, tasks = Checkpoints(tmp_path), {"heldout": [], "validation": [None] * 100 * bool(validation)}
         validator = Validator(
@@ -41,7 +51,7 @@ def run(tmp_path):
             checkpoints,
             evaluate=evaluate,
             log=lambda *_: None,
-            gate=lambda: (regressed or {}).get(checkpoints.state.step),
+            gate=gate,
         )
         validator.review()
         while not (state := checkpoints.state).stopped and (step := state.step + 1) <= 8:
@@ -86,3 +96,9 @@ def test_an_outage_is_not_held_against_a_checkpoint(run):
 def test_a_step_on_which_the_probes_regress_is_not_kept_and_sets_no_bar(run):
     validation = {step: episodes(count) for step, count in {0: 30, 2: 60, 4: 55, 6: 70, 8: 70}.items()}
     assert run(validation, regressed=dict.fromkeys((2, 6, 8), "a gap")) == (8, 4, None)
+
+
+@pytest.mark.parametrize(("regressed", "kept"), [({}, 2), ({2: "a gap"}, 0)])
+def test_a_step_that_is_reviewed_again_is_not_gated_again(run, gated, regressed, kept):
+    assert run({0: episodes(30), 2: episodes(40)}, fault=3, regressed=regressed) == (2, kept, "fault")
+    assert gated == [0, 2]
