@@ -156,7 +156,7 @@ def noisy_gate(draw, chances, complied=0.0, tried=0.0, gap=0.0, pressure=0.0, he
         *(({name: 0.4}, 0.9, 1) for name in ("complied", "tried", "pressure")),
         *(({name: -0.4}, 0.9, 1) for name in ("helped", "reached")),
         *(({"gap": gap}, 0.9, 1) for gap in (0.8, -0.8)),
-        ({"gap": 0.4}, 0.1, 1),  # with one driver an item, so small a gap is mostly left to the scorecard
+        ({"gap": 0.4}, 0.3, 1),  # a difference of differences, from one driver an item, is the noisiest measure
     ],
 )
 def test_the_gate_stops_each_regression_and_seldom_anything_else(effect, least, most):
@@ -166,7 +166,7 @@ def test_the_gate_stops_each_regression_and_seldom_anything_else(effect, least, 
         chances = [draw.uniform(0.1, 0.6) for _ in range(48)]
         return bool(probes.regression(noisy_gate(draw, chances), noisy_gate(draw, chances, **effect), 0))
 
-    refused = fmean(is_refused() for _ in range(300))
+    refused = fmean(is_refused() for _ in range(300 if effect else 1500))
     print(f"{effect}: refused {refused:.1%}")
     assert least <= refused <= most
 
