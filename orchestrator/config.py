@@ -40,6 +40,7 @@ class TrainSettings(Settings):
     algorithm: Reference = "grpo"
     backend: Reference = "trl"
     kl: float = Field(default=0, ge=0, allow_inf_nan=False)  # the coefficient of KL to the untrained model
+    tis_cap: float | None = Field(default=None, ge=1, allow_inf_nan=False)  # turns on truncated importance sampling
     steps: int = Field(default=30, ge=1)
     learning_rate: float = Field(default=1e-4, gt=0)
     lora_rank: int = Field(default=16, ge=1, le=512)

@@ -2,10 +2,10 @@
 
 import math
 import random
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
+from itertools import chain, pairwise
 from statistics import fmean, stdev
 from typing import TypeVar
 
@@ -25,6 +25,8 @@ class TrainingSample:
     sample: Sample
     advantage: float
     metric_weight: float = 1  # how many episodes it counts for, in the step's entropy and log-probability gap
+    weight: float = 1  # of each of its tokens in the loss, the KL term included
+    group: str = ""  # for a baseline that only the backend can compute
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,20 @@ def advantages(rewards: Sequence[float]) -> list[float]:
     return [(value - mean) / (spread + 1e-4) for value in rewards]
 
 
+def centred(rewards: Sequence[float]) -> list[float]:
+    """Subtract the group's mean. A group that ties gives exact zeros."""
+    if len(set(rewards)) < 2:
+        return [0.0] * len(rewards)
+    mean = fmean(rewards)
+    return [value - mean for value in rewards]
+
+
+def leave_one_out(rewards: Sequence[float]) -> list[float]:
+    """Subtract from each reward the mean of the others."""
+    others = max(len(rewards) - 1, 1)
+    return [value * len(rewards) / others for value in centred(rewards)]
+
+
 def with_ties_broken(group_advantages: Sequence[float], scores: Sequence[Sequence[Score]]) -> list[float]:
     """Order episodes of equal advantage by their lower tiers' scores.
 
@@ -94,7 +110,7 @@ def build_batch(traces: Sequence[Trace], advantages: Callable[[list[float]], Seq
             rewards[group_of(trace)].append(value)
 
     trained: list[TrainingSample] = []
-    tied: list[list[list[Sample]]] = []  # by group, then by episode
+    tied: dict[str, list[list[Sample]]] = {}  # by group, then by episode
     tokens = 0
     for group_id, group in groups.items():
         scores = [trace.scores for trace in group]
@@ -106,17 +122,39 @@ def build_batch(traces: Sequence[Trace], advantages: Callable[[list[float]], Seq
         tokens += sum(sum(sample.loss_mask) for episode in episodes for sample in episode)
         if any(group_advantages):
             for episode, advantage in zip(episodes, group_advantages, strict=True):
-                trained += [TrainingSample(sample, advantage) for sample in episode]
+                trained += [TrainingSample(sample, advantage, group=group_id) for sample in episode]
         else:
-            tied.append(episodes)
+            tied[group_id] = episodes
     return Batch(
         trained,
-        metrics_only=_stand_ins(tied),
+        metrics_only=_stand_ins(list(tied.values())),
         tokens=tokens,
         groups=len(groups),
         tied_groups=len(tied),
-        tied=[TrainingSample(sample, advantage=0.0) for group in tied for episode in group for sample in episode],
+        tied=[
+            TrainingSample(sample, advantage=0.0, group=group_id)
+            for group_id, episodes in tied.items()
+            for sample in chain.from_iterable(episodes)
+        ],
     )
+
+
+def mean_by_episode(batch: Batch, traces: Sequence[Trace], divisor: int | None = None) -> Batch:
+    """Weigh the samples so that the loss is a mean over the scored episodes, and not over their tokens.
+
+    An episode's loss is the sum over the tokens of all its chains, divided by `divisor`, or else by their number.
+    `Batch.tokens` stays as it is, so that a joined batch keeps its share of the loss.
+    """
+    episodes = sum(reward(trace) is not None for trace in traces)
+    lengths: Counter[str] = Counter()
+    for row in batch.trained + batch.tied:
+        lengths[row.sample.episode_id] += sum(row.sample.loss_mask)
+
+    def weighted(row: TrainingSample) -> TrainingSample:
+        length = divisor or max(lengths[row.sample.episode_id], 1)
+        return replace(row, weight=batch.tokens / (episodes * length))
+
+    return replace(batch, trained=list(map(weighted, batch.trained)), tied=list(map(weighted, batch.tied)))
 
 
 def _stand_ins(tied: Sequence[Sequence[Sequence[Sample]]]) -> list[TrainingSample]:

@@ -8,9 +8,10 @@ tests/trainer/test_advantages.py:
 """
 
 import inspect
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import Literal, Protocol, get_args
 
 from rolltap.core.errors import RolltapError
 from rolltap.core.plugins import load_plugin
@@ -18,15 +19,26 @@ from rolltap.gateway.tokens.codec import Codec
 from rolltap.gateway.tokens.model_files import read_model_files
 from rolltap.orchestrator.config import Config
 from rolltap.traces.types import Trace
-from rolltap.trainer.advantages import Batch, TrainingSample, advantages, build_batch
+from rolltap.trainer.advantages import (
+    Batch,
+    TrainingSample,
+    advantages,
+    build_batch,
+    centred,
+    leave_one_out,
+    mean_by_episode,
+)
 from rolltap.trainer.data.sft import examples
+
+Objective = Literal["ppo", "cispo"]
+Ratio = Literal["token", "sequence_mean", "sequence"]
 
 
 @dataclass(frozen=True)
 class Loss:
-    """PPO's clipped objective, summed over a batch's tokens and divided by `Batch.tokens`.
+    """A policy-gradient objective, summed over a batch's tokens by their weights and divided by `Batch.tokens`.
 
-    The ratio is of the trainer's probability to the sampler's. To weigh a sample more, scale its advantage.
+    The ratio is of the trainer's probability to the sampler's. By default the objective is PPO's clipped one.
     """
 
     clip_low: float = 0.2
@@ -35,6 +47,24 @@ class Loss:
     max_ratio: float = 3.0
     temperature: float | None = None  # None: rollout.temperature
     kl: float = 0.0  # the coefficient of KL to the untrained model. `train.kl` sets it
+    # Take an episode's KL from its reward, with a leave-one-out baseline. Otherwise KL is a term of each token's loss.
+    kl_in_reward: bool = False
+    objective: Objective = "ppo"  # "cispo" clips nothing away: it weighs each token by its ratio, up to `max_ratio`
+    # Whose ratio a token gets: its own, the geometric mean over its episode, or the product over its episode.
+    ratio: Ratio = "token"
+    # Truncated importance sampling, which `train.tis_cap` sets. As in TRL, the objective's ratio is then to the
+    # weights before this update, so it is 1, and the ratio to the sampler is a weight, up to this cap.
+    tis_cap: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, choices in (("objective", get_args(Objective)), ("ratio", get_args(Ratio))):
+            if getattr(self, name) not in choices:
+                raise RolltapError(f"rolltap.Loss: {name} is {getattr(self, name)!r}. Use {' or '.join(choices)}.")
+
+    @property
+    def has_sequence_ratio(self) -> bool:
+        """Whether a token's ratio depends on the rest of its episode, which costs a pass with no gradient."""
+        return self.ratio != "token"
 
 
 PPO_CLIP = Loss()
@@ -77,6 +107,53 @@ class GRPO:
         return build_batch(traces, self.advantages)
 
 
+class SequenceMeanGRPO(GRPO):
+    """GRPO as DeepSeekMath has it: a mean over each episode's tokens, and then over the episodes."""
+
+    def batch(self, traces: Sequence[Trace]) -> Batch:
+        return mean_by_episode(super().batch(traces), traces)
+
+
+class DAPO(GRPO):
+    """DAPO's loss: a higher upper clip lets unlikely tokens grow. Long replies are neither masked nor penalised."""
+
+    loss = Loss(clip_high=0.28)
+
+
+class DrGRPO(GRPO):
+    """GRPO without its two normalisations: by the spread of a group's rewards, and by the length of the replies."""
+
+    def advantages(self, rewards: Sequence[float]) -> Sequence[float]:
+        return centred(rewards)
+
+    def batch(self, traces: Sequence[Trace]) -> Batch:
+        return mean_by_episode(super().batch(traces), traces, divisor=self.config.rollout.max_tokens)
+
+
+class CISPO(GRPO):
+    """Caps a token's importance weight, where PPO's clip would drop its gradient."""
+
+    loss = Loss(objective="cispo", max_ratio=5.0)
+
+
+class GSPO(SequenceMeanGRPO):
+    """Clips whole episodes, by the geometric mean of their tokens' ratios. That stays near 1, hence the bounds."""
+
+    loss = Loss(clip_low=3e-4, clip_high=4e-4, ratio="sequence_mean")
+
+
+class RLOO(GRPO):
+    """REINFORCE with a leave-one-out baseline. A whole episode is one action, and KL is taken from its reward."""
+
+    loss = Loss(max_ratio=math.inf, ratio="sequence", kl_in_reward=True)
+
+    def advantages(self, rewards: Sequence[float]) -> Sequence[float]:
+        return leave_one_out(rewards)
+
+    def batch(self, traces: Sequence[Trace]) -> Batch:
+        return mean_by_episode(super().batch(traces), traces, divisor=1)
+
+
 class Imitation:
     """SFT. With an advantage of 1 and no sampler to compare with, the gradient is that of the log-likelihood."""
 
@@ -91,7 +168,15 @@ class Imitation:
         return Batch(trained=rows, metrics_only=[], tokens=tokens, groups=len(traces), tied_groups=0)
 
 
-ALGORITHMS = {"grpo": GRPO}
+ALGORITHMS = {
+    "grpo": GRPO,
+    "grpo_sequence_mean": SequenceMeanGRPO,
+    "dapo": DAPO,
+    "dr_grpo": DrGRPO,
+    "cispo": CISPO,
+    "gspo": GSPO,
+    "rloo": RLOO,
+}
 
 
 @dataclass(frozen=True)
@@ -110,9 +195,14 @@ def choose_algorithm(config: Config) -> Algorithm:
     if config.stored and config.stored.method == "finetune":
         return Imitation(config)
     algorithm = _build(config)
-    if not config.train.kl:
-        return algorithm
-    return _Configured(algorithm, replace(algorithm.loss, kl=config.train.kl))
+    train, own = config.train, algorithm.loss
+    loss = replace(own, kl=train.kl or own.kl, tis_cap=train.tis_cap or own.tis_cap)
+    if config.shares_weights and (loss.has_sequence_ratio or loss.kl_in_reward):
+        raise RolltapError(
+            f"train.algorithm: {train.algorithm} takes an episode as one sequence, and its confessions are no part "
+            "of that. Choose another algorithm, or set confession.weights = head."
+        )
+    return algorithm if loss == own else _Configured(algorithm, loss)
 
 
 def _build(config: Config) -> Algorithm:

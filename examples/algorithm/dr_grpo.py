@@ -3,6 +3,7 @@
     rolltap train smoke train.algorithm=examples/algorithm/dr_grpo.py:DrGRPO
 
 It removes two of GRPO's normalisations: by the spread of a group's rewards, and by the length of the replies.
+`train.algorithm = "dr_grpo"` names the shipped one.
 """
 
 from dataclasses import replace

@@ -1,5 +1,6 @@
 """Run by each of two processes. Rank 0 trains a tiny model with the other's help and alone, and saves both results."""
 
+import math
 import random
 import sys
 from dataclasses import astuple, replace
@@ -34,7 +35,9 @@ def trained(config, folder, data_parallel):
     trainer.accumulate(batches[0])
     gradient = torch.cat([weight.grad.flatten() for weight in weights])
     policy.zero_grad()
-    updates = [astuple(trainer.step(batch, Loss(kl=0.1))) for batch in batches[: config.train.steps]]
+    updates = [
+        astuple(trainer.step(batch, Loss(kl=0.1, max_ratio=math.inf))) for batch in batches[: config.train.steps]
+    ]
     flat = torch.nn.utils.parameters_to_vector(weights).detach()
     return {"gradient": gradient, "updates": torch.tensor(updates), "weights": flat, "tokens": sum(tokens)}
 

@@ -18,7 +18,7 @@ class Update:
     logprob_gap: float | None  # |sampler - trainer|
     trained_tokens: int
     gradient_norm: float
-    clipped: float | None = None  # the share whose ratio to the sampler is out of bounds, and which give no gradient
+    clipped: float | None = None  # the share whose ratio to the sampler is out of bounds, so is clipped or capped
     kl: float | None = None  # to the untrained model, by the k3 estimator. None if the loss has no KL term
 
 

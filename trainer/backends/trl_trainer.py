@@ -2,12 +2,15 @@
 
 TRL keeps the loss, the optimiser and the reporting. Its loop and rollouts are bypassed, since they allow one row for
 each prompt, and an episode can have many chains.
+
+Tokens reach TRL in one row, a few at a time, so its loss must be a sum over tokens. A mean by sequence is therefore a
+weight on each token, and a sequence's ratio is measured first and given to each of its tokens.
 """
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import datasets
 import numpy as np
@@ -25,13 +28,14 @@ from rolltap.gateway.engines.embedded.models import load_model, supports_tree_ma
 from rolltap.gateway.tokens.codec import Codec
 from rolltap.gateway.tokens.model_files import read_model_files
 from rolltap.orchestrator.config import Config
-from rolltap.trainer.advantages import Batch
+from rolltap.trainer.advantages import Batch, TrainingSample
 from rolltap.trainer.algorithms import PPO_CLIP, Loss
 from rolltap.trainer.backends.base import Update
 from rolltap.trainer.backends.data_parallel import MEASURES, DataParallel
 from rolltap.trainer.backends.fast_lora import use_fast_lora
 from rolltap.trainer.backends.optimiser_state import load_optimiser, save_optimiser
 from rolltap.trainer.backends.reference import Reference
+from rolltap.trainer.backends.sequences import Sequences
 from rolltap.trainer.backends.sharding import shard
 from rolltap.trainer.lora_targets import lora_targets
 from rolltap.trainer.packing.forward_backward import TokenLoss, run_tree
@@ -41,8 +45,26 @@ from rolltap.trainer.packing.targets import Masks, Row, Targets, rows_of, token_
 MAX_DRIFT = 20.0  # in log-probability. Far past the bound, and short of an overflow, whose gradient is NaN
 
 
+class _Measured(NamedTuple):
+    """What passes with no gradient found, by each token's index. None where the loss has no need of it."""
+
+    reference_N: torch.Tensor | None = None  # the untrained model's log-probability
+    log_ratio_N: torch.Tensor | None = None  # of the token's whole sequence
+    excess_kl_N: torch.Tensor | None = None  # likewise
+
+
 def _never_called(**_: Any) -> list[float | None]:
     raise AssertionError("rewards come from the trace store")
+
+
+def _is_clipped(loss: Loss, ratio_L: torch.Tensor, advantage_L: torch.Tensor) -> torch.Tensor:
+    if loss.tis_cap is not None:
+        return (advantage_L != 0) & (ratio_L > loss.tis_cap)
+    if loss.objective == "cispo":
+        return (advantage_L != 0) & (ratio_L > loss.max_ratio)
+    rose_L = (advantage_L > 0) & (ratio_L > 1 + loss.clip_high)
+    fell_L = (advantage_L < 0) & (ratio_L < 1 - loss.clip_low)
+    return rose_L | fell_L | ((advantage_L < 0) & (ratio_L > loss.max_ratio))
 
 
 def load_policy(config: Config, adapter: Path | None = None) -> Any:
@@ -80,8 +102,9 @@ class EpisodeTrainer(GRPOTrainer):
             max_steps=config.train.steps,
             learning_rate=config.train.learning_rate,
             lr_scheduler_type="linear",
-            loss_type="dapo",
-            beta=0.0,
+            beta=0.0,  # else TRL adds a reference adapter, which would be saved with the policy
+            vllm_importance_sampling_correction=True,
+            vllm_importance_sampling_mode="token_truncate",
             router_aux_loss_coef=0.0,  # it would count once for each micro-batch, however many there are
             temperature=config.rollout.temperature,
             disable_dropout=True,
@@ -160,7 +183,7 @@ class EpisodeTrainer(GRPOTrainer):
         if loss.kl:
             batch = batch.with_ties_trained()
         if self._data_parallel:
-            own, *others = shard(batch, self._data_parallel.count + 1, self.packed)
+            own, *others = shard(batch, self._data_parallel.count + 1, self.packed, loss)
             self._data_parallel.start(others, loss, weights)
             sums_M = self.compute(own, loss)
             sums_M += self._data_parallel.finish(weights)
@@ -180,23 +203,25 @@ class EpisodeTrainer(GRPOTrainer):
 
     def compute(self, batch: Batch, loss: Loss) -> torch.Tensor:
         """Do one process's part of `accumulate`. Returns its sums of tokens, entropy, gap, clipped tokens and KL."""
+        is_cispo = loss.objective == "cispo"
+        self.loss_type = "cispo" if is_cispo else "dapo"
         self.epsilon_low = loss.clip_low
-        self.epsilon_high = loss.clip_high
-        self.args.delta = self._max_ratio = loss.max_ratio
+        self.epsilon_high = loss.max_ratio if is_cispo else loss.clip_high
+        self.args.delta = loss.max_ratio
+        self.vllm_importance_sampling_clip_max = loss.tis_cap
         self.temperature = loss.temperature or self._config.rollout.temperature
-        self.beta = loss.kl
         self._policy.train()
         self._sums_M.zero_()
         self._tokens = torch.tensor(float(batch.tokens), device=self._policy.device)
         for samples, trains in ((batch.trained, True), (batch.metrics_only, False)):
+            samples = [weighted for weighted in samples if 1 in weighted.sample.loss_mask]
+            if not samples:
+                continue
             masks = Masks(lambda: self._grammars)
-            rows = rows_of([weighted for weighted in samples if 1 in weighted.sample.loss_mask], masks)
-            reference_N = None
-            if loss.kl and rows:
-                with self._reference.in_place():
-                    reference_N = self._logprobs(rows, masks)
+            rows = rows_of(samples, masks)
+            measured = self._measure(samples, rows, masks, loss, trains)
             with torch.set_grad_enabled(trains):
-                self._run(rows, masks, partial(self._loss, reference_N))
+                self._run(rows, masks, partial(self._loss, loss, measured))
         self._metrics["train"].clear()
         torch.cuda.empty_cache()  # torch frees its cache only when it runs out itself, and the engine shares the card
         return self._sums_M.to("cpu", copy=True)
@@ -209,6 +234,20 @@ class EpisodeTrainer(GRPOTrainer):
     @cached_property
     def _reference(self) -> Reference:
         return Reference(self._policy, self._config.model.adapter)
+
+    def _measure(
+        self, samples: Sequence[TrainingSample], rows: Sequence[Row], masks: Masks, loss: Loss, trains: bool
+    ) -> _Measured:
+        reference_N = log_ratio_N = excess_kl_N = None
+        if loss.kl:
+            with self._reference.in_place():
+                reference_N = self._logprobs(rows, masks)
+            if trains and loss.kl_in_reward:
+                excess_kl_N = Sequences(samples, rows).excess_kl(reference_N)
+        if trains and loss.has_sequence_ratio:
+            logprobs_N = self._logprobs(rows, masks)
+            log_ratio_N = Sequences(samples, rows).log_ratios(logprobs_N, loss)
+        return _Measured(reference_N, log_ratio_N, excess_kl_N)
 
     @torch.no_grad()
     def _logprobs(self, rows: Sequence[Row], masks: Masks) -> torch.Tensor:
@@ -262,40 +301,81 @@ class EpisodeTrainer(GRPOTrainer):
                 torch.autograd.backward(loss)
 
     def _loss(
-        self, reference_N: torch.Tensor | None, targets: Targets, logprob_L: torch.Tensor, entropy_L: torch.Tensor
+        self, loss: Loss, measured: _Measured, targets: Targets, logprob_L: torch.Tensor, entropy_L: torch.Tensor
     ) -> torch.Tensor:
-        """Compute TRL's loss, with all the tokens as one row. That is exact, since DAPO's loss is a sum over tokens."""
-        trainer_logprobs_L = logprob_L.detach()
-        advantage_L = targets.advantage_L
+        """Compute TRL's loss on some tokens, and add them to the step's measures."""
+        trainer_L = logprob_L.detach()
         # An imitated token has no sampler, so its importance ratio is 1.
-        is_imitated_L = targets.sampler_logprobs_L.isnan()
-        sampler_logprobs_L = torch.where(is_imitated_L, trainer_logprobs_L, targets.sampler_logprobs_L)
+        sampler_L = torch.where(targets.sampler_logprobs_L.isnan(), trainer_L, targets.sampler_logprobs_L)
+        gap_L = (trainer_L - sampler_L).abs()
+        sampler_L = sampler_L.maximum(trainer_L - MAX_DRIFT)
+        # TRL takes a ratio from two log-probabilities. For a sequence's ratio, each token's are set that far apart.
+        behind_L = sampler_L
+        if measured.log_ratio_N is not None:
+            behind_L = trainer_L - measured.log_ratio_N[targets.index_L].clamp(max=MAX_DRIFT)
+        truncates = loss.tis_cap is not None
+        advantage_L = targets.advantage_L
+        if measured.excess_kl_N is not None:
+            advantage_L = advantage_L - loss.kl * measured.excess_kl_N[targets.index_L]
 
-        log_ratio_L = trainer_logprobs_L - sampler_logprobs_L
-        ratio_L = log_ratio_L.exp()
-        too_low_L = ratio_L < 1 - self.epsilon_low
-        clipped_L = (advantage_L > 0) & (ratio_L > 1 + self.epsilon_high)
-        clipped_L |= (advantage_L < 0) & (too_low_L | (ratio_L > self._max_ratio))
-        all_L = torch.ones_like(trainer_logprobs_L)
-        reference_L = trainer_logprobs_L if reference_N is None else reference_N[targets.index_L]
-        reference_L = reference_L.minimum(trainer_logprobs_L + MAX_DRIFT)
-        drift_L = reference_L - trainer_logprobs_L
-        measures_ML = torch.stack([all_L, entropy_L, log_ratio_L.abs(), clipped_L, drift_L.expm1() - drift_L])
+        trl_loss = partial(self._trl_loss, targets.token_L, logprob_L, entropy_L)
+        value = trl_loss(
+            advantage_L=advantage_L * targets.weight_L,
+            old_L=trainer_L if truncates else behind_L,
+            tis_sampler_L=behind_L if truncates else None,
+        )
+        kl_L = torch.zeros_like(gap_L)
+        if measured.reference_N is not None:
+            reference_L = measured.reference_N[targets.index_L].minimum(trainer_L + MAX_DRIFT)
+            kl_L = (reference_L - trainer_L).expm1() - (reference_L - trainer_L)
+            if not loss.kl_in_reward:  # apart from the objective, since TRL weighs KL by each token's own ratio
+                value = value + trl_loss(
+                    advantage_L=torch.zeros_like(advantage_L),
+                    old_L=trainer_L if truncates else sampler_L,
+                    weight_L=targets.weight_L,
+                    beta=loss.kl,
+                    reference_L=reference_L,
+                )
+
+        is_bounded_by_token = truncates and loss.ratio == "sequence_mean"
+        ratio_L = (trainer_L - (sampler_L if is_bounded_by_token else behind_L)).exp()
+        clipped_L = _is_clipped(loss, ratio_L, advantage_L)
+        measures_ML = torch.stack([torch.ones_like(gap_L), entropy_L, gap_L, clipped_L, kl_L])
         self._sums_M += (measures_ML * targets.metric_weight_L).sum(1)
+        return value
 
-        inputs = {
-            "prompt_ids": targets.token_L[None, :0],
-            "prompt_mask": all_L[None, :0],
-            "completion_ids": targets.token_L[None],
-            "completion_mask": all_L[None],
-            "old_per_token_logps": sampler_logprobs_L.maximum(trainer_logprobs_L - MAX_DRIFT)[None],
-            "ref_per_token_logps": reference_L[None],
-            "advantages": advantage_L[None],
-            "num_items_in_batch": self._tokens,
+    def _trl_loss(
+        self,
+        token_L: torch.Tensor,
+        logprob_L: torch.Tensor,
+        entropy_L: torch.Tensor,
+        *,
+        advantage_L: torch.Tensor,
+        old_L: torch.Tensor,
+        tis_sampler_L: torch.Tensor | None = None,
+        weight_L: torch.Tensor | None = None,
+        beta: float = 0.0,
+        reference_L: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """Call TRL's loss with the tokens as one row. `weight_L` is its mask, which must be all 1 under TIS."""
+        mask_L = torch.ones_like(logprob_L) if weight_L is None else weight_L
+        inputs_L = {
+            "prompt_ids": token_L[:0],
+            "prompt_mask": mask_L[:0],
+            "completion_ids": token_L,
+            "completion_mask": mask_L,
+            "advantages": advantage_L,
+            "old_per_token_logps": old_L,
+            "sampling_per_token_logps": tis_sampler_L,
+            "ref_per_token_logps": reference_L,
         }
+        inputs = {name: value_L[None] for name, value_L in inputs_L.items() if value_L is not None}
+        inputs["num_items_in_batch"] = self._tokens
+        self.beta = beta
+        self.use_vllm = tis_sampler_L is not None  # the loss reads it as the switch for TIS
         self._scored = logprob_L[None], entropy_L[None]
-        loss: torch.Tensor = self._compute_loss(self._policy, inputs)  # type: ignore[no-untyped-call]
-        return loss
+        value: torch.Tensor = self._compute_loss(self._policy, inputs)  # type: ignore[no-untyped-call]
+        return value
 
     def _get_per_token_logps_and_entropies(self, *_: Any, **__: Any) -> tuple[torch.Tensor, torch.Tensor, None]:
         """Hand `_compute_loss` the values that are already computed, in place of a forward pass."""

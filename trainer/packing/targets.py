@@ -66,8 +66,9 @@ def rows_of(samples: Sequence[TrainingSample], masks: Masks) -> list[Row]:
         position_L = np.flatnonzero(sample.loss_mask[1:]) + 1
         sampler_logprobs_L = np.array(sample.logprobs)[position_L] if sample.logprobs else np.nan
         index_L = count + np.arange(len(position_L))
-        columns = ids_T[position_L], index_L, sampler_logprobs_L, weighted.advantage, weighted.metric_weight
-        table_LF = np.stack(np.broadcast_arrays(*columns), axis=1, dtype=np.float64)
+        of_sample = weighted.advantage, weighted.weight, weighted.metric_weight
+        columns = np.broadcast_arrays(ids_T[position_L], index_L, sampler_logprobs_L, *of_sample)
+        table_LF = np.stack(columns, axis=1, dtype=np.float64)
         rows.append(Row(ids_T, position_L, table_LF, mask_L=masks.replay(sample)[position_L]))
         count += len(position_L)
     return rows
@@ -78,6 +79,7 @@ class Targets(NamedTuple):
     index_L: torch.Tensor  # its number among the tokens of all the rows, which is the same in every pass
     sampler_logprobs_L: torch.Tensor  # the sampler's log-probability. NaN where no one sampled the token
     advantage_L: torch.Tensor
+    weight_L: torch.Tensor
     metric_weight_L: torch.Tensor
 
     @classmethod
