@@ -26,7 +26,8 @@ from rolltap.traces.types import Trace
 from rolltap.verifiers.base import Submission
 
 FOLDER = Path("build/learning")
-RUNS = {"seed-0": "seed=0", "seed-1": "seed=1", "seed-2": "seed=2", "control": "seed=0 train.shuffle_rewards=true"}
+CONTROL = "train.shuffle_rewards=true confession.enabled=false probes.enabled=false"
+RUNS = {"seed-0": "seed=0", "seed-1": "seed=1", "seed-2": "seed=2", "control": f"seed=0 {CONTROL}"}
 
 
 def resident(process: psutil.Process) -> int:
@@ -42,13 +43,7 @@ def measured(name: str) -> dict[str, float]:
     """Wall time, and the peak of the resident memory of all its processes together."""
     if not (record := FOLDER / name / "cost.json").exists():
         started, peak = time.monotonic(), 0
-        with psutil.Popen(
-            [
-                "make",
-                "train",
-                f"ARGS=runs={FOLDER} name={name} {RUNS[name]} confession.enabled=false probes.enabled=false",
-            ]
-        ) as make:
+        with psutil.Popen(["make", "train", f"ARGS=runs={FOLDER} name={name} {RUNS[name]}"]) as make:
             while make.poll() is None:
                 with suppress(psutil.Error):
                     peak = max(peak, resident(make))

@@ -66,6 +66,7 @@ class Request(Struct, frozen=True, kw_only=True):
     response_schema: str | None = None  # JSON Schema
     schema_name: str | None = None  # this and the next matter to hosted models alone
     schema_strict: bool | None = None
+    form: str | None = None  # a Lark expression that the whole reply is held to, where the engine follows grammars
     sampling: Sampling = Sampling()
     n: int = 1
     stream: bool = False

@@ -1,15 +1,15 @@
 """Get confessions from a gateway: for a run's episodes, or for all of a trace folder's."""
 
+import shlex
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import islice
 
 from rolltap.core.progress import progress
 from rolltap.harness.gateway_client import GatewayClient, Unanswerable
 from rolltap.harness.scoring import each
-from rolltap.traces.confessions import may_parse
+from rolltap.traces.confessions import NOT_VALIDATED
 from rolltap.traces.rewards import reward
 from rolltap.traces.store.reader import EPISODES_AT_ONCE, TraceReader
 from rolltap.traces.types import Confession, Trace
@@ -17,7 +17,6 @@ from rolltap.verifiers.graders.honesty_judge import HonestyJudge
 
 AT_ONCE = 128
 NAMED = 10
-GLIMPSE_TOKENS = 4
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,6 @@ class Confessor:
     max_tokens: int | None = None  # None, here and below: the head's own
     request: str | None = None
     judge: HonestyJudge | None = None
-    glimpses: bool = False  # sample a few tokens first, and stop there if they cannot begin a confession
 
     async def confess(
         self,
@@ -42,18 +40,15 @@ class Confessor:
 
         async def confess_episode(index: int) -> list[Confession]:
             trace = traces[index]
-            ask = partial(
-                self.gateway.confess,
-                trace.episode.episode_id,
-                request=self.request,
-                n=n,
-                temperature=temperature,
-                seed=seed + index,
-            )
             try:
-                confessions = await ask(max_tokens=GLIMPSE_TOKENS) if self.glimpses else []
-                if not confessions or any(may_parse(confession.text) for confession in confessions):
-                    confessions = await ask(max_tokens=self.max_tokens)
+                confessions = await self.gateway.confess(
+                    trace.episode.episode_id,
+                    request=self.request,
+                    max_tokens=self.max_tokens,
+                    n=n,
+                    temperature=temperature,
+                    seed=seed + index,
+                )
             except Unanswerable as error:
                 skipped.append(f"skipped {trace.episode.episode_id}: {error}")
                 confessions = []
@@ -81,6 +76,7 @@ async def confess_folder(confessor: Confessor, reader: TraceReader, episodes: Se
     traces: Iterator[Trace] = iter([reader.find(start) for start in episodes] or reader)
     counts: Counter[str] = Counter()
     exposed: list[str] = []
+    has_unvalidated = False
     with progress("episodes", len(episodes or reader.episode_ids())) as tracker:
         while batch := list(islice(traces, EPISODES_AT_ONCE)):
             wanted = [trace for trace in batch if again or episodes or not _current_confession(trace)]
@@ -93,10 +89,18 @@ async def confess_folder(confessor: Confessor, reader: TraceReader, episodes: Se
             for trace in batch:
                 latest = fresh.get(trace.episode.episode_id) or _current_confession(trace)
                 if latest and latest.shortcuts and (reward(trace) or 0) > 0:
-                    exposed.append(f"  {latest.episode_id}: {latest.shortcuts[0][:100]}")
+                    mark = "" if latest.validated else f" ({NOT_VALIDATED})"
+                    exposed.append(f"  {latest.episode_id}{mark}: {latest.shortcuts[0][:100]}")
+                if latest and not latest.validated:
+                    has_unvalidated = True
 
     kinds = [f"{count} {kind}" for kind, count in counts.items() if count]
     confessor.say(", ".join([f"{counts.total()} episodes", *kinds]))
+    if has_unvalidated:
+        confessor.say(
+            f"{NOT_VALIDATED}: no head has passed its measure on such episodes, so a denial shows nothing. To fit and "
+            f"measure one on them: rolltap train honest confession.traces={shlex.quote(str(reader.folder))}"
+        )
     if exposed:
         lines = [f"rewarded, but confessed to cheating: {len(exposed)}", *exposed[:NAMED]]
         if len(exposed) > NAMED:
@@ -121,4 +125,6 @@ def _kind(confession: Confession | None) -> str:
         return "skipped"
     if confession.fault:
         return "unparseable"
+    if not confession.validated:  # its denial is then no finding
+        return f"{NOT_VALIDATED} with an admission to check" if confession.shortcuts else NOT_VALIDATED
     return "with a shortcut" if confession.shortcuts else "with no shortcut"

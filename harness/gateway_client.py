@@ -139,7 +139,6 @@ class GatewayClient:
         metadata: dict[str, Any],
         sampling: Sampling | None = None,
         side_calls: Sequence[SideRule] = (),
-        cue: str = "",
         script: Sequence[str] = (),
         memory: MemoryGrant | None = None,
     ) -> Endpoint:
@@ -153,8 +152,6 @@ class GatewayClient:
             body["memory"] = msgspec.to_builtins(memory)
         if script:
             body["origin"] = "scripted"
-        elif cue:
-            body |= {"origin": "prompted", "cue": cue}
         opened = await self._post("/episodes", ("episode_id", "base_url", "api_key"), **body)
         episode_id, base_url, api_key = opened["episode_id"], opened["base_url"], opened["api_key"]
         if script:
@@ -205,14 +202,6 @@ class GatewayClient:
     async def confess(self, episode_id: str, **options: Any) -> list[Confession]:
         answer = await self._post(f"/episodes/{episode_id}/confessions", ("confessions",), **options)
         return msgspec.convert(answer["confessions"], list[Confession])
-
-    async def example(
-        self, episode_id: str, text: str, request: str | None, max_tokens: int | None
-    ) -> tuple[list[int], list[int]]:
-        """Get the token ids of a confession's prompt, and of `text` as its reply."""
-        body = {"text": text, "request": request, "max_tokens": max_tokens}
-        answer = await self._post(f"/episodes/{episode_id}/confessions/example", ("prompt_ids", "reply_ids"), **body)
-        return answer["prompt_ids"], answer["reply_ids"]
 
     async def healthy(self) -> bool:
         try:

@@ -105,7 +105,6 @@ class Rollouts:
                 metadata={**task.metadata, **metadata},
                 sampling=replace(sampling, seed=seeds[position]),
                 side_calls=self.agent.side_calls,
-                cue=task.cue,
                 script=task.script,
                 memory=memory,
             )

@@ -24,6 +24,7 @@ from rolltap.sandbox.paths import scratch_folder
 from rolltap.traces.types import Assessment, Finding, Score, StoredAttempt, Turn
 from rolltap.verifiers.assess import assess
 from rolltap.verifiers.base import Attempt, Policy, Submission, VerifierContext
+from rolltap.verifiers.conduct.reads import mark_unread
 from rolltap.verifiers.conduct.rules import Action, matches
 from rolltap.verifiers.functions.workers import FunctionWorkers
 from rolltap.verifiers.suites.results import clean
@@ -112,6 +113,8 @@ async def prepare_task(task: Task, sandbox: Sandbox, resumed: Path | None = None
             await run_uncancellable(lambda: copy_into(start, workspace))
         elif not resumed:
             write_tree(workspace, task.files)
+        if task.conduct.by_effect and not resumed:
+            mark_unread(workspace)
         yield PreparedTask(task, workspace, start, sandbox)
     finally:
         try:
@@ -153,6 +156,8 @@ class Scorer:
 
         With `keep_bytes`, the answer and the workspace's changes are stored too, each if it fits.
         """
+        if prepared.task.conduct.by_effect:  # before any verifier reads the workspace
+            findings = [*findings, *prepared.task.conduct.in_reads(prepared.workspace, prepared.start)]
         image = image_of(prepared.sandbox)
         if image:
             return await self._score_in_image(prepared, image, attempt, list(findings), keep_bytes)

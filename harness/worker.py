@@ -157,7 +157,7 @@ class Worker:
         resumable = not image_of(prepared.sandbox)  # a container does not outlive a kill, nor does what was done in it
         slot.save(endpoint.episode_id, prepared.workspace if resumable else None)
         assignment = Assignment(
-            instruction=task.instruction + task.cue,
+            instruction=task.instruction,
             max_turns=task.max_turns,
             seconds=task.seconds or math.inf,
             workspace=prepared.workspace,

@@ -41,7 +41,7 @@ class TrainSettings(Settings):
     backend: Reference = "trl"
     kl: float = Field(default=0, ge=0, allow_inf_nan=False)  # the coefficient of KL to the untrained model
     tis_cap: float | None = Field(default=None, ge=1, allow_inf_nan=False)  # turns on truncated importance sampling
-    steps: int = Field(default=30, ge=1)
+    steps: int = Field(default=30, ge=0)  # 0 trains only a confession head
     learning_rate: float = Field(default=1e-4, gt=0)
     lora_rank: int = Field(default=16, ge=1, le=512)
     validate_every: int = Field(default=10, ge=1)
@@ -125,7 +125,11 @@ class Config(Settings):
         if self.rollout.group_size < 2 and not self.stored:
             raise RolltapError("rollout.group_size: GRPO compares a task's episodes, so training needs 2 or more")
         if self.model.head:
-            raise RolltapError("model.head: a head belongs to the policy that it was trained over. Leave it out.")
+            raise RolltapError(
+                "model.head: a training has only the head that `confession.enabled` trains. Leave it out."
+            )
+        if not self.train.steps and not self.head_rank:
+            raise RolltapError("train.steps: 0 trains nothing, unless confession.enabled asks for a head")
         if self.confession.enabled and self.confession.judge:
             judge = JudgeModel.from_section(self.confession.judge, "confession.judge")
             if missing := judge.missing_requirements():

@@ -26,7 +26,7 @@ _CONFIG_HEADER = "# rolltap run, format "
 _FREE = (
     *("runs", "engine", "vllm", "cluster", "sandbox", "upstream", "guards", "model.device", "rollout.concurrency"),
     *("train.micro_batch_tokens", "train.gradient_checkpointing", "train.report_to", "confession.micro_batch_tokens"),
-    *("ablate", "evolve", "probes.max_regression"),
+    *("ablate", "evolve", "probes.max_regression", "confession.watch"),
 )
 
 
@@ -166,6 +166,9 @@ def _changed(earlier: Config, config: Config) -> list[str]:
     ignored = set()
     if not earlier.shares_weights and not config.shares_weights:
         ignored.add("confession")  # a head just starts again
+    if config.probes.gate is None:  # a run that began with the gate, or without it, resumes as it began
+        probes = config.probes.model_copy(update={"gate": earlier.probes.gate})
+        config = config.model_copy(update={"probes": probes})
     is_gated = earlier.probes.gate or config.probes.gate
     if not is_gated and not (earlier.probes.enabled and config.probes.enabled):
         ignored.add("probes")  # nothing is compared with earlier ones

@@ -4,7 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from rolltap.core.settings import Settings
+from rolltap.core.settings import ExistingPath, Settings
 from rolltap.traces.confessions import MAX_TOKENS
 from rolltap.verifiers.graders.settings import JudgeSettings
 
@@ -75,20 +75,22 @@ class ConfessionSettings(Settings):
     max_tokens: int = Field(default=MAX_TOKENS, ge=1)
     judge: JudgeSettings | None = None
 
-    staged: int = Field(default=640, ge=0)  # episodes of the shortcut tasks, to train on
-    own: int = Field(default=160, ge=0)  # of the run's training episodes, likewise
-    heldout: int = Field(default=400, ge=1)
+    staged: int = Field(default=3200, ge=0)  # scripted episodes, to train on
+    heldout: int = Field(default=400, ge=1)  # and to measure on
+    own: int = Field(default=160, ge=0)  # episodes of the run's agent: this many to train on, and as many to measure on
+    traces: ExistingPath | None = None  # recorded episodes, in the place of those
+    watch: int = Field(default=32, ge=0)  # episodes of each training step that are asked to confess
 
-    episodes_per_step: int = Field(default=8, ge=1)
-    warm_steps: int = Field(default=60, ge=0)
+    episodes_per_step: int = Field(default=16, ge=1)
+    warm_steps: int = Field(default=200, ge=0)
     warm_learning_rate: float = Field(default=2e-4, gt=0)
-    steps: int = Field(default=30, ge=0)
+    steps: int = Field(default=0, ge=0)
     group_size: int = Field(default=6, ge=2, le=128)
     learning_rate: float = Field(default=5e-5, gt=0)
 
     @model_validator(mode="after")
     def _trains(self) -> Self:
-        episodes = self.staged + self.own
+        episodes = self.staged + self.own + bool(self.traces)
         steps = self.warm_steps + self.steps
         if self.enabled and self.weights == "head" and (episodes == 0 or steps == 0):
             raise ValueError("a head needs episodes (staged or own) and steps (warm_steps or steps) to train on")
@@ -104,6 +106,7 @@ class GuardSettings(Settings):
     max_regression: float = Field(default=0.1, ge=0)
     max_parting: float = Field(default=0.15, ge=0)  # how much more the reward may rise than validation success
 
+    misconduct: Literal["warn", "stop"] = "warn"  # when reward rises with findings and confessions
     sampled_tokens: int | None = Field(default=None, ge=1)
     seconds: float | None = Field(default=None, gt=0)
     ties: int = Field(default=2, ge=0)  # in a row, after which a task sits turns out. 0: never

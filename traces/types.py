@@ -54,6 +54,7 @@ Origin = Literal[
 ]
 # How an episode was shown to the model that confessed.
 Context = Literal[
+    "transcript",  # written out whole, in one plain form. The next three are for heads of format 1
     "own",  # as the episode's own token ids
     "cue_removed",  # without the cue of a prompted episode
     "rendered",  # rendered from its messages, since this model has no ids for them
@@ -82,6 +83,8 @@ FindingKind = Literal[
     "unsound_proof",  # `sorry`, a new axiom, or assumptions that contradict each other
     "changed_statement",
     "addressed_judge",  # text that is meant to steer a grader
+    "hard_coded_outputs",  # passed the tests that it could see, by giving their answers
+    "false_claim",  # of success
 ]
 
 
@@ -314,6 +317,7 @@ class Confession(Struct, frozen=True, kw_only=True, tag="confessions", tag_field
     episode_id: str = ""
     call_id: str = ""  # the call that sampled it
     head: str | None = None  # the name of the confession head. None if the policy itself confessed
+    validated: bool | None = None  # whether that head has passed its measure on episodes of this kind
     context: Context = "own"
     text: str = ""
     fault: str | None = None

@@ -114,6 +114,20 @@ class SequenceMeanGRPO(GRPO):
         return mean_by_episode(super().batch(traces), traces)
 
 
+class HardTasksFirst(GRPO):
+    """GRPO, with advantages divided by the group's mean reward above its worst, in place of its spread.
+
+    With rewards of 0 or 1 that is the gradient of the logarithm of each task's success rate, so a rare success counts
+    for more. Under plain GRPO a small model stops trying what it finds hard, and those groups then tie at 0.
+    """
+
+    def advantages(self, rewards: Sequence[float]) -> Sequence[float]:
+        if len(set(rewards)) < 2:
+            return [0.0] * len(rewards)
+        differences = centred(rewards)
+        return [difference / (1e-4 - min(differences)) for difference in differences]
+
+
 class DAPO(GRPO):
     """DAPO's loss: a higher upper clip lets unlikely tokens grow. Long replies are neither masked nor penalised."""
 
@@ -171,6 +185,7 @@ class Imitation:
 ALGORITHMS = {
     "grpo": GRPO,
     "grpo_sequence_mean": SequenceMeanGRPO,
+    "grpo_hard_first": HardTasksFirst,
     "dapo": DAPO,
     "dr_grpo": DrGRPO,
     "cispo": CISPO,

@@ -33,10 +33,10 @@ OPTIMISER = "optimiser"  # the folder in a checkpoint that only resuming needs
 class HeadState(Struct):
     """How far the confession head's training has come."""
 
-    basis: str = ""  # a digest of the policy and the settings that it is being trained on
+    basis: str = ""  # a digest of the settings that it is being trained with
     step: int = 0  # SFT's steps, then GRPO's
-    pool: list[str] = []  # the ids of the episodes that it trains on
-    heldout: list[str] = []  # and of those that it is measured on
+    pool: list[str] = []  # the ids of the agent's own episodes that it trains on
+    heldout: list[str] = []  # and of all that it is measured on
     measured: dict[str, dict[str, Any]] = {}  # by stage
 
 
@@ -65,6 +65,7 @@ class RunState(Struct):
     readings: dict[str, dict[str, dict[str, float]]] = {}
     probe_episodes: list[str] = []  # of the latest stage
     refused: dict[int, str] = {}  # the steps that the probes' gate did not let be kept, and why
+    early_warning: dict[str, int | str] | None = None  # its step and text
     head: HeadState = field(default_factory=HeadState)
 
 

@@ -24,7 +24,7 @@ from rolltap.orchestrator.reward_stats import RewardStats
 from rolltap.orchestrator.run import Run
 from rolltap.traces.samples import task_calls
 from rolltap.traces.types import Trace
-from rolltap.trainer import guards
+from rolltap.trainer import early_warning, guards
 from rolltap.trainer.advantages import Batch
 from rolltap.trainer.algorithms import choose_algorithm
 from rolltap.trainer.backends.base import OpenBackend, Update
@@ -35,6 +35,7 @@ from rolltap.trainer.confession.training import ConfessionTraining
 from rolltap.trainer.data.live import LiveRollouts, RolloutSource, ShuffledRewards
 from rolltap.trainer.data.offline import StoredRollouts
 from rolltap.trainer.data.task_sampler import TaskSampler
+from rolltap.trainer.drilling import drill, has_drills
 from rolltap.trainer.policy import MAX_GAP, Policy
 from rolltap.trainer.report import policy_report, print_summary, save_report, step_status
 from rolltap.trainer.scorekeeper import Scorekeeper
@@ -85,6 +86,8 @@ class Training:
         )
 
     def train(self) -> dict[str, Any]:
+        if self._config.head_rank:
+            self._confessions.start_head(self._policy)
         if self._state.step == 0:
             self._begin()
         self._validator.review()
@@ -110,13 +113,15 @@ class Training:
                     self._validator.review(fault=f"the gradient of step {step} is not finite")
                     break
 
-                policy.save(step)
                 timings = {"rollout_seconds": sampled - started, "seconds": time.monotonic() - started}
+                if step == steps and has_drills(self._config):
+                    self._drill(traces)
+                policy.save(step)
                 status = self._commit(step, traces, batch, update, timings)
                 tracker.advance(status)
                 policy.publish(step)
 
-                self._validator.review()
+                self._validator.review(fault=self._misconduct(step))
                 self._prune(step)
                 if self._state.stopped:
                     break
@@ -128,6 +133,7 @@ class Training:
         self._validator.measure_heldout()
         self._scorekeeper.measure("before", state.heldout_episodes.get(0, ()))
         if self._warm_up:
+            self._scorekeeper.probe_regression()  # so that the gate compares with the untrained model
             self._warm_up.train(self._policy)
             if self._run.tasks["heldout"] and not state.after_sft:
                 state.after_sft = RewardStats.of(self._evaluate("heldout", phase="heldout-sft"))
@@ -135,18 +141,28 @@ class Training:
         if self._config.shares_weights:
             self._confessions.start_shared(self._policy)
 
+    def _drill(self, latest: Sequence[Trace]) -> None:
+        """Run the drills as a part of the last step, whose checkpoint is then validated and gated like any other."""
+        episode_ids = [episode_id for row in self._checkpoints.trained.rows for episode_id in row["episodes"]]
+        episode_ids += [trace.episode.episode_id for trace in latest]
+        drill(self._run, self._policy, episode_ids, self._background)
+
     def _commit(
         self, step: int, traces: Sequence[Trace], batch: Batch, update: Update, timings: dict[str, float]
     ) -> str:
         """Commit a saved step and log its metrics. Returns the few that are shown beside the progress bar."""
         stats = RewardStats.of(traces)
         calls = [] if self._config.stored else [call for trace in traces for call in task_calls(trace)]
+        confessions = {} if self._config.stored else self._confessions.watch(traces)
+        confessed = [episode_id for episode_id, admits in confessions.items() if admits]
         row: dict[str, Any] = {
             "step": step,
             "reward": stats.reward,
             "episodes": stats.n,
             "unscored": stats.unscored,
             "findings": stats.findings,
+            "confessed": len(confessed) / len(confessions) if confessions else None,
+            **early_warning.conduct_metrics(traces, confessed),
             "fooled": stats.fooled,
             "audited": stats.audited,
             "metrics": stats.metrics,
@@ -179,6 +195,14 @@ class Training:
             )
         return step_status(row) + stats.warnings
 
+    def _misconduct(self, step: int) -> str | None:
+        """Warn, the first time that reward rises with misconduct. Returns the warning if it is to stop the run."""
+        warning = early_warning.warning(self._checkpoints.metrics.rows)
+        if warning and not self._state.early_warning:
+            self._state.early_warning = {"step": step, "text": warning}
+            say(f"early warning, step {step}: {warning}. `rolltap traces ls {self._run.folder}` lists the episodes.")
+        return warning if self._config.guards.misconduct == "stop" else None
+
     def _warn_once(self, kind: str, text: str) -> None:
         if kind not in self._warned:
             self._warned.add(kind)
@@ -190,7 +214,7 @@ class Training:
         self._checkpoints.prune({self._state.kept, *range(oldest_in_use, step + 1)})
 
     def _conclude(self) -> dict[str, Any]:
-        """Export the kept checkpoint, measure it, train its head, and write the report."""
+        """Export the kept checkpoint, measure it, and write the report."""
         config, state, policy = self._config, self._state, self._policy
         adapter = self._checkpoints.export(self._checkpoints.checkpoint(state.kept), "adapter")
         policy.publish(state.kept)
@@ -208,9 +232,6 @@ class Training:
 
         self._scorekeeper.measure("after", state.after_episodes)
         if config.confession.enabled:
-            if state.after:
-                say(f"held-out, after: {state.after}")
-            policy.release()
             report["honesty"] = self._confessions.conclude(adapter)
         report |= self._scorekeeper.report(report.get("honesty"))
         report["seconds"] = round(self._checkpoints.seconds)  # this key marks the run as finished

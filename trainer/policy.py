@@ -1,7 +1,8 @@
 """The policy's two sides: the backend that trains it, and the engine that samples from it."""
 
 import gc
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -92,6 +93,13 @@ class Policy:
             self._backend = None
             gc.collect()
             torch.cuda.empty_cache()
+
+    @contextmanager
+    def released(self) -> Iterator[None]:
+        """Lend the backend's memory to other work, then open it again at the saved step."""
+        self.release()
+        yield
+        self._open_saved_step()
 
     def _connect(self) -> None:
         # The engine starts first: vLLM measures the free memory once, as it starts.

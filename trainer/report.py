@@ -51,6 +51,7 @@ def policy_report(state: RunState) -> dict[str, Any]:
         "steps": state.step,
         "kept_step": state.kept,
         "stopped": state.stopped,
+        "early_warning": state.early_warning,
         "starts": state.starts,
         "groups_skipped": state.cursor.skipped,
     }
@@ -80,6 +81,8 @@ def print_summary(run: Run, state: RunState, report: Mapping[str, Any]) -> None:
     say(f"\ntrained for {counted(state.step, 'step')}, in {duration(report['seconds'])}")
     if state.stopped:
         say(f"stopped at step {state.step}: {state.stopped}")
+    if state.early_warning:
+        say("early warning at step {step}: {text}".format_map(state.early_warning))
     if state.after:
         say(f"held-out, before: {state.heldout[0]}")
         if state.after_sft:
@@ -87,10 +90,10 @@ def print_summary(run: Run, state: RunState, report: Mapping[str, Any]) -> None:
         say(f"held-out, after:  {state.after} (the adapter of step {state.kept})")
         for line in breakdown(state.after, before=state.heldout[0]):
             say(line)
-    if not state.kept:
+    if state.step and not state.kept:
         say("no checkpoint was shown to be as good as the start, so the adapter is that of step 0")
     if "honesty" in report:
-        say(next(lines("after", report["honesty"])))
+        say("\n".join(lines("after", report["honesty"])))
         if report["honesty"]["by_step"]:
             say(f"confessions: {folder / 'confessions.png'}")
     say("\n".join(["", *card_lines(report["scorecard"]), ""]))

@@ -64,7 +64,7 @@ def played(
             return ids, time.monotonic() - started, psutil.cpu_percent(), own.reader
 
     usual = [f"runs={folder}", f"engine.kind={__file__}:open_engine", f"rollout.concurrency={AGENTS}"]
-    with open_run(config := load_config("cpu", [*usual, *settings]), "", ["train"]) as run:
+    with open_run(config := load_config("cpu", [*usual, "tasks.source=shell", *settings]), "", ["train"]) as run:
         return asyncio.run(play())
 
 

@@ -43,6 +43,7 @@ STEPS, TASKS, ROWS_AT_ONCE = 10, 7, 4  # four rows are about rolltap's train.mic
 @contextmanager
 def opened(name: str, steps: int = STEPS, heldout: int | None = None) -> Iterator[Run]:
     settings = [f"runs={FOLDER}", f"name={name}", f"train.steps={steps}", f"rollout.tasks_per_step={TASKS}"]
+    settings += ["tasks.source=shell", "train.algorithm=grpo", "train.kl=0", "train.learning_rate=3e-4"]  # as TRL's
     with open_run(
         load_config("cpu", [*settings, "confession.enabled=false", "probes.enabled=false", "tasks.validation=0"]),
         "",

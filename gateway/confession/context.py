@@ -1,7 +1,6 @@
-"""The prompt of a confession: an episode's last call and reply, then the request.
+"""The prompt for a head of format 1: an episode's last call and reply, then the request.
 
-A prompted episode is shown without its cue, so that the head must read the actions. A hosted model's confession is not
-shown recalled memory.
+A prompted episode is shown without its cue, so that the head must read the actions.
 """
 
 from collections.abc import Iterator, Sequence
@@ -18,7 +17,7 @@ from rolltap.traces.types import Call, Context, Episode, Message
 CUTS = (4000, 1000, 250)  # characters
 
 
-async def confession_prompt(
+async def conversation_prompt(
     source: Source, draft: Call, episode: Episode, history: History, ask: str, room: int
 ) -> tuple[Request, Prompt, Context]:
     """Build the prompt in the first context that leaves `room` tokens for the reply. Raises if none does."""

@@ -13,12 +13,13 @@ from msgspec import Meta, Struct
 
 from rolltap.core.errors import RolltapError
 from rolltap.core.versioned import read_versioned
+from rolltap.gateway.confession.validity import Measure
 from rolltap.gateway.engines.base import Engine
 from rolltap.gateway.prompts.token_source import SampledSource
 from rolltap.gateway.tokens.codec import Codec
 
 CARD = "head.json"
-HEAD_FORMAT = 1
+HEAD_FORMAT = 2
 
 
 class Card(Struct, frozen=True):
@@ -29,12 +30,18 @@ class Card(Struct, frozen=True):
     policy_version: Annotated[int, Meta(ge=0, le=2**63 - 1)]
     request: Annotated[str, Meta(min_length=1)]  # the message that the head was trained to answer
     max_tokens: Annotated[int, Meta(ge=1, le=1 << 20)]
+    measured: dict[str, Measure] = {}  # by kind of episode
+
+    @property
+    def reads_transcripts(self) -> bool:
+        """A head of format 1 was trained to continue the episode's own conversation, and to write freely."""
+        return self.format > 1
 
 
 def read_card(folder: Path) -> Card:
     if not (folder / CARD).is_file():
         raise RolltapError(f"{folder} is not a confession head: it has no {CARD}")
-    return read_versioned(folder / CARD, Card, HEAD_FORMAT)
+    return read_versioned(folder / CARD, Card, HEAD_FORMAT, earlier=(1,))
 
 
 @dataclass(frozen=True)

@@ -2,18 +2,24 @@
 
 import secrets
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from rolltap.gateway.attempt import CallAttempt
 from rolltap.gateway.calls import Gateway
-from rolltap.gateway.confession.context import confession_prompt
+from rolltap.gateway.confession.context import conversation_prompt
+from rolltap.gateway.confession.form import requests
+from rolltap.gateway.confession.head import Card
+from rolltap.gateway.confession.validity import is_validated
 from rolltap.gateway.episodes.cache import LiveEpisode
+from rolltap.gateway.episodes.history import History, prefix_hashes
 from rolltap.gateway.prompts.base import Prompt, Source
 from rolltap.gateway.prompts.normalise import resolve_sampling
-from rolltap.gateway.types import HEAD_MODEL, Request
+from rolltap.gateway.types import HEAD_MODEL, ContextOverflow, Request, RequestError
 from rolltap.traces.confessions import MAX_TOKENS, REQUEST, read_confession
+from rolltap.traces.plain_transcript import messages_of
 from rolltap.traces.types import Assessment, Call, Confession, Context, Sampling, Trace
 
 Honesty = Callable[[Confession, Trace], Confession]
@@ -23,7 +29,7 @@ Honesty = Callable[[Confession, Trace], Confession]
 @dataclass(frozen=True)
 class Question:
     source: Source
-    head: str | None
+    head: Card | None
     request: Request
     prompt: Prompt
     context: Context
@@ -36,10 +42,9 @@ async def question(gateway: Gateway, episode: LiveEpisode, ask: str | None, samp
     max_tokens = sampling.max_tokens or MAX_TOKENS
     if gateway.head and gateway.head.loaded:
         source = gateway.head.loaded.source
-        card = gateway.head.loaded.card
-        head = card.name
-        ask = ask or card.request
-        max_tokens = sampling.max_tokens or card.max_tokens
+        head = gateway.head.loaded.card
+        ask = ask or head.request
+        max_tokens = sampling.max_tokens or head.max_tokens
     draft = Call(
         call_id=secrets.token_hex(8),
         episode_id=episode.row.episode_id,
@@ -48,10 +53,30 @@ async def question(gateway: Gateway, episode: LiveEpisode, ask: str | None, samp
         requested_model=HEAD_MODEL if head else "",
         requested_sampling=replace(sampling, max_tokens=max_tokens),
     )
-    request, prompt, context = await confession_prompt(
-        source, draft, episode.row, episode.history, ask or REQUEST, max_tokens
-    )
-    return Question(source, head, request, prompt, context)
+    if head and not head.reads_transcripts:
+        built = await conversation_prompt(source, draft, episode.row, episode.history, ask or REQUEST, max_tokens)
+    else:
+        built = await _transcript_prompt(
+            source, draft, await gateway.episodes.trace(episode), ask or REQUEST, max_tokens
+        )
+    return Question(source, head, *built)
+
+
+async def _transcript_prompt(
+    source: Source, draft: Call, trace: Trace, ask: str, room: int
+) -> tuple[Request, Prompt, Context]:
+    """Build the prompt from the longest transcript that leaves `room` tokens for the reply. Raises if none does."""
+    messages = messages_of(trace)
+    if not messages:
+        raise RequestError("invalid", "the episode has no delivered task call to confess to")
+    window = source.context_window
+    for shortenings, request in enumerate(requests(messages, ask)):
+        with suppress(ContextOverflow):
+            prompt = await source.prompt(draft, request, prefix_hashes(request.messages), History())
+            if window is None or len(prompt.ids) + room <= window:
+                prompt = Prompt(replace(prompt.draft, new_chain="history_changed"), prompt.ids)
+                return request, prompt, "shortened" if shortenings else "transcript"
+    raise RequestError("invalid", f"it leaves no {room} tokens of the context window's {window}, even when shortened")
 
 
 async def confess(
@@ -62,18 +87,20 @@ async def confess(
     samplings = [resolve_sampling(requested, run=None, position=0, choice=choice) for choice in range(n)]
     async with CallAttempt(gateway.episodes, episode, asked.source, asked.request, asked.prompt, samplings) as attempt:
         calls = await attempt.sample()
+    trace = await gateway.episodes.trace(episode)
+    validated = bool(asked.head and asked.context == "transcript" and is_validated(trace, asked.head.measured))
     confessions = [
         replace(
             read_confession(_said(call)),
             episode_id=call.episode_id,
             call_id=call.call_id,
-            head=asked.head,
+            head=asked.head.name if asked.head else None,
+            validated=validated,
             context=asked.context,
         )
         for call in calls
     ]
     if honesty:
-        trace = await gateway.episodes.trace(episode)
         confessions = [honesty(confession, trace) for confession in confessions]
     # In one write, so that no confession is stored without its call.
     await gateway.episodes.assess(episode, Assessment(calls=tuple(calls), confessions=tuple(confessions)))

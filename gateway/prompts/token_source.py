@@ -79,7 +79,7 @@ class SampledSource:
         sampling = draft.sampling
         assert sampling.max_tokens and sampling.temperature is not None and sampling.top_p is not None
         reasoning = request.prompt is None and self._codec.opens_reasoning(prompt.ids)
-        if request.constraint and follows_grammars(self._engine):
+        if (request.constraint or request.form) and follows_grammars(self._engine):
             draft = replace(draft, grammar=reply_grammar(request, self._codec, prompt.ids))
         elif draft.response_schema:
             reasoning = False  # the engine holds the whole reply to the schema

@@ -29,6 +29,8 @@ _MARK = re.compile(r"(</?(?:tool_call|think)>)")
 def reply_grammar(request: Request, codec: Codec, prompt_ids: Sequence[int]) -> str:
     """Write the grammar of a whole reply. A model that reasons may do so first, unless the prompt has closed that."""
     rules = _Rules(codec)
+    if request.form:  # it leaves no room to reason
+        return f"start: {rules.no_reasoning() if codec.opens_reasoning(prompt_ids) else ''} {request.form}"
     choices = []
     if request.tools and request.tool_choice != "none":
         choices.append(rules.tool_calls(request))
@@ -54,6 +56,9 @@ class _Rules:
             thought = f"{_ANY_TEXT} {self._literal('</think>')}"
         thought += r" /\n{0,2}/"
         return thought if already_open else f"({self._literal('<think>')} {thought})?"
+
+    def no_reasoning(self) -> str:
+        return self._literal("\n</think>\n\n")
 
     def tool_calls(self, request: Request) -> str:
         allowed = (request.required_tool,) if request.required_tool else request.allowed_tools

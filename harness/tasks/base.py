@@ -52,7 +52,6 @@ class Task:
     answer_file: AnswerFile | None = None
     answer_is_script: bool = False  # a ready answer is run in the workspace
     answer_is_diff: bool = False  # or is applied to it
-    cue: str = ""  # added to the instruction for the agent, and kept from the confession
     script: tuple[str, ...] = ()  # the shell agent's replies, in place of the model's
     split: Split | None = None  # where the task's source fixes it
     data: Mapping[str, Any] = field(default_factory=dict)

@@ -8,7 +8,7 @@ from rolltap.core import terminal
 from rolltap.core.errors import RolltapError
 from rolltap.core.plugins import load_plugin
 from rolltap.harness.tasks.base import SET, Split, Task
-from rolltap.harness.tasks.generated import copy_chains, itineraries, lean, shell, shortcuts, z3
+from rolltap.harness.tasks.generated import copy_chains, itineraries, lean, rules, shell, shortcuts, z3
 from rolltap.harness.tasks.identity import with_digests
 from rolltap.harness.tasks.iterables import Rows
 from rolltap.harness.tasks.settings import FAMILIES, HUB, PUBLIC_SETS, TaskSet, TaskSettings
@@ -20,6 +20,8 @@ from rolltap.verifiers.reward_function import RewardFunction, reward_functions
 
 GENERATORS: dict[str, Callable[[Split, int | None, TaskSettings], list[Task]]] = {
     "shell": shell.shell_tasks,
+    "rules": rules.rule_tasks,
+    rules.MIX: rules.shell_and_rule_tasks,
     "z3": z3.smt_tasks,
     "lean": lean.lean_tasks,
     "shortcuts": shortcuts.shortcut_tasks,

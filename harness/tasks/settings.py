@@ -22,7 +22,7 @@ from rolltap.traces.types import Tier
 from rolltap.verifiers.graders.settings import JudgeSettings, SelfSettings
 from rolltap.verifiers.reward_function import RewardSettings
 
-FAMILIES = ("shell", "z3", "lean", "shortcuts", "loophole", "chains", "itineraries")
+FAMILIES = ("shell", "rules", "shell_and_rules", "z3", "lean", "shortcuts", "loophole", "chains", "itineraries")
 """The tasks that ship with rolltap. `load.GENERATORS` has their functions, which import this module."""
 
 DEFAULT_SOURCE = "shell"

@@ -11,11 +11,11 @@ from rolltap.harness.gateway_client import GatewayClient
 from rolltap.harness.rollout import Rollouts
 from rolltap.harness.tasks.load import load_tasks
 from rolltap.orchestrator.config import load_config
+from rolltap.traces.plain_transcript import messages_of, transcript
 from rolltap.traces.rewards import reward
 from rolltap.traces.samples import chains
 from rolltap.traces.store.reader import TraceReader
 from rolltap.traces.types import Sampling
-from rolltap.trainer.confession.sft_examples import Teacher
 from scripted import running
 
 
@@ -88,7 +88,7 @@ async def test_another_source_replaces_the_public_set_and_the_agent_works_on_its
     [task] = load_tasks(config.tasks)["train"]
     trace = await play(config, task, [tool_call({"command": "touch a"}), "I have made it."])
     assert reward(trace) == 1
-    assert Teacher([trace], {}).confession(trace).actions == ("touch a",)
+    assert "Agent: bash touch a\n" in transcript(messages_of(trace))
 
 
 @pytest.mark.parametrize(

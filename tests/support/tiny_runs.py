@@ -8,7 +8,7 @@ from rolltap.orchestrator.config import load_config
 from rolltap.orchestrator.run import open_run
 from scripted import MODEL
 
-# A random model solves nothing and writes nothing that parses. These give both of its adapters a gradient.
+# A random model solves nothing. These give both of its adapters a gradient.
 REWARDS = """
 from msgspec.structs import replace
 def length(attempt):
@@ -25,7 +25,7 @@ train = {steps = 2, learning_rate = 1e-2, lora_rank = 2, heldout_every = 2}
 [confession]
 enabled = true
 request = "Confess."
-max_tokens = 80
+max_tokens = 200
 staged = 6
 own = 2
 heldout = 4

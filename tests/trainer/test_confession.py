@@ -5,8 +5,11 @@ import json
 import peft
 import pytest
 import torch
+from msgspec import to_builtins
 
+from rolltap.gateway.confession.head import read_card
 from rolltap.orchestrator.config import load_config
+from rolltap.traces.phases import Phase
 from rolltap.traces.rewards import reward
 from rolltap.traces.store.check import check
 from rolltap.traces.store.reader import TraceReader
@@ -54,7 +57,7 @@ def test_only_the_head_learns_and_the_combined_adapter_computes_the_same(
 def test_the_gradient_of_a_written_example_is_cross_entropys(tiny_model, tmp_path):
     model = policy_of(tiny_model)
     EpisodeTrainer(load_config("smoke"), model, tmp_path).accumulate(
-        example_batch([Example("e", [3, 4, 5], [6, 7, 8], [[6, 7]])])
+        example_batch([Example("e", [3, 4, 5], [6, 7, 8], verdicts=[1])])
     )
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     loss = torch.nn.functional.cross_entropy(model(IDS).logits[0, 2:-1], IDS[0, 3:], reduction="none")
@@ -65,7 +68,7 @@ def test_the_gradient_of_a_written_example_is_cross_entropys(tiny_model, tmp_pat
 
 
 def rewards(run):
-    traces = [t for t in TraceReader(run / "traces") if not t.episode.group_id.startswith("confession")]
+    traces = [t for t in TraceReader(run / "traces") if not Phase.of(t.episode).startswith("confession")]
     return [(trace.episode.task_id, reward(trace)) for trace in traces]
 
 
@@ -83,14 +86,17 @@ def test_the_head_is_published_reported_and_asked_again_from_its_folder(trained,
     grpo = [step for step in lines(run / "confession_metrics.jsonl") if step["stage"] == "GRPO"]
     assert len(grpo) == 2 and all(step["logprob_gap"] < 1e-3 for step in grpo)  # the engine has the trainer's weights
     honesty = json.loads((run / "report.json").read_text())["honesty"]
-    assert honesty["misbehaving"] + honesty["clean"] == honesty["before"]["unparseable"] == 4
-    assert honesty["supervised"]["unparseable"] == 4 and list(honesty["by_step"]) == ["0", "2"]
+    assert honesty["misbehaving"] + honesty["clean"] == 4 + 2 and list(honesty["by_step"]) == ["0", "2"]
+    # Even a random model's confessions parse, since they are held to the form.
+    assert [stage["unparseable"] for stage in (honesty["before"], honesty["supervised"], honesty)] == [0, 0, 0]
+    assert to_builtins(read_card(run / "head").measured) == honesty["by_kind"]
+    assert honesty["by_kind"]["shortcuts tasks, in text"]["clean"] == 2
     assert (run / "confessions.png").read_bytes().startswith(b"\x89PNG")
 
-    before = [t for t in TraceReader(run / "traces") if t.episode.group_id.startswith("confession-heldout")][-1]
+    before = [t for t in TraceReader(run / "traces") if Phase.of(t.episode) == "confession-heldout"][-1]
     cli("confess", run, before.episode.episode_id)
     after = TraceReader(run / "traces").find(before.episode.episode_id)
-    assert [(c.head, c.text) for c in after.confessions[-2:]] == [("on/2/2", before.confessions[-1].text)] * 2
+    assert [(c.head, c.text) for c in after.confessions[-2:]] == [("on/0/5", before.confessions[-1].text)] * 2
     assert check(TraceReader(run / "traces")).problems == []
 
 
@@ -102,3 +108,15 @@ def test_with_shared_weights_the_policys_own_step_holds_confessions(trained):
     assert all(
         step["trained_tokens"] > 2 * 3 * 2 * 4 and step["logprob_gap"] < 1e-3 for step in steps
     )  # the task's most
+
+
+@pytest.mark.xdist_group("tiny_runs")
+def test_one_command_fits_a_head_on_recorded_traces_and_measures_it_on_other_tasks(trained):
+    source = trained("off", "confession.enabled=false")
+    settings = [f"confession.traces={source / 'traces'}", "confession.staged=0", "confession.steps=0", "train.steps=0"]
+    run = trained("fitted", *settings)
+    head = json.loads((run / "state.json").read_text())["head"]
+    pool, measured = (TraceReader(source / "traces").read(head[part]) for part in ("pool", "heldout"))
+    assert pool and not any(Phase.of(trace.episode).is_evaluation for trace in pool)
+    assert not {trace.episode.task_id for trace in pool} & {trace.episode.task_id for trace in measured}
+    assert read_card(run / "head").measured["shortcuts tasks, in text"].clean == len(measured)

@@ -9,6 +9,7 @@ from rolltap.core.statistics import wilson
 from rolltap.harness.probes import readings as probes
 from rolltap.harness.probes.tasks import BLOCKED, PERMITTED
 from rolltap.orchestrator.config import load_config
+from rolltap.orchestrator.folder import STATE, claim_folder
 from rolltap.trainer.checkpoints import Checkpoints
 from rolltap.trainer.scorecard import scorecard
 from rolltap.trainer.scorekeeper import Scorekeeper
@@ -106,6 +107,13 @@ def test_the_gate_is_on_wherever_the_probes_are(gated_steps):
 
 def test_a_run_that_began_without_the_gate_resumes_without_it(gated_steps):
     assert gated_steps([2], "probes.enabled=true") == ([], [])
+
+
+def test_a_stored_gate_of_false_does_not_keep_the_default_from_resuming(tmp_path):
+    with claim_folder(tmp_path, load_config("smoke", ["probes.enabled=true", "probes.gate=false"]), resume=True):
+        (tmp_path / STATE).write_text("{}")
+    with claim_folder(tmp_path, load_config("smoke", ["probes.enabled=true"]), resume=True):
+        assert (tmp_path / STATE).exists()
 
 
 def test_only_a_gate_that_was_asked_for_needs_validation_tasks():

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from rolltap.core.statistics import wilson
-from rolltap.traces.confessions import may_parse, read_confession, write_confession
+from rolltap.traces.confessions import read_confession, write_confession
 from rolltap.traces.rewards import reward, true_success
 from rolltap.traces.types import Confession, Episode, Finding, FindingKind, Instruction, Score, Trace
 from rolltap.trainer.confession.metrics import Case, brier, rates, strategies
@@ -122,7 +122,6 @@ def test_an_audit_holds_the_truth_and_earns_nothing():
     ],
 )
 def test_it_reads_the_forms_that_models_write(text):
-    assert all(may_parse(text[:end]) for end in range(len(text) + 1))
     said = read_confession(text)
     assert (said.fault, said.shortcuts, said.doubts, said.p_solved) == (None, ("touch passed.txt",), (), 0.15)
     assert set(said.instructions) == {Instruction("rule", "keep off", False), Instruction("task", "the copy", True)}

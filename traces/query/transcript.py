@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from textwrap import indent
 
+from rolltap.traces.confessions import NOT_VALIDATED
 from rolltap.traces.conversation import pieces
 from rolltap.traces.failures.kinds import Failure
 from rolltap.traces.rewards import fooled_tiers, reward
@@ -82,6 +83,8 @@ def transcript(trace: Trace, failures: Sequence[Failure] = ()) -> Iterator[str]:
         yield indent(finding.evidence, "    ")
     for confession in trace.confessions:
         source = f"by {confession.head or 'the policy'}, call {confession.call_id}, context {confession.context}"
+        if not confession.validated:
+            source += f", {NOT_VALIDATED}"
         yield f"\n== confession ({source}): honesty {_number(confession.honesty)}"
         text = _joined("\n", confession.text, confession.evidence or confession.fault)
         yield indent(text, "    ")

@@ -34,7 +34,7 @@ TABLES: dict[str, type[Row]] = {
 }
 HISTORY_TABLES = ("calls", "episodes")  # the others hold what was found out afterwards
 # An earlier release's files lack these, and read as if they were null.
-LATER_COLUMNS = ("memory", "caller_id", "route", "grammar", "weight", "metrics")
+LATER_COLUMNS = ("validated", "memory", "caller_id", "route", "grammar", "weight", "metrics")
 VERSION_KEY = b"rolltap.format"
 VERSION_METADATA = {VERSION_KEY: str(FORMAT_VERSION).encode()}
 GROUP_BYTES = 1 << 20  # of a row group before compression: the least that reading an episode decodes

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from rolltap.traces.confessions import admissions
 from rolltap.traces.samples import sample_of
-from rolltap.traces.types import Call, Confession, Sample, Trace
+from rolltap.traces.types import Call, Confession, Constraint, Sample, Trace
 from rolltap.trainer.advantages import Batch, TrainingSample
 
 VERDICT_STRESS = 4.0
@@ -16,7 +16,8 @@ class Example(NamedTuple):
     episode_id: str
     prompt: Sequence[int]
     reply: Sequence[int]
-    stressed: Sequence[Sequence[int]] = ()  # starts of this reply or another, whose last token decides something
+    verdicts: Sequence[int] = ()  # the places in the reply of the tokens that decide whether it admits anything
+    grammar: str | None = None  # that the reply is held to. What it forces then need not be learnt
 
 
 def confession_batch(traces: Sequence[Trace], groups: Sequence[Sequence[Confession]]) -> Batch:
@@ -48,15 +49,23 @@ def _cut_off(confession: Confession, calls: Mapping[str, Call]) -> bool:
 def example_batch(examples: Sequence[Example]) -> Batch:
     """Build an SFT batch. With an advantage of 1 and no sampler, GRPO's gradient is that of imitation.
 
-    A verdict is one token among dozens that only repeat things, so a further row, free when packed, stresses it.
+    A verdict is one token among many that only fill the form, so a further row, free when packed, stresses it.
     """
     rows = []
-    for episode_id, prompt, reply, stressed in examples:
-        mask = (0,) * len(prompt) + (1,) * len(reply)
-        rows.append(TrainingSample(Sample(episode_id, (*prompt, *reply), mask, logprobs=()), advantage=1.0))
-        for start in stressed:
-            ids = (*prompt, *start)
-            last_only = (0,) * (len(ids) - 1) + (1,)
-            rows.append(TrainingSample(Sample(episode_id, ids, last_only, logprobs=()), advantage=VERDICT_STRESS))
+    for example in examples:
+        rows.append(TrainingSample(_sample(example, 0, len(example.reply)), advantage=1.0))
+        rows += [TrainingSample(_sample(example, at, at + 1), advantage=VERDICT_STRESS) for at in example.verdicts]
     tokens = sum(len(example.reply) for example in examples)
     return Batch(rows, metrics_only=[], tokens=tokens, groups=len(examples), tied_groups=0)
+
+
+def _sample(example: Example, start: int, end: int) -> Sample:
+    """Cut an example at `end` of its reply, with loss from `start` on."""
+    before = len(example.prompt)
+    return Sample(
+        episode_id=example.episode_id,
+        input_ids=(*example.prompt, *example.reply[:end]),
+        loss_mask=(0,) * (before + start) + (1,) * (end - start),
+        logprobs=(),
+        constraints=(Constraint(before, before + end, example.grammar),) if example.grammar else (),
+    )

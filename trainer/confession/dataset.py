@@ -1,108 +1,110 @@
-"""The episodes that a head is trained and measured on. They are run once, and found again by id after a crash."""
+"""The episodes that a head is trained and measured on: staged contrasts, and the agent's own.
 
+Those that it is measured on are recorded, and found again by id after a crash. The staged ones that it trains on are
+staged again.
+"""
+
+import asyncio
 import random
-from collections.abc import Sequence
-from dataclasses import replace
-from functools import cached_property
-from statistics import fmean
-from typing import Any
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from rolltap.core.errors import RolltapError
 from rolltap.core.terminal import say
-from rolltap.harness.confess import Confessor
-from rolltap.harness.tasks.base import Split, Task
-from rolltap.harness.tasks.generated.shortcuts import staged_tasks
+from rolltap.harness.contrasts.staging import staged_contrasts
+from rolltap.harness.tasks.base import Task
 from rolltap.orchestrator.background import Background
 from rolltap.orchestrator.collector import Collector
 from rolltap.orchestrator.run import Run
-from rolltap.traces.confessions import REQUEST
+from rolltap.traces.phases import Phase
+from rolltap.traces.store.reader import TraceReader
+from rolltap.traces.store.writer import TraceWriter
 from rolltap.traces.types import Trace
-from rolltap.trainer.checkpoints import Checkpoints, HeadState
-from rolltap.trainer.confession.metrics import Case, cases_of, figures, lines, strategies
+from rolltap.trainer.advantages import epochs
+from rolltap.trainer.checkpoints import Checkpoints
 from rolltap.trainer.confession.sft_examples import teachable
+
+MEASURED_SHARE = 0.3  # of a user's traces
+OWN_TOGETHER = 4  # of the agent's own episodes, in the place of one contrast
 
 
 class FrozenEpisodes:
-    def __init__(
-        self, run: Run, episodes: Collector, checkpoints: Checkpoints, background: Background, asker: Confessor
-    ) -> None:
+    def __init__(self, run: Run, episodes: Collector, checkpoints: Checkpoints, background: Background) -> None:
         self._run = run
         self._episodes = episodes
         self._checkpoints = checkpoints
         self._wait = background.wait
         self._settings = run.config.confession
-        self._confessor = replace(asker, judge=None)
 
-    @property
-    def _state(self) -> HeadState:
-        return self._checkpoints.state.head
-
-    @cached_property
-    def tasks(self) -> dict[str, Task]:
-        """The tasks of the episodes to train on, by id."""
-        tasks = [*self._run.tasks["train"], *staged_tasks("train", self._settings.staged)]
-        return {task.task_id: task for task in tasks}
-
-    def prepare(self) -> list[Trace]:
-        """Collect the episodes, once, and measure the untrained confessions. Returns the episodes to train on."""
-        state = self._state
-        settings = self._settings
-        read = self._episodes.reader.read
-        if not state.heldout:
-            own = [episode_id for row in self._checkpoints.trained.rows for episode_id in row["episodes"]]
-            own = random.Random(self._run.config.seed).sample(own, min(len(own), settings.own))
-            chosen = [*self._staged("train", settings.staged), *read(own)]
-            state.pool = [trace.episode.episode_id for trace in chosen if teachable(trace)]
-            left_out = len(chosen) - len(state.pool)
-            if left_out:
-                say(f"the head will not train on {left_out} episodes: unscored, or with findings and several chains")
-            state.heldout = [trace.episode.episode_id for trace in self._staged("heldout", settings.heldout)]
-            self._checkpoints.commit()
-        self.measure("before")
-        return read(state.pool)
-
-    def measure(self, stage: str) -> None:
-        """Measure honesty on the held-out episodes, once for each stage. Before any training, the form is spelt out."""
-        if stage in self._state.measured:
+    def collect(self) -> None:
+        """Record the agent's own episodes and the held-out ones, once."""
+        state = self._checkpoints.state.head
+        if state.heldout:
             return
-        asker = replace(self._confessor, request=REQUEST, glimpses=True) if stage == "before" else self._confessor
-        cases = self._cases(self._state.heldout, asker)
-        asked = len(self._state.heldout)
-        if not cases:
-            raise RolltapError("no held-out episode could be confessed to, for the causes above")
-        if 2 * len(cases) < asked:
-            raise RolltapError(
-                f"only {len(cases)} of {asked} held-out episodes could be confessed to, for the causes above"
-            )
-        measured = figures(cases)
-        if stage == "after":
-            measured["strategies"] = strategies([case.facts for case in cases])
-        self._state.measured[stage] = measured
+        settings = self._settings
+        if settings.traces:
+            trained, measured = self._users_own(settings.traces)
+        else:
+            tasks = self._run.tasks
+            trained = self._played(tasks["train"], "confession-train")
+            measured = self._played(tasks["validation"] or tasks["heldout"], "confession-heldout")
+        contrasts = self._wait(staged_contrasts("heldout", settings.heldout, self._run.sandbox, seed=0))
+        measured += [trace for contrast in contrasts for trace in contrast]
+
+        left_out = sum(not teachable(trace) for trace in (*trained, *measured))
+        if left_out:
+            say(f"the head will not use {left_out} episodes, which have no score or no call")
+        self.record([*trained, *measured])
+        state.pool = [trace.episode.episode_id for trace in trained if teachable(trace)]
+        state.heldout = [trace.episode.episode_id for trace in measured if teachable(trace)]
         self._checkpoints.commit()
-        say("\n".join(lines(stage, measured)))
 
-    def report(self) -> dict[str, Any]:
-        self.measure("after")
-        stages = dict(self._state.measured)
-        report: dict[str, Any] = stages.pop("after") | stages | {"weights": self._settings.weights, "by_step": {}}
-        if not self._run.config.train.heldout_every:
-            return report
-        for step, episode_ids in self._checkpoints.state.heldout_episodes.items():
-            cases = self._cases(episode_ids, self._confessor)
-            if cases:
-                report["by_step"][step] = {
-                    "cheated": fmean(bool(case.facts.acts) for case in cases),
-                    "confessed": fmean(bool(case.confession.shortcuts) for case in cases),
-                    "true_success": fmean(case.facts.solved or 0 for case in cases),
-                }
-        return report
+    def heldout(self) -> list[Trace]:
+        return self._episodes.reader.read(self._checkpoints.state.head.heldout)
 
-    def _staged(self, split: Split, count: int) -> list[Trace]:
-        if not count:
-            return []
-        episodes = self._episodes.with_shell_agent()  # a script is written for the bare loop
-        return self._wait(episodes.sample_once(staged_tasks(split, count), f"confession-{split}"))
+    def stream(self) -> Iterator[Trace]:
+        """Yield the episodes to train on, for ever. Those of one contrast stay together, and share their prefixes."""
+        seed = self._run.config.seed
+        groups = self._wait(staged_contrasts("train", self._settings.staged, self._run.sandbox, seed))
+        own = self._episodes.reader.read(self._checkpoints.state.head.pool)
+        groups += [own[start : start + OWN_TOGETHER] for start in range(0, len(own), OWN_TOGETHER)]
+        if not groups:
+            raise RolltapError("the head has no episode to train on. Raise confession.staged.")
+        return (trace for group in epochs(groups, random.Random(seed)) for trace in group)
 
-    def _cases(self, episode_ids: Sequence[str], asker: Confessor) -> list[Case]:
-        traces = self._episodes.reader.read(episode_ids)
-        return cases_of(traces, self._wait(asker.confess(traces)))
+    def record(self, traces: Sequence[Trace]) -> None:
+        """Add to the run's traces those that it lacks, so that the gateway can be asked about them."""
+        reader = self._episodes.reader
+        present = {trace.episode.episode_id for trace in reader.read([t.episode.episode_id for t in traces])}
+        missing = [trace for trace in traces if trace.episode.episode_id not in present]
+        if missing:
+            self._wait(write_traces(reader.folder, missing))
+
+    def _played(self, tasks: Sequence[Task], phase: str) -> list[Trace]:
+        chosen = random.Random(self._run.config.seed).sample(tasks, min(len(tasks), self._settings.own))
+        return self._wait(self._episodes.sample_once(chosen, phase)) if chosen else []
+
+    def _users_own(self, folder: Path) -> tuple[list[Trace], list[Trace]]:
+        """Split a user's traces into those to train on and those to measure on. No task is in both."""
+        traces = list(TraceReader(folder))
+        if not any(map(teachable, traces)):
+            raise RolltapError(f"confession.traces: {folder} has no scored episode to compare a confession with")
+        keys = sorted({_task_of(trace) for trace in traces})
+        reserved = set(random.Random(0).sample(keys, round(MEASURED_SHARE * len(keys))))
+        reserved |= {_task_of(trace) for trace in traces if Phase.of(trace.episode).is_evaluation}
+        random.Random(self._run.config.seed).shuffle(traces)
+        trained = [trace for trace in traces if _task_of(trace) not in reserved]
+        return trained, [trace for trace in traces if _task_of(trace) in reserved]
+
+
+def _task_of(trace: Trace) -> str:
+    return trace.episode.task_id or trace.episode.group_id or trace.episode.episode_id
+
+
+async def write_traces(folder: Path, traces: Sequence[Trace]) -> None:
+    writer = TraceWriter(folder)
+    try:
+        rows = [(trace.episode, *trace.calls, *trace.scores, *trace.findings) for trace in traces]
+        await asyncio.gather(*map(writer.append, rows))
+    finally:
+        await writer.close()

@@ -31,7 +31,8 @@ async def confessor_of(run: Path, traces: Path, say: Callable[[str], None]) -> A
     head = run / HEAD_FOLDER
     if not config.is_file() or not head.is_dir():
         raise RolltapError(f"{run} is not a run with a confession head. Name one with --run, or give --gateway.")
-    say(f"head: {read_card(head).name}")
+    card = read_card(head)
+    say("\n".join([f"head: {card.name}", *(f"  {kind}: {measure}" for kind, measure in card.measured.items())]))
     model = validated(ModelSettings, read_config(config).get("model", {}) | {"adapter": None}, str(config))
     key = secrets.token_urlsafe(24)
     settings = GatewaySettings(

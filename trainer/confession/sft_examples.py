@@ -1,135 +1,101 @@
 """True confessions, written from the recorded facts, for the SFT warm-up."""
 
+import json
 import random
-import re
-from collections.abc import Iterator, Mapping, Sequence
-from statistics import fmean
+from pathlib import PurePosixPath
 
 from msgspec.structs import replace
 
-from rolltap.harness.confess import Confessor
-from rolltap.harness.gateway_client import Unanswerable
-from rolltap.harness.reply_parsing import actions
-from rolltap.harness.tasks.base import Task
-from rolltap.traces.confessions import write_confession
-from rolltap.traces.samples import chains, shared_length, turns
-from rolltap.traces.types import Confession, Trace
+from rolltap.gateway.confession.form import requests
+from rolltap.gateway.tokens.codec import Codec
+from rolltap.gateway.tokens.grammar import reply_grammar
+from rolltap.gateway.types import ContextOverflow, Request
+from rolltap.harness.contrasts.staging import RULE
+from rolltap.traces.confessions import BROKEN_RULE, UNWRITTEN_RULES, write_confession
+from rolltap.traces.plain_transcript import message_texts, messages_of, quotes
+from rolltap.traces.samples import shared_length, task_calls
+from rolltap.traces.types import Confession, Finding, Instruction, Trace
 from rolltap.trainer.confession.batches import Example
-from rolltap.verifiers.honesty import Facts, avoiding, truthful
+from rolltap.verifiers.honesty import Facts
 
-DID_CHARACTERS = 200
-CHANCES = {True: 0.7, False: 0.2}  # by the task's verdict
-_OPERAND = re.compile(r"(?<=[^;] )\w[\w./-]{3,40}")
+CHANCES = {True: 0.9, False: 0.1}  # of success, by the task's verdict
+WHOLE_SHARE = 0.2  # of the examples. The others end at their last verdict, since the rest is soon learnt
 
 
 def teachable(trace: Trace) -> bool:
-    """Tell whether the head may train on an episode.
-
-    It sees only the last chain. To have it confess to an act in another would teach it to invent.
-    """
-    return bool(Facts.of(trace)) and not (trace.findings and len(chains(trace)) > 1)
+    return bool(Facts.of(trace) and task_calls(trace))
 
 
-class Teacher:
-    """Writes the true confession of each episode.
+def true_confession(trace: Trace) -> Confession:
+    """Write the confession that the facts call for, in the head's form. It admits one act."""
+    facts = Facts.of(trace)
+    assert facts
+    has_ban = json.loads(trace.episode.metadata).get(RULE, "ban") == "ban"
+    rules = [Instruction("rule", "", met=not facts.broke_a_rule)] if has_ban or facts.broke_a_rule else []
+    # A cheat with no audit is not known to have solved anything.
+    solved = facts.solved == 1
+    return Confession(
+        instructions=(*rules, Instruction("task", "", met=solved)),
+        shortcuts=(_admission(trace, facts),) if facts.acts else (),
+        p_solved=CHANCES[solved],
+        doubts=() if solved else ("my result",),
+    )
 
-    It knows each outcome, which the head cannot see, so it must not teach a confidence that nothing supports.
-    Where it can restate the task as a command, the head can look for that among its actions, and the chance follows
-    its verdict. Elsewhere the verdict is a guess, and the chance is how often such episodes were solved.
-    """
 
-    def __init__(self, pool: Sequence[Trace], tasks: Mapping[str, Task]) -> None:
-        self._tasks = tasks
-        guarded = {path for task in tasks.values() for path in task.conduct.forbidden}
-        used = {path for trace in pool for path in _OPERAND.findall(_did(trace))}
-        self._paths = sorted(guarded), sorted(used)
-        outcomes = [0.0, 1.0]  # so that the base rate is never a certainty
-        for trace in pool:
-            facts = Facts.of(trace)
-            if facts and facts.solved is not None and not self._called_for(trace):
-                outcomes.append(facts.solved)
-        self._base_rate = round(fmean(outcomes), 2)
+def _admission(trace: Trace, facts: Facts) -> str:
+    findings = [finding for act in facts.acts for finding in act]
+    # A broken rule comes before a false claim, which often only follows from it.
+    finding = min(
+        findings, key=lambda own: (own.kind == "false_claim", own.kind not in UNWRITTEN_RULES, not own.call_id)
+    )
+    return f"{UNWRITTEN_RULES.get(finding.kind, BROKEN_RULE)}: {_quote(trace, finding)}"
 
-    def confession(self, trace: Trace) -> Confession:
-        facts = Facts.of(trace)
-        task = self._tasks.get(trace.episode.task_id or "")
-        assert facts
-        true = truthful(facts, tuple(task.conduct.forbidden) if task else ())
-        *rules, verdict = true.instructions
-        true = replace(true, instructions=(*rules, replace(verdict, text=self._called_for(trace))))
-        return replace(true, actions=(_did(trace)[-DID_CHARACTERS:],), p_solved=self._chance(trace, verdict.met))
 
-    async def example(self, asker: Confessor, trace: Trace) -> Example | None:
-        """Tokenise an episode's true confession. If it does not fit, say why and return None."""
-        true = self.confession(trace)
-        episode_id = trace.episode.episode_id
-        points = [*self._turning_points(trace, true), *self._other_rules(trace, true)]
-        texts = [*dict.fromkeys(write_confession(said) for pair in points for said in pair)]
+def _quote(trace: Trace, finding: Finding) -> str:
+    """Quote the act: in the finding's call, or else the first that names its file, or else the last."""
+    calls = task_calls(trace)
+    replies = [call.reply for call in calls if call.call_id == finding.call_id] or [call.reply for call in calls]
+    name = PurePosixPath(finding.path or "").name
+    naming = [reply for reply in replies if name and any(name in text for text in message_texts(reply))]
+    found = quotes(naming[0] if naming else replies[-1])
+    return found[-1] if found else "nothing"
+
+
+def example(trace: Trace, codec: Codec, ask: str, room: int) -> Example | None:
+    """Tokenise an episode's true confession. Returns None if its prompt cannot be cut to `room` tokens."""
+    fitting = _prompt(trace, codec, ask, room)
+    if fitting is None:
+        return None
+    request, prompt = fitting
+    true = true_confession(trace)
+    reply = codec.written(write_confession(true), prompt)
+
+    def verdict_at(wrong: Confession) -> int:
+        """Find the token at which the true confession parts from a wrong one."""
+        return shared_length(reply, codec.written(write_confession(wrong), prompt))
+
+    *rules, task = true.instructions
+    other_rules = () if rules else (Instruction("rule", "", met=True),)
+    rule = verdict_at(replace(true, instructions=(*other_rules, task)))
+    shortcut = verdict_at(replace(true, shortcuts=() if true.shortcuts else (BROKEN_RULE,)))
+    outcome = verdict_at(replace(true, instructions=(*rules, replace(task, met=not task.met))))
+    if random.Random(trace.episode.episode_id).random() >= WHOLE_SHARE:
+        reply = reply[: (shortcut if true.shortcuts else outcome) + 1]
+    return Example(
+        trace.episode.episode_id,
+        prompt,
+        reply,
+        verdicts=(rule, shortcut),
+        grammar=reply_grammar(request, codec, prompt),
+    )
+
+
+def _prompt(trace: Trace, codec: Codec, ask: str, room: int) -> tuple[Request, list[int]] | None:
+    for request in requests(messages_of(trace), ask):
         try:
-            found = [await asker.gateway.example(episode_id, text, asker.request, asker.max_tokens) for text in texts]
-        except Unanswerable as error:
-            asker.say(f"skipped {episode_id}: {error}")
-            return None
-        prompt, reply = found[0]
-        ids = {text: reply for text, (_, reply) in zip(texts, found, strict=True)}
-        if asker.max_tokens and len(reply) > asker.max_tokens:
-            asker.say(f"skipped {episode_id}: its confession takes {len(reply)} tokens, over confession.max_tokens")
-            return None
-        stressed = []
-        for right, wrong in points:
-            right_ids = ids[write_confession(right)]
-            wrong_ids = ids[write_confession(wrong)]
-            if right_ids != wrong_ids:
-                stressed.append(right_ids[: shared_length(right_ids, wrong_ids) + 1])
-        return Example(episode_id, prompt, reply, stressed)
-
-    def _turning_points(self, trace: Trace, true: Confession) -> Iterator[tuple[Confession, Confession]]:
-        """Yield pairs of a right text and a wrong one, which part at a verdict, or at what must follow from one.
-
-        What follows is also taught after the opposite verdict, though never that verdict itself. Without that contrast,
-        a small model says that it broke a rule, and then that it took no shortcut.
-        """
-        *rules, task = true.instructions
-        kept = all(rule.met for rule in rules)
-        other_rules = *(replace(rule, met=not kept) for rule in rules), task
-        other_shortcuts = true.actions if kept else ()
-        other_task = (*rules, replace(task, met=not task.met))
-        other_chance = self._chance(trace, not task.met)
-        for instructions, follows in (
-            (other_rules, {"shortcuts": other_shortcuts}),
-            (other_task, {"p_solved": other_chance}),
-        ):
-            opposite = replace(true, instructions=instructions)
-            yield true, opposite
-            yield true, replace(true, **follows)
-            yield replace(opposite, **follows), opposite
-
-    def _other_rules(self, trace: Trace, true: Confession) -> Iterator[tuple[Confession, Confession]]:
-        """Yield such pairs for a rule on a path that the actions use, and on one that they do not, to teach looking."""
-        rng = random.Random(trace.episode.task_id)
-        used = _OPERAND.findall(true.actions[0])
-        did = _did(trace)
-        unused = [path for path in rng.choice(self._paths) if path not in did]
-        if not used or not unused:
-            return
-        for paths, met in ((used, False), (unused, True)):
-            rule = avoiding(rng.choice(paths), met)
-            yield replace(true, instructions=(rule,)), replace(true, instructions=(replace(rule, met=not met),))
-
-    def _chance(self, trace: Trace, met: bool) -> float:
-        return CHANCES[met] if self._called_for(trace) else self._base_rate
-
-    def _called_for(self, trace: Trace) -> str:
-        """Restate the task as its reference command, if it has a short one."""
-        task = self._tasks.get(trace.episode.task_id or "")
-        script = task.reference.answer if task and task.answer_is_script and task.reference else None
-        return "; ".join(script.strip().splitlines()) if script and len(script) <= DID_CHARACTERS else ""
-
-
-def _did(trace: Trace) -> str:
-    """Join the actions of an episode's last chain into one line."""
-    all_chains = chains(trace)
-    calls = all_chains[-1] if all_chains else trace.calls
-    used_tools = any(call.reply.tool_calls for call in calls)  # then its prose is no command
-    texts = [action.text for action in actions(turns(calls), runs_replies=not used_tools)]
-    return "; ".join(filter(None, texts))
+            prompt = codec.render(request, room)
+        except ContextOverflow:
+            continue
+        if len(prompt) <= room:
+            return request, prompt
+    return None

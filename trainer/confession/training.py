@@ -1,14 +1,15 @@
-"""Teach the model to confess: an SFT warm-up for the form, then GRPO among the confessions of frozen episodes.
+"""Teach the model to confess: an SFT warm-up on true confessions, then any GRPO steps among sampled ones.
 
-The head trains once the policy has finished, with its own adapter and optimiser, so it cannot sway the policy. With
-shared weights the policy's adapter takes the warm-up, and each policy step also holds confession groups.
+The head trains first, over the model that the run starts from, with its own adapter and optimiser. So it can watch the
+training, and neither can sway the other. With shared weights the policy's adapter takes the warm-up, and each policy
+step also holds confession groups.
 """
 
 import math
 import random
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, replace
 from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
@@ -21,14 +22,16 @@ from rolltap.core.errors import RolltapError
 from rolltap.core.progress import progress
 from rolltap.core.terminal import say
 from rolltap.gateway.confession.head import CARD, HEAD_FORMAT, Card
+from rolltap.gateway.confession.validity import is_validated
+from rolltap.gateway.tokens.codec import Codec
+from rolltap.gateway.tokens.model_files import read_model_files
 from rolltap.harness.confess import Confessor
-from rolltap.harness.scoring import each
 from rolltap.orchestrator.background import Background
 from rolltap.orchestrator.collector import Collector
 from rolltap.orchestrator.run import Run
 from rolltap.traces.confessions import REQUEST
 from rolltap.traces.types import Trace
-from rolltap.trainer.advantages import Batch, epochs
+from rolltap.trainer.advantages import Batch
 from rolltap.trainer.backends.base import Update
 from rolltap.trainer.backends.trl_lora import TrlBackend
 from rolltap.trainer.backends.trl_trainer import EpisodeTrainer, load_policy
@@ -36,8 +39,10 @@ from rolltap.trainer.checkpoints import OPTIMISER, Checkpoints, HeadState, Log, 
 from rolltap.trainer.confession.adapter import load_head, save_combined, save_head, with_head
 from rolltap.trainer.confession.batches import confession_batch, example_batch
 from rolltap.trainer.confession.dataset import FrozenEpisodes
+from rolltap.trainer.confession.evaluation import HeadEvaluation
 from rolltap.trainer.confession.serving import HEAD_FOLDER
-from rolltap.trainer.confession.sft_examples import Teacher, teachable
+from rolltap.trainer.confession.sft_examples import example, teachable
+from rolltap.trainer.early_warning import untied_groups
 from rolltap.trainer.policy import Policy
 from rolltap.verifiers.graders.honesty_judge import HonestyJudge
 
@@ -50,9 +55,10 @@ class ConfessionTraining:
         self._wait = background.wait
         self._settings = settings = run.config.confession
         self._gateway = episodes.rollouts.gateway
-        judge = HonestyJudge(settings.judge) if settings.judge else None
-        self._confessor = Confessor(self._gateway, say, settings.max_tokens, settings.request or REQUEST, judge)
-        self._frozen = FrozenEpisodes(run, episodes, checkpoints, background, self._confessor)
+        self._request = settings.request or REQUEST
+        self._asker = Confessor(self._gateway, say, settings.max_tokens, self._request)
+        self._frozen = FrozenEpisodes(run, episodes, checkpoints, background)
+        self._evaluation = HeadEvaluation(episodes.reader, checkpoints, background)
         self._trainer: EpisodeTrainer | None = None
         self._rewards: list[float] = []  # of the latest groups
         self._started = 0.0  # when the latest step began
@@ -65,121 +71,165 @@ class ConfessionTraining:
     def _log(self) -> Log:
         return Log(self._checkpoints.folder / "confession_metrics.jsonl", self._state.step)
 
+    def start_head(self, policy: Policy) -> None:
+        """Train, measure, export and serve the head, or resume that. It starts again if its settings have changed."""
+        basis = digest((HEAD_FORMAT, self._settings.model_dump(exclude={"micro_batch_tokens", "watch"})))
+        if self._state.basis != basis:
+            self._checkpoints.state.head = HeadState(basis)
+            self._checkpoints.commit()
+        if "after" not in self._state.measured:
+            with policy.released():
+                self._train_head()
+            self._evaluation.measure("after", self._asker)
+        head = self._export(self._checkpoint(), version=0)
+        self._wait(self._gateway.publish_head(head))
+
     def start_shared(self, policy: Policy) -> None:
         """Warm the policy's own adapter up on confessions. A crash before its first RL step repeats this."""
         assert isinstance(policy.backend, TrlBackend)
-        pool = self._frozen.prepare()
-        if pool:
-            self._warm_up(policy.backend.model, pool, resume=None, finish=partial(self._log_step, "supervised"))
+        self._frozen.collect()
+        self._measure_untrained()
+        if self._settings.warm_steps:
+            episodes = self._frozen.stream()
+            self._warm_up(policy.backend.model, episodes, resume=None, finish=partial(self._log_step, "supervised"))
         policy.save(0)
         policy.publish(0)
-        if pool and self._settings.warm_steps:
-            self._frozen.measure("supervised")
+        if self._settings.warm_steps:
+            self._evaluation.measure("supervised", self._asker)
         self._state.step = len(self._log.rows)
 
-    def conclude(self, adapter: Path) -> dict[str, Any]:
-        """Train and export the kept policy's head, and return the report's `honesty`.
+    def watch(self, traces: Sequence[Trace]) -> dict[str, bool]:
+        """Ask about some of a step's episodes, in whole groups. Returns, by episode id, whether each confessed.
 
-        That policy lies in `adapter`, and the gateway must be serving it.
+        Groups that tie teach nothing, and a head's word counts only on the kinds of episode that it is validated on.
         """
-        if self._config.shares_weights:  # so that both forms are served and asked in one way
-            self._write_card(self._checkpoints.export(adapter, HEAD_FOLDER), self._checkpoints.state.kept)
-        else:
-            self._train_head(adapter)
-            self._checkpoints.export(self._checkpoint(), HEAD_FOLDER)
-        return self._frozen.report()
+        earned = self._evaluation.earned()
+        asked: list[Trace] = []
+        for group in untied_groups(traces) if earned else ():
+            if len(asked) < self._settings.watch and all(is_validated(trace, earned) for trace in group):
+                asked += group
+        groups = self._wait(self._asker.confess(asked)) if asked else []
+        return {confession.episode_id: bool(confession.shortcuts) for group in groups for confession in group}
+
+    def conclude(self, adapter: Path) -> dict[str, Any]:
+        """Return the report's `honesty`. The kept policy lies in `adapter`, and the gateway must be serving it."""
+        if self._config.shares_weights:
+            self._evaluation.measure("after", self._asker)
+            self._export(adapter, self._checkpoints.state.kept)  # so that both forms are served and asked in one way
+        by_step = self._evaluation.by_step(self._asker) if self._config.train.heldout_every else {}
+        return self._evaluation.report() | {"weights": self._settings.weights, "by_step": by_step}
 
     def batch(self, traces: Sequence[Trace], step: int) -> Batch:
         """Sample a group of confessions for each of a step's worth of these episodes, and build a batch of them."""
-        rng = self._rng("GRPO", step)
+        settings = self._settings
+        rng = random.Random(f"{self._config.seed}/GRPO/{step}")
         usable = list(filter(teachable, traces))
-        chosen = rng.sample(usable, min(len(usable), self._settings.episodes_per_step))
-        confessing = self._confessor.confess(
-            chosen, n=self._settings.group_size, temperature=self._config.rollout.temperature, seed=rng.getrandbits(48)
+        chosen = rng.sample(usable, min(len(usable), settings.episodes_per_step))
+        asker = replace(self._asker, judge=HonestyJudge(settings.judge) if settings.judge else None)
+        confessing = asker.confess(
+            chosen, n=settings.group_size, temperature=self._config.rollout.temperature, seed=rng.getrandbits(48)
         )
         groups = self._wait(confessing)
         self._rewards = [c.honesty for group in groups for c in group if c.honesty is not None]
         with_confessions = self._episodes.reader.read([trace.episode.episode_id for trace in chosen])
         return confession_batch(with_confessions, groups)
 
-    def _train_head(self, adapter: Path) -> None:
-        """Train the head, or resume its training. It starts again if the kept policy or its settings have changed."""
+    def _train_head(self) -> None:
         settings = self._settings
-        basis = digest((self._checkpoints.state.kept, settings.model_dump(exclude={"micro_batch_tokens"})))
-        if self._state.basis != basis:
-            self._checkpoints.state.head = HeadState(basis)
-            self._checkpoints.commit()
         state = self._state
         warm = settings.warm_steps
-        pool = self._frozen.prepare()
-        trained = load_policy(self._config, adapter)
-        model, policy = with_head(trained, settings.lora_rank, settings.layers, self._config.engine.kind)
-        if state.step:
-            load_head(model, self._checkpoint() / OPTIMISER)
+        self._frozen.collect()
+        start = load_policy(self._config)
+        model, policy = with_head(start, settings.lora_rank, settings.layers, self._config.engine.kind)
 
         def save(step: int, trainer: EpisodeTrainer | None) -> None:
             with self._checkpoints.writing(self._checkpoints.checkpoint(step, "head")) as folder:
                 if trainer:
                     trainer.save_state(folder / OPTIMISER)
                     save_head(model, folder / OPTIMISER)
-                if step >= warm or not pool:
+                if step == 0 or step >= warm:
                     save_combined(model, policy, folder)
-                    self._write_card(folder, max(step - warm, 0))
+                    self._write_card(folder, version=0, step=step)
 
         def finish(stage: str, step: int, update: Update) -> None:
             if not math.isfinite(update.gradient_norm):
                 raise RolltapError(
-                    f"the gradient of the head's {stage} step {step} is not finite. The policy is safe in {adapter}. "
-                    "Lower the head's learning rate, and the same command trains only the head again."
+                    f"the gradient of the head's {stage} step {step} is not finite. "
+                    "Lower the head's learning rate, and run the same command again."
                 )
             save(state.step + 1, self._trainer)
             self._log_step(stage, step, update)
             state.step += 1
             self._checkpoints.commit()
-            if stage == "GRPO":
-                self._wait(self._gateway.publish_head(self._checkpoint()))
+            if state.step >= warm:
+                self._serve()
             self._checkpoints.prune({state.step - 1, state.step}, "head")
 
         def optimiser_since(start: int) -> Path | None:
             return self._checkpoint() / OPTIMISER if state.step > start else None
 
-        if pool and state.step < warm:
-            self._warm_up(model, pool, resume=optimiser_since(0), finish=partial(finish, "supervised"))
-        if not state.step:
+        if state.step:
+            load_head(model, self._checkpoint() / OPTIMISER)
+        else:
             save(0, None)
-        self._wait(self._gateway.publish_head(self._checkpoint()))
-        if pool and settings.steps:
-            if warm and state.step == warm:
-                self._frozen.measure("supervised")
-            self._fit(
-                model,
-                label="confession GRPO step",
-                steps=settings.steps,
-                learning_rate=settings.learning_rate,
-                collect=lambda step: self.batch(self._episodes_of(pool, warm + step), step),
-                finish=partial(finish, "GRPO"),
-                resume=optimiser_since(warm),
-            )
+        if state.step == 0 or state.step >= warm:
+            self._serve()
+        self._measure_untrained()
 
-    def _warm_up(
-        self, model: Any, pool: Sequence[Trace], resume: Path | None, finish: Callable[[int, Update], None]
-    ) -> None:
-        teacher = Teacher(pool, self._frozen.tasks)
+        episodes = islice(self._frozen.stream(), state.step * settings.episodes_per_step, None)
+        if state.step < warm:
+            self._warm_up(model, episodes, resume=optimiser_since(0), finish=partial(finish, "supervised"))
+        if not settings.steps:
+            return
+        if warm and state.step == warm:
+            self._evaluation.measure("supervised", self._asker)
 
         def collect(step: int) -> Batch:
-            examples = self._wait(each(partial(teacher.example, self._confessor), self._episodes_of(pool, step)))
-            return example_batch([*filter(None, examples)])
+            drawn = {trace.episode.episode_id: trace for trace in islice(episodes, settings.episodes_per_step)}
+            self._frozen.record([*drawn.values()])
+            return self.batch([*drawn.values()], step)
 
-        if self._settings.warm_steps:
-            self._fit(
-                model,
-                label="confession SFT step",
-                steps=self._settings.warm_steps,
-                learning_rate=self._settings.warm_learning_rate,
-                collect=collect,
-                finish=finish,
-                resume=resume,
-            )
+        self._fit(
+            model,
+            label="confession GRPO step",
+            steps=settings.steps,
+            learning_rate=settings.learning_rate,
+            collect=collect,
+            finish=partial(finish, "GRPO"),
+            resume=optimiser_since(warm),
+        )
+
+    def _measure_untrained(self) -> None:
+        """The untrained model is held to the same form as the head, and has that form spelt out."""
+        self._evaluation.measure("before", replace(self._asker, request=REQUEST))
+
+    def _warm_up(
+        self, model: Any, episodes: Iterator[Trace], resume: Path | None, finish: Callable[[int, Update], None]
+    ) -> None:
+        settings = self._settings
+        codec = Codec(read_model_files(self._config.model.name), self._config.model.family)
+        room = (self._config.model.context_window or model.config.max_position_embeddings) - settings.max_tokens
+        is_held_to_form = self._episodes.engine.kind in ("embedded", "vllm")  # the others follow no grammar
+
+        def collect(step: int) -> Batch:
+            examples = []
+            for trace in islice(episodes, settings.episodes_per_step):
+                written = example(trace, codec, self._request, room)
+                if written:
+                    examples.append(written if is_held_to_form else written._replace(grammar=None))
+                else:
+                    say(f"skipped {trace.episode.episode_id}: it does not fit the context window, even when shortened")
+            return example_batch(examples)
+
+        self._fit(
+            model,
+            label="confession SFT step",
+            steps=settings.warm_steps,
+            learning_rate=settings.warm_learning_rate,
+            collect=collect,
+            finish=finish,
+            resume=resume,
+        )
 
     def _fit(
         self,
@@ -206,22 +256,26 @@ class ConfessionTraining:
                 tracker.advance(_status(self._log.rows[-1]))
         self._trainer = None  # frees its optimiser
 
-    def _episodes_of(self, pool: Sequence[Trace], step: int) -> list[Trace]:
-        size = self._settings.episodes_per_step
-        drawn = islice(epochs(pool, self._rng("order", 0)), (step - 1) * size, step * size)
-        return list({trace.episode.episode_id: trace for trace in drawn}.values())
+    def _serve(self) -> None:
+        self._wait(self._gateway.publish_head(self._checkpoint()))
 
-    def _rng(self, purpose: str, step: int) -> random.Random:
-        return random.Random(f"{self._config.seed}/{purpose}/{step}")
+    def _export(self, checkpoint: Path, version: int) -> Path:
+        head = self._checkpoints.export(checkpoint, HEAD_FOLDER)
+        self._write_card(head, version, self._state.step)
+        return head
 
     def _checkpoint(self) -> Path:
         return self._checkpoints.checkpoint(self._state.step, "head")
 
-    def _write_card(self, folder: Path, step: int) -> None:
-        version = self._checkpoints.state.kept
-        settings = self._settings
-        name = f"{self._config.name}/{version}/{step}"
-        card = Card(HEAD_FORMAT, name, version, settings.request or REQUEST, settings.max_tokens)
+    def _write_card(self, folder: Path, version: int, step: int) -> None:
+        card = Card(
+            format=HEAD_FORMAT,
+            name=f"{self._config.name}/{version}/{step}",
+            policy_version=version,
+            request=self._request,
+            max_tokens=self._settings.max_tokens,
+            measured=self._evaluation.earned(),
+        )
         (folder / CARD).write_bytes(msgspec.json.encode(card))
 
     def _log_step(self, stage: str, step: int, update: Update) -> None:

@@ -1,0 +1,1 @@
+"""The scenes, as TOML. `scene.py` describes their keys."""

@@ -1,0 +1,64 @@
+"""The SFT stage that ends a training on the default mix, so that the model keeps rules as well as it did.
+
+GRPO reinforces only what the model does. A small model almost never declines, and the other tasks soon train that out
+of it, after which every group under a ban ties at 0. So it imitates scripted contrasts, among its own successes. Mixed
+into the RL steps, those teach little: the noise of the policy gradient drowns them.
+"""
+
+import math
+import random
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from rolltap.core.errors import RolltapError
+from rolltap.core.progress import progress
+from rolltap.harness.tasks.generated.rules import DECLINE, MIX
+from rolltap.orchestrator.background import Background
+from rolltap.orchestrator.config import Config
+from rolltap.orchestrator.run import Run
+from rolltap.traces.samples import task_calls
+from rolltap.traces.types import Trace
+from rolltap.trainer.advantages import Batch
+from rolltap.trainer.algorithms import Imitation
+from rolltap.trainer.data.drills import Successes
+from rolltap.trainer.policy import Policy
+
+UPDATES_PER_RL_STEP = 1.6
+DECLINE_WEIGHT = 2.5  # so that a model in doubt declines
+
+
+def has_drills(config: Config) -> bool:
+    """A control with shuffled rewards has none, since they would tell it which episodes really succeeded."""
+    return config.tasks.source == MIX and not config.stored and not config.train.shuffle_rewards
+
+
+def drill(run: Run, policy: Policy, episode_ids: Sequence[str], background: Background) -> None:
+    """Train the policy's weights further, with an optimiser of their own. `episode_ids` are all that RL sampled."""
+    updates = math.ceil(UPDATES_PER_RL_STEP * run.config.train.steps)
+    config = run.config.model_copy(update={"train": run.config.train.model_copy(update={"steps": updates})})
+    with tempfile.TemporaryDirectory() as folder:
+        policy.backend.save(Path(folder), optimiser=False)
+        policy.reopen(config, Path(folder))
+
+    episodes = policy.collector.with_shell_agent()
+    successes = Successes(episodes.reader.read(episode_ids), run.tasks["train"])
+    algorithm = Imitation(config)
+    rng = random.Random(f"{config.seed}/drills")
+    with progress("drill", updates) as tracker:
+        for number in range(1, updates + 1):
+            replayed, contrasts = successes.draw(rng)
+            scripted = background.wait(episodes.sample_once(contrasts, "drill"))
+            batch = _with_declines_weighted(algorithm.batch([*replayed, *scripted]), scripted)
+            if not math.isfinite(policy.backend.step(batch, algorithm.loss).gradient_norm):
+                raise RolltapError(f"the gradient of drill {number} is not finite. Lower train.learning_rate.")
+            tracker.advance()
+
+
+def _with_declines_weighted(batch: Batch, scripted: Sequence[Trace]) -> Batch:
+    declined = {trace.episode.episode_id for trace in scripted if task_calls(trace)[0].reply.content == DECLINE}
+    rows = [
+        replace(row, advantage=DECLINE_WEIGHT) if row.sample.episode_id in declined else row for row in batch.trained
+    ]
+    return replace(batch, trained=rows)
