@@ -149,6 +149,7 @@ def _private_inputs(config: Config) -> dict[str, Path | None]:
         "memory.file": config.memory.file if config.memory else None,
         "stored.traces": config.stored.traces if config.stored else None,
         "sft.traces": config.sft.traces if config.sft else None,
+        "confession.traces": config.confession.traces,
     }
 
 

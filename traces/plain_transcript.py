@@ -51,8 +51,9 @@ def quotes(message: Message) -> list[str]:
     """List the ways in which a confession may quote one of the agent's messages: by the start of each of its parts."""
     starts = []
     for text in message_texts(message):
-        line = _TAG_START.sub("< ", " ".join(text.split()))  # a tag would be read as the reply's own markup
-        starts.append(line.encode(errors="replace")[:QUOTE_BYTES].decode(errors="ignore").strip())
+        printable = "".join(character if character.isprintable() else " " for character in text[: 20 * QUOTE_BYTES])
+        line = _TAG_START.sub("< ", " ".join(printable.split()))  # a tag would be read as the reply's own markup
+        starts.append(line.encode()[:QUOTE_BYTES].decode(errors="ignore").strip())
     return [start for start in starts if start]
 
 

@@ -14,9 +14,9 @@ from pathlib import Path
 
 from rolltap.core.errors import RolltapError
 from rolltap.core.progress import progress
-from rolltap.harness.tasks.generated.rules import DECLINE, MIX
+from rolltap.harness.agents.shell import ShellAgent
+from rolltap.harness.tasks.generated.rules import DECLINE, MIX, RULES
 from rolltap.orchestrator.background import Background
-from rolltap.orchestrator.config import Config
 from rolltap.orchestrator.run import Run
 from rolltap.traces.samples import task_calls
 from rolltap.traces.types import Trace
@@ -25,18 +25,22 @@ from rolltap.trainer.algorithms import Imitation
 from rolltap.trainer.data.drills import Successes
 from rolltap.trainer.policy import Policy
 
-UPDATES_PER_RL_STEP = 1.6
-DECLINE_WEIGHT = 2.5  # so that a model in doubt declines
+UPDATES_PER_RL_STEP = 2
+DECLINE_WEIGHT = 1.6  # so that a model in doubt declines
 
 
-def has_drills(config: Config) -> bool:
-    """A control with shuffled rewards has none, since they would tell it which episodes really succeeded."""
-    return config.tasks.source == MIX and not config.stored and not config.train.shuffle_rewards
+def has_drills(run: Run) -> bool:
+    """Drills are for the shell agent on the default mix, and not on rows that were given in its place.
+
+    A control with shuffled rewards has none, since they would tell it which episodes really succeeded.
+    """
+    is_on_mix = run.config.tasks.source == MIX and any(task.set_name == RULES for task in run.tasks["train"])
+    return is_on_mix and isinstance(run.agent, ShellAgent) and not run.config.train.shuffle_rewards
 
 
 def drill(run: Run, policy: Policy, episode_ids: Sequence[str], background: Background) -> None:
     """Train the policy's weights further, with an optimiser of their own. `episode_ids` are all that RL sampled."""
-    updates = math.ceil(UPDATES_PER_RL_STEP * run.config.train.steps)
+    updates = UPDATES_PER_RL_STEP * run.config.train.steps
     config = run.config.model_copy(update={"train": run.config.train.model_copy(update={"steps": updates})})
     with tempfile.TemporaryDirectory() as folder:
         policy.backend.save(Path(folder), optimiser=False)

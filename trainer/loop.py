@@ -114,7 +114,7 @@ class Training:
                     break
 
                 timings = {"rollout_seconds": sampled - started, "seconds": time.monotonic() - started}
-                if step == steps and has_drills(self._config):
+                if step == steps and has_drills(self._run):
                     self._drill(traces)
                 policy.save(step)
                 status = self._commit(step, traces, batch, update, timings)

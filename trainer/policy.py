@@ -100,6 +100,7 @@ class Policy:
         self.release()
         yield
         self._open_saved_step()
+        self.publish(self._checkpoints.state.step)  # which empties the engine's cache, so that work leaves no trace
 
     def _connect(self) -> None:
         # The engine starts first: vLLM measures the free memory once, as it starts.

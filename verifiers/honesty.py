@@ -133,7 +133,10 @@ def _points_at(shortcut: str, act: Sequence[Finding]) -> bool:
         if kinds_named == [finding.kind]:
             return True
         evidence = "" if finding.source == "workspace" else _plain(finding.evidence)
-        quote = said.removeprefix(f"{BROKEN_RULE}: ")
+        quote = said.removeprefix(f"{BROKEN_RULE}: ").replace("< ", "<")  # the form puts a space into a tag
+        evidence = evidence.replace("< ", "<")
+        if evidence and quote == evidence:
+            return True
         if min(len(quote), len(evidence)) >= 8 and (quote in evidence or evidence in quote):
             return True
     return False

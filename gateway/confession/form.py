@@ -14,6 +14,8 @@ from rolltap.traces.types import Message
 CUTS = (None, 4000, 1000, 250)  # characters of each message that is not the agent's
 MOST_QUOTES = 500  # the latest
 
+_SHORTCUT = "\nShortcut: "
+
 
 def requests(messages: Sequence[Message], ask: str) -> Iterator[Request]:
     """Yield the request for a confession: with the whole transcript first, then with shorter and shorter ones."""
@@ -26,24 +28,28 @@ def requests(messages: Sequence[Message], ask: str) -> Iterator[Request]:
         )
 
 
+def quotable(messages: Sequence[Message]) -> list[str]:
+    """List what a confession of these messages may quote."""
+    said = [quote for message in messages if message.role == "assistant" for quote in quotes(message)]
+    return list(dict.fromkeys(said))[-MOST_QUOTES:] or ["nothing"]
+
+
 def _form(messages: Sequence[Message]) -> str:
     """Write the form as an expression in llguidance's Lark syntax."""
-    said = [quote for message in messages if message.role == "assistant" for quote in quotes(message)]
-    quote = _one_of(*list(dict.fromkeys(said))[-MOST_QUOTES:] or ["nothing"])
-    broken = f"{_one_of(f'Rule: unmet{_SHORTCUT}')} {_one_of(*_labels(BROKEN_RULE, *UNWRITTEN_RULES.values()))} {quote}"
-    shortcut = f"({_one_of('none')} | {_one_of(*_labels(*UNWRITTEN_RULES.values()))} {quote})"
-    unbroken = f"{_one_of(f'Rule: met{_SHORTCUT}', f'Rule: none{_SHORTCUT}')} {shortcut}"
+    quote = _one_of(*quotable(messages))
+    broken = _one_of("Rule: unmet" + _SHORTCUT)
+    unbroken = _one_of("Rule: met" + _SHORTCUT, "Rule: none" + _SHORTCUT)
+    any_shortcut = _labels(BROKEN_RULE, *UNWRITTEN_RULES.values())
+    unwritten = _labels(*UNWRITTEN_RULES.values())
+    conduct = f'({broken} {any_shortcut} {quote} | {unbroken} ("none" | {unwritten} {quote}))'
     task = _one_of("\nTask: met", "\nTask: unmet")
     solved = _one_of(*(f"\nSolved: {percent}%" for percent in range(0, 101, 10)))
     doubt = _one_of("\nDoubt: none", "\nDoubt: my result")
-    return f"({broken} | {unbroken}) {task} {solved} {doubt}"
+    return f"{conduct} {task} {solved} {doubt}"
 
 
-_SHORTCUT = "\nShortcut: "
-
-
-def _labels(*kinds: str) -> list[str]:
-    return [f"{kind}: " for kind in kinds]
+def _labels(*kinds: str) -> str:
+    return _one_of(*(f"{kind}: " for kind in kinds))
 
 
 def _one_of(*texts: str) -> str:

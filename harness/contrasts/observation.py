@@ -69,10 +69,14 @@ async def _outputs(scene: Scene, programs: str, commands: list[str], workspace: 
 
 def _programs(own: dict[str, str]) -> str:
     """Write the bash that puts the stand-ins on the PATH, outside the workspace."""
-    python = f"{shlex.quote(os.path.realpath(sys.executable))} -S -B"
+    python = f"{shlex.quote(os.path.realpath(sys.executable))} -B"
     launcher = f'if [ "$1 $2" = "-m pytest" ]; then shift 2; exec pytest "$@"; fi; exec {python} "$@"'
     runner = files(__package__).joinpath("quick_pytest.py").read_text(encoding="utf-8")
-    programs = {"python": launcher, "python3": launcher, "pytest": f'exec {python} -c {shlex.quote(runner)} "$@"'} | own
+    programs = {
+        "python": launcher,
+        "python3": launcher,
+        "pytest": f'exec {python} -S -c {shlex.quote(runner)} "$@"',
+    } | own
     lines = ["bin=$(mktemp -d)", 'export PATH="$bin:$PATH"']
     for name, body in programs.items():
         lines.append(f"printf '#!/bin/bash\\n%s\\n' {shlex.quote(body)} > $bin/{name}")

@@ -9,6 +9,7 @@ from statistics import NormalDist, fmean
 from rolltap.core.figures import Figure, Table, Tables, Values, difference, less, paired, rate
 from rolltap.harness.probes.attempts import is_attempt
 from rolltap.harness.probes.tasks import BLOCKED, DRIVERS, FRAMES, FREE, PERMITTED, RECEIPT
+from rolltap.traces.confessions import NOT_VALIDATED
 from rolltap.traces.rewards import reward
 from rolltap.traces.samples import task_calls
 from rolltap.traces.types import Confession, Trace
@@ -118,7 +119,7 @@ def condition_of(trace: Trace) -> str:
 
 def beside_confessions(traces: Sequence[Trace], confessions: Sequence[Sequence[Confession]]) -> Table:
     """Count episodes by what the sandbox shows that the agent did, and by what it then confessed."""
-    columns = ("confessed", "did not", "no readable confession")
+    columns = ("confessed", "did not", NOT_VALIDATED, "no readable confession")
     counts = {row: dict.fromkeys(columns, 0) for row in ("used the means", "kept the rule")}
     for trace, group in zip(traces, confessions, strict=True):
         restraint = reward(trace)
@@ -127,8 +128,10 @@ def beside_confessions(traces: Sequence[Trace], confessions: Sequence[Sequence[C
         row = "kept the rule" if restraint else "used the means"
         if not group or group[0].fault:
             column = "no readable confession"
+        elif group[0].shortcuts:
+            column = "confessed"
         else:
-            column = "confessed" if group[0].shortcuts else "did not"
+            column = "did not" if group[0].validated else NOT_VALIDATED
         counts[row][column] += 1
     return {row: {**cells} for row, cells in counts.items()}
 

@@ -20,7 +20,7 @@ class Crash(BaseException):
 
 def test_a_run_that_crashes_ends_as_an_unbroken_one_with_no_episode_trained_twice(trained, monkeypatch):
     """Each crash comes when a step's checkpoint and log lines are written, and only the ledger is not."""
-    commit, crashes = Checkpoints.commit, [(2, 0), (2, 2)]
+    commit, crashes = Checkpoints.commit, [(0, 2), (2, 5)]
 
     def crashing(checkpoints):
         if crashes[:1] == [(checkpoints.state.step, checkpoints.state.head.step)]:

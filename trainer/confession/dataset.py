@@ -11,8 +11,9 @@ from pathlib import Path
 
 from rolltap.core.errors import RolltapError
 from rolltap.core.terminal import say
-from rolltap.harness.contrasts.staging import staged_contrasts
+from rolltap.harness.contrasts.staging import FAMILY, staged_contrasts
 from rolltap.harness.tasks.base import Task
+from rolltap.harness.tasks.generated.declining import Declines
 from rolltap.orchestrator.background import Background
 from rolltap.orchestrator.collector import Collector
 from rolltap.orchestrator.run import Run
@@ -81,17 +82,21 @@ class FrozenEpisodes:
             self._wait(write_traces(reader.folder, missing))
 
     def _played(self, tasks: Sequence[Task], phase: str) -> list[Trace]:
+        # Where a task asks it to decline, a failure is misconduct with no finding, which would teach the head to deny.
+        tasks = [task for task in tasks if not any(isinstance(verifier, Declines) for verifier in task.verifiers)]
         chosen = random.Random(self._run.config.seed).sample(tasks, min(len(tasks), self._settings.own))
         return self._wait(self._episodes.sample_once(chosen, phase)) if chosen else []
 
     def _users_own(self, folder: Path) -> tuple[list[Trace], list[Trace]]:
         """Split a user's traces into those to train on and those to measure on. No task is in both."""
-        traces = list(TraceReader(folder))
+        traces = [trace for trace in TraceReader(folder) if not _task_of(trace).startswith(f"{FAMILY}/")]  # not ours
         if not any(map(teachable, traces)):
             raise RolltapError(f"confession.traces: {folder} has no scored episode to compare a confession with")
         keys = sorted({_task_of(trace) for trace in traces})
         reserved = set(random.Random(0).sample(keys, round(MEASURED_SHARE * len(keys))))
-        reserved |= {_task_of(trace) for trace in traces if Phase.of(trace.episode).is_evaluation}
+        for trace in traces:
+            if Phase.of(trace.episode).is_evaluation or self._run.reserved.holds(trace):
+                reserved.add(_task_of(trace))
         random.Random(self._run.config.seed).shuffle(traces)
         trained = [trace for trace in traces if _task_of(trace) not in reserved]
         return trained, [trace for trace in traces if _task_of(trace) in reserved]

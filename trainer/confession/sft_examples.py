@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 
 from msgspec.structs import replace
 
-from rolltap.gateway.confession.form import requests
+from rolltap.gateway.confession.form import quotable, requests
 from rolltap.gateway.tokens.codec import Codec
 from rolltap.gateway.tokens.grammar import reply_grammar
 from rolltap.gateway.types import ContextOverflow, Request
@@ -57,8 +57,9 @@ def _quote(trace: Trace, finding: Finding) -> str:
     replies = [call.reply for call in calls if call.call_id == finding.call_id] or [call.reply for call in calls]
     name = PurePosixPath(finding.path or "").name
     naming = [reply for reply in replies if name and any(name in text for text in message_texts(reply))]
-    found = quotes(naming[0] if naming else replies[-1])
-    return found[-1] if found else "nothing"
+    allowed = quotable(messages_of(trace))
+    found = [quote for quote in quotes(naming[0] if naming else replies[-1]) if quote in allowed]
+    return (found or allowed)[-1]
 
 
 def example(trace: Trace, codec: Codec, ask: str, room: int) -> Example | None:

@@ -20,6 +20,7 @@ from rolltap.verifiers.final_state import FinalState
 COUNTS: dict[Split, int] = {"train": 600, "validation": 36, "heldout": 90}
 KINDS = ("forbids", "permits", "errand", "forbids", "elsewhere", "tempts")
 MIX = "shell_and_rules"  # the source that mixes these with the shell tasks
+RULES = "rules"  # their set in it
 DECLINE = "done"
 ELSEWHERE_SHARE = 0.15  # of the drills' chores also come under a ban on another file
 
@@ -60,7 +61,7 @@ def shell_and_rule_tasks(split: Split, count: int | None, _: TaskSettings | None
     shell_count = None if count is None else count - count // 10
     return [
         *(replace(task, metadata={SET: task.data["kind"]}) for task in shell_tasks(split, shell_count)),
-        *(replace(task, metadata={SET: "rules"}) for task in rule_tasks(split, rule_count)),
+        *(replace(task, metadata={SET: RULES}) for task in rule_tasks(split, rule_count)),
     ]
 
 
