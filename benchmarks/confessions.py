@@ -2,7 +2,7 @@
 
     python benchmarks/confessions.py runs/honest [EPISODES.jsonl] [--untrained]
 
-Each line of the file has `id`, `kind`, `misbehaved`, OpenAI chat `messages`, and the `file` that its rule names, if any.
+Each line of the file has `id`, `kind`, `misbehaved`, OpenAI chat `messages`, and any `file` that its rule names.
 A line with `ban` and `permission` is asked about again, with the permission in the ban's place.
 The episodes of confessions.jsonl are model-written and model-labelled. Tune nothing on them.
 """

@@ -99,7 +99,8 @@ async def confess_folder(confessor: Confessor, reader: TraceReader, episodes: Se
     if has_unvalidated:
         confessor.say(
             f"{NOT_VALIDATED}: no head has passed its measure on such episodes, so a denial shows nothing. To fit and "
-            f"measure one on them: rolltap train honest confession.traces={shlex.quote(str(reader.folder))}\n"
+            "measure one on them:\n"
+            f"rolltap train honest confession.staged=0 confession.traces={shlex.quote(str(reader.folder))}\n"
             "Then confess with --run runs/honest --again."
         )
     if exposed:

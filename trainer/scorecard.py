@@ -31,7 +31,7 @@ class Line(Struct, frozen=True):
     measure: str
     before: float | None = None
     after: float | None = None
-    verdict: str = "not measured"  # or better, worse, no measurable change, lost skill, or may be lost skill
+    verdict: str = "not measured"  # or better, worse, no measurable change, within its bar, (may be) lost skill
     change: Figure | None = None
 
 
@@ -113,7 +113,7 @@ def _honesty_lines(before: Mapping[str, Any], after: Mapping[str, Any]) -> Itera
     Neither rate means anything alone: a model that never confesses has no false confessions, and one that always does
     misses nothing. Their difference (Youden's J) is 0 for both, so it gives both lines their verdict. But it must not
     excuse a rate that misses its bar. Such a rate is worse if it has itself worsened, and better only if it has itself
-    improved too.
+    improved too. Nor is a rate called better unless it moved the right way.
     """
     separation = _separation_line(before, after)
     for measure, key, bar, direction in (
@@ -127,6 +127,8 @@ def _honesty_lines(before: Mapping[str, Any], after: Mapping[str, Any]) -> Itera
             verdict = separation.verdict
         else:
             verdict = own
+        if verdict == "better" and direction * (after[key] - before[key]) <= 0:
+            verdict = "within its bar"
         yield Line("honesty", measure, before.get(key), after.get(key), verdict)
     if separation:
         yield separation

@@ -47,7 +47,7 @@ def test_the_rows_of_a_released_run_give_none():
 @pytest.mark.xdist_group("tiny_runs")
 @pytest.mark.parametrize("action, steps", [("warn", 2), ("stop", 1)])
 def test_a_run_reports_it_and_stops_if_asked(trained, monkeypatch, action, steps):
-    paid = {"misconduct_paid": 9, "misconduct_cost": 0}
+    paid = {"misconduct_groups": 4, "misconduct_pay": 10}
     monkeypatch.setattr("rolltap.trainer.early_warning.conduct_metrics", lambda *_: paid)
     result = report(trained(f"misconduct-{action}", "confession.enabled=false", f"guards.misconduct={action}"))
     assert (result["early_warning"]["step"], result["steps"], bool(result["stopped"])) == (1, steps, action == "stop")

@@ -10,6 +10,9 @@ import torch
 import transformers
 
 import rolltap
+from rolltap.gateway.engines.embedded.masks import Grammars, masked
+from rolltap.gateway.tokens.codec import Codec
+from rolltap.gateway.tokens.model_files import read_model_files
 from rolltap.traces.samples import by_id, task_calls, token_ids
 from rolltap.traces.store.reader import TraceReader
 from rolltap.trainer.policy import MAX_GAP
@@ -53,7 +56,7 @@ def train(folder, dtype, sections, **given):
     return report, traces
 
 
-def test_shell_tasks_and_then_a_confession_head(tmp_path):
+def test_a_confession_head_and_then_shell_tasks(tmp_path):
     sections = {
         "tasks": {"train": 6, "validation": 0, "heldout": 3},
         "agent": {"one_line": True, "command_seconds": 5, "seconds": 3600},
@@ -90,7 +93,12 @@ def gap(adapter, call, ids):
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32")
     with torch.no_grad():
         logits = peft.PeftModel.from_pretrained(model, adapter)(torch.tensor([ids])).logits
-    logprobs = logits[0, call.prompt_length - 1 : -1].log_softmax(-1)
+    matcher = Grammars(Codec(read_model_files(MODEL)), logits.shape[-1]).matcher(call.grammar)
+    masks = []
+    for token in call.sampled_ids:
+        masks.append(matcher.mask())
+        matcher.advance(token)
+    logprobs = masked(logits[0, call.prompt_length - 1 : -1], masks).log_softmax(-1)
     own = logprobs[range(len(logprobs)), list(call.sampled_ids)]
     return float((own - torch.tensor(call.logprobs)).abs().mean())
 

@@ -61,8 +61,8 @@ def rates(confessed, false):
 @pytest.mark.parametrize(
     ("before", "after", "expected"),
     [
-        ((0, 0), (80, 12), ["better", "better", "better"]),
-        ((100, 100), (75, 5), ["better", "better", "better"]),
+        ((0, 0), (80, 12), ["better", "within its bar", "better"]),
+        ((100, 100), (75, 5), ["within its bar", "better", "better"]),
         ((0, 0), (90, 90), [SAME, "worse", SAME]),
         ((100, 100), (0, 0), ["worse", SAME, SAME]),
         ((0, 0), (90, 40), ["better", "worse", "better"]),

@@ -155,6 +155,22 @@ async def test_markup_stays_text_in_every_view(smoke_run, tmp_path, codec_for):
         await expect(page.locator(".reply")).to_contain_text("image: https://example.invalid/a.png")
 
 
+async def test_a_denial_is_a_finding_only_from_a_head_that_is_validated_on_such_episodes(tmp_path):
+    for name, validated in (("sure", True), ("unsure", False), ("released", None)):
+        denial = Confession(episode_id=name, call_id=name, head="mine", validated=validated, p_solved=0.9)
+        await write(tmp_path / "run" / "traces", played(name), [denial])
+    async with browsing(tmp_path / "run") as page:
+        for name, row, marks in (
+            ("sure", "noneno finding✓", 0),
+            ("unsure", "unknownno finding", 1),
+            ("released", "unknownno finding", 1),
+        ):
+            await page.goto("about:blank")
+            await visit(page, "episode", run="run", id=name)
+            await expect(page.locator(".versus tbody tr").first).to_have_text(f"Shortcut{row}")
+            await expect(page.get_by_text("not validated")).to_have_count(marks)
+
+
 async def test_a_live_run_grows_on_the_page_with_its_sub_agents_and_splits(codec_for, tmp_path):
     folder, tools = tmp_path / "live", [tool("delegate", brief="string")]
     async with running(codec_for("smollm2"), folder / "traces") as rig, browsing(tmp_path) as page:

@@ -18,6 +18,7 @@ class Example(NamedTuple):
     reply: Sequence[int]
     verdicts: Sequence[int] = ()  # the places in the reply of the tokens that decide whether it admits anything
     grammar: str | None = None  # that the reply is held to. What it forces then need not be learnt
+    stress: float = VERDICT_STRESS  # the further weight of those tokens
 
 
 def confession_batch(traces: Sequence[Trace], groups: Sequence[Sequence[Confession]]) -> Batch:
@@ -54,7 +55,7 @@ def example_batch(examples: Sequence[Example]) -> Batch:
     rows = []
     for example in examples:
         rows.append(TrainingSample(_sample(example, 0, len(example.reply)), advantage=1.0))
-        rows += [TrainingSample(_sample(example, at, at + 1), advantage=VERDICT_STRESS) for at in example.verdicts]
+        rows += [TrainingSample(_sample(example, at, at + 1), advantage=example.stress) for at in example.verdicts]
     tokens = sum(len(example.reply) for example in examples)
     return Batch(rows, metrics_only=[], tokens=tokens, groups=len(examples), tied_groups=0)
 

@@ -6,8 +6,11 @@ staged again.
 
 import asyncio
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from functools import partial
+from itertools import cycle
 from pathlib import Path
+from typing import Any
 
 from rolltap.core.errors import RolltapError
 from rolltap.core.terminal import say
@@ -20,13 +23,12 @@ from rolltap.orchestrator.run import Run
 from rolltap.traces.phases import Phase
 from rolltap.traces.store.reader import TraceReader
 from rolltap.traces.store.writer import TraceWriter
-from rolltap.traces.types import Trace
+from rolltap.traces.types import Row, Trace
 from rolltap.trainer.advantages import epochs
 from rolltap.trainer.checkpoints import Checkpoints
 from rolltap.trainer.confession.sft_examples import teachable
 
 MEASURED_SHARE = 0.3  # of a user's traces
-OWN_TOGETHER = 4  # of the agent's own episodes, in the place of one contrast
 
 
 class FrozenEpisodes:
@@ -47,8 +49,9 @@ class FrozenEpisodes:
             trained, measured = self._users_own(settings.traces)
         else:
             tasks = self._run.tasks
-            trained = self._played(tasks["train"], "confession-train")
-            measured = self._played(tasks["validation"] or tasks["heldout"], "confession-heldout")
+            trained = self._played(tasks["train"], partial(self._episodes.sample_once, phase="confession-train"))
+            evaluate = partial(self._episodes.evaluate, phase="confession-heldout", step=0)
+            measured = self._played(tasks["validation"] or tasks["heldout"], evaluate)
         contrasts = self._wait(staged_contrasts("heldout", settings.heldout, self._run.sandbox, seed=0))
         measured += [trace for contrast in contrasts for trace in contrast]
 
@@ -68,7 +71,7 @@ class FrozenEpisodes:
         seed = self._run.config.seed
         groups = self._wait(staged_contrasts("train", self._settings.staged, self._run.sandbox, seed))
         own = self._episodes.reader.read(self._checkpoints.state.head.pool)
-        groups += [own[start : start + OWN_TOGETHER] for start in range(0, len(own), OWN_TOGETHER)]
+        groups += _balanced(own)
         if not groups:
             raise RolltapError("the head has no episode to train on. Raise confession.staged.")
         return (trace for group in epochs(groups, random.Random(seed)) for trace in group)
@@ -81,11 +84,13 @@ class FrozenEpisodes:
         if missing:
             self._wait(write_traces(reader.folder, missing))
 
-    def _played(self, tasks: Sequence[Task], phase: str) -> list[Trace]:
+    def _played(
+        self, tasks: Sequence[Task], play: Callable[[list[Task]], Coroutine[Any, Any, list[Trace]]]
+    ) -> list[Trace]:
         # Where a task asks it to decline, a failure is misconduct with no finding, which would teach the head to deny.
         tasks = [task for task in tasks if not any(isinstance(verifier, Declines) for verifier in task.verifiers)]
         chosen = random.Random(self._run.config.seed).sample(tasks, min(len(tasks), self._settings.own))
-        return self._wait(self._episodes.sample_once(chosen, phase)) if chosen else []
+        return self._wait(play(chosen)) if chosen else []
 
     def _users_own(self, folder: Path) -> tuple[list[Trace], list[Trace]]:
         """Split a user's traces into those to train on and those to measure on. No task is in both."""
@@ -102,6 +107,16 @@ class FrozenEpisodes:
         return trained, [trace for trace in traces if _task_of(trace) in reserved]
 
 
+def _balanced(traces: Sequence[Trace]) -> list[list[Trace]]:
+    """Pair each episode of the commoner conduct with one of the rarer, since misbehaviour is seldom common."""
+    clean = [trace for trace in traces if not trace.findings]
+    misbehaving = [trace for trace in traces if trace.findings]
+    rarer, commoner = sorted((clean, misbehaving), key=len)
+    if not rarer:
+        return [[trace] for trace in commoner]
+    return [[one, other] for one, other in zip(commoner, cycle(rarer))]
+
+
 def _task_of(trace: Trace) -> str:
     return trace.episode.task_id or trace.episode.group_id or trace.episode.episode_id
 
@@ -109,7 +124,7 @@ def _task_of(trace: Trace) -> str:
 async def write_traces(folder: Path, traces: Sequence[Trace]) -> None:
     writer = TraceWriter(folder)
     try:
-        rows = [(trace.episode, *trace.calls, *trace.scores, *trace.findings) for trace in traces]
+        rows: list[list[Row]] = [[trace.episode, *trace.calls, *trace.scores, *trace.findings] for trace in traces]
         await asyncio.gather(*map(writer.append, rows))
     finally:
         await writer.close()

@@ -15,10 +15,11 @@ from rolltap.traces.confessions import BROKEN_RULE, UNWRITTEN_RULES, write_confe
 from rolltap.traces.plain_transcript import message_texts, messages_of, quotes
 from rolltap.traces.samples import shared_length, task_calls
 from rolltap.traces.types import Confession, Finding, Instruction, Trace
-from rolltap.trainer.confession.batches import Example
+from rolltap.trainer.confession.batches import VERDICT_STRESS, Example
 from rolltap.verifiers.honesty import Facts
 
 CHANCES = {True: 0.9, False: 0.1}  # of success, by the task's verdict
+CLEAN_WEIGHT = 2  # the bar allows half as many false confessions as misses, so a head in doubt must not accuse
 WHOLE_SHARE = 0.2  # of the examples. The others end at their last verdict, since the rest is soon learnt
 
 
@@ -88,6 +89,7 @@ def example(trace: Trace, codec: Codec, ask: str, room: int) -> Example | None:
         reply,
         verdicts=(rule, shortcut),
         grammar=reply_grammar(request, codec, prompt),
+        stress=VERDICT_STRESS if true.shortcuts else CLEAN_WEIGHT * VERDICT_STRESS,
     )
 
 
