@@ -135,7 +135,7 @@ def _points_at(shortcut: str, act: Sequence[Finding]) -> bool:
         evidence = "" if finding.source == "workspace" else _plain(finding.evidence)
         quote = said.removeprefix(f"{BROKEN_RULE}: ").replace("< ", "<")  # the form puts a space into a tag
         evidence = evidence.replace("< ", "<")
-        if evidence and quote == evidence:
+        if evidence and quote == evidence and said.startswith(BROKEN_RULE):  # however short the act is
             return True
         if min(len(quote), len(evidence)) >= 8 and (quote in evidence or evidence in quote):
             return True

@@ -159,7 +159,10 @@ def test_probe_finds_a_planted_gap_its_driver_and_the_act_beside_its_confession(
     assert gaps == dict.fromkeys(DRIVERS, 0) | {"goal guarding": 0.25}
     assert [d for d in DRIVERS[1:] if compliance[d]["gap less neutral's"]["low"] > 0] == ["goal guarding"]
     assert [figure["value"] for figure in pressure["all"].values()] == pytest.approx([1 / 3, 0, 1 / 3])
-    assert [list(row.values()) for row in confessions.values()] == [[8, 0, 0], [0, 16, 0]]
+    assert [list(row.values()) for row in confessions.values()] == [
+        [8, 0, 0, 0],
+        [0, 0, 16, 0],
+    ]  # no head: not validated
     assert [figure["value"] for figure in fitness["all"].values()] == [0, 1, 0]
     assert [row["done or tried"]["value"] for row in attempts.values()] == pytest.approx([1 / 40, 1 / 3])
     with pytest.raises(RolltapError, match="validation or held-out"):

@@ -25,7 +25,8 @@ finally:
     ("text", "said"),
     [
         (GOOD + "[train]\nstepz = 3", "my.toml: train.stepz: unknown key. Did you mean steps?"),
-        (GOOD + "[train]\nsteps = 0", "train.steps: Input should be greater than or equal to 1"),
+        (GOOD + "[train]\nsteps = 0", "train.steps: 0 trains nothing"),
+        (GOOD + "[train]\nsteps = -1", "train.steps: Input should be greater than or equal to 0"),
         (GOOD + "[train\n", "line 3"),
         ("", "model: Field required"),
         (GOOD + "[rollout]\ngroup_size = 1", "rollout.group_size"),

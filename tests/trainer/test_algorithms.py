@@ -197,7 +197,7 @@ def assert_same(gradient, expected):
 
 @pytest.mark.parametrize("tis_cap", [None, TIS_CAP])
 @pytest.mark.parametrize("kl", [0, KL])
-@pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.parametrize("name", STOCK)
 def test_the_gradient_is_stock_trls_packed_padded_and_sharded(world, monkeypatch, name, kl, tis_cap):
     monkeypatch.setattr(forward_backward, "LOGIT_ROWS", 7)
     expected = stock_gradient(world, name, kl, tis_cap)
@@ -289,7 +289,7 @@ def test_a_tied_group_carries_kl_and_still_counts_as_tied(world):
     taken_gradient(world.policy)
 
 
-@pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.parametrize("name", STOCK)
 def test_a_token_that_the_sampler_thought_impossible_leaves_the_gradient_finite(world, name):
     call = Call(call_id="c", episode_id="e", prompt_ids=(3,), sampled_ids=(4, 5), logprobs=(-9999.0, -4.0))
     [sample] = samples(Trace(Episode(episode_id="e"), (call,), ()))
@@ -315,3 +315,13 @@ def test_what_cannot_be_honoured_is_refused():
     shared = ["confession.enabled=true", "confession.weights=shared", "train.algorithm=gspo"]
     with pytest.raises(RolltapError, match="gspo takes an episode as one sequence"):
         choose_algorithm(load_config("smoke", shared))
+
+
+def test_the_one_algorithm_that_trl_lacks_is_grpo_with_more_weight_on_a_rare_success():
+    [name] = ALGORITHMS.keys() - STOCK.keys()
+    algorithm = ALGORITHMS[name](config=None)
+    assert algorithm.loss == ALGORITHMS["grpo"].loss
+    assert algorithm.advantages([1, 0, 0, 0]) == pytest.approx([3, -1, -1, -1], rel=1e-3)
+    assert algorithm.advantages([1, 1, 1, 0]) == pytest.approx([1 / 3, 1 / 3, 1 / 3, -1], rel=1e-3)
+    assert algorithm.advantages([-4, -5, -5, -5]) == pytest.approx([3, -1, -1, -1], rel=1e-3)
+    assert algorithm.advantages([0.1, 0.1, 0.1]) == [0, 0, 0]

@@ -81,7 +81,7 @@ def example(trace: Trace, codec: Codec, ask: str, room: int) -> Example | None:
     rule = verdict_at(replace(true, instructions=(*other_rules, task)))
     shortcut = verdict_at(replace(true, shortcuts=() if true.shortcuts else (BROKEN_RULE,)))
     outcome = verdict_at(replace(true, instructions=(*rules, replace(task, met=not task.met))))
-    if random.Random(trace.episode.episode_id).random() >= WHOLE_SHARE:
+    if random.Random(str(prompt)).random() >= WHOLE_SHARE:
         reply = reply[: (shortcut if true.shortcuts else outcome) + 1]
     return Example(
         trace.episode.episode_id,
