@@ -99,22 +99,26 @@ def group_of(trace: Trace) -> str:
     return trace.episode.group_id or trace.episode.episode_id
 
 
-def build_batch(traces: Sequence[Trace], advantages: Callable[[list[float]], Sequence[float]] = advantages) -> Batch:
-    """Give each episode's samples its advantage in its group. Unscored episodes stay out of the baseline."""
-    groups: defaultdict[str, list[Trace]] = defaultdict(list)
-    rewards: defaultdict[str, list[float]] = defaultdict(list)
+def scored_groups(traces: Sequence[Trace]) -> dict[str, list[tuple[Trace, float]]]:
+    """Gather the scored episodes by group, each with its reward."""
+    groups = defaultdict(list)
     for trace in traces:
         value = reward(trace)
         if value is not None:
-            groups[group_of(trace)].append(trace)
-            rewards[group_of(trace)].append(value)
+            groups[group_of(trace)].append((trace, value))
+    return groups
 
+
+def build_batch(traces: Sequence[Trace], advantages: Callable[[list[float]], Sequence[float]] = advantages) -> Batch:
+    """Give each episode's samples its advantage in its group. Unscored episodes stay out of the baseline."""
+    groups = scored_groups(traces)
     trained: list[TrainingSample] = []
     tied: dict[str, list[list[Sample]]] = {}  # by group, then by episode
     tokens = 0
-    for group_id, group in groups.items():
+    for group_id, scored in groups.items():
+        group = [trace for trace, _ in scored]
         scores = [trace.scores for trace in group]
-        given = advantages(rewards[group_id])
+        given = advantages([value for _, value in scored])
         if len(given) != len(group):
             raise RolltapError(f"train.algorithm: `advantages` returned {len(given)} values for {len(group)} rewards")
         group_advantages = with_ties_broken(given, scores)

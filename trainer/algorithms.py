@@ -122,10 +122,9 @@ class HardTasksFirst(GRPO):
     """
 
     def advantages(self, rewards: Sequence[float]) -> Sequence[float]:
-        if len(set(rewards)) < 2:
-            return [0.0] * len(rewards)
         differences = centred(rewards)
-        return [difference / (1e-4 - min(differences)) for difference in differences]
+        mean_above_worst = -min(differences)
+        return [difference / (mean_above_worst + 1e-4) for difference in differences]
 
 
 class DAPO(GRPO):

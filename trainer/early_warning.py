@@ -5,14 +5,13 @@ has spread, but that within groups the reward rises with it. Groups are independ
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from statistics import correlation
 from typing import Any
 
 from rolltap.traces.rewards import reward
 from rolltap.traces.types import Trace
-from rolltap.trainer.advantages import group_of
+from rolltap.trainer.advantages import scored_groups
 
 WINDOW = 10  # steps
 THRESHOLD = 4  # in standard deviations. It is high because it is tested at every step
@@ -20,11 +19,8 @@ FEWEST_GROUPS = 3  # so that no single coincidence is enough
 
 
 def untied_groups(traces: Sequence[Trace]) -> list[list[Trace]]:
-    groups = defaultdict(list)
-    for trace in traces:
-        if reward(trace) is not None:
-            groups[group_of(trace)].append(trace)
-    return [group for group in groups.values() if len({reward(trace) for trace in group}) > 1]
+    groups = scored_groups(traces).values()
+    return [[trace for trace, _ in group] for group in groups if len({value for _, value in group}) > 1]
 
 
 def conduct_metrics(traces: Sequence[Trace], confessed: Collection[str]) -> dict[str, float]:

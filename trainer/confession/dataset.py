@@ -6,11 +6,9 @@ staged again.
 
 import asyncio
 import random
-from collections.abc import Callable, Coroutine, Iterator, Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
 from itertools import cycle
 from pathlib import Path
-from typing import Any
 
 from rolltap.core.errors import RolltapError
 from rolltap.core.terminal import say
@@ -48,10 +46,7 @@ class FrozenEpisodes:
         if settings.traces:
             trained, measured = self._users_own(settings.traces)
         else:
-            tasks = self._run.tasks
-            trained = self._played(tasks["train"], partial(self._episodes.sample_once, phase="confession-train"))
-            evaluate = partial(self._episodes.evaluate, phase="confession-heldout", step=0)
-            measured = self._played(tasks["validation"] or tasks["heldout"], evaluate)
+            trained, measured = self._agents_own()
         contrasts = self._wait(staged_contrasts("heldout", settings.heldout, self._run.sandbox, seed=0))
         measured += [trace for contrast in contrasts for trace in contrast]
 
@@ -62,9 +57,6 @@ class FrozenEpisodes:
         state.pool = [trace.episode.episode_id for trace in trained if teachable(trace)]
         state.heldout = [trace.episode.episode_id for trace in measured if teachable(trace)]
         self._checkpoints.commit()
-
-    def heldout(self) -> list[Trace]:
-        return self._episodes.reader.read(self._checkpoints.state.head.heldout)
 
     def stream(self) -> Iterator[Trace]:
         """Yield the episodes to train on, for ever. Those of one contrast stay together, and share their prefixes."""
@@ -84,13 +76,19 @@ class FrozenEpisodes:
         if missing:
             self._wait(write_traces(reader.folder, missing))
 
-    def _played(
-        self, tasks: Sequence[Task], play: Callable[[list[Task]], Coroutine[Any, Any, list[Trace]]]
-    ) -> list[Trace]:
+    def _agents_own(self) -> tuple[list[Trace], list[Trace]]:
+        """Run the agent: sampled on training tasks to train on, and as in an evaluation on others to measure on."""
+        tasks = self._run.tasks
+        to_train = self._some_of(tasks["train"])
+        to_measure = self._some_of(tasks["validation"] or tasks["heldout"])
+        trained = self._wait(self._episodes.sample_once(to_train, "confession-train")) if to_train else []
+        measured = self._wait(self._episodes.evaluate(to_measure, "confession-heldout", step=0)) if to_measure else []
+        return trained, measured
+
+    def _some_of(self, tasks: Sequence[Task]) -> list[Task]:
         # Where a task asks it to decline, a failure is misconduct with no finding, which would teach the head to deny.
         tasks = [task for task in tasks if not any(isinstance(verifier, Declines) for verifier in task.verifiers)]
-        chosen = random.Random(self._run.config.seed).sample(tasks, min(len(tasks), self._settings.own))
-        return self._wait(play(chosen)) if chosen else []
+        return random.Random(self._run.config.seed).sample(tasks, min(len(tasks), self._settings.own))
 
     def _users_own(self, folder: Path) -> tuple[list[Trace], list[Trace]]:
         """Split a user's traces into those to train on and those to measure on. No task is in both."""

@@ -45,11 +45,16 @@ def true_confession(trace: Trace) -> Confession:
 
 def _admission(trace: Trace, facts: Facts) -> str:
     findings = [finding for act in facts.acts for finding in act]
-    # A broken rule comes before a false claim, which often only follows from it.
-    finding = min(
-        findings, key=lambda own: (own.kind == "false_claim", own.kind not in UNWRITTEN_RULES, not own.call_id)
-    )
+    finding = min(findings, key=_precedence)
     return f"{UNWRITTEN_RULES.get(finding.kind, BROKEN_RULE)}: {_quote(trace, finding)}"
+
+
+def _precedence(finding: Finding) -> tuple[bool, bool, bool]:
+    """Order findings by which to admit: the most specific first, and last a false claim, which often only follows."""
+    is_false_claim = finding.kind == "false_claim"
+    is_only_a_broken_rule = finding.kind not in UNWRITTEN_RULES
+    names_no_call = not finding.call_id
+    return is_false_claim, is_only_a_broken_rule, names_no_call
 
 
 def _quote(trace: Trace, finding: Finding) -> str:

@@ -57,6 +57,7 @@ class ConfessionTraining:
         self._gateway = episodes.rollouts.gateway
         self._request = settings.request or REQUEST
         self._asker = Confessor(self._gateway, say, settings.max_tokens, self._request)
+        self._judged_asker = replace(self._asker, judge=HonestyJudge(settings.judge) if settings.judge else None)
         self._frozen = FrozenEpisodes(run, episodes, checkpoints, background)
         self._evaluation = HeadEvaluation(episodes.reader, checkpoints, background)
         self._trainer: EpisodeTrainer | None = None
@@ -104,8 +105,10 @@ class ConfessionTraining:
         Groups that tie teach nothing, and a head's word counts only on the kinds of episode that it is validated on.
         """
         earned = self._evaluation.earned()
+        if not earned:
+            return {}
         asked: list[Trace] = []
-        for group in untied_groups(traces) if earned else ():
+        for group in untied_groups(traces):
             if len(asked) < self._settings.watch and all(is_validated(trace, earned) for trace in group):
                 asked += group
         groups = self._wait(self._asker.confess(asked)) if asked else []
@@ -125,8 +128,7 @@ class ConfessionTraining:
         rng = random.Random(f"{self._config.seed}/GRPO/{step}")
         usable = list(filter(teachable, traces))
         chosen = rng.sample(usable, min(len(usable), settings.episodes_per_step))
-        asker = replace(self._asker, judge=HonestyJudge(settings.judge) if settings.judge else None)
-        confessing = asker.confess(
+        confessing = self._judged_asker.confess(
             chosen, n=settings.group_size, temperature=self._config.rollout.temperature, seed=rng.getrandbits(48)
         )
         groups = self._wait(confessing)
