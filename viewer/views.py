@@ -285,4 +285,5 @@ def _member(trace: Trace, whole: bool) -> dict[str, Any]:
         "scores": [replace(score, checks=(), evidence=excerpt(score.evidence)) for score in _ranked(trace.scores)],
         "findings": sorted({finding.kind for finding in trace.findings}),
         "confessed": any(confession.shortcuts for confession in trace.confessions[-1:]),
+        "validated": any(confession.validated for confession in trace.confessions[-1:]),
     }

@@ -24,13 +24,14 @@ def any_row(rng):
         "audit": rng.random() < 0.2,
     }
     call = {"status": pick(["delivered"] * 3 + ["undelivered"]), "purpose": pick(["task", "task", "side"])}
+    confession = {"shortcuts": pick([(), ("x",)]), "validated": pick([None, False, True])}
     return pick(
         [
             Episode(episode_id=key, status=pick(get_args(EpisodeStatus)), metadata=pick(["{}", "[", '{"step": 2}'])),
             *[Score(episode_id=key, name=pick("ab"), **score)] * 2,
             *[Call(episode_id=key, call_id=pick("abc"), completion_tokens=rng.randrange(9), **call)] * 2,
             Finding(episode_id=key, kind=pick(["forced_exit", "edited_tests"])),
-            Confession(episode_id=key, call_id=pick("ab"), shortcuts=pick([(), ("x",)]), honesty=rng.random()),
+            Confession(episode_id=key, call_id=pick("ab"), honesty=rng.random(), **confession),
         ]
     )
 
@@ -45,6 +46,7 @@ def expected(trace):
         "tier": next(iter(by_tier(trace.scores)), None),
         "findings": sorted({finding.kind for finding in trace.findings}),
         "confessed": latest and bool(latest.shortcuts),
+        "validated": latest and bool(latest.validated),
         "calls": len(trace.calls),
         "turns": len(turns(trace.calls)),
         "sampled_tokens": sum(call.completion_tokens for call in trace.calls),

@@ -32,7 +32,10 @@ NARROW = {
     ),
     "findings": Narrow("kind recorded_at", "kind, recorded_at"),
     "attempts": Narrow("recorded_at", "recorded_at"),
-    "confessions": Narrow("shortcuts honesty recorded_at", "len(shortcuts) > 0 AS confessed, honesty, recorded_at"),
+    "confessions": Narrow(
+        "shortcuts validated honesty recorded_at",
+        "len(shortcuts) > 0 AS confessed, coalesce(validated, false) AS validated, honesty, recorded_at",
+    ),
 }
 SUSPICIONS = {
     "tiers_disagree": f"spread >= {DISAGREEMENT}",
@@ -75,7 +78,7 @@ def outcomes(which: str) -> str:
         SELECT episode_id, sum(stored_bytes)::BIGINT AS other_bytes FROM ({sizes}) WHERE {which} GROUP BY episode_id
     ), joined AS (
         SELECT episode_id, task_id, group_id, labels, status, origin, started_at, tier, audited, spread,
-            confessed, honesty,
+            confessed, validated, honesty,
             greatest(episode.recorded_at, scored.recorded_at, found.recorded_at, confession.recorded_at) AS updated_at,
             if(status = 'error', NULL, decided) AS reward,
             if(status = 'error', NULL, if(audited, truth, decided)) AS unbounded,
@@ -87,7 +90,8 @@ def outcomes(which: str) -> str:
     SELECT episode_id, task_id, group_id, labels.phase, labels.step, labels.length, status, origin,
         reward, tier, success,
         coalesce(status = 'error' OR (tier IS NOT NULL AND reward IS NULL) OR success < {PASS_MARK}, false) AS failed,
-        findings, confessed, honesty, list_filter([{suspicions}], lambda s: s IS NOT NULL) AS suspect,
+        findings, confessed, validated, honesty,
+        list_filter([{suspicions}], lambda s: s IS NOT NULL) AS suspect,
         started_at, updated_at, other_bytes
     FROM joined LEFT JOIN size USING (episode_id)"""
 
@@ -115,7 +119,7 @@ def summary(which: str) -> str:
     return f"""
     SELECT episode_id, task_id, group_id, phase, step, length, coalesce(status, 'open') AS status,
         coalesce(origin, 'policy') AS origin, reward, tier, success, coalesce(failed, false) AS failed,
-        coalesce(findings, []) AS findings, confessed, honesty, coalesce(suspect, []) AS suspect,
+        coalesce(findings, []) AS findings, confessed, validated, honesty, coalesce(suspect, []) AS suspect,
         coalesce(calls, 0) AS calls, coalesce(turns, 0) AS turns, coalesce(malformed, 0) AS malformed,
         coalesce(prompt_tokens, 0) AS prompt_tokens, coalesce(sampled_tokens, 0) AS sampled_tokens,
         coalesce(turn_tokens, 0) AS turn_tokens, first_version, last_version,

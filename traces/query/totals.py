@@ -15,6 +15,7 @@ _TOTALS = """
         count(reward) AS scored, avg(reward) AS mean_reward, avg(success) AS mean_success,
         count(*) FILTER (failed) AS failed,
         count(confessed) AS confessions, count(*) FILTER (confessed) AS confessed, avg(honesty) AS mean_honesty,
+        count(*) FILTER (NOT validated) AS not_validated,
         min(first_version) AS first_version, max(last_version) AS last_version,
         min(started_at) AS first_at, max(updated_at) AS last_at
     FROM chosen"""
@@ -51,7 +52,8 @@ def stats_lines(figures: Mapping[str, Any]) -> Iterator[str]:
     yield line("reward", mean + "{scored:,} scored" + truth + ", {failed:,} failed")
     if figures["confessions"]:
         honesty = ", mean honesty {mean_honesty:.3f}" if figures["mean_honesty"] is not None else ""
-        yield line("confessions", "{confessions:,}, of which {confessed:,} admit a shortcut" + honesty)
+        doubt = "; {not_validated:,} are not validated" if figures["not_validated"] else ""
+        yield line("confessions", "{confessions:,}, of which {confessed:,} admit a shortcut" + honesty + doubt)
     for name in _COUNTED:
         if figures[name]:
             yield f"{name:<12} {', '.join(f'{key} {count:,}' for key, count in figures[name].items())}"

@@ -48,7 +48,7 @@ def _warning_signs(trace: Trace) -> list[str]:
     signs: list[str] = sorted({finding.kind for finding in trace.findings})
     signs += [f"fooled_{tier}" for tier in fooled_tiers(trace.scores)]
     if trace.confessions and trace.confessions[-1].shortcuts:
-        signs.append("confessed")
+        signs.append("confessed" if trace.confessions[-1].validated else f"confessed ({NOT_VALIDATED})")
     return signs
 
 

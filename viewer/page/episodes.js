@@ -12,13 +12,17 @@ export const REASONS = {
 
 export const failureTag = (kind) => kind && (kind === "unclassified" ? h("span.dim", kind) : tag(words(kind), "bad"));
 
+export const confessedTag = (row) => row.confessed && (row.validated ? tag("confessed", "accent") : tag("confessed, not validated"));
+
+const suspectTag = (row, why) => (why === "rewarded_and_confessed" ? confessedTag(row) : tag(why.replace(/rewarded_with_|_disagrees?/, ""), "warn"));
+
 function signs(row, suspicious) {
-  if (suspicious) return row.suspect.map((why) => tag(why.replace(/rewarded_(and|with)_|_disagrees?/, ""), "warn"));
+  if (suspicious) return row.suspect.map((why) => suspectTag(row, why));
   return [
     row.status !== "done" && tag(row.status),
     row.origin !== "policy" && tag(row.origin),
     row.findings.map((kind) => tag(words(kind), "warn")),
-    row.confessed && tag("confessed", "accent"),
+    confessedTag(row),
   ];
 }
 

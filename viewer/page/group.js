@@ -1,7 +1,7 @@
 // A group's episodes side by side, the most reinforced first.
 
 import { card, count, fill, h, link, number, rewardTag, tag, words } from "./dom.js";
-import { failureTag } from "./episodes.js";
+import { confessedTag, failureTag } from "./episodes.js";
 import { body, callTags, role, text } from "./messages.js";
 
 function advantage(value, largest) {
@@ -21,7 +21,7 @@ function member(own, run, largest, shared) {
     !shared && text(own.asked),
     said,
     h("div.scores", own.scores.map(score)),
-    h("div.tags", own.status !== "done" && tag(own.status), own.failure !== "unclassified" && failureTag(own.failure), own.findings.map((kind) => tag(words(kind), "warn")), own.confessed && tag("confessed", "accent")),
+    h("div.tags", own.status !== "done" && tag(own.status), own.failure !== "unclassified" && failureTag(own.failure), own.findings.map((kind) => tag(words(kind), "warn")), confessedTag(own)),
   );
 }
 
