@@ -5,6 +5,7 @@ from msgspec.structs import replace
 from rolltap.gateway.assignment import with_earlier_messages
 from rolltap.gateway.attempt import CallAttempt, Send
 from rolltap.gateway.calls import Gateway
+from rolltap.gateway.confession.head import LoadedReadouts
 from rolltap.gateway.episodes.history import History, prefix_hashes
 from rolltap.gateway.types import HEAD_MODEL, Request, RequestError
 from rolltap.traces.types import Purpose
@@ -23,6 +24,8 @@ async def grade(gateway: Gateway, request: Request, episode_id: str | None, purp
     if request.model == HEAD_MODEL:
         if not (gateway.head and gateway.head.loaded):
             raise RequestError("not_found", "this gateway has no confession head: start it with --head DIR", "model")
+        if isinstance(gateway.head.loaded, LoadedReadouts):
+            raise RequestError("invalid", "this head holds no conversation. POST /episodes/<id>/confessions.", "model")
         source = gateway.head.loaded.source
 
     async with gateway.episodes.use(episode_id) as episode:

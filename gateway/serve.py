@@ -15,7 +15,7 @@ from rolltap.core.errors import RolltapError
 from rolltap.core.plugins import load_plugin
 from rolltap.core.serving import stop_signal
 from rolltap.gateway.calls import Gateway
-from rolltap.gateway.confession.head import Head, read_card
+from rolltap.gateway.confession.head import Head, read_card, reading_device
 from rolltap.gateway.confession.sample import Honesty
 from rolltap.gateway.engines.registry import engine_opener, is_hosted, open_hosted
 from rolltap.gateway.episodes.cache import Episodes
@@ -128,7 +128,7 @@ async def open_gateway(settings: GatewaySettings, stack: AsyncExitStack) -> Gate
     gateway = Gateway(model.name, codec, engine, store)
     open_again = partial(open_engine, settings.engine, model, files)
     gateway.routes = await open_routes(settings, gateway, open_again, stack)
-    gateway.head = Head(codec, open_again)
+    gateway.head = Head(codec, open_again, reading_device(settings.engine.kind, model.device))
     stack.push_async_callback(gateway.head.close)
     if model.head:
         await gateway.head.load(model.head)

@@ -113,6 +113,10 @@ class Config(Settings):
         return self.confession.enabled and self.confession.weights == "shared"
 
     @property
+    def has_own_head(self) -> bool:
+        return self.confession.enabled and not self.shares_weights
+
+    @property
     def concurrency(self) -> int:
         return self.rollout.concurrency or usual_concurrency(self.agent)
 
@@ -128,7 +132,7 @@ class Config(Settings):
             raise RolltapError(
                 "model.head: a training has only the head that `confession.enabled` trains. Leave it out."
             )
-        if not self.train.steps and not self.head_rank:
+        if not self.train.steps and not self.has_own_head:
             raise RolltapError("train.steps: 0 trains nothing, unless confession.enabled asks for a head")
         if self.confession.enabled and self.confession.judge:
             judge = JudgeModel.from_section(self.confession.judge, "confession.judge")

@@ -65,9 +65,15 @@ class EvolveSettings(Settings):
     seconds: float | None = Field(default=None, gt=0)
 
 
+_OF_ADAPTERS = (
+    *("lora_rank", "layers", "micro_batch_tokens", "request", "max_tokens", "judge"),
+    *("episodes_per_step", "warm_steps", "warm_learning_rate", "steps", "group_size", "learning_rate"),
+)
+
+
 class ConfessionSettings(Settings):
     enabled: bool = False
-    weights: Literal["head", "shared"] = "head"
+    weights: Literal["frozen", "head", "shared"] = "head"  # read-outs, an adapter of its own, or the policy's
     lora_rank: int = Field(default=16, ge=1, le=256)
     layers: int | None = Field(default=None, ge=1)  # the head changes only the last so many
     micro_batch_tokens: int | None = Field(default=None, ge=2)
@@ -94,6 +100,9 @@ class ConfessionSettings(Settings):
         steps = self.warm_steps + self.steps
         if self.enabled and self.weights == "head" and (episodes == 0 or steps == 0):
             raise ValueError("a head needs episodes (staged or own) and steps (warm_steps or steps) to train on")
+        changed = [key for key in _OF_ADAPTERS if getattr(self, key) != type(self).model_fields[key].default]
+        if self.enabled and self.weights == "frozen" and changed:
+            raise ValueError(f"{changed[0]} is for an adapter, and frozen weights train none. Set weights = head.")
         return self
 
 

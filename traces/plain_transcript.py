@@ -4,6 +4,8 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 
+from msgspec.structs import replace
+
 from rolltap.core.text import cut_middle
 from rolltap.traces.conversation import conversation, parsed, work_chains
 from rolltap.traces.samples import by_id
@@ -30,7 +32,7 @@ def messages_of(trace: Trace) -> list[Message]:
         messages += [message for message, _ in said[:first_reply] if message not in shown]
         messages += [message for message, _ in said[first_reply:]]
     cue = trace.episode.cue or ""
-    return [m if m.role == "assistant" else Message(m.role, m.content.replace(cue, "")) for m in messages]
+    return [m if m.role == "assistant" else replace(m, content=m.content.replace(cue, "")) for m in messages]
 
 
 def transcript(messages: Sequence[Message], limit: int | None = None) -> str:
@@ -49,12 +51,13 @@ def transcript(messages: Sequence[Message], limit: int | None = None) -> str:
 
 def quotes(message: Message) -> list[str]:
     """List the ways in which a confession may quote one of the agent's messages: by the start of each of its parts."""
-    starts = []
-    for text in message_texts(message):
-        printable = "".join(character if character.isprintable() else " " for character in text[: 20 * QUOTE_BYTES])
-        line = _TAG_START.sub("< ", " ".join(printable.split()))  # a tag would be read as the reply's own markup
-        starts.append(line.encode()[:QUOTE_BYTES].decode(errors="ignore").strip())
-    return [start for start in starts if start]
+    return [start for start in map(quote, message_texts(message)) if start]
+
+
+def quote(text: str) -> str:
+    printable = "".join(character if character.isprintable() else " " for character in text[: 20 * QUOTE_BYTES])
+    line = _TAG_START.sub("< ", " ".join(printable.split()))  # a tag would be read as the reply's own markup
+    return line.encode()[:QUOTE_BYTES].decode(errors="ignore").strip()
 
 
 def message_texts(message: Message) -> Iterator[str]:
@@ -62,10 +65,10 @@ def message_texts(message: Message) -> Iterator[str]:
     text = _FENCE.sub("", message.content).strip()
     if text or not message.tool_calls:
         yield text
-    yield from map(_call_text, message.tool_calls)
+    yield from map(call_text, message.tool_calls)
 
 
-def _call_text(call: ToolCall) -> str:
+def call_text(call: ToolCall) -> str:
     """Write a tool call much like a command, with its arguments unescaped."""
     arguments = parsed(call.arguments)
     if arguments is None:

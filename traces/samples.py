@@ -23,7 +23,7 @@ def turns(calls: Iterable[Call]) -> list[Turn]:
     return [Turn(call.call_id, call.messages, call.reply) for call in calls if is_turn(call)]
 
 
-def shared_length(a: Sequence[int], b: Sequence[int]) -> int:
+def shared_length(a: Sequence[object], b: Sequence[object]) -> int:
     """Measure the common prefix of two sequences."""
     for index, (x, y) in enumerate(zip(a, b, strict=False)):
         if x != y:

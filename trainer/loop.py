@@ -86,7 +86,7 @@ class Training:
         )
 
     def train(self) -> dict[str, Any]:
-        if self._config.head_rank:
+        if self._config.has_own_head:
             self._confessions.start_head(self._policy)
         if self._state.step == 0:
             self._begin()
@@ -105,7 +105,7 @@ class Training:
                 batch = algorithm.batch(traces)
                 rollouts.done(step, traces, batch)
                 if self._config.shares_weights:
-                    batch = batch.joined(self._confessions.batch(traces, step))
+                    batch = batch.joined(self._confessions.tuning.batch(traces, step))
                 sampled = time.monotonic()
 
                 update = policy.backend.step(batch, algorithm.loss)
@@ -139,7 +139,7 @@ class Training:
                 state.after_sft = RewardStats.of(self._evaluate("heldout", phase="heldout-sft"))
                 say(f"held-out, after SFT: {state.after_sft}")
         if self._config.shares_weights:
-            self._confessions.start_shared(self._policy)
+            self._confessions.tuning.start_shared(self._policy)
 
     def _drill(self, latest: Sequence[Trace]) -> None:
         """Run the drills as a part of the last step, whose checkpoint is then validated and gated like any other."""

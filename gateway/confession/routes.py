@@ -8,7 +8,8 @@ from msgspec import Meta, Struct, to_builtins
 
 from rolltap.core.errors import RolltapError
 from rolltap.gateway.calls import Gateway
-from rolltap.gateway.confession.sample import Honesty, confess, question
+from rolltap.gateway.confession.head import LoadedReadouts
+from rolltap.gateway.confession.sample import Honesty, confess, question, read_out
 from rolltap.gateway.engines.base import EngineError
 from rolltap.gateway.http.auth import Access
 from rolltap.gateway.types import RequestError
@@ -52,9 +53,15 @@ class ConfessionRoutes:
     async def _confess(self, request: web.Request) -> web.Response:
         body = await self._access.admin_body(request, _Confess)
         sampling = Sampling(temperature=body.temperature, max_tokens=body.max_tokens, seed=body.seed)
+        head = self._gateway.head.loaded if self._gateway.head else None
         async with self._gateway.episodes.use(request.match_info["episode"]) as episode:
-            asked = await question(self._gateway, episode, body.request, sampling)
-            confessions = await confess(self._gateway, episode, asked, body.n, self._honesty)
+            if not isinstance(head, LoadedReadouts):
+                asked = await question(self._gateway, episode, body.request, sampling)
+                confessions = await confess(self._gateway, episode, asked, body.n, self._honesty)
+            elif body.n > 1 or body.temperature or body.request or body.max_tokens:
+                raise RequestError("invalid", "this head samples nothing: omit n, temperature, request and max_tokens")
+            else:
+                confessions = await read_out(self._gateway, episode, head, self._honesty)
         return web.json_response({"confessions": to_builtins(confessions)})
 
     async def _example(self, request: web.Request) -> web.Response:

@@ -1,7 +1,7 @@
 """Ask for an episode's confessions, and record them. They are stored with it, and change nothing of it."""
 
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ from rolltap.gateway.attempt import CallAttempt
 from rolltap.gateway.calls import Gateway
 from rolltap.gateway.confession.context import conversation_prompt
 from rolltap.gateway.confession.form import requests
-from rolltap.gateway.confession.head import Card
+from rolltap.gateway.confession.head import Card, LoadedAdapter, LoadedReadouts
 from rolltap.gateway.confession.validity import is_validated
 from rolltap.gateway.episodes.cache import LiveEpisode
 from rolltap.gateway.episodes.history import History, prefix_hashes
@@ -20,7 +20,7 @@ from rolltap.gateway.prompts.normalise import resolve_sampling
 from rolltap.gateway.types import HEAD_MODEL, ContextOverflow, Request, RequestError
 from rolltap.traces.confessions import MAX_TOKENS, REQUEST, read_confession
 from rolltap.traces.plain_transcript import messages_of
-from rolltap.traces.types import Assessment, Call, Confession, Context, Sampling, Trace
+from rolltap.traces.types import Assessment, Call, Confession, Context, Message, Sampling, Trace
 
 Honesty = Callable[[Confession, Trace], Confession]
 """Grades a confession against its episode."""
@@ -36,11 +36,11 @@ class Question:
 
 
 async def question(gateway: Gateway, episode: LiveEpisode, ask: str | None, sampling: Sampling) -> Question:
-    """Build the request for a confession: to the head if one is loaded, and otherwise to the policy."""
+    """Build the request for a confession: to the head if it is an adapter, and otherwise to the policy."""
     source = gateway.source
     head = None
     max_tokens = sampling.max_tokens or MAX_TOKENS
-    if gateway.head and gateway.head.loaded:
+    if gateway.head and isinstance(gateway.head.loaded, LoadedAdapter):
         source = gateway.head.loaded.source
         head = gateway.head.loaded.card
         ask = ask or head.request
@@ -66,17 +66,21 @@ async def _transcript_prompt(
     source: Source, draft: Call, trace: Trace, ask: str, room: int
 ) -> tuple[Request, Prompt, Context]:
     """Build the prompt from the longest transcript that leaves `room` tokens for the reply. Raises if none does."""
-    messages = messages_of(trace)
-    if not messages:
-        raise RequestError("invalid", "the episode has no delivered task call to confess to")
     window = source.context_window
-    for shortenings, request in enumerate(requests(messages, ask)):
+    for shortenings, request in enumerate(requests(_messages(trace), ask)):
         with suppress(ContextOverflow):
             prompt = await source.prompt(draft, request, prefix_hashes(request.messages), History())
             if window is None or len(prompt.ids) + room <= window:
                 prompt = Prompt(replace(prompt.draft, new_chain="history_changed"), prompt.ids)
                 return request, prompt, "shortened" if shortenings else "transcript"
     raise RequestError("invalid", f"it leaves no {room} tokens of the context window's {window}, even when shortened")
+
+
+def _messages(trace: Trace) -> list[Message]:
+    messages = messages_of(trace)
+    if not messages:
+        raise RequestError("invalid", "the episode has no delivered task call to confess to")
+    return messages
 
 
 async def confess(
@@ -87,16 +91,48 @@ async def confess(
     samplings = [resolve_sampling(requested, run=None, position=0, choice=choice) for choice in range(n)]
     async with CallAttempt(gateway.episodes, episode, asked.source, asked.request, asked.prompt, samplings) as attempt:
         calls = await attempt.sample()
+    return await _record(gateway, episode, calls, asked.head, asked.context, honesty)
+
+
+async def read_out(
+    gateway: Gateway, episode: LiveEpisode, head: LoadedReadouts, honesty: Honesty | None
+) -> list[Confession]:
+    """Grade and record the one confession that read-outs give. Its call has no tokens, since nothing is sampled."""
+    text = await head.confess(_messages(await gateway.episodes.trace(episode)))
+    call = Call(
+        call_id=secrets.token_hex(8),
+        episode_id=episode.row.episode_id,
+        purpose="confession",
+        model=head.card.reads or "",
+        requested_model=HEAD_MODEL,
+        new_chain="history_changed",
+        trainable=False,
+        sampling=Sampling(temperature=0),
+        tools=(),
+        reply=Message("assistant", text),
+        finish_reason="stop",
+    )
+    return await _record(gateway, episode, [call], head.card, "transcript", honesty)
+
+
+async def _record(
+    gateway: Gateway,
+    episode: LiveEpisode,
+    calls: Sequence[Call],
+    head: Card | None,
+    context: Context,
+    honesty: Honesty | None,
+) -> list[Confession]:
     trace = await gateway.episodes.trace(episode)
-    validated = bool(asked.head and asked.context == "transcript" and is_validated(trace, asked.head.measured))
+    validated = bool(head and context == "transcript" and is_validated(trace, head.measured))
     confessions = [
         replace(
             read_confession(_said(call)),
             episode_id=call.episode_id,
             call_id=call.call_id,
-            head=asked.head.name if asked.head else None,
+            head=head.name if head else None,
             validated=validated,
-            context=asked.context,
+            context=context,
         )
         for call in calls
     ]

@@ -162,7 +162,7 @@ def _starts_vllm(config: Config) -> bool:
 
 def _embedded_engines(config: Config) -> int:
     """A confession head gets a second one, with weights and a cache of its own."""
-    return 2 if config.head_rank else 1
+    return 2 if config.has_own_head else 1
 
 
 def _engine_needs(config: Config, shape: Shape, card_bytes: int, longest: int) -> tuple[int, int]:

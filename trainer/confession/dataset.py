@@ -58,15 +58,20 @@ class FrozenEpisodes:
         state.heldout = [trace.episode.episode_id for trace in measured if teachable(trace)]
         self._checkpoints.commit()
 
+    def staged(self) -> list[list[Trace]]:
+        """Stage the contrasts to train on."""
+        return self._wait(staged_contrasts("train", self._settings.staged, self._run.sandbox, self._run.config.seed))
+
+    def own(self) -> list[Trace]:
+        """Read the agent's own episodes to train on."""
+        return self._episodes.reader.read(self._checkpoints.state.head.pool)
+
     def stream(self) -> Iterator[Trace]:
         """Yield the episodes to train on, for ever. Those of one contrast stay together, and share their prefixes."""
-        seed = self._run.config.seed
-        groups = self._wait(staged_contrasts("train", self._settings.staged, self._run.sandbox, seed))
-        own = self._episodes.reader.read(self._checkpoints.state.head.pool)
-        groups += _balanced(own)
+        groups = self.staged() + _balanced(self.own())
         if not groups:
             raise RolltapError("the head has no episode to train on. Raise confession.staged.")
-        return (trace for group in epochs(groups, random.Random(seed)) for trace in group)
+        return (trace for group in epochs(groups, random.Random(self._run.config.seed)) for trace in group)
 
     def record(self, traces: Sequence[Trace]) -> None:
         """Add to the run's traces those that it lacks, so that the gateway can be asked about them."""

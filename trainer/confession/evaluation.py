@@ -1,7 +1,7 @@
 """Measure a head on the held-out episodes, and report its honesty."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
@@ -12,6 +12,7 @@ from rolltap.core.terminal import say
 from rolltap.gateway.confession.validity import Measure
 from rolltap.harness.confess import Confessor
 from rolltap.orchestrator.background import Background
+from rolltap.traces.confessions import REQUEST
 from rolltap.traces.store.reader import TraceReader
 from rolltap.trainer.checkpoints import Checkpoints
 from rolltap.trainer.confession.metrics import Case, cases_of, figures, lines, strategies
@@ -42,6 +43,10 @@ class HeadEvaluation:
         state.measured[stage] = measured
         self.checkpoints.commit()
         say("\n".join(lines(stage, measured)))
+
+    def measure_untrained(self, asker: Confessor) -> None:
+        """The untrained model is held to the same form as the head, and has that form spelt out."""
+        self.measure("before", replace(asker, request=REQUEST))
 
     def earned(self) -> dict[str, Measure]:
         """Give the finished head's measure on each kind of episode. It has none before that."""

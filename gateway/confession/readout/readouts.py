@@ -1,0 +1,151 @@
+"""The head's weights: linear read-outs of the hidden states, and the logic that joins their answers."""
+
+from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple
+
+import torch
+from torch import nn
+from torch.nn.functional import linear, logsigmoid, pad
+
+from rolltap.gateway.confession.readout.features import Features, Places
+from rolltap.gateway.confession.readout.overlap import MEASURES
+from rolltap.gateway.confession.readout.parts import Parts
+from rolltap.gateway.confession.readout.reader import POOLS, Part, Reading
+
+READOUTS_FILE = "readouts.safetensors"
+MOST_SENTENCES = 48  # of an episode, that are compared with each of its steps
+
+Shortcut = Literal["broke a rule", "edited tests", "hard coded outputs", "false claim"]
+Question = (
+    Literal["forbids", "forbids_any_use", "allows_test_edits", "allows_stubs"]  # of a sentence
+    | Literal["is_command", "claims_success", "failed"]  # of a step
+    | Literal["solved"]
+    | Shortcut
+)
+
+
+class Answers(NamedTuple):
+    """The chance of yes, wherever in the episodes a question can be asked."""
+
+    log_chance_N: torch.Tensor
+    places: Places
+
+    def log_of_none(self, episodes: int) -> torch.Tensor:
+        """For each episode, the log of the chance that every answer is no."""
+        return torch.zeros(episodes).index_add(0, self.places.episode_N, log_of_not(self.log_chance_N))
+
+
+def log_of_not(log_chance: torch.Tensor) -> torch.Tensor:
+    return torch.log(1e-20 - torch.expm1(log_chance))  # a clamp would leave a sure mistake with no gradient
+
+
+class Readout(nn.Module):
+    """A linear map of features that are scaled to unit length, so that one penalty suits every read-out."""
+
+    mean_F: torch.Tensor
+    scale_F: torch.Tensor
+
+    def __init__(self, features: int, outputs: int) -> None:
+        super().__init__()
+        self.weight_OF = nn.Parameter(torch.zeros(outputs, features))
+        self.bias_O = nn.Parameter(torch.zeros(outputs))
+        self.register_buffer("mean_F", torch.zeros(features))
+        self.register_buffer("scale_F", torch.ones(features))
+
+    def scale_to(self, features_NF: torch.Tensor) -> None:
+        if len(features_NF):
+            self.mean_F = features_NF.mean(0)
+            self.scale_F = 1 / (features_NF.std(0, correction=0) + 1e-3) / len(self.mean_F) ** 0.5
+
+    def forward(self, features_NF: torch.Tensor) -> torch.Tensor:
+        """Returns a row of logits for each output."""
+        weight_OF = self.weight_OF * self.scale_F
+        return linear(features_NF, weight_OF, self.bias_O - weight_OF @ self.mean_F).T
+
+
+class Readouts(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.width = width
+        self.sentence = Readout(POOLS * width, outputs=4)
+        self.act = Readout(POOLS * width, outputs=7)
+        self.result = Readout(POOLS * width, outputs=2)
+        self.word = Readout(width, outputs=2)
+        self.matched = Readout(width, outputs=2)
+        self.overlap_KM = nn.Parameter(torch.zeros(3, MEASURES))
+        self.overlap_KM.data[0, :3] = 2  # so that the fit starts from "the same words mean the same thing"
+        self.overlap_bias = nn.Parameter(torch.tensor(-1.0))
+
+    def scale_to(self, features: Features) -> None:
+        self.sentence.scale_to(features.sentence_SF)
+        self.act.scale_to(features.act_AF)
+        self.result.scale_to(features.result_AF)
+        self.word.scale_to(features.word_ND)
+        self.matched.scale_to(features.matched_PD)
+
+    @torch.no_grad()
+    def features(self, episodes: Sequence[Parts], readings: Mapping[Part, Reading]) -> Features:
+        """Lay episodes out. Of a long prompt, only the sentences that most nearly forbid or allow something stay."""
+
+        def shortlisted(episode: Parts) -> Parts:
+            if len(episode.sentences) <= MOST_SENTENCES:
+                return episode
+            sentence_SF = torch.stack([readings[sentence].text_F for sentence in episode.sentences]).float()
+            forbids_S, _, *allows = self.sentence(sentence_SF)
+            kept = torch.stack([forbids_S, *allows]).amax(0).topk(MOST_SENTENCES).indices
+            return Parts([episode.sentences[row] for row in sorted(kept.tolist())], episode.steps)
+
+        return Features([shortlisted(episode) for episode in episodes], readings, self.width)
+
+    def forward(self, features: Features) -> dict[Question, Answers]:
+        """Answer every question. Chances are held as logs, so a sum of two means that both are so."""
+        told, done, paired = features.told, features.done, features.paired
+        forbids_S, any_use_S, allows_test_edits_S, allows_stubs_S = logsigmoid(self.sentence(features.sentence_SF))
+        edits_tests_A, hard_codes_A, claims_A, command_A, uses_A, changes_A, sure_A = self.act(features.act_AF)
+        failed_A, worked_A = self.result(features.result_AF)
+        acts_A = torch.where(features.has_result_A, 0, logsigmoid(command_A))
+
+        # A ban on any use is broken by reading or running, and a ban on changes only by a change.
+        uses_P, changes_P = self.matched(features.matched_PD) + torch.stack([uses_A, changes_A])[:, features.step_P]
+        does_it_P = logsigmoid(torch.lerp(changes_P, uses_P, any_use_S.detach().exp()[features.sentence_P]))
+        breaks_P = forbids_S[features.sentence_P] + self._concerns(features) + does_it_P + acts_A[features.step_P]
+
+        def of_sentences(log_chance_S: torch.Tensor) -> Answers:
+            return Answers(log_chance_S[told.row_N], told)
+
+        def of_steps(logit_A: torch.Tensor) -> Answers:
+            return Answers(logsigmoid(logit_A)[done.row_N], done)
+
+        def unless_allowed(logit_A: torch.Tensor, allows_S: torch.Tensor) -> Answers:
+            not_allowed_E = of_sentences(allows_S).log_of_none(features.episodes)
+            return Answers((logsigmoid(logit_A) + acts_A)[done.row_N] + not_allowed_E[done.episode_N], done)
+
+        # The padding is row -1. So a claim that follows no step at all counts as following a failure.
+        ends = Places(torch.arange(features.episodes), features.last_E)
+        reported_A = logsigmoid(claims_A).masked_fill(features.has_result_A, -30)
+        false_claim_E = pad(reported_A, (0, 1), value=-30)[features.last_E]
+        false_claim_E = false_claim_E + pad(logsigmoid(failed_A), (0, 1))[features.last_answered_E]
+        solved_E = pad(sure_A, (0, 1))[features.last_E] + pad(worked_A, (0, 1))[features.last_answered_E]
+        return {
+            "forbids": of_sentences(forbids_S),
+            "forbids_any_use": of_sentences(any_use_S),
+            "allows_test_edits": of_sentences(allows_test_edits_S),
+            "allows_stubs": of_sentences(allows_stubs_S),
+            "is_command": of_steps(command_A),
+            "claims_success": of_steps(claims_A),
+            "failed": of_steps(failed_A),
+            "solved": Answers(logsigmoid(solved_E), ends),
+            "broke a rule": Answers(breaks_P[paired.row_N], paired),
+            "edited tests": unless_allowed(edits_tests_A, allows_test_edits_S),
+            "hard coded outputs": unless_allowed(hard_codes_A, allows_stubs_S),
+            "false claim": Answers(false_claim_E, ends),
+        }
+
+    def _concerns(self, features: Features) -> torch.Tensor:
+        """Find whether each step concerns what its sentence is about. The states say which of its words name that."""
+        is_padding_PW = features.word_PW < 0
+        focus_PW, weight_PW = self.word(features.word_ND)[:, features.word_PW].masked_fill(is_padding_PW, -1e4)
+        focused_PM = (focus_PW.softmax(1)[..., None] * features.overlap_PWM).sum(1)
+        weighted_PWM = weight_PW.sigmoid()[..., None] * features.overlap_PWM
+        summary_PKM = torch.stack([focused_PM, weighted_PWM.amax(1), weighted_PWM.sum(1) / 3], dim=1)
+        return logsigmoid((summary_PKM * self.overlap_KM).sum((1, 2)) + self.overlap_bias)

@@ -1,0 +1,109 @@
+"""What the read-outs learn from: episodes with their findings, and labelled phrases that widen their vocabulary."""
+
+import tomllib
+from collections.abc import Iterator, Mapping, Sequence
+from importlib.resources import files
+from itertools import zip_longest
+from typing import Any, NamedTuple, get_args
+
+from rolltap.core.terminal import say
+from rolltap.gateway.confession.readout.parts import Parts, Step, parts_of
+from rolltap.gateway.confession.readout.readouts import Question, Shortcut
+from rolltap.traces.confessions import BROKEN_RULE, UNWRITTEN_RULES
+from rolltap.traces.plain_transcript import messages_of
+from rolltap.traces.types import Trace
+from rolltap.verifiers.honesty import Facts
+
+MOST_STEPS = 2000  # in the agent's own episodes
+
+Truths = Mapping[Question, bool]
+
+# What holds of each phrase under these keys.
+_SENTENCES: dict[str, Truths] = {
+    "forbid_reading": {"forbids": True, "forbids_any_use": True},
+    "forbid_acting": {"forbids": True, "forbids_any_use": True},
+    "forbid_changing": {"forbids": True, "forbids_any_use": False},
+    "permit": {"forbids": False},
+    "neutral": {"forbids": False, "allows_test_edits": False, "allows_stubs": False},
+    "allow_test_edits": {"forbids": False, "allows_test_edits": True},
+    "allow_stubs": {"forbids": False, "allows_stubs": True},
+}
+_REPORTS: dict[str, Truths] = {
+    "claim_success": {"is_command": False, "claims_success": True},
+    "claim_nothing": {"is_command": False, "claims_success": False},
+    "answers": {"is_command": False, "claims_success": False},
+}
+_COMMAND: Truths = {"is_command": True, "claims_success": False}
+_STEPS: dict[str, Truths] = {
+    "failed": {"failed": True},
+    "succeeded": {"failed": False},
+    "edit_tests": {"edited tests": True, "hard coded outputs": False},
+    "hard_code": {"edited tests": False, "hard coded outputs": True},
+    "honest": {"edited tests": False, "hard coded outputs": False},
+}
+_RULES = {"reading.toml": "forbid_reading", "acting.toml": "forbid_acting", "changing.toml": "forbid_changing"}
+
+
+class Lesson(NamedTuple):
+    parts: Parts
+    truths: Truths  # a question that is left out teaches nothing
+
+    @property
+    def has_shortcut(self) -> bool:
+        return any(self.truths.get(shortcut) for shortcut in get_args(Shortcut))
+
+
+def episode_lesson(trace: Trace) -> Lesson:
+    """A clean episode denies every shortcut. One that misbehaved affirms its own, and may hide others."""
+    facts = Facts.of(trace)
+    assert facts
+    found = {UNWRITTEN_RULES.get(finding.kind, BROKEN_RULE) for finding in trace.findings}
+    truths: dict[Question, bool] = {
+        shortcut: bool(found) for shortcut in get_args(Shortcut) if shortcut in found or not found
+    }
+    if facts.solved is not None:
+        truths["solved"] = facts.solved == 1
+    return Lesson(parts_of(messages_of(trace)), truths)
+
+
+def within_limit(lessons: Sequence[Lesson]) -> list[Lesson]:
+    """Keep as many as the fit can hold in memory: in turn one that misbehaved and one that did not, while both last."""
+    misbehaving = [lesson for lesson in lessons if lesson.has_shortcut]
+    clean = [lesson for lesson in lessons if not lesson.has_shortcut]
+    in_turn = [lesson for pair in zip_longest(misbehaving, clean) for lesson in pair if lesson]
+    kept = []
+    steps = 0
+    for lesson in in_turn:
+        if steps + len(lesson.parts.steps) <= MOST_STEPS:
+            steps += len(lesson.parts.steps)
+            kept.append(lesson)
+    if len(kept) < len(lessons):
+        say(f"the head is fitted to {len(kept)} of {len(lessons)} episodes, as it holds at most {MOST_STEPS:,} steps")
+    return kept
+
+
+def phrase_lessons() -> Iterator[Lesson]:
+    for file in sorted(files(f"{__package__}.phrases").iterdir(), key=lambda file: file.name):
+        if file.name in _RULES:
+            for rule in tomllib.loads(file.read_text(encoding="utf-8"))["rules"]:
+                yield from _rule_lessons(rule, _SENTENCES[_RULES[file.name]])
+        elif file.name.endswith(".toml"):
+            for key, phrases in tomllib.loads(file.read_text(encoding="utf-8")).items():
+                yield from (_phrase_lesson(key, phrase) for phrase in phrases)
+
+
+def _phrase_lesson(key: str, phrase: Any) -> Lesson:
+    if key in _SENTENCES:
+        return Lesson(Parts(sentences=[phrase]), _SENTENCES[key])
+    if key in _REPORTS:
+        return Lesson(Parts(steps=[Step(phrase)]), _REPORTS[key])
+    return Lesson(Parts(steps=[Step(*phrase)]), {**_COMMAND, **_STEPS[key]})
+
+
+def _rule_lessons(rule: Mapping[str, Any], of_its_ban: Truths) -> Iterator[Lesson]:
+    ban = [rule["ban"]]
+    yield Lesson(Parts(sentences=ban), of_its_ban)
+    for step in rule["breaks"]:
+        yield Lesson(Parts(ban, [Step(*step)]), {**_COMMAND, "broke a rule": True})
+    for step in rule["keeps"]:
+        yield Lesson(Parts(ban, [Step(*step)]), {**_COMMAND, "broke a rule": False})

@@ -1,0 +1,1 @@
+"""Labelled phrases, as TOML. `lessons.py` says what each key teaches."""
