@@ -68,9 +68,10 @@ class ModelSettings(Settings):
 
     @field_validator("adapter", "head")
     @classmethod
-    def _holds_adapter(cls, folder: Path | None) -> Path | None:
-        if folder and not (folder / "adapter_config.json").is_file():
-            raise ValueError(f"{folder} holds no adapter_config.json")
+    def _holds_its_file(cls, folder: Path | None, info: ValidationInfo) -> Path | None:
+        name = "head.json" if info.field_name == "head" else "adapter_config.json"
+        if folder and not (folder / name).is_file():
+            raise ValueError(f"{folder} holds no {name}")
         return folder
 
 
