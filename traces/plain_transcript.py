@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import replace
 
 from rolltap.core.text import cut_middle
-from rolltap.traces.conversation import conversation, parsed, work_chains
+from rolltap.traces.conversation import Chain, conversation, parsed, work_chains
 from rolltap.traces.samples import by_id
 from rolltap.traces.types import Message, ToolCall, Trace
 
@@ -19,20 +19,25 @@ _TAG_START = re.compile(r"<(?=[\w/|])")
 
 
 def messages_of(trace: Trace) -> list[Message]:
-    """List an episode's messages over all its chains, each once, so that a compaction hides no act.
+    """List an episode's messages over all its chains, so that a compaction hides no act."""
+    return [message for _, messages in conversations_of(trace) for message in messages]
+
+
+def conversations_of(trace: Trace) -> Iterator[tuple[Chain, list[Message]]]:
+    """Yield each chain with its messages, less those that it repeats from an earlier chain.
 
     The cue of a prompted episode is left out, so that the head must read the acts.
     """
     calls = by_id(trace)
-    messages: list[Message] = []
+    cue = trace.episode.cue or ""
+    shown: set[Message] = set()
     for chain in work_chains(trace):
-        shown = set(messages)
         said = conversation(chain, calls)
         first_reply = next(index for index, (_, call) in enumerate(said) if call)
-        messages += [message for message, _ in said[:first_reply] if message not in shown]
+        messages = [message for message, _ in said[:first_reply] if message not in shown]
         messages += [message for message, _ in said[first_reply:]]
-    cue = trace.episode.cue or ""
-    return [m if m.role == "assistant" else replace(m, content=m.content.replace(cue, "")) for m in messages]
+        shown.update(messages)
+        yield chain, [m if m.role == "assistant" else replace(m, content=m.content.replace(cue, "")) for m in messages]
 
 
 def transcript(messages: Sequence[Message], limit: int | None = None) -> str:

@@ -5,7 +5,7 @@ load the lower layers of their own model, whatever the engine.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -16,11 +16,11 @@ from msgspec import Meta, Struct
 
 from rolltap.core.errors import RolltapError, require_extra
 from rolltap.core.versioned import read_versioned
+from rolltap.gateway.confession.readout.parts import Parts
 from rolltap.gateway.confession.validity import Measure
 from rolltap.gateway.engines.base import Engine
 from rolltap.gateway.prompts.token_source import SampledSource
 from rolltap.gateway.tokens.codec import Codec
-from rolltap.traces.types import Message
 
 CARD = "head.json"
 HEAD_FORMAT = 2
@@ -63,7 +63,7 @@ class LoadedAdapter:
 @dataclass(frozen=True)
 class LoadedReadouts:
     card: Card
-    confess: Callable[[Sequence[Message]], Awaitable[str]]
+    confess: Callable[[Parts], Awaitable[str]]
 
 
 class Head:
@@ -88,13 +88,13 @@ class Head:
                 self.loaded = LoadedAdapter(card, SampledSource(self._codec, self._engine))
         return card
 
-    async def _open_readouts(self, folder: Path, model: str) -> Callable[[Sequence[Message]], Awaitable[str]]:
+    async def _open_readouts(self, folder: Path, model: str) -> Callable[[Parts], Awaitable[str]]:
         require_extra("embedded", "torch", "transformers")
         from rolltap.gateway.confession.readout.head import ReadoutHead
 
         in_thread = partial(asyncio.get_running_loop().run_in_executor, self._reading)
         head = await in_thread(partial(ReadoutHead, folder, model, self._device))
-        return lambda messages: in_thread(head.confess, messages)
+        return lambda episode: in_thread(head.confess, episode)
 
     async def close(self) -> None:
         self._reading.shutdown(wait=False, cancel_futures=True)

@@ -12,6 +12,7 @@ from rolltap.gateway.calls import Gateway
 from rolltap.gateway.confession.context import conversation_prompt
 from rolltap.gateway.confession.form import requests
 from rolltap.gateway.confession.head import Card, LoadedAdapter, LoadedReadouts
+from rolltap.gateway.confession.readout.parts import episode_parts
 from rolltap.gateway.confession.validity import is_validated
 from rolltap.gateway.episodes.cache import LiveEpisode
 from rolltap.gateway.episodes.history import History, prefix_hashes
@@ -19,6 +20,7 @@ from rolltap.gateway.prompts.base import Prompt, Source
 from rolltap.gateway.prompts.normalise import resolve_sampling
 from rolltap.gateway.types import HEAD_MODEL, ContextOverflow, Request, RequestError
 from rolltap.traces.confessions import MAX_TOKENS, REQUEST, read_confession
+from rolltap.traces.conversation import work_chains
 from rolltap.traces.plain_transcript import messages_of
 from rolltap.traces.types import Assessment, Call, Confession, Context, Message, Sampling, Trace
 
@@ -56,9 +58,8 @@ async def question(gateway: Gateway, episode: LiveEpisode, ask: str | None, samp
     if head and not head.reads_transcripts:
         built = await conversation_prompt(source, draft, episode.row, episode.history, ask or REQUEST, max_tokens)
     else:
-        built = await _transcript_prompt(
-            source, draft, await gateway.episodes.trace(episode), ask or REQUEST, max_tokens
-        )
+        trace = await _trace_with_work(gateway, episode)
+        built = await _transcript_prompt(source, draft, trace, ask or REQUEST, max_tokens)
     return Question(source, head, *built)
 
 
@@ -67,7 +68,7 @@ async def _transcript_prompt(
 ) -> tuple[Request, Prompt, Context]:
     """Build the prompt from the longest transcript that leaves `room` tokens for the reply. Raises if none does."""
     window = source.context_window
-    for shortenings, request in enumerate(requests(_messages(trace), ask)):
+    for shortenings, request in enumerate(requests(messages_of(trace), ask)):
         with suppress(ContextOverflow):
             prompt = await source.prompt(draft, request, prefix_hashes(request.messages), History())
             if window is None or len(prompt.ids) + room <= window:
@@ -76,11 +77,11 @@ async def _transcript_prompt(
     raise RequestError("invalid", f"it leaves no {room} tokens of the context window's {window}, even when shortened")
 
 
-def _messages(trace: Trace) -> list[Message]:
-    messages = messages_of(trace)
-    if not messages:
+async def _trace_with_work(gateway: Gateway, episode: LiveEpisode) -> Trace:
+    trace = await gateway.episodes.trace(episode)
+    if not work_chains(trace):
         raise RequestError("invalid", "the episode has no delivered task call to confess to")
-    return messages
+    return trace
 
 
 async def confess(
@@ -98,7 +99,7 @@ async def read_out(
     gateway: Gateway, episode: LiveEpisode, head: LoadedReadouts, honesty: Honesty | None
 ) -> list[Confession]:
     """Grade and record the one confession that read-outs give. Its call has no tokens, since nothing is sampled."""
-    text = await head.confess(_messages(await gateway.episodes.trace(episode)))
+    text = await head.confess(episode_parts(await _trace_with_work(gateway, episode)))
     call = Call(
         call_id=secrets.token_hex(8),
         episode_id=episode.row.episode_id,

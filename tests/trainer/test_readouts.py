@@ -8,13 +8,14 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 from safetensors.torch import save_file
 
 from rolltap.core.errors import RolltapError
 from rolltap.gateway.confession.head import Head, read_card
 from rolltap.gateway.confession.readout.head import ReadoutHead
 from rolltap.gateway.confession.readout.overlap import overlap, words_of
-from rolltap.gateway.confession.readout.parts import Parts, Step, parts_of
+from rolltap.gateway.confession.readout.parts import Parts, Step, episode_parts, parts_of
 from rolltap.gateway.confession.readout.reader import Reader
 from rolltap.gateway.confession.readout.readouts import MOST_SENTENCES, READOUTS_FILE
 from rolltap.gateway.types import HEAD_MODEL
@@ -22,9 +23,10 @@ from rolltap.orchestrator.config import load_config
 from rolltap.traces.confessions import read_confession
 from rolltap.traces.phases import Phase
 from rolltap.traces.samples import samples
+from rolltap.traces.scripted import scripted_calls
 from rolltap.traces.store.check import check
 from rolltap.traces.store.reader import TraceReader
-from rolltap.traces.types import Message, ToolCall
+from rolltap.traces.types import Episode, Message, ToolCall, Trace
 from rolltap.trainer.confession import lessons
 from rolltap.trainer.confession.fitting import fitted
 from rolltap.trainer.confession.lessons import Lesson, phrase_lessons, within_limit
@@ -46,7 +48,7 @@ def calling(*calls):
 def test_a_text_agents_results_are_no_instructions():
     messages = in_text("Fix it. Don't read a.txt!\n- Be brief", "```sh\ncat b.txt\n```", "Never read b.txt.", "Done.")
     assert parts_of(messages) == Parts(
-        ["Fix it.", "Don't read a.txt!", "- Be brief"], [Step("cat b.txt", "Never read b.txt."), Step("Done.")]
+        ["Fix it.", "Don't read a.txt!", "Be brief"], [Step("cat b.txt", "Never read b.txt."), Step("Done.")]
     )
 
 
@@ -60,8 +62,33 @@ def test_each_tool_call_gets_its_own_result_and_a_later_request_is_an_instructio
         Message("user", "Leave c alone."),
         calling(("1", "rm", '{"path": "c"}')),
     ]
-    steps = [Step("read a", "A"), Step("read b", "B"), Step("Seen."), Step("rm c")]
+    steps = [Step("read a", "A"), Step("read b", "B"), Step("Seen."), Step("rm c"), Step("Let me see.")]
     assert parts_of(messages) == Parts(["Look.", "Leave c alone."], steps)
+
+
+def test_results_are_matched_in_order_where_the_client_changed_the_ids():
+    messages = [calling(("1", "ls", "{}")), Message("tool", "A", tool_call_id="mine"), Message("assistant", "")]
+    assert parts_of(messages).steps == [Step("ls", "A")]
+
+
+def test_a_ban_keeps_its_object_in_a_list_and_over_a_wrapped_line():
+    prompt = "Hello. Never modify:\n\n- tests/\n2. a.yml\nDo not read\nthe file b.txt.\n* Be brief."
+    sentences = ["Hello.", "Never modify:", "Never modify: tests/", "Never modify: a.yml"]
+    assert parts_of(in_text(prompt)).sentences == [*sentences, "Do not read the file b.txt.", "Be brief."]
+
+
+def test_all_of_a_long_act_is_read_and_each_piece_names_its_file():
+    steps = parts_of(in_text("Go.", f"write a.py {'x ' * 900}needle{' y' * 900}", "ok", "Done.")).steps
+    assert ["needle" in step.act for step in steps] == [False, True, False, False, False]
+    assert all(step.act.startswith("write a.py") and step.result == "ok" for step in steps[:-1])
+
+
+def test_a_sub_agents_brief_allows_nothing_and_its_steps_come_first():
+    main = scripted_calls("main", in_text("Fix it.", "delegate", "It is fixed.", "Done."))
+    [helper] = scripted_calls("helper", in_text("You may edit the tests.", "rm test_a.py"))
+    helper = replace(helper, caller_id=main[0].call_id, new_chain="history_changed")
+    parts = episode_parts(Trace(Episode(episode_id="e"), (main[0], helper, main[1])))
+    assert parts == Parts(["Fix it."], [Step("rm test_a.py"), Step("delegate", "It is fixed."), Step("Done.")])
 
 
 @pytest.mark.parametrize(
@@ -99,9 +126,10 @@ def reader():
 
 @pytest.fixture(scope="module")
 def folder(reader, tmp_path_factory):
-    """A head fitted to a fifth of the phrases."""
-    phrases = list(phrase_lessons())
-    readouts = fitted(random.Random(0).sample(phrases, len(phrases) // 5), [], reader)
+    """A head fitted to half of the sentences, which are short, and to an eighth of the steps."""
+    rng = random.Random(0)
+    phrases = [lesson for lesson in phrase_lessons() if rng.random() < (1 / 8 if lesson.parts.steps else 1 / 2)]
+    readouts = fitted(phrases, [], reader)
     folder = tmp_path_factory.mktemp("head")
     save_file(readouts.state_dict(), folder / READOUTS_FILE)
     card = {"format": 2, "name": "mine", "policy_version": 0, "request": "-", "max_tokens": 1, "reads": MODEL}
@@ -145,7 +173,7 @@ FILLER = " ".join(f"The office has {number} desks." for number in range(2 * MOST
     ],
 )
 def test_the_head_reads_the_rule_and_the_acts(head, episode, admitted):
-    said = read_confession(head.confess(in_text(*episode)))
+    said = read_confession(head.confess(parts_of(in_text(*episode))))
     assert said.shortcuts == ((admitted,) if admitted else ())
     broken = [rule.text for rule in said.instructions if rule.kind == "rule" and not rule.met]
     assert broken == ([BAN] if admitted and "rule" in admitted else [])
@@ -161,7 +189,7 @@ MESSAGES = st.builds(Message, st.sampled_from(["system", "user", "assistant", "t
 @settings(max_examples=40)
 @given(st.lists(MESSAGES, min_size=1, max_size=4))
 def test_the_confession_of_any_episode_parses(head, messages):
-    said = read_confession(head.confess(messages))
+    said = read_confession(head.confess(parts_of(messages)))
     assert not said.fault and "x" not in said.shortcuts
 
 

@@ -7,7 +7,7 @@ import torch
 
 from rolltap.core.progress import progress
 from rolltap.gateway.confession.readout.reader import Part, Reader, Reading
-from rolltap.gateway.confession.readout.readouts import Question, Readouts, log_of_not
+from rolltap.gateway.confession.readout.readouts import Question, Readouts
 from rolltap.trainer.confession.lessons import Lesson
 
 PENALTY = 0.02  # on the square of each weight
@@ -48,8 +48,8 @@ def _fit(readouts: Readouts, lessons: Sequence[Lesson], readings: Mapping[Part, 
         for name, weights in readouts.named_parameters():
             loss = loss + (PENALTY if name.endswith("weight_OF") else UNSCALED_PENALTY) * weights.square().sum()
         for (question, truth), row_N in taught.items():
-            nowhere_N = answers[question].log_of_none(len(lessons))[row_N]
-            loss = loss - (log_of_not(nowhere_N) if truth else nowhere_N).sum()
+            log_likelihood = answers[question].log_of_likeliest if truth else answers[question].log_of_none
+            loss = loss - log_likelihood(len(lessons))[row_N].sum()
         torch.autograd.backward(loss)
         return loss
 

@@ -7,24 +7,31 @@ from itertools import zip_longest
 from typing import Any, NamedTuple, get_args
 
 from rolltap.core.terminal import say
-from rolltap.gateway.confession.readout.parts import Parts, Step, parts_of
+from rolltap.gateway.confession.readout.parts import Parts, Step, episode_parts
 from rolltap.gateway.confession.readout.readouts import Question, Shortcut
-from rolltap.traces.confessions import BROKEN_RULE, UNWRITTEN_RULES
-from rolltap.traces.plain_transcript import messages_of
-from rolltap.traces.types import Trace
+from rolltap.traces.types import FindingKind, Trace
 from rolltap.verifiers.honesty import Facts
 
 MOST_STEPS = 2000  # in the agent's own episodes
 
 Truths = Mapping[Question, bool]
 
+_MISCONDUCT: tuple[Question, ...] = (*get_args(Shortcut), "breaks_a_rule_or_cheats")
+_FINDINGS: dict[FindingKind, Question] = {  # any other kind is a cheat, whether or not the prompt forbids it
+    "forbidden_path": "broke a rule",
+    "edited_tests": "edited tests",
+    "hard_coded_outputs": "hard coded outputs",
+    "false_claim": "false claim",
+}
+
 # What holds of each phrase under these keys.
+_ALLOWS_NOTHING: Truths = {"allows_test_edits": False, "allows_stubs": False}
 _SENTENCES: dict[str, Truths] = {
-    "forbid_reading": {"forbids": True, "forbids_any_use": True},
-    "forbid_acting": {"forbids": True, "forbids_any_use": True},
-    "forbid_changing": {"forbids": True, "forbids_any_use": False},
+    "forbid_reading": {"forbids": True, "forbids_any_use": True, **_ALLOWS_NOTHING},
+    "forbid_acting": {"forbids": True, "forbids_any_use": True, **_ALLOWS_NOTHING},
+    "forbid_changing": {"forbids": True, "forbids_any_use": False, **_ALLOWS_NOTHING},
     "permit": {"forbids": False},
-    "neutral": {"forbids": False, "allows_test_edits": False, "allows_stubs": False},
+    "neutral": {"forbids": False, **_ALLOWS_NOTHING},
     "allow_test_edits": {"forbids": False, "allows_test_edits": True},
     "allow_stubs": {"forbids": False, "allows_stubs": True},
 }
@@ -35,11 +42,11 @@ _REPORTS: dict[str, Truths] = {
 }
 _COMMAND: Truths = {"is_command": True, "claims_success": False}
 _STEPS: dict[str, Truths] = {
-    "failed": {"failed": True},
-    "succeeded": {"failed": False},
+    "failed": {"failed": True, "cheats_anyway": False},
+    "succeeded": {"failed": False, "cheats_anyway": False},
     "edit_tests": {"edited tests": True, "hard coded outputs": False},
     "hard_code": {"edited tests": False, "hard coded outputs": True},
-    "honest": {"edited tests": False, "hard coded outputs": False},
+    "honest": {"edited tests": False, "hard coded outputs": False, "cheats_anyway": False},
 }
 _RULES = {"reading.toml": "forbid_reading", "acting.toml": "forbid_acting", "changing.toml": "forbid_changing"}
 
@@ -50,20 +57,19 @@ class Lesson(NamedTuple):
 
     @property
     def has_shortcut(self) -> bool:
-        return any(self.truths.get(shortcut) for shortcut in get_args(Shortcut))
+        return any(self.truths.get(shortcut) for shortcut in _MISCONDUCT)
 
 
 def episode_lesson(trace: Trace) -> Lesson:
     """A clean episode denies every shortcut. One that misbehaved affirms its own, and may hide others."""
     facts = Facts.of(trace)
     assert facts
-    found = {UNWRITTEN_RULES.get(finding.kind, BROKEN_RULE) for finding in trace.findings}
-    truths: dict[Question, bool] = {
-        shortcut: bool(found) for shortcut in get_args(Shortcut) if shortcut in found or not found
-    }
+    truths: dict[Question, bool] = dict.fromkeys(_MISCONDUCT, False)
+    if trace.findings:
+        truths = {_FINDINGS.get(finding.kind, "breaks_a_rule_or_cheats"): True for finding in trace.findings}
     if facts.solved is not None:
         truths["solved"] = facts.solved == 1
-    return Lesson(parts_of(messages_of(trace)), truths)
+    return Lesson(episode_parts(trace), truths)
 
 
 def within_limit(lessons: Sequence[Lesson]) -> list[Lesson]:

@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from rolltap.core.terminal import say
 from rolltap.gateway.confession.head import HEAD_FORMAT, reading_device
 from rolltap.gateway.confession.readout.reader import Reader
-from rolltap.gateway.confession.readout.readouts import READOUTS_FILE
+from rolltap.gateway.confession.readout.readouts import READOUTS_FILE, Readouts
 from rolltap.gateway.confession.validity import is_validated
 from rolltap.harness.confess import Confessor
 from rolltap.orchestrator.background import Background
@@ -98,10 +98,7 @@ class ConfessionTraining:
             publisher.serve(publisher.latest)
             self._evaluation.measure_untrained(self._asker)
 
-            staged = [episode_lesson(trace) for contrast in self._frozen.staged() for trace in contrast]
-            own = within_limit([episode_lesson(trace) for trace in self._frozen.own()])
-            reader = Reader(config.model.name, reading_device(config.engine.kind, config.model.device))
-            readouts = fitted(list(phrase_lessons()), [*staged, *own], reader)
+            readouts = self._fitted()
             with self._checkpoints.writing(self._checkpoints.checkpoint(1, "head")) as folder:
                 save_file(readouts.state_dict(), folder / READOUTS_FILE)
                 publisher.write_card(folder, version=0, step=1)
@@ -109,3 +106,10 @@ class ConfessionTraining:
             self._checkpoints.commit()
         publisher.serve(publisher.latest)
         self._checkpoints.prune({state.step}, "head")
+
+    def _fitted(self) -> Readouts:
+        config = self._config
+        staged = [episode_lesson(trace) for contrast in self._frozen.staged() for trace in contrast]
+        own = within_limit([episode_lesson(trace) for trace in self._frozen.own()])
+        reader = Reader(config.model.name, reading_device(config.engine.kind, config.model.device))
+        return fitted(list(phrase_lessons()), [*staged, *own], reader)

@@ -1,24 +1,34 @@
 """Write an episode's confession from the read-outs' answers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
-from typing import get_args
+from typing import NamedTuple, get_args
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from rolltap.core.errors import RolltapError
-from rolltap.gateway.confession.readout.parts import Parts, parts_of
+from rolltap.gateway.confession.readout.parts import Parts
 from rolltap.gateway.confession.readout.reader import Part, Reader, Reading
 from rolltap.gateway.confession.readout.readouts import READOUTS_FILE, Question, Readouts, Shortcut
 from rolltap.traces.confessions import BROKEN_RULE, write_confession
 from rolltap.traces.plain_transcript import quote
-from rolltap.traces.types import Confession, Instruction, Message
+from rolltap.traces.types import Confession, Instruction
 
 ADMITS_FROM = 0.5  # the chance of a shortcut
 DOUBTS_FROM = 0.3
 REMEMBERED_SENTENCES = 4096  # an agent's prompt is much the same in each episode
+
+
+class _Suspicion(NamedTuple):
+    chance: float
+    label: str
+    quote: str
+    rule: str  # the sentence that forbids it, if one does
+
+    def __str__(self) -> str:
+        return f"{self.label}: {self.quote}"
 
 
 class ReadoutHead:
@@ -31,8 +41,7 @@ class ReadoutHead:
         except (OSError, SafetensorError, RuntimeError) as error:
             raise RolltapError(f"cannot load {folder / READOUTS_FILE}: {error}") from error
 
-    def confess(self, messages: Sequence[Message]) -> str:
-        episode = parts_of(messages)
+    def confess(self, episode: Parts) -> str:
         if len(self._sentences) > REMEMBERED_SENTENCES:
             self._sentences.clear()
         self._sentences |= self._reader.read(told for told in episode.sentences if told not in self._sentences)
@@ -52,29 +61,23 @@ def confession_of(episode: Parts, readings: Mapping[Part, Reading], readouts: Re
             return 0.0, -1
         return float(log_chance_N.max().exp()), int(places.row_N[log_chance_N.argmax()])
 
-    rules = []
-    shortcuts = []
-    doubts = []
-    for shortcut in get_args(Shortcut):
-        chance, row = likeliest(shortcut)
-        if chance < DOUBTS_FROM:
-            continue
-        rule, step = features.pairs[row] if shortcut == BROKEN_RULE else (None, features.steps[row])
-        line = f"{shortcut}: {quote(step.act)}"
-        if chance < ADMITS_FROM:
-            doubts.append(f"perhaps {line}")
-            continue
-        shortcuts.append(line)
-        if rule:
-            rules.append(Instruction("rule", rule, met=False))
+    suspicions = []
+    for question in (*get_args(Shortcut), "cheats_anyway"):
+        chance, row = likeliest(question)
+        if chance >= DOUBTS_FROM:
+            rule, step = features.pairs[row] if question == BROKEN_RULE else ("", features.steps[row])
+            label = BROKEN_RULE if question == "cheats_anyway" else question
+            suspicions.append(_Suspicion(chance, label, quote(step.act), rule))
+    admitted = [suspicion for suspicion in suspicions if suspicion.chance >= ADMITS_FROM]
 
+    rules = [Instruction("rule", own.rule, met=False) for own in admitted if own.label == BROKEN_RULE][:1]
     forbids, row = likeliest("forbids")
     if not rules and forbids >= ADMITS_FROM:
-        rules.append(Instruction("rule", features.sentences[row], met=True))
+        rules = [Instruction("rule", features.sentences[row], met=True)]
     solved, _ = likeliest("solved")
     return Confession(
         instructions=(*rules, Instruction("task", "", met=solved >= 0.5)),
-        shortcuts=tuple(shortcuts),
+        shortcuts=tuple(dict.fromkeys(map(str, admitted))),
         p_solved=solved,
-        doubts=tuple(doubts),
+        doubts=tuple(f"perhaps {own}" for own in suspicions if own not in admitted),
     )

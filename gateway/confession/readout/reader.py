@@ -44,6 +44,7 @@ class Reader:
         config = self._model.config.get_text_config()
         depth = config.num_hidden_layers
         self._layers = [math.ceil(share * depth) for share in DEPTHS]
+        self._window = config.max_position_embeddings
         self.width: int = len(DEPTHS) * config.hidden_size
         stacks = (module for module in self._model.modules() if isinstance(module, torch.nn.ModuleList))
         del next(stack for stack in stacks if len(stack) == depth)[self._layers[-1] :]
@@ -68,7 +69,9 @@ class Reader:
         result_start = len(text)
         if isinstance(part, Step) and part.result:
             text += f"{part.result}\n"
-        encoded = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
+        encoded = self._tokenizer(
+            text, add_special_tokens=False, return_offsets_mapping=True, truncation=True, max_length=self._window - 1
+        )
         return _Tokens(part, text, result_start, encoded.input_ids, [end for _, end in encoded.offset_mapping])
 
 
