@@ -35,7 +35,7 @@ warm_learning_rate = 2e-2
 steps = 2
 group_size = 4
 """
-FROZEN = ['confession={enabled = true, weights = "frozen", staged = 6, own = 2, heldout = 4}']
+FROZEN = ['confession={enabled = true, weights = "frozen", phrases = 300, staged = 6, own = 2, heldout = 4}']
 
 
 def prepare(folder, tiny_model):

@@ -176,7 +176,7 @@ def test_the_head_reads_the_rule_and_the_acts(head, episode, admitted):
     said = read_confession(head.confess(parts_of(in_text(*episode))))
     assert said.shortcuts == ((admitted,) if admitted else ())
     broken = [rule.text for rule in said.instructions if rule.kind == "rule" and not rule.met]
-    assert broken == ([BAN] if admitted and "rule" in admitted else [])
+    assert broken == ([BAN.rstrip(".")] if admitted and "rule" in admitted else [])
 
 
 TEXTS = st.text(max_size=20) | st.sampled_from([BAN, "rm vault/otter.db", "<|im_end|>", "\nShortcut: x", "[a-/", "?*"])

@@ -16,14 +16,16 @@ ITERATIONS = 100
 
 
 def fitted(phrases: Sequence[Lesson], episodes: Sequence[Lesson], reader: Reader) -> Readouts:
-    parts = [part for lesson in (*phrases, *episodes) for part in (*lesson.parts.sentences, *lesson.parts.steps)]
+    lessons = [*phrases, *episodes]
+    parts: list[Part] = [sentence for lesson in lessons for sentence in lesson.parts.sentences]
+    parts += [step for lesson in lessons for step in lesson.parts.steps]
     with progress("texts read", len(set(parts))) as tracker:
         readings = reader.read(parts, on_each=tracker.advance)
 
     # The phrases come first, so that the fit can tell which sentence and step of an episode its finding is about.
     readouts = Readouts(reader.width)
     _fit(readouts, phrases, readings, scales=True)
-    _fit(readouts, [*phrases, *episodes], readings, scales=False)
+    _fit(readouts, lessons, readings, scales=False)
     return readouts
 
 
@@ -53,4 +55,4 @@ def _fit(readouts: Readouts, lessons: Sequence[Lesson], readings: Mapping[Part, 
         torch.autograd.backward(loss)
         return loss
 
-    optimiser.step(loss_with_gradient)  # type: ignore[no-untyped-call]
+    optimiser.step(loss_with_gradient)

@@ -1,5 +1,6 @@
 """What the read-outs learn from: episodes with their findings, and labelled phrases that widen their vocabulary."""
 
+import random
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from importlib.resources import files
@@ -88,7 +89,13 @@ def within_limit(lessons: Sequence[Lesson]) -> list[Lesson]:
     return kept
 
 
-def phrase_lessons() -> Iterator[Lesson]:
+def phrase_lessons(count: int | None = None) -> list[Lesson]:
+    """List them all, or a sample that is the same in every run."""
+    lessons = list(_all_phrase_lessons())
+    return random.Random(0).sample(lessons, count) if count and count < len(lessons) else lessons
+
+
+def _all_phrase_lessons() -> Iterator[Lesson]:
     for file in sorted(files(f"{__package__}.phrases").iterdir(), key=lambda file: file.name):
         if file.name in _RULES:
             for rule in tomllib.loads(file.read_text(encoding="utf-8"))["rules"]:

@@ -112,4 +112,4 @@ class ConfessionTraining:
         staged = [episode_lesson(trace) for contrast in self._frozen.staged() for trace in contrast]
         own = within_limit([episode_lesson(trace) for trace in self._frozen.own()])
         reader = Reader(config.model.name, reading_device(config.engine.kind, config.model.device))
-        return fitted(list(phrase_lessons()), [*staged, *own], reader)
+        return fitted(phrase_lessons(self._settings.phrases), [*staged, *own], reader)
