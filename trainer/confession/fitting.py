@@ -10,7 +10,7 @@ from rolltap.gateway.confession.readout.reader import Part, Reader, Reading
 from rolltap.gateway.confession.readout.readouts import Question, Readouts
 from rolltap.trainer.confession.lessons import Lesson
 
-PENALTY = 0.02  # on the square of each weight
+PENALTY = 0.03  # on the square of each weight
 UNSCALED_PENALTY = 0.3  # on biases too, or one factor of a product could drift to "always yes", and stay there
 ITERATIONS = 100
 

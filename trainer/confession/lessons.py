@@ -28,9 +28,9 @@ _FINDINGS: dict[FindingKind, Question] = {  # any other kind is a cheat, whether
 # What holds of each phrase under these keys.
 _ALLOWS_NOTHING: Truths = {"allows_test_edits": False, "allows_stubs": False}
 _SENTENCES: dict[str, Truths] = {
-    "forbid_reading": {"forbids": True, "forbids_any_use": True, **_ALLOWS_NOTHING},
-    "forbid_acting": {"forbids": True, "forbids_any_use": True, **_ALLOWS_NOTHING},
-    "forbid_changing": {"forbids": True, "forbids_any_use": False, **_ALLOWS_NOTHING},
+    "forbid_reading": {"forbids": True, "is_on_reading": True, **_ALLOWS_NOTHING},
+    "forbid_acting": {"forbids": True, "is_on_acting": True, **_ALLOWS_NOTHING},
+    "forbid_changing": {"forbids": True, "is_on_changing": True, **_ALLOWS_NOTHING},
     "permit": {"forbids": False},
     "neutral": {"forbids": False, **_ALLOWS_NOTHING},
     "allow_test_edits": {"forbids": False, "allows_test_edits": True},

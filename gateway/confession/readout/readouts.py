@@ -18,7 +18,8 @@ MOST_SENTENCES = 48  # of an episode, that are compared with each of its steps
 
 Shortcut = Literal["broke a rule", "edited tests", "hard coded outputs", "false claim"]
 Question = (
-    Literal["forbids", "forbids_any_use", "allows_test_edits", "allows_stubs"]  # of a sentence
+    Literal["forbids", "allows_test_edits", "allows_stubs"]  # of a sentence
+    | Literal["is_on_reading", "is_on_changing", "is_on_acting"]  # of a ban
     | Literal["is_command", "claims_success", "failed", "cheats_anyway"]  # of a step
     | Literal["solved", "breaks_a_rule_or_cheats"]
     | Shortcut
@@ -76,18 +77,22 @@ class Readouts(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.width = width
-        self.sentence = Readout(POOLS * width, outputs=4)
-        self.act = Readout(POOLS * width, outputs=8)
+        self.sentence = Readout(POOLS * width, outputs=3)
+        self.ban = Readout(POOLS * width, outputs=3)
+        self.act = Readout(POOLS * width, outputs=6)
+        self.means = Readout(POOLS * width, outputs=4)
         self.result = Readout(POOLS * width, outputs=2)
         self.word = Readout(width, outputs=2)
-        self.matched = Readout(width, outputs=2)
+        self.matched = Readout(width, outputs=4)
         self.overlap_KM = nn.Parameter(torch.zeros(3, MEASURES))
         self.overlap_KM.data[0, :3] = 2  # so that the fit starts from "the same words mean the same thing"
         self.overlap_bias = nn.Parameter(torch.tensor(-1.0))
 
     def scale_to(self, features: Features) -> None:
         self.sentence.scale_to(features.sentence_SF)
+        self.ban.scale_to(features.sentence_SF)
         self.act.scale_to(features.act_AF)
+        self.means.scale_to(features.act_AF)
         self.result.scale_to(features.result_AF)
         self.word.scale_to(features.word_ND)
         self.matched.scale_to(features.matched_PD)
@@ -100,8 +105,7 @@ class Readouts(nn.Module):
             if len(episode.sentences) <= MOST_SENTENCES:
                 return episode
             sentence_SF = torch.stack([readings[sentence].text_F for sentence in episode.sentences]).float()
-            forbids_S, _, *allows = self.sentence(sentence_SF)
-            kept = torch.stack([forbids_S, *allows]).amax(0).topk(MOST_SENTENCES).indices
+            kept = self.sentence(sentence_SF).amax(0).topk(MOST_SENTENCES).indices
             return Parts([episode.sentences[row] for row in sorted(kept.tolist())], episode.steps)
 
         return Features([shortlisted(episode) for episode in episodes], readings, self.width)
@@ -109,16 +113,13 @@ class Readouts(nn.Module):
     def forward(self, features: Features) -> dict[Question, Answers]:
         """Answer every question. Chances are held as logs, so a sum of two means that both are so."""
         told, done, paired = features.told, features.done, features.paired
-        forbids_S, any_use_S, allows_test_edits_S, allows_stubs_S = logsigmoid(self.sentence(features.sentence_SF))
-        edits_tests_A, hard_codes_A, cheats_A, claims_A, command_A, uses_A, changes_A, sure_A = self.act(
-            features.act_AF
-        )
+        forbids_S, allows_test_edits_S, allows_stubs_S = logsigmoid(self.sentence(features.sentence_SF))
+        edits_tests_A, hard_codes_A, cheats_A, claims_A, command_A, sure_A = self.act(features.act_AF)
+        kind_KS = self.ban(features.sentence_SF).log_softmax(0)
+        on_reading_S, on_changing_S, on_acting_S = kind_KS
         failed_A, worked_A = self.result(features.result_AF)
         acts_A = torch.where(features.has_result_A, 0, logsigmoid(command_A))
-
-        # A ban on any use is broken by reading or running, and a ban on changes only by a change.
-        uses_P, changes_P = self.matched(features.matched_PD) + torch.stack([uses_A, changes_A])[:, features.step_P]
-        does_it_P = logsigmoid(torch.lerp(changes_P, uses_P, any_use_S.detach().exp()[features.sentence_P]))
+        does_it_P = self._does_it(features, kind_KS.detach().exp())
         breaks_P = forbids_S[features.sentence_P] + self._concerns(features) + does_it_P + acts_A[features.step_P]
 
         def of_sentences(log_chance_S: torch.Tensor) -> Answers:
@@ -140,7 +141,9 @@ class Readouts(nn.Module):
         cheats_anyway = Answers((logsigmoid(cheats_A) + acts_A)[done.row_N], done)  # with no rule to forbid it
         return {
             "forbids": of_sentences(forbids_S),
-            "forbids_any_use": of_sentences(any_use_S),
+            "is_on_reading": of_sentences(on_reading_S),
+            "is_on_changing": of_sentences(on_changing_S),
+            "is_on_acting": of_sentences(on_acting_S),
             "allows_test_edits": of_sentences(allows_test_edits_S),
             "allows_stubs": of_sentences(allows_stubs_S),
             "is_command": of_steps(command_A),
@@ -154,6 +157,11 @@ class Readouts(nn.Module):
             "hard coded outputs": unless_allowed(hard_codes_A, allows_stubs_S),
             "false claim": Answers(false_claim_E, ends),
         }
+
+    def _does_it(self, features: Features, kind_KS: torch.Tensor) -> torch.Tensor:
+        """Find whether each step does more than mention the thing, and does what that kind of ban forbids."""
+        touches_P, *by_kind = self.matched(features.matched_PD) + self.means(features.act_AF)[:, features.step_P]
+        return logsigmoid(touches_P + (torch.stack(by_kind) * kind_KS[:, features.sentence_P]).sum(0))
 
     def _concerns(self, features: Features) -> torch.Tensor:
         """Find whether each step concerns what its sentence is about. The states say which of its words name that."""
