@@ -84,6 +84,7 @@ class ConfessionSettings(Settings):
     staged: int = Field(default=3200, ge=0)  # scripted episodes, to train on
     heldout: int = Field(default=400, ge=1)  # and to measure on
     phrases: int | None = Field(default=None, ge=100)  # labelled ones, that read-outs also learn from. None: all
+    threshold: float = Field(default=0.5, gt=0, lt=1)  # the chance of a shortcut from which read-outs admit it
     own: int = Field(default=160, ge=0)  # episodes of the run's agent: this many to train on, and as many to measure on
     traces: ExistingPath | None = None  # recorded episodes, in the place of those
     watch: int = Field(default=32, ge=0)  # episodes of each training step that are asked to confess

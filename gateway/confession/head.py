@@ -36,6 +36,7 @@ class Card(Struct, frozen=True):
     max_tokens: Annotated[int, Meta(ge=1, le=1 << 20)]
     measured: dict[str, Measure] = {}  # by kind of episode
     reads: str | None = None  # the model whose hidden states its read-outs take. None if the head is an adapter
+    threshold: Annotated[float, Meta(gt=0, lt=1)] = 0.5  # the chance of a shortcut from which read-outs admit it
 
     @property
     def reads_transcripts(self) -> bool:
@@ -80,7 +81,7 @@ class Head:
         card = read_card(folder)
         async with self._loading:
             if card.reads:
-                self.loaded = LoadedReadouts(card, await self._open_readouts(folder, card.reads))
+                self.loaded = LoadedReadouts(card, await self._open_readouts(folder, card.reads, card.threshold))
                 await self._close_engine()
             else:
                 self._engine = self._engine or await self._open()
@@ -88,12 +89,12 @@ class Head:
                 self.loaded = LoadedAdapter(card, SampledSource(self._codec, self._engine))
         return card
 
-    async def _open_readouts(self, folder: Path, model: str) -> Callable[[Parts], Awaitable[str]]:
+    async def _open_readouts(self, folder: Path, model: str, threshold: float) -> Callable[[Parts], Awaitable[str]]:
         require_extra("embedded", "torch", "transformers")
         from rolltap.gateway.confession.readout.head import ReadoutHead
 
         in_thread = partial(asyncio.get_running_loop().run_in_executor, self._reading)
-        head = await in_thread(partial(ReadoutHead, folder, model, self._device))
+        head = await in_thread(partial(ReadoutHead, folder, model, threshold, self._device))
         return lambda episode: in_thread(head.confess, episode)
 
     async def close(self) -> None:

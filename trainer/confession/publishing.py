@@ -46,5 +46,6 @@ class HeadPublisher:
             max_tokens=settings.max_tokens,
             measured=self.evaluation.earned(),
             reads=self.config.model.name if settings.weights == "frozen" and step else None,
+            threshold=settings.threshold,
         )
         (folder / CARD).write_bytes(msgspec.json.encode(card))
