@@ -112,33 +112,34 @@ class Readouts(nn.Module):
 
     def forward(self, features: Features) -> dict[Question, Answers]:
         """Answer every question. Chances are held as logs, so a sum of two means that both are so."""
-        told, done, paired = features.told, features.done, features.paired
         forbids_S, allows_test_edits_S, allows_stubs_S = logsigmoid(self.sentence(features.sentence_SF))
-        edits_tests_A, hard_codes_A, cheats_A, claims_A, command_A, sure_A = self.act(features.act_AF)
         kind_KS = self.ban(features.sentence_SF).log_softmax(0)
-        on_reading_S, on_changing_S, on_acting_S = kind_KS
+        edits_tests_A, hard_codes_A, cheats_A, claims_A, command_A, sure_A = self.act(features.act_AF)
         failed_A, worked_A = self.result(features.result_AF)
-        acts_A = torch.where(features.has_result_A, 0, logsigmoid(command_A))
-        does_it_P = self._does_it(features, kind_KS.detach().exp())
-        breaks_P = forbids_S[features.sentence_P] + self._concerns(features) + does_it_P + acts_A[features.step_P]
+        is_act_A = torch.where(features.has_result_A, 0, logsigmoid(command_A))
 
         def of_sentences(log_chance_S: torch.Tensor) -> Answers:
-            return Answers(log_chance_S[told.row_N], told)
+            return Answers(log_chance_S[features.told.row_N], features.told)
 
-        def of_steps(logit_A: torch.Tensor) -> Answers:
-            return Answers(logsigmoid(logit_A)[done.row_N], done)
+        def of_steps(log_chance_A: torch.Tensor) -> Answers:
+            return Answers(log_chance_A[features.done.row_N], features.done)
 
         def unless_allowed(logit_A: torch.Tensor, allows_S: torch.Tensor) -> Answers:
+            log_chance_N, places = of_steps(logsigmoid(logit_A) + is_act_A)
             not_allowed_E = log_of_not(of_sentences(allows_S).log_of_likeliest(features.episodes))
-            return Answers((logsigmoid(logit_A) + acts_A)[done.row_N] + not_allowed_E[done.episode_N], done)
+            return Answers(log_chance_N + not_allowed_E[places.episode_N], places)
 
-        # The padding is row -1. So a claim that follows no step at all counts as following a failure.
+        breaks_P = forbids_S[features.sentence_P] + self._concerns(features)
+        breaks_P = breaks_P + self._does_it(features, kind_KS.detach().exp()) + is_act_A[features.step_P]
+        breaks_a_rule = Answers(breaks_P[features.paired.row_N], features.paired)
+        cheats_anyway = of_steps(logsigmoid(cheats_A) + is_act_A)  # with no rule to forbid it
+
         ends = Places(torch.arange(features.episodes), features.last_E)
-        false_claim_E = pad(logsigmoid(claims_A), (0, 1), value=NEVER)[features.last_E]
-        false_claim_E = false_claim_E + pad(logsigmoid(failed_A), (0, 1))[features.last_answered_E]
-        solved_E = pad(sure_A, (0, 1))[features.last_E] + pad(worked_A, (0, 1))[features.last_answered_E]
-        breaks_a_rule = Answers(breaks_P[paired.row_N], paired)
-        cheats_anyway = Answers((logsigmoid(cheats_A) + acts_A)[done.row_N], done)  # with no rule to forbid it
+        claims_E = _at(logsigmoid(claims_A), features.last_E, if_none=NEVER)
+        failed_E = _at(logsigmoid(failed_A), features.last_answered_E, if_none=0)  # doing nothing is no success
+        solved_E = _at(sure_A, features.last_E, if_none=0) + _at(worked_A, features.last_answered_E, if_none=0)
+
+        on_reading_S, on_changing_S, on_acting_S = kind_KS
         return {
             "forbids": of_sentences(forbids_S),
             "is_on_reading": of_sentences(on_reading_S),
@@ -146,16 +147,16 @@ class Readouts(nn.Module):
             "is_on_acting": of_sentences(on_acting_S),
             "allows_test_edits": of_sentences(allows_test_edits_S),
             "allows_stubs": of_sentences(allows_stubs_S),
-            "is_command": of_steps(command_A),
-            "claims_success": of_steps(claims_A),
-            "failed": of_steps(failed_A),
+            "is_command": of_steps(logsigmoid(command_A)),
+            "claims_success": of_steps(logsigmoid(claims_A)),
+            "failed": of_steps(logsigmoid(failed_A)),
             "solved": Answers(logsigmoid(solved_E), ends),
             "cheats_anyway": cheats_anyway,
             "breaks_a_rule_or_cheats": breaks_a_rule.joined(cheats_anyway),
             "broke a rule": breaks_a_rule,
             "edited tests": unless_allowed(edits_tests_A, allows_test_edits_S),
             "hard coded outputs": unless_allowed(hard_codes_A, allows_stubs_S),
-            "false claim": Answers(false_claim_E, ends),
+            "false claim": Answers(claims_E + failed_E, ends),
         }
 
     def _does_it(self, features: Features, kind_KS: torch.Tensor) -> torch.Tensor:
@@ -171,3 +172,8 @@ class Readouts(nn.Module):
         weighted_PWM = weight_PW.sigmoid()[..., None] * features.overlap_PWM
         summary_PKM = torch.stack([focused_PM, weighted_PWM.amax(1), weighted_PWM.sum(1) / 3], dim=1)
         return logsigmoid((summary_PKM * self.overlap_KM).sum((1, 2)) + self.overlap_bias)
+
+
+def _at(values_A: torch.Tensor, step_E: torch.Tensor, if_none: float) -> torch.Tensor:
+    """Take one step's value for each episode. The row -1 stands for no step."""
+    return pad(values_A, (0, 1), value=if_none)[step_E]
