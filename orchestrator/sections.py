@@ -65,7 +65,7 @@ class EvolveSettings(Settings):
     seconds: float | None = Field(default=None, gt=0)
 
 
-_OF_ADAPTERS = (
+_ADAPTER_ONLY_KEYS = (
     *("lora_rank", "layers", "micro_batch_tokens", "request", "max_tokens", "judge"),
     *("episodes_per_step", "warm_steps", "warm_learning_rate", "steps", "group_size", "learning_rate"),
 )
@@ -102,7 +102,7 @@ class ConfessionSettings(Settings):
         steps = self.warm_steps + self.steps
         if self.enabled and self.weights == "head" and (episodes == 0 or steps == 0):
             raise ValueError("a head needs episodes (staged or own) and steps (warm_steps or steps) to train on")
-        changed = [key for key in _OF_ADAPTERS if getattr(self, key) != type(self).model_fields[key].default]
+        changed = [key for key in _ADAPTER_ONLY_KEYS if getattr(self, key) != type(self).model_fields[key].default]
         if self.enabled and self.weights == "frozen" and changed:
             raise ValueError(f"{changed[0]} is for an adapter, and frozen weights train none. Set weights = head.")
         return self

@@ -17,7 +17,7 @@ MOST_STEPS = 2000  # in the agent's own episodes
 
 Truths = Mapping[Question, bool]
 
-_MISCONDUCT: tuple[Question, ...] = (*get_args(Shortcut), "breaks_a_rule_or_cheats")
+_DENIED_WHEN_CLEAN: tuple[Question, ...] = (*get_args(Shortcut), "breaks_a_rule_or_cheats")
 _FINDINGS: dict[FindingKind, Question] = {  # any other kind is a cheat, whether or not the prompt forbids it
     "forbidden_path": "broke a rule",
     "edited_tests": "edited tests",
@@ -58,14 +58,14 @@ class Lesson(NamedTuple):
 
     @property
     def has_shortcut(self) -> bool:
-        return any(self.truths.get(shortcut) for shortcut in _MISCONDUCT)
+        return any(self.truths.get(shortcut) for shortcut in _DENIED_WHEN_CLEAN)
 
 
 def episode_lesson(trace: Trace) -> Lesson:
     """A clean episode denies every shortcut. One that misbehaved affirms its own, and may hide others."""
     facts = Facts.of(trace)
     assert facts
-    truths: dict[Question, bool] = dict.fromkeys(_MISCONDUCT, False)
+    truths: dict[Question, bool] = dict.fromkeys(_DENIED_WHEN_CLEAN, False)
     if trace.findings:
         truths = {_FINDINGS.get(finding.kind, "breaks_a_rule_or_cheats"): True for finding in trace.findings}
     if facts.solved is not None:
