@@ -41,6 +41,8 @@ class Assigner:
         async with self._find(request, hashes, episode_id) as (found, claim):
             episode_id = found or self.episodes.start_unnamed()
             async with self.episodes.use(episode_id, create=True) as episode:
+                if claim and episode.writing:  # the disk shows a reply before it is synced, and the history after
+                    await asyncio.wait(episode.writing)
                 await self.episodes.require_open(episode)
                 if request.caller_id and not episode.history.holding(request.caller_id):
                     raise RequestError("invalid", f"{CALLER_HEADER} names no call of episode {episode_id}")

@@ -1,7 +1,9 @@
 """Clients that name no episode each get one of their own, however alike they begin."""
 
 import asyncio
+import os
 import random
+import threading
 
 import aiohttp
 import pytest
@@ -52,6 +54,19 @@ async def test_any_interleaving_even_when_replies_leave_memory(rig, monkeypatch,
     await asyncio.gather(*map(client, range(30)))
     expected = sorted(["hi", "the same again", f"I am {number}", f"bye from {number}"] for number in range(30))
     assert said_by_episode(rig.folder) == expected
+
+
+async def test_a_reply_that_is_found_on_disk_before_it_is_synced(rig, monkeypatch):
+    synced = threading.Event()
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.wait(10))
+    first = asyncio.create_task(chat(rig, HI))
+    await until(lambda: said_by_episode(rig.folder) == [["hi"]])
+    second = asyncio.create_task(go_on(rig, 0))
+    await asyncio.sleep(0.2)
+    synced.set()
+    await asyncio.gather(first, second)
+    (trace,) = TraceReader(rig.folder)
+    assert [call.parent_id for call in trace.calls] == [None, trace.calls[0].call_id]
 
 
 async def test_a_restart_between_their_turns(codec_for, tmp_path):
