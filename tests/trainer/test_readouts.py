@@ -118,6 +118,11 @@ def test_an_adapters_setting_is_refused_with_frozen_weights():
         load_config("cpu", ["confession.warm_steps=3"])
 
 
+def test_a_setting_of_readouts_is_refused_with_an_adapter():
+    with pytest.raises(RolltapError, match=r"threshold is for read-outs.*weights = frozen"):
+        load_config("smoke", ["confession.enabled=true", "confession.threshold=0.3"])
+
+
 @pytest.fixture(scope="module")
 def reader():
     return Reader(MODEL, "cpu")
