@@ -19,7 +19,13 @@ from rolltap.harness.rollout import KEEP_KB
 from rolltap.harness.tasks.base import Split
 from rolltap.harness.tasks.settings import TaskSettings
 from rolltap.memory.settings import RunMemorySettings
-from rolltap.orchestrator.sections import AblateSettings, ConfessionSettings, EvolveSettings, GuardSettings
+from rolltap.orchestrator.sections import (
+    READOUT_ONLY_KEYS,
+    AblateSettings,
+    ConfessionSettings,
+    EvolveSettings,
+    GuardSettings,
+)
 from rolltap.orchestrator.vllm_server import LORA_RANKS, VllmSettings
 from rolltap.sandbox.base import SandboxSettings
 from rolltap.traces.types import Tier
@@ -158,6 +164,9 @@ class Config(Settings):
 def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
     path = find_config(name)
     data = {"name": path.name.partition(".")[0]} | read_config(path)
+    if {"confession.weights=head", "confession.weights=shared"} & {text.replace('"', "") for text in overrides}:
+        for key in READOUT_ONLY_KEYS:  # no override can take them out of the file
+            data.get("confession", {}).pop(key, None)
     for override in overrides:
         apply_override(override, data)
     return validated(Config, data, f"{path} with its overrides" if overrides else str(path), path.parent)

@@ -69,7 +69,7 @@ _ADAPTER_ONLY_KEYS = (
     *("lora_rank", "layers", "micro_batch_tokens", "request", "max_tokens", "judge"),
     *("episodes_per_step", "warm_steps", "warm_learning_rate", "steps", "group_size", "learning_rate"),
 )
-_READOUT_ONLY_KEYS = ("phrases", "threshold")
+READOUT_ONLY_KEYS = ("phrases", "threshold")
 
 
 class ConfessionSettings(Settings):
@@ -103,7 +103,7 @@ class ConfessionSettings(Settings):
         steps = self.warm_steps + self.steps
         if self.enabled and self.weights == "head" and (episodes == 0 or steps == 0):
             raise ValueError("a head needs episodes (staged or own) and steps (warm_steps or steps) to train on")
-        unused = _ADAPTER_ONLY_KEYS if self.weights == "frozen" else _READOUT_ONLY_KEYS
+        unused = _ADAPTER_ONLY_KEYS if self.weights == "frozen" else READOUT_ONLY_KEYS
         changed = [key for key in unused if getattr(self, key) != type(self).model_fields[key].default]
         if self.enabled and changed and self.weights == "frozen":
             raise ValueError(f"{changed[0]} is for an adapter, and frozen weights train none. Set weights = head.")

@@ -121,6 +121,7 @@ def test_an_adapters_setting_is_refused_with_frozen_weights():
 def test_a_setting_of_readouts_is_refused_with_an_adapter():
     with pytest.raises(RolltapError, match=r"threshold is for read-outs.*weights = frozen"):
         load_config("smoke", ["confession.enabled=true", "confession.threshold=0.3"])
+    assert load_config("cpu", ["confession.weights=shared"]).confession.phrases is None
 
 
 @pytest.fixture(scope="module")
