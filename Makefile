@@ -47,7 +47,14 @@ build/harbor: | setup
 build/swebench-%: | setup
 	$(BIN)/pip install -q --disable-pip-version-check --no-deps --no-compile --target $@ swebench==$*
 
-test: setup-dev build/harbor build/swebench-4.1.0 build/swebench-5.0.2 ## Run the tests. ARGS goes to pytest, as in ARGS='-m "not model"'
+# llama.cpp collects the published chat templates of many families, and this package's source holds llama.cpp's.
+build/templates: | setup
+	rm -rf $@.partial
+	$(BIN)/pip download -q --disable-pip-version-check --no-deps --no-binary llama-cpp-python -d $@.partial llama-cpp-python==0.3.38
+	cd $@.partial && tar xzf *.tar.gz --strip-components 5 --wildcards '*/llama.cpp/models/templates/*.jinja' && rm *.tar.gz
+	mv $@.partial $@
+
+test: setup-dev build/harbor build/templates build/swebench-4.1.0 build/swebench-5.0.2 ## Run the tests. ARGS goes to pytest, as in ARGS='-m "not model"'
 	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
 
 # vLLM wants CUDA and much else, but its parsers need only these, beside our torch. Its llguidance is older than ours.

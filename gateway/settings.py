@@ -7,12 +7,12 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, ValidationInfo, field_validator, model_validator
 
+from rolltap.core.errors import RolltapError
 from rolltap.core.plugins import Reference
 from rolltap.core.settings import ExistingPath, Settings, beside_config
+from rolltap.gateway.tokens.formats.family import load_family
 from rolltap.gateway.types import HEAD_MODEL
 from rolltap.memory.settings import MemorySettings
-
-Family = Literal["hermes", "qwen_xml", "llama3", "fallback"]
 
 MAX_CALLS = 4096
 POLICY_MODEL = "policy"  # the model name that rolltap's own agents and the presets ask for
@@ -59,7 +59,20 @@ class ModelSettings(Settings):
     device: str = Field(default="auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     context_window: int | None = Field(default=None, gt=1)
-    family: Family | None = None
+    family: str | None = None  # a shipped one's name, or a file
+
+    @field_validator("family")
+    @classmethod
+    def _loads(cls, family: str | None, info: ValidationInfo) -> str | None:
+        if family is None:
+            return None
+        if family.endswith(".toml"):
+            family = str(beside_config(family, info))
+        try:
+            load_family(family)
+        except RolltapError as error:
+            raise ValueError(str(error)) from error
+        return family
 
     @field_validator("name")
     @classmethod

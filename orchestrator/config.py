@@ -163,7 +163,7 @@ class Config(Settings):
 
 def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
     path = find_config(name)
-    data = {"name": path.name.partition(".")[0]} | read_config(path)
+    data: dict[str, Any] = {"name": path.name.partition(".")[0]} | read_config(path)
     if {"confession.weights=head", "confession.weights=shared"} & {text.replace('"', "") for text in overrides}:
         for key in READOUT_ONLY_KEYS:  # no override can take them out of the file
             data.get("confession", {}).pop(key, None)

@@ -1,5 +1,6 @@
 """Replies from an engine that takes and returns token ids."""
 
+import json
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from functools import partial
@@ -14,13 +15,15 @@ from rolltap.gateway.recall.injection import quoted
 from rolltap.gateway.tokens.codec import Codec
 from rolltap.gateway.tokens.grammar import reply_grammar
 from rolltap.gateway.tokens.off_loop import characters_in, encoded
+from rolltap.gateway.tokens.parser import Opening
+from rolltap.gateway.tokens.prompt_text import schema_prompt
 from rolltap.gateway.tokens.reply import Reply
 from rolltap.gateway.types import ContextOverflow, Part, Request, RequestError
 from rolltap.traces.samples import shared_length
-from rolltap.traces.types import Call, Sampling
+from rolltap.traces.types import Call, Message, Sampling
 
 # Each dialect's name for `single_call` and `allowed_tools`.
-_ENFORCED_BY_GRAMMAR = (
+_HONOURED = (
     "parallel_tool_calls",
     "tool_choice.disable_parallel_tool_use",
     "toolConfig.functionCallingConfig.allowedFunctionNames",
@@ -52,13 +55,17 @@ class SampledSource:
         if parent and continues(draft):
             seen = message_count(parent) + 1
             shared = len(earlier)
-            extend = partial(codec.extend, shown, seen, earlier[-1], self.context_window)
+            if request.response_schema == parent.response_schema:  # the prompt has shown it
+                shown = replace(shown, response_schema=None)
+            elif request.response_schema:
+                draft = replace(draft, added=(Message("system", schema_prompt(request.response_schema)),))
+            extend = partial(codec.extend, shown, seen, earlier, self.context_window)
             ids = earlier + await encoded(extend, characters_in(shown.messages[seen:]))
         else:
             characters = characters_in(shown.messages)
             characters += sum(len(tool.description or "") + len(tool.parameters or "") for tool in shown.tools)
             ids = await encoded(partial(codec.render, shown, self.context_window), characters)
-            draft = replace(draft, added=codec.added(request))
+            draft = replace(draft, added=codec.text.added(request))
             shared = min(shared_length(ids, earlier), history.ids.prompt_length(parent.call_id)) if parent else 0
         draft = replace(draft, shared_tokens=shared, prompt_ids=tuple(ids[shared:]), prompt_tokens=len(ids))
         return Prompt(draft, ids)
@@ -78,11 +85,15 @@ class SampledSource:
         draft = prompt.draft
         sampling = draft.sampling
         assert sampling.max_tokens and sampling.temperature is not None and sampling.top_p is not None
-        reasoning = request.prompt is None and self._codec.opens_reasoning(prompt.ids)
         if (request.constraint or request.form) and follows_grammars(self._engine):
             draft = replace(draft, grammar=reply_grammar(request, self._codec, prompt.ids))
-        elif draft.response_schema:
-            reasoning = False  # the engine holds the whole reply to the schema
+        may_call = bool(request.tools) and request.tool_choice != "none"
+        # A reply that is held to a schema alone could neither call a tool nor write its family's markup.
+        by_schema = self._engine.follows_schemas and not (draft.grammar or may_call or self._codec.family.answer_open)
+        schema = draft.response_schema if by_schema else None
+        opening: Opening = "answer"
+        if request.prompt is None and self._codec.opens_reasoning(prompt.ids):
+            opening = "json_or_reasoning" if schema else "reasoning"  # a server may apply it only after the reasoning
         generation = Generation(
             prompt_ids=prompt.ids,
             max_tokens=sampling.max_tokens,
@@ -90,13 +101,13 @@ class SampledSource:
             temperature=sampling.temperature,
             top_p=sampling.top_p,
             seed=sampling.seed,
-            schema=None if draft.grammar else draft.response_schema,
+            schema=schema,
             episode_id=draft.episode_id,
             stream=request.stream or bool(sampling.stop),  # stop strings are found here, not by the engine
             grammar=draft.grammar,
         )
-        reply = Reply(self._codec, request, in_reasoning=reasoning)
-        return _Sampled(draft, self._engine, generation, reply, vocabulary=self._codec.logits)
+        reply = Reply(self._codec, request, opening)
+        return _Sampled(draft, request, self._engine, generation, reply, vocabulary=self._codec.logits)
 
     async def count(self, draft: Call, request: Request, hashes: Sequence[str], history: History) -> int:
         try:
@@ -109,23 +120,14 @@ class SampledSource:
         if any(message.images for message in request.messages):
             reason = "this request holds an image, and only a hosted model (--engine-kind litellm) can be shown one"
             raise RequestError("invalid", reason, "messages")
-        options, unread = self._codec.options(request)
-        ignored = [*self._codec.ignored(request), *unread]
-        by_grammar = follows_grammars(self._engine)
-        if (request.tool_choice == "required" or request.required_tool) and not (by_grammar and request.tools):
+        ignored = [name for name in self._codec.text.ignored(request) if name not in _HONOURED]
+        if request.tool_choice == "required" and not request.tools:
             ignored.append("tool_choice")
-        if by_grammar and request.constraint:
-            ignored = [name for name in ignored if name not in _ENFORCED_BY_GRAMMAR]
-        # A reply that is held to a schema alone could not call a tool.
-        may_call = bool(request.tools) and request.tool_choice != "none"
-        can_hold = by_grammar or (self._engine.follows_schemas and not may_call)
-        if request.response_schema and not can_hold:
-            ignored.append("response_schema")
         return replace(
             draft,
             ignored=tuple(dict.fromkeys(ignored)),
-            response_schema=request.response_schema if can_hold else None,
-            template_options=options,
+            response_schema=request.response_schema,
+            template_options=self._codec.text.options(request),
             tokenizer_hash=self._codec.tokenizer_hash,
         )
 
@@ -138,9 +140,28 @@ def _require_possible(tokens: Tokens, vocabulary: int) -> None:
         raise EngineError("the engine gave a log-probability above 0. Is it set to return logits?")
 
 
+def _require_honoured(request: Request, reply: Message) -> None:
+    """Refuse a reply that no grammar held to its request, and that does not fit it."""
+    allowed = (request.required_tool,) if request.required_tool else request.allowed_tools
+    others = [call.name for call in reply.tool_calls if allowed and call.name not in allowed]
+    if others:
+        raise RequestError("invalid", f"the model called {others[0]}, which tool_choice rules out", "tool_choice")
+    remedy = "and this engine cannot force it to. The embedded engine and vLLM can"
+    if request.forces_tool and not reply.tool_calls:
+        raise RequestError("invalid", f"the model did not call a tool, {remedy}", "tool_choice")
+    if request.response_schema and not reply.tool_calls:
+        try:
+            json.loads(reply.content)
+        except (ValueError, RecursionError):
+            raise RequestError("invalid", f"the model did not answer in JSON, {remedy}", "response_schema") from None
+
+
 class _Sampled:
-    def __init__(self, draft: Call, engine: Engine, generation: Generation, reply: Reply, vocabulary: int) -> None:
+    def __init__(
+        self, draft: Call, request: Request, engine: Engine, generation: Generation, reply: Reply, vocabulary: int
+    ) -> None:
         self._draft = draft
+        self._request = request
         self._engine = engine
         self._generation = generation
         self._reply = reply
@@ -156,6 +177,12 @@ class _Sampled:
                 yield parts
             else:
                 raise EngineError(f"the engine's reply broke off after {len(self._reply.ids)} tokens")
+        if not self._draft.grammar and self._reply.finish != "length":
+            try:
+                _require_honoured(self._request, self._reply.message())
+            except RequestError:
+                yield ()  # the call has begun, so it is recorded
+                raise
         yield parts
 
     def row(self) -> Call:
@@ -169,5 +196,5 @@ class _Sampled:
             reply=reply.message(),
             finish_reason=reply.finish,
             stop_string=reply.stop_string,
-            malformed=reply.parser.malformed,
+            malformed=reply.malformed,
         )

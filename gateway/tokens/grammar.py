@@ -2,44 +2,62 @@
 
 Markup and white space have one spelling, so the model chooses only the tool and the values. Pure functions.
 
-In Qwen's XML tool format, free text is not checked against its schema.
+Where a family writes text bare, that text is not checked against its schema.
 """
 
 import json
 import re
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from rolltap.gateway.tokens.codec import Codec
-from rolltap.gateway.tokens.schemas import (
+from rolltap.gateway.tokens.formats.family import PLACEHOLDER
+from rolltap.gateway.tokens.formats.schemas import (
+    Declared,
     Schema,
     arguments_schema,
+    json_type,
     listed_values,
-    may_be_text,
-    resolved,
     response_schema,
+    types_of,
 )
 from rolltap.gateway.types import Request, RequestError
 from rolltap.traces.types import Tool
 
 _ANY_TEXT = r"/(.|\n)*/"
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
-_MARK = re.compile(r"(</?(?:tool_call|think)>)")
+_MAX_DEPTH = 4  # of values that a family writes in its own way. Deeper ones are left empty
 
 
 def reply_grammar(request: Request, codec: Codec, prompt_ids: Sequence[int]) -> str:
     """Write the grammar of a whole reply. A model that reasons may do so first, unless the prompt has closed that."""
     rules = _Rules(codec)
+    family = codec.family
+    answer_close = rules.literal(family.answer_close)
     if request.form:  # it leaves no room to reason
-        return f"start: {rules.no_reasoning() if codec.opens_reasoning(prompt_ids) else ''} {request.form}"
-    choices = []
-    if request.tools and request.tool_choice != "none":
-        choices.append(rules.tool_calls(request))
-    if request.response_schema and not request.forces_tool:
-        choices.append(_json(response_schema(request.response_schema)))
-    reasoning = ""
-    if codec.reasons and request.prompt is None and not codec.closes_reasoning(prompt_ids):
-        reasoning = rules.reasoning(already_open=codec.opens_reasoning(prompt_ids))
-    return "\n".join([f"start: {reasoning} ({' | '.join(choices)})", *rules.lines])
+        return f"start: {rules.literal(codec.answer_opening(prompt_ids))} {request.form} {answer_close}"
+
+    def answers(answer_open: str, written: str) -> str:
+        """`written` is the markup that the prompt already ends with."""
+        choices = []
+        if request.tools and request.tool_choice != "none":
+            empty_answer = answer_open + family.before_calls if family.before_calls else ""
+            choices.append(f"{rules.literal(empty_answer)} {rules.tool_calls(request, written)}")
+        if request.response_schema and not request.forces_tool:
+            choices.append(
+                f"{rules.literal(answer_open)} {_json(response_schema(request.response_schema))} {answer_close}"
+            )
+        return f"({' | '.join(choices)})"
+
+    paths = []
+    opened = codec.opens_reasoning(prompt_ids)
+    if not opened:
+        paths.append(answers(codec.answer_opening(prompt_ids), written=family.start))
+    if request.prompt is None and codec.may_reason(prompt_ids):
+        opening = "" if opened else family.reasoning.open.strip().removeprefix(family.start)
+        thought = f"{rules.literal(opening)} {rules.text_until(family.reasoning.close)}"
+        paths.append(rf"{thought} /\n{{0,2}}/ {answers(family.answer_open, written='')}")
+    return "\n".join([f"start: {' | '.join(paths)}", *rules.lines])
 
 
 class _Rules:
@@ -48,78 +66,161 @@ class _Rules:
     def __init__(self, codec: Codec) -> None:
         self.lines: list[str] = []
         self._codec = codec
+        self._layout = codec.family.calls[0]
+        self._names: dict[tuple[str, str], str] = {}
 
-    def reasoning(self, already_open: bool) -> str:
-        if self._codec.tokenizer.token_to_id("</think>") is None:
-            thought = self._text_until("</think>")
-        else:
-            thought = f"{_ANY_TEXT} {self._literal('</think>')}"
-        thought += r" /\n{0,2}/"
-        return thought if already_open else f"({self._literal('<think>')} {thought})?"
-
-    def no_reasoning(self) -> str:
-        return self._literal("\n</think>\n\n")
-
-    def tool_calls(self, request: Request) -> str:
+    def tool_calls(self, request: Request, written: str) -> str:
         allowed = (request.required_tool,) if request.required_tool else request.allowed_tools
         tools = [tool for tool in request.tools if not allowed or tool.name in allowed]
         if not tools:
             raise RequestError("invalid", f"none of the allowed tools is offered: {', '.join(allowed)}", "tool_choice")
-        call = self._rule(" | ".join(map(self._tool_call, tools)))
-        if request.required_tool or request.single_call or self._codec.family == "llama3":
-            return call
-        return rf'{call} ("\n" {call})*'
+        layout = self._layout
 
-    def _tool_call(self, tool: Tool) -> str:
-        schema = arguments_schema(tool)
-        name = _string(tool.name)
-        arguments = _json(schema, lenient=True)
-        parts: Sequence[tuple[str, str]]  # each a literal text, and the expression that follows it
-        match self._codec.family:
-            case "llama3":
-                parts = [(f'{{"name": {name}, "parameters": ', arguments), ("}", "")]
-            case "hermes":
-                parts = [(f'<tool_call>\n{{"name": {name}, "arguments": ', arguments), ("}\n</tool_call>", "")]
-            case "fallback":
-                parts = [(f'<tool_call>{{"name": {name}, "arguments": ', arguments), ("}</tool_call>", "")]
-            case "qwen_xml":
-                parameters = " ".join(self._xml_parameters(schema))
-                parts = [(f"<tool_call>\n<function={tool.name}>\n", parameters), ("</function>\n</tool_call>", "")]
-        return " ".join(f"{self._literal(text)} {expression}" for text, expression in parts)
+        def any_call(markup: str) -> str:
+            return self._rule(" | ".join(self._call(markup, tool) for tool in tools))
 
-    def _xml_parameters(self, root: Schema) -> Iterator[str]:
-        """Yield an expression for each parameter. Qwen's XML form writes text bare, and any other value as JSON."""
-        closer = "\n</parameter>\n"
-        schema = resolved(root, root)
-        definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
-        for name, declared in schema.get("properties", {}).items():
-            declared = resolved(declared, root)
-            values = listed_values(declared, root)
-            if not may_be_text(declared, root):
-                value = f"{_json(declared | definitions, lenient=True)} {_string(closer)}"
-            elif values:  # but for null, which would be read back as text
-                texts = [own if isinstance(own, str) else json.dumps(own) for own in values if own is not None]
-                value = f"({' | '.join(_string(text + closer) for text in texts or ['null'])})"
-            else:
-                value = self._text_until(closer)
-            parameter = _string(f"<parameter={name}>\n") + " " + value
-            yield parameter if name in schema.get("required", ()) else f"({parameter})?"
+        calls = any_call((layout.open + layout.call).removeprefix(written))
+        if self._codec.format.writes_several and not (request.required_tool or request.single_call):
+            calls += f" {any_call(layout.separator + layout.call)}*"
+        end = "" if self._codec.calls_end_id == self._codec.end_id else f"<[{self._codec.calls_end_id}]>"
+        return f"{calls} {self.literal(layout.close + self._codec.family.after_calls)} {end}"
 
-    def _literal(self, text: str) -> str:
+    def literal(self, text: str) -> str:
         """Match a text exactly. Markup that has a token of its own must be named by that token's id."""
-        pieces = []
-        for piece in filter(None, _MARK.split(text)):
-            token = self._codec.tokenizer.token_to_id(piece) if _MARK.fullmatch(piece) else None
-            pieces.append(_string(piece) if token is None else f"<[{token}]>")
-        return " ".join(pieces)
+        pieces = re.split(f"({self._codec.added_pattern.pattern})", text)
+        ids = self._codec.added_ids
+        return " ".join(f"<[{ids[piece]}]>" if piece in ids else _string(piece) for piece in pieces if piece)
 
-    def _text_until(self, end: str) -> str:
-        return self._rule(f"{_ANY_TEXT} {_string(end)}", options="[lazy]")
+    def text_until(self, end: str) -> str:
+        token = self._codec.added_pattern.search(end)
+        if not token:
+            return self._rule(f"{_ANY_TEXT} {_string(end)}", options="[lazy]")
+        text = self._rule(f"{_ANY_TEXT} {_string(end[: token.start()])}", terminal=True) if token.start() else _ANY_TEXT
+        return f"{text} {self.literal(end[token.start() :])}"
 
-    def _rule(self, expression: str, options: str = "") -> str:
-        name = f"rule_{len(self.lines)}"
-        self.lines.append(f"{name}{options}: {expression}")
-        return name
+    def _call(self, markup: str, tool: Tool) -> str:
+        schema = arguments_schema(tool)
+        whole = f'{{"name": {_string(tool.name)}, "{self._layout.arguments_key}": {{arguments}}}}'
+        length = self._codec.family.id_length
+        expressions = {
+            "arguments": self._arguments(Declared(schema, schema)),
+            "id": f"/[A-Za-z0-9]{{{length}}}/" if length else "/[0-9]{1,4}/",
+            "index": "/[1-9][0-9]?/",
+            "any": "",
+        }
+        pieces = PLACEHOLDER.split(markup.replace("{object}", whole).replace("{name}", tool.name))
+        return " ".join(expressions[piece] if at % 2 else self.literal(piece) for at, piece in enumerate(pieces))
+
+    def _arguments(self, declared: Declared) -> str:
+        match self._layout.arguments:
+            case "json":
+                return self._rule(_json(declared.schema, lenient=True))
+            case "python":
+                pairs = [(f"{_string(key + '=')} {_json_of(own)}", needed) for key, own, needed in _members(declared)]
+                return self._joined(pairs, separator=", ")
+            case "bare_keys":
+                return self._bare_object(declared, depth=0)
+            case "tags" | "elements":
+                return self._tagged(declared, depth=0)
+
+    def _joined(self, items: Sequence[tuple[str, bool]], separator: str) -> str:
+        """Match items in order, with a separator between them. Each comes with whether it is required."""
+        items = [(self._rule(item), needed) for item, needed in items]
+        later = [f"({_string(separator)} {item}){'' if needed else '?'}" for item, needed in items]
+        ways = []
+        for at, (item, needed) in enumerate(items):
+            ways.append(" ".join([item, *later[at + 1 :]]))
+            if needed:
+                return f"({' | '.join(ways)})"
+        return f"({' | '.join(ways)})?" if ways else ""
+
+    def _bare_object(self, declared: Declared, depth: int) -> str:
+        members = sorted(_members(declared), key=lambda member: member[0].lower()) if depth < _MAX_DEPTH else []
+        pairs = [(f"{_string(key + ':')} {self._bare(own, depth + 1)}", needed) for key, own, needed in members]
+        return f'"{{" {self._joined(pairs, separator=",")} "}}"'
+
+    def _bare(self, declared: Declared, depth: int) -> str:
+        quote = self._layout.quote
+        ways = []
+        for kind, option in _kinds(declared):
+            if kind == "string":
+                ways.append(f"{self.literal(quote)} {self._text(option, closer=quote)}")
+            elif kind == "object":
+                ways.append(self._bare_object(option, depth))
+            elif kind == "array":
+                item = self._rule(self._bare(_items(option), depth + 1)) if depth < _MAX_DEPTH else ""
+                ways.append(f'"[" ({item} ("," {item})*)? "]"' if item else '"[]"')
+            else:
+                ways.append(_json_of(option))
+        return f"({' | '.join(ways)})"
+
+    def _tagged(self, declared: Declared, depth: int) -> str:
+        members = _members(declared) if depth < _MAX_DEPTH else ()
+        return " ".join(self._tag(key, own, depth) + ("" if needed else "?") for key, own, needed in members)
+
+    def _tag(self, key: str, declared: Declared, depth: int) -> str:
+        """Text is written bare. Any other value is JSON, or in the elements style more tags."""
+        nests = self._layout.arguments == "elements"
+        ways = []
+        for kind, option in _kinds(declared):
+            said = {"key": key, "type": kind.replace("integer", "number"), "is_text": json.dumps(kind == "string")}
+            before, after = (_filled(half, said) for half in self._layout.argument.split("{value}"))
+            if kind == "string":
+                value = self._text(option, closer=after)
+            elif nests and kind == "object":
+                value = f"{self._tagged(option, depth + 1)} {self.literal(after)}"
+            elif nests and kind == "array":
+                items = self._tag("item", _items(option), depth + 1) + "*" if depth < _MAX_DEPTH else ""
+                value = f"{items} {self.literal(after)}"
+            else:
+                value = f"{_json_of(option)} {self.literal(after)}"
+            ways.append((kind, self.literal(before), value))
+        # Where nothing marks the type, free text already allows every other value.
+        free = [way for way in ways if way[0] == "string" and not declared.values]
+        if free and len({before for _, before, _ in ways}) == 1 and not nests:
+            ways = free
+        return self._rule(" | ".join(f"{before} {value}" for _, before, value in ways))
+
+    def _text(self, declared: Declared, closer: str) -> str:
+        if declared.values:
+            return f"({' | '.join(self.literal(text + closer) for text in declared.values)})"
+        return self.text_until(closer)
+
+    def _rule(self, expression: str, options: str = "", terminal: bool = False) -> str:
+        if (expression, options) not in self._names:
+            name = f"{'TEXT' if terminal else 'rule'}_{len(self.lines)}"
+            self._names[expression, options] = name
+            self.lines.append(f"{name}{options}: {expression}")
+        return self._names[expression, options]
+
+
+def _members(declared: Declared) -> Iterator[tuple[str, Declared, bool]]:
+    """Yield an object's properties, each with whether it is required."""
+    for option in declared.options[:1]:
+        for key, schema in option.get("properties", {}).items():
+            yield key, Declared(schema, declared.root), key in option.get("required", ())
+
+
+def _items(declared: Declared) -> Declared:
+    return Declared(declared.schema.get("items", {}), declared.root)
+
+
+def _kinds(declared: Declared) -> Iterator[tuple[str, Declared]]:
+    """Yield each type that a value may have, with its schema for that type. With no type declared, it is text."""
+    for option in declared.options or [{}]:
+        values = listed_values(option)
+        for kind in dict.fromkeys(types_of(option) or ["object" if "properties" in option else "string"]):
+            narrowed: Schema = {"enum": [own for own in values if json_type(own) == kind]} if values else option
+            yield kind, Declared(narrowed | {"type": kind}, declared.root)
+
+
+def _filled(markup: str, values: dict[str, str]) -> str:
+    return PLACEHOLDER.sub(lambda placeholder: values[placeholder[1]], markup)
+
+
+def _json_of(declared: Declared) -> str:
+    definitions = {key: declared.root[key] for key in ("$defs", "definitions") if key in declared.root}
+    return _json(declared.schema | definitions, lenient=True)
 
 
 def _json(schema: Schema, lenient: bool = False) -> str:
@@ -127,5 +228,5 @@ def _json(schema: Schema, lenient: bool = False) -> str:
     return "%json " + json.dumps(schema | {"x-guidance": _JSON_STYLE | {"lenient": lenient}})
 
 
-def _string(text: str) -> str:
+def _string(text: Any) -> str:
     return json.dumps(text, ensure_ascii=False)

@@ -12,8 +12,9 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from rolltap.core.errors import RolltapError, describe
-from rolltap.gateway.settings import Family
 from rolltap.gateway.tokens.exported_template import without_prelude
+
+FAMILY_FILE = "family.toml"
 
 _FILES = [
     "config.json",
@@ -22,6 +23,9 @@ _FILES = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/tool_use.jinja",
+    FAMILY_FILE,
 ]
 
 
@@ -32,7 +36,7 @@ class ModelFiles:
     named_tokens: dict[str, str]  # bos_token and the like, which templates refer to
     eos_ids: frozenset[int]
     context_window: int | None
-    family: Family | None = None  # that a merged model was trained in
+    family: str | None = None  # that a merged model was trained in, or the path of the family.toml beside the model
     logits: int = 0  # many models have more outputs than their tokenizer has tokens
 
 
@@ -60,12 +64,19 @@ def read_model_files(name: str) -> ModelFiles:
     if not (tokenizer := text("tokenizer.json")):
         raise RolltapError(f"model {name!r} has no tokenizer.json. Saving its tokenizer with transformers writes one.")
     options = data("special_tokens_map.json") | data("tokenizer_config.json")
-    template = text("chat_template.jinja") or options.get("chat_template")
+    template = text("chat_template.jinja") or (options | data("chat_template.json")).get("chat_template")
+    tool_use = text("additional_chat_templates/tool_use.jinja")
     if isinstance(template, list):
-        template = next((entry["template"] for entry in template if entry["name"] == "default"), None)
+        named = {entry["name"]: entry["template"] for entry in template}
+        template, tool_use = named.get("default"), named.get("tool_use", "")
     if not template:
         raise RolltapError(f"model {name!r} has no chat template. Use its instruction-tuned form.")
+    if tool_use:  # transformers takes that one for a request with tools
+        with_tools, without = (source.removesuffix("\n") for source in (tool_use, template))
+        template = "{% if tools %}" + with_tools + "{% else %}" + without + "{% endif %}"
     template, family = without_prelude(template)
+    if (folder / FAMILY_FILE).is_file():
+        family = str(folder / FAMILY_FILE)
     config = data("config.json")
     config |= config.get("text_config") or {}
     stated = data("generation_config.json").get("eos_token_id"), config.get("eos_token_id")

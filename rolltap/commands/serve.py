@@ -33,7 +33,7 @@ def serve(
     device: Annotated[str, Option(help="auto, cpu or cuda.")] = "auto",
     dtype: Annotated[str, Option(help="auto, float32 or bfloat16.")] = "auto",
     context_window: Annotated[int | None, Option(help="In tokens.", show_default="the model's")] = None,
-    family: Annotated[str | None, Option(help="Tool calls as hermes, qwen_xml, llama3 or fallback.")] = None,
+    family: Annotated[str | None, Option(help="The format of tool calls: a name, or a .toml file.")] = None,
     max_calls: Annotated[int | None, Option(help="In flight; more get 429.", show_default="4096")] = None,
     memory: Annotated[Path | None, Option(help="A memory file, for calls under /m/<namespace>.")] = None,
     memory_option: Annotated[
@@ -79,7 +79,10 @@ def serve(
         settings["file"] = memory
 
     def ready(url: str, gateway: Gateway) -> None:
-        how = f"with {gateway.codec.family} tool calls" if gateway.codec else "with no token ids"
+        how = f"with {gateway.codec.family.name} tool calls" if gateway.codec else "with no token ids"
+        if gateway.codec and gateway.codec.format.refusal:
+            how = "without tools"
+            say(f"requests with tools will be refused: {gateway.codec.format.refusal}")
         say(f"serving {model} at {url}/v1, {how}; recording to {traces}")
 
     uvloop.run(serve(validated(GatewaySettings, options, ""), ready))

@@ -9,8 +9,8 @@ from time import monotonic
 import pytest
 from msgspec.structs import replace
 
-from rolltap.gateway.tokens.parser import ReplyParser
-from rolltap.gateway.tokens.tool_formats import SYNTAX
+from rolltap.gateway.tokens.formats.family import shipped
+from rolltap.gateway.tokens.parser import Markup, ReplyParser
 from rolltap.gateway.types import reply_of
 from rolltap.traces.samples import by_id, token_ids
 from rolltap.traces.store.reader import TraceReader
@@ -131,6 +131,7 @@ async def test_other_calls_go_on_while_a_long_text_is_encoded(rig, monkeypatch):
         ("hermes", "Well", "\n", "done"),
         ("hermes", "<think>Well", " ", "</think>done"),
         ("hermes", '<tool_call>{"name": "f", "arguments": {"a": "', "word ", '"}}</tool_call>'),
+        ("hermes", '<think><tool_call>{"name": "f", "arguments": {"a": "', "word ", '"}}</tool_call></think>ok'),
         ("llama3", '{"name": "f", "parameters": {"a": "', "word ", '"}}'),
     ],
 )
@@ -144,9 +145,10 @@ def test_the_parser_does_not_read_what_it_holds_back_again_for_each_token(family
 
     def parsed(parser, pieces):
         parts = [part for piece in pieces for part in parser.feed(piece)]
-        reply = reply_of([*parts, *parser.feed("", last=True)])
+        reply = reply_of([*parts, *parser.finish()])
         return reply.content, reply.reasoning, [call.arguments for call in reply.tool_calls]
 
-    pieces, settings = [start, *[filler] * 1000, *end], (SYNTAX[family], [Tool("f", "", "{}")], True)
+    pieces = [start, *[filler] * 1000, *end]
+    settings = Markup(shipped(family), reasons=True, with_calls=True), [Tool("f", "", "{}")]
     assert parsed(Counting(*settings), pieces) == parsed(ReplyParser(*settings), ["".join(pieces)])
     assert Counting.reads < 100

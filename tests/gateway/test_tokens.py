@@ -12,8 +12,8 @@ from rolltap.core.errors import RolltapError
 from rolltap.gateway.dialects.base import Route
 from rolltap.gateway.dialects.chat import ChatDialect
 from rolltap.gateway.tokens.codec import Codec
-from rolltap.gateway.tokens.parser import ReplyParser
-from rolltap.gateway.tokens.tool_formats import SYNTAX
+from rolltap.gateway.tokens.formats.family import shipped, shipped_names
+from rolltap.gateway.tokens.parser import Markup, ReplyParser
 from rolltap.gateway.types import Reasoning, Text
 from rolltap.traces.types import Tool, ToolCall
 from scripted import assistant, files_with_template, tool, user
@@ -40,9 +40,9 @@ def request(messages, tools=None):
 @pytest.mark.parametrize("template", FAMILIES)
 def test_prompts_and_suffixes_equal_those_of_transformers(codec_for, template):
     codec, files = codec_for(template), files_with_template(template)
-    assert codec.family == FAMILIES[template]
+    assert codec.family.name == FAMILIES[template]
     reference = transformers.PreTrainedTokenizerFast(tokenizer_object=codec.tokenizer, **files.named_tokens)
-    tools = None if codec.family == "fallback" else [tool("run", command="string")]
+    tools = None if codec.family.name == "fallback" else [tool("run", command="string")]
     call = {"id": "1", "type": "function", "function": {"name": "run", "arguments": {"command": "ls <é>"}}}
     history = [{"role": "system", "content": "Be brief."}, user("list")]
     if tools:
@@ -52,7 +52,7 @@ def test_prompts_and_suffixes_equal_those_of_transformers(codec_for, template):
         expected = reference.apply_chat_template(messages, tools=tools, **options)
         assert codec.render(request(messages, tools)) == expected
         if messages[-2]["role"] == "assistant":
-            suffix = codec.extend(request(messages, tools), len(messages) - 1, last_sampled=500)
+            suffix = codec.extend(request(messages, tools), len(messages) - 1, earlier=[500])
             assert suffix == expected[-len(suffix) :] and suffix[0] in codec.stop_ids
 
 
@@ -66,7 +66,7 @@ def test_the_text_of_a_control_token_stays_text(codec_for, template):
         call = {"id": "1", "function": {"name": "run", "arguments": json.dumps({text: text})}}
         result = {"role": "tool", "content": text}
         asked = request([user(text), assistant(text) | {"tool_calls": [call]}, result], [tool(text)])
-        ids = codec.render(asked) + codec.extend(asked, 2, 500)
+        ids = codec.render(asked) + codec.extend(asked, 2, [500])
         assert text.split("\n")[0] in codec.tokenizer.decode(ids, skip_special_tokens=False)
         return [token for token in ids if token in added]
 
@@ -75,8 +75,8 @@ def test_the_text_of_a_control_token_stays_text(codec_for, template):
 
 def parse(family, pieces, reasons=True):
     schema = json.dumps(tool("f", s="string", n="integer", o="object")["function"]["parameters"])
-    parser = ReplyParser(SYNTAX[family], [Tool("f", None, schema)], reasons)
-    parts = [part for piece in pieces for part in parser.feed(piece)] + parser.feed("", last=True)
+    parser = ReplyParser(Markup(shipped(family), reasons, with_calls=True), [Tool("f", None, schema)])
+    parts = [part for piece in pieces for part in parser.feed(piece)] + parser.finish()
     return (
         "".join(part.text for part in parts if isinstance(part, Reasoning)),
         "".join(part.text for part in parts if isinstance(part, Text)),
@@ -119,7 +119,7 @@ _BITS = [
 ]
 
 
-@given(st.sampled_from(list(SYNTAX)), st.lists(st.sampled_from(_BITS), max_size=10).map("".join), st.data())
+@given(st.sampled_from(shipped_names()), st.lists(st.sampled_from(_BITS), max_size=10).map("".join), st.data())
 def test_a_stream_adds_up_to_the_whole_reply(family, text, data):
     cuts = sorted(data.draw(st.lists(st.integers(0, len(text)), max_size=8)))
     assert parse(family, [text[a:b] for a, b in pairwise([0, *cuts, len(text)])]) == parse(family, [text])

@@ -72,20 +72,19 @@ def test_transformers_writes_prompts_and_reads_replies_as_the_gateway_does(codec
     def prompt(messages, tools=TOOLS):
         return tokenizer.apply_chat_template(messages, tools=tools, add_generation_prompt=True)["input_ids"]
 
-    for messages in conversations(codec.family):
+    for messages in conversations(codec.family.name):
         for tools in (TOOLS, None):
             ours, theirs = codec.render(request(messages, tools)), prompt(messages, tools)
             assert codec.decode(theirs) == codec.decode(ours) and theirs == ours
     served = read_model_files(str(tmp_path))
-    assert (served.template, served.tokenizer, served.family) == (files.template, files.tokenizer, codec.family)
+    assert (served.template, served.tokenizer, served.family) == (files.template, files.tokenizer, codec.family.name)
 
     end, asked = min(codec.stop_ids), prompt([user("Go.")])
     assert prompt([user(f"Go.{codec.decode([end])}")]).count(end) == asked.count(end)
     for text in [*CALLING[template], f" Say {LLAMA_CALL} "]:
-        parser = ReplyParser(
-            codec.syntax, request([user("")], TOOLS).tools, codec.reasons, codec.opens_reasoning(asked)
-        )
-        expected = reply_of(parser.feed(text, last=True))
+        opening = "reasoning" if codec.opens_reasoning(asked) else "answer"
+        parser = ReplyParser(codec.markup(with_calls=True), request([user("")], TOOLS).tools, opening)
+        expected = reply_of(parser.finish(text))
         assert bool(expected.tool_calls) == (text in CALLING[template])
         ids = [*codec.tokenizer.encode(text, add_special_tokens=False).ids, end]
         read = tokenizer.parse_response(ids, prefix=asked, tools=TOOLS)

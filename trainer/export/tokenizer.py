@@ -8,13 +8,14 @@ import json
 from pathlib import Path
 from typing import Any
 
+import tomli_w
 import transformers
 
 from rolltap.gateway.dialects.base import Route
 from rolltap.gateway.dialects.chat import ChatDialect
 from rolltap.gateway.tokens.codec import Codec
 from rolltap.gateway.tokens.exported_template import with_prelude
-from rolltap.gateway.tokens.model_files import ModelFiles
+from rolltap.gateway.tokens.model_files import FAMILY_FILE, ModelFiles
 from rolltap.gateway.tokens.response_template import response_template
 from rolltap.gateway.types import RequestError
 from rolltap.traces.samples import shared_length
@@ -43,14 +44,17 @@ def write_tokenizer(folder: Path, files: ModelFiles, codec: Codec) -> None:
         # No message can end a turn. Markup such as <think> is left alone, since an assistant's history holds it.
         "sanitize_control_tokens": True,
         "chat_control_tokens": [],
-        "response_template": response_template(codec.family, codec.reasons, [*filter(None, dict.fromkeys(ends))]),
+        "response_template": response_template(codec.format, [*filter(None, dict.fromkeys(ends))]),
     }
     for name, text in {
         "tokenizer.json": files.tokenizer,
         "tokenizer_config.json": json.dumps(options, indent=2, ensure_ascii=False) + "\n",
-        "chat_template.jinja": with_prelude(files.template, codec.family, codec.shows_later_system),
+        "chat_template.jinja": with_prelude(files.template, codec.format, codec.text.shows_later_system),
     }.items():
         (folder / name).write_text(text, encoding="utf-8")
+    if codec.has_own_family:
+        family = codec.family.model_dump(exclude_defaults=True)
+        (folder / FAMILY_FILE).write_text(tomli_w.dumps(family), encoding="utf-8")
 
 
 def trial_prompt(codec: Codec) -> tuple[dict[str, Any], list[int]]:

@@ -1,7 +1,9 @@
-"""Prepare a request's JSON Schemas for a grammar. Pure functions."""
+"""Read a request's JSON Schemas, to type bare values and to write grammars."""
 
 import json
 import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 from rolltap.gateway.types import RequestError
@@ -14,6 +16,15 @@ _FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4"
 _BEYOND_A_GRAMMAR = re.compile(r"\(\?<?[=!]|\\[bB1-9]")  # look-around, word boundaries and back-references
 _DATA = ("const", "enum", "default", "examples")  # keywords whose values are no schemas
 _BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
+_TYPES = {
+    str: "string",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    list: "array",
+    dict: "object",
+    type(None): "null",
+}
 _MAX_REFERENCES = 32  # in a row
 
 
@@ -60,26 +71,63 @@ def resolved(schema: Any, root: Schema) -> Schema:
     raise RequestError("invalid", "a tool's schema refers to itself without end", "tools")
 
 
-def listed_values(schema: Schema, root: Schema) -> list[Any]:
-    """Return every value that the schema allows, or nothing if it does not list them."""
-    values: list[Any] = []
-    for option in _options(schema, root):
-        if "const" in option:
-            values.append(option["const"])
-        elif "enum" in option:
-            values += option["enum"]
-        elif option.get("type") != "null":
-            return []
-    return values
+class Declared:
+    """What a tool's schema says of one value. Where the schema is broken, it says nothing."""
+
+    def __init__(self, schema: Any, root: Schema) -> None:
+        self.schema: Schema = schema if isinstance(schema, dict) else {}
+        self.root = root
+        self.options: list[Schema] = []  # of which the value fits one
+        self.values: list[Any] = []  # that the schema lists
+        self.types: set[str] = set()  # JSON's. Empty: any
+        with suppress(RequestError, TypeError, AttributeError, RecursionError):
+            self.options = list(_options(schema, root))
+            self.values = [value for option in self.options for value in listed_values(option)]
+            self.types = {kind for option in self.options for kind in types_of(option)}
+
+    @classmethod
+    def of_tool(cls, name: str, tools: Sequence[Tool]) -> "Declared":
+        root: Schema = next((json.loads(tool.parameters or "{}") for tool in tools if tool.name == name), {})
+        return cls(root, root)
+
+    def member(self, key: str) -> "Declared | None":
+        """Look up an object's property, or a list's items."""
+        found = []
+        for option in self.options:
+            properties = option.get("properties")
+            if isinstance(properties, dict) and key in properties:
+                found.append(properties[key])
+            else:
+                found += [
+                    own for name in ("items", "additionalProperties") if isinstance(own := option.get(name), dict)
+                ]
+        return Declared({"anyOf": found}, self.root) if found else None
 
 
-def may_be_text(schema: Schema, root: Schema) -> bool:
-    declares_text = any("string" in option.get("type", ()) for option in _options(schema, root))
-    return declares_text or any(isinstance(value, str) for value in listed_values(schema, root))
+def json_type(value: Any) -> str:
+    return _TYPES[type(value)]
 
 
-def _options(schema: Schema, root: Schema) -> list[Schema]:
-    return [resolved(option, root) for option in schema.get("anyOf") or schema.get("oneOf") or [schema]]
+def listed_values(option: Schema) -> list[Any]:
+    return [option["const"]] if "const" in option else list(option.get("enum") or ())
+
+
+def types_of(option: Schema) -> list[str]:
+    if values := listed_values(option):
+        return [json_type(value) for value in values]
+    declared = option.get("type") or []
+    types = [declared] if isinstance(declared, str) else list(declared)
+    return [*types, "null"] if option.get("nullable") else types
+
+
+def _options(schema: Any, root: Schema) -> Iterator[Schema]:
+    merged = resolved(schema, root)
+    choices = merged.get("anyOf") or merged.get("oneOf")
+    if not choices:
+        yield merged
+    shared = {key: value for key, value in merged.items() if key not in ("anyOf", "oneOf")}
+    for choice in choices or ():
+        yield from _options({"allOf": [choice, shared]}, root)
 
 
 def _referred(reference: Any, root: Schema) -> Any:

@@ -1,0 +1,127 @@
+"""Hand messages and tools to a chat template in the form that it takes, and fill in what it leaves out."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec.structs import replace
+
+from rolltap.gateway.json_body import parse_arguments
+from rolltap.gateway.tokens.formats.calls import write_calls
+from rolltap.gateway.tokens.formats.family import Family
+from rolltap.gateway.tokens.formats.ids import with_family_ids
+from rolltap.traces.types import Message, Tool, ToolCall
+
+BEFORE_TOOLS = "You can use these tools:"
+
+Wire = dict[str, Any]
+Defuse = Callable[[Any, str], Any]  # keeps a value's control tokens as text, given the role that wrote it
+
+
+def _unchanged(value: Any, role: str) -> Any:
+    return value
+
+
+@dataclass(frozen=True)
+class ChatFormat:
+    """A model's family, and how much of it the chat template does by itself. proof.py finds that out."""
+
+    family: Family
+    lists_tools: bool = False
+    writes_calls: bool = False
+    writes_several: bool = True  # calls in one message
+    arguments_as_text: bool = False
+    calls_stand_alone: bool = False  # it writes calls only where the content is null
+    text_with_reasoning: bool = True  # it takes both beside calls
+    reasons: bool = False
+    refusal: str | None = None  # why requests with tools cannot be served
+
+    @property
+    def instructions(self) -> str | None:
+        """What follows the tools in the system message, if the gateway lists them there."""
+        if self.lists_tools or self.family.tools_field or not self.family.instructions:
+            return None
+        example = write_calls([ToolCall("", "NAME", "ARGUMENTS")], self.family.calls[0])
+        return self.family.instructions.replace("{example}", example)
+
+    def tools_prompt(self, tools: Sequence[Tool], defuse: Defuse = _unchanged) -> str:
+        listed = [
+            {"name": tool.name, "description": tool.description, "parameters": json.loads(tool.parameters or "{}")}
+            for tool in tools
+        ]
+        lines = [json.dumps(defuse(tool, "system"), ensure_ascii=False) for tool in listed]
+        return "\n".join([BEFORE_TOOLS, *lines, self.instructions or ""])
+
+    def variables(self, messages: Sequence[Message], tools: Sequence[Tool], defuse: Defuse = _unchanged) -> Wire:
+        """Return the template's `messages` and `tools`."""
+        messages = with_family_ids(messages, self.family)
+        if self.writes_calls and not self.writes_several:
+            messages = list(_one_call_each(messages))
+        wires = [self._message(message, defuse) for message in messages]
+        if self.family.result_role == "user":
+            wires = _results_from_the_user(wires)
+        offered = [defuse(_tool(tool), "system") for tool in tools]
+        if self.lists_tools or not tools:
+            return {"messages": wires, "tools": offered or None}
+        if not (wires and wires[0]["role"] == "system"):
+            wires.insert(0, {"role": "system", "content": ""})
+        if self.family.tools_field:
+            wires[0][self.family.tools_field] = json.dumps([tool["function"] for tool in offered], ensure_ascii=False)
+        elif self.instructions:
+            wires[0]["content"] = "\n\n".join(filter(None, [wires[0]["content"], self.tools_prompt(tools, defuse)]))
+        return {"messages": wires, "tools": None}
+
+    def _message(self, message: Message, defuse: Defuse) -> Wire:
+        reasoning = message.reasoning
+        if message.tool_calls and message.content and not self.text_with_reasoning:
+            reasoning = ""
+        optional = {self.family.reasoning.field: reasoning, "tool_call_id": message.tool_call_id, "name": message.name}
+        wire: Wire = {"content": message.content} | {key: value for key, value in optional.items() if value}
+        wire = {"role": message.role, **defuse(wire, message.role)}
+        if message.tool_calls and self.writes_calls:
+            wire["tool_calls"] = [self._call(call, defuse) for call in message.tool_calls]
+            if self.calls_stand_alone:
+                wire["content"] = None
+        elif message.tool_calls:
+            calls = [ToolCall("", *defuse([call.name, call.arguments], "assistant")) for call in message.tool_calls]
+            wire["content"] = "\n".join(filter(None, [wire["content"], write_calls(calls, self.family.calls[0])]))
+        elif message.role == "tool" and not self.writes_calls and self.family.result_role != "user":
+            wire["role"] = self.family.result_role
+        return wire
+
+    def _call(self, call: ToolCall, defuse: Defuse) -> Wire:
+        function = {"name": call.name, "arguments": parse_arguments(call.arguments)}
+        wire: Wire = defuse({"id": call.id, "type": "function", "function": function}, "assistant")
+        if self.arguments_as_text and not isinstance(function["arguments"], str):
+            wire["function"]["arguments"] = json.dumps(wire["function"]["arguments"], ensure_ascii=False)
+        return wire
+
+
+def _tool(tool: Tool) -> Wire:
+    function = {"name": tool.name, "description": tool.description, "parameters": json.loads(tool.parameters or "null")}
+    return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
+
+
+def _one_call_each(messages: Sequence[Message]) -> Iterator[Message]:
+    """Give each later call of a reply a message of its own, in front of its result."""
+    waiting: list[ToolCall] = []
+    for at, message in enumerate(messages):
+        if message.role == "tool" and waiting and messages[at - 1].role == "tool":
+            yield Message("assistant", tool_calls=(waiting.pop(0),))
+        elif message.role != "tool":
+            yield from (Message("assistant", tool_calls=(call,)) for call in waiting)
+            waiting = list(message.tool_calls[1:])
+        yield replace(message, tool_calls=message.tool_calls[:1])
+
+
+def _results_from_the_user(wires: Sequence[Wire]) -> list[Wire]:
+    """Turn each run of results into one user turn."""
+    turns: list[Wire] = []
+    for at, wire in enumerate(wires):
+        if wire["role"] != "tool":
+            turns.append(wire)
+            continue
+        earlier = turns.pop()["content"] + "\n" if at and wires[at - 1]["role"] == "tool" else ""
+        turns.append({"role": "user", "content": f"{earlier}<tool_response>\n{wire['content']}\n</tool_response>"})
+    return turns
