@@ -145,7 +145,7 @@ class GatewayClient:
         """Open an episode. Without `sampling`, the agent's own settings hold."""
         body: dict[str, Any] = {"task_id": task_id, "group_id": group_id, "metadata": metadata}
         if sampling:
-            body["sampling"] = {key: value for key, value in msgspec.structs.asdict(sampling).items() if key != "stop"}
+            body["sampling"] = {key: getattr(sampling, key) for key in ("temperature", "top_p", "max_tokens", "seed")}
         if side_calls:
             body["side_calls"] = msgspec.to_builtins(side_calls)
         if memory:

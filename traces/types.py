@@ -10,7 +10,7 @@ with the same id, and the latest `recorded_at` wins.
 """
 
 from datetime import UTC, datetime
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 from msgspec.structs import replace
@@ -20,6 +20,9 @@ MAX_SCORE = 1e15  # the largest absolute value, so that sums and squares of scor
 OVERFLOWED = "the context window is full"  # starts the `detail` of an episode whose last request was too long
 CALL_HEADER = "X-Rolltap-Call"  # response header: the `call_id` of this call
 CALLER_HEADER = "X-Rolltap-Caller"  # request header: a sub-agent names the call that started it (`caller_id`)
+# The sampling parameters that reshape the distribution, beside temperature and `top_p`.
+PENALTIES = ("frequency_penalty", "presence_penalty", "repetition_penalty")
+ADJUSTMENTS = ("top_k", "min_p", *PENALTIES)
 
 TokenId = Annotated[int, Meta(extra={"arrow": "int32"})]
 LogProb = Annotated[float, Meta(extra={"arrow": "float32"})]
@@ -130,6 +133,17 @@ class Sampling(Struct, frozen=True, kw_only=True):
     max_tokens: int | None = None
     seed: int | None = None
     stop: tuple[str, ...] = ()
+    # The adjustments. A value that changes nothing, such as a penalty of 0, is stored as None.
+    top_k: int | None = None
+    min_p: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    repetition_penalty: float | None = None
+
+    @property
+    def adjustments(self) -> dict[str, Any]:
+        """Those that are set, by name."""
+        return {name: getattr(self, name) for name in ADJUSTMENTS if getattr(self, name) is not None}
 
 
 class SideRule(Struct, frozen=True, forbid_unknown_fields=True):

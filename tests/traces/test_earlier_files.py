@@ -1,25 +1,35 @@
-"""Files from a release that had no `memory` columns, beside today's."""
+"""Files from a release that had no `memory` columns and no `top_k`, beside today's."""
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 import rolltap
 from folders import played, write
 from rolltap.traces.store.compact import Compactor
-from rolltap.traces.store.parquet import LATER_COLUMNS, VERSION_METADATA, schema
+from rolltap.traces.store.parquet import LATER_COLUMNS, SAMPLING_COLUMNS, VERSION_METADATA, schema
 from rolltap.traces.store.reader import TraceReader
-from rolltap.traces.types import MemoryGrant
+from rolltap.traces.types import ADJUSTMENTS, MemoryGrant, Sampling
 
 
-@pytest.fixture
-async def mixed(tmp_path):
+def without_adjustments(field):
+    if field.name not in SAMPLING_COLUMNS:
+        return field
+    return field.with_type(pa.struct([inner for inner in field.type if inner.name not in ADJUSTMENTS]))
+
+
+@pytest.fixture(params=[LATER_COLUMNS, ()], ids=["columns and fields", "fields"])
+async def mixed(tmp_path, request):
     """With its traces as they were written."""
     folder = await write(tmp_path / "t", played("old1"), played("old2"))
     earlier = [*folder.glob("calls/*"), *folder.glob("episodes/*")]
-    traces = list(TraceReader(await write(folder, played("new", memory=MemoryGrant("ann")))))
+    traces = list(
+        TraceReader(await write(folder, played("new", memory=MemoryGrant("ann"), sampling=Sampling(top_k=40))))
+    )
     for path in earlier:
         table = pq.read_table(path)
-        table = table.drop([name for name in LATER_COLUMNS if name in table.column_names])
+        table = table.drop([name for name in request.param if name in table.column_names])
+        table = table.cast(pa.schema(map(without_adjustments, table.schema)))
         pq.write_table(table.replace_schema_metadata(VERSION_METADATA), path)
     return folder, traces
 
@@ -27,10 +37,11 @@ async def mixed(tmp_path):
 def test_they_are_read_queried_and_pruned(mixed, cli):
     folder, traces = mixed
     assert list(reader := TraceReader(folder)) == traces and not reader.problems
-    said = cli("traces", "sql", folder, "SELECT count(*) * 100 + count(memory) AS n FROM episodes")
-    assert "301" in said.stdout and not said.stderr
+    said = cli("traces", "sql", folder, "SELECT count(*) * 100 + count(memory) + sum(sampling.top_k) FROM episodes")
+    assert "341" in said.stdout and not said.stderr
     with rolltap.Traces(folder) as store:
         assert len(store.summary()) == len(store.table("calls")) == 3
+        assert store.sql("SELECT count(sampling.top_k) AS n FROM calls").to_pylist() == [{"n": 0}]
     cli("traces", "prune", folder, "--episode", "old1", "--yes")
     assert list(TraceReader(folder)) == [trace for trace in traces if trace.episode.episode_id != "old1"]
 

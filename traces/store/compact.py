@@ -195,7 +195,7 @@ class Compactor:
 
 def _lacks_columns(path: Path) -> bool:
     with reading(path) as file:
-        return len(file.schema_arrow) < len(schema(path.parent.name))
+        return not file.schema_arrow.equals(schema(path.parent.name))
 
 
 def _mask(keep: list[bool]) -> Any:

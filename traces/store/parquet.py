@@ -22,7 +22,17 @@ from msgspec import inspect
 from rolltap.core.disk import atomic_write
 from rolltap.core.errors import describe
 from rolltap.traces.store.journal import PACKED, format_problem
-from rolltap.traces.types import FORMAT_VERSION, Call, Confession, Episode, Finding, Row, Score, StoredAttempt
+from rolltap.traces.types import (
+    ADJUSTMENTS,
+    FORMAT_VERSION,
+    Call,
+    Confession,
+    Episode,
+    Finding,
+    Row,
+    Score,
+    StoredAttempt,
+)
 
 TABLES: dict[str, type[Row]] = {
     "calls": Call,
@@ -35,6 +45,7 @@ TABLES: dict[str, type[Row]] = {
 HISTORY_TABLES = ("calls", "episodes")  # the others hold what was found out afterwards
 # An earlier release's files lack these, and read as if they were null.
 LATER_COLUMNS = ("validated", "memory", "caller_id", "route", "grammar", "weight", "metrics")
+SAMPLING_COLUMNS = ("sampling", "requested_sampling")  # an earlier release's lack the adjustments, likewise
 VERSION_KEY = b"rolltap.format"
 VERSION_METADATA = {VERSION_KEY: str(FORMAT_VERSION).encode()}
 GROUP_BYTES = 1 << 20  # of a row group before compression: the least that reading an episode decodes
@@ -81,9 +92,17 @@ def schema(table: str) -> Any:
 
 
 def written_schema(file: Any, table: str) -> Any:
-    """Give the schema that this file must have if it is ours, allowing for later columns that it lacks."""
-    present = file.schema_arrow.names
-    return pa.schema(field for field in schema(table) if field.name in present or field.name not in LATER_COLUMNS)
+    """Give the schema that this file must have if it is ours, allowing for later columns and fields that it lacks."""
+    present = {field.name: field.type for field in file.schema_arrow}
+    fields = []
+    for field in schema(table):
+        if field.name in SAMPLING_COLUMNS:
+            earlier = pa.struct([inner for inner in field.type if inner.name not in ADJUSTMENTS])
+            if present.get(field.name) == earlier:
+                field = field.with_type(earlier)
+        if field.name in present or field.name not in LATER_COLUMNS:
+            fields.append(field)
+    return pa.schema(fields)
 
 
 def read_group(file: Any, group: int, table: str) -> Any:
@@ -97,6 +116,9 @@ def with_later_columns(data: Any, table: str, names: Sequence[str]) -> Any:
         if name in LATER_COLUMNS and name not in data.column_names:
             field = schema(table).field(name)
             data = data.append_column(field, pa.nulls(len(data), field.type))
+        elif name in SAMPLING_COLUMNS:
+            field = schema(table).field(name)
+            data = data.set_column(data.column_names.index(name), field, data[name].cast(field.type))
     return data.select(names)
 
 
