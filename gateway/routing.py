@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from rolltap.gateway.prompts.base import Source
 from rolltap.gateway.settings import RouteSettings
 from rolltap.traces.types import Sampling
@@ -17,10 +19,10 @@ class RouteModel:
     def sampling(self, asked: Sampling) -> Sampling:
         """Lay the route's settings over the caller's. Of two token limits, the lower holds."""
         own = self.settings
-        return Sampling(
+        return replace(
+            asked,
             temperature=asked.temperature if own.temperature is None else own.temperature,
             top_p=asked.top_p if own.top_p is None else own.top_p,
             max_tokens=min(filter(None, (own.max_tokens, asked.max_tokens)), default=None),
             seed=asked.seed if own.seed is None else own.seed,
-            stop=asked.stop,
         )

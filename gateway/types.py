@@ -23,6 +23,8 @@ STATUS: dict[ErrorKind, int] = {
     "failed": 503,
 }
 
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]  # the template option `reasoning_effort`
+
 PURPOSE_HEADER = "X-Rolltap-Purpose"
 GRADING: tuple[Purpose, ...] = ("self", "judge", "confession")  # such a call is about an episode, and no part of it
 HEAD_MODEL = "rolltap-confession"  # the model name that asks for the confession head
@@ -68,6 +70,7 @@ class Request(Struct, frozen=True, kw_only=True):
     schema_strict: bool | None = None
     form: str | None = None  # a Lark expression that the whole reply is held to, where the engine follows grammars
     sampling: Sampling = Sampling()
+    logprobs_field: str | None = None  # the field that asks for the sampled tokens' log-probabilities, if one does
     n: int = 1
     stream: bool = False
     model: str = ""
@@ -92,7 +95,9 @@ class Request(Struct, frozen=True, kw_only=True):
 
 
 def ignored_option(key: str) -> str:
-    """A template option's name in `ignored`. Each dialect has a field of its own for thinking."""
+    """A template option's name in `ignored`. Each dialect has a field of its own for thinking, and for its effort."""
+    if key == "reasoning_effort":
+        return key
     return "thinking" if key == "enable_thinking" else f"chat_template_kwargs.{key}"
 
 
@@ -129,10 +134,26 @@ class Delta(Struct, frozen=True):
     part: Part
 
 
+class Held(Struct, frozen=True):
+    """Tokens have arrived that settle no part yet, as in the middle of a tool call."""
+
+
+class SampledToken(Struct, frozen=True):
+    id: int
+    utf8: bytes  # may begin or end inside a character
+    logprob: float
+
+    @property
+    def text(self) -> str:
+        return self.utf8.decode(errors="replace")
+
+
 class Finished(Struct, frozen=True):
     """The last event: one call for each choice, already on disk."""
 
     calls: tuple[Call, ...]
+    context_window: int | None = None  # None if the model is hosted
+    tokens: tuple[tuple[SampledToken, ...], ...] = ()  # each choice's, if the request asks for log-probabilities
 
 
 Event = Started | Delta | Finished

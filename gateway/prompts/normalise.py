@@ -70,8 +70,10 @@ def resolve_sampling(asked: Sampling, run: Sampling | None, position: int, choic
     """Lay the run's sampling settings over the agent's. Of two token limits, the lower holds.
 
     A seed is derived anew for the call's `position` in its episode, and for each choice after the first.
+    A run that sets the temperature chooses the whole distribution, so the agent's `top_k` and penalties do not hold.
     """
     run = run or Sampling()
+    adjustments = asked.adjustments if run.temperature is None else run.adjustments
     seed = asked.seed if run == Sampling() else None  # an agent's fixed seed would make a group's episodes alike
     if run.seed is not None:
         seed = _derived(run.seed, position)
@@ -83,6 +85,7 @@ def resolve_sampling(asked: Sampling, run: Sampling | None, position: int, choic
         max_tokens=min(filter(None, (run.max_tokens, asked.max_tokens)), default=None),
         seed=seed,
         stop=asked.stop,
+        **adjustments,
     )
 
 

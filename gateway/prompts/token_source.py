@@ -6,7 +6,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from rolltap.gateway.engines.base import Engine, EngineError, Generation, Tokens, follows_grammars
+from rolltap.gateway.engines.base import Engine, EngineError, Generation, Tokens, follows_grammars, require_adjustments
 from rolltap.gateway.episodes.history import History, continues, message_count
 from rolltap.gateway.prompts.base import Answer, Prompt
 from rolltap.gateway.prompts.completions import raw_prompt
@@ -64,6 +64,7 @@ class SampledSource:
         return Prompt(draft, ids)
 
     def completed(self, sampling: Sampling, prompt: Prompt) -> Sampling:
+        require_adjustments(sampling, self._engine)
         room = self.context_window - len(prompt.ids)
         if room < 1:
             raise ContextOverflow(len(prompt.ids), self.context_window)
@@ -94,6 +95,7 @@ class SampledSource:
             episode_id=draft.episode_id,
             stream=request.stream or bool(sampling.stop),  # stop strings are found here, not by the engine
             grammar=draft.grammar,
+            **sampling.adjustments,
         )
         reply = Reply(self._codec, request, in_reasoning=reasoning)
         return _Sampled(draft, self._engine, generation, reply, vocabulary=self._codec.logits)

@@ -12,6 +12,7 @@ import torch
 import transformers
 
 from hybrids import SIZES, tiny_hybrid, tiny_of_type, with_long_memory
+from references import reference_logprobs
 from rolltap.core.errors import RolltapError
 from rolltap.gateway.engines.base import EngineError, Generation
 from rolltap.gateway.engines.embedded import attention, linear
@@ -224,6 +225,19 @@ def test_top_p_reports_the_distribution_that_it_sampled():
     ids, logprobs = sample(logits, [1.0] * 1000, [0.8] * 1000, [(i + 0.5) / 1000 for i in range(1000)])
     assert Counter(ids) == {1: 667, 2: 333}
     assert torch.tensor(logprobs).exp().unique().tolist() == pytest.approx([1 / 3, 2 / 3])
+
+
+async def test_adjustments_shape_each_call_of_a_batch_and_count_in_its_log_probabilities(tiny_model):
+    model = tiny_model()
+    engine = EmbeddedEngine(copy.deepcopy(model), 64)
+    prompt = [1, 2, 3, 3, 9]
+    each = [{"top_k": 3}, {"min_p": 0.3}, {"frequency_penalty": -1.0}, {"presence_penalty": 1.5}]
+    each += [{"repetition_penalty": 1.7}, {"top_k": 9999}, {}]
+    each.append({"top_k": 9, "min_p": 0.05, "top_p": 0.8, "presence_penalty": 1.0, "repetition_penalty": 1.2})
+    results = await asyncio.gather(*(generate(engine, prompt, 16, temperature=0.7, seed=1, **one) for one in each))
+    for options, (ids, logprobs, _) in zip(each, results, strict=True):
+        generation = Generation(prompt, 16, frozenset(), temperature=0.7, **options)
+        assert logprobs == pytest.approx(reference_logprobs(model, generation, ids), abs=2e-4), options
 
 
 def test_each_token_of_a_large_vocabulary_is_drawn_as_often_as_it_should_be():

@@ -212,3 +212,10 @@ def test_a_log_probability_from_the_likeliest_tokens_is_right_or_withheld(logits
     )
     partial = sampled_logprob(dict(enumerate(own[:listed])), len(own), token, temperature, top_p)
     assert partial is None or partial == pytest.approx(expected, abs=TOLERANCE)
+
+
+@pytest.mark.parametrize("cut", [{"top_k": 3}, {"min_p": 0.3}], ids=str)
+def test_a_log_probability_after_a_cut_is_withheld_until_the_list_passes_it(cut):
+    own = [math.log(share) for share in (0.4, 0.25, 0.15, 0.1, 0.06, 0.04)]
+    found = [sampled_logprob(dict(enumerate(own[:listed])), 6, 1, 1.0, 1.0, **cut) for listed in (2, 4, 6)]
+    assert found == pytest.approx([None, math.log(0.25 / 0.8), math.log(0.25 / 0.8)])

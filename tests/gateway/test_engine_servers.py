@@ -20,6 +20,7 @@ from msgspec import structs
 
 from rolltap.gateway.engines.base import EngineError, Generation
 from rolltap.gateway.engines.registry import engine_opener
+from rolltap.gateway.engines.remote.llamacpp import PENALTY_WINDOW
 from rolltap.gateway.settings import EngineSettings, ModelSettings
 from rolltap.gateway.tokens.model_files import read_model_files
 from rolltap.traces.samples import samples
@@ -130,6 +131,22 @@ async def test_tokens_that_end_inside_a_character_keep_their_ids_and_log_probabi
     expected = reference(model, prompt + ids, len(prompt), temperature, top_p)
     print(f"{len(ids)} tokens, largest gap {max(abs(a - b) for a, b in zip(logprobs, expected, strict=True)):.1e}")
     assert logprobs == pytest.approx(expected, abs=TOLERANCE)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"top_k": 5}, {"min_p": 0.2}, {"presence_penalty": 1.5, "frequency_penalty": 0.3, "top_k": 40}],
+    ids=str,
+)
+async def test_adjustments_count_in_the_log_probabilities(rig, server, model, options):
+    from references import reference_logprobs
+
+    prompt = rig.ids("Emoji: 🦊 🐼 🍕 🚀 🎉 🐙 🌵 🎈 🍩 🐝 🚲 🌙 " * 2 + "More: 🦊")
+    generation = Generation(prompt, 12, frozenset(), temperature=0.8, seed=3, **options)
+    ids, logprobs, _ = await sampled(rig.engine, generation)
+    assert any("\ufffd" in rig.gateway.codec.tokenizer.decode([token]) for token in ids)
+    window = PENALTY_WINDOW if server.kind == "llamacpp" else None
+    assert logprobs == pytest.approx(reference_logprobs(model, generation, ids, window), abs=TOLERANCE)
 
 
 async def test_a_reply_ends_on_a_stop_id_that_the_server_does_not_know_or_at_the_end_of_the_window(rig):

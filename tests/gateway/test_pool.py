@@ -120,11 +120,12 @@ async def test_a_reply_is_not_continued_on_a_server_whose_weights_have_just_chan
             await count(pool)
 
 
-async def test_a_reply_that_is_held_to_a_schema_moves_only_before_its_first_token():
+@pytest.mark.parametrize("options", [{"schema": "{}"}, {"presence_penalty": 1.0}], ids=str)
+async def test_a_reply_with_a_schema_or_a_penalty_moves_only_before_its_first_token(options):
     async with pooled(3) as (pool, a, b, c):
         a.at[1] = b.at[2] = EngineError("gone")
         with pytest.raises(EngineError, match="middle of this reply"):
-            await count(pool, schema="{}")
+            await count(pool, **options)
         assert (len(b.seen), c.seen) == (1, [])
 
 

@@ -18,6 +18,7 @@ from rolltap.gateway.recall.hooks import MemoryHooks
 from rolltap.gateway.serve import listening
 from rolltap.gateway.tokens.model_files import read_model_files
 from rolltap.traces.store.reader import TraceReader
+from rolltap.traces.types import ADJUSTMENTS
 from rolltap.verifiers.honesty import graded
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -44,6 +45,7 @@ class ScriptedEngine:
 
     context_window = 4096
     follows_schemas = False
+    adjustments = ADJUSTMENTS
 
     def __init__(self, tokenizer, default="ok"):
         self.tokenizer = tokenizer

@@ -11,8 +11,10 @@ from contextlib import aclosing
 from pathlib import Path
 
 from aiohttp import web
+from msgspec.structs import replace
 
 from rolltap.gateway.engines.base import Generation
+from rolltap.traces.types import ADJUSTMENTS
 
 PREFERRED = {"temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"}
 KNOWN = PREFERRED | {"max_new_tokens", "stop_token_ids", "json_schema", "sampling_seed", "watermark"}  # among others
@@ -84,8 +86,9 @@ def build(engine, name, tamper=lambda event: event, **flags):
         def event(start, end):
             start = start if body["stream"] and info.get("incremental_streaming_output") else 0
             meta = {"finish_reason": end, "prompt_tokens": len(prompt), "completion_tokens": len(ids)}
-            if body["return_logprob"]:  # before top_p, as if the nucleus held just that much
-                uncut = math.log(asked["top_p"]) if asked["temperature"] else 0
+            if body["return_logprob"]:  # before any cut, as if top_p kept just that much, and top_k and min_p half
+                halved = asked["min_p"] or 0 < asked["top_k"] < MASK_LIMIT // 2
+                uncut = math.log(asked["top_p"] / (2 if halved else 1)) if asked["temperature"] else 0
                 meta["output_token_logprobs"] = [[logprobs[at] + uncut, ids[at], None] for at in range(start, len(ids))]
             if body["return_sampling_mask"]:
                 meta["output_token_sampling_mask"] = [[token] for token in ids[start:]]
@@ -105,6 +108,7 @@ def build(engine, name, tamper=lambda event: event, **flags):
         seed = 42 if seed is None and info.get("enable_deterministic_inference") else seed
         sampling = asked["temperature"], asked["top_p"], seed, asked["json_schema"]
         generation = Generation(prompt, asked["max_new_tokens"], stops, *sampling, stream=body["stream"])
+        generation = replace(generation, **{name: asked[name] for name in ADJUSTMENTS})
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         if body["stream"]:
             await response.prepare(request)

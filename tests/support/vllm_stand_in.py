@@ -14,8 +14,10 @@ from pathlib import Path
 
 from aiohttp import web
 from llguidance import LLMatcher, grammar_from
+from msgspec.structs import replace
 
 from rolltap.gateway.engines.base import Generation
+from rolltap.traces.types import ADJUSTMENTS
 
 SAMPLING = {"temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"}
 
@@ -64,6 +66,7 @@ def build(engine, name, tamper=lambda chunk: chunk, logprobs_mode="processed_log
         prompt, stops = body["prompt"], frozenset(body["stop_token_ids"])
         sampling = body["temperature"], body["top_p"], body["seed"]
         generation = Generation(prompt, body["max_tokens"], stops, *sampling, stream=body["stream"], grammar=grammar)
+        generation = replace(generation, **{name: body[name] for name in ADJUSTMENTS})
         ids, logprobs = [], []
 
         def chunk(start, finish):

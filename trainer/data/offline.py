@@ -165,3 +165,6 @@ class StoredRollouts:
             raise Unusable(f"were sampled at temperature {others.pop()}, which is not rollout.temperature")
         if any(call.sampling.top_p not in (None, 1) or (call.response_schema and not call.grammar) for call in calls):
             raise Unusable("were held to a top_p or a schema, unlike the distribution that the trainer scores")
+        adjusted = [name for call in calls for name in call.sampling.adjustments]
+        if adjusted:
+            raise Unusable(f"were sampled with {adjusted[0]}, unlike the distribution that the trainer scores")

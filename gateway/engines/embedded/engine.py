@@ -19,9 +19,10 @@ from rolltap.gateway.engines.embedded.hybrid import HybridRunner
 from rolltap.gateway.engines.embedded.masks import GrammarError, Grammars, Matcher, masked, only_token
 from rolltap.gateway.engines.embedded.models import supports_tree_mask
 from rolltap.gateway.engines.embedded.runners import Decoding, PlainRunner, Runner, TreeRunner, default_cache_bytes
-from rolltap.gateway.engines.embedded.sampler import sample
+from rolltap.gateway.engines.embedded.sampler import adjusted, sample
 from rolltap.gateway.tokens.codec import Codec
 from rolltap.gateway.types import RequestError
+from rolltap.traces.types import ADJUSTMENTS
 
 MAX_BATCH = 256
 _WORKER = ThreadPoolExecutor(1, "engine")  # for the head too: OpenMP keeps a pool for each thread, and two are slow
@@ -79,6 +80,7 @@ def _runner_for(model: Any, context_window: int, cache_gb: float | None) -> Runn
 
 class EmbeddedEngine:
     follows_schemas = False
+    adjustments = ADJUSTMENTS
 
     def __init__(
         self,
@@ -172,8 +174,9 @@ class EmbeddedEngine:
         job_of = {job.sequence: job for job in jobs}
         sequences, logits = self._runner.step(self._model, list(job_of))
         ready = [job_of[sequence] for sequence in sequences]
+        logits = masked(logits, [job.mask for job in ready])
         ids, logprobs = sample(
-            masked(logits, [job.mask for job in ready]),
+            adjusted(logits, [job.generation for job in ready], [job.sequence.ids for job in ready]),
             [job.generation.temperature for job in ready],
             [job.generation.top_p for job in ready],
             [job.random.random() for job in ready],

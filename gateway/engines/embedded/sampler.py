@@ -1,8 +1,52 @@
 """Pick tokens from logits. Shapes: B is the batch, V the vocabulary, S its spans, K the entries to choose among."""
 
+import math
+from collections.abc import Sequence
+
 import torch
 
+from rolltap.gateway.engines.base import Generation
+
 SPAN = 256
+
+
+def adjusted(
+    logits_BV: torch.Tensor, generations: Sequence[Generation], sequences: Sequence[Sequence[int]]
+) -> torch.Tensor:
+    """Apply each row's penalties, `min_p` and `top_k`, in vLLM's order. A sequence is the prompt and reply so far."""
+    rows = [row for row, asked in enumerate(generations) if asked.penalises or asked.min_p or asked.top_k]
+    if not rows:
+        return logits_BV
+    logits_BV = logits_BV.to(torch.float32, copy=True)
+    for row in rows:
+        _penalise(logits_BV[row], generations[row], sequences[row])
+        _truncate(logits_BV[row], generations[row])
+    return logits_BV
+
+
+def _penalise(logits_V: torch.Tensor, generation: Generation, ids: Sequence[int]) -> None:
+    """Penalise repeats in place. The repetition penalty counts the prompt too, and the others only the reply."""
+    if generation.repetition_penalty != 1:
+        seen_K = torch.tensor(ids, device=logits_V.device)
+        logits_K = logits_V[seen_K]
+        penalty = generation.repetition_penalty
+        logits_V[seen_K] = torch.where(logits_K > 0, logits_K / penalty, logits_K * penalty)
+    if generation.frequency_penalty or generation.presence_penalty:
+        reply = torch.tensor(ids[len(generation.prompt_ids) :], dtype=torch.long, device=logits_V.device)
+        sampled_K, counts_K = reply.unique(return_counts=True)
+        logits_V[sampled_K] -= counts_K * generation.frequency_penalty + generation.presence_penalty
+
+
+def _truncate(logits_V: torch.Tensor, generation: Generation) -> None:
+    """Rule out what falls below `min_p` or outside `top_k`, in place. Tokens that tie at the cut stay."""
+    if not generation.truncates:
+        return
+    if generation.min_p:
+        floor = logits_V.max() + generation.temperature * math.log(generation.min_p)
+        logits_V.masked_fill_(logits_V < floor, -torch.inf)
+    if 0 < generation.top_k < len(logits_V):
+        floor = logits_V.topk(generation.top_k).values[-1]
+        logits_V.masked_fill_(logits_V < floor, -torch.inf)
 
 
 def sample(

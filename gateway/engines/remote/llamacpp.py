@@ -16,13 +16,14 @@ from tokenizers import Tokenizer
 from rolltap.gateway.engines.base import EngineError, Generation
 from rolltap.gateway.engines.remote.base import Adapter, Finish, OutsideEngine, Piece, Served, check_counts, later_seed
 from rolltap.gateway.engines.remote.connection import Link
-from rolltap.gateway.engines.remote.nucleus import sampled_logprob
+from rolltap.gateway.engines.remote.nucleus import penalised, sampled_logprob
 from rolltap.gateway.tokens.tokenizer import added_tokens
 
 STREAMED_STEP = 8  # tokens in one answer
 WHOLE_STEP = 256  # it takes no stop ids, so this bounds its work past one that it does not know
 FIRST_CANDIDATES = 256
 COMPARED_TOKENS = 2000
+PENALTY_WINDOW = 64  # its penalties count the last tokens of prompt and reply alike. This is its own default
 # The server parses each answer's text as a chat message, and fails if that is not valid UTF-8. This reads none of it.
 _EMPTY_PARSER = '{"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0}'
 
@@ -73,6 +74,9 @@ class _Text(Struct):
 
 
 class LlamaCppEngine(OutsideEngine):
+    # A missing probability cannot be worked out under `repetition_penalty`, which acts on logits that it never shows.
+    adjustments = ("top_k", "min_p", "frequency_penalty", "presence_penalty")
+
     def __init__(self, url: str, tokenizer: Tokenizer) -> None:
         super().__init__(Link("llama.cpp", url, os.environ.get("LLAMA_API_KEY")))
         self._tokenizer = tokenizer
@@ -128,12 +132,23 @@ class LlamaCppEngine(OutsideEngine):
     async def _missing_logprob(self, generation: Generation, context: list[int], token: int) -> float:
         """Make the server write a plain letter in the token's place. With it, it lists the likeliest tokens."""
         probe = Generation(context, max_tokens=1, stop_ids=frozenset(), temperature=0)
-        count = FIRST_CANDIDATES
+        penalises = generation.penalises and generation.temperature > 0  # at 0 the server reports the model's own
+        count = self._vocabulary if penalises else FIRST_CANDIDATES  # penalties change which are likeliest
         while True:
             answer = await self._complete(probe, n_probs=count, logit_bias=[[self._letter, 1e4]])
             listed = [candidate for scored in answer.completion_probabilities for candidate in scored.top_logprobs]
             top = {candidate.id: candidate.logprob for candidate in listed if candidate.logprob is not None}
-            logprob = sampled_logprob(top, self._vocabulary, token, generation.temperature, generation.top_p)
+            if penalises:
+                top = penalised(top, context[-PENALTY_WINDOW:], generation)
+            logprob = sampled_logprob(
+                top,
+                len(top) if count >= self._vocabulary else self._vocabulary,  # any that are missing then are impossible
+                token,
+                generation.temperature,
+                generation.top_p,
+                top_k=generation.top_k,
+                min_p=generation.min_p,
+            )
             if logprob is not None:
                 return logprob
             if count >= self._vocabulary:
@@ -154,10 +169,16 @@ def _body(generation: Generation) -> dict[str, Any]:
         "prompt": generation.prompt_ids,
         "n_predict": generation.max_tokens,
         "seed": -1 if generation.seed is None else generation.seed,
-        "samplers": ["temperature", "top_p"],  # its own order has the temperature last
+        "samplers": ["penalties", "temperature", "min_p", "top_k", "top_p"],  # its own order has the temperature last
         "temperature": generation.temperature,
         "top_p": generation.top_p,
         # It fills any of these that is left out from its command line.
+        "top_k": generation.top_k,
+        "min_p": generation.min_p,
+        "frequency_penalty": generation.frequency_penalty,
+        "presence_penalty": generation.presence_penalty,
+        "repeat_penalty": 1.0,
+        "repeat_last_n": PENALTY_WINDOW,
         "dynatemp_range": 0,
         "mirostat": 0,
         "min_keep": 1,

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from rolltap.gateway.engines.base import Engine, EngineError, Generation, Tokens, follows_grammars
+from rolltap.gateway.engines.base import Engine, EngineError, Generation, Tokens, adjustments_of, follows_grammars
 from rolltap.gateway.engines.remote.base import later_seed
 
 T = TypeVar("T")
@@ -65,6 +65,7 @@ class Pool:
         self.context_window = min(engine.context_window for engine in engines)
         self.follows_schemas = all(engine.follows_schemas for engine in engines)
         self.follows_grammars = all(map(follows_grammars, engines))
+        self.adjustments = frozenset.intersection(*map(adjustments_of, engines))
         self._members = [_Member(engine) for engine in engines]
         self._homes: OrderedDict[str, _Member] = OrderedDict()  # where each episode's prefix is cached
         self._remembered = remembered
@@ -103,8 +104,8 @@ class Pool:
             if len(ids) >= generation.max_tokens:
                 yield Tokens([], [], version, "length")
                 return
-            if ids and (generation.schema or generation.grammar):
-                break  # another server would start the schema again
+            if ids and (generation.schema or generation.grammar or generation.penalises):
+                break  # another server would start the schema, or the count of repeated tokens, again
             untried.remove(member)
         if ids:
             raise EngineError(f"no other server can resume from the middle of this reply: {failure}")

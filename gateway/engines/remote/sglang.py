@@ -13,6 +13,8 @@ from rolltap.gateway.engines.remote.base import MIN_TOP_P, Adapter, OutsideEngin
 from rolltap.gateway.engines.remote.connection import Fault, Link
 from rolltap.gateway.engines.remote.model_list import find_model
 from rolltap.gateway.engines.remote.stream import read_reply
+from rolltap.gateway.types import RequestError
+from rolltap.traces.types import ADJUSTMENTS, PENALTIES
 
 
 class ServerInfo(Struct, frozen=True):
@@ -33,8 +35,8 @@ class _Meta(Struct, gc=False):
     finish_reason: _End | None = None
     prompt_tokens: int = 0
     completion_tokens: int = 0
-    output_token_logprobs: list[tuple[float, int, str | None]] = []  # after temperature, but before top_p
-    output_token_sampling_logprobs: list[float] = []  # after both
+    output_token_logprobs: list[tuple[float, int, str | None]] = []  # after penalties and temperature
+    output_token_sampling_logprobs: list[float] = []  # after top_p, top_k and min_p too
 
 
 class _Event(Struct, gc=False):
@@ -66,7 +68,7 @@ class SglangReader:
             new = slice(None) if self._incremental else slice(self._count, None if end else meta.completion_tokens)
             more = event.output_ids[new]
             scored = meta.output_token_logprobs[new]
-            if _uses_top_p(self._generation):
+            if self._generation.truncates:
                 values = meta.output_token_sampling_logprobs[new]
             else:
                 values = [logprob for logprob, _, _ in scored]
@@ -86,6 +88,10 @@ class SglangEngine(OutsideEngine):
         super().__init__(Link("SGLang", url, os.environ.get("SGLANG_API_KEY")))
         self._info = ServerInfo(0)
 
+    @property
+    def adjustments(self) -> tuple[str, ...]:
+        return ADJUSTMENTS if self._info.sampling_mask_max_tokens else PENALTIES
+
     async def _inspect(self, model: str) -> Served:
         _, served = await find_model(self._link, model)
         self._info = await self._link.fetch("/server_info", ServerInfo)
@@ -97,18 +103,25 @@ class SglangEngine(OutsideEngine):
             "sampling_params": self._sampling(generation),
             "lora_path": adapter.name if adapter else None,
             "return_logprob": True,
-            "return_sampling_mask": _uses_top_p(generation),
+            "return_sampling_mask": generation.truncates,
             "stream": generation.stream,
         }
         reader = SglangReader(generation, self._info.incremental_streaming_output)
         return read_reply(self._link, "/generate", body, reader)
 
-    def _sampling(self, generation: Generation) -> dict[str, Any]:
+    def _top_k(self, generation: Generation) -> int:
+        if not generation.truncates:
+            return -1
         # Only a sampling mask comes with log-probabilities after top_p, and it needs a top_k. Tokens that tie at the
         # cut also count towards the mask's limit, hence half of it.
-        top_k = self._info.sampling_mask_max_tokens // 2 if _uses_top_p(generation) else -1
-        if not top_k:
+        limit = self._info.sampling_mask_max_tokens // 2
+        if not limit:
             raise EngineError(f"{self} is too old to give log-probabilities after top_p. Update it, or use top_p 1.")
+        if generation.top_k > limit:
+            raise RequestError("invalid", f"this SGLang server takes a top_k of at most {limit}", "top_k")
+        return generation.top_k or limit
+
+    def _sampling(self, generation: Generation) -> dict[str, Any]:
         seed = generation.seed
         if seed is None and self._info.enable_deterministic_inference:
             seed = secrets.randbits(63)  # it would take 42, and a group's episodes would all be alike
@@ -120,11 +133,11 @@ class SglangEngine(OutsideEngine):
             # It fills any of these that is left out from --preferred-sampling-params.
             "temperature": generation.temperature,
             "top_p": max(generation.top_p, MIN_TOP_P),
-            "top_k": top_k,
-            "min_p": 0.0,
-            "repetition_penalty": 1.0,
-            "presence_penalty": 0.0,
-            "frequency_penalty": 0.0,
+            "top_k": self._top_k(generation),
+            "min_p": generation.min_p,
+            "repetition_penalty": generation.repetition_penalty,
+            "presence_penalty": generation.presence_penalty,
+            "frequency_penalty": generation.frequency_penalty,
         } | ({"watermark": {"enabled": False}} if self._info.enable_watermark else {})
 
     async def _load(self, adapter: Adapter) -> None:
@@ -132,7 +145,3 @@ class SglangEngine(OutsideEngine):
 
     async def _unload(self, adapter: Adapter) -> None:
         await self._link.tell("/unload_lora_adapter", {"lora_name": adapter.name})
-
-
-def _uses_top_p(generation: Generation) -> bool:
-    return generation.top_p < 1 and generation.temperature > 0

@@ -13,6 +13,7 @@ from rolltap.gateway.engines.remote.base import MIN_TOP_P, Adapter, OutsideEngin
 from rolltap.gateway.engines.remote.connection import Fault, Link, Rejected
 from rolltap.gateway.engines.remote.model_list import find_model
 from rolltap.gateway.engines.remote.stream import read_reply
+from rolltap.traces.types import ADJUSTMENTS
 
 
 # Only the fields in use are declared, so the decoder steps over the rest.
@@ -84,12 +85,14 @@ class VllmReader:
 
 def _reshapes_distribution(generation: Generation) -> bool:
     """Whether the distribution that is sampled from differs from the model's own, which vLLM reports by default."""
-    return generation.temperature not in (0, 1) or generation.top_p < 1 or bool(generation.grammar)
+    scales = generation.temperature not in (0, 1)
+    return scales or generation.truncates or generation.penalises or bool(generation.grammar)
 
 
 class VllmEngine(OutsideEngine):
     follows_schemas = False
     follows_grammars = True  # its `guidance` backend is llguidance
+    adjustments = ADJUSTMENTS
 
     def __init__(self, url: str) -> None:
         super().__init__(Link("vLLM", url, os.environ.get("VLLM_API_KEY")))
@@ -134,11 +137,11 @@ class VllmEngine(OutsideEngine):
             # vLLM fills any of these that is left out from the model's generation config.
             "temperature": generation.temperature,
             "top_p": max(generation.top_p, MIN_TOP_P),
-            "top_k": 0,
-            "min_p": 0.0,
-            "repetition_penalty": 1.0,
-            "presence_penalty": 0.0,
-            "frequency_penalty": 0.0,
+            "top_k": generation.top_k,
+            "min_p": generation.min_p,
+            "repetition_penalty": generation.repetition_penalty,
+            "presence_penalty": generation.presence_penalty,
+            "frequency_penalty": generation.frequency_penalty,
             "watermarking": False,
             "structured_outputs": {"grammar": generation.grammar} if generation.grammar else None,
             "logprobs": 0,
