@@ -13,15 +13,15 @@ from rolltap.core.errors import describe
 from rolltap.gateway.episodes.cache import Episodes, LiveEpisode
 from rolltap.gateway.episodes.history import is_needed, message_count, prefix_hashes
 from rolltap.gateway.prompts.base import Answer, Prompt, Source
-from rolltap.gateway.types import GRADING, Delta, Event, Finished, Request, RequestError, Started
+from rolltap.gateway.types import GRADING, Delta, Event, Finished, Held, Request, RequestError, Started
 from rolltap.traces.store.writer import RecordError
 from rolltap.traces.types import Call, CallStatus, Sampling, now
 
-Send = Callable[[Event], Awaitable[None]]
+Send = Callable[[Event | Held], Awaitable[None]]
 """Hands an event to the client, and waits while the client is behind. Raises ConnectionError if it has gone."""
 
 
-async def _discard(event: Event) -> None:
+async def _discard(event: Event | Held) -> None:
     """Stand in for a client, where none is listening."""
 
 
@@ -48,6 +48,7 @@ class CallAttempt:
         self._episode = episode
         self._draft = prompt.draft
         self._send = send
+        self._context_window = source.context_window
         self._request_hash = request_hash
         self._started = False
         self._client_left = False
@@ -75,7 +76,7 @@ class CallAttempt:
     async def deliver(self, calls: Sequence[Call]) -> None:
         """Finish the client's reply. The calls must be on disk by now."""
         try:
-            await self._send(Finished(tuple(calls)))
+            await self._send(Finished(tuple(calls), self._context_window))
         except ConnectionError:
             self._client_left = True
             raise
@@ -105,6 +106,8 @@ class CallAttempt:
                         await self._send(Started(draft.episode_id, draft.call_id, draft.prompt_tokens))
                     for part in parts:
                         await self._send(Delta(choice, part))
+                    if not parts:
+                        await self._send(Held())
                 except ConnectionError:  # an engine may raise one too, and that is a failure
                     self._client_left = True
                     raise

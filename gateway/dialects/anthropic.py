@@ -61,7 +61,7 @@ class AnthropicExchange(Exchange):
             content.append({"type": "text", "text": call.reply.content})
         content += [_tool_use(tool_call, arguments_object(tool_call)) for tool_call in call.reply.tool_calls]
         usage = _usage(call.prompt_tokens, call.completion_tokens)
-        return encode(self._message(call.call_id, content, usage) | _ending(call))
+        return encode(self._message(call.call_id, content, usage) | _ending(call, finished.context_window))
 
     def event(self, event: Event) -> bytes:
         if isinstance(event, Delta):
@@ -81,7 +81,11 @@ class AnthropicExchange(Exchange):
             return _event("message_start", message=self._message(event.call_id, [], _usage(event.prompt_tokens, 0)))
         call = event.calls[0]
         usage = _usage(call.prompt_tokens, call.completion_tokens)  # a hosted model counts the prompt only now
-        return self._close() + _event("message_delta", delta=_ending(call), usage=usage) + _event("message_stop")
+        ending = _ending(call, event.context_window)
+        return self._close() + _event("message_delta", delta=ending, usage=usage) + _event("message_stop")
+
+    def keep_alive(self) -> bytes:
+        return _event("ping")
 
     def error_event(self, error: RequestError) -> bytes:
         return _event("error", error=_error(error))
@@ -117,10 +121,13 @@ def _tool_use(call: ToolCall, arguments: dict[str, Any]) -> dict[str, Any]:
     return {"type": "tool_use", "id": call.id, "name": call.name, "input": arguments}
 
 
-def _ending(call: Call) -> dict[str, str | None]:
+def _ending(call: Call, context_window: int | None) -> dict[str, str | None]:
     if call.finish_reason == "stop" and call.stop_string:
         return {"stop_reason": "stop_sequence", "stop_sequence": call.stop_string}
     reason = {"length": "max_tokens", "tool_calls": "tool_use"}.get(call.finish_reason or "", "end_turn")
+    window_is_full = call.prompt_tokens + call.completion_tokens == context_window
+    if reason == "max_tokens" and window_is_full and call.completion_tokens != call.requested_sampling.max_tokens:
+        reason = "model_context_window_exceeded"
     return {"stop_reason": reason, "stop_sequence": None}
 
 

@@ -7,9 +7,10 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from rolltap.gateway.dialects.turns import Piece, answered, joined, thinking_options
+from rolltap.gateway.dialects.options import TopK, require_offered, template_options, top_k_or_none
+from rolltap.gateway.dialects.turns import Piece, answered, joined
 from rolltap.gateway.json_body import as_json, read_json, typed, unread
-from rolltap.gateway.types import Request, RequestError
+from rolltap.gateway.types import Effort, Request, RequestError
 from rolltap.traces.types import Image, Message, Sampling, Tool, ToolCall
 
 SIGNATURE = "cm9sbHRhcA=="  # clients drop a thinking block that has none. The trace, not this, vouches for the text
@@ -82,8 +83,13 @@ class _Assistant(Struct, tag="assistant", tag_field="role"):
     content: str | list[_Text | _Thinking | _RedactedThinking | _ToolUse]
 
 
+class _TurnConfig(Struct):
+    effort: Effort | None = None
+
+
 class _System(Struct, tag="system", tag_field="role"):
     content: str | list[_Text] | None = None  # it may carry nothing but settings
+    output_config: _TurnConfig | None = None
 
 
 class _Tool(Struct):
@@ -110,6 +116,7 @@ class _Format(Struct):
 
 class _OutputConfig(Struct):
     format: _Format | None = None
+    effort: Effort | None = None
 
 
 class _Body(Struct):
@@ -127,6 +134,7 @@ class _Body(Struct):
     stream: bool | None = None
     temperature: Annotated[float, Meta(ge=0, le=1)] | None = None
     top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    top_k: TopK | None = None
 
 
 def read_request(body: bytes, counting: bool) -> Request:
@@ -139,11 +147,12 @@ def read_request(body: bytes, counting: bool) -> Request:
     ignored = set(unread(raw, wire))
     messages = _messages(wire, ignored)
     tools = tuple(_tools(wire.tools or (), ignored))
-    choice, required_tool = _tool_choice(wire.tool_choice, tools, ignored)
+    choice, required_tool = _tool_choice(wire.tool_choice, tools)
     single_call = bool(wire.tool_choice and wire.tool_choice.disable_parallel_tool_use)
     if single_call:
         ignored.add("tool_choice.disable_parallel_tool_use")
     output = (wire.output_config and wire.output_config.format) or wire.output_format
+    thinking = wire.thinking.type != "disabled" if wire.thinking else None
     return Request(
         messages=messages,
         tools=tools,
@@ -154,15 +163,24 @@ def read_request(body: bytes, counting: bool) -> Request:
         sampling=Sampling(
             temperature=wire.temperature,
             top_p=wire.top_p,
+            top_k=top_k_or_none(wire.top_k),
             max_tokens=wire.max_tokens,
             stop=tuple(filter(None, wire.stop_sequences or ())),
         ),
         stream=bool(wire.stream) and not counting,
         model=wire.model or "",
         dialect="anthropic",
-        template_options=thinking_options(wire.thinking.type != "disabled" if wire.thinking else None),
+        template_options=template_options(thinking=thinking, effort=_effort(wire)),
         ignored=tuple(sorted(ignored)),
     )
+
+
+def _effort(wire: _Body) -> Effort | None:
+    """A system message may change the effort in the middle of a conversation. The last one holds."""
+    for message in reversed(wire.messages):
+        if isinstance(message, _System) and message.output_config and message.output_config.effort:
+            return message.output_config.effort
+    return wire.output_config.effort if wire.output_config else None
 
 
 def _messages(wire: _Body, ignored: set[str]) -> tuple[Message, ...]:
@@ -252,17 +270,17 @@ def _tools(tools: Sequence[_Tool], ignored: set[str]) -> Iterator[Tool]:
 
 
 def _tool_choice(
-    choice: _ToolChoice | None, tools: Sequence[Tool], ignored: set[str]
+    choice: _ToolChoice | None, tools: Sequence[Tool]
 ) -> tuple[Literal["auto", "none", "required"], str | None]:
     if choice is None or choice.type == "auto":
         return "auto", None
     if choice.type == "none":
         return "none", None
-    if choice.type == "any" and tools:
+    if choice.type == "any":
+        if not tools:
+            raise RequestError("invalid", "tool_choice: the request has no tool that the model can call", "tool_choice")
         return "required", None
-    if choice.type == "tool" and not choice.name:
+    if not choice.name:
         raise RequestError("invalid", "tool_choice.name: Field required", "tool_choice.name")
-    if any(tool.name == choice.name for tool in tools):
-        return "required", choice.name
-    ignored.add("tool_choice")  # it asks for a tool that the model is not offered, such as a server's
-    return "auto", None
+    require_offered([choice.name], tools, "tool_choice")  # the model is offered none of Anthropic's server tools
+    return "required", choice.name

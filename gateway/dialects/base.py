@@ -31,6 +31,10 @@ class Exchange(ABC):
         """Return a stream's next bytes. Nothing before `Finished` may let a client take the reply as whole."""
 
     @abstractmethod
+    def keep_alive(self) -> bytes:
+        """Return an event that adds nothing to the reply. A comment would not do, since clients wait for events."""
+
+    @abstractmethod
     def error_event(self, error: RequestError) -> bytes:
         """End a stream that has begun."""
 

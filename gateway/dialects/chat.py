@@ -2,6 +2,7 @@
 
 import secrets
 import time
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -13,21 +14,27 @@ from rolltap.gateway.dialects.openai_shared import (
     CompletionBody,
     Count,
     Name,
+    ToolChoice,
+    allowed_tools,
     content_of,
     error_body,
     invalid,
+    named_tool,
+    plain_choice,
+    refuse_unsupported,
     response_schema,
     results_first,
-    template_options,
+    token_logprobs,
     usage,
 )
+from rolltap.gateway.dialects.options import template_options
 from rolltap.gateway.json_body import as_json, read_json, typed, unread
-from rolltap.gateway.types import Delta, Event, Finished, Reasoning, Request, RequestError, Text
+from rolltap.gateway.types import Delta, Effort, Event, Finished, Reasoning, Request, RequestError, Text
 from rolltap.traces.types import Image, Message, Role, Tool, ToolCall
 
 _encode = msgspec.json.encode
-_ENDING = b',"logprobs":null,"finish_reason":%s}]}\n\n'
-_TEXT_ENDING = b"}" + _ENDING % b"null"
+_ENDING = b',"logprobs":%s,"finish_reason":%s}]}\n\n'
+_TEXT_ENDING = b"}" + _ENDING % (b"null", b"null")
 
 
 class _ImageUrl(Struct):
@@ -78,9 +85,15 @@ class _Named(Struct):
     name: str
 
 
+class _Allowed(Struct):
+    mode: Literal["auto", "required"]
+    tools: list[_Tool]
+
+
 class _Choice(Struct):
     type: str
     function: _Named | None = None
+    allowed_tools: _Allowed | None = None
 
 
 class _Schema(Struct):
@@ -101,6 +114,8 @@ class _Body(CompletionBody):
     parallel_tool_calls: bool | None = None
     response_format: _Format | None = None
     max_completion_tokens: Count | None = None
+    logprobs: bool | None = None
+    reasoning_effort: Effort | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 
 
@@ -136,16 +151,16 @@ def _part(part: _Part, message: int, index: int) -> str | Image:
     raise invalid(place, f"only parts with text or an image_url are supported, not this {part.type!r}")
 
 
-def _tool_choice(wire: _Body, ignored: set[str]) -> tuple[Literal["none", "auto", "required"], str | None]:
+def _tool_choice(wire: _Body, tools: Sequence[Tool], ignored: set[str]) -> ToolChoice:
     choice = wire.tool_choice
     if not isinstance(choice, _Choice):
-        return choice or "auto", None
-    if choice.function is None:
-        ignored.add("tool_choice")
-        return "auto", None
-    if all(tool.function.name != choice.function.name for tool in wire.tools or ()):
-        raise invalid("tool_choice", f"no tool is named {choice.function.name!r}")
-    return "required", choice.function.name
+        return plain_choice(choice, tools)
+    if choice.function:
+        return named_tool(choice.function.name, tools)
+    if choice.allowed_tools:
+        names = [tool.function.name for tool in choice.allowed_tools.tools]
+        return allowed_tools(choice.allowed_tools.mode, names, tools, ignored)
+    raise invalid("tool_choice", f"only a function or allowed_tools is supported, not this {choice.type!r}")
 
 
 class ChatDialect(Dialect):
@@ -154,28 +169,32 @@ class ChatDialect(Dialect):
     def parse(self, body: bytes, route: Route) -> Exchange:
         raw = read_json(body)
         wire = typed(raw, _Body)
+        refuse_unsupported(raw)
         ignored = set(unread(raw, wire))
         if wire.parallel_tool_calls is False:
             ignored.add("parallel_tool_calls")
-        choice, required = _tool_choice(wire, ignored)
         form = wire.response_format
         schema = (form and form.json_schema) or _Schema()
         functions = [tool.function for tool in wire.tools or ()]
+        tools = tuple(Tool(tool.name, tool.description, as_json(tool.parameters)) for tool in functions)
+        choice = _tool_choice(wire, tools, ignored)
         request = Request(
             messages=results_first([_message(message, index) for index, message in enumerate(wire.messages)]),
-            tools=tuple(Tool(tool.name, tool.description, as_json(tool.parameters)) for tool in functions),
-            tool_choice=choice,
-            required_tool=required,
+            tools=tools,
+            tool_choice=choice.mode,
+            required_tool=choice.required,
+            allowed_tools=choice.allowed,
             single_call=wire.parallel_tool_calls is False,
             response_schema=response_schema(form.type, schema.schema) if form else None,
             schema_name=schema.name,
             schema_strict=schema.strict,
             sampling=wire.sampling(wire.max_completion_tokens or wire.max_tokens),
+            logprobs_field="logprobs" if wire.logprobs else None,
             n=wire.n or 1,
             stream=bool(wire.stream),
             model=wire.model or "",
             dialect="chat",
-            template_options=template_options(wire.chat_template_kwargs),
+            template_options=template_options(wire.chat_template_kwargs, effort=wire.reasoning_effort),
             ignored=tuple(sorted(ignored)),
         )
         return ChatExchange(request, route.model, wire.streams_usage())
@@ -198,7 +217,12 @@ class ChatExchange(Exchange):
 
     def whole(self, finished: Finished) -> bytes:
         choices = [
-            {"index": index, "message": _reply(call.reply), "logprobs": None, "finish_reason": call.finish_reason}
+            {
+                "index": index,
+                "message": _reply(call.reply),
+                "logprobs": _logprobs(finished, index),
+                "finish_reason": call.finish_reason,
+            }
             for index, call in enumerate(finished.calls)
         ]
         return _encode(self._head | {"object": "chat.completion", "choices": choices, "usage": usage(finished.calls)})
@@ -211,10 +235,17 @@ class ChatExchange(Exchange):
             return self._delta(event.choice, self._fields(event))
         if not isinstance(event, Finished):
             return b""
-        chunks = [self._delta(index, {}, call.finish_reason) for index, call in enumerate(event.calls)]
+        chunks = []
+        for index, call in enumerate(event.calls):
+            if event.tokens and index not in self._openings:  # the SDK counts a first chunk's log-probabilities twice
+                chunks.append(self._delta(index, {}))
+            chunks.append(self._delta(index, {}, call.finish_reason, _logprobs(event, index)))
         if self._stream_usage:
             chunks.append(self._chunk(choices=[], usage=usage(event.calls)))
         return b"".join(chunks) + DONE
+
+    def keep_alive(self) -> bytes:
+        return self._delta(0, {})
 
     def error_event(self, error: RequestError) -> bytes:
         return b"data: %s\n\n" % error_body(error, "messages")
@@ -228,14 +259,18 @@ class ChatExchange(Exchange):
         self._tool_calls[event.choice] = index + 1
         return {"tool_calls": [{"index": index} | _tool_call(event.part)]}
 
-    def _delta(self, choice: int, delta: dict[str, Any], finish: str | None = None) -> bytes:
+    def _delta(self, choice: int, delta: dict[str, Any], finish: str | None = None, logprobs: Any = None) -> bytes:
         if choice not in self._openings:
             self._openings[choice] = self._chunk(choices=[{"index": choice, "delta": 0}]).removesuffix(b"0}]}\n\n")
             delta = {"role": "assistant"} | (delta or {"content": ""})
-        return self._openings[choice] + _encode(delta) + _ENDING % _encode(finish)
+        return self._openings[choice] + _encode(delta) + _ENDING % (_encode(logprobs), _encode(finish))
 
     def _chunk(self, **fields: Any) -> bytes:
         return b"data: %s\n\n" % _encode(self._head | {"object": "chat.completion.chunk"} | fields)
+
+
+def _logprobs(finished: Finished, choice: int) -> dict[str, Any] | None:
+    return {"content": token_logprobs(finished.tokens[choice]), "refusal": None} if finished.tokens else None
 
 
 def _tool_call(call: ToolCall) -> dict[str, Any]:

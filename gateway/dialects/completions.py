@@ -1,5 +1,6 @@
 """OpenAI Completions: a prompt of text or token ids, with no chat template."""
 
+import codecs
 import secrets
 import time
 from collections.abc import Sequence
@@ -9,7 +10,7 @@ import msgspec
 from msgspec import Meta
 
 from rolltap.gateway.dialects.base import Dialect, Exchange, Route
-from rolltap.gateway.dialects.openai_shared import DONE, CompletionBody, error_body, invalid, usage
+from rolltap.gateway.dialects.openai_shared import DONE, CompletionBody, error_body, invalid, refuse_unsupported, usage
 from rolltap.gateway.json_body import read_json, typed, unread
 from rolltap.gateway.types import Delta, Event, Finished, Request, RequestError, Text
 
@@ -22,6 +23,7 @@ class _Body(CompletionBody):
     prompt: str | list[_TokenId | str | list[_TokenId]]
     echo: bool | None = None
     suffix: str | None = None
+    logprobs: Annotated[int, Meta(ge=0)] | None = None  # how many alternatives to list beside each token
 
 
 class CompletionsDialect(Dialect):
@@ -34,10 +36,14 @@ class CompletionsDialect(Dialect):
             raise invalid("echo", "echoing the prompt is not supported")
         if wire.suffix:
             raise invalid("suffix", "a suffix is not supported. Write the model's own infill markup into the prompt")
+        if wire.logprobs:
+            raise invalid("logprobs", "alternatives are not supported. Send 0, for the sampled tokens alone")
+        refuse_unsupported(raw)
         request = Request(
             messages=(),
             prompt=_prompt(wire.prompt),
             sampling=wire.sampling(wire.max_tokens if "max_tokens" in raw else _DEFAULT_MAX_TOKENS),
+            logprobs_field=None if wire.logprobs is None else "logprobs",
             n=wire.n or 1,
             stream=bool(wire.stream),
             model=wire.model or "",
@@ -72,7 +78,10 @@ class CompletionsExchange(Exchange):
         self._stream_usage = stream_usage
 
     def whole(self, finished: Finished) -> bytes:
-        choices = [_choice(index, call.reply.content, call.finish_reason) for index, call in enumerate(finished.calls)]
+        choices = [
+            _choice(index, call.reply.content, call.finish_reason, _logprobs(finished, index))
+            for index, call in enumerate(finished.calls)
+        ]
         return msgspec.json.encode(self._head | {"choices": choices, "usage": usage(finished.calls)})
 
     def event(self, event: Event) -> bytes:
@@ -80,10 +89,16 @@ class CompletionsExchange(Exchange):
             return self._chunk(choices=[_choice(event.choice, event.part.text, None)])
         if not isinstance(event, Finished):
             return b""
-        chunks = [self._chunk(choices=[_choice(i, "", call.finish_reason)]) for i, call in enumerate(event.calls)]
+        chunks = [
+            self._chunk(choices=[_choice(index, "", call.finish_reason, _logprobs(event, index))])
+            for index, call in enumerate(event.calls)
+        ]
         if self._stream_usage:
             chunks.append(self._chunk(choices=[], usage=usage(event.calls)))
         return b"".join(chunks) + DONE
+
+    def keep_alive(self) -> bytes:
+        return self._chunk(choices=[_choice(0, "", None)])
 
     def error_event(self, error: RequestError) -> bytes:
         return b"data: %s\n\n" % error_body(error, "prompt")
@@ -92,5 +107,21 @@ class CompletionsExchange(Exchange):
         return b"data: %s\n\n" % msgspec.json.encode(self._head | fields)
 
 
-def _choice(index: int, text: str, finish: str | None) -> dict[str, Any]:
-    return {"index": index, "text": text, "logprobs": None, "finish_reason": finish}
+def _choice(index: int, text: str, finish: str | None, logprobs: dict[str, Any] | None = None) -> dict[str, Any]:
+    return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": finish}
+
+
+def _logprobs(finished: Finished, choice: int) -> dict[str, Any] | None:
+    if not finished.tokens:
+        return None
+    tokens = finished.tokens[choice]
+    decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+    offsets = [0]  # in characters, from the start of the reply
+    for token in tokens:
+        offsets.append(offsets[-1] + len(decoder.decode(token.utf8)))
+    return {
+        "tokens": [token.text for token in tokens],
+        "token_logprobs": [token.logprob for token in tokens],
+        "text_offset": offsets[:-1],
+        "top_logprobs": None,
+    }

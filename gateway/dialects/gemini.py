@@ -15,6 +15,7 @@ from rolltap.gateway.types import (
     Reasoning,
     Request,
     RequestError,
+    SampledToken,
     Started,
     Text,
 )
@@ -64,7 +65,7 @@ class GeminiExchange(Exchange):
         self._tail = b"}" + self._after  # of each chunk of text
 
     def whole(self, finished: Finished) -> bytes:
-        return self._response(finished.calls, with_text=True)
+        return self._response(finished, with_text=True)
 
     def event(self, event: Event) -> bytes:
         if isinstance(event, Delta):
@@ -80,7 +81,10 @@ class GeminiExchange(Exchange):
         if isinstance(event, Started):
             self._tail = b"," + encode({"modelVersion": self._model, "responseId": event.call_id})[1:] + self._after
             return b""
-        return self._before + self._response(event.calls, with_text=False) + (self._after if self._sse else b"]")
+        return self._before + self._response(event, with_text=False) + (self._after if self._sse else b"]")
+
+    def keep_alive(self) -> bytes:
+        return self.event(Delta(0, Text("")))
 
     def error_event(self, error: RequestError) -> bytes:
         """Among events it is bare JSON: the JavaScript SDK would take an error after `data:` for an empty reply."""
@@ -89,8 +93,9 @@ class GeminiExchange(Exchange):
     def counted(self, tokens: int) -> bytes:
         return encode({"totalTokens": tokens})
 
-    def _response(self, calls: tuple[Call, ...], with_text: bool) -> bytes:
-        candidates = [
+    def _response(self, finished: Finished, with_text: bool) -> bytes:
+        calls = finished.calls
+        candidates: list[dict[str, Any]] = [
             {
                 "content": {"role": "model", "parts": self._parts(call, with_text)},
                 "finishReason": "MAX_TOKENS" if call.finish_reason == "length" else "STOP",
@@ -98,6 +103,8 @@ class GeminiExchange(Exchange):
             }
             for index, call in enumerate(calls)
         ]
+        for candidate, tokens in zip(candidates, finished.tokens, strict=False):
+            candidate |= _logprobs(tokens)
         prompt = calls[0].prompt_tokens
         sampled = sum(call.completion_tokens for call in calls)
         usage = {"promptTokenCount": prompt, "candidatesTokenCount": sampled, "totalTokenCount": prompt + sampled}
@@ -113,6 +120,15 @@ class GeminiExchange(Exchange):
             parts.append({"text": reply.content})
         parts += [{"functionCall": {"id": c.id, "name": c.name, "args": arguments_object(c)}} for c in reply.tool_calls]
         return parts or [{"text": ""}]  # the SDK's chat forgets a whole turn if any chunk of it has no parts
+
+
+def _logprobs(tokens: tuple[SampledToken, ...]) -> dict[str, Any]:
+    chosen = [{"token": token.text, "tokenId": token.id, "logProbability": token.logprob} for token in tokens]
+    total = sum(token.logprob for token in tokens)
+    return {
+        "avgLogprobs": total / max(len(tokens), 1),
+        "logprobsResult": {"chosenCandidates": chosen, "logProbabilitySum": total},
+    }
 
 
 def _error(error: RequestError) -> bytes:

@@ -3,14 +3,15 @@
 import json
 from collections.abc import Iterator, Sequence
 from itertools import groupby
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from msgspec import Meta, Struct, field
 
 from rolltap.gateway.dialects.gemini_schema import canonical, json_schema
-from rolltap.gateway.dialects.turns import Piece, answered, joined, thinking_options
+from rolltap.gateway.dialects.options import Penalty, require_offered, template_options, top_k_or_none
+from rolltap.gateway.dialects.turns import Piece, answered, joined
 from rolltap.gateway.json_body import as_json, read_json, typed, unread
-from rolltap.gateway.types import Request, RequestError
+from rolltap.gateway.types import Effort, Request, RequestError
 from rolltap.traces.types import Image, Message, Sampling, Tool, ToolCall
 
 _ANY_JSON = {"anyOf": [{"type": "object"}, {"type": "array"}]}
@@ -91,6 +92,13 @@ class _Generation(_Wire):
     max_output_tokens: Annotated[int, Meta(ge=1, le=2**63 - 1)] | None = None
     temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
     top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    top_k: Annotated[float, Meta(ge=-1, le=2**31 - 1, multiple_of=1)] = 0  # the Python SDK sends 40 as 40.0
+    frequency_penalty: Penalty | None = None
+    presence_penalty: Penalty | None = None
+    response_logprobs: bool = False
+    logprobs: int = 0  # how many alternatives to list beside each token
+    response_modalities: list[str] = []
+    response_format: Any = None
     seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
     stop_sequences: Annotated[list[str], Meta(max_length=32)] = []
     response_mime_type: str | None = None
@@ -120,6 +128,8 @@ def read_request(body: bytes, model: str, method: str) -> tuple[Request, bool]:
     # `unread` passes over an empty object, which is how a client asks for one of Google's own tools.
     ignored |= {f"tools.{name}" for tool in raw.get("tools", ()) for name in tool if name != "functionDeclarations"}
     config = wire.generation_config
+    _refuse_unsupported(config)
+    effort = _effort(config.thinking_config)
     tools = tuple(
         Tool(function.name, function.description, _schema(function.parameters, function.parameters_json_schema))
         for tool in wire.tools
@@ -132,22 +142,41 @@ def read_request(body: bytes, model: str, method: str) -> tuple[Request, bool]:
         tool_choice=choice,
         required_tool=required_tool,
         allowed_tools=tuple(wire.tool_config.function_calling_config.allowed_function_names),
-        response_schema=_response_schema(config, ignored),
+        response_schema=_response_schema(config),
         sampling=Sampling(
             temperature=config.temperature,
             top_p=config.top_p,
+            top_k=top_k_or_none(int(config.top_k)),
+            frequency_penalty=config.frequency_penalty or None,
+            presence_penalty=config.presence_penalty or None,
             max_tokens=config.max_output_tokens,
             seed=config.seed,
             stop=tuple(filter(None, config.stop_sequences)),
         ),
+        logprobs_field="generationConfig.responseLogprobs" if config.response_logprobs else None,
         n=config.candidate_count,
         stream=method == "streamGenerateContent",
         model=model,
         dialect="gemini",
-        template_options=thinking_options(_thinks(config.thinking_config, ignored)),
+        template_options=template_options(thinking=_thinks(config.thinking_config, effort, ignored), effort=effort),
         ignored=tuple(sorted(ignored)),
     )
     return request, config.thinking_config.include_thoughts
+
+
+def _invalid(field: str, problem: str) -> RequestError:
+    return RequestError("invalid", f"{field}: {problem}", field)
+
+
+def _refuse_unsupported(config: _Generation) -> None:
+    if config.logprobs:
+        raise _invalid("generationConfig.logprobs", "alternatives are not supported. Send responseLogprobs alone")
+    if any(modality.upper() != "TEXT" for modality in config.response_modalities):
+        raise _invalid("generationConfig.responseModalities", "only TEXT is supported")
+    if config.response_mime_type not in (None, "text/plain", "application/json"):
+        raise _invalid("generationConfig.responseMimeType", "only text/plain and application/json are supported")
+    if config.response_format:
+        raise _invalid("generationConfig.responseFormat", "this field is not supported. Send responseJsonSchema")
 
 
 def _messages(wire: _Body, ignored: set[str]) -> tuple[Message, ...]:
@@ -230,25 +259,30 @@ def _schema(own: dict[str, Any] | None, standard: dict[str, Any] | None) -> str 
     return as_json(json_schema(own) if standard is None else standard)
 
 
-def _response_schema(config: _Generation, ignored: set[str]) -> str | None:
+def _response_schema(config: _Generation) -> str | None:
     schema = _schema(config.response_schema, config.response_json_schema)
     if config.response_mime_type == "application/json":
         return schema or as_json(_ANY_JSON)
-    if config.response_mime_type is None:
-        return schema
-    if config.response_mime_type != "text/plain":
-        ignored.add("generationConfig.responseMimeType")
-    if schema:  # an engine would hold the reply to JSON, which is not what was asked for
-        ignored.add("generationConfig.responseSchema")
-    return None
+    if schema and config.response_mime_type == "text/plain":
+        raise _invalid("generationConfig.responseMimeType", "a response schema needs application/json")
+    return schema
 
 
-def _thinks(config: _Thinking, ignored: set[str]) -> bool | None:
-    """Whether the request asks for thinking. A template can turn thinking on or off, but cannot say how much."""
-    if config.thinking_level:
-        ignored.add("generationConfig.thinkingConfig.thinkingLevel")
+def _effort(config: _Thinking) -> Effort | None:
+    level = (config.thinking_level or "").lower()
+    if level in ("", "thinking_level_unspecified"):
+        return None
+    efforts: tuple[Effort, ...] = get_args(Effort)
+    for effort in efforts:
+        if effort == level:
+            return effort
+    raise _invalid("generationConfig.thinkingConfig.thinkingLevel", f"it must be one of {', '.join(efforts)}")
+
+
+def _thinks(config: _Thinking, effort: Effort | None, ignored: set[str]) -> bool | None:
+    """Whether the request asks for thinking. A template can turn thinking on or off, but takes no budget of tokens."""
     if config.thinking_budget is None:
-        return True if config.thinking_level else None
+        return effort != "none" if effort else None
     if config.thinking_budget > 0:
         ignored.add("generationConfig.thinkingConfig.thinkingBudget")
     return config.thinking_budget != 0
@@ -262,12 +296,17 @@ def _tool_choice(
     offered = {tool.name for tool in tools}
     if mode == "NONE":
         return "none", None
-    if mode == "ANY" and len(allowed) == 1 and allowed <= offered:
+    require_offered(config.allowed_function_names, tools, "toolConfig.functionCallingConfig.allowedFunctionNames")
+    if mode == "ANY" and len(allowed) == 1:
         return "required", allowed.pop()
     if allowed and allowed != offered:
         ignored.add("toolConfig.functionCallingConfig.allowedFunctionNames")
-    if mode == "ANY" and tools:
+    if mode == "ANY":
+        if not tools:
+            raise _invalid("toolConfig.functionCallingConfig.mode", "the request has no function for ANY to call")
         return "required", None
-    if mode not in ("AUTO", "MODE_UNSPECIFIED"):
+    if mode == "VALIDATED":  # as a tool's `strict` in the other APIs
         ignored.add("toolConfig.functionCallingConfig.mode")
+    elif mode not in ("AUTO", "MODE_UNSPECIFIED"):
+        raise _invalid("toolConfig.functionCallingConfig.mode", "it must be AUTO, ANY, NONE or VALIDATED")
     return "auto", None

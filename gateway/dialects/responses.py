@@ -10,20 +10,24 @@ from msgspec import Struct
 from rolltap.gateway.dialects.base import Dialect, Exchange, Route
 from rolltap.gateway.dialects.openai_shared import (
     Count,
-    Temperature,
-    TopP,
+    SamplingBody,
+    ToolChoice,
+    allowed_tools,
     error_body,
     invalid,
+    named_tool,
+    plain_choice,
+    refuse_unsupported,
     response_schema,
     results_first,
-    template_options,
 )
+from rolltap.gateway.dialects.options import template_options
 from rolltap.gateway.dialects.responses_input import Item, read_items
 from rolltap.gateway.dialects.responses_output import ResponsesExchange, previous_response
 from rolltap.gateway.dialects.responses_tools import Toolbox, WireTool, flat_name
 from rolltap.gateway.json_body import read_json, typed, unread
-from rolltap.gateway.types import Request, RequestError
-from rolltap.traces.types import Message, Sampling
+from rolltap.gateway.types import Effort, Request, RequestError
+from rolltap.traces.types import Message
 
 # Without what these name, the reply would answer another question than the client's.
 _REFUSED = {
@@ -31,6 +35,7 @@ _REFUSED = {
     "prompt": "stored prompts are not supported. Send instructions",
     "background": "background responses are not supported",
 }
+_LOGPROBS = "message.output_text.logprobs"
 
 
 class _Format(Struct):
@@ -48,9 +53,15 @@ class _Choice(Struct):
     type: str
     name: str | None = None
     namespace: str | None = None
+    mode: Literal["auto", "required"] = "auto"  # this and the next are for "allowed_tools"
+    tools: "list[_Choice]" = []
 
 
-class _Body(Struct):
+class _Reasoning(Struct):
+    effort: Effort | None = None
+
+
+class _Body(SamplingBody):
     input: str | list[Item] | None = None
     instructions: str | None = None
     previous_response_id: str | None = None
@@ -60,8 +71,8 @@ class _Body(Struct):
     parallel_tool_calls: bool | None = None
     text: _Text | None = None
     stream: bool | None = None
-    temperature: Temperature | None = None
-    top_p: TopP | None = None
+    include: list[str] | None = None
+    reasoning: _Reasoning | None = None
     max_output_tokens: Count | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 
@@ -76,7 +87,12 @@ class ResponsesDialect(Dialect):
         for name, problem in _REFUSED.items():
             if raw.get(name):
                 raise invalid(name, problem)
+        refuse_unsupported(raw)
         ignored = set(unread(raw, wire))
+        included = set(wire.include or ())
+        if included - {_LOGPROBS}:
+            ignored.add("include")
+        effort = wire.reasoning.effort if wire.reasoning else None
         if wire.parallel_tool_calls is False:
             ignored.add("parallel_tool_calls")
         items = [Item(role="user", content=wire.input)] if isinstance(wire.input, str) else wire.input or []
@@ -86,23 +102,25 @@ class ResponsesDialect(Dialect):
         if not messages and not earlier:
             raise invalid("input", "one of input, instructions and previous_response_id must hold a message")
         toolbox = _toolbox(wire, items, ignored)
-        choice, required = _tool_choice(wire.tool_choice, toolbox, ignored)
+        choice = _tool_choice(wire.tool_choice, toolbox, ignored)
         form = wire.text and wire.text.format
         request = Request(
             messages=tuple(messages),
             previous=previous_response(earlier, bool(wire.instructions)) if earlier else None,
             tools=tuple(toolbox.tools),
-            tool_choice=choice,
-            required_tool=required,
+            tool_choice=choice.mode,
+            required_tool=choice.required,
+            allowed_tools=choice.allowed,
             single_call=wire.parallel_tool_calls is False,
             response_schema=response_schema(form.type, form.schema) if form else None,
             schema_name=form.name if form else None,
             schema_strict=form.strict if form else None,
-            sampling=Sampling(temperature=wire.temperature, top_p=wire.top_p, max_tokens=wire.max_output_tokens),
+            sampling=wire.sampling(wire.max_output_tokens),
+            logprobs_field="include" if _LOGPROBS in included else None,
             stream=bool(wire.stream),
             model=wire.model or "",
             dialect="responses",
-            template_options=template_options(wire.chat_template_kwargs),
+            template_options=template_options(wire.chat_template_kwargs, effort=effort),
             ignored=tuple(sorted(ignored)),
         )
         return ResponsesExchange(request, toolbox, _echo(raw, route.model))
@@ -122,16 +140,18 @@ def _toolbox(wire: _Body, items: list[Item], ignored: set[str]) -> Toolbox:
 
 def _tool_choice(
     choice: Literal["none", "auto", "required"] | _Choice | None, toolbox: Toolbox, ignored: set[str]
-) -> tuple[Literal["none", "auto", "required"], str | None]:
+) -> ToolChoice:
     if not isinstance(choice, _Choice):
-        return choice or "auto", None
-    if choice.type not in ("function", "custom"):
-        ignored.add("tool_choice")
-        return "auto", None
-    name = flat_name(choice.name or "", choice.namespace)
-    if all(tool.name != name for tool in toolbox.tools):
-        raise invalid("tool_choice", f"no tool is named {name!r}")
-    return "required", name
+        return plain_choice(choice, toolbox.tools)
+    if choice.type == "allowed_tools":
+        return allowed_tools(choice.mode, [_chosen_name(tool) for tool in choice.tools], toolbox.tools, ignored)
+    return named_tool(_chosen_name(choice), toolbox.tools)
+
+
+def _chosen_name(tool: _Choice) -> str:
+    if tool.type not in ("function", "custom"):
+        raise invalid("tool_choice", f"only function and custom tools can be chosen, not {tool.type!r}")
+    return flat_name(tool.name or "", tool.namespace)
 
 
 def _echo(raw: dict[str, Any], model: str) -> dict[str, Any]:

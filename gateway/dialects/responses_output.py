@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from rolltap.gateway.dialects.base import Exchange
-from rolltap.gateway.dialects.openai_shared import error_fields
+from rolltap.gateway.dialects.openai_shared import error_fields, token_logprobs
 from rolltap.gateway.dialects.responses_tools import Toolbox
 from rolltap.gateway.types import Event, Finished, Previous, Reasoning, Request, RequestError, Started, Text
 from rolltap.traces.types import Call
@@ -50,6 +50,7 @@ class ResponsesExchange(Exchange):
         self._open: str | None = None  # the type of the item whose text is streaming
         self._pieces: list[str] = []
         self._reasoning_sent = 0
+        self._logprobs: list[_Json] = []  # known once the reply has finished
         self._delta = b""  # the open item's delta event, with gaps for its number and text
 
     def counted(self, tokens: int) -> bytes:
@@ -62,7 +63,7 @@ class ResponsesExchange(Exchange):
             self._text("reasoning", call.reply.reasoning)
         if call.reply.content:
             self._text("message", call.reply.content)
-        self._finish(call)
+        self._finish(finished)
         return msgspec.json.encode(self._finished_response(call))
 
     def event(self, event: Event) -> bytes:
@@ -70,7 +71,7 @@ class ResponsesExchange(Exchange):
             self._name(event.episode_id, event.call_id)
             return self._begin()
         if isinstance(event, Finished):
-            items = self._finish(event.calls[0])
+            items = self._finish(event)
             response = self._finished_response(event.calls[0])
             return items + self._event(f"response.{response['status']}", response=response)
         if isinstance(event.part, Text):
@@ -78,6 +79,9 @@ class ResponsesExchange(Exchange):
         if isinstance(event.part, Reasoning) and self._open != "message":
             return self._text("reasoning", event.part.text)
         return b""  # it waits for the end, so that the text stays one item
+
+    def keep_alive(self) -> bytes:
+        return self._event("response.in_progress", response=self._response("in_progress"))
 
     def error_event(self, error: RequestError) -> bytes:
         """Report an error in two events: the SDK raises on the first one's `error`, and Codex reads the second."""
@@ -106,8 +110,11 @@ class ResponsesExchange(Exchange):
         self._sequence += 1
         return start + self._delta % (self._sequence, msgspec.json.encode(text))
 
-    def _finish(self, call: Call) -> bytes:
+    def _finish(self, finished: Finished) -> bytes:
+        call = finished.calls[0]
         reply = call.reply
+        if finished.tokens:
+            self._logprobs = token_logprobs(finished.tokens[0])
         events = []
         if self._open != "message" and not reply.tool_calls:  # an empty reply still needs a place in the history
             events += [self._close(), self._open_item("message")]
@@ -123,7 +130,7 @@ class ResponsesExchange(Exchange):
         place = self._text_place(kind)
         name = f"{_TEXT_EVENTS[kind]}.delta"
         # A delta is sent for each token, so all but its number and its text is encoded once, here.
-        fixed = msgspec.json.encode({"type": name} | place | _no_logprobs(kind))[:-1].replace(b"%", b"%%")
+        fixed = msgspec.json.encode({"type": name} | place | _logprobs_field(kind, []))[:-1].replace(b"%", b"%%")
         self._delta = b'event: %s\ndata: %s,"sequence_number":%%d,"delta":%%s}\n\n' % (name.encode(), fixed)
         added = self._added(_text_item(kind, []))
         return added + self._event("response.content_part.added", **place, part=_text_part(kind, ""))
@@ -135,9 +142,12 @@ class ResponsesExchange(Exchange):
         self._open = None
         text = "".join(self._pieces)
         place = self._text_place(kind)
+        logprobs = _logprobs_field(kind, self._logprobs)
         part = _text_part(kind, text)
+        if self._logprobs:
+            part |= logprobs
         return (
-            self._event(f"{_TEXT_EVENTS[kind]}.done", **place, **_no_logprobs(kind), text=text)
+            self._event(f"{_TEXT_EVENTS[kind]}.done", **place, **logprobs, text=text)
             + self._event("response.content_part.done", **place, part=part)
             + self._done(_text_item(kind, [part]), status)
         )
@@ -204,5 +214,5 @@ def _text_part(kind: str, text: str) -> _Json:
     return {"type": "reasoning_text", "text": text}
 
 
-def _no_logprobs(kind: str) -> _Json:
-    return {"logprobs": []} if kind == "message" else {}
+def _logprobs_field(kind: str, logprobs: list[_Json]) -> _Json:
+    return {"logprobs": logprobs} if kind == "message" else {}

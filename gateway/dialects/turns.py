@@ -37,8 +37,3 @@ def arguments_object(call: ToolCall) -> dict[str, Any]:
     """A hosted model may write arguments that are no JSON object. The agent then gets their text, and can say so."""
     arguments = parse_arguments(call.arguments)
     return arguments if isinstance(arguments, dict) else {"malformed_arguments": call.arguments}
-
-
-def thinking_options(thinking: bool | None) -> str:
-    """The template's own default holds unless the client states one."""
-    return "{}" if thinking is None else '{"enable_thinking": true}' if thinking else '{"enable_thinking": false}'

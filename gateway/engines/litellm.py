@@ -12,13 +12,14 @@ from rolltap.core.chat_client import import_litellm
 from rolltap.core.errors import RolltapError, describe
 from rolltap.gateway.engines.base import EngineError, Outcome
 from rolltap.gateway.engines.litellm_wire import HostedReply, conversation, left_out, options
-from rolltap.gateway.types import ContextOverflow, Part, Request, RequestError
+from rolltap.gateway.types import ContextOverflow, Held, Part, Request, RequestError
 from rolltap.traces.types import Sampling
 
 _SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASSWORD|CREDENTIAL", re.IGNORECASE)
 _SECRET_TEXT = re.compile(r"(?<=key=)[^\s&'\"]+|(?<=Bearer )[^\s'\"]+|\bsk-[\w*.-]{8,}")
 _TOKEN_COUNT = re.compile(r"\d{2,9}(?= tokens| maximum)|(?<=\()\d{2,9}(?=\))")
 _OUR_NAMES = {"response_format": "response_schema"}
+_OPEN_SERVERS_ONLY = ("min_p", "repetition_penalty")  # vLLM and its like add these to OpenAI's API
 
 
 class LiteLlmEngine:
@@ -40,7 +41,7 @@ class LiteLlmEngine:
         known = self._litellm.model_cost
         self._limits: dict[str, Any] = known.get(model) or known.get(self._name) or {}
 
-    async def answer(self, request: Request, sampling: Sampling) -> AsyncGenerator[Part | Outcome, None]:
+    async def answer(self, request: Request, sampling: Sampling) -> AsyncGenerator[Part | Held | Outcome, None]:
         if self._window and (tokens := await self.count(request)) >= self._window:
             raise ContextOverflow(tokens, self._window)
         reply = HostedReply()
@@ -62,9 +63,13 @@ class LiteLlmEngine:
                     async for chunk in answer:
                         for part in reply.feed(chunk.model_dump()):
                             yield part
+                        if reply.holds_calls:
+                            yield Held()
             else:
                 for part in reply.feed(answer.model_dump()):
                     yield part
+        except RequestError:
+            raise
         except Exception as error:
             raise await self._translated(error, request) from None  # the cause may hold a key
         for item in reply.end(ignored):
@@ -91,12 +96,23 @@ class LiteLlmEngine:
         if "max_tokens" in taken and (limit := self._limits.get("max_output_tokens")):
             taken["max_tokens"] = min(taken["max_tokens"], limit)
         for name in list(taken):
-            try:
-                self._litellm.get_optional_params(self._name, custom_llm_provider=self._provider, **{name: taken[name]})
-            except self._litellm.UnsupportedParamsError:
-                ignored.append(_OUR_NAMES.get(name, name))
-                del taken[name]
+            if self._takes(name, taken[name]):
+                continue
+            if name in sampling.adjustments and name != "top_k":  # Gemini CLI sends a top_k with every request
+                raise RequestError("invalid", f"{self._model} cannot sample with {name}. Leave it out", name)
+            ignored.append(_OUR_NAMES.get(name, name))
+            del taken[name]
         return taken, tuple(ignored)
+
+    def _takes(self, name: str, value: Any) -> bool:
+        """Whether the model takes an argument. LiteLLM knows that only for the arguments of OpenAI's API."""
+        try:
+            sent = self._litellm.get_optional_params(self._name, custom_llm_provider=self._provider, **{name: value})
+        except self._litellm.UnsupportedParamsError:
+            return False
+        if name in sent.get("extra_body", ()):  # it would go unchecked to a server of OpenAI's API
+            return self._limits.get("litellm_provider") not in ("openai", "azure")
+        return name not in _OPEN_SERVERS_ONLY
 
     async def _translated(self, error: Exception, request: Request) -> RolltapError:
         error = getattr(error, "original_exception", None) or error

@@ -19,14 +19,16 @@ from rolltap.traces.types import FinishReason, Image, Message, Sampling, Tool, T
 def conversation(request: Request) -> dict[str, Any]:
     """Build the arguments that every provider must take: the messages and the tools."""
     arguments = {"messages": [_message(message) for message in request.messages]}
-    if request.tools:
-        arguments["tools"] = [_tool(tool) for tool in request.tools]
+    tools = [tool for tool in request.tools if not request.allowed_tools or tool.name in request.allowed_tools]
+    if tools:
+        arguments["tools"] = [_tool(tool) for tool in tools]
     return arguments
 
 
 def options(request: Request, sampling: Sampling) -> dict[str, Any]:
     """Build the arguments that may be dropped if the provider does not take them."""
     stated: dict[str, Any] = msgspec.structs.asdict(sampling) | {"stop": list(sampling.stop) or None}
+    stated["reasoning_effort"] = json.loads(request.template_options).get("reasoning_effort")
     if request.tools and request.required_tool:
         stated["tool_choice"] = {"type": "function", "function": {"name": request.required_tool}}
     elif request.tools and request.tool_choice != "auto":
@@ -50,7 +52,7 @@ def left_out(request: Request) -> list[str]:
     names = []
     if any(_would_be_fetched(image) for message in request.messages for image in message.images):
         names.append("image_url.detail")
-    return names + [ignored_option(key) for key in json.loads(request.template_options)]
+    return names + [ignored_option(key) for key in json.loads(request.template_options) if key != "reasoning_effort"]
 
 
 def _would_be_fetched(image: Image) -> bool:
@@ -138,6 +140,10 @@ class HostedReply:
         self._calls: dict[int, ToolCall] = {}
         self._finish: str | None = None
         self._usage = _Usage()
+
+    @property
+    def holds_calls(self) -> bool:
+        return bool(self._calls)
 
     def feed(self, data: dict[str, Any]) -> list[Part]:
         answer = msgspec.convert(data, _Answer)

@@ -17,13 +17,16 @@ from rolltap.gateway.grading import grade
 from rolltap.gateway.http.auth import Access
 from rolltap.gateway.http.limits import Limits
 from rolltap.gateway.http.metrics import Metrics
+from rolltap.gateway.logprobs import sampled_tokens
 from rolltap.gateway.recall.hooks import require_namespace
-from rolltap.gateway.types import HEAD_MODEL, PURPOSE_HEADER, Event, Finished, Request, RequestError, Started
+from rolltap.gateway.types import HEAD_MODEL, PURPOSE_HEADER, Event, Finished, Held, Request, RequestError, Started
 from rolltap.traces.types import CALL_HEADER, CALLER_HEADER
 
 DIALECT = web.RequestKey("dialect", Dialect)
 
 PREFIXES = ("", "/e/{episode}", "/m/{namespace}", "/m/{namespace}/e/{episode}", "/e/{episode}/m/{namespace}")
+
+KEEP_ALIVE_SECONDS = 10.0  # agents hang up on a silent stream: Codex after 300 s without an event
 
 _Serve = Callable[[web.Request, Exchange, str | None], Awaitable[web.StreamResponse]]
 
@@ -115,11 +118,15 @@ class ModelRoutes:
         kind = exchange.stream_type if request.stream else "application/json"
         headers = {"Cache-Control": "no-cache", "Content-Type": kind}
         response = web.StreamResponse(headers=headers) if request.stream else web.Response(headers=headers)
+        written_at = began
 
-        async def send(event: Event) -> None:
+        async def send(event: Event | Held) -> None:
+            nonlocal written_at
             if isinstance(event, Started | Finished) and not response.prepared:
                 response.headers[CALL_HEADER] = event.call_id if isinstance(event, Started) else event.calls[0].call_id
             if isinstance(event, Finished):
+                if request.logprobs_field:
+                    event = self._with_tokens(event)
                 if isinstance(response, web.Response):
                     response.body = exchange.whole(event)
                 await response.prepare(http)
@@ -128,7 +135,12 @@ class ModelRoutes:
             elif request.stream:
                 if isinstance(event, Started):
                     self.metrics.first_token.observe(time.monotonic() - began)
-                if data := exchange.event(event):
+                now = time.monotonic()
+                data = b"" if isinstance(event, Held) else exchange.event(event)
+                if not data and now - written_at >= KEEP_ALIVE_SECONDS:
+                    data = exchange.keep_alive()
+                if data:
+                    written_at = now
                     await response.prepare(http)  # not sooner, so that an early failure still gets its own status
                     await response.write(data)
 
@@ -149,6 +161,11 @@ class ModelRoutes:
             await response.prepare(http)
             await response.write_eof(exchange.error_event(error))
         return response
+
+    def _with_tokens(self, finished: Finished) -> Finished:
+        codec = self._gateway.codec
+        assert codec  # a hosted model has refused the request
+        return replace(finished, tokens=tuple(sampled_tokens(call, codec.tokenizer) for call in finished.calls))
 
 
 def _request(http: web.Request, exchange: Exchange) -> Request:

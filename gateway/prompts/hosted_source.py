@@ -9,8 +9,11 @@ from rolltap.gateway.engines.base import EngineError, HostedEngine, Outcome
 from rolltap.gateway.episodes.history import History
 from rolltap.gateway.prompts.base import Answer, Prompt
 from rolltap.gateway.recall.injection import quoted
-from rolltap.gateway.types import Part, Request, RequestError, reply_of
+from rolltap.gateway.types import Held, Part, Request, RequestError, reply_of
 from rolltap.traces.types import Call, Sampling
+
+# Each dialect's name for `allowed_tools`. A provider is offered only those tools.
+_ALLOWED_TOOLS = ("tool_choice.allowed_tools", "toolConfig.functionCallingConfig.allowedFunctionNames")
 
 
 class HostedSource:
@@ -22,7 +25,10 @@ class HostedSource:
     async def prompt(self, draft: Call, request: Request, hashes: Sequence[str], history: History) -> Prompt:
         if request.prompt is not None:
             raise RequestError("invalid", "a hosted model takes messages, not a plain prompt", "prompt")
-        draft = replace(draft, trainable=False, response_schema=request.response_schema)
+        if field := request.logprobs_field:
+            raise RequestError("invalid", f"{field}: a hosted model gives no log-probabilities. Leave it out", field)
+        ignored = tuple(name for name in draft.ignored if name not in _ALLOWED_TOOLS)
+        draft = replace(draft, trainable=False, response_schema=request.response_schema, ignored=ignored)
         return Prompt(history.place(draft, request, hashes))
 
     def completed(self, sampling: Sampling, prompt: Prompt) -> Sampling:
@@ -50,8 +56,9 @@ class _Hosted:
                 if isinstance(item, Outcome):
                     self._end(item)
                     break
-                self._parts.append(item)
-                yield [item]
+                parts = [] if isinstance(item, Held) else [item]
+                self._parts += parts
+                yield parts
             else:
                 raise EngineError("the provider's reply broke off")
         yield []

@@ -117,7 +117,7 @@ async def test_what_claude_code_sends_is_one_chain(rig, sdk):
     assert_one_exact_chain(rig, calls=2)
     assert "You code.\nWell." in rig.prompt_text()
     fields = {"system.cache_control", "messages.content.cache_control", "tools.web_search_20250305", "metadata"}
-    assert {*fields, "output_config.effort", "context_management"} <= set(rig.trace().calls[1].ignored)
+    assert {*fields, "reasoning_effort", "context_management"} <= set(rig.trace().calls[1].ignored)
 
 
 async def test_a_system_message_in_mid_history_stays_in_place(rig, sdk):
@@ -226,7 +226,6 @@ def test_thinking_that_another_server_wrote():
         ({"type": "none"}, ("none", None, ())),
         ({"type": "any"}, ("required", None, ())),
         ({"type": "tool", "name": "stat"}, ("required", "stat", ())),
-        ({"type": "tool", "name": "web_search"}, ("auto", None, ("tool_choice",))),
         (
             {"type": "auto", "disable_parallel_tool_use": True},
             ("auto", None, ("tool_choice.disable_parallel_tool_use",)),
@@ -243,7 +242,7 @@ def test_structured_output_and_sampling():
     for fields in ({"output_config": {"format": output}}, {"output_format": output}):
         request = exchange(temperature=0.5, top_p=0.25, top_k=3, **fields).request
         assert json.loads(request.response_schema) == SCHEMA
-        assert (request.sampling.temperature, request.sampling.top_p, request.ignored) == (0.5, 0.25, ("top_k",))
+        assert (request.sampling.temperature, request.sampling.top_p, request.sampling.top_k) == (0.5, 0.25, 3)
 
 
 def test_images_and_documents_keep_their_places():

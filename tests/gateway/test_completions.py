@@ -78,8 +78,8 @@ async def test_token_limits(rig):
 
 
 async def test_fields_with_no_effect_are_recorded(rig):
-    await complete(rig, [[500]], logprobs=1, best_of=2, echo=False)
-    assert rig.trace().calls[0].ignored == ("best_of", "logprobs")
+    await complete(rig, [[500]], user="ann", echo=False)
+    assert rig.trace().calls[0].ignored == ("user",)
 
 
 @pytest.mark.parametrize(

@@ -51,6 +51,15 @@ async def test_settings_reach_the_server_and_log_probabilities_are_those_after_t
     assert rig.trace().calls[0].logprobs == (-0.125, -0.25)
 
 
+async def test_adjustments_reach_the_server_and_log_probabilities_are_those_after_them(served):
+    rig, server = served
+    fields = {"top_k": 5, "min_p": 0.1, "frequency_penalty": 0.5, "presence_penalty": 1.5, "repetition_penalty": 1.1}
+    for name, value in fields.items():
+        await rig.ask([user("hi")], name, max_tokens=2, extra_body={name: value})
+        assert getattr(server.backend.seen[-1][0], name) == value
+        assert rig.trace(name).calls[0].logprobs == (-0.125, -0.25)
+
+
 @pytest.mark.parametrize("stream", [False, True])
 async def test_a_schema_is_passed_on_and_one_that_is_rejected_is_the_requests_fault(served, stream):
     rig, server = served

@@ -260,7 +260,7 @@ async def test_an_engine_fault_is_a_server_error(rig, sdk, stream):
         ({"thinkingBudget": 0}, {"enable_thinking": False}, []),
         ({"thinkingBudget": -1}, {"enable_thinking": True}, []),
         ({"thinkingBudget": 8192}, {"enable_thinking": True}, ["thinkingBudget"]),
-        ({"thinkingLevel": "HIGH"}, {"enable_thinking": True}, ["thinkingLevel"]),
+        ({"thinkingLevel": "HIGH"}, {"enable_thinking": True, "reasoning_effort": "high"}, []),
     ],
 )
 def test_thinking_is_the_template_s_option(config, options, ignored):
@@ -285,18 +285,17 @@ def test_function_calling_modes(config, expected):
 
 
 @pytest.mark.parametrize(
-    ("config", "schema", "ignored"),
+    ("config", "schema"),
     [
-        ({"responseMimeType": "application/json", "responseSchema": _OWN_SCHEMA}, SCHEMA, 0),
-        ({"responseMimeType": "application/json", "responseJsonSchema": SCHEMA}, SCHEMA, 0),
-        ({"responseMimeType": "application/json"}, {"anyOf": [{"type": "object"}, {"type": "array"}]}, 0),
-        ({"responseMimeType": "text/plain"}, None, 0),
-        ({"responseMimeType": "text/x.enum", "responseSchema": {"type": "STRING", "enum": ["a"]}}, None, 2),
+        ({"responseMimeType": "application/json", "responseSchema": _OWN_SCHEMA}, SCHEMA),
+        ({"responseMimeType": "application/json", "responseJsonSchema": SCHEMA}, SCHEMA),
+        ({"responseMimeType": "application/json"}, {"anyOf": [{"type": "object"}, {"type": "array"}]}),
+        ({"responseMimeType": "text/plain"}, None),
     ],
 )
-def test_structured_output(config, schema, ignored):
+def test_structured_output(config, schema):
     request = exchange(generationConfig=config).request
-    assert (json.loads(request.response_schema or "null"), len(request.ignored)) == (schema, ignored)
+    assert (json.loads(request.response_schema or "null"), request.ignored) == (schema, ())
 
 
 def test_gemini_s_schema_becomes_json_schema():
@@ -326,12 +325,11 @@ def test_snake_case_and_single_items_in_place_of_lists():
 
 def test_fields_with_no_effect_are_recorded():
     parts = [{"text": "a", "thoughtSignature": "c2ln"}, {"executableCode": {"code": "1"}}]
-    fields = {"tools": [{"googleSearch": {}}], "safetySettings": [{"category": "x"}], "generationConfig": {"topK": 64}}
+    fields = {"tools": [{"googleSearch": {}}], "safetySettings": [{"category": "x"}]}
     assert exchange(contents=[*HI, turn("model", *parts)], **fields).request.ignored == (
         "contents.parts.executableCode",
         "contents.parts.thoughtSignature",
         "contents.prefill",
-        "generationConfig.topK",
         "safetySettings",
         "tools.googleSearch",
     )

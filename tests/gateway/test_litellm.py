@@ -17,7 +17,7 @@ from rolltap.core.errors import RolltapError
 from rolltap.gateway.engines.base import Outcome
 from rolltap.gateway.engines.registry import open_hosted
 from rolltap.gateway.settings import EngineSettings, ModelSettings
-from rolltap.gateway.types import ContextOverflow, Request, RequestError, Text
+from rolltap.gateway.types import ContextOverflow, Held, Request, RequestError, Text
 from rolltap.traces.rewards import reward
 from rolltap.traces.samples import samples
 from rolltap.traces.store.reader import TraceReader
@@ -67,7 +67,7 @@ async def mock_provider(status=200, message=None, finish="stop", error=None):
 
 
 async def answer(engine, request=HI, **sampling):
-    return [item async for item in engine.answer(request, Sampling(**sampling))]
+    return [item async for item in engine.answer(request, Sampling(**sampling)) if item != Held()]
 
 
 @pytest.mark.parametrize("template", ["qwen3"])
@@ -122,6 +122,41 @@ async def test_an_image_address_passes_through_and_is_not_measured():
         message = Message("user", images=(Image(f"{url}/picture.png", detail="high"),))
         assert (await answer(engine, Request(messages=(message,), stream=True)))[-1].ignored == ("image_url.detail",)
     assert bodies[0]["messages"][0]["content"] == [{"type": "image_url", "image_url": {"url": f"{url}/picture.png"}}]
+
+
+async def test_effort_adjustments_and_allowed_tools_reach_the_provider(tmp_path):
+    fields = {"top_k": 5, "min_p": 0.1, "presence_penalty": 1.5, "repetition_penalty": 1.1, "reasoning_effort": "low"}
+    only = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [tool("b")]}}
+    async with mock_provider() as (url, bodies), hosted(url) as engine, running(None, tmp_path, engine) as rig:
+        await rig.ask([user("hi")], tools=[tool("a"), tool("b")], tool_choice=only, extra_body=fields)
+        assert not any(name in fields or name.startswith("tool_choice") for name in rig.trace().calls[0].ignored)
+        with pytest.raises(openai.BadRequestError, match="logprobs: a hosted model"):
+            await rig.ask([user("hi")], logprobs=True)
+    [body] = bodies
+    assert {name: body[name] for name in fields} == fields
+    assert (body["tools"], body["tool_choice"]) == ([tool("b")], "required")
+
+
+async def test_a_penalty_that_the_model_lacks_is_refused_and_a_top_k_is_named():
+    async with mock_provider() as (url, bodies), hosted(url, "openai/o3") as engine:
+        for name in ("presence_penalty", "repetition_penalty"):
+            with pytest.raises(RequestError, match=f"cannot sample with {name}"):
+                await answer(engine, **{name: 1.5})
+        assert (await answer(engine, top_k=64))[-1].ignored == ("top_k",)
+    assert ["top_k" in body for body in bodies] == [False]
+
+
+async def test_a_stream_is_kept_alive_while_a_tool_call_arrives(tmp_path, monkeypatch):
+    monkeypatch.setattr("rolltap.gateway.http.model_routes.KEEP_ALIVE_SECONDS", 0)
+    call = {"index": 0, "id": "c", "type": "function", "function": {"name": "read", "arguments": "{}"}}
+    async with (
+        mock_provider(message={"tool_calls": [call]}) as (url, _),
+        hosted(url) as engine,
+        running(None, tmp_path, engine) as rig,
+    ):
+        stream = await rig.client().chat.completions.create(model="any", messages=[user("hi")], stream=True)
+        calls = [bool(chunk.choices[0].delta.tool_calls) async for chunk in stream]
+    assert calls.index(True) >= 2  # after the start, and at least one piece of the call
 
 
 async def test_what_a_model_does_not_take_is_named_and_its_output_limit_holds():

@@ -51,3 +51,10 @@ async def test_a_server_without_sampling_masks_cannot_take_top_p(codec_for, tmp_
         await rig.ask([user("hi")], temperature=0, top_p=0.9)
         with pytest.raises(openai.InternalServerError, match="use top_p 1"):
             await rig.ask([user("hi")], top_p=0.9)
+
+
+@pytest.mark.parametrize("mask_limit", [None, 64])
+async def test_a_top_k_that_no_sampling_mask_covers_is_refused(codec_for, tmp_path, mask_limit):
+    async with behind("sglang", codec_for("smollm2"), tmp_path, sampling_mask_max_tokens=mask_limit) as (rig, _):
+        with pytest.raises(openai.BadRequestError, match="top_k"):
+            await rig.ask([user("hi")], extra_body={"top_k": 64})

@@ -30,7 +30,9 @@ async def test_a_short_or_aborted_answer_is_an_error(codec_for, tmp_path, change
         assert samples(rig.trace()) == []
 
 
-@pytest.mark.parametrize("sampling", [{"temperature": 0.7}, {"top_p": 0.9}])
+@pytest.mark.parametrize(
+    "sampling", [{"temperature": 0.7}, {"top_p": 0.9}, {"presence_penalty": 1}, {"extra_body": {"top_k": 5}}]
+)
 async def test_raw_log_probabilities_fail_only_the_calls_for_which_they_are_wrong(codec_for, tmp_path, sampling):
     async with behind("vllm", codec_for("smollm2"), tmp_path, logprobs_mode="raw_logprobs") as (rig, server):
         await rig.ask([user("hi")], "plain")

@@ -88,11 +88,11 @@ async def test_fine_tuning_takes_each_tasks_best_honest_episodes_from_any_model(
 
 
 async def test_grpo_takes_only_what_was_sampled_from_the_distribution_that_it_scores(rig):
-    for value, top_p in ((1, 1), (0, 1), (0, 0.9)):
+    for value, fields in ((1, {}), (0, {"top_k": 0}), (0, {"top_p": 0.9}), (0, {"presence_penalty": 1})):
         _, opened = await rig.post("/episodes", {"task_id": "a"})
-        await rig.ask([user("a")], opened["episode_id"], temperature=0.5, top_p=top_p)
+        await rig.ask([user("a")], opened["episode_id"], temperature=0.5, extra_body=fields)
         await rig.post(f"/episodes/{opened['episode_id']}/scores", {"value": value})
-    with pytest.raises(RolltapError, match=r"3 that were sampled at temperature 0\.5, which is not rollout"):
+    with pytest.raises(RolltapError, match=r"4 that were sampled at temperature 0\.5, which is not rollout"):
         feed_of(rig.folder)
     assert len(feed_of(rig.folder, "rollout.temperature=0.5").take(1)) == 2
 
