@@ -25,6 +25,7 @@ from rolltap.traces.types import Call, Message, Sampling
 # Each dialect's name for `single_call` and `allowed_tools`.
 _HONOURED = (
     "parallel_tool_calls",
+    "tool_choice.allowed_tools",
     "tool_choice.disable_parallel_tool_use",
     "toolConfig.functionCallingConfig.allowedFunctionNames",
 )

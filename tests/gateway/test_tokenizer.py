@@ -24,6 +24,6 @@ def test_a_tokenizer_saved_with_truncation_and_padding_encodes_whole_texts_and_s
     assert codec.decode(ids) == TEXT
     assert codec.encode_raw(TEXT, window=4096, midway=True) == ids
 
-    reply = Reply(codec, Request(dialect="chat", model="any", messages=()), in_reasoning=False)
+    reply = Reply(codec, Request(dialect="chat", model="any", messages=()), opening="answer")
     parts = [part for token in ids for part in reply.feed(Tokens([token], [-1.0], 0, None))]
     assert "".join(part.text for part in parts) == TEXT
