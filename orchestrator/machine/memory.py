@@ -53,18 +53,22 @@ class Shape:
         linears = [module for module in model.get_decoder().modules() if isinstance(module, torch.nn.Linear)]
         hidden = config.hidden_size
         heads = config.num_attention_heads
-        head_size = getattr(config, "head_dim", None) or hidden // heads
-        kv_heads = getattr(config, "num_key_value_heads", None) or heads
         layers = config.num_hidden_layers
         kinds = getattr(config, "layer_types", None) or ["full_attention"] * layers
-        attention_layers = sum(kind in ("full_attention", "sliding_attention") for kind in kinds)
+        head_size = cached_values = 0
+        for at, kind in enumerate(kinds):
+            layer = config.per_layer_config[at]  # Gemma 4's heads differ from layer to layer
+            size = getattr(layer, "head_dim", None) or hidden // heads
+            head_size = max(head_size, size)
+            if kind in ("full_attention", "sliding_attention"):
+                cached_values += 2 * (getattr(layer, "num_key_value_heads", None) or heads) * size
         intermediate = getattr(config, "intermediate_size", None) or 4 * hidden
         return cls(
             weights=width * model.num_parameters(),
             adapter_parameters=sum(linear.in_features + linear.out_features for linear in linears),
             vocabulary=config.vocab_size,
             window=settings.context_window or getattr(config, "max_position_embeddings", USUAL_SAMPLE),
-            cache=width * attention_layers * 2 * kv_heads * head_size,
+            cache=width * cached_values,
             layer_inputs=width * layers * hidden,
             activations=width * (23 * hidden + 5 * intermediate + 6 * heads * head_size),
             layers=layers,

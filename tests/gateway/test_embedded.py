@@ -4,6 +4,7 @@ import asyncio
 import copy
 import random
 from collections import Counter
+from itertools import product
 from types import SimpleNamespace
 
 import peft
@@ -11,16 +12,19 @@ import pytest
 import torch
 import transformers
 
+from architectures import PACKED, UNPACKED
 from hybrids import SIZES, tiny_hybrid, tiny_of_type, with_long_memory
 from rolltap.core.errors import RolltapError
 from rolltap.gateway.engines.base import EngineError, Generation
-from rolltap.gateway.engines.embedded import attention, linear
+from rolltap.gateway.engines.embedded import attention, linear, scoring
 from rolltap.gateway.engines.embedded.engine import EmbeddedEngine
 from rolltap.gateway.engines.embedded.hybrid import HybridRunner, StateRows
 from rolltap.gateway.engines.embedded.linear import replace_linears
-from rolltap.gateway.engines.embedded.models import TREE_MODEL_TYPES, load_model
+from rolltap.gateway.engines.embedded.models import TREE_MODEL_TYPES, load_model, supports_tree_mask
 from rolltap.gateway.engines.embedded.runners import CPU, GPU, Decoding, TreeRunner, default_cache_bytes
 from rolltap.gateway.engines.embedded.sampler import sample
+
+DYNAMIC_ROPE = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
 
 
 async def generate(engine, prompt, tokens=8, **options):
@@ -36,12 +40,13 @@ def assert_exact(model, prompt, ids, logprobs, temperature=1.0):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "options"),
-    [*((name, {}) for name in TREE_MODEL_TYPES), ("mistral", {"sliding_window": 4}), ("lfm2", {"full_attn_idxs": [1]})],
+    ("model_type", "options"), [*((name, PACKED[name]) for name in TREE_MODEL_TYPES), *UNPACKED.items()]
 )
 async def test_concurrent_calls_sample_from_the_model_s_own_distribution(tiny_model, model_type, options):
     model = tiny_of_type(tiny_model, model_type, **options)
     engine = EmbeddedEngine(copy.deepcopy(model), 1024)
+    assert isinstance(engine._runner, TreeRunner) == (options is PACKED.get(model_type))
+    model.set_attn_implementation("eager")
     prompts = [[1, 2, 3, 4, 5, 6], [1, 2, 3, 4, 5, 6], [1, 2, 3], [9], [1, 2, 7] * 200]
     results = await asyncio.gather(*(generate(engine, p, temperature=0.6, seed=i) for i, p in enumerate(prompts)))
     for prompt, (ids, logprobs, _) in zip(prompts, results, strict=True):
@@ -86,12 +91,18 @@ async def test_a_hybrid_decodes_in_batches_and_resumes_from_cached_states(tiny_m
 
 
 @pytest.mark.parametrize("seed", range(2))
-@pytest.mark.parametrize(("hybrid", "tuning"), [(False, GPU), (True, GPU), (True, CPU)])
-def test_logits_are_exact_as_sequences_branch_join_leave_and_are_evicted(tiny_model, monkeypatch, hybrid, tuning, seed):
+@pytest.mark.parametrize(
+    ("model_type", "tuning"),
+    [("llama", GPU), *product(["qwen3_5_text", "gemma2", "gemma4_text", "gpt_oss"], [GPU, CPU])],
+)
+def test_logits_are_exact_as_sequences_branch_join_leave_and_are_evicted(
+    tiny_model, monkeypatch, model_type, tuning, seed
+):
     monkeypatch.setattr(attention, "PADDED_KEYS", 64)
-    model, rng = tiny_hybrid(tiny_model) if hybrid else tiny_model(), random.Random(seed)
+    monkeypatch.setattr(scoring, "SCORES_AT_ONCE", 200)
+    model, rng = tiny_of_type(tiny_model, model_type, **PACKED[model_type]), random.Random(seed)
     served, tuning = copy.deepcopy(model), tuning._replace(pass_tokens=[7, 40][seed], windows=2)
-    runner = (HybridRunner if hybrid else TreeRunner)(served, 40, [0, 1 << 16][seed], tuning)
+    runner = (HybridRunner if model_type == "qwen3_5_text" else TreeRunner)(served, 40, [0, 1 << 16][seed], tuning)
     for pool in runner._keys_values.values():
         pool.fill_(torch.nan)
     seen, active, checked = [[]], [], 0
@@ -108,6 +119,24 @@ def test_logits_are_exact_as_sequences_branch_join_leave_and_are_evicted(tiny_mo
                 sequence.ids += rng.choices([3, 4], k=rng.choice([1, 1, 3]))  # several, as a grammar forces them
                 seen.append(list(sequence.ids))
         active = [sequence for sequence in active if len(sequence.ids) <= 40 and rng.random() < 0.85]
+
+
+def test_layers_that_reuse_keys_take_no_cache_of_their_own(tiny_model):
+    model = tiny_model("gemma4_text", **PACKED["gemma4_text"])  # two layers of four have keys: 128 bytes a token each
+    assert TreeRunner(model, 1024, cache_bytes=1 << 20).capacity == 4096
+
+
+@pytest.mark.parametrize(
+    ("model_type", "options"),
+    [
+        ("gemma3_text", {"use_bidirectional_attention": True}),
+        ("llama", {"rope_parameters": DYNAMIC_ROPE}),
+        ("gemma3_text", {"rope_parameters": {"full_attention": DYNAMIC_ROPE, "sliding_attention": DYNAMIC_ROPE}}),
+    ],
+)
+def test_a_model_whose_tokens_depend_on_later_ones_shares_no_prefix(model_type, options):
+    assert supports_tree_mask(transformers.AutoConfig.for_model(model_type))
+    assert not supports_tree_mask(transformers.AutoConfig.for_model(model_type, **options))
 
 
 def test_the_oldest_state_is_evicted_unless_a_waiting_sequence_needs_it():
@@ -171,7 +200,7 @@ def test_the_engine_turns_cudnn_attention_off(tiny_model):
 
 
 async def test_a_model_that_cannot_share_prefixes_still_keeps_its_own_cache(tiny_model):
-    model, lengths = tiny_model("mistral", sliding_window=4), []
+    model, lengths = tiny_model("lfm2", **UNPACKED["lfm2"]), []
     model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: lengths.append(inputs[0].numel()))
     await generate(EmbeddedEngine(model, 64), [1, 2, 3, 4, 5], 3)
     assert lengths == [5, 1, 1]

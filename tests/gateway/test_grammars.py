@@ -152,7 +152,7 @@ async def test_a_model_may_reason_before_its_constrained_reply(codec_for, templa
     assert (message.reasoning_content, message.content) == ("Two, I think.", "2")
 
 
-@pytest.mark.parametrize("model_type", ["llama", "gemma2"])  # with shared prefixes, and without
+@pytest.mark.parametrize("model_type", ["llama", "lfm2"])  # with shared prefixes, and without
 async def test_forced_tokens_carry_no_loss_and_the_rest_train_on_the_samplers_distribution(
     codec_for, tiny_model, tmp_path, model_type
 ):

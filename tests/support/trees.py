@@ -7,6 +7,7 @@ import transformers
 
 from rolltap.traces.types import Sample
 from rolltap.trainer.advantages import TrainingSample
+from rolltap.trainer.lora_targets import lora_targets
 from rolltap.trainer.packing.forward_backward import run_tree
 from rolltap.trainer.packing.targets import Masks, rows_of
 
@@ -14,7 +15,8 @@ TEMPERATURE = 0.7
 
 
 def with_lora(model):
-    lora = peft.LoraConfig(r=2, target_modules="all-linear", task_type="CAUSAL_LM", init_lora_weights=False)
+    targets = lora_targets(model, "embedded")
+    lora = peft.LoraConfig(r=2, target_modules=targets, task_type="CAUSAL_LM", init_lora_weights=False)
     return peft.get_peft_model(model, lora)
 
 
@@ -53,12 +55,12 @@ def plain_gradient(policy, samples):
     return taken_gradient(policy)
 
 
-def tree_gradient(policy, samples, budget):
+def tree_gradient(policy, samples, budget, run=run_tree):
     def loss(targets, logprob_L, _):
         return -(targets.advantage_L @ logprob_L) / 100
 
     masks = Masks(grammars=None)
-    run_tree(policy, rows_of(samples, masks), masks, budget, TEMPERATURE, loss)
+    run(policy, rows_of(samples, masks), masks, budget, TEMPERATURE, loss)
     return taken_gradient(policy)
 
 

@@ -9,8 +9,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hybrids import tiny_hybrid
+from architectures import PACKED, UNPACKED
+from hybrids import tiny_hybrid, tiny_of_type
+from rolltap.gateway.engines.embedded import scoring
 from rolltap.gateway.engines.embedded.attention import causal_suffix
+from rolltap.gateway.engines.embedded.models import TREE_MODEL_TYPES
 from rolltap.trainer.packing import attention, forward_backward
 from rolltap.trainer.packing.prefix_tree import PrefixTree, padded_batches
 from trees import plain_gradient, prefixes, random_tree, tree_gradient, with_lora
@@ -72,6 +75,53 @@ def test_the_gradient_of_a_random_tree_is_that_of_its_samples_alone(tiny_model, 
     assert sum(tokens) == len(prefixes(weighted.sample.input_ids[:-1] for weighted in samples))
 
 
+@pytest.mark.parametrize("model_type", TREE_MODEL_TYPES)
+def test_each_architecture_s_packed_gradient_is_that_of_eager_transformers(tiny_model, monkeypatch, model_type):
+    monkeypatch.setattr(attention, "BLOCK_ROWS", 12)
+    monkeypatch.setattr(scoring, "SCORES_AT_ONCE", 200)
+    model = tiny_of_type(tiny_model, model_type, **PACKED[model_type])
+    model.set_attn_implementation("eager")
+    policy = with_lora(model).train()
+    samples = random_tree(random.Random(model_type), 7, 14)
+    expected = plain_gradient(policy, samples)
+    assert (tree_gradient(policy, samples, 1000) - expected).norm() < 1e-4 * expected.norm()
+    policy.activation_checkpointing_enable()
+    assert (tree_gradient(policy, samples, 16) - expected).norm() < 1e-4 * expected.norm()
+
+
+@pytest.mark.parametrize("window", [1, 2, 13, 25])
+def test_a_window_of_any_width_is_exact_across_passes(tiny_model, window):
+    policy = with_lora(tiny_model("mistral", sliding_window=window))
+    samples = random_tree(random.Random(window), 9, 14)
+    expected = plain_gradient(policy, samples)
+    torch.testing.assert_close(tree_gradient(policy, samples, 12), expected, atol=2e-5, rtol=1e-3)
+
+
+def test_sinks_keep_no_scores_for_the_backward_pass():
+    query_HGQD = torch.randn(2, 2, 100, 4, requires_grad=True)
+    key_HKD = torch.randn(2, 100, 4)
+    sizes = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda saved: sizes.append(saved.numel()), lambda _: None):
+        scoring.Scoring(scale=1.0, softcap=None, sinks_A=torch.zeros(4)).attend(query_HGQD, key_HKD, key_HKD, None)
+    assert max(sizes) == query_HGQD.numel()
+
+
+@pytest.mark.parametrize("model_type", UNPACKED)
+def test_an_unpacked_model_has_its_own_gradient_and_few_logits_at_a_time(tiny_model, monkeypatch, model_type):
+    monkeypatch.setattr(forward_backward, "LOGIT_ROWS", 5)
+    policy = with_lora(tiny_model(model_type, **UNPACKED[model_type])).train()
+    samples = random_tree(random.Random(0), 5, 14)
+    expected = plain_gradient(policy, samples)
+    rows = []
+    policy.get_output_embeddings().register_forward_pre_hook(
+        lambda _, inputs: rows.append(inputs[0].shape[:-1].numel())
+    )
+    policy.activation_checkpointing_enable()
+    gradient = tree_gradient(policy, samples, 64, run=forward_backward.run_padded)
+    assert (gradient - expected).norm() < 1e-4 * expected.norm()
+    assert max(rows) == 5
+
+
 @pytest.mark.parametrize(("hybrid", "atol"), [(False, 2e-5), (True, 3e-4)])
 def test_a_prompt_longer_than_the_kernels_tiles_is_shared(tiny_model, hybrid, atol):
     """The hybrid's unpacked gradient itself moves by 1e-4 when transformers takes chunks of another size."""
@@ -99,7 +149,7 @@ def test_the_backward_pass_stops_at_the_first_layer_that_learns(tiny_model):
 def test_logits_are_computed_only_where_there_is_loss(tiny_model, monkeypatch):
     monkeypatch.setattr(forward_backward, "LOGIT_ROWS", 5)
     policy, samples, rows = with_lora(tiny_model()), random_tree(random.Random(0), 9, 14), []
-    policy.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
+    policy.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: rows.append(inputs[0].shape[1]))
     tree_gradient(policy, samples, 1000)
     sources = {w.sample.input_ids[:t] for w in samples for t, flag in enumerate(w.sample.loss_mask) if flag}
     assert (sum(rows), max(rows)) == (len(sources), 5)

@@ -12,23 +12,18 @@ from safetensors.torch import save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from trl import GRPOConfig, GRPOTrainer
 
+from architectures import PACKED, UNPACKED
 from hybrids import tiny_of_type
 from rolltap.core.errors import RolltapError
 from rolltap.gateway.engines.embedded.linear import replace_linears
-from rolltap.gateway.engines.embedded.models import TREE_MODEL_TYPES
 from rolltap.orchestrator.config import load_config
 from rolltap.traces.types import Sample
 from rolltap.trainer.advantages import Batch, TrainingSample
+from rolltap.trainer.algorithms import Loss
 from rolltap.trainer.backends.trl_trainer import EpisodeTrainer
 from rolltap.trainer.packing import forward_backward
 from scripted import MODEL
 from trees import TEMPERATURE, with_lora
-
-UNSHARED = [  # a tree mask would be wrong on these
-    ("gemma2", {}),
-    ("mistral", {"sliding_window": 4}),
-    ("lfm2", {"full_attn_idxs": [1]}),  # a convolution, then attention
-]
 
 
 def rows_from(policy, drift=0.0):
@@ -77,10 +72,12 @@ def stock_gradient(policy, rows, tokens, folder):
 
 
 @pytest.mark.parametrize("budget", [8, 512])
-@pytest.mark.parametrize(("model_type", "options"), [*((name, {}) for name in TREE_MODEL_TYPES), *UNSHARED])
-def test_the_gradient_is_stock_trls(tiny_model, tmp_path, monkeypatch, model_type, options, budget):
+@pytest.mark.parametrize(
+    "model_type", ["llama", "qwen3_5_text", "qwen3_moe", "gemma2", "gpt_oss", "granite", "lfm2", "falcon_h1"]
+)
+def test_the_gradient_is_stock_trls(tiny_model, tmp_path, monkeypatch, model_type, budget):
     monkeypatch.setattr(forward_backward, "LOGIT_ROWS", 7)
-    base = tiny_of_type(tiny_model, model_type, **options)
+    base = tiny_of_type(tiny_model, model_type, **(PACKED | UNPACKED)[model_type])
     stock = with_lora(copy.deepcopy(base))
     replace_linears(base)
     policy = with_lora(base)
@@ -88,11 +85,18 @@ def test_the_gradient_is_stock_trls(tiny_model, tmp_path, monkeypatch, model_typ
     rows, tokens = rows_from(stock, drift=0.3)  # enough to be clipped
     trainer = trainer_for(policy, tmp_path, f"train.micro_batch_tokens={budget}")
     update = trainer.accumulate(Batch(rows, [], tokens, 2, 0))
-    assert trainer.packed == ((model_type, options) not in UNSHARED)
+    assert trainer.packed == (model_type in PACKED)
     assert (update.logprob_gap, update.trained_tokens) == (pytest.approx(0.3, abs=1e-4), tokens)
     expected = stock_gradient(stock, rows, tokens, tmp_path)
     assert expected.norm() > 0.01
     torch.testing.assert_close(gradient(policy), expected, atol=1e-5, rtol=1e-3)
+
+
+def test_an_unpacked_model_is_scored_at_the_temperature_of_the_loss(tiny_model, tmp_path):
+    policy = with_lora(tiny_model("lfm2", **UNPACKED["lfm2"]))
+    rows, tokens = rows_from(policy)
+    trainer = trainer_for(policy, tmp_path, "rollout.temperature=1.5")
+    assert trainer.accumulate(Batch(rows, [], tokens, 2, 0), Loss(temperature=TEMPERATURE)).logprob_gap < 1e-4
 
 
 def test_gradient_checkpointing_recomputes_and_changes_nothing(tiny_model, tmp_path):

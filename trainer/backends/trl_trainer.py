@@ -13,15 +13,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import datasets
-import numpy as np
 import peft
 import torch
 import transformers
-from torch.nn.utils.rnn import pad_sequence
 from transformers.integrations.integration_utils import TensorBoardCallback
 from trl.trainer.grpo_config import GRPOConfig
 from trl.trainer.grpo_trainer import GRPOTrainer
 
+from rolltap.core.errors import RolltapError, describe
 from rolltap.gateway.engines.embedded.attention import avoid_cudnn_attention
 from rolltap.gateway.engines.embedded.masks import Grammars
 from rolltap.gateway.engines.embedded.models import load_model, supports_tree_mask
@@ -38,9 +37,8 @@ from rolltap.trainer.backends.reference import Reference
 from rolltap.trainer.backends.sequences import Sequences
 from rolltap.trainer.backends.sharding import shard
 from rolltap.trainer.lora_targets import lora_targets
-from rolltap.trainer.packing.forward_backward import TokenLoss, run_tree
-from rolltap.trainer.packing.prefix_tree import padded_batches
-from rolltap.trainer.packing.targets import Masks, Row, Targets, rows_of, token_logprobs
+from rolltap.trainer.packing.forward_backward import TokenLoss, run_padded, run_tree
+from rolltap.trainer.packing.targets import Masks, Row, Targets, rows_of
 
 MAX_DRIFT = 20.0  # in log-probability. Far past the bound, and short of an overflow, whose gradient is NaN
 
@@ -73,7 +71,10 @@ def load_policy(config: Config, adapter: Path | None = None) -> Any:
     model = load_model(config.model.name, config.model.device, config.model.dtype)
     adapter = adapter or config.model.adapter
     if adapter:
-        return peft.PeftModel.from_pretrained(model, str(adapter), is_trainable=True)
+        try:
+            return peft.PeftModel.from_pretrained(model, str(adapter), is_trainable=True, strict_adapter_check="error")
+        except RuntimeError as error:
+            raise RolltapError(f"cannot load {adapter} onto {config.model.name}: {describe(error)[:400]}") from error
     rank = config.train.lora_rank
     targets = lora_targets(model, config.engine.kind)
     lora = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=targets, task_type="CAUSAL_LM")
@@ -262,43 +263,8 @@ class EpisodeTrainer(GRPOTrainer):
         return logprobs_N
 
     def _run(self, rows: Sequence[Row], masks: Masks, token_loss: TokenLoss) -> None:
-        if self.packed:
-            run_tree(self._policy, rows, masks, self._budget, self.temperature, token_loss)
-        else:
-            self._run_padded(rows, masks, token_loss)
-
-    def _run_padded(self, all_rows: Sequence[Row], masks: Masks, token_loss: TokenLoss) -> None:
-        """Run a model that cannot share prefixes: by TRL's forward pass, unless a grammar must mask the logits."""
-        device = self._policy.device
-        for indices in padded_batches([len(row.ids_T) for row in all_rows], self._budget):
-            rows = [all_rows[index] for index in indices]
-            ids = [torch.from_numpy(row.ids_T) for row in rows]
-            ids_BT = pad_sequence(ids, batch_first=True).to(device)
-            real_BT = pad_sequence([ids_BT.new_ones(len(ids_T)) for ids_T in ids], batch_first=True)
-            # Logits are needed only for the last K positions: from the first that carries loss in any row.
-            first = min(int(row.position_L[0]) for row in rows)
-            keep = ids_BT.shape[1] - first
-            flat_L = np.concatenate([at * keep + row.position_L - first for at, row in enumerate(rows)])
-            targets = Targets.of(np.concatenate([row.table_LF for row in rows]), device)
-            mask_L = np.concatenate([row.mask_L for row in rows])
-            if mask_L.any():
-                output = self._policy(
-                    input_ids=ids_BT, attention_mask=real_BT, use_cache=False, logits_to_keep=keep + 1
-                )
-                logits_BKV = output.logits[:, -keep - 1 : -1]
-                logits_LV = logits_BKV.flatten(0, 1)[flat_L].float() / self.temperature
-                row_L = torch.arange(len(flat_L), device=device)
-                logprob_L, entropy_L = token_logprobs(logits_LV, masks.of(mask_L), row_L, targets.token_L)
-            else:
-                logprobs_BK, entropy_BK, _ = super()._get_per_token_logps_and_entropies(
-                    self._policy, ids_BT, real_BT, keep, compute_entropy=True
-                )
-                assert entropy_BK is not None
-                logprob_L = logprobs_BK.flatten()[flat_L]
-                entropy_L = entropy_BK.flatten()[flat_L].detach()
-            loss = token_loss(targets, logprob_L, entropy_L)
-            if loss.requires_grad:
-                torch.autograd.backward(loss)
+        run = run_tree if self.packed else run_padded
+        run(self._policy, rows, masks, self._budget, self.temperature, token_loss)
 
     def _loss(
         self, loss: Loss, measured: _Measured, targets: Targets, logprob_L: torch.Tensor, entropy_L: torch.Tensor

@@ -20,8 +20,10 @@ Factors = dict[str, tuple[torch.Tensor, torch.Tensor]]
 
 def require_plain(policy: Any) -> None:
     own = policy.peft_config[policy.active_adapter]
-    if own.peft_type != "LORA" or own.use_dora or own.modules_to_save or own.bias != "none":
-        raise RolltapError("a confession head needs a plain LoRA policy: no DoRA, biases or whole modules")
+    if own.peft_type != "LORA" or own.use_dora or own.modules_to_save or own.target_parameters or own.bias != "none":
+        raise RolltapError(
+            "a confession head needs a plain LoRA policy: no DoRA, biases, whole modules or routed experts"
+        )
 
 
 def with_head(policy: Any, rank: int, layers: int | None, engine_kind: str = "embedded") -> tuple[Any, Factors]:

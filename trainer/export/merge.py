@@ -16,6 +16,7 @@ from rolltap.core.disk import atomic_folder
 from rolltap.core.errors import RolltapError, describe
 from rolltap.core.settings import validated
 from rolltap.core.terminal import say, warn
+from rolltap.gateway.engines.embedded.models import load_text_model
 from rolltap.gateway.settings import ModelSettings
 from rolltap.gateway.tokens.codec import Codec
 from rolltap.gateway.tokens.model_files import read_model_files
@@ -75,10 +76,11 @@ def _settings(run: Path, adapter: Path | None) -> tuple[ModelSettings, float]:
 @torch.no_grad()
 def _merged(settings: ModelSettings, ids: Sequence[int]) -> tuple[Any, float | None]:
     """Merge in float32, since fewer bits round a small adapter away. Returns the model, and bfloat16's error."""
-    transformers.logging.disable_progress_bar()
     try:
-        base = transformers.AutoModelForCausalLM.from_pretrained(settings.name, dtype=torch.float32)
-        model: Any = peft.PeftModel.from_pretrained(base, str(settings.adapter), torch_device="cpu").eval()
+        base = load_text_model(settings.name, torch.float32)
+        model: Any = peft.PeftModel.from_pretrained(
+            base, str(settings.adapter), torch_device="cpu", strict_adapter_check="error"
+        ).eval()
         before = model(torch.tensor([ids])).logits
         rounding = _bfloat16_error(model)
         merged = model.merge_and_unload(safe_merge=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache, partial
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ import transformers
 from torch.nn.functional import scaled_dot_product_attention
 
 from rolltap.gateway.engines.embedded.attention import causal_suffix
+from rolltap.gateway.engines.embedded.scoring import Scoring
 from rolltap.trainer.packing.prefix_tree import Segment
 
 NAME = "rolltap_training"  # the registry is global, and the embedded engine has an entry too
@@ -35,33 +37,39 @@ class TreeAttention:
         self._states: dict[int, torch.Tensor] | None = {}
         self._context = context
         held_tokens = sum(count for _, count in context)
-        self._blocks = list(_blocks(segments, held_tokens, model.device, model.dtype))
+        self._blocks = cache(partial(_blocks, segments, held_tokens, model.device, model.dtype))  # by sliding window
 
     def take_states(self) -> dict[int, torch.Tensor]:
         """Hand over the pass's keys and values, by layer. A checkpointed graph holds this object, so it keeps none."""
         states, self._states = self._states, None
         return states or {}
 
-    def __call__(self, layer: int, query_AND: torch.Tensor, own_2HND: torch.Tensor, scale: float) -> torch.Tensor:
+    def __call__(
+        self, layer: int, query_AND: torch.Tensor, own_2HND: torch.Tensor, scoring: Scoring, window: int | None
+    ) -> torch.Tensor:
         if self._states is not None:
             self._states[layer] = own_2HND
         held = [states[layer][:, :, :count] for states, count in self._context]
         all_2HSD = torch.cat([*held, own_2HND], dim=2) if held else own_2HND
         # Key heads serve as the batch, so that the query heads that share one need no copy of it.
         query_HGND = query_AND.unflatten(0, (own_2HND.shape[1], -1))
-        queries = query_HGND.split([block.rows for block in self._blocks], dim=2)
+        blocks = self._blocks(window)
+        queries = query_HGND.split([block.rows for block in blocks], dim=2)
         outputs = []
-        for block, query_HGQD in zip(self._blocks, queries, strict=True):
-            seen_2HKD = all_2HSD if block.keys_K is None else all_2HSD.index_select(2, block.keys_K)
-            key_HGKD, value_HGKD = (part[:, None].expand(-1, query_HGQD.shape[1], -1, -1) for part in seen_2HKD)
-            output_HGQD = _attend(query_HGQD, key_HGKD, value_HGKD, block.bias_QK, scale)
+        for block, query_HGQD in zip(blocks, queries, strict=True):
+            key_HKD, value_HKD = all_2HSD if block.keys_K is None else all_2HSD.index_select(2, block.keys_K)
+            output_HGQD = _attend(query_HGQD, key_HKD, value_HKD, block.bias_QK, scoring)
             outputs.append(output_HGQD.permute(2, 0, 1, 3))
         return torch.cat(outputs).flatten(1, 2)
 
 
 def _attend(
-    query_HGQD: torch.Tensor, key_HGKD: torch.Tensor, value_HGKD: torch.Tensor, bias_QK: Any, scale: float
+    query_HGQD: torch.Tensor, key_HKD: torch.Tensor, value_HKD: torch.Tensor, bias_QK: Any, scoring: Scoring
 ) -> torch.Tensor:
+    if not scoring.is_plain:
+        return scoring.attend(query_HGQD, key_HKD, value_HKD, bias_QK)
+    scale = scoring.scale
+    key_HGKD, value_HGKD = (part[:, None].expand(-1, query_HGQD.shape[1], -1, -1) for part in (key_HKD, value_HKD))
     queries, keys = query_HGQD.shape[2], key_HGKD.shape[2]
     if bias_QK is not None or queries == keys:
         return scaled_dot_product_attention(
@@ -76,7 +84,9 @@ def _attend(
     return scaled_dot_product_attention(query_HGQD.flip(2), key_HGKD, value_HGKD, bias_QK, scale=scale).flip(2)
 
 
-def _blocks(segments: Sequence[Segment], held: int, device: torch.device, dtype: torch.dtype) -> Iterator[_Block]:
+def _blocks(
+    segments: Sequence[Segment], held: int, device: torch.device, dtype: torch.dtype, window: int | None
+) -> list[_Block]:
     """Cut a pass into blocks of queries, and find the keys that each block sees."""
     offsets = [0, *accumulate(segment.tokens for segment in segments)]
     until = offsets[1:]  # where each segment's subtree ends
@@ -98,18 +108,33 @@ def _blocks(segments: Sequence[Segment], held: int, device: torch.device, dtype:
 
     lengths = torch.tensor(offsets).diff()
     until_N, reach_N = torch.tensor([until, reach]).repeat_interleave(lengths, dim=1)
+    position_N = torch.cat([torch.arange(segment.start, segment.end) for segment in segments])
+    longest = max(segment.end for segment in segments)
+    window = window or longest
+    slides = window < longest
+    if slides:  # so that a block's bias and keys grow with the window, and not with the path
+        rows = max(window, BLOCK_ROWS)
+        cuts = [cut for start, stop in pairwise([*cuts, offsets[-1]]) for cut in range(start, stop, rows)]
+
+    blocks = []
     for start, stop in pairwise([*cuts, offsets[-1]]):
-        held_P = torch.arange(int(reach_N[start:stop].max()))
-        own_O = (until_N[:stop] > start).nonzero()[:, 0]
+        oldest = max(0, int(position_N[start:stop].min()) - window + 1)  # the first position that the block sees
+        held_P = torch.arange(int(reach_N[start:stop].max()))[oldest:]  # a held token's index is its position
+        own_O = ((until_N[:stop] > start) & (position_N[:stop] >= oldest)).nonzero()[:, 0]
         keys_K = torch.cat([held_P, held + own_O])
         bias_QK = None
-        if until_N[start:stop].min() < stop:  # a subtree ends inside the block, so causal order is not enough
+        if slides or until_N[start:stop].min() < stop:  # or a subtree ends inside the block: causal order is not enough
             query_Q1 = torch.arange(start, stop, device=device)[:, None]
             sees_held_QP = held_P.to(device) < reach_N[start:stop, None].to(device)
             sees_own_QO = (own_O.to(device) <= query_Q1) & (query_Q1 < until_N[own_O].to(device))
-            bias_QK = torch.where(torch.cat([sees_held_QP, sees_own_QO], dim=1), 0.0, -torch.inf).to(dtype)
+            sees_QK = torch.cat([sees_held_QP, sees_own_QO], dim=1)
+            if slides:
+                position_K = torch.cat([held_P, position_N[own_O]]).to(device)
+                sees_QK &= position_K > position_N[start:stop, None].to(device) - window
+            bias_QK = torch.where(sees_QK, 0.0, -torch.inf).to(dtype)
         sees_all = len(keys_K) == held + offsets[-1]
-        yield _Block(rows=stop - start, keys_K=None if sees_all else keys_K.to(device), bias_QK=bias_QK)
+        blocks.append(_Block(rows=stop - start, keys_K=None if sees_all else keys_K.to(device), bias_QK=bias_QK))
+    return blocks
 
 
 def _forward(
@@ -120,10 +145,11 @@ def _forward(
     mask: None,
     *,
     tree: TreeAttention,
-    scaling: float,
-    **_: Any,
+    sliding_window: int | None = None,
+    **options: Any,
 ) -> tuple[torch.Tensor, None]:
-    return tree(module.layer_idx, query_1AND[0], torch.cat([key_1HND, value_1HND]), scaling)[None], None
+    own_2HND = torch.cat([key_1HND, value_1HND])
+    return tree(module.layer_idx, query_1AND[0], own_2HND, Scoring.of(options), sliding_window)[None], None
 
 
 @contextmanager

@@ -2,18 +2,23 @@
 
 A held pass lends its keys, values and recurrent states, detached, to the passes that branch from it. Their gradients
 gather there, and go through the held pass together when the last of those has finished.
+
+A model on which a tree would be wrong takes whole samples. Either way, logits exist for a few positions at a time.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
 from rolltap.gateway.engines.embedded.delta_net import States, accept_recurrence, delta_layers
 from rolltap.trainer.packing.attention import TreeAttention, tree_attention
-from rolltap.trainer.packing.prefix_tree import Pass, PrefixTree, Segment
+from rolltap.trainer.packing.logits import decoder_of, logits_from
+from rolltap.trainer.packing.prefix_tree import Pass, PrefixTree, Segment, padded_batches
 from rolltap.trainer.packing.recurrence import TreeRecurrence
 from rolltap.trainer.packing.targets import Masks, Row, Targets, token_logprobs
 
@@ -35,9 +40,24 @@ def run_tree(model: Any, rows: Sequence[Row], masks: Masks, budget: int, tempera
             while len(stack) > part.level:
                 stack.pop().backward()
             stack.append(_Forward(model, rows, part, stack))
-            _score(model.get_output_embeddings(), stack[-1].hidden_NH, rows, masks, part.segments, temperature, loss)
+            _score(stack[-1].head, stack[-1].hidden_NH, rows, masks, part.segments, temperature, loss)
         while stack:
             stack.pop().backward()
+
+
+def run_padded(model: Any, rows: Sequence[Row], masks: Masks, budget: int, temperature: float, loss: TokenLoss) -> None:
+    """Do what `run_tree` does, with each sample whole and on transformers' own layers."""
+    for indices in padded_batches([len(row.ids_T) for row in rows], budget):
+        ids = [torch.from_numpy(rows[index].ids_T) for index in indices]
+        ids_BT = pad_sequence(ids, batch_first=True).to(model.device)
+        real_BT = pad_sequence([torch.ones_like(ids_T) for ids_T in ids], batch_first=True).to(model.device)
+        output = decoder_of(model)(input_ids=ids_BT, attention_mask=real_BT, use_cache=False)
+        hidden_NH = output.last_hidden_state.flatten(0, 1)
+        leaf_NH = hidden_NH.detach().requires_grad_(hidden_NH.requires_grad)
+        segments = [Segment(range(index, index + 1), start=0, end=ids_BT.shape[1]) for index in indices]
+        _score(partial(logits_from, model, type(output)), leaf_NH, rows, masks, segments, temperature, loss)
+        if leaf_NH.grad is not None:
+            hidden_NH.backward(leaf_NH.grad)
 
 
 class _Forward:
@@ -56,13 +76,15 @@ class _Forward:
         recurrence = _recurrence(model, part, held)
         ids_N = np.concatenate([rows[segment.rows.start].ids_T[segment.start : segment.end] for segment in segments])
         position_N = np.concatenate([np.arange(segment.start, segment.end) for segment in segments])
-        hidden_1NH = model.get_decoder()(
+        output = decoder_of(model)(
             input_ids=torch.from_numpy(ids_N)[None].to(model.device),
             position_ids=torch.from_numpy(position_N)[None].to(model.device),
             use_cache=False,
             tree=attention,
             recurrence=recurrence,
-        ).last_hidden_state
+        )
+        self.head = partial(logits_from, model, type(output))
+        hidden_1NH = output.last_hidden_state
         self.hidden_NH: torch.Tensor = self._cut(hidden_1NH[0], hidden_1NH.dtype)
         states = attention.take_states()
         # Many passes add to their gradients, so those are in float32.
@@ -96,7 +118,7 @@ def _recurrence(model: Any, part: Pass, held: Sequence[_Forward]) -> TreeRecurre
 
 
 def _score(
-    head: Any,
+    head: Callable[[torch.Tensor], torch.Tensor],
     hidden_NH: torch.Tensor,
     rows: Sequence[Row],
     masks: Masks,

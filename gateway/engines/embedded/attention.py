@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
+from rolltap.gateway.engines.embedded.scoring import Scoring
+
 SHARED_SEQUENCES = 8  # in one block on a CPU
 PADDED_KEYS = 1 << 17  # in one block on a GPU, which copies them
 
@@ -41,6 +43,13 @@ class Path(NamedTuple):
     rows: range  # empty if other sequences compute all its new tokens
     is_reply: bool  # it had one token to go. These come first
 
+    def within(self, window: int | None) -> "Path":
+        """Drop the keys that a sliding window hides from all its queries."""
+        if window is None:
+            return self
+        first_query = len(self.slots_K) - len(self.rows)
+        return self._replace(slots_K=self.slots_K[max(0, first_query - window + 1) :])
+
 
 class Block(Protocol):
     @property
@@ -48,12 +57,13 @@ class Block(Protocol):
         """Its queries, among those of the pass."""
 
     def attend(
-        self, query_AQD: torch.Tensor, keys_SHD: torch.Tensor, values_SHD: torch.Tensor, scale: float
+        self, query_AQD: torch.Tensor, keys_SHD: torch.Tensor, values_SHD: torch.Tensor, scoring: Scoring
     ) -> torch.Tensor:
         """Return the output by query, then head."""
 
 
-Blocks = Callable[[Sequence[Path], torch.device, torch.dtype], list[Block]]
+Blocks = Callable[[Sequence[Path], torch.device, torch.dtype, int | None], list[Block]]
+"""Cuts a pass into blocks, for the layers that have a given sliding window, or none."""
 
 
 @dataclass
@@ -62,7 +72,7 @@ class Layout:
 
     keys_values: dict[int, torch.Tensor]  # by layer: [2, slot, head, dim]
     write_Q: torch.Tensor
-    blocks: list[Block]
+    blocks: Callable[[int | None], list[Block]]  # by sliding window
 
 
 def cached_attention(
@@ -74,8 +84,9 @@ def cached_attention(
     values_SHD[layout.write_Q] = value[0].transpose(0, 1)
     _, heads, queries, width = query_1AQD.shape
     output_QAD = query_1AQD.new_empty(queries, heads, width)
-    for block in layout.blocks:
-        output_QAD[block.rows] = block.attend(query_1AQD[0][:, block.rows], keys_SHD, values_SHD, options["scaling"])
+    scoring = Scoring.of(options)
+    for block in layout.blocks(options.get("sliding_window")):
+        output_QAD[block.rows] = block.attend(query_1AQD[0][:, block.rows], keys_SHD, values_SHD, scoring)
     return output_QAD[None], None
 
 
@@ -92,14 +103,19 @@ class _Shared:
     mask_QK: torch.Tensor
 
     def attend(
-        self, query_AQD: torch.Tensor, keys_SHD: torch.Tensor, values_SHD: torch.Tensor, scale: float
+        self, query_AQD: torch.Tensor, keys_SHD: torch.Tensor, values_SHD: torch.Tensor, scoring: Scoring
     ) -> torch.Tensor:
         key, value = (pool.index_select(0, self.read_K).transpose(0, 1)[None] for pool in (keys_SHD, values_SHD))
-        output = scaled_dot_product_attention(query_AQD[None], key, value, self.mask_QK, scale=scale, enable_gqa=True)
+        if not scoring.is_plain:
+            query_HGQD = query_AQD.unflatten(0, (keys_SHD.shape[1], -1))
+            return scoring.attend(query_HGQD, key[0], value[0], self.mask_QK).flatten(0, 1).transpose(0, 1)
+        output = scaled_dot_product_attention(
+            query_AQD[None], key, value, self.mask_QK, scale=scoring.scale, enable_gqa=True
+        )
         return output[0].transpose(0, 1)
 
 
-def shared_blocks(paths: Sequence[Path], device: torch.device, dtype: torch.dtype) -> list[Block]:
+def shared_blocks(paths: Sequence[Path], device: torch.device, dtype: torch.dtype, window: int | None) -> list[Block]:
     """Blocks for a CPU, which read a shared prefix once.
 
     On CUDA no fused kernel takes both a mask and grouped heads, and the unfused one copies the keys for each head.
@@ -109,7 +125,7 @@ def shared_blocks(paths: Sequence[Path], device: torch.device, dtype: torch.dtyp
     replies = sum(path.is_reply for path in paths)
     starts = [*range(0, replies, SHARED_SEQUENCES), *range(replies, len(paths), SHARED_SEQUENCES)]
     for first, end in pairwise([*starts, len(paths)]):
-        group = paths[first:end]
+        group = [path.within(window) for path in paths[first:end]]
         read_K = np.unique(np.concatenate([path.slots_K for path in group]))
         hidden = []
         for path in group:
@@ -117,7 +133,11 @@ def shared_blocks(paths: Sequence[Path], device: torch.device, dtype: torch.dtyp
             length = len(path.slots_K)
             position_K = np.full(len(read_K), length)
             position_K[np.searchsorted(read_K, path.slots_K)] = np.arange(length)
-            hidden.append(position_K > np.arange(length - len(path.rows), length)[:, None])
+            position_Q1 = np.arange(length - len(path.rows), length)[:, None]
+            hidden_QK = position_K > position_Q1
+            if window is not None:
+                hidden_QK |= position_K <= position_Q1 - window
+            hidden.append(hidden_QK)
         mask_QK = _additive(torch.from_numpy(np.concatenate(hidden)).to(device), dtype)
         if len(mask_QK):
             rows = slice(group[0].rows.start, group[-1].rows.stop)
@@ -134,7 +154,7 @@ class _Padded:
     mask_B11K: torch.Tensor
 
     def attend(
-        self, query_AQD: torch.Tensor, keys_SHD: torch.Tensor, values_SHD: torch.Tensor, scale: float
+        self, query_AQD: torch.Tensor, keys_SHD: torch.Tensor, values_SHD: torch.Tensor, scoring: Scoring
     ) -> torch.Tensor:
         key_BHKD, value_BHKD = (
             pool.index_select(0, self.read_BK.flatten()).unflatten(0, self.read_BK.shape).transpose(1, 2)
@@ -142,7 +162,13 @@ class _Padded:
         )
         # The query heads that share a key head serve as its queries, so the kernel sees no groups.
         query_BHGD = query_AQD.transpose(0, 1).unflatten(1, (keys_SHD.shape[1], -1)).contiguous()
-        return scaled_dot_product_attention(query_BHGD, key_BHKD, value_BHKD, self.mask_B11K, scale=scale).flatten(1, 2)
+        if not scoring.is_plain:
+            output_BHG1D = scoring.attend(query_BHGD[:, :, :, None], key_BHKD, value_BHKD, self.mask_B11K[:, None])
+            return output_BHG1D.flatten(1, 3)
+        output_BHGD = scaled_dot_product_attention(
+            query_BHGD, key_BHKD, value_BHKD, self.mask_B11K, scale=scoring.scale
+        )
+        return output_BHGD.flatten(1, 2)
 
 
 @dataclass
@@ -151,9 +177,20 @@ class _Suffix:
 
     rows: slice
     read_K: torch.Tensor
+    mask_QK: torch.Tensor | None  # None: causal order is enough
+
+    @classmethod
+    def of(cls, path: Path, device: torch.device, dtype: torch.dtype, window: int | None) -> "_Suffix":
+        keys = len(path.slots_K)
+        mask_QK = None
+        if window is not None and keys > window:
+            position_K = torch.arange(keys, device=device)
+            position_Q1 = position_K[-len(path.rows) :, None]
+            mask_QK = _additive((position_K > position_Q1) | (position_K <= position_Q1 - window), dtype)
+        return cls(slice(path.rows.start, path.rows.stop), torch.from_numpy(path.slots_K).to(device), mask_QK)
 
     def attend(
-        self, query_AQD: torch.Tensor, keys_SHD: torch.Tensor, values_SHD: torch.Tensor, scale: float
+        self, query_AQD: torch.Tensor, keys_SHD: torch.Tensor, values_SHD: torch.Tensor, scoring: Scoring
     ) -> torch.Tensor:
         # Key heads serve as the batch, so that the query heads that share one need no copy of it.
         query_HGQD = query_AQD.unflatten(0, (keys_SHD.shape[1], -1))
@@ -161,18 +198,18 @@ class _Suffix:
             pool.index_select(0, self.read_K).transpose(0, 1)[:, None].expand(-1, query_HGQD.shape[1], -1, -1)
             for pool in (keys_SHD, values_SHD)
         )
-        bias = causal_suffix(query_AQD.shape[1], len(self.read_K))
-        output_HGQD = scaled_dot_product_attention(query_HGQD, key_HGKD, value_HGKD, bias, scale=scale)
+        if scoring.is_plain:
+            bias = causal_suffix(query_AQD.shape[1], len(self.read_K)) if self.mask_QK is None else self.mask_QK
+            output_HGQD = scaled_dot_product_attention(query_HGQD, key_HGKD, value_HGKD, bias, scale=scoring.scale)
+        else:
+            output_HGQD = scoring.attend(query_HGQD, key_HGKD[:, 0], value_HGKD[:, 0], self.mask_QK)
         return output_HGQD.flatten(0, 1).transpose(0, 1)
 
 
-def fused_blocks(paths: Sequence[Path], device: torch.device, dtype: torch.dtype) -> list[Block]:
+def fused_blocks(paths: Sequence[Path], device: torch.device, dtype: torch.dtype, window: int | None) -> list[Block]:
     """Blocks for a GPU, in shapes that its fused kernels take. No query is scored against another sequence's keys."""
-    blocks: list[Block] = [
-        _Suffix(slice(path.rows.start, path.rows.stop), torch.from_numpy(path.slots_K).to(device))
-        for path in paths
-        if len(path.rows) > 1
-    ]
+    paths = [path.within(window) for path in paths]
+    blocks: list[Block] = [_Suffix.of(path, device, dtype, window) for path in paths if len(path.rows) > 1]
     singles = sorted((path for path in paths if len(path.rows) == 1), key=lambda path: -len(path.slots_K))
     while singles:
         width = -(-len(singles[0].slots_K) // 16) * 16  # else the kernel pads a copy of the mask in each layer

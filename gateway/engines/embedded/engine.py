@@ -196,11 +196,11 @@ class EmbeddedEngine:
                 previous = self._model.active_adapter
                 if self._merges:
                     self._model.unmerge_adapter()
-                self._model.load_adapter(str(path), name)
+                self._model.load_adapter(str(path), name, strict_adapter_check="error")
                 self._model.set_adapter(name, inference_mode=True)
                 self._model.delete_adapter(previous)
             else:
-                self._model = peft.PeftModel.from_pretrained(self._model, str(path), name)
+                self._model = peft.PeftModel.from_pretrained(self._model, str(path), name, strict_adapter_check="error")
         except Exception as error:
             raise EngineError(f"cannot load the adapter in {path}: {describe(error)[:400]}") from error
         finally:

@@ -1,6 +1,7 @@
 """Run the model one step for many sequences, and return the logits of their next tokens."""
 
 from array import array
+from functools import cache, partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -46,6 +47,19 @@ def default_cache_bytes(model: Any) -> int:
     return max(free - int(model.get_memory_footprint()), 0) // 3
 
 
+def _cache_owners(model: Any) -> dict[int, Any]:
+    """Map each attention layer's index to the layer whose keys it reads. Gemma 4's last layers reuse earlier ones'."""
+    owners = {}
+    last_of_type = {}
+    for at, layer in enumerate(model.get_decoder().layers):
+        if hasattr(layer, "self_attn"):
+            layer_type = getattr(layer.self_attn, "layer_type", None)
+            if not getattr(layer.self_attn, "is_kv_shared_layer", False):
+                last_of_type[layer_type] = layer.self_attn
+            owners[at] = last_of_type[layer_type]
+    return owners
+
+
 class Decoding:
     """A sequence being sampled. Its runner keeps its place in `slots` or `cache`."""
 
@@ -81,15 +95,17 @@ class TreeRunner:
         self._device = model.device
         self._dtype = model.dtype
         self._tuning = tuning or (CPU if model.device.type == "cpu" else GPU)
-        config = model.config
-        dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        layers = [at for at, layer in enumerate(model.get_decoder().layers) if hasattr(layer, "self_attn")]
-        heads = config.num_key_value_heads
-        token_bytes = len(layers) * 2 * heads * dim * model.dtype.itemsize
+        owners = _cache_owners(model)
+        query_heads = model.config.num_attention_heads
+        shapes = {owner: (query_heads // owner.num_key_value_groups, owner.head_dim) for owner in owners.values()}
+        token_bytes = sum(2 * heads * dim * model.dtype.itemsize for heads, dim in shapes.values())
         capacity = min(cache_bytes // max(token_bytes, 1), self._tuning.windows * context_window, MAX_SLOTS)
         self.capacity = max(capacity, context_window)
-        pool = torch.empty(len(layers), 2, self.capacity, heads, dim, dtype=model.dtype, device=model.device)
-        self._keys_values = dict(zip(layers, pool, strict=True))
+        pools = {
+            owner: torch.empty(2, self.capacity, heads, dim, dtype=model.dtype, device=model.device)
+            for owner, (heads, dim) in shapes.items()
+        }
+        self._keys_values = {at: pools[owner] for at, owner in owners.items()}
         self._tree = PrefixTree(self.capacity)
         self.computed_tokens = 0
 
@@ -118,7 +134,7 @@ class TreeRunner:
         row_of = {slot: row for row, slot in enumerate(queries)}
         rows, of_sequence = np.unique(np.array([row_of[s.slots[-1]] for s in ready], np.int64), return_inverse=True)
         tokens, positions = torch.tensor(list(queries.values()), device=self._device).T
-        blocks = self._tuning.blocks(paths, self._device, self._dtype)
+        blocks = cache(partial(self._tuning.blocks, paths, self._device, self._dtype))
         logits = model(
             input_ids=tokens[None],
             position_ids=positions[None],
