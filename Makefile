@@ -8,7 +8,7 @@ EXTRAS := $(if $(GPU),cuda,train),hosted,verify,examples
 TORCH := $(shell grep '^torch==' constraints.txt)
 OFFLINE := bwrap --dev-bind / / --unshare-net --die-with-parent
 
-.PHONY: help setup setup-dev train test test-vllm test-quick test-gpu gpu-check gpu-pack bench bench-gateway bench-training bench-gpu bench-faults bench-verifiers bench-inspection bench-memory lint
+.PHONY: help setup setup-dev train test test-vllm test-quick test-gpu gpu-check gpu-pack bench bench-gateway bench-training bench-architectures bench-gpu bench-faults bench-verifiers bench-inspection bench-memory lint
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-15s %s\n", $$1, $$2 }' Makefile
@@ -88,6 +88,9 @@ bench: ## Measure the gateway and the trainer beside their peers, one after the 
 bench-training: setup-dev ## Measure updates and sampling beside stock TRL
 	$(BIN)/python benchmarks/training/update.py
 	$(BIN)/python benchmarks/training/sampling.py
+
+bench-architectures: setup-dev ## Measure the gradient's error and the log-probability gap of each architecture
+	$(BIN)/python benchmarks/training/architectures.py
 
 bench-gpu: setup-dev ## Measure updates on CUDA beside stock TRL. It downloads nothing
 	$(BIN)/python benchmarks/training/update.py --device cuda
