@@ -124,8 +124,6 @@ class SampledSource:
             reason = "this request holds an image, and only a hosted model (--engine-kind litellm) can be shown one"
             raise RequestError("invalid", reason, "messages")
         ignored = [name for name in self._codec.text.ignored(request) if name not in _HONOURED]
-        if request.tool_choice == "required" and not request.tools:
-            ignored.append("tool_choice")
         return replace(
             draft,
             ignored=tuple(dict.fromkeys(ignored)),
@@ -144,7 +142,7 @@ def _require_possible(tokens: Tokens, vocabulary: int) -> None:
 
 
 def _require_honoured(request: Request, reply: Message) -> None:
-    """Refuse a reply that no grammar held to its request, and that does not fit it."""
+    """Refuse a reply that the engine did not hold to its request, and that does not fit it."""
     allowed = (request.required_tool,) if request.required_tool else request.allowed_tools
     others = [call.name for call in reply.tool_calls if allowed and call.name not in allowed]
     if others:
@@ -180,7 +178,8 @@ class _Sampled:
                 yield parts
             else:
                 raise EngineError(f"the engine's reply broke off after {len(self._reply.ids)} tokens")
-        if not self._draft.grammar and self._reply.finish != "length":
+        was_held = self._generation.grammar or self._generation.schema
+        if not (was_held or self._reply.finish == "length" or self._reply.stop_string):
             try:
                 _require_honoured(self._request, self._reply.message())
             except RequestError:

@@ -66,17 +66,18 @@ def _call_start(layout: Layout) -> str:
         return r'\A\s*(?=\{"(?:name|type)")'
     if not layout.open:
         return rf"\s*{head}"
-    later = rf"|(?<={_loose(layout.open)}.+){_loose(layout.separator)}\s*" if head else ""
-    return rf"(?:\s*{_loose(layout.open)}\s*{later}){head}"
+    later = rf"(?<={_loose(layout.open)}.+){_loose(layout.separator)}"
+    return rf"(?:\s*{_loose(layout.open)}|{later})\s*" + (head or r"(?=\{)")
 
 
 def _call_end(layout: Layout, end: str) -> str:
     head, tail = map(_loose, around_arguments(layout))
-    if not tail:  # the JSON ends where the next call or the reply does
+    if not (tail or layout.close):  # the JSON ends where the next call or the reply does
         return rf"(?<=\}})(?=\s*(?:{_any_pattern(filter(None, [re.escape(layout.opener), end]))}))"
     if not layout.close:
         return tail + (f"(?:{_loose(layout.separator)})?" if layout.separator.strip() else "")
-    unnamed_head = re.sub(r"\?P<\w+>", "?:", head)
+    unnamed_head = re.sub(r"\?P<\w+>", "?:", head) or r"\{"
+    tail = tail or r"(?<=\})"
     return rf"{tail}(?:\s*{_loose(layout.close)}|(?=\s*{_loose(layout.separator)}\s*{unnamed_head}))"
 
 

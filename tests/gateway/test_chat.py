@@ -81,8 +81,8 @@ async def test_what_the_gateway_added_is_recorded_apart(rig):
 
 async def test_fields_with_no_effect_are_recorded(rig):
     messages = [user([{"type": "text", "text": "hi", "cache_control": {"type": "ephemeral"}}])]
-    await rig.ask(messages, service_tier="auto", tool_choice="required", tools=[tool("a")], extra_body={"new": 0})
-    assert rig.trace().calls[0].ignored == ("messages.content.cache_control", "new", "service_tier", "tool_choice")
+    await rig.ask(messages, service_tier="auto", extra_body={"new": 0})
+    assert rig.trace().calls[0].ignored == ("messages.content.cache_control", "new", "service_tier")
 
 
 async def test_the_context_window(rig):

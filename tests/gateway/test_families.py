@@ -17,23 +17,8 @@ from rolltap.gateway.types import Request
 from rolltap.traces.samples import samples
 from rolltap.traces.types import Tool
 from scripted import assistant, running, user
-from templates import END, Template, calling, published
+from templates import ARGUMENTS, END, FORECAST, ROUND_TRIP, Template, calling, published
 
-SCHEMA = {
-    "type": "object",
-    "properties": {
-        "zip": {"type": "string", "description": "A postal code."},
-        "days": {"type": "integer", "description": "How many."},
-        "metric": {"type": "boolean", "description": "In metres."},
-        "hours": {"type": "array", "items": {"type": "number"}, "description": "Which."},
-        "note": {"type": "string", "description": "Anything."},
-    },
-    "required": ["zip"],
-}
-TOOLS = [
-    {"type": "function", "function": {"name": "forecast", "description": "Says the weather.", "parameters": SCHEMA}}
-]
-ARGUMENTS = {"zip": "10115", "days": 3, "metric": True, "hours": [6, 7.5], "note": "  größer <b>, (x)  "}
 THOUGHT = "Let me see."
 
 # llama.cpp's copies of these change a list in place, which transformers' sandbox forbids as ours does.
@@ -61,7 +46,7 @@ async def converse(rig, template, stream):
         else:
             said = template.said(history, reply, THOUGHT)
         rig.engine.script = [rig.ids(said + "The gateway did not stop.</s>")]
-        message = (await rig.ask(sent, episode, stream=stream, tools=TOOLS)).message
+        message = (await rig.ask(sent, episode, stream=stream, tools=FORECAST)).message
         check_prompt(rig.prompt_text(), template.render(history), chain)
         calls = [(call.function.name, json.loads(call.function.arguments)) for call in message.tool_calls or ()]
         expected = [tuple(call["function"].values()) for call in reply.get("tool_calls", ())]
@@ -91,7 +76,6 @@ def check_prompt(prompt, own, chain):
 
 
 async def outcome(template, folder):
-    template.tools = TOOLS
     codec = Codec(template.files())
     async with running(codec, folder) as rig:
         rig.engine.context_window = 32_000
@@ -101,7 +85,7 @@ async def outcome(template, folder):
             if not codec.format.refusal:
                 return codec.family.name, "WRONG", f"{type(error).__name__} {error}"[:600].replace("\n", " ")
             with pytest.raises(openai.BadRequestError, match="no family reads"):
-                await rig.ask([user("Berlin?")], "refused", tools=TOOLS)
+                await rig.ask([user("Berlin?")], "refused", tools=FORECAST)
             return "", "refused", codec.format.refusal
     return codec.family.name, "holds", "with reasoning" if all(reasoned) else ""
 
@@ -122,19 +106,13 @@ async def test_every_template_that_calls_tools_holds_or_is_refused_by_name(tmp_p
     assert counts["WRONG"] == 0 and counts["holds"] >= 0.95 * len(table) > 100
 
 
-# One template of each family that writes calls, and of each way to write them.
-ROUND_TRIP = [
-    *("qwen3", "qwen3_8", "qwen3_coder_v2", "llama3_1", "gptoss", "glm4moe", "glm5_3", "deepseekv3", "deepseekv3_v5"),
-    *("deepseekv4_1_flash", "gemma4_v10", "lfm2_2_5_v4", "mistral_medium_3_5", "olmo3_instruct", "muse_spark"),
-    *("inkling", "nemotron_3_nano", "moonshotai-Kimi-K2", "Kimi-K3", "MiniMax-M1", "MiniMax-M2", "MiniMax-M3"),
-    *("mistralai-Mistral-Nemo-Instruct-2407", "NVIDIA-Nemotron-Nano-v2"),
-]
 _BITS = ["\n", " ", '"', "'", "\\", "{", "}", "[", "]", ")", ",", "<", "7", "null", "true", "é", "😀"]
 _BITS += ["</parameter>", "</tool_call>", "<tool_call>", "</arg_value>", "</invoke>", "</function>"]
 TEXTS = st.lists(st.sampled_from(_BITS) | st.text(max_size=4), max_size=6).map("".join)
 KEYS = st.from_regex(r"[a-h_][a-z0-9_-]{0,6}", fullmatch=True)
 SCALARS = TEXTS | st.integers() | st.booleans() | st.floats(allow_nan=False, allow_infinity=False)
 VALUES = st.recursive(SCALARS, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner, max_size=3))
+ANY_ARGUMENTS = st.dictionaries(KEYS, VALUES | st.none(), max_size=4)
 
 
 def schema_of(value):
@@ -160,14 +138,11 @@ def test_any_arguments_cut_anywhere_parse_back_equal(name):
     if name not in published():
         pytest.skip("`make build/templates` fetches it")
     template = Template(name)
-    template.tools = TOOLS
     codec = Codec(template.files())
     prompt_ids = codec.tokenizer.encode(template.render([user("Go.")])).ids
 
     @settings(max_examples=60)
-    @given(
-        st.dictionaries(KEYS, VALUES | st.none(), max_size=4).filter(lambda own: not is_ambiguous(name, own)), st.data()
-    )
+    @given(ANY_ARGUMENTS.filter(lambda own: not is_ambiguous(name, own)), st.data())
     def check(arguments, data):
         result = {"role": "tool", "tool_call_id": "abcdefghi", "content": "ok"}
         said = template.said([user("Go.")], calling("forecast", arguments), THOUGHT, [result])

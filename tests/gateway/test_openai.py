@@ -206,13 +206,14 @@ def test_formats_with_no_schema(kind, schema):
 
 
 @pytest.mark.parametrize(("name", "path"), [("chat", "chat/completions"), ("responses", "responses")])
-async def test_a_token_engine_refuses_images_and_records_what_it_cannot_force(rig, name, path):
+async def test_a_token_engine_refuses_images_and_what_it_cannot_force(rig, name, path):
     body = BODIES[name] | {"previous_response_id": None}
     status, answer = await rig.post(f"/e/e1/v1/{path}", body)
     assert status == 400 and "image" in answer["error"]["message"]
     body["messages" if name == "chat" else "input"] = [user("hi")]
-    assert (await rig.post(f"/e/e1/v1/{path}", body))[0] == 200
-    assert len(ignored := rig.trace().calls[0].ignored) == 2 and "tool_choice" in ignored
+    status, answer = await rig.post(f"/e/e1/v1/{path}", body)
+    assert (status, answer["error"]["param"]) == (400, "tool_choice")
+    assert [(call.status, call.reply.content) for call in rig.trace().calls] == [("undelivered", "ok")]
 
 
 @pytest.mark.parametrize("name", DIALECTS)

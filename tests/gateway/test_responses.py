@@ -155,7 +155,7 @@ async def test_a_request_shaped_as_codex_sends_it(rig):
     assert [offered.name for offered in call.tools] == ["read", "patch"]
     assert set(call.ignored) == {
         *("input.encrypted_content", "input.phase", "input.web_search_call"),
-        *("parallel_tool_calls", "prompt_cache_key", "tools.format"),
+        *("prompt_cache_key", "tools.format"),
     }
 
 

@@ -9,13 +9,13 @@ import os
 import re
 from functools import cache
 from importlib.util import find_spec
-from os.path import commonprefix
 from pathlib import Path
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from rolltap.gateway.tokens.model_files import ModelFiles
+from rolltap.traces.samples import shared_length
 
 TRL = Path(find_spec("trl").origin).parent / "chat_templates"
 LLAMA_CPP = Path(__file__).parents[2] / "build" / "templates"  # `make build/templates`
@@ -35,18 +35,42 @@ END = re.compile(
     r"|<\|end\|>(?=<\|(?:tool|user|assistant)\|>|</s>)"
 )
 
+_SCHEMA = {
+    "type": "object",
+    "properties": {
+        "zip": {"type": "string", "description": "A postal code."},
+        "days": {"type": "integer", "description": "How many."},
+        "metric": {"type": "boolean", "description": "In metres."},
+        "hours": {"type": "array", "items": {"type": "number"}, "description": "Which."},
+        "note": {"type": "string", "description": "Anything."},
+    },
+    "required": ["zip"],
+}
+FORECAST = [
+    {"type": "function", "function": {"name": "forecast", "description": "Says the weather.", "parameters": _SCHEMA}}
+]
+ARGUMENTS = {"zip": "10115", "days": 3, "metric": True, "hours": [6, 7.5], "note": "  größer <b>, (x)  "}
+
+# One template of each family that writes calls, and of each way to write them.
+ROUND_TRIP = [
+    *("qwen3", "qwen3_8", "qwen3_coder_v2", "llama3_1", "gptoss", "glm4moe", "glm5_3", "deepseekv3", "deepseekv3_v5"),
+    *("deepseekv4_1_flash", "gemma4_v10", "lfm2_2_5_v4", "mistral_medium_3_5", "olmo3_instruct", "muse_spark"),
+    *("inkling", "nemotron_3_nano", "moonshotai-Kimi-K2", "Kimi-K3", "MiniMax-M1", "MiniMax-M2", "MiniMax-M3"),
+    *("mistralai-Mistral-Nemo-Instruct-2407", "NVIDIA-Nemotron-Nano-v2"),
+]
+
 # For templates that do not write calls, the form that the model's card gives.
 _DOCUMENTED = {
     "lfm": lambda name, given: f"<|tool_call_start|>[{_python(name, given)}]<|tool_call_end|>",
-    "olmo": lambda name, given: f"<function_calls>{_python(name, given)}</function_calls>",
+    "olmo": lambda name, given: f"<function_calls>{_python(name, given, json.dumps)}</function_calls>",
     "phi4": lambda name, given: f"<|tool_call|>[{_object(name, given)}]<|/tool_call|>",
     "granite": lambda name, given: f"<|tool_call|>[{_object(name, given)}]",
     "smollm3": lambda name, given: f"<tool_call>\n{_object(name, given)}\n</tool_call>",
 }
 
 
-def _python(name, arguments):
-    return f"{name}({', '.join(f'{key}={value!r}' for key, value in arguments.items())})"
+def _python(name, arguments, spell=repr):
+    return f"{name}({', '.join(f'{key}={spell(value)}' for key, value in arguments.items())})"
 
 
 def _object(name, arguments):
@@ -61,10 +85,10 @@ def published():
 
 
 class Template:
-    def __init__(self, name, source=None):
+    def __init__(self, name, source=None, tools=FORECAST):
         self.name = name
         self.source = source or published()[name].read_text()
-        self.tools = None
+        self.tools = tools
         self.documented = next((form for key, form in _DOCUMENTED.items() if key in name.lower()), None)
 
     def files(self):
@@ -124,7 +148,7 @@ class Template:
         """Cut out the reply, where the template writes the history differently once it has been answered."""
         last = history[-1]["content"]
         prompt, whole = prompt.rpartition(last)[2], whole.rpartition(last)[2]
-        start = len(commonprefix([prompt, whole]))
+        start = shared_length(prompt, whole)
         for token in re.finditer(f"{_SPECIAL.pattern}|{_MARKUP.pattern}|<TOOLCALL>|<function_calls>", whole):
             if token.start() < start < token.end():
                 start = token.start()

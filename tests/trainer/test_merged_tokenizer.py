@@ -14,6 +14,7 @@ from rolltap.gateway.tokens.parser import ReplyParser
 from rolltap.gateway.types import reply_of
 from rolltap.trainer.export.tokenizer import disagreement, write_tokenizer
 from scripted import assistant, files_with_template, tool, user
+from templates import ARGUMENTS, FORECAST, ROUND_TRIP, Template, calling, published
 
 TOOLS = [
     tool("run", command="string", times="integer"),
@@ -97,7 +98,34 @@ def test_transformers_writes_prompts_and_reads_replies_as_the_gateway_does(codec
 def test_a_forced_family_goes_with_the_model_and_ids_that_transformers_cannot_match_are_told(tmp_path):
     write_tokenizer(tmp_path, files := files_with_template("qwen3"), trained := Codec(files, "fallback"))
     assert Codec(read_model_files(str(tmp_path))).template_hash == trained.template_hash
-    assert "transformers gives ['<tool_call>'" in disagreement(tmp_path, trained)
+    assert disagreement(tmp_path, trained) is None
+    assert "transformers gives" in disagreement(tmp_path, Codec(files))
+
+
+@pytest.mark.parametrize("name", [*ROUND_TRIP, "deepseekv3_v3", "lfm2_v3", "phi4_mini", "olmo3_think", "gemma4"])
+def test_every_family_calls_tools_in_the_same_way_in_transformers(name, tmp_path):
+    if name not in published():
+        pytest.skip("`make build/templates` fetches it")
+    template = Template(name)
+    write_tokenizer(tmp_path, files := template.files(), codec := Codec(files))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    call_id = "functions.forecast:0" if "Kimi-K2" in name else "abcdefghi"
+    call, result = calling("forecast", ARGUMENTS, call_id), {"role": "tool", "tool_call_id": call_id, "content": "Sun"}
+    for messages in ([user("Go."), call | {"reasoning_content": "Hm."}, result], [user("Go.")]):
+        asked = tokenizer.apply_chat_template(messages, tools=FORECAST, add_generation_prompt=True)["input_ids"]
+        assert codec.decode(asked) == codec.decode(codec.render(request(messages, FORECAST)))
+    if name == "MiniMax-M3":  # transformers cannot read nested elements
+        assert not tokenizer.response_template
+        return
+    arguments = ARGUMENTS | {"note": "größer <b>, x"}
+    for reply in (calling("forecast", arguments, call_id), assistant("Sunny.")):
+        said = template.said([user("Go.")], reply, "Hm.", [result] if "tool_calls" in reply else [])
+        read = tokenizer.parse_response(codec.tokenizer.encode(said).ids, prefix=asked, tools=FORECAST)
+        assert read["content"].strip() == reply["content"]
+        assert read.get("reasoning_content", "") == ("Hm." if "Hm." in said else "")
+        assert [own["function"] for own in read.get("tool_calls", [])] == [
+            own["function"] for own in reply.get("tool_calls", [])
+        ]
 
 
 def test_a_template_that_takes_no_system_message_can_be_checked(tmp_path):
