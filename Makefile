@@ -54,6 +54,9 @@ build/templates: | setup
 	cd $@.partial && tar xzf *.tar.gz --strip-components 5 --wildcards '*/llama.cpp/models/templates/*.jinja' && rm *.tar.gz
 	mv $@.partial $@
 
+build/langgraph: | setup
+	$(BIN)/pip install -q --disable-pip-version-check --no-compile --target $@ langchain==1.7.1 langchain-openai==1.8.11 langgraph==1.3.6
+
 test: setup-dev build/harbor build/templates build/swebench-4.1.0 build/swebench-5.0.2 ## Run the tests. ARGS goes to pytest, as in ARGS='-m "not model"'
 	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
 

@@ -14,6 +14,7 @@ from rolltap.gateway.tokens.formats.ids import with_family_ids
 from rolltap.traces.types import Message, Tool, ToolCall
 
 BEFORE_TOOLS = "You can use these tools:"
+BEFORE_CALLS = "To use one, write its line with the values filled in:"
 
 Wire = dict[str, Any]
 Defuse = Callable[[Any, str], Any]  # keeps a value's control tokens as text, given the role that wrote it
@@ -38,20 +39,19 @@ class ChatFormat:
     refusal: str | None = None  # why requests with tools cannot be served
 
     @property
-    def instructions(self) -> str | None:
-        """What follows the tools in the system message, if the gateway lists them there."""
-        if self.lists_tools or self.family.tools_field or not self.family.instructions:
-            return None
-        example = write_calls([ToolCall("", "NAME", "ARGUMENTS")], self.family.calls[0])
-        return self.family.instructions.replace("{example}", example)
+    def gateway_lists_tools(self) -> bool:
+        return self.family.unlisted_tools and not self.lists_tools
 
     def tools_prompt(self, tools: Sequence[Tool], defuse: Defuse = _unchanged) -> str:
+        """List the tools, and a call of each. A small model would copy the names in a made-up example."""
         listed = [
             {"name": tool.name, "description": tool.description, "parameters": json.loads(tool.parameters or "{}")}
             for tool in tools
         ]
-        lines = [json.dumps(defuse(tool, "system"), ensure_ascii=False) for tool in listed]
-        return "\n".join([BEFORE_TOOLS, *lines, self.instructions or ""])
+        listed = defuse(listed, "system")
+        lines = [json.dumps(tool, ensure_ascii=False) for tool in listed]
+        calls = [write_calls([_blank_call(tool)], self.family.calls[0]) for tool in listed]
+        return "\n".join([BEFORE_TOOLS, *lines, BEFORE_CALLS, *calls])
 
     def variables(self, messages: Sequence[Message], tools: Sequence[Tool], defuse: Defuse = _unchanged) -> Wire:
         """Return the template's `messages` and `tools`."""
@@ -68,7 +68,7 @@ class ChatFormat:
             wires.insert(0, {"role": "system", "content": ""})
         if self.family.tools_field:
             wires[0][self.family.tools_field] = json.dumps([tool["function"] for tool in offered], ensure_ascii=False)
-        elif self.instructions:
+        elif self.gateway_lists_tools:
             wires[0]["content"] = "\n\n".join(filter(None, [wires[0]["content"], self.tools_prompt(tools, defuse)]))
         return {"messages": wires, "tools": None}
 
@@ -101,6 +101,12 @@ class ChatFormat:
 def _tool(tool: Tool) -> Wire:
     function = {"name": tool.name, "description": tool.description, "parameters": json.loads(tool.parameters or "null")}
     return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
+
+
+def _blank_call(tool: Wire) -> ToolCall:
+    keys = tool["parameters"].get("properties")
+    blanks = [f"{json.dumps(key, ensure_ascii=False)}: ..." for key in (keys if isinstance(keys, dict) else ())]
+    return ToolCall("", tool["name"], "{" + ", ".join(blanks) + "}")
 
 
 def _one_call_each(messages: Sequence[Message]) -> Iterator[Message]:

@@ -7,7 +7,7 @@ The gateway takes the prelude off again, so it adds nothing twice and records th
 import json
 import re
 
-from rolltap.gateway.tokens.chat_format import BEFORE_TOOLS, ChatFormat
+from rolltap.gateway.tokens.chat_format import BEFORE_CALLS, BEFORE_TOOLS, ChatFormat
 from rolltap.gateway.tokens.formats.calls import around_arguments
 
 _OPENING = "{#- rolltap prelude, family "
@@ -54,7 +54,15 @@ _ONE_SYSTEM_MESSAGE = r"""
                    + rolltap.rest %}
 """
 
-# Each step below rewrites one message, `rolltap.wire`. A name in capitals stands for a text of the family's.
+# From here on, a name in capitals stands for a text of the family's.
+_CALL = r"""
+{%- macro rolltap_call(name, arguments) %}
+    {%- set whole = '{"name": ' ~ name | tojson(ensure_ascii=true) ~ ', "' ~ ARGUMENTS_KEY ~ '": ' ~ arguments ~ '}' %}
+    {{- CALL_HEAD.replace('{name}', name) ~ (whole if IS_OBJECT else arguments) ~ CALL_TAIL }}
+{%- endmacro %}
+"""
+
+# Each step below rewrites one message, `rolltap.wire`.
 _EACH_MESSAGE = r"""
 {%- set rolltap = namespace(messages=[]) %}
 {%- for message in messages %}
@@ -95,11 +103,7 @@ _CALLS_AS_TEXT = r"""
             {%- endfor %}
             {%- set rolltap.text = rolltap.pairs | join(', ') %}
         {%- endif %}
-        {%- if IS_OBJECT %}
-            {%- set rolltap.text = '{"name": ' ~ given.name | tojson(ensure_ascii=true)
-                                   ~ ', "' ~ ARGUMENTS_KEY ~ '": ' ~ rolltap.text ~ '}' %}
-        {%- endif %}
-        {%- set rolltap.calls = rolltap.calls + [CALL_HEAD.replace('{name}', given.name) ~ rolltap.text ~ CALL_TAIL] %}
+        {%- set rolltap.calls = rolltap.calls + [rolltap_call(given.name, rolltap.text)] %}
     {%- endfor %}
     {%- if rolltap.calls %}
         {%- set lines = [message.content, CALLS_OPEN ~ rolltap.calls | join(CALLS_SEPARATOR) ~ CALLS_CLOSE] %}
@@ -120,12 +124,15 @@ _TOOLS_IN_THE_SYSTEM_MESSAGE = r"""
     {%- if messages[0].role != 'system' %}
         {%- set messages = [{'role': 'system', 'content': ''}] + messages %}
     {%- endif %}
-    {%- set rolltap = namespace(lines=[BEFORE_TOOLS]) %}
+    {%- set rolltap = namespace(lines=[BEFORE_TOOLS], calls=[BEFORE_CALLS]) %}
     {%- for given in tools | map(attribute='function') %}
         {%- set rolltap.lines = rolltap.lines + [{'name': given.name, 'description': given.get('description'),
                                                   'parameters': given.get('parameters', {})} | tojson] %}
+        {%- set keys = given.get('parameters', {}).get('properties') or {} %}
+        {%- set blanks = '{' ~ keys | map('tojson') | join(': ..., ') ~ (': ...}' if keys else '}') %}
+        {%- set rolltap.calls = rolltap.calls + [CALLS_OPEN ~ rolltap_call(given.name, blanks) ~ CALLS_CLOSE] %}
     {%- endfor %}
-    {%- set paragraphs = [messages[0].content, (rolltap.lines + [INSTRUCTIONS]) | join('\n')] %}
+    {%- set paragraphs = [messages[0].content, (rolltap.lines + rolltap.calls) | join('\n')] %}
     {%- set shown = {TOOLS_FIELD: tools | map(attribute='function') | list | tojson} if TOOLS_FIELD
                     else {'content': paragraphs | select | join('\n\n')} %}
     {%- set messages, tools = [dict(messages[0], **shown)] + messages[1:], none %}
@@ -143,7 +150,7 @@ def with_prelude(template: str, form: ChatFormat, shows_later_system: bool) -> s
         steps.append(_CALLS_STAND_ALONE)
     if not form.writes_calls:
         steps.append(_CALLS_AS_TEXT)
-    prelude = _NORMALISED
+    prelude = _CALL + _NORMALISED
     if not shows_later_system:
         prelude += _ONE_SYSTEM_MESSAGE
     prelude += _EACH_MESSAGE.replace("STEPS", "".join(steps))
@@ -172,7 +179,7 @@ def _texts(form: ChatFormat) -> dict[str, str | bool]:
         "CALLS_CLOSE": layout.close,
         "RESULT_ROLE": family.result_role,
         "BEFORE_TOOLS": BEFORE_TOOLS,
-        "INSTRUCTIONS": form.instructions or "",
+        "BEFORE_CALLS": BEFORE_CALLS,
         "TOOLS_FIELD": family.tools_field or "",
     }
 

@@ -70,7 +70,7 @@ class PromptText:
     def added(self, request: Request) -> tuple[Message, ...]:
         """Return the messages that `whole` puts into the prompt beside the client's."""
         texts = [schema_prompt(request.response_schema)] if request.response_schema else []
-        if request.tools and self.format.instructions:
+        if request.tools and self.format.gateway_lists_tools:
             texts.append(self.format.tools_prompt(request.tools))
         return tuple(Message("system", text) for text in texts)
 

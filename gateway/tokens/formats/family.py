@@ -93,7 +93,7 @@ class Family(Settings):
     # For a chat template that leaves part of the format to its user.
     known_by: tuple[str, ...] = ()  # texts in such a template, any of which shows the family
     tools_field: str | None = None  # of the system message, which takes the tools as JSON
-    instructions: str | None = None  # follow the tools, where the gateway must list them itself
+    unlisted_tools: bool = False  # if the template does not list them, the gateway does
     result_role: str = "tool"
 
     @property
