@@ -21,6 +21,7 @@ _PATTERNS = {
     "type": r"[a-z]+",
     "is_text": r"true|false",
 }
+_BETWEEN_TAGS = re.compile(r"(?<=>)(?=[<\[])|(?<=\])(?=<[|/])")  # or between a tag and the bracket of a list
 
 
 class ReadCall(NamedTuple):
@@ -40,12 +41,12 @@ class Section(NamedTuple):
 
 @cache
 def pattern_of(markup: str) -> re.Pattern[str]:
-    """Match markup with its placeholders. White space may come, or be missing, wherever it or a placeholder stands."""
+    """Match markup with its placeholders. White space may come, or be missing, between any two of its parts."""
     parts: list[str] = []
     seen = set()
     for at, piece in enumerate(PLACEHOLDER.split(markup)):
         if at % 2 == 0:
-            parts += map(re.escape, piece.split())
+            parts += map(re.escape, _BETWEEN_TAGS.sub(" ", piece).split())
         elif piece in seen and piece != "any":
             parts.append(f"(?P={piece})")
         else:

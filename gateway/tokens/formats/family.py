@@ -18,6 +18,7 @@ FALLBACK = "fallback"
 PLACEHOLDER = re.compile(r"\{(\w+)\}")
 
 _SHIPPED = Path(__file__).parent / "families"
+_AFTER_A_TAG = re.compile(r"(?<=>)(\[|\w*:)$")  # the bracket of a list, or a label such as call:
 _IN_A_CALL = {"name", "arguments", "object", "id", "index", "any"}
 _IN_AN_ARGUMENT = {"key", "value", "type", "is_text"}
 
@@ -57,8 +58,9 @@ class Layout(Settings):
 
     @property
     def opener(self) -> str:
-        """The markup by which such calls are noticed."""
-        return PLACEHOLDER.split(self.open + self.call)[0].strip().partition("\n")[0]
+        """The markup by which such calls are noticed. It is short, so that a call that breaks early is noticed too."""
+        markup = PLACEHOLDER.split(self.open or self.call)[0].strip().partition("\n")[0]
+        return _AFTER_A_TAG.sub("", markup)
 
 
 class Reasoning(Settings):
