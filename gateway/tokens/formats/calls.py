@@ -136,8 +136,9 @@ def _tags(cursor: Cursor, layout: Layout, tail: re.Pattern[str], declared: Decla
     """Read arguments that each stand in markup, with text written bare."""
     before, after = layout.argument.split("{value}")
     opener = pattern_of(before)
+    tag = _tag_name(before)
     while opened := cursor.take(opener):
-        text = _until_closed(cursor, opener, pattern_of(after), tail)
+        text = _until_closed(cursor, opener, pattern_of(after), tail, tag)
         text = text.removeprefix(before[len(before.rstrip()) :]).removesuffix(after[: -len(after.lstrip())])
         said = opened.groupdict()
         if said.get("is_text") == "true" or said.get("type") == "string":
@@ -148,7 +149,15 @@ def _tags(cursor: Cursor, layout: Layout, tail: re.Pattern[str], declared: Decla
             yield said["key"], typed(text, declared.member(said["key"]))
 
 
-def _until_closed(cursor: Cursor, opener: re.Pattern[str], closer: re.Pattern[str], tail: re.Pattern[str]) -> str:
+def _tag_name(opener: str) -> re.Pattern[str]:
+    """Match how an argument's markup begins, such as <parameter, whatever follows."""
+    before_key = PLACEHOLDER.split(opener)[0]
+    return pattern_of(re.sub(r'(?<=.)( \w+="|\W)$', "", before_key) or opener)
+
+
+def _until_closed(
+    cursor: Cursor, opener: re.Pattern[str], closer: re.Pattern[str], tail: re.Pattern[str], tag: re.Pattern[str]
+) -> str:
     """Read a bare value, which may hold its own closer.
 
     Each opener inside it needs a closer of its own. So if one is missing, two arguments never become one.
@@ -163,6 +172,8 @@ def _until_closed(cursor: Cursor, opener: re.Pattern[str], closer: re.Pattern[st
             depth -= 1
         elif cursor.sees(opener) or cursor.sees(tail):
             return cursor.text[start : mark.start()]
+        elif cursor.sees(tag) and not tag.search(cursor.text, start, mark.start()):
+            break  # the value has ended, and the next argument's opener is broken
     cursor.fail()
 
 
