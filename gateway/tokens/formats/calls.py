@@ -87,6 +87,8 @@ def _section(text: str, layout: Layout, tools: Sequence[Tool]) -> Section | None
 def _call(cursor: Cursor, layout: Layout, tools: Sequence[Tool]) -> ReadCall:
     head, tail = around_arguments(layout)
     found = cursor.expect(pattern_of(head)).groupdict()
+    if layout.namespaces and "name" in found:
+        found["name"] = _offered_name(found["name"], tools)
     if "{object}" in layout.call:
         found |= _named_object(cursor.json(), layout)
         arguments = found["arguments"]
@@ -101,6 +103,13 @@ def _call(cursor: Cursor, layout: Layout, tools: Sequence[Tool]) -> ReadCall:
     # An escape can spell half a surrogate pair, and a number can be infinite. No client could read either.
     json.dumps([found["name"], arguments], ensure_ascii=False, allow_nan=False).encode()
     return ReadCall(found["name"], arguments, own_id=found.get("id"), end=cursor.at)
+
+
+def _offered_name(name: str, tools: Sequence[Tool]) -> str:
+    """Drop a name's suffix, if its namespace is itself a tool and holds no other."""
+    namespace = name.partition(".")[0]
+    inside = [tool.name for tool in tools if tool.name.partition(".")[0] == namespace]
+    return namespace if inside == [namespace] else name
 
 
 def _named_object(call: Any, layout: Layout) -> dict[str, Any]:

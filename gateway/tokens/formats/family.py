@@ -39,6 +39,7 @@ class Layout(Settings):
     argument: str = ""  # for tags and elements: {key} and {value}, and perhaps its JSON {type} or {is_text}
     quote: str = '"'  # for bare_keys: what stands on both sides of a string
     unmarked: bool = False  # it looks like plain text, so it counts only at the start of an answer
+    namespaces: bool = False  # the prompt offers a tool as name.*, so the model may call it as name.anything
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
