@@ -1,7 +1,7 @@
 """Split a reply's text into reasoning, content and tool calls as it arrives.
 
-The result does not depend on how the text was cut into pieces, so a stream adds up to the whole reply. A call is known to
-be malformed only when the reply ends, since until then its closing tag may be part of an argument.
+The result does not depend on how the text was cut into pieces, so a stream adds up to the whole reply. A call is known
+to be malformed only when the reply ends, since until then its closing tag may be part of an argument.
 
 transformers' streaming parser does not serve here: it cannot give a broken call back as text, and its templates drop
 or join what they cannot read. A merged model gets a template for it all the same, from response_template.py.

@@ -21,7 +21,7 @@ _PATTERNS = {
     "type": r"[a-z]+",
     "is_text": r"true|false",
 }
-_BETWEEN_TAGS = re.compile(r"(?<=>)(?=[<\[])|(?<=\])(?=<[|/])")  # or between a tag and the bracket of a list
+_BESIDE_A_TAG = re.compile(r"(?<=>)|(?<=\])(?=<[|/])")  # after a tag, or between a list and its closing tag
 
 
 class ReadCall(NamedTuple):
@@ -46,7 +46,7 @@ def pattern_of(markup: str) -> re.Pattern[str]:
     seen = set()
     for at, piece in enumerate(PLACEHOLDER.split(markup)):
         if at % 2 == 0:
-            parts += map(re.escape, _BETWEEN_TAGS.sub(" ", piece).split())
+            parts += map(re.escape, _BESIDE_A_TAG.sub(" ", piece).split())
         elif piece in seen and piece != "any":
             parts.append(f"(?P={piece})")
         else:
