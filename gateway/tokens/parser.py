@@ -223,9 +223,10 @@ class ReplyParser:
         if self._state != "calls" or not self._calls_close:
             return False
         section = read_section(self._buffer, self._markup.layouts[:1], self._tools)
-        if section and section.closed:
-            self._take(section, parts)
-        return self._state == "text"
+        if not (section and section.closed):
+            return False
+        self._take(section, parts)
+        return True
 
     def _take(self, section: Section, parts: list[Part]) -> None:
         parts += map(_tool_call, section.calls)
