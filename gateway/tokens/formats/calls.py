@@ -21,6 +21,7 @@ _PATTERNS = {
     "type": r"[a-z]+",
     "is_text": r"true|false",
 }
+_BESIDE_A_TAG = re.compile(r"(?<=>)|(?<=\])(?=<[|/])")  # after a tag, or between a list and its closing tag
 
 
 class ReadCall(NamedTuple):
@@ -40,12 +41,12 @@ class Section(NamedTuple):
 
 @cache
 def pattern_of(markup: str) -> re.Pattern[str]:
-    """Match markup with its placeholders. White space may come, or be missing, wherever it or a placeholder stands."""
+    """Match markup with its placeholders. White space may come, or be missing, between any two of its parts."""
     parts: list[str] = []
     seen = set()
     for at, piece in enumerate(PLACEHOLDER.split(markup)):
         if at % 2 == 0:
-            parts += map(re.escape, piece.split())
+            parts += map(re.escape, _BESIDE_A_TAG.sub(" ", piece).split())
         elif piece in seen and piece != "any":
             parts.append(f"(?P={piece})")
         else:
@@ -86,6 +87,8 @@ def _section(text: str, layout: Layout, tools: Sequence[Tool]) -> Section | None
 def _call(cursor: Cursor, layout: Layout, tools: Sequence[Tool]) -> ReadCall:
     head, tail = around_arguments(layout)
     found = cursor.expect(pattern_of(head)).groupdict()
+    if layout.namespaces and "name" in found:
+        found["name"] = _offered_name(found["name"], tools)
     if "{object}" in layout.call:
         found |= _named_object(cursor.json(), layout)
         arguments = found["arguments"]
@@ -100,6 +103,13 @@ def _call(cursor: Cursor, layout: Layout, tools: Sequence[Tool]) -> ReadCall:
     # An escape can spell half a surrogate pair, and a number can be infinite. No client could read either.
     json.dumps([found["name"], arguments], ensure_ascii=False, allow_nan=False).encode()
     return ReadCall(found["name"], arguments, own_id=found.get("id"), end=cursor.at)
+
+
+def _offered_name(name: str, tools: Sequence[Tool]) -> str:
+    """Drop a name's suffix, if its namespace is itself a tool and holds no other."""
+    namespace = name.partition(".")[0]
+    inside = [tool.name for tool in tools if tool.name.partition(".")[0] == namespace]
+    return namespace if inside == [namespace] else name
 
 
 def _named_object(call: Any, layout: Layout) -> dict[str, Any]:
@@ -135,8 +145,9 @@ def _tags(cursor: Cursor, layout: Layout, tail: re.Pattern[str], declared: Decla
     """Read arguments that each stand in markup, with text written bare."""
     before, after = layout.argument.split("{value}")
     opener = pattern_of(before)
+    tag = _tag_name(before)
     while opened := cursor.take(opener):
-        text = _until_closed(cursor, opener, pattern_of(after), tail)
+        text = _until_closed(cursor, opener, pattern_of(after), tail, tag)
         text = text.removeprefix(before[len(before.rstrip()) :]).removesuffix(after[: -len(after.lstrip())])
         said = opened.groupdict()
         if said.get("is_text") == "true" or said.get("type") == "string":
@@ -147,7 +158,15 @@ def _tags(cursor: Cursor, layout: Layout, tail: re.Pattern[str], declared: Decla
             yield said["key"], typed(text, declared.member(said["key"]))
 
 
-def _until_closed(cursor: Cursor, opener: re.Pattern[str], closer: re.Pattern[str], tail: re.Pattern[str]) -> str:
+def _tag_name(opener: str) -> re.Pattern[str]:
+    """Match how an argument's markup begins, such as <parameter, whatever follows."""
+    before_key = PLACEHOLDER.split(opener)[0]
+    return pattern_of(re.sub(r'(?<=.)( \w+="|\W)$', "", before_key) or opener)
+
+
+def _until_closed(
+    cursor: Cursor, opener: re.Pattern[str], closer: re.Pattern[str], tail: re.Pattern[str], tag: re.Pattern[str]
+) -> str:
     """Read a bare value, which may hold its own closer.
 
     Each opener inside it needs a closer of its own. So if one is missing, two arguments never become one.
@@ -162,6 +181,8 @@ def _until_closed(cursor: Cursor, opener: re.Pattern[str], closer: re.Pattern[st
             depth -= 1
         elif cursor.sees(opener) or cursor.sees(tail):
             return cursor.text[start : mark.start()]
+        elif cursor.sees(tag) and not tag.search(cursor.text, start, mark.start()):
+            break  # the value has ended, and the next argument's opener is broken
     cursor.fail()
 
 
