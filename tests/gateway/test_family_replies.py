@@ -29,6 +29,7 @@ SCHEMA = {
         "version": {"$ref": "#/$defs/version"},
         "zip": {"oneOf": [{"type": "integer"}, {"type": "string"}]},
         "note": {"type": ["string", "null"]},
+        "days": {"type": "array"},
     },
     "$defs": {"version": {"enum": ["3.9", "3.10"]}},
 }
@@ -69,6 +70,7 @@ ONE = '{"name": "f", "arguments": {"zip": 1}}'
         ("qwen3_coder", xml(parameter("zip", 10115)) + "</tool_call>", "", "", [{"zip": "10115"}]),
         ("qwen3_coder", xml(parameter("version", "3.10")), "", "", [{"version": "3.10"}]),
         ("qwen3_coder", xml(parameter("note", "null")), "", "", [{"note": None}]),
+        ("qwen3_coder", xml(parameter("days", "[1, ")), "", xml(parameter("days", "[1, ")), None),
         ("qwen3_coder", UNCLOSED, "", UNCLOSED, None),
         ("qwen3_coder", xml(parameter("zip", 1) * 2), "", xml(parameter("zip", 1) * 2), None),
         ("smollm2", f"<tool_call>[{ONE}, {ONE}]</tool_call>", "", "", [{"zip": 1}] * 2),

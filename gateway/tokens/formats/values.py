@@ -128,16 +128,21 @@ def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def typed(text: str, declared: Declared | None) -> Any:
     """Read a bare value. 7 and "7" are written alike, so it stays text wherever the tool's schema allows text.
 
-    The exceptions are null, lists and objects, if the schema allows those too.
+    The exceptions are null, lists and objects, if the schema allows those too. A broken list or object raises.
     """
     if declared is None or declared.types == {"string"} or text in declared.values:
         return text
     cursor = Cursor(text)
     try:
         value = cursor.literal()
+        if text[cursor.at :].strip():
+            cursor.fail()
     except (ValueError, RecursionError):
+        is_broken = text.lstrip().startswith(("[", "{")) and declared.types and "string" not in declared.types
+        if is_broken:
+            raise
         return text
-    if isinstance(value, str) or text[cursor.at :].strip():
+    if isinstance(value, str):
         return text
     if "string" not in declared.types or value in declared.values:
         return value

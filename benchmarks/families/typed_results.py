@@ -1,6 +1,6 @@
 """Three agent libraries on a real model: does each call its tool, return the right typed result, and keep one chain?
 
-Usage: python benchmarks/families/agents.py MODEL   `make build/langgraph` installs LangGraph first.
+Usage: python benchmarks/families/typed_results.py MODEL   `make build/langgraph` installs LangGraph first.
 """
 
 import asyncio
@@ -25,6 +25,7 @@ from rolltap.gateway.process import gateway_process
 from rolltap.gateway.settings import GatewaySettings
 from rolltap.traces.samples import samples
 from rolltap.traces.store.reader import TraceReader
+from rolltap.traces.types import Message
 
 STOCK = {"hammer": 417, "ladder": 62, "bucket": 985, "chisel": 233}
 INSTRUCTIONS = "You answer questions about a warehouse. Look the item up first."
@@ -91,12 +92,15 @@ async def main(model: str, folder: Path) -> None:
             traces = TraceReader(folder / "traces").read(episodes)
             chained = sum(len(samples(trace)) == 1 for trace in traces)
             print(f"{library.__name__}: {right} of {len(STOCK)} right, {chained} in one chain", flush=True)
+            for answer in answers:
+                if isinstance(answer, BaseException):
+                    print(f"    {answer!r:.160}")
             for trace in traces:
-                replies = [call.reply for call in trace.calls]
-                print(
-                    "   ",
-                    [reply.content or [own.name + own.arguments for own in reply.tool_calls] for reply in replies],
-                )
+                print("   ", [_said(call.reply) for call in trace.calls])
+
+
+def _said(reply: Message) -> str:
+    return reply.content + " ".join(call.name + call.arguments for call in reply.tool_calls)
 
 
 if __name__ == "__main__":
