@@ -64,7 +64,7 @@ class Request(Struct, frozen=True, kw_only=True):
     tool_choice: Literal["auto", "none", "required"] = "auto"
     required_tool: str | None = None
     allowed_tools: tuple[str, ...] = ()  # the only ones that may be called. Empty: all
-    single_call: bool = False  # a reply may hold one tool call at most. Only a grammar enforces this and the last
+    single_call: bool = False  # a reply may hold one tool call at most
     response_schema: str | None = None  # JSON Schema
     schema_name: str | None = None  # this and the next matter to hosted models alone
     schema_strict: bool | None = None
@@ -85,6 +85,11 @@ class Request(Struct, frozen=True, kw_only=True):
     @property
     def forces_tool(self) -> bool:
         return bool(self.tools) and (self.tool_choice == "required" or self.required_tool is not None)
+
+    @property
+    def only_tools(self) -> tuple[str, ...]:
+        """The names of the only tools that may be called. Empty: all."""
+        return (self.required_tool,) if self.required_tool else self.allowed_tools
 
     @property
     def constraint(self) -> Literal["tool_choice", "response_schema"] | None:

@@ -141,12 +141,14 @@ def _require_possible(tokens: Tokens, vocabulary: int) -> None:
         raise EngineError("the engine gave a log-probability above 0. Is it set to return logits?")
 
 
-def _require_honoured(request: Request, reply: Message) -> None:
+def _require_honoured(request: Request, reply: Message, was_cut: bool) -> None:
     """Refuse a reply that the engine did not hold to its request, and that does not fit it."""
-    allowed = (request.required_tool,) if request.required_tool else request.allowed_tools
+    allowed = request.only_tools
     others = [call.name for call in reply.tool_calls if allowed and call.name not in allowed]
     if others:
         raise RequestError("invalid", f"the model called {others[0]}, which tool_choice rules out", "tool_choice")
+    if was_cut:
+        return
     remedy = "and this engine cannot force it to. The embedded engine and vLLM can"
     if request.forces_tool and not reply.tool_calls:
         raise RequestError("invalid", f"the model did not call a tool, {remedy}", "tool_choice")
@@ -178,10 +180,11 @@ class _Sampled:
                 yield parts
             else:
                 raise EngineError(f"the engine's reply broke off after {len(self._reply.ids)} tokens")
-        was_held = self._generation.grammar or self._generation.schema
-        if not (was_held or self._reply.finish == "length" or self._reply.stop_string):
+        request = self._request
+        if (request.constraint or request.allowed_tools) and not (self._generation.grammar or self._generation.schema):
+            was_cut = self._reply.finish == "length" or self._reply.stop_string is not None
             try:
-                _require_honoured(self._request, self._reply.message())
+                _require_honoured(request, self._reply.message(), was_cut)
             except RequestError:
                 yield ()  # the call has begun, so it is recorded
                 raise

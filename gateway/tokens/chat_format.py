@@ -35,6 +35,7 @@ class ChatFormat:
     arguments_as_text: bool = False
     calls_stand_alone: bool = False  # it writes calls only where the content is null
     text_with_reasoning: bool = True  # it takes both beside calls
+    text_after_results: bool = False  # it puts the text beside calls after their results, and ends the turn there
     reasons: bool = False
     refusal: str | None = None  # why requests with tools cannot be served
 
@@ -58,6 +59,8 @@ class ChatFormat:
         messages = with_family_ids(messages, self.family)
         if self.writes_calls and not self.writes_several:
             messages = list(_one_call_each(messages))
+        if self.text_after_results:
+            messages = _with_open_turn(messages)
         wires = [self._message(message, defuse) for message in messages]
         if self.family.result_role == "user":
             wires = _results_from_the_user(wires)
@@ -119,6 +122,16 @@ def _one_call_each(messages: Sequence[Message]) -> Iterator[Message]:
             yield from (Message("assistant", tool_calls=(call,)) for call in waiting)
             waiting = list(message.tool_calls[1:])
         yield replace(message, tool_calls=message.tool_calls[:1])
+
+
+def _with_open_turn(messages: Sequence[Message]) -> list[Message]:
+    """If the model is to go on after results, show the text beside their calls as reasoning, which ends no turn."""
+    shown = list(messages)
+    at = next((at for at in reversed(range(len(shown))) if shown[at].role != "tool"), 0)
+    if at < len(shown) - 1 and shown[at].tool_calls:
+        reasoning = "\n".join(filter(None, [shown[at].reasoning, shown[at].content]))
+        shown[at] = replace(shown[at], content="", reasoning=reasoning)
+    return shown
 
 
 def _results_from_the_user(wires: Sequence[Wire]) -> list[Wire]:

@@ -6,9 +6,10 @@ from typing import Any
 
 from rolltap.core.errors import RolltapError, describe
 from rolltap.gateway.tokens.encoder import encoder
+from rolltap.gateway.tokens.formats.family import FALLBACK, any_of
 from rolltap.gateway.tokens.model_files import ModelFiles
 from rolltap.gateway.tokens.parser import Markup
-from rolltap.gateway.tokens.prompt_text import PromptText, any_of
+from rolltap.gateway.tokens.prompt_text import PromptText
 from rolltap.gateway.tokens.tokenizer import added_tokens, load_tokenizer
 from rolltap.gateway.types import ContextOverflow, Request
 
@@ -49,7 +50,7 @@ class Codec:
         self._anchor = next(iter(special), "")
 
         family = family or files.family
-        self.has_own_family = bool(family and family.endswith(".toml"))
+        self.has_chosen_family = family not in (None, FALLBACK)
         self.text = PromptText(files, family, special=special, added=list(self.added_ids))
         self.format = self.text.format
         self.family = self.format.family
@@ -71,6 +72,11 @@ class Codec:
     def render(self, request: Request, window: int | None = None) -> list[int]:
         """Encode a whole prompt with the chat template."""
         return self._encode(self.text.whole(request), window)
+
+    def finished(self, request: Request) -> list[int]:
+        """Encode a conversation that ends with a reply, and after it the reply's end token."""
+        end_id = self.calls_end_id if request.messages[-1].tool_calls else self.end_id
+        return [*self._encode(self.text.finished(request), window=None), end_id]
 
     def extend(self, request: Request, seen: int, earlier: Sequence[int], window: int | None = None) -> list[int]:
         """Encode what follows `earlier`. That ends with a sampled reply, the last of the first `seen` messages.

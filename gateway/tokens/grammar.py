@@ -7,8 +7,9 @@ Where a family writes text bare, that text is not checked against its schema.
 
 import json
 import re
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 from rolltap.gateway.tokens.codec import Codec
 from rolltap.gateway.tokens.formats.family import PLACEHOLDER
@@ -19,12 +20,14 @@ from rolltap.gateway.tokens.formats.schemas import (
     json_type,
     listed_values,
     response_schema,
+    standalone,
     types_of,
 )
 from rolltap.gateway.types import Request, RequestError
 from rolltap.traces.types import Tool
 
 _ANY_TEXT = r"/(.|\n)*/"
+_ANY_KEY = "/[A-Za-z0-9_.-]+/"
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
 _MAX_DEPTH = 4  # of values that a family writes in its own way. Deeper ones are left empty
 
@@ -70,7 +73,7 @@ class _Rules:
         self._names: dict[tuple[str, str], str] = {}
 
     def tool_calls(self, request: Request, written: str) -> str:
-        allowed = (request.required_tool,) if request.required_tool else request.allowed_tools
+        allowed = request.only_tools
         tools = [tool for tool in request.tools if not allowed or tool.name in allowed]
         if not tools:
             raise RequestError("invalid", f"none of the allowed tools is offered: {', '.join(allowed)}", "tool_choice")
@@ -99,16 +102,22 @@ class _Rules:
         return f"{text} {self.literal(end[token.start() :])}"
 
     def _call(self, markup: str, tool: Tool) -> str:
-        schema = arguments_schema(tool)
-        whole = f'{{"name": {_string(tool.name)}, "{self._layout.arguments_key}": {{arguments}}}}'
+        try:
+            schema = arguments_schema(tool)
+            arguments = self._arguments(Declared(schema, schema))
+        except (TypeError, AttributeError) as error:
+            raise RequestError("invalid", f"tool {tool.name}: its schema is not valid: {error}", "tools") from error
+        whole = f'{{"name": {{quoted_name}}, "{self._layout.arguments_key}": {{arguments}}}}'
         length = self._codec.family.id_length
         expressions = {
-            "arguments": self._arguments(Declared(schema, schema)),
+            "name": _string(tool.name),
+            "quoted_name": _string(_string(tool.name)),
+            "arguments": arguments,
             "id": f"/[A-Za-z0-9]{{{length}}}/" if length else "/[0-9]{1,4}/",
             "index": "/[1-9][0-9]?/",
             "any": "",
         }
-        pieces = PLACEHOLDER.split(markup.replace("{object}", whole).replace("{name}", tool.name))
+        pieces = PLACEHOLDER.split(markup.replace("{object}", whole))
         return " ".join(expressions[piece] if at % 2 else self.literal(piece) for at, piece in enumerate(pieces))
 
     def _arguments(self, declared: Declared) -> str:
@@ -116,12 +125,26 @@ class _Rules:
             case "json":
                 return self._rule(_json(declared.schema, lenient=True))
             case "python":
-                pairs = [(f"{_string(key + '=')} {_json_of(own)}", needed) for key, own, needed in _members(declared)]
-                return self._joined(pairs, separator=", ")
+                return self._pairs(declared, assign="=", separator=", ", value=_json_of)
             case "bare_keys":
                 return self._bare_object(declared, depth=0)
             case "tags" | "elements":
                 return self._tagged(declared, depth=0)
+
+    def _pairs(self, declared: Declared, assign: str, separator: str, value: Callable[[Declared], str]) -> str:
+        def pair(key: str, own: Declared) -> str:
+            return self._rule(f"{key} {_string(assign)} {value(own)}")
+
+        ways = []
+        for members, others in _objects(declared):
+            if self._layout.arguments == "bare_keys":  # Gemma's templates sort them
+                members.sort(key=lambda member: member.key.lower())
+            pairs = [(pair(_string(member.key), member.declared), member.required) for member in members]
+            if others:
+                other = pair(_ANY_KEY, others)
+                pairs.append((f"{other} ({_string(separator)} {other})*", False))
+            ways.append(self._joined(pairs, separator))
+        return _either(ways)
 
     def _joined(self, items: Sequence[tuple[str, bool]], separator: str) -> str:
         """Match items in order, with a separator between them. Each comes with whether it is required."""
@@ -135,14 +158,15 @@ class _Rules:
         return f"({' | '.join(ways)})?" if ways else ""
 
     def _bare_object(self, declared: Declared, depth: int) -> str:
-        members = sorted(_members(declared), key=lambda member: member[0].lower()) if depth < _MAX_DEPTH else []
-        pairs = [(f"{_string(key + ':')} {self._bare(own, depth + 1)}", needed) for key, own, needed in members]
-        return f'"{{" {self._joined(pairs, separator=",")} "}}"'
+        if depth >= _MAX_DEPTH:
+            return '"{}"'
+        value = partial(self._bare, depth=depth + 1)
+        return f'"{{" {self._pairs(declared, assign=":", separator=",", value=value)} "}}"'
 
     def _bare(self, declared: Declared, depth: int) -> str:
         quote = self._layout.quote
         ways = []
-        for kind, option in _kinds(declared):
+        for kind, option in _kinds(declared, untyped=("string", "number", "boolean", "array", "object")):
             if kind == "string":
                 ways.append(f"{self.literal(quote)} {self._text(option, closer=quote)}")
             elif kind == "object":
@@ -152,18 +176,29 @@ class _Rules:
                 ways.append(f'"[" ({item} ("," {item})*)? "]"' if item else '"[]"')
             else:
                 ways.append(_json_of(option))
-        return f"({' | '.join(ways)})"
+        return self._rule(" | ".join(ways))
 
     def _tagged(self, declared: Declared, depth: int) -> str:
-        members = _members(declared) if depth < _MAX_DEPTH else ()
-        return " ".join(self._tag(key, own, depth) + ("" if needed else "?") for key, own, needed in members)
+        ways = []
+        for members, others in _objects(declared) if depth < _MAX_DEPTH else ():
+            tags = [self._tag(own.key, own.declared, depth) + ("" if own.required else "?") for own in members]
+            if others and self._layout.arguments == "elements":  # whose closer repeats the key
+                raise RequestError("invalid", "this model cannot be held to an object with unlisted keys", "tools")
+            if others:
+                tags.append(self._tag(None, others, depth) + "*")
+            ways.append(" ".join(tags))
+        return _either(ways)
 
-    def _tag(self, key: str, declared: Declared, depth: int) -> str:
-        """Text is written bare. Any other value is JSON, or in the elements style more tags."""
+    def _tag(self, key: str | None, declared: Declared, depth: int) -> str:
+        """Text is written bare. Any other value is JSON, or in the elements style more tags. No key: any."""
         nests = self._layout.arguments == "elements"
         ways = []
-        for kind, option in _kinds(declared):
-            said = {"key": key, "type": kind.replace("integer", "number"), "is_text": json.dumps(kind == "string")}
+        for kind, option in _kinds(declared, untyped=("string",)):
+            said = {
+                "key": "{key}" if key is None else key,
+                "type": kind.replace("integer", "number"),
+                "is_text": json.dumps(kind == "string"),
+            }
             before, after = (_filled(half, said) for half in self._layout.argument.split("{value}"))
             if kind == "string":
                 value = self._text(option, closer=after)
@@ -174,7 +209,8 @@ class _Rules:
                 value = f"{items} {self.literal(after)}"
             else:
                 value = f"{_json_of(option)} {self.literal(after)}"
-            ways.append((kind, self.literal(before), value))
+            opener = f" {_ANY_KEY} ".join(map(self.literal, before.split("{key}")))
+            ways.append((kind, opener, value))
         # Where nothing marks the type, free text already allows every other value.
         free = [way for way in ways if way[0] == "string" and not declared.values]
         if free and len({before for _, before, _ in ways}) == 1 and not nests:
@@ -194,22 +230,36 @@ class _Rules:
         return self._names[expression, options]
 
 
-def _members(declared: Declared) -> Iterator[tuple[str, Declared, bool]]:
-    """Yield an object's properties, each with whether it is required."""
-    for option in declared.options[:1]:
-        for key, schema in option.get("properties", {}).items():
-            yield key, Declared(schema, declared.root), key in option.get("required", ())
+class _Member(NamedTuple):
+    key: str
+    declared: Declared
+    required: bool
+
+
+def _objects(declared: Declared) -> Iterator[tuple[list[_Member], Declared | None]]:
+    """Yield each form of an object: its properties, and the schema of further ones if it asks for any."""
+    for option in declared.options:
+        properties = option.get("properties", {})
+        required = option.get("required", ())
+        members = [_Member(key, Declared(own, declared.root), key in required) for key, own in properties.items()]
+        others = option.get("additionalProperties", not properties)
+        yield members, None if others is False else Declared(others, declared.root)
+
+
+def _either(ways: Sequence[str]) -> str:
+    written = " | ".join(filter(None, ways))
+    return written and f"({written})" + ("" if all(ways) else "?")
 
 
 def _items(declared: Declared) -> Declared:
     return Declared(declared.schema.get("items", {}), declared.root)
 
 
-def _kinds(declared: Declared) -> Iterator[tuple[str, Declared]]:
-    """Yield each type that a value may have, with its schema for that type. With no type declared, it is text."""
+def _kinds(declared: Declared, untyped: Sequence[str]) -> Iterator[tuple[str, Declared]]:
+    """Yield each type that a value may have, with its schema for that type."""
     for option in declared.options or [{}]:
         values = listed_values(option)
-        for kind in dict.fromkeys(types_of(option) or ["object" if "properties" in option else "string"]):
+        for kind in dict.fromkeys(types_of(option) or (["object"] if "properties" in option else untyped)):
             narrowed: Schema = {"enum": [own for own in values if json_type(own) == kind]} if values else option
             yield kind, Declared(narrowed | {"type": kind}, declared.root)
 
@@ -219,8 +269,7 @@ def _filled(markup: str, values: dict[str, str]) -> str:
 
 
 def _json_of(declared: Declared) -> str:
-    definitions = {key: declared.root[key] for key in ("$defs", "definitions") if key in declared.root}
-    return _json(declared.schema | definitions, lenient=True)
+    return _json(standalone(declared), lenient=True)
 
 
 def _json(schema: Schema, lenient: bool = False) -> str:

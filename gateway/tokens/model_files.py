@@ -13,6 +13,7 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from rolltap.core.errors import RolltapError, describe
 from rolltap.gateway.tokens.exported_template import without_prelude
+from rolltap.gateway.tokens.formats.family import FALLBACK
 
 FAMILY_FILE = "family.toml"
 
@@ -36,7 +37,7 @@ class ModelFiles:
     named_tokens: dict[str, str]  # bos_token and the like, which templates refer to
     eos_ids: frozenset[int]
     context_window: int | None
-    family: str | None = None  # that a merged model was trained in, or the path of the family.toml beside the model
+    family: str | None = None  # in place of the template's: the fallback, or the family.toml beside the model
     logits: int = 0  # many models have more outputs than their tokenizer has tokens
 
 
@@ -74,7 +75,8 @@ def read_model_files(name: str) -> ModelFiles:
     if tool_use:  # transformers takes that one for a request with tools
         with_tools, without = (source.removesuffix("\n") for source in (tool_use, template))
         template = "{% if tools %}" + with_tools + "{% else %}" + without + "{% endif %}"
-    template, family = without_prelude(template)
+    template, trained_in = without_prelude(template)
+    family = FALLBACK if trained_in == FALLBACK else None  # the template itself shows any other
     if (folder / FAMILY_FILE).is_file():
         family = str(folder / FAMILY_FILE)
     config = data("config.json")

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from rolltap.gateway.tokens.formats.calls import ReadCall, Section, around_arguments, read_section
-from rolltap.gateway.tokens.formats.family import Family, Layout
+from rolltap.gateway.tokens.formats.family import Family, Layout, any_of
 from rolltap.gateway.tokens.formats.ids import issued_id
 from rolltap.gateway.types import Part, Reasoning, Text
 from rolltap.traces.types import Tool, ToolCall
@@ -21,6 +21,7 @@ from rolltap.traces.types import Tool, ToolCall
 Opening = Literal["answer", "reasoning", "json_or_reasoning"]  # what the prompt has left the model to write first
 
 _TAIL = 64  # characters, more than any closing markup has
+_EARLY_READS = 64  # that may fail. Then calls wait for the end, since each such read starts over
 
 _Kind = Literal["reasoning", "silent", "calls", "unmarked_calls"]
 _State = Literal["text", "reasoning", "json_or_reasoning", "calls", "unmarked_calls", "calls_in_reasoning"]
@@ -43,7 +44,7 @@ class Markers:
 
     def __init__(self, kinds: dict[str, _Kind]) -> None:
         self.kinds = kinds
-        self.pattern = re.compile("|".join(map(re.escape, sorted(kinds, key=len, reverse=True))) or "(?!)")
+        self.pattern = any_of(kinds)
 
     def first(self, text: str, last: bool) -> tuple[int, str | None]:
         """Return how much of the text is surely no marker, and the marker that follows, if that is sure too."""
@@ -73,7 +74,7 @@ class Markup:
 
 
 class ReplyParser:
-    """White space beside markup belongs to it. All other text is kept as it is.
+    """White space beside markup belongs to it. All other text is kept as it is, and a line break joins its pieces.
 
     With `hold_calls`, no call comes out before the reply ends.
     """
@@ -91,18 +92,12 @@ class ReplyParser:
         self._unread: list[str] = []  # pieces that follow the buffer, and that cannot have settled anything
         self._tail = ""  # the last characters fed, in which closing markup may have begun
         self._fed = 0
+        self._early_reads = 0
         self._after_markup = opening != "answer"
         self._may_lead = bool(markup.leading.kinds)  # no answer has begun
         self._cut_short = False
-
-    @property
-    def is_reasoning(self) -> bool:
-        return self._state in ("reasoning", "calls_in_reasoning")
-
-    @property
-    def skips_space(self) -> bool:
-        """Whether white space that came now would, or might, be part of markup."""
-        return self._state == "text" and (self._after_markup or self._may_lead) and not self._buffer.strip()
+        self._has_text = False
+        self._interrupted = False  # by markup, since the last text
 
     def feed(self, text: str) -> list[Part]:
         self._fed += len(text)
@@ -174,23 +169,29 @@ class ReplyParser:
 
     def _text(self, parts: list[Part], last: bool) -> bool:
         markers = self._markup.in_text
-        sure, marker = markers.first(self._buffer, last)
+        in_a_header = self._cut_short and bool(self._markup.start)  # may be where it was cut. Half of one is no text
+        sure, marker = markers.first(self._buffer, last and not in_a_header)
         text = self._buffer[:sure]
         if marker or (markers.kinds and not last):
             text = text.rstrip()
         if text:
-            parts.append(Text(text))
+            self._say(text, parts)
         self._buffer = self._buffer[len(text) :]
         if marker:
             self._enter(marker, markers)
         return bool(marker)
+
+    def _say(self, text: str, parts: list[Part]) -> None:
+        parts.append(Text("\n" + text if self._has_text and self._interrupted else text))
+        self._has_text = True
+        self._interrupted = False
 
     def _enter(self, marker: str, markers: Markers) -> None:
         kind = markers.kinds[marker]
         self._state = "text" if kind == "silent" else kind
         if kind in ("silent", "reasoning"):
             self._buffer = self._buffer.lstrip()[len(marker) :]
-            self._after_markup = True
+            self._after_markup = self._interrupted = True
 
     def _reasoning(self, parts: list[Part], last: bool) -> bool:
         sure, marker = self._markup.in_reasoning.first(self._buffer, last)
@@ -204,19 +205,20 @@ class ReplyParser:
         return bool(marker)
 
     def _calls_in_reasoning(self, parts: list[Part], last: bool) -> bool:
-        """A call in reasoning is a draft, unless the model ends its reply without having closed the reasoning."""
+        """A call in reasoning is a draft, unless the model ends its reply with it, and never closes the reasoning."""
         close = self._markup.reasoning_close
         thought, closed, _ = self._buffer.partition(close)
-        if closed or self._cut_short:
+        if last and not (closed or self._cut_short):
+            section = read_section(self._buffer, self._markup.layouts, self._tools)
+            if section and not self._buffer[section.end :].strip():
+                self._take(section, parts)
+                return True
+            self.malformed = True
+        if closed or last:
             parts.append(Reasoning(thought.rstrip()))
             self._buffer = self._buffer[len(thought) :]
             self._state = "reasoning"
-        elif last:
-            self._buffer = self._buffer.lstrip()
-            self._state = "calls"
-        else:
-            return False
-        return True
+        return bool(closed or last)
 
     def _closed_calls(self, parts: list[Part]) -> bool:
         """Read calls before the reply has ended, if they are in the usual layout and their closing markup has come."""
@@ -224,6 +226,9 @@ class ReplyParser:
             return False
         section = read_section(self._buffer, self._markup.layouts[:1], self._tools)
         if not (section and section.closed):
+            self._early_reads += 1
+            if self._early_reads > _EARLY_READS:
+                self._calls_close = ""
             return False
         self._take(section, parts)
         return True
@@ -235,13 +240,16 @@ class ReplyParser:
         self._buffer = self._buffer[section.end :].lstrip()
         self._state = "text"
         self._may_lead = False
-        self._after_markup = True
+        self._after_markup = self._interrupted = True
 
     def _last_calls(self, parts: list[Part]) -> bool:
         """Read calls. From a broken one on, all is text: what looks like a later call may be inside its arguments."""
         unmarked = self._state == "unmarked_calls"
         layouts = [layout for layout in self._markup.layouts if layout.unmarked == unmarked]
         section = read_section(self._buffer, layouts, self._tools)
+        offered = {tool.name for tool in self._tools}
+        if section and unmarked and not all(call.name in offered for call in section.calls):
+            section = None
         self._state = "text"
         self._may_lead = False
         if section:
@@ -251,7 +259,7 @@ class ReplyParser:
         elif unmarked and not self._names_a_tool():
             return True
         if self._buffer:
-            parts.append(Text(self._buffer.replace(self._markup.start, "", 1)))
+            self._say(self._buffer.replace(self._markup.start, "", 1), parts)
             self._buffer = ""
             self.malformed = True
         return False

@@ -7,16 +7,17 @@ they stay text.
 import json
 import re
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from rolltap.core.errors import describe
+from rolltap.core.errors import RolltapError, describe
 from rolltap.gateway.tokens.chat_format import Wire
-from rolltap.gateway.tokens.formats.family import load_family
+from rolltap.gateway.tokens.formats.family import any_of, load_family
 from rolltap.gateway.tokens.model_files import ModelFiles
 from rolltap.gateway.tokens.options import Options
+from rolltap.gateway.tokens.parser import undecided
 from rolltap.gateway.tokens.proof import find_calls, prove
 from rolltap.gateway.tokens.template import compile_template
 from rolltap.gateway.types import Request, RequestError, ignored_option
@@ -33,10 +34,6 @@ class Ends(NamedTuple):
     closing: frozenset[str]
     of_answer: str | None
     of_calls: str | None
-
-
-def any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
 
 
 def schema_prompt(schema: str) -> str:
@@ -60,8 +57,8 @@ class PromptText:
         self.format = prove(self._rendered, files.template, chosen=load_family(family) if family else None)
         known = self.format.family
         self._options = Options(files.template, known.reasoning, accepts=self._accepts)
-        self._shows_names = self._shows([Message("user", "x", name=self._reply)])
-        self.shows_later_system = self._shows([_USER, Message("assistant", "x"), Message("system", self._reply), _USER])
+        self._shows_names = self._shows([Message("assistant", "x"), Message("user", "x", name=self._reply)])
+        self.shows_later_system = self._shows([Message("assistant", "x"), Message("system", self._reply), _USER])
         closers = [markup for markup in known.silent_markup if not (known.start and markup.startswith(known.start))]
         self._closing_markup = re.compile(f"(?:{any_of(closers).pattern})*")
         self.ends = self._find_ends(any_of(added))
@@ -91,7 +88,7 @@ class PromptText:
         given = json.loads(request.template_options)
         return json.dumps({key: value for key, value in given.items() if key not in unread}, sort_keys=True)
 
-    def whole(self, request: Request) -> str:
+    def whole(self, request: Request, add_generation_prompt: bool = True) -> str:
         """Render a whole prompt. A response schema goes into the system message."""
         if self.format.refusal and (request.tools or any(message.tool_calls for message in request.messages)):
             raise RequestError("invalid", self.format.refusal, "tools")
@@ -100,7 +97,7 @@ class PromptText:
             messages[0] = _with_paragraph(messages[0], schema_prompt(request.response_schema))
         elif request.response_schema:
             messages.insert(0, Message("system", schema_prompt(request.response_schema)))
-        return self._text(messages, request.tools, request.template_options)
+        return self._text(messages, request.tools, request.template_options, add_generation_prompt)
 
     def after_ended(self, request: Request, seen: int, end_token: str) -> str:
         """Render what follows the last of the first `seen` messages: a reply that the model ended with this token."""
@@ -110,8 +107,18 @@ class PromptText:
 
     def after_cut(self, request: Request, seen: int, tail: str) -> str:
         """Render what follows a reply that the model did not end, and whose last text is `tail`."""
-        close = self.format.family.calls[0].close if request.messages[seen - 1].tool_calls else ""
-        return ("" if close in tail else close) + self._after_reply(request, seen)
+        return self._unwritten_close(request.messages[seen - 1], tail) + self._after_reply(request, seen)
+
+    def finished(self, request: Request) -> str:
+        """Render a conversation that ends with a reply. Its end token follows, unless the template leaves that out."""
+        text = self.whole(request, add_generation_prompt=False)
+        ended = any(text.rstrip().endswith(token) for token in self.ends.tokens)
+        return text if ended else text + self._unwritten_close(request.messages[-1], text)
+
+    def _unwritten_close(self, reply: Message, text: str) -> str:
+        """Return what the text lacks of the markup that closes the reply's calls."""
+        close = self.format.family.calls[0].close if reply.tool_calls else ""
+        return "" if text.endswith(close) else close[len(text) - undecided(text, [close]) :]
 
     def defused(self, value: Any, role: str) -> Any:
         """Put a cut inside each control token. An assistant may write markup such as <think>, but cannot end a turn."""
@@ -163,7 +170,9 @@ class PromptText:
             result = Message("tool", "x", tool_call_id="call00001")
             of_calls = first_token(self._after([ToolCall("call00001", "f", "")], [result], [self._tool], "{}"))
         if ends := self.format.family.ends:
-            return Ends(frozenset(ends), frozenset(ends), of_answer=ends[0], of_calls=of_calls)
+            if not any(map(added.fullmatch, ends)):
+                raise RolltapError(f"family {self.format.family.name}: ends: the model has no token {ends[0]}")
+            return Ends(frozenset(ends), frozenset(ends), ends[0], of_calls=of_calls if of_calls in ends else None)
         of_answer = first_token(self._after((), [_USER], (), "{}"))
         finished = self.format.variables([_USER, Message("assistant", self._reply)], ())
         of_last = first_token(self._rendered(finished | {"add_generation_prompt": False}).rpartition(self._reply)[2])
@@ -184,8 +193,12 @@ class PromptText:
         return shown
 
     def _shows(self, messages: Sequence[Message]) -> bool:
+        """Whether the placeholder in these later messages is shown, and in its place."""
         try:
-            return self._reply in self._text(messages, (), "{}")
+            return (
+                self._reply
+                in self._text([Message("user", self._question), *messages], (), "{}").partition(self._question)[2]
+            )
         except RequestError:
             return False
 
@@ -195,8 +208,11 @@ class PromptText:
         except Exception:
             return False
 
-    def _text(self, messages: Sequence[Message], tools: Sequence[Tool], options: str) -> str:
+    def _text(
+        self, messages: Sequence[Message], tools: Sequence[Tool], options: str, add_generation_prompt: bool = True
+    ) -> str:
         variables = self.defused(self._options.read(options)[0], "user")
+        variables["add_generation_prompt"] = add_generation_prompt
         try:
             return self._rendered(variables | self.format.variables(messages, tools, self.defused))
         except Exception as error:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from rolltap.core.errors import RolltapError, describe
 from rolltap.gateway.tokens.chat_format import ChatFormat, Wire
 from rolltap.gateway.tokens.formats.calls import Section, read_section
-from rolltap.gateway.tokens.formats.family import FALLBACK, PLACEHOLDER, Family, Layout, shipped, shipped_names
+from rolltap.gateway.tokens.formats.family import FALLBACK, PLACEHOLDER, Family, Layout, any_of, shipped, shipped_names
 from rolltap.traces.types import Message, Tool, ToolCall
 
 Render = Callable[[Wire], str]  # the chat template, with its generation prompt
@@ -35,13 +35,14 @@ def prove(render: Render, source: str, chosen: Family | None) -> ChatFormat:
     """Find the format of the chat template whose text is `source`. Raises if the user has chosen one that is wrong."""
     trial = _Trial(render, source)
     fallback = trial.with_reasoning(ChatFormat(shipped(FALLBACK)))
-    if chosen and chosen.name == FALLBACK:
-        return replace(fallback, family=chosen)
+    if chosen == fallback.family:
+        return fallback
     families = [chosen] if chosen else [shipped(name) for name in shipped_names() if name != FALLBACK]
     found = trial.written_format(families) if trial.forms else trial.known_format(families, trust=bool(chosen))
     if found:
         return found
-    has_format = trial.forms or trial.lists_tools or (trial.error and re.search(r"\b(in|if) tools\b", source))
+    fails_on_tools = trial.error and re.search(r"\b(in|if) tools\b", source)
+    has_format = trial.forms or trial.lists_tools or fails_on_tools
     if chosen and not has_format:
         raise RolltapError(f"family: the model's chat template has no tools, so it cannot be {chosen.name}")
     if chosen:
@@ -71,6 +72,7 @@ class _Trial:
     def __init__(self, render: Render, source: str) -> None:
         self._render = render
         self._source = source
+        self._unread_reasoning = ""
         self.error = ""  # the last that the template raised
         plain = ChatFormat(shipped("hermes"), lists_tools=True, writes_calls=True)
         self.lists_tools = _TOOL.name in self._text(plain, [_USER])
@@ -107,6 +109,8 @@ class _Trial:
         return replace(form, reasons=is_named or _THOUGHT in self._called(form, reasoning=_THOUGHT))
 
     def evidence(self) -> str:
+        if self._unread_reasoning:
+            return f"Its chat template writes the reasoning before one as {self._unread_reasoning!r}."
         if self.forms:
             written = self._called(self.forms[0]).partition(_RESULT)[0]
             return f"Its chat template writes one as {written[:400]!r}."
@@ -140,14 +144,19 @@ class _Trial:
         return read == [(_TOOL.name, _ARGUMENTS)] and any(opening.startswith(before) for opening in openings)
 
     def _reads_reasoning(self, form: ChatFormat) -> bool:
-        _, shown, after = self._called(form, reasoning=_THOUGHT).partition(_THOUGHT)
-        return not shown or after.lstrip().startswith(form.family.reasoning.close)
+        marks = form.family.reasoning
+        before, shown, after = self._called(form, reasoning=_THOUGHT).partition(_THOUGHT)
+        if shown and not (before.rstrip().endswith(marks.open.strip()) and after.lstrip().startswith(marks.close)):
+            self._unread_reasoning = f"{before[-40:]}...{after[:40]}"
+            return False
+        return True
 
     def _with_limits(self, form: ChatFormat) -> ChatFormat:
         several = self._called(form, calls=(_CALL, _OTHER_CALL))
         return replace(
             form,
             writes_several="proof_word" in several and "proof_other" in several,
+            text_after_results=_ANSWER in self._called(form, content=_ANSWER).partition(_RESULT)[2],
             text_with_reasoning="proof_word" in self._called(form, content=_ANSWER, reasoning=_THOUGHT),
         )
 
@@ -177,5 +186,4 @@ def _fit(layout: Layout, written: str) -> int:
 
 def _without_markup(text: str, family: Family) -> str:
     reasoning = [family.reasoning.open.strip(), family.reasoning.close]
-    markup = sorted([*family.silent_markup, *reasoning], key=len, reverse=True)
-    return re.sub("|".join([*map(re.escape, markup), r"\s"]), "", text)
+    return "".join(any_of([*family.silent_markup, *reasoning]).sub("", text).split())

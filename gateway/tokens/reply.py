@@ -8,7 +8,7 @@ from rolltap.gateway.engines.base import EngineError, Tokens
 from rolltap.gateway.tokens.codec import Codec
 from rolltap.gateway.tokens.parser import Markup, Opening, ReplyParser, undecided
 from rolltap.gateway.tokens.tokenizer import stream_decoder
-from rolltap.gateway.types import Part, Request, reply_of
+from rolltap.gateway.types import Part, Request, Text, reply_of
 from rolltap.traces.types import FinishReason, Message, ToolCall
 
 _PLAIN_TEXT = Markup(family=None, reasons=False, with_calls=False)
@@ -23,7 +23,7 @@ class Reply:
         self.stop_string: str | None = None
         tools = () if request.tool_choice == "none" else request.tools
         markup = codec.markup(with_calls=bool(tools)) if request.prompt is None else _PLAIN_TEXT
-        may_be_refused = bool(request.single_call or request.required_tool or request.allowed_tools)
+        may_be_refused = bool(request.single_call or request.only_tools)
         self.parser = ReplyParser(markup, tools, opening, hold_calls=may_be_refused)
         self.malformed = False
         self._single_call = request.single_call
@@ -57,48 +57,50 @@ class Reply:
         shown = min(map(ids.index, stop_ids), default=len(ids))  # how many come before a stop token
         if self._stops:
             for count, token in enumerate(ids[:shown], 1):
-                self._decode([token])
-                if self._reached_stop():
+                self._show(self.parser.feed(self._decode([token])))
+                if self.stop_string:
                     self._keep(ids, logprobs, count)
-                    return self._end("", "stop")
+                    return self._end("stop")
         elif ids and not (stop_ids or tokens.finish):
-            self._decode(ids)
+            self._parts += self.parser.feed(self._decode(ids))
         self._keep(ids, logprobs, shown + 1)
-        if stop_ids:
-            return self._end(self._held + self._undecoded(self.ids[:-1]), "stop")
-        if tokens.finish:
-            return self._end(self._held + self._undecoded(self.ids), tokens.finish)
-        self._parse(undecided(self._held, self._stops))
+        finish = "stop" if stop_ids else tokens.finish
+        if finish:
+            rest = self._codec.decode(self.ids[:-1] if stop_ids else self.ids)[self._decoded :]
+            self._show(self.parser.finish(rest, cut_short=finish == "length"))
+            self._release(len(self._held))
+            self._end("stop" if self.stop_string else finish)
 
-    def _reached_stop(self) -> bool:
-        """Parse up to the first stop string in the answer. One in the reasoning, or in its markup, does not count."""
-        while found := [(self._held.find(stop), stop) for stop in self._stops if stop in self._held]:
-            start, stop = min(found)
-            self._parse(start)
-            if not (self.parser.is_reasoning or (stop.isspace() and self.parser.skips_space)):
-                self.stop_string = stop
-                return True
-            self._parse(1)
-        return False
+    def _show(self, parts: Sequence[Part]) -> None:
+        """Pass parts on, up to the first stop string in the answer's text."""
+        for part in parts:
+            if not isinstance(part, Text):
+                self._release(len(self._held))
+                self._parts.append(part)
+                continue
+            self._held += part.text
+            if found := [(self._held.find(stop), stop) for stop in self._stops if stop in self._held]:
+                start, self.stop_string = min(found)
+                self._release(start)
+                self._held = ""
+                return
+            self._release(undecided(self._held, self._stops))
 
-    def _parse(self, length: int) -> None:
-        self._parts += self.parser.feed(self._held[:length])
-        self._held = self._held[length:]
+    def _release(self, length: int) -> None:
+        if length:
+            self._parts.append(Text(self._held[:length]))
+            self._held = self._held[length:]
 
     def _keep(self, ids: list[int], logprobs: Sequence[float], count: int) -> None:
         self.ids += ids[:count]
         self.logprobs += logprobs[:count]
 
-    def _decode(self, ids: list[int]) -> None:
+    def _decode(self, ids: list[int]) -> str:
         text = self._decoder(ids) or ""
         self._decoded += len(text)
-        self._held += text
+        return text
 
-    def _undecoded(self, ids: list[int]) -> str:
-        return self._codec.decode(ids)[self._decoded :]
-
-    def _end(self, text: str, finish: FinishReason) -> None:
-        self._parts += self.parser.finish(text, cut_short=finish == "length")
+    def _end(self, finish: FinishReason) -> None:
         self.malformed = self.parser.malformed
         calls = [at for at, part in enumerate(self._parts) if isinstance(part, ToolCall)]
         self.finish = "tool_calls" if calls and finish == "stop" else finish

@@ -6,7 +6,7 @@ from typing import Any
 
 from rolltap.gateway.tokens.chat_format import ChatFormat
 from rolltap.gateway.tokens.formats.calls import around_arguments, pattern_of
-from rolltap.gateway.tokens.formats.family import Layout
+from rolltap.gateway.tokens.formats.family import Layout, any_of
 
 Field = dict[str, Any]
 
@@ -20,9 +20,8 @@ def response_template(form: ChatFormat, ends: Sequence[str]) -> dict[str, Any] |
     family = form.family
     if form.refusal or family.calls[0].arguments == "elements":
         return None
-    end = _any_of(ends) or r"\Z"
-    silent = _any_of(family.silent_markup)
-    content_end = rf"{end}|\s*(?:{silent})\s*" if silent else end
+    end = any_of(ends).pattern if ends else r"\Z"
+    content_end = rf"{end}|\s*(?:{any_of(family.silent_markup).pattern})\s*" if family.silent_markup else end
     fields = {
         "content": {"close_pattern": content_end, "content_args": {"strip": False}, "repeats": True, "join": ""},
         "tool_calls": _tool_calls(family.calls, end),
@@ -35,7 +34,7 @@ def response_template(form: ChatFormat, ends: Sequence[str]) -> dict[str, Any] |
             "close_pattern": rf"{re.escape(family.reasoning.close)}\s*|{end}",
         }
         begun.append(opener)
-    anchor = rf"\A.*?(?=(?:(?:{_any_of(begun)})\s*)?\Z)" if any(begun) else r"\Z"
+    anchor = rf"\A.*?(?=(?:(?:{any_of(begun).pattern})\s*)?\Z)" if any(begun) else r"\Z"
     return {"defaults": {"role": "assistant", "content": ""}, "start_anchor_pattern": anchor, "fields": fields}
 
 
@@ -52,7 +51,7 @@ def _tool_calls(layouts: Sequence[Layout], end: str) -> Field:
         return region | {"transform_each": True} | _call("{name}", f"{{{key}}}")
     region = {
         "open_pattern": _any_pattern(map(_call_start, alike)),
-        "close_pattern": _any_pattern(_call_end(layout, end) for layout in alike) + r"\s*",
+        "close_pattern": _any_pattern(_call_end(layout, end) for layout in alike) + rf"(?:\s+(?={end}))?",
         "repeats": True,
     }
     if "{object}" in first.call:
@@ -89,7 +88,7 @@ def _arguments(layout: Layout) -> Field:
     options: Field = {"tag_pattern": rf"(?P<key>[\w.-]+)={_JSON_VALUE}", "value_parser": {"name": "json"}}
     if layout.arguments == "tags":
         before, after = layout.argument.split("{value}")
-        value = r"\n?" * before.endswith("\n") + "(?P<value>.*?)" + r"\n?" * after.startswith("\n")
+        value = r"\n?(?P<value>.*?)\n?" if before.endswith("\n") else "(?P<value>.*?)"
         options = {"tag_pattern": _loose(before) + value + _loose(after)}
         for group, text in (("is_text", "true"), ("type", "string")):
             if f"{{{group}}}" in before:
@@ -121,7 +120,3 @@ def _loose(markup: str) -> str:
 
 def _any_pattern(patterns: Iterable[str]) -> str:
     return f"(?:{'|'.join(dict.fromkeys(patterns))})"
-
-
-def _any_of(texts: Iterable[str]) -> str:
-    return "|".join(re.escape(text) for text in sorted(texts, key=len, reverse=True) if text)

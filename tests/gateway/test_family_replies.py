@@ -18,6 +18,7 @@ from rolltap.gateway.tokens.reply import Reply
 from rolltap.gateway.types import Request
 from rolltap.traces.samples import samples
 from rolltap.traces.types import Message, Tool
+from rolltap.trainer.data.sft import examples
 from rolltap.trainer.export.tokenizer import write_tokenizer
 from scripted import assistant, running, tool, user
 from templates import FORECAST, ROUND_TRIP, Template, calling, published
@@ -56,6 +57,18 @@ ZIP = f"<tool_call>\n{xml(parameter('zip', 1))}</tool_call>"
 UNCLOSED = "<tool_call>\n" + xml("<parameter=note>\nhello\n", parameter("zip", 1)) + "</tool_call>"
 HARMONY = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>"
 ONE = '{"name": "f", "arguments": {"zip": 1}}'
+HERMES = f"<tool_call>{ONE}</tool_call>"
+LATE_CLOSER = xml(parameter("note", "hello\n" + parameter("zip", 1)))
+BROKEN = [
+    ("mistral_medium_3_5", '[TOOL_CALLS]f[ARGS]{"zip": 1}, "note": "a"}'),
+    (
+        "glm4moe",
+        "<tool_call>f<arg_key>zip</arg_key><arg_value>1</arg_value>a</arg_key><arg_value></arg_value></tool_call>",
+    ),
+    ("qwen3", '<tool_call>{"name": "f", "arguments": {"zip": 1, "zip": 2}}</tool_call>'),
+    ("qwen3", '<tool_call>{"name": "f", "arguments": {"zip": 1}, "note": "a"}</tool_call>'),
+    ("qwen3", '<tool_call>{"name": "", "arguments": {}}</tool_call>'),
+]
 
 
 @pytest.mark.parametrize(
@@ -73,6 +86,12 @@ ONE = '{"name": "f", "arguments": {"zip": 1}}'
         ("qwen3_coder", xml(parameter("days", "[1, ")), "", xml(parameter("days", "[1, ")), None),
         ("qwen3_coder", UNCLOSED, "", UNCLOSED, None),
         ("qwen3_coder", xml(parameter("zip", 1) * 2), "", xml(parameter("zip", 1) * 2), None),
+        ("qwen3_coder", LATE_CLOSER, "", LATE_CLOSER, None),
+        ("qwen3_8", f"{ZIP} No, wait.", f"{ZIP} No, wait.", "", None),
+        ("qwen3", f"Well.\n{HERMES}\nDone.", "", "Well.\nDone.", [{"zip": 1}]),
+        *((template, said, "", said, None) for template, said in BROKEN),
+        ("llama3_1", '{"name": "Ada", "parameters": {}}', "", '{"name": "Ada", "parameters": {}}', []),
+        ("llama3_1", "[print(x=1)] is a list", "", "[print(x=1)] is a list", []),
         ("smollm2", f"<tool_call>[{ONE}, {ONE}]</tool_call>", "", "", [{"zip": 1}] * 2),
         ("llama3_1", '{"name": "Ada", "age": 36}', "", '{"name": "Ada", "age": 36}', []),
     ],
@@ -110,6 +129,71 @@ async def test_a_stop_string_stops_only_the_answer(rig, stop):
     rig.engine.script = [f"a{stop}b\n</think>\n\nYes{stop}more"]
     message = (await rig.ask(HI, stop=stop)).message
     assert (message.reasoning_content, message.content) == (f"a{stop}b", "Yes")
+
+
+@pytest.mark.parametrize("template", ["gptoss"])
+async def test_markup_is_neither_searched_for_stop_strings_nor_shown_when_cut(rig):
+    rig.engine.default = HARMONY + "final<|message|>The final word"
+    assert (await rig.ask(HI, stop=["assistant", "final"])).message.content == "The "
+    assert (await rig.ask(HI, max_tokens=len(rig.ids(HARMONY + "fin")))).message.content == ""
+
+
+@pytest.mark.parametrize("template", ["deepseekv3_v5"])
+async def test_a_later_system_message_is_shown_though_the_template_would_move_it_to_the_top(rig):
+    await rig.ask(HI)
+    await rig.ask([*HI, assistant("ok"), {"role": "system", "content": "Be brief."}, user("More.")])
+    assert "Be brief." in rig.prompt_text().partition("ok")[2]
+
+
+@pytest.mark.parametrize("template", ["gemma4"])
+async def test_text_beside_a_call_does_not_end_the_turn_that_the_model_continues(rig):
+    called = calling("f", "{}") | {"content": "Let me look."}
+    await rig.ask([*HI, called, {"role": "tool", "tool_call_id": "abcdefghi", "content": "Sun"}], tools=TOOLS)
+    assert rig.prompt_text().endswith("<tool_response|>") and "Let me look." in rig.prompt_text()
+
+
+@pytest.mark.parametrize(
+    ("name", "endings"),
+    [
+        ("gptoss", ["Yes.<|return|>", "{}<|call|>"]),
+        ("glm5_3", ["Yes.<|user|>", "</tool_call><|observation|>"]),
+        ("deepseekv3_v3", ["Yes.<｜end▁of▁sentence｜>", "<｜tool▁calls▁end｜><｜end▁of▁sentence｜>"]),  # noqa: RUF001
+    ],
+)
+async def test_another_models_replies_become_examples_that_end_as_this_one_does(codec_for, tmp_path, name, endings):
+    codec = Codec(Template(name).files())
+    async with running(codec_for("qwen2_5"), tmp_path) as rig:
+        rig.engine.script = ["Yes.", '<tool_call>{"name": "f", "arguments": {}}</tool_call>']
+        for ending in endings:
+            await rig.ask(HI, episode := f"e{len(rig.engine.seen)}", tools=TOOLS)
+            [example] = examples(rig.trace(episode), codec)
+            assert codec.decode(example.input_ids).endswith(ending)
+
+
+@pytest.mark.parametrize("name", ["gemma4", "glm5_3", "qwen3_coder", "lfm2_v2"])
+@pytest.mark.parametrize(
+    ("schema", "arguments"),
+    [
+        ({"additionalProperties": {"type": "integer"}}, {"a": 1, "b": 2}),
+        ({"properties": {"a": {"type": "object"}}}, {"a": {"b": [1, "c"]}}),
+        ({"anyOf": [{"properties": {key: {"type": "integer"}}, "required": [key]} for key in "ab"]}, {"b": 1}),
+        (
+            {"properties": {"a": {"type": "integer"}, "b": {"type": "array", "items": {"$ref": "#/properties/a"}}}},
+            {"b": [1]},
+        ),
+    ],
+)
+def test_a_grammar_allows_what_the_template_writes_for_valid_arguments(name, schema, arguments):
+    codec = Codec((template := Template(name)).files())
+    tools = (Tool("f", "F.", json.dumps(schema)),)
+    request = Request(messages=(Message("user", "Hi"),), tools=tools, tool_choice="required")
+    matcher = Grammars(codec, codec.vocabulary).matcher(reply_grammar(request, codec, codec.render(request)))
+    said = template.said(HI, calling("f", arguments), "Hm.", [{"role": "tool", "content": "", "name": "f"}])
+    reply = Reply(codec, request, "reasoning" if name == "glm5_3" else "answer")
+    for token in codec.tokenizer.encode(said.replace("Hm.\n<channel", "Hm.<channel").lstrip()).ids:
+        matcher.advance(token)
+        reply.feed(Tokens([token], [0.0], weight_version=0))
+    assert json.loads(reply.message().tool_calls[0].arguments) == arguments
 
 
 @pytest.mark.parametrize(
@@ -275,6 +359,8 @@ async def test_an_unknown_format_is_refused_until_one_file_describes_it(tmp_path
         ('[[calls]]\ncall = "<x>{nam}{arguments}"', r"no placeholder \{nam\}"),
         ('[[calls]]\ncall = "{object}"', "must begin with markup"),
         ('[[calls]]\ncall = "<x>{object}"\nseperator = ","', "Did you mean separator"),
+        ('[[calls]]\ncall = "<x>{arguments}{name}"', "in that order"),
+        ('[[calls]]\nopen = "<{n}>"\ncall = "{object}"', r"no placeholder \{n\}"),
         ("[[calls]\n", "line 1"),
     ],
 )

@@ -120,3 +120,7 @@ def test_a_value_may_hold_xml_whose_elements_are_named_like_arguments():
     xml = '<parameter name="a">1</parameter>\n<parameter name="b">2</parameter>'
     text = qwen_call(f"<parameter=wall>\n{xml}\n</parameter>")
     assert parse("qwen_xml", text) == ("", [("paint", {"wall": xml})], False)
+
+
+def test_texts_on_both_sides_of_a_call_do_not_run_together():
+    assert parse("hermes", f"First. <tool_call>{OBJECT}</tool_call> Then.") == ("First.\nThen.", [PAINT], False)

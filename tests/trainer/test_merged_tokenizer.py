@@ -27,7 +27,7 @@ XML_CALL = (
 )
 LLAMA_CALL = '{"name": "run", "parameters": {"command": "ls", "times": 7}}'
 CALLING = {
-    "smollm2": [JSON_CALL, f"Two.\n{JSON_CALL}\n{JSON_CALL} Done."],
+    "smollm2": [JSON_CALL, f"Two.\n{JSON_CALL}\n{JSON_CALL}\nDone."],
     "llama3": [JSON_CALL],
     "qwen2_5": [JSON_CALL],
     "qwen3": [f"<think>\nHm.\n</think>\n\nSo:\n{JSON_CALL}"],
@@ -78,7 +78,7 @@ def test_transformers_writes_prompts_and_reads_replies_as_the_gateway_does(codec
             ours, theirs = codec.render(request(messages, tools)), prompt(messages, tools)
             assert codec.decode(theirs) == codec.decode(ours) and theirs == ours
     served = read_model_files(str(tmp_path))
-    assert (served.template, served.tokenizer, served.family) == (files.template, files.tokenizer, codec.family.name)
+    assert (served.template, served.tokenizer, Codec(served).family) == (files.template, files.tokenizer, codec.family)
 
     end, asked = min(codec.stop_ids), prompt([user("Go.")])
     assert prompt([user(f"Go.{codec.decode([end])}")]).count(end) == asked.count(end)
@@ -118,8 +118,11 @@ def test_every_family_calls_tools_in_the_same_way_in_transformers(name, tmp_path
         assert not tokenizer.response_template
         return
     arguments = ARGUMENTS | {"note": "größer <b>, x"}
-    for reply in (calling("forecast", arguments, call_id), assistant("Sunny.")):
-        said = template.said([user("Go.")], reply, "Hm.", [result] if "tool_calls" in reply else [])
+    replies = [calling("forecast", arguments, call_id), assistant("Sunny.")]
+    if codec.format.writes_calls and codec.format.writes_several:
+        replies.append(replies[0] | {"tool_calls": replies[0]["tool_calls"] * 2})
+    for reply in replies:
+        said = template.said([user("Go.")], reply, "Hm.", [result] * len(reply.get("tool_calls", [])))
         read = tokenizer.parse_response(codec.tokenizer.encode(said).ids, prefix=asked, tools=FORECAST)
         assert read["content"].strip() == reply["content"]
         assert read.get("reasoning_content", "") == ("Hm." if "Hm." in said else "")

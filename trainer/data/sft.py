@@ -58,10 +58,12 @@ def _rendered(trace: Trace, codec: Codec) -> Iterator[tuple[tuple[int, ...], int
         messages = tuple(history.messages_of(call))
         if any(message.images for message in messages):
             raise Unusable("hold an image")
+        if len(messages[-1].tool_calls) > 1 and not codec.format.writes_several:
+            raise Unusable("make several calls at once, which this model's chat template cannot write")
         request = Request(messages=messages, tools=history.tools_of(call), template_options=call.template_options)
         try:
             prompt = codec.render(replace(request, messages=messages[:-1]))
-            ids = codec.render(request)
+            ids = codec.finished(request)
         except RequestError:
             raise Unusable("this model's chat template refuses") from None
         start = shared_length(prompt, ids)

@@ -52,7 +52,7 @@ def write_tokenizer(folder: Path, files: ModelFiles, codec: Codec) -> None:
         "chat_template.jinja": with_prelude(files.template, codec.format, codec.text.shows_later_system),
     }.items():
         (folder / name).write_text(text, encoding="utf-8")
-    if codec.has_own_family:
+    if codec.has_chosen_family:
         family = codec.family.model_dump(exclude_defaults=True)
         (folder / FAMILY_FILE).write_text(tomli_w.dumps(family), encoding="utf-8")
 

@@ -17,10 +17,11 @@ _PATTERNS = {
     "id": r"[A-Za-z0-9]+",
     "index": r"[0-9]+",
     "any": r"[^\n]{0,80}?",
-    "key": r'[^\n<>"/][^\n<>"]*?',
+    "key": r'[^\n<>"/][^\n<>"]{0,200}?',
     "type": r"[a-z]+",
     "is_text": r"true|false",
 }
+_MORE_JSON = re.compile(r'\}|,?\s*"')  # after an object that was closed too soon
 _BESIDE_A_TAG = re.compile(r"(?<=>)|(?<=\])(?=<[|/])")  # after a tag, or between a list and its closing tag
 
 
@@ -90,15 +91,17 @@ def _call(cursor: Cursor, layout: Layout, tools: Sequence[Tool]) -> ReadCall:
     if layout.namespaces and "name" in found:
         found["name"] = _offered_name(found["name"], tools)
     if "{object}" in layout.call:
-        found |= _named_object(cursor.json(), layout)
+        found |= _named_object(cursor.json(), layout, tools)
         arguments = found["arguments"]
     else:
         arguments = _arguments(cursor, layout, tail, Declared.of_tool(found["name"], tools))
     if tail.strip():
         found = cursor.expect(pattern_of(tail)).groupdict() | found
+    elif cursor.sees(_MORE_JSON):
+        cursor.fail()
     if isinstance(arguments, str):  # JSON inside a JSON string, as in OpenAI's API
         arguments = json.loads(arguments)
-    if not (isinstance(found["name"], str) and isinstance(arguments, dict)):
+    if not isinstance(arguments, dict):
         cursor.fail()
     # An escape can spell half a surrogate pair, and a number can be infinite. No client could read either.
     json.dumps([found["name"], arguments], ensure_ascii=False, allow_nan=False).encode()
@@ -112,13 +115,16 @@ def _offered_name(name: str, tools: Sequence[Tool]) -> str:
     return namespace if inside == [namespace] else name
 
 
-def _named_object(call: Any, layout: Layout) -> dict[str, Any]:
-    if not isinstance(call, dict):
-        raise Malformed("not an object")
+def _named_object(call: Any, layout: Layout, tools: Sequence[Tool]) -> dict[str, Any]:
+    if not (isinstance(call, dict) and call.get("name") and isinstance(call["name"], str)):
+        raise Malformed("not an object with a name")
+    others = call.keys() - {"name", "id", "type", "arguments", "parameters", layout.arguments_key}
+    if others and others & Declared.of_tool(call["name"], tools).keys:
+        raise Malformed("an argument stands beside the others")
     keys = [key for key in (layout.arguments_key, "arguments", "parameters") if key in call]
     own_id = call.get("id")
     is_id = isinstance(own_id, str) and re.fullmatch(_PATTERNS["id"], own_id)
-    return {"name": call.get("name"), "arguments": call[keys[0]] if keys else None, "id": own_id if is_id else None}
+    return {"name": call["name"], "arguments": call[keys[0]] if keys else None, "id": own_id if is_id else None}
 
 
 def _arguments(cursor: Cursor, layout: Layout, tail: str, declared: Declared) -> Any:
@@ -145,9 +151,11 @@ def _tags(cursor: Cursor, layout: Layout, tail: re.Pattern[str], declared: Decla
     """Read arguments that each stand in markup, with text written bare."""
     before, after = layout.argument.split("{value}")
     opener = pattern_of(before)
-    tag = _tag_name(before)
+    closer = pattern_of(after)
     while opened := cursor.take(opener):
-        text = _until_closed(cursor, opener, pattern_of(after), tail, tag)
+        text = _until_closed(cursor, opener, closer, tail)
+        if _holds_an_argument(text, before, closer, declared):
+            cursor.fail()
         text = text.removeprefix(before[len(before.rstrip()) :]).removesuffix(after[: -len(after.lstrip())])
         said = opened.groupdict()
         if said.get("is_text") == "true" or said.get("type") == "string":
@@ -158,16 +166,20 @@ def _tags(cursor: Cursor, layout: Layout, tail: re.Pattern[str], declared: Decla
             yield said["key"], typed(text, declared.member(said["key"]))
 
 
-def _tag_name(opener: str) -> re.Pattern[str]:
-    """Match how an argument's markup begins, such as <parameter, whatever follows."""
-    before_key = PLACEHOLDER.split(opener)[0]
-    return pattern_of(re.sub(r'(?<=.)( \w+="|\W)$', "", before_key) or opener)
+def _holds_an_argument(value: str, opener: str, closer: re.Pattern[str], declared: Declared) -> bool:
+    """Whether a value has swallowed a later argument, whose markup was broken or out of place."""
+    if any(inner["key"] in declared.keys for inner in pattern_of(opener).finditer(value)):
+        return True
+    closed = closer.search(value)
+    if not closed:
+        return False
+    # If a tag of the opener, such as <parameter, comes only after a closer, then that closer was meant as one.
+    tags = re.findall(r"<[^\s={>]+", opener)
+    return any(value.find(tag) >= closed.end() for tag in tags)
 
 
-def _until_closed(
-    cursor: Cursor, opener: re.Pattern[str], closer: re.Pattern[str], tail: re.Pattern[str], tag: re.Pattern[str]
-) -> str:
-    """Read a bare value, which may hold its own closer.
+def _until_closed(cursor: Cursor, opener: re.Pattern[str], closer: re.Pattern[str], tail: re.Pattern[str]) -> str:
+    """Read a bare value. It ends at a closer that the next argument's opener, or the call's tail, follows.
 
     Each opener inside it needs a closer of its own. So if one is missing, two arguments never become one.
     """
@@ -181,8 +193,6 @@ def _until_closed(
             depth -= 1
         elif cursor.sees(opener) or cursor.sees(tail):
             return cursor.text[start : mark.start()]
-        elif cursor.sees(tag) and not tag.search(cursor.text, start, mark.start()):
-            break  # the value has ended, and the next argument's opener is broken
     cursor.fail()
 
 

@@ -5,6 +5,7 @@ White space in markup is written as given, and read loosely. families/ has an ex
 
 import re
 import tomllib
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -45,10 +46,12 @@ class Layout(Settings):
     def _complete(self) -> Self:
         used = PLACEHOLDER.findall(self.call)
         in_argument = PLACEHOLDER.findall(self.argument)
-        if unknown := (set(used) - _IN_A_CALL) | (set(in_argument) - _IN_AN_ARGUMENT):
-            raise ValueError(f"there is no placeholder {{{min(unknown)}}}")
-        if used.count("object") + used.count("arguments") != 1 or not {"object", "name"} & set(used):
-            raise ValueError("call needs {name} and {arguments}, or {object}")
+        around = PLACEHOLDER.findall(self.open + self.separator + self.close)
+        if unknown := (set(used) - _IN_A_CALL) | (set(in_argument) - _IN_AN_ARGUMENT) | set(around):
+            raise ValueError(f"there is no placeholder {{{min(unknown)}}} for that key")
+        is_named = "object" in used or "{name}" in self.call.partition("{arguments}")[0]
+        if used.count("object") + used.count("arguments") != 1 or not is_named:
+            raise ValueError("call needs {name} and {arguments}, in that order, or {object}")
         if not (self.unmarked or self.opener):
             raise ValueError("open or call must begin with markup, unless unmarked = true")
         if self.arguments in ("tags", "elements"):
@@ -103,6 +106,11 @@ class Family(Settings):
     def silent_markup(self) -> tuple[str, ...]:
         markup = (self.start, self.answer_open, self.answer_close, self.before_calls, self.after_calls, *self.silent)
         return tuple(filter(None, markup))
+
+
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    """Match any of the texts, and of two that start in one place the longer."""
+    return re.compile("|".join(map(re.escape, sorted(filter(None, texts), key=len, reverse=True))) or "(?!)")
 
 
 def shipped_names() -> list[str]:

@@ -64,7 +64,7 @@ def resolved(schema: Any, root: Schema) -> Schema:
         for key, value in part.items():
             if key == "properties":
                 merged[key] = merged.get(key, {}) | value
-            elif key == "required":
+            elif key == "required" and not isinstance(value, bool):  # as it was in JSON Schema's third draft
                 merged[key] = [*merged.get(key, []), *value]
             elif key not in ("$ref", "allOf"):
                 merged.setdefault(key, value)
@@ -80,10 +80,18 @@ class Declared:
         self.options: list[Schema] = []  # of which the value fits one
         self.values: list[Any] = []  # that the schema lists
         self.types: set[str] = set()  # JSON's. Empty: any
+        self.is_readable = False
         with suppress(RequestError, TypeError, AttributeError, RecursionError):
             self.options = list(_options(schema, root))
             self.values = [value for option in self.options for value in listed_values(option)]
             self.types = {kind for option in self.options for kind in types_of(option)}
+            self.is_readable = True
+
+    @property
+    def keys(self) -> set[str]:
+        """The names of an object's properties."""
+        listed = (option.get("properties") for option in self.options)
+        return {key for properties in listed if isinstance(properties, dict) for key in properties}
 
     @classmethod
     def of_tool(cls, name: str, tools: Sequence[Tool]) -> "Declared":
@@ -101,7 +109,24 @@ class Declared:
                 found += [
                     own for name in ("items", "additionalProperties") if isinstance(own := option.get(name), dict)
                 ]
-        return Declared({"anyOf": found}, self.root) if found else None
+        member = Declared({"anyOf": found}, self.root)
+        return member if found and member.is_readable else None
+
+
+def standalone(declared: Declared) -> Schema:
+    """Return a value's schema, with all of the tool's that it refers to."""
+
+    def moved(schema: Any) -> Any:
+        if isinstance(schema, list):
+            return [moved(item) for item in schema]
+        if not isinstance(schema, dict):
+            return schema
+        reference = schema.get("$ref")
+        changed = {"$ref": reference.replace("#", "#/$defs/tool", 1)} if isinstance(reference, str) else {}
+        return {key: own if key in ("const", "enum") else moved(own) for key, own in schema.items()} | changed
+
+    schema: Schema = moved(declared.schema)
+    return schema if schema == declared.schema else schema | {"$defs": {"tool": moved(declared.root)}}
 
 
 def json_type(value: Any) -> str:
@@ -117,6 +142,7 @@ def types_of(option: Schema) -> list[str]:
         return [json_type(value) for value in values]
     declared = option.get("type") or []
     types = [declared] if isinstance(declared, str) else list(declared)
+    types = [kind.lower() for kind in types]
     return [*types, "null"] if option.get("nullable") else types
 
 
@@ -134,6 +160,8 @@ def _referred(reference: Any, root: Schema) -> Any:
     target: Any = root
     for key in str(reference).split("/")[1:]:
         key = key.replace("~1", "/").replace("~0", "~")
+        if isinstance(target, list):
+            target = {str(at): item for at, item in enumerate(target)}
         if not (isinstance(target, dict) and key in target):
             raise RequestError("invalid", f"a tool's schema has nothing at {reference}", "tools")
         target = target[key]

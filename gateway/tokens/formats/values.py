@@ -10,7 +10,6 @@ from typing import Any, NoReturn
 
 from rolltap.gateway.tokens.formats.schemas import Declared, json_type
 
-_JSON = json.JSONDecoder(strict=False)  # models leave line breaks in strings
 _SPACE = re.compile(r"\s*")
 _QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""", re.DOTALL)
 _NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?")
@@ -123,6 +122,9 @@ def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(values) < len(pairs):
         raise Malformed("a key comes twice")
     return values
+
+
+_JSON = json.JSONDecoder(strict=False, object_pairs_hook=unique)  # models leave line breaks in strings
 
 
 def typed(text: str, declared: Declared | None) -> Any:
