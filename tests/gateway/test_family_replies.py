@@ -361,6 +361,9 @@ async def test_an_unknown_format_is_refused_until_one_file_describes_it(tmp_path
         ('[[calls]]\ncall = "<x>{object}"\nseperator = ","', "Did you mean separator"),
         ('[[calls]]\ncall = "<x>{arguments}{name}"', "in that order"),
         ('[[calls]]\nopen = "<{n}>"\ncall = "{object}"', r"no placeholder \{n\}"),
+        ('[[calls]]\ncall = "<x>{name}{arguments}"\nargument = "<{key}>{value};"', "argument has no effect"),
+        ('[[calls]]\ncall = "<x>{name}{arguments}"\nquote = "~"', "quote has no effect"),
+        ('[[calls]]\ncall = "<x>{name}{arguments}"\narguments_key = "args"', "arguments_key has no effect"),
         ("[[calls]\n", "line 1"),
     ],
 )

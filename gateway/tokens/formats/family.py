@@ -54,6 +54,12 @@ class Layout(Settings):
             raise ValueError("call needs {name} and {arguments}, in that order, or {object}")
         if not (self.unmarked or self.opener):
             raise ValueError("open or call must begin with markup, unless unmarked = true")
+        if self.argument and self.arguments not in ("tags", "elements"):
+            raise ValueError('argument has no effect unless arguments = "tags" or "elements"')
+        if self.quote != '"' and self.arguments != "bare_keys":
+            raise ValueError('quote has no effect unless arguments = "bare_keys"')
+        if self.arguments_key != "arguments" and "object" not in used:
+            raise ValueError("arguments_key has no effect unless call holds {object}")
         if self.arguments in ("tags", "elements"):
             before, _, after = self.argument.partition("{value}")
             if not ("{key}" in before and after.strip() and in_argument.count("value") == 1):
