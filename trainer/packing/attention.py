@@ -1,16 +1,18 @@
 """Attention over a pass of a prefix tree: each block of tokens meets only its own ancestors."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import transformers
 from torch.nn.functional import scaled_dot_product_attention
 
 from rolltap.gateway.engines.embedded.attention import causal_suffix
+from rolltap.gateway.engines.embedded.cpu.attention import Tiles, Visibility, can_attend, tiled_attention
 from rolltap.gateway.engines.embedded.scoring import Scoring
 from rolltap.trainer.packing.prefix_tree import Segment
 
@@ -38,6 +40,7 @@ class TreeAttention:
         self._context = context
         held_tokens = sum(count for _, count in context)
         self._blocks = cache(partial(_blocks, segments, held_tokens, model.device, model.dtype))  # by sliding window
+        self._tiles = cache(partial(_tiles, self._blocks, held_tokens + sum(segment.tokens for segment in segments)))
 
     def take_states(self) -> dict[int, torch.Tensor]:
         """Hand over the pass's keys and values, by layer. A checkpointed graph holds this object, so it keeps none."""
@@ -51,6 +54,9 @@ class TreeAttention:
             self._states[layer] = own_2HND
         held = [states[layer][:, :, :count] for states, count in self._context]
         all_2HSD = torch.cat([*held, own_2HND], dim=2) if held else own_2HND
+        group = len(query_AND) // own_2HND.shape[1]
+        if scoring.is_plain and can_attend(query_AND, group, width=query_AND.shape[2]):
+            return tiled_attention(query_AND.transpose(0, 1), all_2HSD, self._tiles(window, group), scoring.scale)
         # Key heads serve as the batch, so that the query heads that share one need no copy of it.
         query_HGND = query_AND.unflatten(0, (own_2HND.shape[1], -1))
         blocks = self._blocks(window)
@@ -61,6 +67,16 @@ class TreeAttention:
             output_HGQD = _attend(query_HGQD, key_HKD, value_HKD, block.bias_QK, scoring)
             outputs.append(output_HGQD.permute(2, 0, 1, 3))
         return torch.cat(outputs).flatten(1, 2)
+
+
+def _tiles(blocks: Callable[[int | None], list[_Block]], keys: int, window: int | None, group: int) -> Tiles:
+    def visibility(block: _Block) -> Visibility:
+        keys_K = np.arange(keys) if block.keys_K is None else block.keys_K.numpy()
+        if block.bias_QK is None:
+            return keys_K, np.tri(block.rows, len(keys_K), len(keys_K) - block.rows, dtype=bool)
+        return keys_K, (block.bias_QK == 0).numpy()
+
+    return Tiles(map(visibility, blocks(window)), group)
 
 
 def _attend(

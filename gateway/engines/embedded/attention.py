@@ -3,7 +3,7 @@
 Shapes: A is query heads, H key heads, G the query heads that share one, Q queries, K keys, B sequences, S slots.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
+from rolltap.gateway.engines.embedded.cpu.attention import Visibility
 from rolltap.gateway.engines.embedded.scoring import Scoring
 
 SHARED_SEQUENCES = 8  # in one block on a CPU
@@ -121,28 +122,35 @@ def shared_blocks(paths: Sequence[Path], device: torch.device, dtype: torch.dtyp
     On CUDA no fused kernel takes both a mask and grouped heads, and the unfused one copies the keys for each head.
     """
     blocks: list[Block] = []
+    start = 0
+    for read_K, sees_QK in shared_masks(paths, window):
+        mask_QK = _additive(torch.from_numpy(~sees_QK).to(device), dtype)
+        blocks.append(_Shared(slice(start, start + len(mask_QK)), torch.from_numpy(read_K).to(device), mask_QK))
+        start += len(mask_QK)
+    return blocks
+
+
+def shared_masks(paths: Sequence[Path], window: int | None) -> Iterator[Visibility]:
+    """For a few sequences at a time, yield the slots that any of them reads, and which of those each query sees."""
     # Replies and prompts get blocks apart, or each prompt token would be scored against all the replies' keys.
     replies = sum(path.is_reply for path in paths)
     starts = [*range(0, replies, SHARED_SEQUENCES), *range(replies, len(paths), SHARED_SEQUENCES)]
     for first, end in pairwise([*starts, len(paths)]):
         group = [path.within(window) for path in paths[first:end]]
         read_K = np.unique(np.concatenate([path.slots_K for path in group]))
-        hidden = []
+        sees = []
         for path in group:
             # A query sees the keys of its own sequence, up to its own position. All others count as later.
             length = len(path.slots_K)
             position_K = np.full(len(read_K), length)
             position_K[np.searchsorted(read_K, path.slots_K)] = np.arange(length)
             position_Q1 = np.arange(length - len(path.rows), length)[:, None]
-            hidden_QK = position_K > position_Q1
+            sees_QK = position_K <= position_Q1
             if window is not None:
-                hidden_QK |= position_K <= position_Q1 - window
-            hidden.append(hidden_QK)
-        mask_QK = _additive(torch.from_numpy(np.concatenate(hidden)).to(device), dtype)
-        if len(mask_QK):
-            rows = slice(group[0].rows.start, group[-1].rows.stop)
-            blocks.append(_Shared(rows, torch.from_numpy(read_K).to(device), mask_QK))
-    return blocks
+                sees_QK &= position_K > position_Q1 - window
+            sees.append(sees_QK)
+        if any(path.rows for path in group):
+            yield read_K, np.concatenate(sees)
 
 
 @dataclass

@@ -14,11 +14,12 @@ import torch
 from rolltap.core.errors import RolltapError, describe
 from rolltap.gateway.engines.base import EngineError, Generation, Tokens
 from rolltap.gateway.engines.embedded.attention import avoid_cudnn_attention
+from rolltap.gateway.engines.embedded.cpu.decoder import can_fuse
 from rolltap.gateway.engines.embedded.delta_net import delta_layers
 from rolltap.gateway.engines.embedded.hybrid import HybridRunner
 from rolltap.gateway.engines.embedded.masks import GrammarError, Grammars, Matcher, masked, only_token
 from rolltap.gateway.engines.embedded.models import supports_tree_mask
-from rolltap.gateway.engines.embedded.runners import Decoding, PlainRunner, Runner, TreeRunner, default_cache_bytes
+from rolltap.gateway.engines.embedded.runners import Decoding, FusedRunner, PlainRunner, Runner, TreeRunner, default_cache_bytes
 from rolltap.gateway.engines.embedded.sampler import adjusted, sample
 from rolltap.gateway.tokens.codec import Codec
 from rolltap.gateway.types import RequestError
@@ -68,7 +69,11 @@ def _runner_for(model: Any, context_window: int, cache_gb: float | None) -> Runn
     if not supports_tree_mask(model.config):
         return PlainRunner()
     cache_bytes = int(cache_gb * 2**30) if cache_gb else default_cache_bytes(model)
-    runner = HybridRunner if delta_layers(model) else TreeRunner
+    runner = TreeRunner
+    if delta_layers(model):
+        runner = HybridRunner
+    elif can_fuse(model):
+        runner = FusedRunner
     try:
         return runner(model, context_window, cache_bytes)
     except torch.OutOfMemoryError as error:
@@ -192,6 +197,7 @@ class EmbeddedEngine:
         return results
 
     def _load(self, path: Path, version: int) -> None:
+        self._runner.reset()
         # The new adapter loads beside the old one, which keeps serving if that fails.
         name = f"adapter_{random.getrandbits(48):x}"
         try:
@@ -210,5 +216,4 @@ class EmbeddedEngine:
             if self._merges and isinstance(self._model, peft.PeftModel):
                 self._model.merge_adapter()
         self._model.eval()
-        self._runner.reset()
         self._version = version

@@ -15,7 +15,10 @@ from rolltap.gateway.engines.embedded.attention import (
     cached_attention,
     fused_blocks,
     shared_blocks,
+    shared_masks,
 )
+from rolltap.gateway.engines.embedded.cpu.attention import Tiles
+from rolltap.gateway.engines.embedded.cpu.decoder import FusedDecoder
 from rolltap.gateway.engines.embedded.prefix_tree import ROOT, PrefixTree
 
 CPU_CACHE_BYTES = 1 << 30
@@ -80,7 +83,7 @@ class Runner(Protocol):
         """Advance some of the sequences. Returns those now ready, and logits for each."""
 
     def reset(self) -> None:
-        """Forget all that is cached. No sequence may be under way."""
+        """Forget all that is cached, so that the model may change. No sequence may be under way."""
 
 
 class TreeRunner:
@@ -133,17 +136,24 @@ class TreeRunner:
         ready = [s for s in batch if not s.pending]
         row_of = {slot: row for row, slot in enumerate(queries)}
         rows, of_sequence = np.unique(np.array([row_of[s.slots[-1]] for s in ready], np.int64), return_inverse=True)
+        logits_RV = self._forward(model, queries, paths, torch.from_numpy(rows), sequences)
+        return ready, logits_RV[torch.from_numpy(of_sequence)]
+
+    def _forward(
+        self, model: Any, queries: Queries, paths: list[Path], kept_R: torch.Tensor, sequences: list[Decoding]
+    ) -> torch.Tensor:
+        """Run a planned pass, and return the logits of the queries to keep."""
         tokens, positions = torch.tensor(list(queries.values()), device=self._device).T
         blocks = cache(partial(self._tuning.blocks, paths, self._device, self._dtype))
-        logits = model(
+        logits_1RV: torch.Tensor = model(
             input_ids=tokens[None],
             position_ids=positions[None],
             use_cache=False,
-            logits_to_keep=torch.from_numpy(rows).to(self._device),
+            logits_to_keep=kept_R.to(self._device),
             tree_layout=Layout(self._keys_values, torch.tensor(list(queries), device=self._device), blocks),
             **self._model_options(sequences),
         ).logits
-        return ready, logits[0, torch.from_numpy(of_sequence)]
+        return logits_1RV[0]
 
     def _fit(self, sequences: list[Decoding]) -> list[Decoding]:
         """Choose the oldest sequences that fit the cache together. The others wait, and look their prefix up again."""
@@ -180,6 +190,28 @@ class TreeRunner:
     def _model_options(self, sequences: list[Decoding]) -> dict[str, Any]:
         """Return what else the model needs for the pass that was just planned."""
         return {}
+
+
+class FusedRunner(TreeRunner):
+    """Runs each pass in one call of the CPU kernels. From its first step until `reset`, it holds the model's weights."""
+
+    _decoder: FusedDecoder | None = None
+
+    def reset(self) -> None:
+        super().reset()
+        if self._decoder:
+            self._decoder.give_back()
+            self._decoder = None
+
+    def _forward(
+        self, model: Any, queries: Queries, paths: list[Path], kept_R: torch.Tensor, sequences: list[Decoding]
+    ) -> torch.Tensor:
+        if not self._decoder:
+            with torch.inference_mode(False), torch.no_grad():  # the weights that it gives back must be ordinary ones
+                self._decoder = FusedDecoder(model, list(self._keys_values.values()))
+        token_Q, position_Q = torch.tensor(list(queries.values())).T
+        tiles = Tiles(shared_masks(paths, window=None), self._decoder.group)
+        return self._decoder.logits(token_Q, position_Q, torch.tensor(list(queries)), tiles, kept_R)
 
 
 class PlainRunner:
