@@ -1,12 +1,14 @@
-"""LoRA in bfloat16, as the trainer computes it on CUDA, beside PEFT's own."""
+"""LoRA as the trainer computes it, beside PEFT's own."""
 
 import copy
+import platform
 import random
 
 import pytest
 import torch
 from peft.tuners import lora
 
+from rolltap.gateway.engines.embedded.linear import replace_linears
 from rolltap.trainer.backends import fast_lora
 from rolltap.trainer.confession.adapter import with_head
 from trees import plain_gradient, random_tree, tree_gradient, with_lora
@@ -42,3 +44,23 @@ def test_other_kinds_of_lora_are_left_to_peft(options):
     expected = layer(x)
     layer.__class__ = fast_lora.FastLora
     assert torch.equal(layer(x), expected)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("head", [False, True])
+def test_on_a_cpu_in_float32_the_gradient_is_pefts(tiny_model, head, checkpointing):
+    """Its heads are wide enough for the attention kernels too."""
+    model = tiny_model("qwen2", head_dim=32, initializer_range=0.1)
+    replace_linears(model)
+    policy = with_lora(model)
+    if head:
+        policy, _ = with_head(policy, rank=2, layers=1)
+    samples = random_tree(random.Random(0), 8, 60)
+    exact = plain_gradient(copy.deepcopy(policy), samples)
+    if checkpointing:
+        policy.train().activation_checkpointing_enable()
+
+    fast_lora.use_fast_lora(policy)
+    if not any(isinstance(module, fast_lora.CpuLora) for module in policy.modules()):
+        assert platform.machine() != "x86_64"
+    assert (tree_gradient(policy, samples, budget=64) - exact).norm() < 1e-5 * exact.norm()

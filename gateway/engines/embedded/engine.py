@@ -19,7 +19,14 @@ from rolltap.gateway.engines.embedded.delta_net import delta_layers
 from rolltap.gateway.engines.embedded.hybrid import HybridRunner
 from rolltap.gateway.engines.embedded.masks import GrammarError, Grammars, Matcher, masked, only_token
 from rolltap.gateway.engines.embedded.models import supports_tree_mask
-from rolltap.gateway.engines.embedded.runners import Decoding, FusedRunner, PlainRunner, Runner, TreeRunner, default_cache_bytes
+from rolltap.gateway.engines.embedded.runners import (
+    Decoding,
+    FusedRunner,
+    PlainRunner,
+    Runner,
+    TreeRunner,
+    default_cache_bytes,
+)
 from rolltap.gateway.engines.embedded.sampler import adjusted, sample
 from rolltap.gateway.tokens.codec import Codec
 from rolltap.gateway.types import RequestError

@@ -27,13 +27,13 @@ def _on_tensor_cores(weight: torch.Tensor) -> bool:
     return weight.is_cuda and weight.dtype == torch.bfloat16 and torch.cuda.get_device_capability(weight.device)[0] >= 8
 
 
-def _product(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+def float32_product(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     """Compute x @ weight.T in float32."""
     if _on_tensor_cores(weight) and x.numel():
         rows = x.flatten(0, -2).to(weight.dtype)
         return torch.mm(rows, weight.T, out_dtype=torch.float32).view(*x.shape[:-1], -1)
     if weight.dtype != torch.float32:
-        return torch.cat([_product(x, rows.float()) for rows in weight.split(ROWS_AT_ONCE)], dim=-1)
+        return torch.cat([float32_product(x, rows.float()) for rows in weight.split(ROWS_AT_ONCE)], dim=-1)
     if not (_ONEDNN and x.is_cpu and x.numel()):
         return x.float() @ weight.T
     output: torch.Tensor = torch.ops.mkldnn._linear_pointwise(x.float(), weight, None, "none", [], "")
@@ -44,21 +44,21 @@ class _Frozen(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         ctx.weight = weight
-        return _product(x, weight)
+        return float32_product(x, weight)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
         if ctx.weight.dtype == torch.float32 or _on_tensor_cores(ctx.weight):
-            return _product(gradient, ctx.weight.T), None
+            return float32_product(gradient, ctx.weight.T), None
         parts = zip(gradient.split(ROWS_AT_ONCE, dim=-1), ctx.weight.split(ROWS_AT_ONCE), strict=True)
-        return torch.stack([_product(part, rows.float().T) for part, rows in parts]).sum(0), None
+        return torch.stack([float32_product(part, rows.float().T) for part, rows in parts]).sum(0), None
 
 
 class Float32Head(torch.nn.Linear):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if self.weight.requires_grad:
             return super().forward(input)
-        product = _Frozen.apply if input.requires_grad else _product
+        product = _Frozen.apply if input.requires_grad else float32_product
         output: torch.Tensor = product(input, self.weight)
         return output if self.bias is None else output + self.bias
 

@@ -193,7 +193,7 @@ class TreeRunner:
 
 
 class FusedRunner(TreeRunner):
-    """Runs each pass in one call of the CPU kernels. From its first step until `reset`, it holds the model's weights."""
+    """Runs each pass in one call of the CPU kernels. It holds the weights from its first step until `reset`."""
 
     _decoder: FusedDecoder | None = None
 

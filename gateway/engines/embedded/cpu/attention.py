@@ -101,7 +101,9 @@ class Tiles:
         )
 
 
-def tiled_attention(query_QAD: torch.Tensor, keys_values_2HSD: torch.Tensor, tiles: Tiles, scale: float) -> torch.Tensor:
+def tiled_attention(
+    query_QAD: torch.Tensor, keys_values_2HSD: torch.Tensor, tiles: Tiles, scale: float
+) -> torch.Tensor:
     output_QAD: torch.Tensor = _Attend.apply(query_QAD.contiguous(), keys_values_2HSD.contiguous(), tiles, scale)
     return output_QAD
 
