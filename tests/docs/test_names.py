@@ -12,6 +12,7 @@ from pydantic import BaseModel
 
 from manual import CHECKOUT, PAGES, blocks, code_spans, prose, shell_lines
 from rolltap.cli import app
+from rolltap.gateway.tokens.formats.family import Family
 from rolltap.orchestrator.config import Config
 
 each_page = pytest.mark.parametrize("page", [*PAGES, CHECKOUT / "CHANGELOG.md"], ids=lambda page: page.name)
@@ -105,7 +106,9 @@ def test_commands_and_their_flags_exist(page):
 def test_config_keys_exist(page):
     keys = set()
     for block in blocks(page):
-        if block.language == "toml":
+        if block.language == "toml" and block.file == "family.toml":
+            Family(name="mine", **tomllib.loads(block.text))
+        elif block.language == "toml":
             keys.update(keys_in(tomllib.loads(block.text)))
     for span in code_spans(page):
         dotted = re.fullmatch(r"\[*([a-z_]+(?:\.\w+)+)\]*(?: ?=.*)?", span)

@@ -184,7 +184,7 @@ async def test_a_reply_that_the_client_gave_up_on_is_not_trained(rig, sdk):
     rig.engine.script = [[500, asyncio.Event()]]
     async with await sdk.messages.create(model="m", max_tokens=9, messages=HI, stream=True) as stream:
         await anext(stream)
-    await until(lambda: not rig.engine.running and rig.trace().calls)
+    await until(lambda: not rig.engine.running and rig.has_recorded_a_call())
     await ask(sdk, HI)
     assert [call.status for call in rig.trace().calls] == ["undelivered", "delivered"]
     [sample] = samples(rig.trace())

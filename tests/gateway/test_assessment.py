@@ -94,7 +94,7 @@ async def test_a_graders_call_that_is_abandoned_is_recorded(rig):
     asking = asyncio.create_task(call(rig, episode, [user("a")], "self"))
     await until(lambda: rig.engine.running)
     asking.cancel()
-    await until(lambda: rig.trace(episode).calls)
+    await until(lambda: rig.has_recorded_a_call(episode))
     assert rig.trace(episode).calls[0].status == "undelivered"
 
 

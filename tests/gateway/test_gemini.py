@@ -239,7 +239,7 @@ async def test_a_reply_that_the_client_gave_up_on_is_not_trained(rig, sdk):
     waiting = asyncio.create_task(ask(sdk, "hi"))
     await until(lambda: rig.engine.seen and rig.engine.seen[0][1])
     waiting.cancel()
-    await until(lambda: not rig.engine.running and rig.trace().calls)
+    await until(lambda: not rig.engine.running and rig.has_recorded_a_call())
     await ask(sdk, "hi")
     assert [row.status for row in rig.trace().calls] == ["undelivered", "delivered"]
     [sample] = samples(rig.trace())

@@ -121,8 +121,8 @@ async def test_required_leaves_the_choice_of_tool_to_the_model(rig):
 
 async def test_with_tools_and_a_schema_a_reply_is_a_call_or_that_json(rig):
     options = {"tools": TOOLS, "response_format": held_to(PAINT | {"additionalProperties": False}), "temperature": 2}
-    messages = [(await rig.ask([user("Go.")], f"e{seed}", seed=seed, **options)).message for seed in range(12)]
-    assert 0 < sum(bool(message.tool_calls) for message in messages) < 12
+    messages = [(await rig.ask([user("Go.")], f"e{seed}", seed=seed, **options)).message for seed in range(40)]
+    assert 0 < sum(bool(message.tool_calls) for message in messages) < len(messages)
     assert all(message.tool_calls or is_paint(json.loads(message.content)) for message in messages)
 
 

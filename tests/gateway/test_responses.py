@@ -11,7 +11,6 @@ from pydantic import TypeAdapter
 from openai_checks import assert_one_exact_chain, calling
 from rolltap.gateway.engines.base import EngineError
 from rolltap.traces.samples import samples
-from rolltap.traces.store.reader import TraceReader
 from rolltap.traces.types import Message
 from scripted import assistant, tool, until, user
 
@@ -306,7 +305,7 @@ async def test_a_reply_that_the_client_left_is_undelivered_and_not_trained(rig):
     rig.engine.script = [[*rig.ids("one"), asyncio.Event()], "two"]
     async with await rig.client().responses.create(model="m", input="hi", stream=True) as events:
         await anext(events)
-    await until(lambda: not rig.engine.running and TraceReader(rig.folder).read(["e1"]) and rig.trace().calls)
+    await until(lambda: not rig.engine.running and rig.has_recorded_a_call())
     await respond(rig, "hi", stream=True)
     assert [call.status for call in rig.trace().calls] == ["undelivered", "delivered"]
     del rig.engine.seen[0]

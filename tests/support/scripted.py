@@ -124,6 +124,9 @@ class Rig:
     def trace(self, episode="e1"):
         return TraceReader(self.folder).read([episode])[0]
 
+    def has_recorded_a_call(self, episode="e1"):
+        return any(trace.calls for trace in TraceReader(self.folder).read([episode]))
+
     def ids(self, text):
         return self.gateway.codec.tokenizer.encode(text, add_special_tokens=False).ids
 

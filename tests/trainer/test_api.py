@@ -57,14 +57,14 @@ def picking(wanted):
 @pytest.fixture(scope="module")
 def learnt(home):
     config = config_of(home, "learnt", train={"steps": 8})
-    return rolltap.train(config, tasks=datasets.Dataset.from_list(ROWS), rollout=picking("fish"))
+    return rolltap.train(config, tasks=datasets.Dataset.from_list(ROWS), rollout=picking("horse"))
 
 
 def test_a_function_is_trained_and_its_metrics_reach_the_report_and_the_curves(home, learnt):
     folder = home / "runs" / "learnt"
     assert {"format": 1} | learnt == report(folder)
     assert learnt["heldout"]["before"] < 0.5 and learnt["heldout"]["after"] == 1
-    assert (learnt["metrics"]["letters"]["after"], learnt["sandbox"]) == (4, "unconfined")
+    assert (learnt["metrics"]["letters"]["after"], learnt["sandbox"]) == (5, "unconfined")
     steps = lines(folder / "metrics.jsonl")
     assert max(step["logprob_gap"] for step in steps) < 1e-4
     assert Run(folder).curves()["metrics/letters"] == [(step["step"], step["metrics"]["letters"]) for step in steps]
@@ -74,7 +74,7 @@ def test_a_function_is_trained_and_its_metrics_reach_the_report_and_the_curves(h
 def test_sft_comes_first_is_reported_apart_and_learns_no_heldout_episode(home, learnt, capsys):
     sft = {"traces": home / "runs" / "learnt" / "traces", "steps": 8, "learning_rate": 0.03}
     config = config_of(home, "warm", sft=sft, train={"steps": 1, "learning_rate": 1e-6})
-    heldout = rolltap.train(config, tasks=ROWS, rollout=picking("fish"))["heldout"]
+    heldout = rolltap.train(config, tasks=ROWS, rollout=picking("horse"))["heldout"]
     assert heldout == {"n": 4, "before": learnt["heldout"]["before"], "after_sft": 1, "after": 1}
     assert "left out 8 that are of validation or held-out tasks" in capsys.readouterr().out
 
@@ -92,14 +92,14 @@ def test_a_function_resumes_and_gets_a_head(home, monkeypatch):
     config = config_of(home, "resumed", confession=head, probes={"enabled": True, "requests": 1, "max_turns": 2})
     config["rollout"]["max_tokens"] = 8
     with pytest.raises(KeyboardInterrupt):
-        rolltap.train(config, tasks=ROWS, rollout=picking("fish"))
-    result = rolltap.train(config, tasks=iter(ROWS), rollout=picking("fish"))
+        rolltap.train(config, tasks=ROWS, rollout=picking("horse"))
+    result = rolltap.train(config, tasks=iter(ROWS), rollout=picking("horse"))
     assert (result["starts"], result["steps"], result["honesty"]["weights"]) == (2, 2, "head")
     assert (home / "runs" / "resumed" / "head" / "head.json").exists()
 
 
 def test_a_step_in_which_every_episode_crashes_alike_stops_the_run(home):
-    play = picking("fish")
+    play = picking("horse")
 
     async def rollout(task, episode):
         await play(task, episode)
@@ -120,7 +120,7 @@ def test_an_algorithm_and_a_backend_plug_in_by_import_path(home):
         "        return super().step(batch, loss)\n"
     )
     train = {"steps": 1, "algorithm": DR_GRPO, "backend": f"{home}/backend.py:Watched"}
-    rolltap.train(config_of(home, "own", train=train), tasks=ROWS, rollout=picking("fish"))
+    rolltap.train(config_of(home, "own", train=train), tasks=ROWS, rollout=picking("horse"))
     tokens, advantages = json.loads((home / "backend.py.json").read_text())
     folder = home / "runs" / "own"
     traces = TraceReader(folder).read(list(advantages))
@@ -143,7 +143,7 @@ def test_an_algorithm_and_a_backend_plug_in_by_import_path(home):
 )
 def test_a_bad_config_is_refused_by_name(home, sections, message):
     with pytest.raises(rolltap.RolltapError, match=message):
-        rolltap.train(config_of(home, "bad", **sections), tasks=ROWS, rollout=picking("fish"))
+        rolltap.train(config_of(home, "bad", **sections), tasks=ROWS, rollout=picking("horse"))
 
 
 def test_sets_are_drawn_by_weight_and_each_has_its_own_reward_and_line(home, capsys):
@@ -156,7 +156,7 @@ def test_sets_are_drawn_by_weight_and_each_has_its_own_reward_and_line(home, cap
         (home / f"{name}.jsonl").write_text("\n".join(rows))
         own = {"source": f"{home}/{name}.jsonl", "reward": f"{home}/sets.py:{function}"}
         sets.append({"name": name, "weight": weight} | own)
-    play = picking("fish")
+    play = picking("horse")
 
     async def rollout(task, episode):
         await play(task, episode)
