@@ -1,7 +1,6 @@
 """The routes of whoever runs the episodes: open, end and score them, and publish weights."""
 
 import json
-import os
 import secrets
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -11,7 +10,9 @@ from msgspec import Meta, Struct, field, to_builtins
 from msgspec.structs import asdict, replace
 
 from rolltap.gateway.calls import Gateway
+from rolltap.gateway.confession.head import LoadedAdapter
 from rolltap.gateway.engines.base import HostedEngine
+from rolltap.gateway.engines.weights import kind_of, load_weights, shares_weights
 from rolltap.gateway.episodes.cache import LiveEpisode
 from rolltap.gateway.episodes.history import prefix_hashes
 from rolltap.gateway.http.assessments import require_storable
@@ -207,7 +208,16 @@ class AdminRoutes:
         engine = self._gateway.engine
         if isinstance(engine, HostedEngine):
             raise RequestError("invalid", "a hosted model takes no adapter", "adapter")
-        if not os.path.isfile(Path(body.adapter, "adapter_config.json")):
-            raise RequestError("invalid", f"{body.adapter} holds no adapter_config.json", "adapter")
-        await engine.load_adapter(Path(body.adapter).absolute(), body.version)
+        kind = kind_of(Path(body.adapter))
+        if not kind:
+            raise RequestError("invalid", f"{body.adapter} holds no adapter_config.json or config.json", "adapter")
+        if kind == "checkpoint" and shares_weights(engine) and self._needs_untrained_weights():
+            reason = "a whole checkpoint would replace the untrained weights that a route or the head uses"
+            raise RequestError("invalid", reason, "adapter")
+        await load_weights(engine, kind, Path(body.adapter).absolute(), body.version)
         return web.json_response({"version": body.version})
+
+    def _needs_untrained_weights(self) -> bool:
+        head = self._gateway.head
+        has_frozen_route = any(route.settings.is_frozen for route in self._gateway.routes.values())
+        return has_frozen_route or isinstance(head and head.loaded, LoadedAdapter)

@@ -2,7 +2,7 @@
 
 import asyncio
 import random
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,7 +17,7 @@ from rolltap.gateway.engines.embedded.attention import avoid_cudnn_attention
 from rolltap.gateway.engines.embedded.delta_net import delta_layers
 from rolltap.gateway.engines.embedded.hybrid import HybridRunner
 from rolltap.gateway.engines.embedded.masks import GrammarError, Grammars, Matcher, masked, only_token
-from rolltap.gateway.engines.embedded.models import supports_tree_mask
+from rolltap.gateway.engines.embedded.models import load_text_model, supports_tree_mask
 from rolltap.gateway.engines.embedded.runners import Decoding, PlainRunner, Runner, TreeRunner, default_cache_bytes
 from rolltap.gateway.engines.embedded.sampler import adjusted, sample
 from rolltap.gateway.tokens.codec import Codec
@@ -126,10 +126,16 @@ class EmbeddedEngine:
             self._remove(job)
 
     async def load_adapter(self, path: Path, version: int) -> None:
+        await self._change_weights(self._load, path, version)
+
+    async def load_checkpoint(self, path: Path, version: int) -> None:
+        await self._change_weights(self._load_checkpoint, path, version)
+
+    async def _change_weights(self, load: Callable[[Path, int], None], path: Path, version: int) -> None:
         async with self._gate:
             if self._driver:
                 await asyncio.shield(self._driver)  # calls in flight finish on the old weights
-            await asyncio.get_running_loop().run_in_executor(_WORKER, self._load, path, version)
+            await asyncio.get_running_loop().run_in_executor(_WORKER, load, path, version)
 
     async def healthy(self) -> bool:
         return True
@@ -190,6 +196,22 @@ class EmbeddedEngine:
             except GrammarError as error:
                 results.append((job, EngineError(f"the reply's grammar failed: {error}")))
         return results
+
+    def _load_checkpoint(self, path: Path, version: int) -> None:
+        if isinstance(self._model, peft.PeftModel):
+            raise EngineError(
+                "this engine serves an adapter, so it cannot take a whole checkpoint. Start it with none."
+            )
+        try:
+            weights = load_text_model(str(path), self._model.dtype).state_dict()
+        except Exception as error:
+            raise EngineError(f"cannot load the checkpoint in {path}: {describe(error)[:400]}") from error
+        shapes = {name: weight.shape for name, weight in self._model.state_dict().items()}
+        if shapes != {name: weight.shape for name, weight in weights.items()}:  # else only a part would be copied
+            raise EngineError(f"{path} is a checkpoint of another model than the one that is served")
+        self._model.load_state_dict(weights)
+        self._runner.reset()
+        self._version = version
 
     def _load(self, path: Path, version: int) -> None:
         # The new adapter loads beside the old one, which keeps serving if that fails.
