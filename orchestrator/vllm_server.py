@@ -42,11 +42,8 @@ class Adapters:
     staleness: int
 
 
-def arguments(settings: VllmSettings, model: ModelSettings, adapters: Adapters, port: int) -> list[str]:
-    lora_rank = adapters.rank
-    if model.adapter:
-        lora_rank = json.loads((model.adapter / "adapter_config.json").read_bytes())["r"]
-    needed_rank = lora_rank + adapters.head_rank
+def arguments(settings: VllmSettings, model: ModelSettings, adapters: Adapters | None, port: int) -> list[str]:
+    """With no `adapters`, the server is for whole checkpoints."""
     options = {
         "--host": "127.0.0.1",
         "--port": port,
@@ -56,20 +53,30 @@ def arguments(settings: VllmSettings, model: ModelSettings, adapters: Adapters, 
         "--logprobs-mode": "processed_logprobs",
         "--generation-config": "vllm",
         "--structured-outputs-config": '{"backend": "guidance"}',  # the trainer repeats this backend's masks
-        "--max-lora-rank": next((rank for rank in LORA_RANKS if rank >= needed_rank), LORA_RANKS[-1]),
-        "--max-loras": 2 + adapters.staleness + bool(adapters.head_rank),  # calls in flight finish on older adapters
     }
     flags = []
     for flag, value in options.items():
         if value is not None:
             flags += [flag, str(value)]
+    if adapters:
+        flags += _lora_flags(model, adapters)
     # It is sent only token ids, so a model's vision encoder would take memory for nothing.
-    return ["serve", model.name, "--enable-lora", "--language-model-only", *flags, *settings.arguments]
+    return ["serve", model.name, "--language-model-only", *flags, *settings.arguments]
+
+
+def _lora_flags(model: ModelSettings, adapters: Adapters) -> list[str]:
+    lora_rank = adapters.rank
+    if model.adapter:
+        lora_rank = json.loads((model.adapter / "adapter_config.json").read_bytes())["r"]
+    needed_rank = lora_rank + adapters.head_rank
+    max_rank = next((rank for rank in LORA_RANKS if rank >= needed_rank), LORA_RANKS[-1])
+    count = 2 + adapters.staleness + bool(adapters.head_rank)  # calls in flight finish on older adapters
+    return ["--enable-lora", "--max-lora-rank", str(max_rank), "--max-loras", str(count)]
 
 
 @asynccontextmanager
 async def vllm_server(
-    settings: VllmSettings, model: ModelSettings, adapters: Adapters, log: Path, say: Callable[[str], None]
+    settings: VllmSettings, model: ModelSettings, adapters: Adapters | None, log: Path, say: Callable[[str], None]
 ) -> AsyncIterator[str]:
     """Start a server, yield its URL once it is ready, and stop it at the end."""
     program = settings.program or await installed_vllm(log, say)
@@ -77,11 +84,14 @@ async def vllm_server(
         port = probe.getsockname()[1]
     say(f"starting vLLM on {settings.memory_share:.0%} of the device's memory; its log is {log}")
     path = f"{program.parent}:{os.environ.get('PATH', '')}"
+    environment = os.environ | ENVIRONMENT | {"PATH": path}
+    if not adapters:
+        environment["VLLM_SERVER_DEV_MODE"] = "1"  # only then has it the routes that replace its weights
     with log.open("ab") as output:
         log_start = output.tell()  # what lies before is of earlier starts
         process = await asyncio.create_subprocess_exec(
             *("/bin/sh", "-c", _TETHER, "sh", str(program), *arguments(settings, model, adapters, port)),
-            env=os.environ | ENVIRONMENT | {"PATH": path},
+            env=environment,
             stdin=asyncio.subprocess.PIPE,
             stdout=output,
             stderr=output,

@@ -23,6 +23,9 @@ class Backend(ScriptedEngine):
     async def load_adapter(self, path, version):
         self.loaded.append(path)
 
+    async def load_checkpoint(self, path, version):
+        self.loaded.append(path)
+
 
 class StandIn:
     """It can die, and start again on the same port with nothing loaded."""

@@ -1,6 +1,7 @@
 """Stands in for `vllm serve`, with a real model on the embedded engine behind vLLM's wire format.
 
-It follows vLLM 0.35.0's entrypoints/openai/completion/{protocol,serving}.py and entrypoints/serve/lora/.
+It follows vLLM 0.35.0's entrypoints/openai/completion/{protocol,serving}.py and entrypoints/serve/lora/, and for whole
+checkpoints entrypoints/serve/dev/rpc/ and entrypoints/rl/online/.
 """
 
 import json
@@ -22,9 +23,10 @@ from rolltap.traces.types import ADJUSTMENTS
 SAMPLING = {"temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"}
 
 
-def build(engine, name, tamper=lambda chunk: chunk, logprobs_mode="processed_logprobs"):
-    """Its engine holds one adapter at a time: the latest loaded."""
+def build(engine, name, tamper=lambda chunk: chunk, logprobs_mode="processed_logprobs", dev_mode=False):
+    """Its engine holds one adapter at a time: the latest loaded. `dev_mode` adds the routes for whole checkpoints."""
     adapters = []
+    state = {"weight_version": "default", "paused": False}
 
     def error(status, message):
         return web.json_response({"error": {"message": message, "code": status}}, status=status)
@@ -48,8 +50,27 @@ def build(engine, name, tamper=lambda chunk: chunk, logprobs_mode="processed_log
         adapters.remove((await request.json())["lora_name"])
         return web.Response(text="Success")
 
+    async def pause_or_resume(request):
+        state["paused"] = request.path == "/pause"
+        return web.json_response({"status": "paused" if state["paused"] else "resumed"})
+
+    async def collective_rpc(request):
+        body = await request.json()
+        assert body["method"] == "reload_weights" and state["paused"]
+        await engine.load_checkpoint(Path(body["kwargs"]["weights_path"]), 0)
+        return web.json_response({"results": [None]})
+
+    async def update_weight_version(request):
+        state["weight_version"] = (await request.json())["new_version"]
+        return web.json_response({"success": True})
+
+    async def weight_info(_):
+        return web.json_response({"weight_version": state["weight_version"]})
+
     async def complete(request):
         body = await request.json()
+        if state["paused"]:
+            return error(503, "paused")
         if body["model"] != (adapters[-1] if adapters else name):
             return error(404, f"The model `{body['model']}` does not exist.")
         if missing := SAMPLING - body.keys():
@@ -104,6 +125,10 @@ def build(engine, name, tamper=lambda chunk: chunk, logprobs_mode="processed_log
     app = web.Application()
     app.add_routes([web.get("/health", health), web.get("/v1/models", models), web.post("/v1/completions", complete)])
     app.add_routes([web.post("/v1/load_lora_adapter", load), web.post("/v1/unload_lora_adapter", unload)])
+    if dev_mode:
+        app.add_routes([web.post("/pause", pause_or_resume), web.post("/resume", pause_or_resume)])
+        app.add_routes([web.post("/collective_rpc", collective_rpc), web.get("/weight_info", weight_info)])
+        app.add_routes([web.post("/update_weight_version", update_weight_version)])
     return app, adapters
 
 
@@ -136,12 +161,16 @@ if __name__ == "__main__":
 
     _, command, model, *flags = sys.argv
     options = dict(pairwise(flags))
-    assert command == "serve" and "--enable-lora" in flags and os.environ["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] == "1"
+    dev_mode = os.environ.get("VLLM_SERVER_DEV_MODE") == "1"
+    assert command == "serve" and ("--enable-lora" in flags) != dev_mode
+    assert os.environ["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] == "1"
     assert options["--logprobs-mode"] == "processed_logprobs"
     assert os.environ["VLLM_NO_USAGE_STATS"] == "1"
     print(f"pid {os.getpid()}", flush=True)
     engine = EmbeddedEngine(load_model(model, "cpu", "float32"), 2048)
     if "--ignore" in flags:
         spoil_adapters(engine, options["--ignore"], factor=0)
-    app, _ = build(engine, model, _off_by_one if "--wrong-logprobs" in flags else lambda chunk: chunk)
+    app, _ = build(
+        engine, model, _off_by_one if "--wrong-logprobs" in flags else lambda chunk: chunk, dev_mode=dev_mode
+    )
     web.run_app(app, host=options["--host"], port=int(options["--port"]), handler_cancellation=True)

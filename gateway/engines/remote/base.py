@@ -19,6 +19,7 @@ from rolltap.gateway.engines.remote.connection import Link, Rejected
 from rolltap.gateway.types import RequestError
 
 HEALTH_SECONDS = 5
+NAME_PREFIX = "rolltap-"
 MIN_TOP_P = 1e-9  # the servers refuse 0
 
 Finish = Literal["stop", "length"] | None
@@ -30,15 +31,17 @@ class Adapter(Struct, frozen=True):
     name: str  # on the server. It is never used again, so no cache outlives the weights that filled it
     path: Path
     version: int
+    is_whole: bool = False  # a checkpoint, which takes the place of the server's own weights
 
 
 class Served(Struct, frozen=True):
     context_window: int
-    adapters: frozenset[str] = frozenset()
+    adapters: frozenset[str] = frozenset()  # and the whole checkpoint that it holds, if any
 
 
 class OutsideEngine(ABC):
     follows_schemas = True
+    shares_weights = True  # with the server's other clients
 
     def __init__(self, link: Link) -> None:
         self.context_window = 0
@@ -49,6 +52,8 @@ class OutsideEngine(ABC):
         self._in_flight: Counter[Adapter | None] = Counter()
         self._doubted = False  # it failed, so it may have been started again, with no adapter or another model
         self._changing = asyncio.Lock()
+        self._gate = asyncio.Lock()  # held while a whole checkpoint loads; new calls wait at it
+        self._call_ended = asyncio.Event()
 
     def __str__(self) -> str:
         return self._link.name
@@ -74,9 +79,10 @@ class OutsideEngine(ABC):
     async def generate(self, generation: Generation) -> AsyncGenerator[Tokens, None]:
         if self._doubted:
             await self._recover()
-        adapter = self._adapter
+        async with self._gate:
+            adapter = self._adapter
+            self._in_flight[adapter] += 1
         count = 0
-        self._in_flight[adapter] += 1
         try:
             async with aclosing(self._sample(generation, adapter)) as pieces:
                 async for ids, logprobs, finish in pieces:
@@ -98,9 +104,10 @@ class OutsideEngine(ABC):
             raise
         finally:
             self._in_flight[adapter] -= 1
+            self._call_ended.set()
 
     async def load_adapter(self, path: Path, version: int) -> None:
-        adapter = Adapter(f"rolltap-{version}-{secrets.token_hex(4)}", path, version)
+        adapter = Adapter(_new_name(version), path, version)
         async with self._changing:
             await self._load(adapter)
             self._adapter = adapter
@@ -112,6 +119,21 @@ class OutsideEngine(ABC):
                     await self._unload(old)
                 except EngineError as error:  # the new weights are in use, so the change has not failed
                     log.warning("an old adapter was not unloaded: %s", error)
+
+    async def _replace_weights(self, path: Path, version: int) -> None:
+        """Load a whole checkpoint. A server holds only one, so the calls in flight must finish first."""
+        checkpoint = Adapter(_new_name(version), path, version, is_whole=True)
+        async with self._changing, self._gate:
+            while self._in_flight.total():
+                self._call_ended.clear()
+                await self._call_ended.wait()
+            try:
+                await self._load(checkpoint)
+            except BaseException:
+                self._doubted = True  # it may hold a part of it
+                raise
+            self._adapter = checkpoint
+            self._in_flight.clear()
 
     async def healthy(self) -> bool:
         try:
@@ -140,8 +162,12 @@ class OutsideEngine(ABC):
                 raise EngineError(f"the context window of {self} has shrunk to {served.context_window} tokens")
             if self._adapter and self._adapter.name not in served.adapters:
                 await self._load(self._adapter)
-                self._loaded = [self._adapter]
+                self._loaded = [] if self._adapter.is_whole else [self._adapter]
             self._doubted = False
+
+
+def _new_name(version: int) -> str:
+    return f"{NAME_PREFIX}{version}-{secrets.token_hex(4)}"
 
 
 def _blames_schema(error: Rejected) -> bool:

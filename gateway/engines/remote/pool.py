@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from rolltap.gateway.engines.base import Engine, EngineError, Generation, Tokens, adjustments_of, follows_grammars
 from rolltap.gateway.engines.remote.base import later_seed
+from rolltap.gateway.engines.weights import WeightsKind, load_weights, shares_weights
 
 T = TypeVar("T")
 
@@ -27,6 +28,7 @@ log = logging.getLogger(__name__)
 class _Weights:
     path: Path
     version: int
+    kind: WeightsKind
 
 
 @dataclass(eq=False)
@@ -66,6 +68,7 @@ class Pool:
         self.follows_schemas = all(engine.follows_schemas for engine in engines)
         self.follows_grammars = all(map(follows_grammars, engines))
         self.adjustments = frozenset.intersection(*map(adjustments_of, engines))
+        self.shares_weights = any(map(shares_weights, engines))
         self._members = [_Member(engine) for engine in engines]
         self._homes: OrderedDict[str, _Member] = OrderedDict()  # where each episode's prefix is cached
         self._remembered = remembered
@@ -113,7 +116,11 @@ class Pool:
 
     async def load_adapter(self, path: Path, version: int) -> None:
         """Succeeds if any server takes it. The others get no calls until they have it too."""
-        await asyncio.shield(self._publish(_Weights(path, version)))  # half done, it would leave the servers unlike
+        # Half done, it would leave the servers unlike.
+        await asyncio.shield(self._publish(_Weights(path, version, "adapter")))
+
+    async def load_checkpoint(self, path: Path, version: int) -> None:
+        await asyncio.shield(self._publish(_Weights(path, version, "checkpoint")))
 
     async def _publish(self, weights: _Weights) -> None:
         await self._usable(self._members)
@@ -121,7 +128,7 @@ class Pool:
             up = [member for member in self._members if member.up]
             errors = await asyncio.gather(*(self._load(member, weights) for member in up))
             if all(errors):
-                raise next(filter(None, errors), EngineError("no engine server is up to take the adapter"))
+                raise next(filter(None, errors), EngineError("no engine server is up to take the weights"))
             self._weights = weights
             for member, error in zip(up, errors, strict=True):
                 if error:
@@ -155,7 +162,7 @@ class Pool:
 
     async def _load(self, member: _Member, weights: _Weights) -> EngineError | None:
         try:
-            await member.wait(member.engine.load_adapter(weights.path, weights.version))
+            await member.wait(load_weights(member.engine, weights.kind, weights.path, weights.version))
         except EngineError as error:
             return error
         member.weights = weights
@@ -187,7 +194,7 @@ class Pool:
             if self._weights and member.weights is not self._weights:
                 error = await self._load(member, self._weights)
                 if error:
-                    log.warning("%s answers, but does not take the current adapter: %s", member.engine, error)
+                    log.warning("%s answers, but does not take the current weights: %s", member.engine, error)
                     return
             member.up = True
             log.warning("%s takes calls again", member.engine)

@@ -3,13 +3,22 @@
 import os
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from pathlib import Path
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
 from rolltap.gateway.engines.base import EngineError, Generation
-from rolltap.gateway.engines.remote.base import MIN_TOP_P, Adapter, OutsideEngine, Piece, Served, check_counts
+from rolltap.gateway.engines.remote.base import (
+    MIN_TOP_P,
+    NAME_PREFIX,
+    Adapter,
+    OutsideEngine,
+    Piece,
+    Served,
+    check_counts,
+)
 from rolltap.gateway.engines.remote.connection import Fault, Link, Rejected
 from rolltap.gateway.engines.remote.model_list import find_model
 from rolltap.gateway.engines.remote.stream import read_reply
@@ -36,6 +45,10 @@ class _Chunk(Struct, gc=False):
     choices: tuple[_Choice, ...] = ()
     usage: _Usage | None = None
     error: Fault | None = None
+
+
+class _WeightInfo(Struct):
+    weight_version: str | None = None
 
 
 _ECHO = b'"prompt_token_ids":['  # no JSON string holds this: its quotes would be escaped
@@ -97,14 +110,30 @@ class VllmEngine(OutsideEngine):
     def __init__(self, url: str) -> None:
         super().__init__(Link("vLLM", url, os.environ.get("VLLM_API_KEY")))
         self._served_name = ""
+        self._checkpoint: str | None = None  # the name of the one that has replaced the server's own weights
         self._has_processed_logprobs = False  # until a probe shows it
 
     async def _inspect(self, model: str) -> Served:
         self._served_name, served = await find_model(self._link, model)
         self._has_processed_logprobs = False  # it may have been started again, with other flags
+        self._checkpoint = await self._held_checkpoint()
+        if self._checkpoint:
+            return Served(served.context_window, served.adapters | {self._checkpoint})
         return served
 
+    async def _held_checkpoint(self) -> str | None:
+        try:
+            version = (await self._link.fetch("/weight_info", _WeightInfo)).weight_version
+        except Rejected:  # without that route, it has none for loading a checkpoint either
+            return None
+        return version if version and version.startswith(NAME_PREFIX) else None
+
     async def _sample(self, generation: Generation, adapter: Adapter | None) -> AsyncGenerator[Piece, None]:
+        if adapter and adapter.is_whole:  # a restarted server would answer all the same, from its own weights
+            if await self._held_checkpoint() != adapter.name:
+                raise EngineError(f"{self} no longer holds the checkpoint {adapter.path}")
+        elif self._checkpoint:
+            raise EngineError(f"{self} holds a checkpoint of full fine-tuning in place of {self._model}. Restart it.")
         if _reshapes_distribution(generation) and not self._has_processed_logprobs:
             await self._require_processed_logprobs(adapter)
         async with aclosing(self._complete(generation, adapter)) as pieces:
@@ -129,7 +158,7 @@ class VllmEngine(OutsideEngine):
 
     def _body(self, generation: Generation, adapter: Adapter | None) -> dict[str, Any]:
         return {
-            "model": adapter.name if adapter else self._served_name,
+            "model": adapter.name if adapter and not adapter.is_whole else self._served_name,
             "prompt": generation.prompt_ids,
             "max_tokens": generation.max_tokens,
             "stop_token_ids": sorted(generation.stop_ids),
@@ -151,7 +180,13 @@ class VllmEngine(OutsideEngine):
             "stream_options": {"include_usage": True, "continuous_usage_stats": True} if generation.stream else None,
         }
 
+    async def load_checkpoint(self, path: Path, version: int) -> None:
+        await self._replace_weights(path, version)
+
     async def _load(self, adapter: Adapter) -> None:
+        if adapter.is_whole:
+            await self._reload(adapter)
+            return
         try:
             await self._link.tell("/v1/load_lora_adapter", {"lora_name": adapter.name, "lora_path": str(adapter.path)})
         except Rejected as error:
@@ -159,6 +194,27 @@ class VllmEngine(OutsideEngine):
                 raise
             needs = "--enable-lora, VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 and the gateway's file system"
             raise EngineError(f"{error} (it needs {needs})") from error
+
+    async def _reload(self, checkpoint: Adapter) -> None:
+        """Have the workers read the checkpoint from disk. The server keeps its name, which tells later clients."""
+        try:
+            await self._link.tell("/pause?mode=wait&clear_cache=true", {})
+        except Rejected as error:
+            if error.status != 404:
+                raise
+            needs = "VLLM_SERVER_DEV_MODE=1 and the gateway's file system"
+            raise EngineError(f"{error} (for a whole checkpoint, it needs {needs})") from error
+        try:
+            await self._name_weights(f"{checkpoint.name}-partial")
+            reload = {"method": "reload_weights", "kwargs": {"weights_path": str(checkpoint.path)}}
+            await self._link.tell("/collective_rpc", reload)
+            await self._name_weights(checkpoint.name)
+        finally:
+            await self._link.tell("/resume", {})
+
+    async def _name_weights(self, name: str) -> None:
+        await self._link.tell("/update_weight_version", {"new_version": name})
+        self._checkpoint = name
 
     async def _unload(self, adapter: Adapter) -> None:
         await self._link.tell("/v1/unload_lora_adapter", {"lora_name": adapter.name})
