@@ -49,6 +49,7 @@ class TrainSettings(Settings):
     tis_cap: float | None = Field(default=None, ge=1, allow_inf_nan=False)  # turns on truncated importance sampling
     steps: int = Field(default=30, ge=0)  # 0 trains only a confession head
     learning_rate: float = Field(default=1e-4, gt=0)
+    weights: Literal["adapter", "full"] = "adapter"  # what is trained: a LoRA adapter, or all of the model
     lora_rank: int = Field(default=16, ge=1, le=512)
     validate_every: int = Field(default=10, ge=1)
     micro_batch_tokens: int = Field(default=768, ge=2)
@@ -131,7 +132,13 @@ class Config(Settings):
         """What a head adds to the rank of the adapter that an engine is given."""
         return self.confession.lora_rank if self.confession.enabled and self.confession.weights == "head" else 0
 
-    def require_trainable(self) -> None:
+    def require_trainable(self, ranks: int = 1) -> None:
+        """Raise unless this can be trained, by as many processes as a launcher has started."""
+        if ranks > 1:
+            self._require_shardable("a launch of several ranks")
+        if self.train.weights == "full":
+            self._require_shardable("train.weights = full")
+            self._require_fit_for_checkpoints()
         if self.rollout.group_size < 2 and not self.stored:
             raise RolltapError("rollout.group_size: GRPO compares a task's episodes, so training needs 2 or more")
         if self.model.head:
@@ -159,6 +166,35 @@ class Config(Settings):
         require_extra("train", "torch", "peft", "trl", "matplotlib", "llguidance")
         for service in self.train.report_to:
             require_extra(service, service)
+
+    def _require_shardable(self, cause: str) -> None:
+        if self.train.backend != "trl":
+            raise RolltapError(f"train.backend: {cause} needs trl, and cannot go with {self.train.backend}")
+        if self.shares_weights:
+            raise RolltapError(f"confession.weights: shared cannot go with {cause}. Use frozen.")
+
+    def _require_fit_for_checkpoints(self) -> None:
+        if self.model.adapter:
+            raise RolltapError(
+                "model.adapter: train.weights = full starts from a whole model. "
+                "Make one with `rolltap merge`, and name it in model.name."
+            )
+        if self.head_rank:
+            raise RolltapError(
+                "confession.weights: a head is an adapter of the untrained model, so it could not be served with the "
+                "result of train.weights = full. Use frozen."
+            )
+        kind = self.engine.kind
+        if kind not in ("embedded", "vllm") and ":" not in kind:
+            raise RolltapError(f"engine.kind: train.weights = full needs embedded or vllm. {kind} takes no checkpoint.")
+        needing_base = [f"routes.{name}" for name, route in self.routes.items() if route.is_frozen]
+        if self.confession.enabled:
+            needing_base.append("confession.enabled")
+        if kind == "vllm" and needing_base:
+            raise RolltapError(
+                f"{needing_base[0]}: it needs the untrained weights, which train.weights = full replaces in vLLM. "
+                "Leave it out, or set engine.kind=embedded."
+            )
 
 
 def load_config(name: str, overrides: Sequence[str] = ()) -> Config:

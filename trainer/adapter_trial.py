@@ -1,7 +1,8 @@
-"""Check that a server applies adapters as the trainer does.
+"""Check that a server applies new weights as the trainer does.
 
 A new adapter changes nothing, so a server that ignores it agrees with the trainer, and the run then learns nothing.
-This trial adds noise to the adapter. It has a client of its own, so none of it is recorded or reaches the gateway.
+This trial adds noise to the adapter, or to a whole checkpoint's matrices, all at once since each copy is large. It
+has a client of its own, so none of it is recorded or reaches the gateway.
 """
 
 import itertools
@@ -17,6 +18,7 @@ from safetensors.torch import load_file, save_file
 from rolltap.core.errors import RolltapError
 from rolltap.gateway.engines.base import Engine, Generation
 from rolltap.gateway.engines.registry import engine_opener
+from rolltap.gateway.engines.weights import WeightsKind, kind_of, load_weights
 from rolltap.gateway.settings import EngineSettings, ModelSettings
 from rolltap.gateway.tokens.model_files import read_model_files
 from rolltap.gateway.tokens.tokenizer import load_tokenizer
@@ -25,6 +27,7 @@ from rolltap.traces.types import Sample
 from rolltap.trainer.advantages import Batch, TrainingSample
 from rolltap.trainer.algorithms import Loss
 from rolltap.trainer.backends.base import Backend
+from rolltap.trainer.checkpoints import OPTIMISER
 
 WEIGHTS = "adapter_model.safetensors"
 PROMPTS = ("Once upon a time, in a", "The best way to learn a", "def main():\n    # First,", "In the year 1850, the")
@@ -46,7 +49,8 @@ class AdapterTrial:
         self._checkpoint = checkpoint
         self._folder = folder
         self._background = background
-        self._weights = load_file(checkpoint / WEIGHTS)
+        self._is_whole = kind_of(checkpoint) == "checkpoint"
+        self._weights = {} if self._is_whole else load_file(checkpoint / WEIGHTS)
         self._kinds = sorted({kind for kind in map(_kind_of, self._weights) if kind})
         self._numbers = itertools.count()
 
@@ -71,7 +75,7 @@ class AdapterTrial:
                 raise _failure(f"the engine ignored {part}")
 
         for strength in STRENGTHS:
-            adapter = self._noisy(self._kinds, strength)
+            adapter = self._noisy_checkpoint(strength) if self._is_whole else self._noisy(self._kinds, strength)
             self._load(adapter)
             samples = self._samples()
             effect = _gap(backend_at(self._checkpoint), samples)
@@ -79,12 +83,17 @@ class AdapterTrial:
                 break
         gap = _gap(backend_at(adapter), samples)
         allowed = 3 * rounding + 0.1 * effect  # rounding grows as the adapter makes the model less sure
+        if self._is_whole and not gap <= allowed:
+            raise RolltapError(
+                f"in a trial step, the engine loaded a checkpoint wrongly or in part. Its log-probabilities were "
+                f"{gap:.2g} from the trainer's, and {rounding:.2g} before. See its log for weights that it skips."
+            )
         if not gap <= allowed:  # NaN fails too
             raise _failure(
                 f"the engine applied an adapter wrongly or in part. Its log-probabilities were {gap:.2g} from the "
                 f"trainer's with the adapter, and {rounding:.2g} without"
             )
-        return f"{gap:.1e} under an adapter that moves them by {effect:.2g}"
+        return f"{gap:.1e} under weights that move them by {effect:.2g}"
 
     def _noisy(self, kinds: Collection[str], strength: float) -> Path:
         """Write a copy of the checkpoint's adapter, with noise in these kinds of layer."""
@@ -100,8 +109,23 @@ class AdapterTrial:
         save_file(weights, folder / WEIGHTS, {"format": "pt"})
         return folder
 
-    def _load(self, adapter: Path) -> None:
-        self._background.wait(self._engine.load_adapter(adapter.absolute(), version=0))
+    def _noisy_checkpoint(self, strength: float) -> Path:
+        """Write a copy of a whole checkpoint, in place of the last, with noise in every matrix."""
+        generator = torch.Generator().manual_seed(0)
+        shutil.rmtree(self._folder, ignore_errors=True)
+        folder = self._folder / str(next(self._numbers))
+        shutil.copytree(self._checkpoint, folder, ignore=shutil.ignore_patterns(OPTIMISER, "*.safetensors"))
+        for file in sorted(self._checkpoint.glob("*.safetensors")):
+            weights = load_file(file)
+            for name, weight in weights.items():
+                if weight.ndim > 1 and weight.is_floating_point():
+                    weights[name] = weight + torch.randn(weight.shape, generator=generator) * strength * weight.std()
+            save_file(weights, folder / file.name, {"format": "pt"})
+        return folder
+
+    def _load(self, folder: Path) -> None:
+        kind: WeightsKind = "checkpoint" if self._is_whole else "adapter"
+        self._background.wait(load_weights(self._engine, kind, folder.absolute(), version=0))
 
     def _greedy(self) -> Sample:
         generation = Generation(self._prompts[0], max_tokens=4, stop_ids=frozenset(), temperature=0, stream=False)

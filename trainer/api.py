@@ -55,7 +55,7 @@ def evaluate(
 ) -> dict[str, Any]:
     """Measure a model on the tasks that `train` would hold out, and return the report.
 
-    Each task gets `samples` episodes. `against` is an adapter's folder to compare with, or "base".
+    Each task gets `samples` episodes. `against` is an adapter or a whole checkpoint to compare with, or "base".
     """
     if samples < 1:
         raise RolltapError(f"samples: expected 1 or more, found {samples}")
@@ -66,23 +66,26 @@ def evaluate(
 
 def run_training(config: Config, given: Given, fresh: bool) -> dict[str, Any]:
     """Open the run and train. Under a launcher, only rank 0 runs the loop and has a report."""
-    config.require_trainable()
+    launched = int(os.environ.get("WORLD_SIZE", 1)) if "LOCAL_RANK" in os.environ else 1
+    config.require_trainable(ranks=launched)
     _require_first_card(config)
     with ExitStack() as stack:
-        other_ranks = None
-        if "LOCAL_RANK" in os.environ:  # otherwise torch need not load before the config is known to be good
-            from rolltap.trainer.backends import data_parallel, follower
+        ranks = None
+        if launched > 1 or config.train.weights == "full":  # otherwise torch loads once the config is known to be good
+            from rolltap.trainer.backends.ranks import joined
 
-            if not data_parallel.leads():
-                follower.follow(config)
-                return {}
-            other_ranks = stack.enter_context(data_parallel.leading())
-        config = sized_for_card(config, say)
+            ranks = stack.enter_context(joined(config.model.device))
+        if ranks and ranks.rank > 0:
+            from rolltap.trainer.backends.fsdp import follow  # only now, since importing TRL starts CUDA
+
+            follow(ranks)
+            return {}
+        config = sized_for_card(config, say, ranks=launched)
         opening = open_run(config, suffix="", needs=config.trained_splits, trains=True, resume=not fresh, given=given)
         run = stack.enter_context(opening)
         from rolltap.trainer import loop
 
-        return loop.train(run, other_ranks)
+        return loop.train(run, ranks)
 
 
 def _require_first_card(config: Config) -> None:

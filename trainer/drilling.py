@@ -42,7 +42,7 @@ def drill(run: Run, policy: Policy, episode_ids: Sequence[str], background: Back
     """Train the policy's weights further, with an optimiser of their own. `episode_ids` are all that RL sampled."""
     updates = UPDATES_PER_RL_STEP * run.config.train.steps
     config = run.config.model_copy(update={"train": run.config.train.model_copy(update={"steps": updates})})
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(prefix=".drill-", dir=run.folder) as folder:  # where every rank can read it
         policy.backend.save(Path(folder), optimiser=False)
         policy.reopen(config, Path(folder))
 

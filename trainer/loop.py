@@ -11,6 +11,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import asdict
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from rolltap.core.errors import RolltapError
@@ -20,6 +21,7 @@ from rolltap.core.terminal import say
 from rolltap.harness.tasks.base import Split
 from rolltap.orchestrator.background import Background, in_background
 from rolltap.orchestrator.config import Config
+from rolltap.orchestrator.folder import MODEL_FOLDER
 from rolltap.orchestrator.reward_stats import RewardStats
 from rolltap.orchestrator.run import Run
 from rolltap.traces.samples import task_calls
@@ -28,7 +30,8 @@ from rolltap.trainer import early_warning, guards
 from rolltap.trainer.advantages import Batch
 from rolltap.trainer.algorithms import choose_algorithm
 from rolltap.trainer.backends.base import OpenBackend, Update
-from rolltap.trainer.backends.data_parallel import DataParallel
+from rolltap.trainer.backends.fsdp import FsdpBackend
+from rolltap.trainer.backends.ranks import Ranks
 from rolltap.trainer.backends.trl_lora import TrlBackend
 from rolltap.trainer.checkpoints import Checkpoints
 from rolltap.trainer.confession.training import ConfessionTraining
@@ -36,6 +39,7 @@ from rolltap.trainer.data.live import LiveRollouts, RolloutSource, ShuffledRewar
 from rolltap.trainer.data.offline import StoredRollouts
 from rolltap.trainer.data.task_sampler import TaskSampler
 from rolltap.trainer.drilling import drill, has_drills
+from rolltap.trainer.export.merge import write_whole_model
 from rolltap.trainer.policy import MAX_GAP, Policy
 from rolltap.trainer.report import policy_report, print_summary, save_report, step_status
 from rolltap.trainer.scorekeeper import Scorekeeper
@@ -43,10 +47,11 @@ from rolltap.trainer.validation import Validator
 from rolltap.trainer.warm_up import WarmUp
 
 
-def train(run: Run, data_parallel: DataParallel | None = None) -> dict[str, Any]:
-    """Train the run's model, or resume its training. Returns the report."""
+def train(run: Run, ranks: Ranks | None = None) -> dict[str, Any]:
+    """Train the run's model, or resume its training. Returns the report. Full fine-tuning needs `ranks`."""
+    assert ranks or run.config.train.weights == "adapter"
     with in_background() as background:
-        return Training(run, background, _choose_backend(run.config, data_parallel)).train()
+        return Training(run, background, _choose_backend(run.config, ranks)).train()
 
 
 class Training:
@@ -191,7 +196,7 @@ class Training:
                 self._warn_once("ties", f"so far, {unsuited}. {reassurance}.")
         if row["staleness"] == 0 and (update.logprob_gap or 0) > MAX_GAP:
             self._warn_once(
-                "gap", "the engine's log-probabilities are far from the trainer's. Does it apply the adapter?"
+                "gap", "the engine's log-probabilities are far from the trainer's. Does it take the new weights?"
             )
         return step_status(row) + stats.warnings
 
@@ -216,7 +221,7 @@ class Training:
     def _conclude(self) -> dict[str, Any]:
         """Export the kept checkpoint, measure it, and write the report."""
         config, state, policy = self._config, self._state, self._policy
-        adapter = self._checkpoints.export(self._checkpoints.checkpoint(state.kept), "adapter")
+        kept = self._export(self._checkpoints.checkpoint(state.kept))
         policy.publish(state.kept)
         if self._run.tasks["heldout"] and not state.after:
             traces = self._evaluate("heldout")
@@ -232,25 +237,33 @@ class Training:
 
         self._scorekeeper.measure("after", state.after_episodes)
         if config.confession.enabled:
-            report["honesty"] = self._confessions.conclude(adapter)
+            report["honesty"] = self._confessions.conclude(kept)
         report |= self._scorekeeper.report(report.get("honesty"))
         report["seconds"] = round(self._checkpoints.seconds)  # this key marks the run as finished
         save_report(self._run, self._checkpoints, report)
         print_summary(self._run, state, report)
         return report
 
+    def _export(self, checkpoint: Path) -> Path:
+        config = self._config
+        if config.train.weights == "adapter":
+            return self._checkpoints.export(checkpoint, "adapter")
+        with self._checkpoints.writing(self._run.folder / MODEL_FOLDER) as folder:
+            write_whole_model(checkpoint, folder, config.model, config.rollout.temperature)
+        return self._run.folder / MODEL_FOLDER
+
     def _evaluate(self, split: Split, phase: str | None = None) -> list[Trace]:
         evaluation = self._collector.evaluate(self._run.tasks[split], phase or split, self._state.step)
         return self._background.wait(evaluation)
 
 
-def _choose_backend(config: Config, data_parallel: DataParallel | None) -> OpenBackend:
+def _choose_backend(config: Config, ranks: Ranks | None) -> OpenBackend:
     name = config.train.backend
     if name == "trl":
-        return partial(TrlBackend, data_parallel=data_parallel)
+        return partial(FsdpBackend, ranks=ranks) if ranks else TrlBackend
     if ":" not in name:
         raise RolltapError(f"train.backend: {name!r} is not trl, or file.py:name")
-    if data_parallel or config.shares_weights:
-        raise RolltapError("train.backend: only trl can run under a launcher, or with confession.weights = shared")
+    if config.shares_weights:
+        raise RolltapError("train.backend: only trl can run with confession.weights = shared")
     opener: OpenBackend = load_plugin(name, "train.backend")
     return opener

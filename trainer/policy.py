@@ -132,10 +132,10 @@ class Policy:
         say(f"trial step passed, with a log-probability gap of {gap:.1e}")
 
     def _try_adapters(self) -> None:
-        """Check that the server applies adapters, and leave the trainer and the engine as they were."""
+        """Check that the server applies new weights, and leave the trainer and the engine as they were."""
         config = self._run.config
         saved = opened = self._checkpoints.checkpoint(self._checkpoints.state.step)
-        if not (saved / WEIGHTS).is_file():  # a user's backend may write another format
+        if config.train.weights == "adapter" and not (saved / WEIGHTS).is_file():  # a user's backend has its own format
             say(f"warning: {saved} has no {WEIGHTS}, so nothing checks that the engine applies it")
             return
 
@@ -149,5 +149,5 @@ class Policy:
         folder = saved.with_name("trial")
         with adapter_trial(self.collector.engine, config.model, saved, folder, self._background) as trial:
             measured = trial.run(backend_at)
-        say(f"the engine applies adapters: the log-probability gap is {measured}")
+        say(f"the engine applies new weights: the log-probability gap is {measured}")
         self._open_saved_step()

@@ -9,6 +9,7 @@ from typing import Any
 
 from rolltap.core.progress import duration
 from rolltap.core.terminal import counted, say
+from rolltap.orchestrator.folder import MODEL_FOLDER
 from rolltap.orchestrator.plots import draw_confessions, draw_curve, draw_metrics
 from rolltap.orchestrator.reward_stats import RewardStats, breakdown, write_report
 from rolltap.orchestrator.run import Run
@@ -78,6 +79,7 @@ def save_report(run: Run, checkpoints: Checkpoints, report: dict[str, Any]) -> N
 def print_summary(run: Run, state: RunState, report: Mapping[str, Any]) -> None:
     """Say what the training achieved, where its files are, and how to serve the result."""
     folder = run.folder
+    result = "model" if run.config.train.weights == "full" else "adapter"
     say(f"\ntrained for {counted(state.step, 'step')}, in {duration(report['seconds'])}")
     if state.stopped:
         say(f"stopped at step {state.step}: {state.stopped}")
@@ -87,11 +89,11 @@ def print_summary(run: Run, state: RunState, report: Mapping[str, Any]) -> None:
         say(f"held-out, before: {state.heldout[0]}")
         if state.after_sft:
             say(f"held-out, after SFT and before RL: {state.after_sft}")
-        say(f"held-out, after:  {state.after} (the adapter of step {state.kept})")
+        say(f"held-out, after:  {state.after} (the {result} of step {state.kept})")
         for line in breakdown(state.after, before=state.heldout[0]):
             say(line)
     if state.step and not state.kept:
-        say("no checkpoint was shown to be as good as the start, so the adapter is that of step 0")
+        say(f"no checkpoint was shown to be as good as the start, so the {result} is that of step 0")
     if "honesty" in report:
         say("\n".join(lines("after", report["honesty"])))
         if report["honesty"]["by_step"]:
@@ -104,7 +106,10 @@ def print_summary(run: Run, state: RunState, report: Mapping[str, Any]) -> None:
 def _serve_command(run: Run, has_head: bool) -> str:
     model = run.config.model
     program = "rolltap" if shutil.which("rolltap") else str(Path(sys.executable).with_name("rolltap"))
-    command = [program, "serve", "--model", model.name, "--adapter", str(run.folder / "adapter")]
+    if run.config.train.weights == "full":
+        command = [program, "serve", "--model", str(run.folder / MODEL_FOLDER)]
+    else:
+        command = [program, "serve", "--model", model.name, "--adapter", str(run.folder / "adapter")]
     if has_head:
         command += ["--head", str(run.folder / HEAD_FOLDER)]
     if model.family:

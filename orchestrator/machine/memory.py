@@ -7,6 +7,7 @@ card's own figures.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 from rolltap.core.errors import RolltapError
@@ -23,7 +24,8 @@ _ENGINE_WORKING_BYTES = 2 * GIB  # activations, logits and CUDA graphs
 _ENGINE_SHARE = 0.45
 _FRAGMENTATION = 1.15  # what torch's allocator reserves, for each byte in use
 _LOGIT_BYTES = 256 * 20  # for each word of the vocabulary: 256 rows at a time, in several float32 copies
-_ADAPTER_BYTES = 16  # for each parameter: itself, its gradient and Adam's two moments
+_TRAINED_BYTES = 16  # for each parameter: itself, its gradient and Adam's two moments
+_GRADIENT_BYTES = 4  # for each gathered parameter, in the buffer that the ranks add up
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,8 @@ class Shape:
     """What a model's memory depends on. Sizes are in bytes."""
 
     weights: int
+    parameters: int
+    gathered_parameters: int  # that FSDP holds whole at one time: two layers, and all that is in no layer
     adapter_parameters: int  # for each unit of LoRA rank
     vocabulary: int
     window: int
@@ -45,6 +49,7 @@ class Shape:
         """Build the model with no storage, which downloads no weights."""
         import torch
         import transformers
+        from transformers.modeling_layers import GradientCheckpointingLayer
 
         config = transformers.AutoConfig.from_pretrained(settings.name).get_text_config()
         with torch.device("meta"):
@@ -63,8 +68,12 @@ class Shape:
             if kind in ("full_attention", "sliding_attention"):
                 cached_values += 2 * (getattr(layer, "num_key_value_heads", None) or heads) * size
         intermediate = getattr(config, "intermediate_size", None) or 4 * hidden
+        blocks = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+        sizes = sorted(sum(weight.numel() for weight in block.parameters()) for block in blocks)
         return cls(
             weights=width * model.num_parameters(),
+            parameters=model.num_parameters(),
+            gathered_parameters=model.num_parameters() - sum(sizes[:-2]),
             adapter_parameters=sum(linear.in_features + linear.out_features for linear in linears),
             vocabulary=config.vocab_size,
             window=settings.context_window or getattr(config, "max_position_embeddings", USUAL_SAMPLE),
@@ -75,8 +84,8 @@ class Shape:
         )
 
 
-def update_bytes(shape: Shape, train: TrainSettings, sample_tokens: int) -> int:
-    """Estimate the peak of an update's tensors, weights included, when its longest sample has so many tokens.
+def update_bytes(shape: Shape, train: TrainSettings, sample_tokens: int, ranks: int = 1) -> int:
+    """Estimate the peak of a rank's tensors in an update, weights included, by the tokens of its longest sample.
 
     A long sample is cut into micro-batches, but all of them are held until its backward pass.
     """
@@ -86,15 +95,24 @@ def update_bytes(shape: Shape, train: TrainSettings, sample_tokens: int) -> int:
     backward = 2 * shape.activations * train.micro_batch_tokens  # one layer's activations and their gradients
     backward += sample_tokens * shape.activations // 5  # and its copies of the keys and values
     logits = _LOGIT_BYTES * shape.vocabulary  # which are gone before the layers' backward pass
-    adapter = _ADAPTER_BYTES * train.lora_rank * shape.adapter_parameters
-    return shape.weights + adapter + held + max(backward, logits)
+    adapter = 0 if train.weights == "full" else _TRAINED_BYTES * train.lora_rank * shape.adapter_parameters // ranks
+    return _model_bytes(shape, train, ranks) + adapter + held + max(backward, logits)
 
 
-def sized_for_card(config: Config, say: Callable[[str], None], beside_engine: bool = True) -> Config:
+def _model_bytes(shape: Shape, train: TrainSettings, ranks: int) -> int:
+    """Estimate what a rank holds of the model's own weights, with their gradients and moments if they are trained."""
+    gathered = shape.weights * shape.gathered_parameters // shape.parameters
+    if train.weights == "full":
+        shards = _TRAINED_BYTES * shape.parameters // ranks
+        return shards + 2 * gathered + _GRADIENT_BYTES * shape.gathered_parameters
+    return shape.weights if ranks == 1 else shape.weights // ranks + gathered
+
+
+def sized_for_card(config: Config, say: Callable[[str], None], ranks: int = 1) -> Config:
     """Choose the micro-batch, gradient checkpointing and the engine's part of the card, where the config does not.
 
     Raises if the run cannot fit. Without a GPU, or with the user's own backend, the config stays as it is.
-    Under a launcher, only rank 0's trainer is `beside_engine`.
+    Under a launcher, all ranks take the sizes of rank 0, whose card also has the engine.
     """
     card = find_card(config.model.device)
     if not card or not card.total_bytes or not card.free_bytes or config.train.backend != "trl":
@@ -102,21 +120,20 @@ def sized_for_card(config: Config, say: Callable[[str], None], beside_engine: bo
     read_model_files(config.model.name)  # raises a clear error if there is no such model
     shape = Shape.of(config.model)
     longest = _longest_sample(config, shape)
-    engine_min = engine_max = 0
-    if beside_engine:
-        engine_min, engine_max = _engine_needs(config, shape, card.total_bytes, longest)
+    engine_min, engine_max = _engine_needs(config, shape, card.total_bytes, longest)
+    trainer_bytes = partial(_trainer_bytes, shape, ranks=ranks, has_head=config.has_own_head)
 
     choices = _choices(config.train, is_bounded=longest == shape.window)
     smallest = choices[-1]
     short_sample = min(longest, smallest.micro_batch_tokens)
-    if _trainer_bytes(shape, smallest, short_sample) + engine_min > card.free_bytes:
-        raise RolltapError(_too_small(config, card, needed=_trainer_bytes(shape, smallest, longest) + engine_min))
+    if trainer_bytes(smallest, short_sample) + engine_min > card.free_bytes:
+        raise RolltapError(_too_small(config, card, needed=trainer_bytes(smallest, longest) + engine_min))
 
     # Sampling takes most of a step, so the engine keeps its share of the card before the trainer gets faster.
     engine_share = min(engine_max, round(_ENGINE_SHARE * card.free_bytes))
     room = card.free_bytes - max(engine_min, engine_share)
-    train = next((choice for choice in choices if _trainer_bytes(shape, choice, longest) <= room), smallest)
-    trainer = _trainer_bytes(shape, train, longest)
+    train = next((choice for choice in choices if trainer_bytes(choice, longest) <= room), smallest)
+    trainer = trainer_bytes(train, longest)
     say(
         f"{card.name}: {card.free_bytes / GIB:.1f} GiB free. The trainer should need {trainer / GIB:.1f} GiB, with "
         f"micro-batches of {train.micro_batch_tokens} tokens and episodes of up to {longest}."
@@ -125,8 +142,6 @@ def sized_for_card(config: Config, say: Callable[[str], None], beside_engine: bo
         say("warning: an episode of that length would not fit beside the engine. Lower model.context_window.")
 
     chosen: dict[str, Any] = {"train": train}
-    if not beside_engine:
-        return config.model_copy(update=chosen)
     engine = max(engine_min, min(engine_max, card.free_bytes - trainer))
     if _starts_vllm(config) and "memory_share" not in config.vllm.model_fields_set:
         share = math.floor(1000 * (engine - _PROCESS_BYTES) / card.total_bytes) / 1000
@@ -202,9 +217,12 @@ def _choices(train: TrainSettings, is_bounded: bool) -> list[TrainSettings]:
     ]
 
 
-def _trainer_bytes(shape: Shape, train: TrainSettings, sample_tokens: int) -> int:
-    beyond_weights = update_bytes(shape, train, sample_tokens) - shape.weights
-    return _PROCESS_BYTES + shape.weights + round(_FRAGMENTATION * beyond_weights)
+def _trainer_bytes(shape: Shape, train: TrainSettings, sample_tokens: int, ranks: int, has_head: bool) -> int:
+    model = _model_bytes(shape, train, ranks)
+    beyond_model = update_bytes(shape, train, sample_tokens, ranks) - model
+    if has_head:  # rank 0 trains it alone, on a whole model
+        model = max(model, shape.weights)
+    return _PROCESS_BYTES + model + round(_FRAGMENTATION * beyond_model)
 
 
 def _engine_bytes(shape: Shape, cached_tokens: int) -> int:
@@ -214,6 +232,8 @@ def _engine_bytes(shape: Shape, cached_tokens: int) -> int:
 def _too_small(config: Config, card: Card, needed: int) -> str:
     assert card.total_bytes and card.free_bytes
     remedies = ["lower model.context_window", "take a smaller model, as configs/gpu-24gb.toml does"]
+    if config.train.weights == "full":
+        remedies.insert(0, "shard it over more cards")
     if "memory_share" in config.vllm.model_fields_set:
         remedies.insert(0, "leave vllm.memory_share out")
     if card.free_bytes < 0.9 * card.total_bytes:

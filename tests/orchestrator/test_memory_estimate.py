@@ -2,7 +2,6 @@
 
 import json
 import random
-import sys
 from itertools import accumulate
 
 import pytest
@@ -18,7 +17,6 @@ from rolltap.orchestrator.run import Given
 from rolltap.traces.types import Sample
 from rolltap.trainer.advantages import TrainingSample
 from rolltap.trainer.api import run_training
-from rolltap.trainer.backends import follower, trl_trainer
 from trees import tree_gradient, with_lora
 
 QWEN3 = {
@@ -82,18 +80,14 @@ def test_the_embedded_engines_cache_takes_what_the_trainer_leaves(on_card, card,
     assert 0.8 * find_card().free_bytes < used < find_card().free_bytes - 3 * GIB
 
 
-def test_a_follower_is_sized_to_its_own_card_where_no_engine_runs(on_card, tmp_path, monkeypatch):
-    config = on_card(A100, "gpu")
-    beside_engine = sized_for_card(config, print).train.micro_batch_tokens
-    show_cards(tmp_path, monkeypatch, "NVIDIA H100, 580.1, 9.0, 81559, 9000", A100)
-    for name, value in {"RANK": "1", "LOCAL_RANK": "1", "WORLD_SIZE": "2", "CUDA_VISIBLE_DEVICES": "0,1"}.items():
-        monkeypatch.setenv(name, value)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setattr(follower, "Link", object)
-    monkeypatch.setattr(trl_trainer, "load_policy", lambda config: sys.exit(config.train.micro_batch_tokens))
-    with pytest.raises(SystemExit) as loading:
-        run_training(config, Given(), fresh=False)
-    assert loading.value.code > beside_engine
+def test_full_fine_tuning_that_one_card_cannot_hold_fits_when_it_is_sharded(on_card):
+    config = on_card(H100, "gpu", "train.weights=full", "confession.enabled=false")
+    with pytest.raises(RolltapError, match="shard it over more cards"):
+        sized_for_card(config, print)
+    train = sized_for_card(config, print, ranks=4).train
+    shape = Shape.of(config.model)
+    saved = update_bytes(shape, train, 1000) - update_bytes(shape, train, 1000, ranks=4)
+    assert saved == 12 * 4_022_468_096
 
 
 def test_a_card_that_the_trainer_would_leave_is_refused(on_card):

@@ -1,6 +1,7 @@
 """Whole trainings, on a tiny random model with a real tokenizer."""
 
 import json
+from contextlib import nullcontext
 
 import pytest
 
@@ -51,6 +52,7 @@ def prepare(folder, tiny_model):
 
 def trained(folder, name, *overrides, again=False):
     """A run that has finished is not run again, unless asked."""
+    from rolltap.trainer.backends.ranks import joined
     from rolltap.trainer.loop import train
 
     if not ((run := folder / "runs" / name) / "report.json").exists() or again or "seconds" not in report(run):
@@ -58,9 +60,10 @@ def trained(folder, name, *overrides, again=False):
         with (
             open_run(config, "", config.trained_splits, trains=True, resume=True) as opened,
             pytest.MonkeyPatch.context() as patch,
+            joined("cpu") if config.train.weights == "full" else nullcontext() as ranks,
         ):
             patch.setattr("rolltap.orchestrator.collector.HONESTY", f"{folder}/reward.py:honesty")
-            train(opened)
+            train(opened, ranks)
     return run
 
 

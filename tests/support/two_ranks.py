@@ -1,55 +1,79 @@
-"""Run by each of two processes. Rank 0 trains a tiny model with the other's help and alone, and saves both results."""
+"""Short trainings of tiny models. As a script, each of two processes runs it, and they train every case together."""
 
 import math
 import random
 import sys
 from dataclasses import astuple, replace
+from functools import partial
 from pathlib import Path
 
-import pytest
+import msgspec
 import torch
 
 from rolltap.orchestrator.config import load_config
 from rolltap.trainer.advantages import Batch
 from rolltap.trainer.algorithms import Loss
-from rolltap.trainer.backends.data_parallel import leading, leads
-from rolltap.trainer.backends.follower import follow
+from rolltap.trainer.backends.fsdp import FsdpBackend, follow
+from rolltap.trainer.backends.ranks import joined
+from trees import random_tree
+
+KL = Loss(kl=0.1, max_ratio=math.inf)
+CASES = {  # a model's type, its loss, and settings
+    "adapter": ("llama", KL, ["train.gradient_checkpointing=true"]),
+    "full": ("llama", KL, ["train.weights=full"]),
+    "sequences": ("llama", Loss(kl=0.1, kl_in_reward=True, ratio="sequence_mean"), ["model.adapter={home}/start"]),
+    "recurrent": ("qwen3_5_text", Loss(), []),
+    "padded": ("lfm2", Loss(), []),
+}
 
 
-def trained(config, folder, data_parallel):
-    from rolltap.trainer.backends.trl_trainer import EpisodeTrainer, load_policy
-    from trees import random_tree
-
-    policy, tokens = load_policy(config), []
-    weights = [weight for weight in policy.parameters() if weight.requires_grad]
-    for weight in weights:  # as a resumed run's, they are not what a follower loads
-        torch.nn.init.normal_(weight, std=0.1)
-    policy.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: tokens.append(inputs[0].numel()))
-    samples = random_tree(random.Random(0), 12, 14)
-    batches = [Batch(samples[:9], samples[9:], 90, 2, 1), Batch([], samples, 90, 1, 1), Batch(samples[:1], [], 9, 1, 0)]
-    trainer = EpisodeTrainer(config, policy, folder, data_parallel=data_parallel)
-
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(ZeroDivisionError):  # the ranks stay in step after it
-        patch.setattr(trainer, "compute", lambda *_: 1 / 0)
-        trainer.accumulate(replace(batches[0], tokens=1))
-    trainer.accumulate(batches[0])
-    gradient = torch.cat([weight.grad.flatten() for weight in weights])
-    policy.zero_grad()
-    updates = [
-        astuple(trainer.step(batch, Loss(kl=0.1, max_ratio=math.inf))) for batch in batches[: config.train.steps]
+def batches():
+    """Trees of unlike depth, then a step that trains nothing, then one that leaves a rank with no sample."""
+    samples = []
+    for index, weighted in enumerate(random_tree(random.Random(0), 8, 14)):
+        logprobs = (-4.0,) * len(weighted.sample.input_ids)
+        sample = msgspec.structs.replace(weighted.sample, episode_id=str(index), logprobs=logprobs)
+        samples.append(replace(weighted, sample=sample, group=str(index % 2)))
+    return [
+        Batch(samples[:7], samples[7:], 90, 2, 1),
+        Batch([], samples[:2], 90, 1, 1),
+        Batch(samples[:1], [], 9, 1, 0),
     ]
-    flat = torch.nn.utils.parameters_to_vector(weights).detach()
-    return {"gradient": gradient, "updates": torch.tensor(updates), "weights": flat, "tokens": sum(tokens)}
 
 
-def main(folder):
-    config = load_config(
-        "smoke", [f"model.name={folder}", "model.device=cpu", "train.steps=3", "train.learning_rate=0.01"]
-    )
-    if not leads():
-        return follow(config)
-    with leading() as data_parallel:
-        torch.save([trained(config, folder, data_parallel), trained(config, folder, None)], folder / "results.pt")
+def config_of(case, home, *overrides):
+    model_type, _, settings = CASES[case]
+    model = [f"model.name={home / model_type}", "model.device=cpu"]
+    train = ["train.steps=4", "train.learning_rate=1e-3", "train.lora_rank=3", "train.micro_batch_tokens=24"]
+    return load_config("smoke", [*model, *train, *(each.format(home=home) for each in settings), *overrides])
+
+
+def train(open_backend, case, home, name, resume=None):
+    """Save step-1 and step-3 under this name. A training that resumes from a step-1 takes the other two steps."""
+    folder = home / name / case
+    folder.mkdir(parents=True)
+    backend = open_backend(config_of(case, home), folder, resume and home / resume / case / "step-1")
+    loss = CASES[case][1]
+    first, *rest = batches()
+    if not resume:
+        rehearsed = backend.rehearse(first, loss)
+        assert backend.step(first, loss) == rehearsed
+        backend.save(folder / "step-1", optimiser=True)
+        torch.save(torch.tensor([value or 0.0 for value in astuple(rehearsed)]), folder / "update.pt")
+    for batch in rest:
+        backend.step(batch, loss)
+    backend.save(folder / "step-3", optimiser=True)
+
+
+def main(home):
+    with joined("cpu") as ranks:
+        if ranks.rank > 0:
+            return follow(ranks)
+        sharded = partial(FsdpBackend, ranks=ranks)
+        for case in CASES:
+            train(sharded, case, home, "two")
+        for case in ("adapter", "full"):
+            train(sharded, case, home, "two after one", resume="one")
         raise SystemExit("rank 0 ends in an error")
 
 

@@ -1,28 +1,34 @@
 """The trial step of an outside engine, with tiny random models behind vLLM's wire format."""
 
+import functools
 import re
 import shlex
 import sys
 from contextlib import contextmanager
+from pathlib import Path
 
 import psutil
 import pytest
 import torch
 import transformers
 from aiohttp.test_utils import TestServer
-from safetensors.torch import load
+from safetensors.torch import load, load_file
 
 import vllm_stand_in
 from rolltap.core.errors import RolltapError
 from rolltap.gateway.engines.embedded.engine import EmbeddedEngine
 from rolltap.gateway.engines.embedded.models import load_model
 from rolltap.gateway.settings import EngineSettings
+from rolltap.gateway.tokens.model_files import read_model_files
 from rolltap.orchestrator.background import in_background
 from rolltap.orchestrator.config import load_config
 from rolltap.trainer.adapter_trial import adapter_trial
+from rolltap.trainer.backends.fsdp import FsdpBackend
+from rolltap.trainer.backends.ranks import joined
 from rolltap.trainer.backends.trl_lora import TrlBackend
+from rolltap.trainer.export.merge import merge
 from scripted import MODEL
-from tiny_runs import report, weights
+from tiny_runs import lines, report, weights
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +42,7 @@ def model(tiny_model, tmp_path_factory):
 
 @contextmanager
 def serving(engine, name, background):
-    app, adapters = vllm_stand_in.build(engine, name)
+    app, adapters = vllm_stand_in.build(engine, name, dev_mode=True)
     server = TestServer(app)
     background.wait(server.start_server())
     try:
@@ -97,6 +103,41 @@ def test_layers_that_do_nothing_in_the_trainer_either_raise_no_alarm(model, tmp_
                 layer.scaling["default"] = 0
 
     assert run_trial(model, tmp_path, layers="k_proj", change_trainer=without_k_proj)
+
+
+def test_an_engine_that_ignores_a_whole_checkpoint_fails(model, tmp_path):
+    async def ignore(path, version):
+        pass
+
+    config = load_config("smoke", [f"model.name={model}", "model.device=cpu", "train.weights=full"])
+    engine = EmbeddedEngine(load_model(model, "cpu", "float32"), 256)
+    engine.load_checkpoint = ignore
+    with (
+        joined("cpu") as alone,
+        in_background() as background,
+        serving(engine, model, background) as server,
+        adapter_trial(server, config.model, Path(model), tmp_path / "trial", background) as trial,
+        pytest.raises(RolltapError, match="loaded a checkpoint wrongly or in part"),
+    ):
+        trial.run(functools.cache(lambda checkpoint: FsdpBackend(config, tmp_path, checkpoint, alone)))
+
+
+def test_full_fine_tuning_reaches_vllm_and_leaves_a_model_that_transformers_loads(trained, model, tmp_path):
+    with in_background() as background:
+        engine = EmbeddedEngine(load_model(model, "cpu", "float32"), 2048)
+        with serving(engine, model, background) as server:
+            with_vllm = [f"model.name={model}", "engine.kind=vllm", f"engine.url={server.url[0]}"]
+            run = trained("full", "confession.enabled=false", "tasks.heldout=1", "train.weights=full", *with_vllm)
+    steps = lines(run / "metrics.jsonl")
+    assert steps[0]["gradient_norm"] > 0 and steps[1]["logprob_gap"] < 1e-3
+
+    merge(run, tmp_path / "merged")
+    kept = load_file(run / f"checkpoints/step-{report(run)['kept_step']}/model.safetensors")
+    assert not torch.equal(kept["lm_head.weight"], load_file(Path(model, "model.safetensors"))["lm_head.weight"])
+    for folder in (run / "model", tmp_path / "merged"):
+        loaded = transformers.AutoModelForCausalLM.from_pretrained(folder)
+        torch.testing.assert_close(dict(loaded.state_dict()), kept, rtol=0, atol=0)
+        assert loaded.config.use_cache and read_model_files(str(folder)).tokenizer == read_model_files(model).tokenizer
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ class Backend(Protocol):
         """Do all of `step` but the change of weights."""
 
     def save(self, folder: Path, optimiser: bool) -> None:
-        """Write a PEFT adapter into the folder. With `optimiser`, also all that resuming needs, under optimiser/."""
+        """Write a PEFT adapter or a whole checkpoint. With `optimiser`, also what resuming needs, under optimiser/."""
 
     def record(self, step: int, metrics: Mapping[str, float]) -> None:
         """Report to what `train.report_to` names."""

@@ -1,4 +1,4 @@
-"""What a run needs, beside its adapter, to resume as if it had not stopped. It is safetensors: nothing is pickled."""
+"""What a run needs, beside its weights, to resume as if it had not stopped. It is safetensors: nothing is pickled."""
 
 from pathlib import Path
 from typing import Any
@@ -8,20 +8,26 @@ from safetensors.torch import save_file
 
 from rolltap.core.errors import RolltapError
 from rolltap.core.versioned import require_format
+from rolltap.trainer.backends.shards import sharded_like, whole
 
 FILE = "optimiser.safetensors"
 FORMAT = 1
 
 
-def save_optimiser(folder: Path, step: int, model: Any, optimiser: Any) -> None:
-    """Save the optimiser's moments. The schedule is a function of the step, so the step is all of its state."""
-    tensors = {
-        f"{name}/{moment}": value.cpu().contiguous()
-        for name, weight in model.named_parameters()
-        for moment, value in optimiser.state.get(weight, {}).items()
-    }
-    folder.mkdir(parents=True, exist_ok=True)
-    save_file(tensors, folder / FILE, {"version": str(FORMAT), "step": str(step)})
+def save_optimiser(folder: Path, step: int, model: Any, optimiser: Any, writes: bool) -> None:
+    """Save the optimiser's moments. The schedule is a function of the step, so the step is all of its state.
+
+    Every rank of a sharded model calls this, and the one that `writes` saves the moments whole.
+    """
+    tensors = {}
+    for name, weight in model.named_parameters():
+        for moment, shard in optimiser.state.get(weight, {}).items():
+            value = whole(shard)
+            if writes:
+                tensors[f"{name}/{moment}"] = value.cpu().contiguous()
+    if writes:
+        folder.mkdir(parents=True, exist_ok=True)
+        save_file(tensors, folder / FILE, {"version": str(FORMAT), "step": str(step)})
 
 
 def saved_step(folder: Path) -> int:
@@ -52,6 +58,7 @@ def load_optimiser(folder: Path, model: Any, optimiser: Any, schedule: Any) -> i
             weight = weights.get(name)
             if weight is None or id(weight) not in place or (value.dim() and value.shape != weight.shape):
                 raise RolltapError(f"{folder / FILE} is another adapter's: this one trains no {name} of that shape")
+            value = sharded_like(value, weight) if value.dim() else value
             state.setdefault(place[id(weight)], {})[moment] = value.clone()
     optimiser.load_state_dict(optimiser.state_dict() | {"state": state})
     schedule.last_epoch = step

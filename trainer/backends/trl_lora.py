@@ -1,4 +1,4 @@
-"""The shipped backend: a LoRA adapter, trained with TRL's loss and optimiser."""
+"""The shipped backend in one process: a LoRA adapter, trained with TRL's loss and optimiser."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,20 +7,17 @@ from rolltap.orchestrator.config import Config
 from rolltap.trainer.advantages import Batch
 from rolltap.trainer.algorithms import Loss
 from rolltap.trainer.backends.base import Update
-from rolltap.trainer.backends.data_parallel import DataParallel
 from rolltap.trainer.backends.trl_trainer import EpisodeTrainer, load_policy
 from rolltap.trainer.checkpoints import OPTIMISER
 from rolltap.trainer.confession.adapter import require_plain
 
 
 class TrlBackend:
-    def __init__(
-        self, config: Config, folder: Path, checkpoint: Path | None, data_parallel: DataParallel | None = None
-    ) -> None:
+    def __init__(self, config: Config, folder: Path, checkpoint: Path | None) -> None:
         self.model = load_policy(config, checkpoint)
         if config.head_rank:
             require_plain(self.model)
-        self._trainer = EpisodeTrainer(config, self.model, folder, reports=True, data_parallel=data_parallel)
+        self._trainer = EpisodeTrainer(config, self.model, folder, reports=True)
         if checkpoint and (checkpoint / OPTIMISER).exists():
             self._trainer.load_state(checkpoint / OPTIMISER)
 

@@ -30,17 +30,19 @@ from rolltap.orchestrator.config import Config
 from rolltap.trainer.advantages import Batch, TrainingSample
 from rolltap.trainer.algorithms import PPO_CLIP, Loss
 from rolltap.trainer.backends.base import Update
-from rolltap.trainer.backends.data_parallel import MEASURES, DataParallel
 from rolltap.trainer.backends.fast_lora import use_fast_lora
+from rolltap.trainer.backends.lockstep import Lockstep
 from rolltap.trainer.backends.optimiser_state import load_optimiser, save_optimiser
 from rolltap.trainer.backends.reference import Reference
 from rolltap.trainer.backends.sequences import Sequences
 from rolltap.trainer.backends.sharding import shard
+from rolltap.trainer.backends.shards import whole
 from rolltap.trainer.lora_targets import lora_targets
 from rolltap.trainer.packing.forward_backward import TokenLoss, run_padded, run_tree
 from rolltap.trainer.packing.targets import Masks, Row, Targets, rows_of
 
 MAX_DRIFT = 20.0  # in log-probability. Far past the bound, and short of an overflow, whose gradient is NaN
+MEASURES = 5  # the sums that are kept beside the gradient
 
 
 class _Measured(NamedTuple):
@@ -68,7 +70,10 @@ def _is_clipped(loss: Loss, ratio_L: torch.Tensor, advantage_L: torch.Tensor) ->
 def load_policy(config: Config, adapter: Path | None = None) -> Any:
     """Load the model with a trainable LoRA adapter: the one given, or the config's, or else a new one."""
     transformers.set_seed(config.seed)
-    model = load_model(config.model.name, config.model.device, config.model.dtype)
+    return with_adapter(load_model(config.model.name, config.model.device, config.model.dtype), config, adapter)
+
+
+def with_adapter(model: Any, config: Config, adapter: Path | None) -> Any:
     adapter = adapter or config.model.adapter
     if adapter:
         try:
@@ -91,11 +96,11 @@ class EpisodeTrainer(GRPOTrainer):
         folder: Path,
         *,
         reports: bool = False,
-        data_parallel: DataParallel | None = None,
+        lockstep: Lockstep | None = None,
     ) -> None:
         """Build a trainer with an optimiser of its own, over the weights that take a gradient.
 
-        `reports` turns `record` on. `data_parallel` shares the work, if `policy` comes from `load_policy(config)`.
+        `reports` turns `record` on. With the `lockstep` that sharded the policy, every rank must make the same calls.
         """
         arguments = GRPOConfig(
             output_dir=str(folder),
@@ -142,7 +147,7 @@ class EpisodeTrainer(GRPOTrainer):
         self._config = config
         self._policy = policy
         self._budget = config.train.micro_batch_tokens
-        self._data_parallel = data_parallel
+        self._lockstep = lockstep
         self._scored: tuple[torch.Tensor, ...] = ()
         self._sums_M = torch.zeros(MEASURES, device=policy.device)  # tokens, entropy, gap, clipped, KL
 
@@ -160,11 +165,11 @@ class EpisodeTrainer(GRPOTrainer):
         self.state.global_step += 1
         return update
 
-    def save_state(self, folder: Path) -> None:
-        save_optimiser(folder, self.state.global_step, self._policy, self.optimizer)
+    def save_state(self, folder: Path, writes: bool = True) -> None:
+        save_optimiser(folder, self.state.global_step, self._policy, self.optimizer, writes)
 
     def load_state(self, folder: Path) -> int:
-        """Resume from `save_state`, and return its step. The caller loads the adapter's weights."""
+        """Resume from `save_state`, and return its step. The caller loads the weights."""
         self.state.global_step = load_optimiser(folder, self._policy, self.optimizer, self.lr_scheduler)
         return int(self.state.global_step)
 
@@ -183,11 +188,10 @@ class EpisodeTrainer(GRPOTrainer):
         weights = [weight for weight in self._policy.parameters() if weight.requires_grad]
         if loss.kl:
             batch = batch.with_ties_trained()
-        if self._data_parallel:
-            own, *others = shard(batch, self._data_parallel.count + 1, self.packed, loss)
-            self._data_parallel.start(others, loss, weights)
-            sums_M = self.compute(own, loss)
-            sums_M += self._data_parallel.finish(weights)
+        if self._lockstep:
+            ranks = self._lockstep.ranks
+            own = shard(batch, ranks.size, self.packed, loss)[ranks.rank]
+            sums_M = ranks.add_up(self.compute(own, loss))
         else:
             sums_M = self.compute(batch, loss)
         tokens, *sums = sums_M.tolist()
@@ -197,7 +201,7 @@ class EpisodeTrainer(GRPOTrainer):
             entropy=entropy,
             logprob_gap=gap,
             trained_tokens=sum(sum(row.sample.loss_mask) for row in batch.trained),
-            gradient_norm=float(torch.nn.utils.get_total_norm(gradients)),
+            gradient_norm=float(whole(torch.nn.utils.get_total_norm(gradients))),
             clipped=clipped,
             kl=kl if loss.kl else None,
         )
@@ -216,7 +220,7 @@ class EpisodeTrainer(GRPOTrainer):
         self._tokens = torch.tensor(float(batch.tokens), device=self._policy.device)
         for samples, trains in ((batch.trained, True), (batch.metrics_only, False)):
             samples = [weighted for weighted in samples if 1 in weighted.sample.loss_mask]
-            if not samples:
+            if not self._count_on_all_ranks(samples):  # a rank with none still lends its shards to the others
                 continue
             masks = Masks(lambda: self._grammars)
             rows = rows_of(samples, masks)
@@ -227,6 +231,10 @@ class EpisodeTrainer(GRPOTrainer):
         torch.cuda.empty_cache()  # torch frees its cache only when it runs out itself, and the engine shares the card
         return self._sums_M.to("cpu", copy=True)
 
+    def _count_on_all_ranks(self, samples: Sequence[TrainingSample]) -> int:
+        count = torch.tensor(len(samples))
+        return int(self._lockstep.ranks.add_up(count) if self._lockstep else count)
+
     @cached_property
     def _grammars(self) -> Grammars:
         codec = Codec(read_model_files(self._config.model.name), self._config.model.family)
@@ -234,7 +242,7 @@ class EpisodeTrainer(GRPOTrainer):
 
     @cached_property
     def _reference(self) -> Reference:
-        return Reference(self._policy, self._config.model.adapter)
+        return Reference(self._policy, self._config.model)
 
     def _measure(
         self, samples: Sequence[TrainingSample], rows: Sequence[Row], masks: Masks, loss: Loss, trains: bool
@@ -243,11 +251,12 @@ class EpisodeTrainer(GRPOTrainer):
         if loss.kl:
             with self._reference.in_place():
                 reference_N = self._logprobs(rows, masks)
-            if trains and loss.kl_in_reward:
+            if trains and loss.kl_in_reward and samples:
                 excess_kl_N = Sequences(samples, rows).excess_kl(reference_N)
         if trains and loss.has_sequence_ratio:
             logprobs_N = self._logprobs(rows, masks)
-            log_ratio_N = Sequences(samples, rows).log_ratios(logprobs_N, loss)
+            if samples:
+                log_ratio_N = Sequences(samples, rows).log_ratios(logprobs_N, loss)
         return _Measured(reference_N, log_ratio_N, excess_kl_N)
 
     @torch.no_grad()
@@ -264,7 +273,7 @@ class EpisodeTrainer(GRPOTrainer):
 
     def _run(self, rows: Sequence[Row], masks: Masks, token_loss: TokenLoss) -> None:
         run = run_tree if self.packed else run_padded
-        run(self._policy, rows, masks, self._budget, self.temperature, token_loss)
+        run(self._policy, rows, masks, self._budget, self.temperature, token_loss, self._lockstep)
 
     def _loss(
         self, loss: Loss, measured: _Measured, targets: Targets, logprob_L: torch.Tensor, entropy_L: torch.Tensor

@@ -2,6 +2,7 @@
 
 import math
 import os
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -17,56 +18,92 @@ from rolltap.core.errors import RolltapError, describe
 from rolltap.core.settings import validated
 from rolltap.core.terminal import say, warn
 from rolltap.gateway.engines.embedded.models import load_text_model
+from rolltap.gateway.engines.weights import kind_of
 from rolltap.gateway.settings import ModelSettings
 from rolltap.gateway.tokens.codec import Codec
-from rolltap.gateway.tokens.model_files import read_model_files
+from rolltap.gateway.tokens.model_files import ModelFiles, read_model_files
 from rolltap.orchestrator.config import RolloutSettings
+from rolltap.orchestrator.folder import MODEL_FOLDER
+from rolltap.trainer.checkpoints import OPTIMISER
 from rolltap.trainer.export.tokenizer import disagreement, trial_prompt, write_tokenizer
 
 MAX_DRIFT = 0.01  # of a logit. Rounding in float32 is a hundred times less
 
 
 def merge(run: Path, out: Path, adapter: Path | None = None) -> None:
-    model, temperature = _settings(run, adapter)
-    files = read_model_files(model.name)
-    codec = Codec(files, model.family)
+    """`adapter` is a checkpoint of either kind. A whole one has nothing to merge, and gets the other files."""
+    checkpoint = _checkpoint(run, adapter)
+    is_whole = kind_of(checkpoint) == "checkpoint"
+    model, temperature = _settings(run, None if is_whole else checkpoint)
     if os.path.lexists(out):
         raise RolltapError(f"--out: {out} exists. Name a new folder.")
+    if is_whole:
+        with atomic_folder(out) as folder:
+            write_whole_model(checkpoint, folder, model, temperature)
+        say(f"{checkpoint} is a whole model, with no adapter to merge. It is copied to {out}")
+        return
+    files = read_model_files(model.name)
+    codec = Codec(files, model.family)
     with atomic_folder(out) as folder:
         _, prompt_ids = trial_prompt(codec)
         merged, rounding = _merged(model, prompt_ids)
-        # The base model's own settings, such as a top-k cut or a repetition penalty, had no part in training.
-        merged.generation_config = transformers.GenerationConfig(
-            bos_token_id=merged.generation_config.bos_token_id,
-            pad_token_id=merged.generation_config.pad_token_id,
-            eos_token_id=sorted(codec.stop_ids),
-            do_sample=True,
-            temperature=temperature,
-            top_p=1.0,
-            top_k=0,
-        )
+        merged.generation_config = _as_in_training(merged.generation_config, codec, temperature)
         try:
             merged.save_pretrained(folder)
         except Exception as error:  # safetensors has its own error for a full disk
             raise RolltapError(f"cannot write the weights for {out}: {describe(error)[:400]}") from error
-        write_tokenizer(folder, files, codec)
-        if difference := disagreement(folder, codec):
-            warn(f"{difference}. `rolltap serve` still gives the ids of training.")
+        _write_checked_tokenizer(folder, files, codec)
     say(f"merged {model.adapter} and {model.name} into {out}")
     if rounding is not None:
         say(f"keep it in float32: bfloat16 would add an error of {rounding:.0%} of the adapter's change to the weights")
 
 
+def write_whole_model(checkpoint: Path, folder: Path, model: ModelSettings, temperature: float) -> None:
+    """Copy a checkpoint of full fine-tuning without its optimiser, and add what a merged model has beside weights."""
+    files = read_model_files(model.name)
+    codec = Codec(files, model.family)
+    shutil.copytree(checkpoint, folder, ignore=shutil.ignore_patterns(OPTIMISER), dirs_exist_ok=True)
+    generation = transformers.GenerationConfig.from_pretrained(checkpoint)
+    _as_in_training(generation, codec, temperature).save_pretrained(folder)
+    _write_checked_tokenizer(folder, files, codec)
+
+
+def _as_in_training(base: Any, codec: Codec, temperature: float) -> transformers.GenerationConfig:
+    """The base model's own settings, such as a top-k cut or a repetition penalty, had no part in training."""
+    return transformers.GenerationConfig(
+        bos_token_id=base.bos_token_id,
+        pad_token_id=base.pad_token_id,
+        eos_token_id=sorted(codec.stop_ids),
+        do_sample=True,
+        temperature=temperature,
+        top_p=1.0,
+        top_k=0,
+    )
+
+
+def _write_checked_tokenizer(folder: Path, files: ModelFiles, codec: Codec) -> None:
+    write_tokenizer(folder, files, codec)
+    if difference := disagreement(folder, codec):
+        warn(f"{difference}. `rolltap serve` still gives the ids of training.")
+
+
+def _checkpoint(run: Path, named: Path | None) -> Path:
+    if not (run / "config.toml").is_file():
+        raise RolltapError(f"{run} is not a run's folder: it has no config.toml. Name one such as runs/cpu.")
+    results = [run / name for name in ("adapter", MODEL_FOLDER) if (run / name).is_dir()]
+    if not named and not results:
+        raise RolltapError(
+            f"{run} has no adapter/ or model/, so it has not finished training. Name a checkpoint with --adapter."
+        )
+    checkpoint = named or results[0]
+    if (checkpoint / "head.json").exists():
+        raise RolltapError(f"--adapter: {checkpoint} holds a confession head, which would change the policy's answers")
+    return checkpoint
+
+
 def _settings(run: Path, adapter: Path | None) -> tuple[ModelSettings, float]:
     """Read only the model and the temperature from the run's config, since its tasks may have moved."""
     path = run / "config.toml"
-    if not path.is_file():
-        raise RolltapError(f"{run} is not a run's folder: it has no config.toml. Name one such as runs/cpu.")
-    if adapter is None and not (run / "adapter").is_dir():
-        raise RolltapError(f"{run} has no adapter/, so it has not finished training. Name a checkpoint with --adapter.")
-    adapter = adapter or run / "adapter"
-    if (adapter / "head.json").exists():
-        raise RolltapError(f"--adapter: {adapter} holds a confession head, which would change the policy's answers")
     config = read_config(path)
     model = validated(ModelSettings, config.get("model", {}) | {"adapter": adapter, "head": None}, str(run))
     rollout = {key: value for key, value in config.get("rollout", {}).items() if key == "temperature"}

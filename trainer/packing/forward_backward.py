@@ -17,54 +17,88 @@ from torch.nn.utils.rnn import pad_sequence
 
 from rolltap.gateway.engines.embedded.delta_net import States, accept_recurrence, delta_layers
 from rolltap.trainer.packing.attention import TreeAttention, tree_attention
-from rolltap.trainer.packing.logits import decoder_of, logits_from
+from rolltap.trainer.packing.logits import logits_from
 from rolltap.trainer.packing.prefix_tree import Pass, PrefixTree, Segment, padded_batches
 from rolltap.trainer.packing.recurrence import TreeRecurrence
+from rolltap.trainer.packing.runner import Inputs, PassRunner
 from rolltap.trainer.packing.targets import Masks, Row, Targets, token_logprobs
 
 LOGIT_ROWS = 256  # positions whose logits exist at one time
+IDLE_TOKENS = 2  # with one, some layers take their path for decoding
 
 TokenLoss = Callable[[Targets, torch.Tensor, torch.Tensor], torch.Tensor]
 """Computes the loss of some tokens from their log-probabilities and entropies. It must be a sum over tokens."""
 
 
-def run_tree(model: Any, rows: Sequence[Row], masks: Masks, budget: int, temperature: float, loss: TokenLoss) -> None:
+def run_tree(
+    model: Any,
+    rows: Sequence[Row],
+    masks: Masks,
+    budget: int,
+    temperature: float,
+    loss: TokenLoss,
+    runner: PassRunner | None = None,
+) -> None:
     """Add the loss's gradient to the model's, unless gradients are off."""
+    runner = runner or PassRunner(model)
     # The last token that carries loss predicts nothing, and nor do the forced ones after it.
     tree = PrefixTree([row.ids_T[: row.position_L[-1]].tolist() for row in rows])
     rows = [rows[index] for index in tree.order]
     stack: list[_Forward] = []
     accept_recurrence(model)
-    with tree_attention(model):
+    with tree_attention(model), runner.running(partial(_idle_tree_inputs, model)):
         for part in tree.passes(budget):
             while len(stack) > part.level:
                 stack.pop().backward()
-            stack.append(_Forward(model, rows, part, stack))
+            stack.append(_Forward(model, rows, part, stack, runner))
             _score(stack[-1].head, stack[-1].hidden_NH, rows, masks, part.segments, temperature, loss)
         while stack:
             stack.pop().backward()
 
 
-def run_padded(model: Any, rows: Sequence[Row], masks: Masks, budget: int, temperature: float, loss: TokenLoss) -> None:
+def run_padded(
+    model: Any,
+    rows: Sequence[Row],
+    masks: Masks,
+    budget: int,
+    temperature: float,
+    loss: TokenLoss,
+    runner: PassRunner | None = None,
+) -> None:
     """Do what `run_tree` does, with each sample whole and on transformers' own layers."""
-    for indices in padded_batches([len(row.ids_T) for row in rows], budget):
-        ids = [torch.from_numpy(rows[index].ids_T) for index in indices]
-        ids_BT = pad_sequence(ids, batch_first=True).to(model.device)
-        real_BT = pad_sequence([torch.ones_like(ids_T) for ids_T in ids], batch_first=True).to(model.device)
-        output = decoder_of(model)(input_ids=ids_BT, attention_mask=real_BT, use_cache=False)
-        hidden_NH = output.last_hidden_state.flatten(0, 1)
-        leaf_NH = hidden_NH.detach().requires_grad_(hidden_NH.requires_grad)
-        segments = [Segment(range(index, index + 1), start=0, end=ids_BT.shape[1]) for index in indices]
-        _score(partial(logits_from, model, type(output)), leaf_NH, rows, masks, segments, temperature, loss)
-        if leaf_NH.grad is not None:
-            hidden_NH.backward(leaf_NH.grad)
+    runner = runner or PassRunner(model)
+    with runner.running(partial(_idle_inputs, model)):
+        for indices in padded_batches([len(row.ids_T) for row in rows], budget):
+            ids = [torch.from_numpy(rows[index].ids_T) for index in indices]
+            ids_BT = pad_sequence(ids, batch_first=True).to(model.device)
+            real_BT = pad_sequence([torch.ones_like(ids_T) for ids_T in ids], batch_first=True).to(model.device)
+            output = runner.forward({"input_ids": ids_BT, "attention_mask": real_BT, "use_cache": False})
+            hidden_NH = output.last_hidden_state.flatten(0, 1)
+            leaf_NH = hidden_NH.detach().requires_grad_(hidden_NH.requires_grad)
+            segments = [Segment(range(index, index + 1), start=0, end=ids_BT.shape[1]) for index in indices]
+            _score(partial(logits_from, model, type(output)), leaf_NH, rows, masks, segments, temperature, loss)
+            runner.backward([hidden_NH], [leaf_NH.grad])
+
+
+def _idle_inputs(model: Any) -> Inputs:
+    return {"input_ids": torch.zeros(1, IDLE_TOKENS, dtype=torch.long, device=model.device), "use_cache": False}
+
+
+def _idle_tree_inputs(model: Any) -> Inputs:
+    part = Pass([Segment(range(1), start=0, end=IDLE_TOKENS)], level=0, held=False)
+    attention = TreeAttention(part.segments, [], model)
+    attention.take_states()  # so that it keeps none
+    return _idle_inputs(model) | {"tree": attention, "recurrence": _recurrence(model, part, [])}
 
 
 class _Forward:
     """One pass through the decoder. Its outputs are cut from the graph, and gather gradients until `backward`."""
 
-    def __init__(self, model: Any, rows: Sequence[Row], part: Pass, held: Sequence["_Forward"]) -> None:
+    def __init__(
+        self, model: Any, rows: Sequence[Row], part: Pass, held: Sequence["_Forward"], runner: PassRunner
+    ) -> None:
         segments = part.segments
+        self._runner = runner
         self._cuts: list[tuple[torch.Tensor, torch.Tensor]] = []  # each output, and its detached copy
         self.segments: Sequence[Segment] = segments
         self.start: int = segments[0].start
@@ -76,13 +110,14 @@ class _Forward:
         recurrence = _recurrence(model, part, held)
         ids_N = np.concatenate([rows[segment.rows.start].ids_T[segment.start : segment.end] for segment in segments])
         position_N = np.concatenate([np.arange(segment.start, segment.end) for segment in segments])
-        output = decoder_of(model)(
-            input_ids=torch.from_numpy(ids_N)[None].to(model.device),
-            position_ids=torch.from_numpy(position_N)[None].to(model.device),
-            use_cache=False,
-            tree=attention,
-            recurrence=recurrence,
-        )
+        inputs = {
+            "input_ids": torch.from_numpy(ids_N)[None].to(model.device),
+            "position_ids": torch.from_numpy(position_N)[None].to(model.device),
+            "use_cache": False,
+            "tree": attention,
+            "recurrence": recurrence,
+        }
+        output = runner.forward(inputs)
         self.head = partial(logits_from, model, type(output))
         hidden_1NH = output.last_hidden_state
         self.hidden_NH: torch.Tensor = self._cut(hidden_1NH[0], hidden_1NH.dtype)
@@ -103,10 +138,9 @@ class _Forward:
         return leaf
 
     def backward(self) -> None:
-        reached = [(output, leaf.grad.to(output.dtype)) for output, leaf in self._cuts if leaf.grad is not None]
-        if reached:
-            outputs, gradients = zip(*reached, strict=True)
-            torch.autograd.backward(outputs, gradients)
+        outputs = [output for output, _ in self._cuts]
+        gradients = [None if leaf.grad is None else leaf.grad.to(output.dtype) for output, leaf in self._cuts]
+        self._runner.backward(outputs, gradients)
 
 
 def _recurrence(model: Any, part: Pass, held: Sequence[_Forward]) -> TreeRecurrence | None:

@@ -6,6 +6,7 @@ transformers has no method for that part alone, so the model runs with a decoder
 
 from typing import Any
 
+import peft
 import torch
 
 from rolltap.core.errors import RolltapError
@@ -19,7 +20,7 @@ def decoder_of(model: Any) -> Any:
 def logits_from(policy: Any, output_type: type, hidden_CH: torch.Tensor) -> torch.Tensor:
     """Compute the logits of the decoder's last hidden states. `output_type` is the class that the decoder returns."""
     unread = [output_type(last_hidden_state=hidden_CH[None])]
-    model = policy.get_base_model()
+    model: Any = policy.get_base_model() if isinstance(policy, peft.PeftModel) else policy
     decoder = decoder_of(model)
     forward = decoder.forward
     decoder.forward = lambda *_, **__: unread.pop()
