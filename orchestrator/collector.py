@@ -168,7 +168,10 @@ async def collector(run: Run, engine: EngineSettings) -> AsyncIterator[Collector
             say(f"traces are copied to {copy}")
         if engine.kind == "vllm" and not engine.url:
             adapters = Adapters(config.train.lora_rank, config.head_rank, config.train.staleness)
-            server = vllm_server(config.vllm, config.model, adapters, run.folder / "vllm.log", say)
+            is_whole = config.train.weights == "full" and not (config.model.adapter or config.model.head)
+            server = vllm_server(
+                config.vllm, config.model, None if is_whole else adapters, run.folder / "vllm.log", say
+            )
             vllm_url = await stack.enter_async_context(server)
             engine = EngineSettings(kind="vllm", url=(vllm_url,))
 

@@ -1,12 +1,14 @@
 """`rolltap rollout` and `rolltap eval`: run and score episodes, with no training."""
 
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 from rolltap.core.errors import RolltapError
 from rolltap.core.settings import validated
 from rolltap.core.terminal import counted, say
 from rolltap.gateway.engines.registry import is_hosted
+from rolltap.gateway.engines.weights import kind_of
 from rolltap.gateway.settings import ModelSettings
 from rolltap.orchestrator.background import in_background
 from rolltap.orchestrator.collector import collector, require_mostly_scored
@@ -49,7 +51,7 @@ def evaluate(
 ) -> dict[str, Any]:
     """Run `samples` episodes of each held-out task, and return the report.
 
-    `against` is a second checkpoint to compare with: an adapter's folder, or `BASE`.
+    `against` is a second checkpoint to compare with: an adapter's folder, a whole model's, or `BASE`.
     """
     why = ""
     if samples > 1 and not config.rollout.eval_temperature:
@@ -65,7 +67,10 @@ def evaluate(
         report["eval"], ours = _measured(run, samples, "heldout", "heldout tasks")
         write_report(run.folder, report)  # a fault of the second checkpoint must not cost the first one's result
         if other:
-            label = f"against {_name(other.model)}"
+            is_same_model = other.model.name == config.model.name
+            theirs_name = _name(other.model) if is_same_model else other.model.name
+            ours_name = _name(config.model) if is_same_model else str(config.model.adapter or config.model.name)
+            label = f"against {theirs_name}"
             report["against"], theirs = _measured(replace(run, config=other), samples, "against", label)
             write_report(run.folder, report)
             shared = len(ours.keys() & theirs.keys())
@@ -74,7 +79,7 @@ def evaluate(
             comparison = compare(ours, theirs)
             report["comparison"] = asdict(comparison)
             write_report(run.folder, report)
-            say(f"{_name(config.model)} less {_name(other.model)}, task by task:")
+            say(f"{ours_name} less {theirs_name}, task by task:")
             say("\n".join(comparison_lines(comparison, tasks)))
         say(_pointer(run))
     return report
@@ -84,8 +89,10 @@ def _opponent(config: Config, against: str) -> Config:
     if is_hosted(config.engine.kind):
         raise RolltapError("--against: it compares adapters, and a hosted model cannot load one")
     changes = {"adapter": None if against == BASE else against, "head": None}
+    if against != BASE and kind_of(Path(against)) == "checkpoint":
+        changes |= {"name": against, "adapter": None}
     model = validated(ModelSettings, config.model.model_dump() | changes, "--against")
-    ours, theirs = (side.adapter and side.adapter.resolve() for side in (config.model, model))
+    ours, theirs = ((side.name, side.adapter and side.adapter.resolve()) for side in (config.model, model))
     if ours == theirs:
         raise RolltapError(f"--against: both sides would be {_name(model)}. Name the other with model.adapter=DIR.")
     return config.model_copy(update={"model": model})

@@ -20,6 +20,7 @@ from rolltap.traces.store.reader import TraceReader
 
 RUN_FORMAT = 1
 STATE = "state.json"
+MODEL_FOLDER = "model"  # the result of full fine-tuning
 UNFINISHED = "unfinished"  # episodes that can resume after a kill
 _CONFIG_HEADER = "# rolltap run, format "
 # What may differ when a run resumes: how the work is done, and when it stops, but not what is learnt.

@@ -21,7 +21,7 @@ def evaluate(
     overrides: Overrides = None,
     samples: Annotated[int, Option(min=1, metavar="N", help="Episodes of each task, for pass@1 to pass@N.")] = 1,
     against: Annotated[
-        str | None, Option(metavar="DIR|base", help="Compare with this adapter, or with the model under none.")
+        str | None, Option(metavar="DIR|base", help="Compare with this adapter or whole model, or with no adapter.")
     ] = None,
 ) -> None:
     """Measure a model on the held-out tasks. model.adapter=DIR measures a trained one."""

@@ -69,13 +69,15 @@ def probe(
         settings = {"engine.kind": "litellm", "engine.url": url, "model.name": f"openai/{model}"}
     if run and (model or config != "probe"):
         raise RolltapError("--run uses that training's own config and model, so give neither")
-    if run and not (run / "adapter").is_dir():
+    if run and not (run / "adapter").is_dir() and not (run / "model").is_dir():
         raise RolltapError(f"there is no {run / 'adapter'}: --run takes the folder of a finished training")
     if run:
         config = str(run / "config.toml")
         settings = {
             f"model.{part}": str((run / part).absolute()) for part in ("adapter", "head") if (run / part).is_dir()
         }
+        if (run / "model").is_dir():  # the result of full fine-tuning
+            settings["model.name"] = str((run / "model").absolute())
         if (run / "memory.db").is_file():
             settings["memory.file"] = str((run / "memory.db").absolute())
     from_flags = [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in settings.items()]
