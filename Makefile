@@ -8,7 +8,7 @@ EXTRAS := $(if $(GPU),cuda,train),hosted,verify,examples
 TORCH := $(shell grep '^torch==' constraints.txt)
 OFFLINE := bwrap --dev-bind / / --unshare-net --die-with-parent
 
-.PHONY: help setup setup-dev train test test-vllm test-quick test-gpu gpu-check gpu-pack bench bench-gateway bench-training bench-architectures bench-gpu bench-faults bench-verifiers bench-inspection bench-memory lint
+.PHONY: help setup setup-dev train test test-vllm test-quick test-gpu gpu-check gpu-pack bench bench-gateway bench-training bench-architectures bench-gpu bench-faults bench-fsdp bench-verifiers bench-inspection bench-memory lint
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-15s %s\n", $$1, $$2 }' Makefile
@@ -109,6 +109,9 @@ bench-faults: setup-dev ## Kill a training, drive one to collapse, and kill a Ra
 	$(BIN)/python benchmarks/training/kills.py
 	$(BIN)/python benchmarks/training/collapse.py
 	$(BIN)/python benchmarks/training/cluster.py
+
+bench-fsdp: setup-dev ## As root: train on two FSDP2 ranks in separate network namespaces, and kill one
+	$(BIN)/python benchmarks/training/fsdp.py
 
 # The model's files are fetched first, since the programs under test get a network with loopback alone.
 bench-gateway: setup-dev build/peers/complete ## Measure the gateway beside its peers. ARGS='cost disk' picks parts
