@@ -131,6 +131,17 @@ async def test_every_kind_of_adapter_applies_and_a_broken_one_changes_nothing(ti
     await assert_samples_from(engine, tuned)
 
 
+async def test_a_whole_checkpoint_replaces_the_packed_weights(tiny_model, tmp_path):
+    model = tiny_model(**SIZES)
+    engine = EmbeddedEngine(copy.deepcopy(model), 64)
+    await assert_samples_from(engine, model)
+    for weight in model.parameters():
+        weight.data += torch.randn_like(weight) / 10
+    model.save_pretrained(tmp_path)
+    await engine.load_checkpoint(tmp_path, 1)
+    await assert_samples_from(engine, model)
+
+
 @pytest.mark.parametrize(
     ("model_type", "options"),
     [
