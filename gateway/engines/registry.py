@@ -12,6 +12,8 @@ from rolltap.gateway.engines.remote.llamacpp import LlamaCppEngine
 from rolltap.gateway.engines.remote.pool import Pool
 from rolltap.gateway.engines.remote.sglang import SglangEngine
 from rolltap.gateway.engines.remote.vllm import VllmEngine
+from rolltap.gateway.engines.tinker.limits import TINKER
+from rolltap.gateway.engines.tinker.weights import require_local
 from rolltap.gateway.settings import EngineSettings, ModelSettings
 from rolltap.gateway.tokens.codec import Codec
 from rolltap.gateway.tokens.model_files import ModelFiles
@@ -26,6 +28,7 @@ Opener = Callable[[EngineSettings, ModelSettings, ModelFiles], Awaitable[Engine]
 async def _embedded(engine: EngineSettings, model: ModelSettings, files: ModelFiles) -> Engine:
     if engine.url:
         raise RolltapError("engine.url is set, but engine.kind is embedded. Name the server's kind, such as vllm.")
+    require_local(model.adapter)
     require_extra("embedded", "torch", "transformers", "peft", "llguidance")
     from rolltap.gateway.engines.embedded.engine import EmbeddedEngine
     from rolltap.gateway.engines.embedded.models import load_model
@@ -44,6 +47,7 @@ def _outside(client: Callable[[str, ModelFiles], OutsideEngine]) -> Opener:
     async def open_servers(engine: EngineSettings, model: ModelSettings, files: ModelFiles) -> Engine:
         if not engine.url:
             raise RolltapError(f"the {engine.kind} engine needs its server's address: --engine URL")
+        require_local(model.adapter)
         async with AsyncExitStack() as unless_all_answer:
             servers = [client(url, files) for url in engine.url]
             for server in servers:
@@ -56,11 +60,19 @@ def _outside(client: Callable[[str, ModelFiles], OutsideEngine]) -> Opener:
     return open_servers
 
 
+async def _tinker(engine: EngineSettings, model: ModelSettings, files: ModelFiles) -> Engine:
+    require_extra("tinker", "tinker")
+    from rolltap.gateway.engines.tinker.engine import TinkerEngine
+
+    return await TinkerEngine.open(engine, model, files)
+
+
 ENGINES: dict[str, Opener] = {
     "embedded": _embedded,
     "vllm": _outside(lambda url, _: VllmEngine(url)),
     "sglang": _outside(lambda url, _: SglangEngine(url)),
     "llamacpp": _outside(lambda url, files: LlamaCppEngine(url, load_tokenizer(files.tokenizer))),
+    TINKER: _tinker,
 }
 
 
