@@ -55,7 +55,7 @@ def _never_called(**_: Any) -> list[float | None]:
     raise AssertionError("rewards come from the trace store")
 
 
-def _is_clipped(loss: Loss, ratio_L: torch.Tensor, advantage_L: torch.Tensor) -> torch.Tensor:
+def is_clipped(loss: Loss, ratio_L: torch.Tensor, advantage_L: torch.Tensor) -> torch.Tensor:
     if loss.tis_cap is not None:
         return (advantage_L != 0) & (ratio_L > loss.tis_cap)
     if loss.objective == "cispo":
@@ -305,7 +305,7 @@ class EpisodeTrainer(GRPOTrainer):
 
         is_bounded_by_token = truncates and loss.ratio == "sequence_mean"
         ratio_L = (trainer_L - (sampler_L if is_bounded_by_token else behind_L)).exp()
-        clipped_L = _is_clipped(loss, ratio_L, advantage_L)
+        clipped_L = is_clipped(loss, ratio_L, advantage_L)
         measures_ML = torch.stack([torch.ones_like(gap_L), entropy_L, gap_L, clipped_L, kl_L])
         self._sums_M += (measures_ML * targets.metric_weight_L).sum(1)
         return value
