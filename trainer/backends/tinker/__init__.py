@@ -1,0 +1,1 @@
+"""Training through the Tinker API: hosted Tinker, or a SkyRL server. No model's weights come to this machine."""
