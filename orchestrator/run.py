@@ -10,6 +10,7 @@ from typing import Any
 from rolltap.core.errors import RolltapError
 from rolltap.core.terminal import say
 from rolltap.gateway.engines.registry import engine_opener, is_hosted
+from rolltap.gateway.engines.tinker.limits import require_samplable
 from rolltap.gateway.tokens.model_files import read_model_files
 from rolltap.harness.agents.base import Agent
 from rolltap.harness.agents.choose import choose_agent
@@ -115,6 +116,8 @@ def checked_agent(
     hosted = is_hosted(config.engine.kind) and not trains
     if not hosted:
         engine_opener(config.engine.kind)  # raises if there is no such engine
+        temperatures = {"rollout.": config.rollout.temperature, "rollout.eval_": config.rollout.eval_temperature}
+        require_samplable(config.engine, config.model, config.routes, temperatures)
     if config.agent.answer_only:
         for task in tasks:
             task.require_answer_read("agent.answer_only")

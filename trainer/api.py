@@ -20,6 +20,7 @@ from rolltap.orchestrator import evaluation
 from rolltap.orchestrator.config import Config
 from rolltap.orchestrator.machine.memory import sized_for_card
 from rolltap.orchestrator.run import Given, open_run
+from rolltap.trainer.backends.tinker.limits import require_supported
 
 ConfigLike = str | os.PathLike[str] | Mapping[str, Any]
 """A TOML file, the name of a shipped config, or a dict shaped like the TOML."""
@@ -67,6 +68,7 @@ def evaluate(
 def run_training(config: Config, given: Given, fresh: bool) -> dict[str, Any]:
     """Open the run and train. Under a launcher, only rank 0 runs the loop and has a report."""
     config.require_trainable()
+    require_supported(config)
     _require_first_card(config)
     with ExitStack() as stack:
         other_ranks = None

@@ -19,7 +19,6 @@ from rolltap.core.progress import progress
 from rolltap.core.terminal import say
 from rolltap.harness.tasks.base import Split
 from rolltap.orchestrator.background import Background, in_background
-from rolltap.orchestrator.config import Config
 from rolltap.orchestrator.reward_stats import RewardStats
 from rolltap.orchestrator.run import Run
 from rolltap.traces.samples import task_calls
@@ -29,6 +28,7 @@ from rolltap.trainer.advantages import Batch
 from rolltap.trainer.algorithms import choose_algorithm
 from rolltap.trainer.backends.base import OpenBackend, Update
 from rolltap.trainer.backends.data_parallel import DataParallel
+from rolltap.trainer.backends.tinker.handover import remote_weights
 from rolltap.trainer.backends.trl_lora import TrlBackend
 from rolltap.trainer.checkpoints import Checkpoints
 from rolltap.trainer.confession.training import ConfessionTraining
@@ -46,7 +46,7 @@ from rolltap.trainer.warm_up import WarmUp
 def train(run: Run, data_parallel: DataParallel | None = None) -> dict[str, Any]:
     """Train the run's model, or resume its training. Returns the report."""
     with in_background() as background:
-        return Training(run, background, _choose_backend(run.config, data_parallel)).train()
+        return Training(run, background, _choose_backend(run, background, data_parallel)).train()
 
 
 class Training:
@@ -226,6 +226,8 @@ class Training:
 
         report = policy_report(state)
         report |= {"engine": policy.engine.kind, "engine_fallback": policy.fallback, "sandbox": self._run.isolation}
+        if config.train.backend == "tinker":
+            report["weights"] = remote_weights(config, self._run.folder)
         if config.confession.enabled or config.probes.enabled or config.memory:
             # A fault in the stages that follow must not cost the policy's result.
             save_report(self._run, self._checkpoints, report)
@@ -244,13 +246,19 @@ class Training:
         return self._background.wait(evaluation)
 
 
-def _choose_backend(config: Config, data_parallel: DataParallel | None) -> OpenBackend:
+def _choose_backend(run: Run, background: Background, data_parallel: DataParallel | None) -> OpenBackend:
+    config = run.config
     name = config.train.backend
     if name == "trl":
         return partial(TrlBackend, data_parallel=data_parallel)
-    if ":" not in name:
-        raise RolltapError(f"train.backend: {name!r} is not trl, or file.py:name")
+    if name != "tinker" and ":" not in name:
+        raise RolltapError(f"train.backend: {name!r} is not trl, tinker, or file.py:name")
     if data_parallel or config.shares_weights:
         raise RolltapError("train.backend: only trl can run under a launcher, or with confession.weights = shared")
+    if name == "tinker":
+        from rolltap.trainer.backends.tinker.backend import TinkerBackend
+        from rolltap.trainer.backends.tinker.session import Session
+
+        return partial(TinkerBackend, Session(config, run.folder, background))
     opener: OpenBackend = load_plugin(name, "train.backend")
     return opener

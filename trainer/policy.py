@@ -20,7 +20,7 @@ from rolltap.traces.types import Trace
 from rolltap.trainer.adapter_trial import WEIGHTS, adapter_trial
 from rolltap.trainer.advantages import build_batch
 from rolltap.trainer.algorithms import PPO_CLIP
-from rolltap.trainer.backends.base import Backend, OpenBackend
+from rolltap.trainer.backends.base import Backend, OpenBackend, RemoteBackend
 from rolltap.trainer.checkpoints import OPTIMISER, Checkpoints
 
 MAX_GAP = 0.1  # bfloat16 kernels differ by a few hundredths; beyond this, the engine has another distribution
@@ -44,7 +44,7 @@ class Policy:
             self._connect()
             if self.engine.kind != "embedded" and run.tasks["train"]:
                 self._try_episodes()
-            if self.collector.engine.url:
+            if self.collector.engine.url and not isinstance(self._backend, RemoteBackend):
                 self._try_adapters()
             return
         except (RolltapError, torch.OutOfMemoryError) as error:
@@ -76,7 +76,10 @@ class Policy:
     def publish(self, step: int) -> None:
         """Make the engine sample from a saved step's weights."""
         gateway = self.collector.rollouts.gateway
-        self._background.wait(gateway.publish(self._checkpoints.checkpoint(step), step))
+        checkpoint = self._checkpoints.checkpoint(step)
+        if isinstance(self._backend, RemoteBackend):
+            checkpoint = self._backend.publishable(checkpoint)
+        self._background.wait(gateway.publish(checkpoint, step))
 
     def record(self, step: int, metrics: Mapping[str, float]) -> None:
         self.backend.record(step, metrics)

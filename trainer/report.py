@@ -98,6 +98,8 @@ def print_summary(run: Run, state: RunState, report: Mapping[str, Any]) -> None:
             say(f"confessions: {folder / 'confessions.png'}")
     say("\n".join(["", *card_lines(report["scorecard"]), ""]))
     say(f"curve:  {folder / 'curve.png'}\nreport: {folder / 'report.json'}")
+    if "weights" in report:
+        say("weights: on the server, at {sampler}\nto download them: {download}".format_map(report["weights"]))
     say(f"serve:  {_serve_command(run, has_head='honesty' in report)}")
 
 
@@ -105,6 +107,10 @@ def _serve_command(run: Run, has_head: bool) -> str:
     model = run.config.model
     program = "rolltap" if shutil.which("rolltap") else str(Path(sys.executable).with_name("rolltap"))
     command = [program, "serve", "--model", model.name, "--adapter", str(run.folder / "adapter")]
+    if run.config.engine.kind == "tinker":
+        command += ["--engine-kind", "tinker"]
+        for url in run.config.engine.url:
+            command += ["--engine", url]
     if has_head:
         command += ["--head", str(run.folder / HEAD_FOLDER)]
     if model.family:

@@ -39,5 +39,5 @@ class WarmUp:
                     raise RolltapError(f"the gradient of SFT step {step} is not finite. Lower sft.learning_rate.")
                 tracker.advance(f"{update.trained_tokens} tokens")
         policy.save(0)
-        policy.publish(0)
         policy.reopen(self._run.config, self._checkpoints.checkpoint(0))
+        policy.publish(0)  # last, since reopening ends what a remote backend has published

@@ -26,7 +26,9 @@ def serve(
     engine: Annotated[
         list[str] | None, Option(help="An outside engine's URL; repeat it for several. Without it, the embedded one.")
     ] = None,
-    engine_kind: Annotated[str | None, Option(help="vllm, sglang, llamacpp or litellm.", show_default="vllm")] = None,
+    engine_kind: Annotated[
+        str | None, Option(help="vllm, sglang, llamacpp, tinker or litellm.", show_default="vllm")
+    ] = None,
     host: Annotated[str, Option(help="Any but loopback needs ROLLTAP_ADMIN_KEY set.")] = "127.0.0.1",
     port: Annotated[int, Option(help="0 picks a free one.")] = 8000,
     traces: Annotated[Path, Option(help="Where calls are recorded.")] = LIVE,

@@ -135,7 +135,7 @@ def test_an_algorithm_and_a_backend_plug_in_by_import_path(home):
     ("sections", "message"),
     [
         ({"train": {"algorithm": "ppo"}}, "train.algorithm: 'ppo' is not grpo, .*rloo, or file.py:name"),
-        ({"train": {"backend": "jax"}}, "train.backend: 'jax' is not trl, or file.py:name"),
+        ({"train": {"backend": "jax"}}, "train.backend: 'jax' is not trl, tinker, or file.py:name"),
         ({"train": {"step": 1}}, "config: train.step: unknown key. Did you mean steps?"),
         ({"agent": {"command": ["python"]}}, "a function or a command, not both"),
         ({"cluster": {"address": "auto"}}, "cluster.address"),

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from rolltap.orchestrator.config import Config
 from rolltap.trainer.advantages import Batch
@@ -36,6 +36,14 @@ class Backend(Protocol):
 
     def record(self, step: int, metrics: Mapping[str, float]) -> None:
         """Report to what `train.report_to` names."""
+
+
+@runtime_checkable
+class RemoteBackend(Protocol):
+    """A backend whose weights stay on the engine's server. Its checkpoints hold only their address."""
+
+    def publishable(self, checkpoint: Path) -> Path:
+        """Have the server make a checkpoint ready for sampling. Returns the folder that the engine is to load."""
 
 
 OpenBackend = Callable[[Config, Path, Path | None], Backend]

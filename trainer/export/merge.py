@@ -17,6 +17,7 @@ from rolltap.core.errors import RolltapError, describe
 from rolltap.core.settings import validated
 from rolltap.core.terminal import say, warn
 from rolltap.gateway.engines.embedded.models import load_text_model
+from rolltap.gateway.engines.tinker.weights import require_local
 from rolltap.gateway.settings import ModelSettings
 from rolltap.gateway.tokens.codec import Codec
 from rolltap.gateway.tokens.model_files import read_model_files
@@ -28,6 +29,7 @@ MAX_DRIFT = 0.01  # of a logit. Rounding in float32 is a hundred times less
 
 def merge(run: Path, out: Path, adapter: Path | None = None) -> None:
     model, temperature = _settings(run, adapter)
+    require_local(model.adapter)
     files = read_model_files(model.name)
     codec = Codec(files, model.family)
     if os.path.lexists(out):
