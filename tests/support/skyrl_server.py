@@ -1,0 +1,1 @@
+../../benchmarks/training/skyrl_server.py
