@@ -11,7 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 from statistics import median
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 sys.path.append(str(Path(__file__).parents[1] / "gpu"))
 
@@ -33,22 +33,21 @@ class Result(NamedTuple):
     seconds: float
 
 
-def train(name: str, url: str, folder: Path, shuffle_rewards: bool) -> Result:
-    config = {
+def settings(name: str, url: str, folder: Path) -> dict[str, Any]:
+    return {
         "name": name,
         "runs": str(folder),
         "model": {"name": str(folder / "taught"), "context_window": 256},
         "engine": {"kind": "tinker", "url": url},
         "sandbox": {"kind": "unconfined"},  # nothing that the model writes is run
         "rollout": {"tasks_per_step": 6, "group_size": 8, "max_tokens": 8, "eval_temperature": 1, "concurrency": 96},
-        "train": {
-            "backend": "tinker",
-            "steps": 10,
-            "learning_rate": 4e-3,
-            "validate_every": 5,
-            "shuffle_rewards": shuffle_rewards,
-        },
+        "train": {"backend": "tinker", "steps": 10, "learning_rate": 4e-3, "validate_every": 5},
     }
+
+
+def train(name: str, url: str, folder: Path, shuffle_rewards: bool) -> Result:
+    config = settings(name, url, folder)
+    config["train"]["shuffle_rewards"] = shuffle_rewards
     report = rolltap.train(config, tasks=tasks(), rollout=agent)
     steps = [json.loads(line) for line in (folder / name / "metrics.jsonl").read_text().splitlines()]
     return Result(
