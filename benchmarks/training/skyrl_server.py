@@ -25,7 +25,7 @@ BATCHES = {"train_micro_batch_size": 1, "sample_max_num_sequences": 48}
 def skyrl_server(environment: Path, model: Path, folder: Path, adapters: int = 1) -> Iterator[str]:
     """Yield the server's address. It holds one adapter at a time, as its FSDP backend does, unless told otherwise."""
     environment = environment.absolute()
-    folder.mkdir()
+    folder.mkdir(exist_ok=True)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
     backend = BATCHES | {"max_lora_adapters": adapters + 1, "max_lora_rank": 16}  # one is the base model

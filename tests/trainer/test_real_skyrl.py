@@ -7,6 +7,8 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -17,6 +19,7 @@ import transformers
 import rolltap
 from rolltap.core.errors import RolltapError
 from rolltap.orchestrator.config import load_config
+from rolltap.traces.rewards import reward
 from rolltap.traces.samples import task_calls
 from rolltap.traces.store.reader import TraceReader
 from rolltap.trainer.algorithms import choose_algorithm
@@ -31,7 +34,7 @@ KEY = "tml-not-a-real-key"
 TEMPLATE = "{% for m in messages %}<s>{{ m.content }}</s>{% endfor %}{% if add_generation_prompt %}<s>{% endif %}"
 # Validation prefers step 1, so the run must roll back. Every evaluation has one prompt, so its weights can be told.
 AGENT = """
-import json, os, signal, urllib.request
+import json, os, signal, time, urllib.request
 from pathlib import Path
 
 def rollout(task, episode):
@@ -39,6 +42,10 @@ def rollout(task, episode):
     step = json.loads(state.read_text())["step"] if state.exists() else 0
     if task["split"] == "train" and os.environ.get("KILL_AT") == str(step):
         os.kill(os.getpid(), signal.SIGKILL)
+    if task["split"] == "train" and os.environ.get("PAUSE_AT") == str(step):
+        Path("paused").touch()
+        while not Path("go").exists():
+            time.sleep(0.1)
     prompt = task["instruction"] if task["split"] == "train" else "hello"
     body = json.dumps({"model": "policy", "messages": [{"role": "user", "content": prompt}]}).encode()
     headers = {"Authorization": f"Bearer {episode.api_key}", "Content-Type": "application/json"}
@@ -150,6 +157,26 @@ def test_a_killed_run_resumes_and_repeats_an_unbroken_one(project, unbroken):
         expected = [step[key] for step in unbroken.steps]
         assert [step[key] for step in resumed.steps] == pytest.approx(expected, rel=1e-3, abs=1e-6)
     assert heldout_logprobs(resumed.folder) == pytest.approx(heldout_logprobs(unbroken.folder), abs=1e-4)
+
+
+def test_a_server_that_dies_leaves_episodes_unscored_and_the_run_resumes_on_a_new_one(project):
+    server = Path(ENVIRONMENT), project / "model", project / "mortal"
+    with ThreadPoolExecutor(1) as thread:
+        with skyrl_server(*server) as url:
+            training = thread.submit(command, project, "train", "outage", f"engine.url={url}", PAUSE_AT="1")
+            while not ((project / "paused").exists() or training.done()):
+                time.sleep(0.1)
+        (project / "go").touch()
+        failed = training.result()
+    assert failed.returncode == 1
+    assert f"SkyRL at {url} failed to sample: it has stopped answering" in failed.stderr.splitlines()[-1]
+    traces = TraceReader(project / "runs" / "outage" / "traces")
+    lost = [trace for trace in traces if json.loads(trace.episode.metadata)["step"] == 2]
+    assert [reward(trace) for trace in lost] == [None] * 8
+
+    with skyrl_server(*server) as url:
+        resumed = trained(project, "outage", f"engine.url={url}")
+    assert [step["unscored"] for step in resumed.steps] == [0, 0, 0]
 
 
 def test_rl_samples_from_the_weights_of_the_sft_warm_up(project, unbroken):
