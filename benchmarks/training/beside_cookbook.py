@@ -4,7 +4,7 @@ Both get on_skyrl.py's model, task, batch size, rank and learning rate, and keep
 The clock runs from the first training episode to the end of the first step that reaches the reward.
 
     pip install --no-deps --target build/cookbook tinker-cookbook==0.5.4 tml-renderers chz termcolor blobfile \
-        cloudpickle lxml pycryptodomex    # later versions want an SDK that SkyRL does not take
+        cloudpickle lxml pycryptodomex    # its newest wants a later SDK than SkyRL takes
     PYTHONPATH=build/cookbook python benchmarks/training/beside_cookbook.py ENVIRONMENT
 """
 
