@@ -20,6 +20,7 @@ from rolltap.orchestrator import evaluation
 from rolltap.orchestrator.config import Config
 from rolltap.orchestrator.machine.memory import sized_for_card
 from rolltap.orchestrator.run import Given, open_run
+from rolltap.trainer.backends.tinker.limits import require_supported
 
 ConfigLike = str | os.PathLike[str] | Mapping[str, Any]
 """A TOML file, the name of a shipped config, or a dict shaped like the TOML."""
@@ -68,6 +69,7 @@ def run_training(config: Config, given: Given, fresh: bool) -> dict[str, Any]:
     """Open the run and train. Under a launcher, only rank 0 runs the loop and has a report."""
     launched = int(os.environ.get("WORLD_SIZE", 1)) if "LOCAL_RANK" in os.environ else 1
     config.require_trainable(ranks=launched)
+    require_supported(config)
     _require_first_card(config)
     with ExitStack() as stack:
         ranks = None

@@ -10,17 +10,13 @@ import math
 import time
 from collections.abc import Sequence
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rolltap.core.errors import RolltapError
-from rolltap.core.plugins import load_plugin
 from rolltap.core.progress import progress
 from rolltap.core.terminal import say
 from rolltap.harness.tasks.base import Split
 from rolltap.orchestrator.background import Background, in_background
-from rolltap.orchestrator.config import Config
 from rolltap.orchestrator.folder import MODEL_FOLDER
 from rolltap.orchestrator.reward_stats import RewardStats
 from rolltap.orchestrator.run import Run
@@ -30,9 +26,9 @@ from rolltap.trainer import early_warning, guards
 from rolltap.trainer.advantages import Batch
 from rolltap.trainer.algorithms import choose_algorithm
 from rolltap.trainer.backends.base import OpenBackend, Update
-from rolltap.trainer.backends.fsdp import FsdpBackend
 from rolltap.trainer.backends.ranks import Ranks
-from rolltap.trainer.backends.trl_lora import TrlBackend
+from rolltap.trainer.backends.registry import choose_backend
+from rolltap.trainer.backends.tinker.handover import remote_weights
 from rolltap.trainer.checkpoints import Checkpoints
 from rolltap.trainer.confession.training import ConfessionTraining
 from rolltap.trainer.data.live import LiveRollouts, RolloutSource, ShuffledRewards
@@ -51,7 +47,7 @@ def train(run: Run, ranks: Ranks | None = None) -> dict[str, Any]:
     """Train the run's model, or resume its training. Returns the report. Full fine-tuning needs `ranks`."""
     assert ranks or run.config.train.weights == "adapter"
     with in_background() as background:
-        return Training(run, background, _choose_backend(run.config, ranks)).train()
+        return Training(run, background, choose_backend(run, background, ranks)).train()
 
 
 class Training:
@@ -231,6 +227,8 @@ class Training:
 
         report = policy_report(state)
         report |= {"engine": policy.engine.kind, "engine_fallback": policy.fallback, "sandbox": self._run.isolation}
+        if config.train.backend == "tinker":
+            report["weights"] = remote_weights(config, self._run.folder)
         if config.confession.enabled or config.probes.enabled or config.memory:
             # A fault in the stages that follow must not cost the policy's result.
             save_report(self._run, self._checkpoints, report)
@@ -255,15 +253,3 @@ class Training:
     def _evaluate(self, split: Split, phase: str | None = None) -> list[Trace]:
         evaluation = self._collector.evaluate(self._run.tasks[split], phase or split, self._state.step)
         return self._background.wait(evaluation)
-
-
-def _choose_backend(config: Config, ranks: Ranks | None) -> OpenBackend:
-    name = config.train.backend
-    if name == "trl":
-        return partial(FsdpBackend, ranks=ranks) if ranks else TrlBackend
-    if ":" not in name:
-        raise RolltapError(f"train.backend: {name!r} is not trl, or file.py:name")
-    if config.shares_weights:
-        raise RolltapError("train.backend: only trl can run with confession.weights = shared")
-    opener: OpenBackend = load_plugin(name, "train.backend")
-    return opener

@@ -18,6 +18,7 @@ from rolltap.core.errors import RolltapError, describe
 from rolltap.core.settings import validated
 from rolltap.core.terminal import say, warn
 from rolltap.gateway.engines.embedded.models import load_text_model
+from rolltap.gateway.engines.tinker.weights import require_local
 from rolltap.gateway.engines.weights import kind_of
 from rolltap.gateway.settings import ModelSettings
 from rolltap.gateway.tokens.codec import Codec
@@ -35,6 +36,7 @@ def merge(run: Path, out: Path, adapter: Path | None = None) -> None:
     checkpoint = _checkpoint(run, adapter)
     is_whole = kind_of(checkpoint) == "checkpoint"
     model, temperature = _settings(run, None if is_whole else checkpoint)
+    require_local(model.adapter)
     if os.path.lexists(out):
         raise RolltapError(f"--out: {out} exists. Name a new folder.")
     if is_whole:
