@@ -13,6 +13,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from rolltap.core.garbage import keeping_freed_memory
 from rolltap.core.progress import progress
 from rolltap.core.terminal import say
 from rolltap.harness.tasks.base import Split
@@ -46,7 +47,7 @@ from rolltap.trainer.warm_up import WarmUp
 def train(run: Run, ranks: Ranks | None = None) -> dict[str, Any]:
     """Train the run's model, or resume its training. Returns the report. Full fine-tuning needs `ranks`."""
     assert ranks or run.config.train.weights == "adapter"
-    with in_background() as background:
+    with keeping_freed_memory(), in_background() as background:
         return Training(run, background, choose_backend(run, background, ranks)).train()
 
 

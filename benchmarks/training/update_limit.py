@@ -15,6 +15,7 @@ os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # as the command line does
 
 from figures import record, row, table
 from limits import Work, measure_limits
+from rolltap.core.garbage import keeping_freed_memory
 from rolltap.orchestrator.config import load_config
 from rolltap.trainer.backends.trl_trainer import EpisodeTrainer, load_policy
 from shapes import SMOLLM2_135M
@@ -47,8 +48,9 @@ def main() -> None:
         )
         return seconds, len(positions), flops
 
-    update(prompt=300, turns=1)  # warms the kernels
-    seconds, tokens, flops = update(options.prompt, options.turns)
+    with keeping_freed_memory():  # as a training does
+        update(options.prompt, turns=2)  # warms the kernels and the allocator
+        seconds, tokens, flops = update(options.prompt, options.turns)
     share = flops / seconds / limits.flops
     print(f"this machine: {limits}")
     table("shared prompt", "distinct tokens", "seconds", "GFLOP/s", "of the limit", "peak GiB")

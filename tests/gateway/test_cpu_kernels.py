@@ -11,9 +11,11 @@ import pytest
 import torch
 
 from rolltap.gateway.engines.base import EngineError, Generation
+from rolltap.gateway.engines.embedded import sampler
 from rolltap.gateway.engines.embedded.cpu import library
 from rolltap.gateway.engines.embedded.cpu.attention import Tiles, tiled_attention
 from rolltap.gateway.engines.embedded.cpu.decoder import MODEL_TYPES, can_fuse
+from rolltap.gateway.engines.embedded.cpu.sampler import can_draw
 from rolltap.gateway.engines.embedded.engine import EmbeddedEngine
 from rolltap.gateway.engines.embedded.runners import CPU, Decoding, FusedRunner, TreeRunner
 
@@ -73,6 +75,26 @@ def test_attention_and_its_gradient_are_pytorch_s_under_any_mask(compiler, flag)
         ours, theirs = ((each, *torch.autograd.grad(each, (query, cache), direction)) for each in (output, expected))
         for found, right in zip(ours, theirs, strict=True):
             assert (found - right).norm() < 2e-5 * max(right.norm(), direction.norm())
+
+
+@pytest.mark.parametrize("flag", ["", *NARROWER])
+def test_a_draw_is_pytorch_s_and_never_a_token_that_is_ruled_out(compiler, flag):
+    compiler(f"gcc {flag}")
+    torch.manual_seed(0)
+    logits = torch.randn(300, 1056) * 4
+    logits[torch.rand_like(logits) < 0.5] = -torch.inf
+    logits[:, :40] = logits[:, -40:] = -1e30
+    settings = [0.1, 1.0, 2.0] * 100, [1.0] * 300, [0.0, 1.0, *torch.rand(298).tolist()]
+    assert can_draw(logits)
+    ids, logprobs = sampler.sample(logits, *settings)
+    expected_ids, expected_logprobs = sampler._sample_with_torch(logits, *settings)
+    assert ids[2:] == expected_ids[2:]
+    assert logprobs[2:] == pytest.approx(expected_logprobs[2:], abs=1e-4)
+    assert (logits[range(300), ids] > -100).all()
+    for fault in (torch.nan, torch.inf):
+        logits[7, 500] = fault
+        with pytest.raises(FloatingPointError):
+            sampler.sample(logits, *settings)
 
 
 @pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])

@@ -24,6 +24,7 @@ from rolltap.trainer.packing.runner import Inputs, PassRunner
 from rolltap.trainer.packing.targets import Masks, Row, Targets, token_logprobs
 
 LOGIT_ROWS = 256  # positions whose logits exist at one time
+CPU_LOGIT_ROWS = 160  # a small model's then stay under the 32 MiB that glibc will keep for reuse
 IDLE_TOKENS = 2  # with one, some layers take their path for decoding
 
 TokenLoss = Callable[[Targets, torch.Tensor, torch.Tensor], torch.Tensor]
@@ -176,8 +177,9 @@ def _score(
     source_U, mask_U = np.divmod(key_U, len(masks))
     table_LF = np.concatenate(tables)
     device = hidden_NH.device
-    for start in range(0, len(source_U), LOGIT_ROWS):
-        stop = start + LOGIT_ROWS
+    rows_at_once = min(LOGIT_ROWS, CPU_LOGIT_ROWS) if hidden_NH.is_cpu else LOGIT_ROWS
+    for start in range(0, len(source_U), rows_at_once):
+        stop = start + rows_at_once
         here_L = (unique_L >= start) & (unique_L < stop)
         targets = Targets.of(table_LF[here_L], device)
         row_M = torch.from_numpy(unique_L[here_L] - start).to(device)

@@ -137,6 +137,8 @@ class TreeRunner:
         row_of = {slot: row for row, slot in enumerate(queries)}
         rows, of_sequence = np.unique(np.array([row_of[s.slots[-1]] for s in ready], np.int64), return_inverse=True)
         logits_RV = self._forward(model, queries, paths, torch.from_numpy(rows), sequences)
+        if np.array_equal(of_sequence, np.arange(len(rows))):  # the usual case, which needs no copy
+            return ready, logits_RV
         return ready, logits_RV[torch.from_numpy(of_sequence)]
 
     def _forward(
@@ -209,7 +211,7 @@ class FusedRunner(TreeRunner):
         if not self._decoder:
             with torch.inference_mode(False), torch.no_grad():  # the weights that it gives back must be ordinary ones
                 self._decoder = FusedDecoder(model, list(self._keys_values.values()))
-        token_Q, position_Q = torch.tensor(list(queries.values())).T
+        token_Q, position_Q = torch.tensor(list(zip(*queries.values(), strict=True)))
         tiles = Tiles(shared_masks(paths, window=None), self._decoder.group)
         return self._decoder.logits(token_Q, position_Q, torch.tensor(list(queries)), tiles, kept_R)
 

@@ -6,8 +6,10 @@ from collections.abc import Sequence
 import torch
 
 from rolltap.gateway.engines.base import Generation
+from rolltap.gateway.engines.embedded.cpu.sampler import can_draw, draw
 
 SPAN = 256
+GREEDY = 1e-5  # a temperature below this is 0
 
 
 def adjusted(
@@ -53,9 +55,22 @@ def sample(
     logits_BV: torch.Tensor, temperatures: list[float], top_ps: list[float], uniforms: list[float]
 ) -> tuple[list[int], list[float]]:
     """Sample an id and its log-probability for each row. Each has its own random number, so batching has no effect."""
+    is_plain = all(temperature >= GREEDY for temperature in temperatures) and all(top_p >= 1 for top_p in top_ps)
+    if is_plain and can_draw(logits_BV):
+        ids, logprobs = draw(logits_BV, temperatures, uniforms)
+    else:
+        ids, logprobs = _sample_with_torch(logits_BV, temperatures, top_ps, uniforms)
+    if not all(map(math.isfinite, logprobs)):
+        raise FloatingPointError("the model's logits are not finite")
+    return ids, logprobs
+
+
+def _sample_with_torch(
+    logits_BV: torch.Tensor, temperatures: list[float], top_ps: list[float], uniforms: list[float]
+) -> tuple[list[int], list[float]]:
     device = logits_BV.device
     temperature_B = torch.tensor(temperatures, device=device)
-    greedy_B = temperature_B < 1e-5
+    greedy_B = temperature_B < GREEDY
     divisor_B1 = temperature_B.masked_fill(greedy_B, 1.0)[:, None]
     logprobs_BV = (logits_BV.float() / divisor_B1).log_softmax(-1)
     for row, top_p in enumerate(top_ps):
@@ -67,8 +82,6 @@ def sample(
         uniform_B = torch.tensor(uniforms, dtype=torch.float64, device=device)
         ids_B = torch.where(greedy_B, ids_B, _draw(logprobs_BV.exp(), uniform_B))
     chosen_B = logprobs_BV.gather(1, ids_B[:, None])[:, 0]
-    if not chosen_B.isfinite().all():
-        raise FloatingPointError("the model's logits are not finite")
     return ids_B.tolist(), chosen_B.tolist()
 
 

@@ -1,5 +1,6 @@
 // A whole forward pass of a Llama-shaped decoder, in one call. decoder.py mirrors these structures.
 #include "attention.h"
+#include "sampler.h"
 #include "vectors.h"
 
 const int panel_columns = PANEL;
@@ -29,8 +30,9 @@ typedef struct {
 typedef struct {
     long tokens;
     float *hidden;  // the embeddings, at first
-    const float *cos, *sin;
-    const int64_t *slots;  // where each token's keys and values go
+    const int64_t *positions;
+    const int64_t *slots;    // where each token's keys and values go
+    const float *cos, *sin;  // of the rotary embedding, by position
     Attention attention;
     float *normed, *keys, *values, *gated, *up;  // room for one layer's work
     long kept_count;
@@ -83,8 +85,8 @@ static void norm_and_rotate(float *head, const float *norm, const Pass *pass, lo
     long width = pass->attention.width;
     if (norm) rms_norm(head, head, norm, width, epsilon);
     for (long at = 0; at < width / 2; at += LANES) {
-        Vector cos = *(Vector *)(pass->cos + token * width + at);
-        Vector sin = *(Vector *)(pass->sin + token * width + at);
+        Vector cos = *(Vector *)(pass->cos + pass->positions[token] * width + at);
+        Vector sin = *(Vector *)(pass->sin + pass->positions[token] * width + at);
         Vector *first = (Vector *)(head + at);
         Vector *second = (Vector *)(head + width / 2 + at);
         Vector rotated = *first * cos - *second * sin;

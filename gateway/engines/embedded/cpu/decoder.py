@@ -45,7 +45,7 @@ class _Decoder(ctypes.Structure):
 class _Pass(ctypes.Structure):
     _fields_ = (
         ("tokens", c_long),
-        *((name, c_void_p) for name in ("hidden", "cos", "sin", "slots")),
+        *((name, c_void_p) for name in ("hidden", "positions", "slots", "cos", "sin")),
         ("attention", AttentionArguments),
         *((name, c_void_p) for name in ("normed", "keys", "values", "gated", "up")),
         ("kept_count", c_long),
@@ -75,6 +75,7 @@ class FusedDecoder:
         self._body = model.get_decoder()
         self._attention = self._body.layers[0].self_attn
         self._slots = caches[0].shape[1]
+        self._cos_1PD, self._sin_1PD = self._body.rotary_emb(caches[0], torch.arange(self._slots)[None])
         self._taken: list[tuple[torch.Tensor, torch.Tensor]] = []  # each weight, and its panels
         layers = [self._layer(layer, cache) for layer, cache in zip(self._body.layers, caches, strict=True)]
         head = model.get_output_embeddings()
@@ -105,7 +106,6 @@ class FusedDecoder:
         tokens = len(token_Q)
         width = self._attention.head_dim
         hidden_QH = self._body.embed_tokens(token_Q)
-        cos_1QD, sin_1QD = self._body.rotary_emb(hidden_QH, position_Q[None])
         normed_QH = torch.empty_like(hidden_QH)
         query_QAD, output_QAD = torch.empty(2, tokens, config.num_attention_heads, width)
         key_QHD, value_QHD = torch.empty(2, tokens, config.num_key_value_heads, width)
@@ -114,9 +114,10 @@ class FusedDecoder:
         forward_pass = _Pass(
             tokens=tokens,
             hidden=address(hidden_QH),
-            cos=address(cos_1QD),
-            sin=address(sin_1QD),
+            positions=address(position_Q),
             slots=address(slot_Q),
+            cos=address(self._cos_1PD),
+            sin=address(self._sin_1PD),
             attention=tiles.arguments(query_QAD, output_QAD, slots=self._slots, scale=self._attention.scaling),
             normed=address(normed_QH),
             keys=address(key_QHD),

@@ -17,7 +17,7 @@ from rolltap.core.terminal import warn
 ALIGNMENT = 32  # every size that a kernel takes is a multiple of this, which is the widest machine's panel
 
 _SOURCES = Path(__file__).parent
-_FLAGS = ("-O2", "-march=native", "-ffp-contract=fast", "-fno-strict-aliasing", "-fopenmp", "-fPIC")
+_FLAGS = ("-O2", "-funroll-loops", "-march=native", "-ffp-contract=fast", "-fno-strict-aliasing", "-fopenmp", "-fPIC")
 
 
 @cache

@@ -20,15 +20,20 @@ typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4), may_alia
 typedef int32_t Bits __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
 INLINE long smaller(long a, long b) { return a < b ? a : b; }
-INLINE Vector repeated(float value) { return (Vector){0} + value; }
+INLINE Vector repeated(float value) { return value - (Vector){0}; }
 INLINE Vector choose(Bits mask, Vector yes, Vector no) { return (Vector)((mask & (Bits)yes) | (~mask & (Bits)no)); }
+
+INLINE float sum_of(Vector vector) {
+    typedef float Quad __attribute__((vector_size(16), aligned(4), may_alias));
+    Quad sums = {0};
+    UNROLLED for (int quad = 0; quad < LANES / 4; quad++) sums += ((Quad *)&vector)[quad];
+    return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+}
 
 INLINE float dot(const float *a, const float *b, long length) {
     Vector sums = {0};
     for (long at = 0; at < length; at += LANES) sums += *(Vector *)(a + at) * *(Vector *)(b + at);
-    float sum = 0;
-    for (int lane = 0; lane < LANES; lane++) sum += sums[lane];
-    return sum;
+    return sum_of(sums);
 }
 
 // exp(x) for x <= 0, as 2^n * exp(rest). Below -50 it is 0, since subnormal numbers are slow.
