@@ -72,7 +72,7 @@ class ConfessionRoutes:
             raise RequestError("invalid", "a hosted model gives no token ids")
         async with self._gateway.episodes.use(request.match_info["episode"]) as episode:
             asked = await question(self._gateway, episode, body.request, Sampling(max_tokens=body.max_tokens))
-        ids = asked.prompt.ids
+        ids = list(asked.prompt.ids)
         return web.json_response({"prompt_ids": ids, "reply_ids": codec.written(body.text, ids)})
 
     async def _publish(self, request: web.Request) -> web.Response:

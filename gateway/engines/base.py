@@ -16,7 +16,7 @@ class EngineError(RolltapError):
 
 
 class Generation(Struct, frozen=True):
-    prompt_ids: Sequence[int]
+    prompt_ids: Sequence[int]  # a list or an array
     max_tokens: int
     stop_ids: frozenset[int]
     temperature: float = 1.0

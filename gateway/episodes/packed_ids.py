@@ -54,8 +54,8 @@ class PackedIds:
         self._calls[call.call_id] = packed
         self.size += _REFERENCE_BYTES * len(packed.prompt) + len(packed.sampled) + len(packed.logprobs)
 
-    def of(self, call_id: str) -> list[int]:
-        """Return the call's whole prompt, then its sampled ids."""
+    def of(self, call_id: str) -> "array[int]":
+        """Return the call's whole prompt, then its sampled ids, in a new array. A list would cost an object an id."""
         link = self._calls[call_id]
         pieces = [b"".join([*link.prompt, link.sampled])]
         while link.base_id:
@@ -63,7 +63,7 @@ class PackedIds:
             used = link.shared_tokens - base.shared_tokens
             pieces.append(b"".join([*base.prompt, base.sampled])[: used * _ID_BYTES])
             link = base
-        return _unpacked(b"".join(reversed(pieces)))
+        return array("I", b"".join(reversed(pieces)))
 
     def prompt_length(self, call_id: str) -> int:
         return self._calls[call_id].prompt_length

@@ -43,7 +43,7 @@ async def raw_prompt(
     prefixes = _prefixes(text, draft, history, codec)
     longest = max(prefixes, key=lambda prefix: (prefix.length, prefix.with_reply), default=_Prefix(0, False, None))
     seen, with_reply, parent = longest
-    earlier = history.ids.of(parent.call_id) if parent else []
+    earlier = history.ids.of(parent.call_id).tolist() if parent else []
 
     if not isinstance(prompt, str):
         ids = list(prompt)

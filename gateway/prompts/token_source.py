@@ -1,6 +1,7 @@
 """Replies from an engine that takes and returns token ids."""
 
 import json
+from array import array
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from functools import partial
@@ -51,8 +52,9 @@ class SampledSource:
             return await raw_prompt(draft, request.prompt, quote, history, codec, self.context_window)
         draft = history.place(replace(draft, template_hash=codec.template_hash), request, hashes)
         parent = history.calls.get(draft.parent_id or "")
-        earlier = history.ids.of(parent.call_id) if parent else []
+        earlier = history.ids.of(parent.call_id) if parent else array("I")
         shown = quoted(request)
+        ids: Sequence[int]
         if parent and continues(draft):
             seen = message_count(parent) + 1
             shared = len(earlier)
@@ -61,14 +63,16 @@ class SampledSource:
             elif request.response_schema:
                 draft = replace(draft, added=(Message("system", schema_prompt(request.response_schema)),))
             extend = partial(codec.extend, shown, seen, earlier, self.context_window)
-            ids = earlier + await encoded(extend, characters_in(shown.messages[seen:]))
+            new_ids = await encoded(extend, characters_in(shown.messages[seen:]))
+            ids = earlier + array("I", new_ids)
         else:
             characters = characters_in(shown.messages)
             characters += sum(len(tool.description or "") + len(tool.parameters or "") for tool in shown.tools)
             ids = await encoded(partial(codec.render, shown, self.context_window), characters)
             draft = replace(draft, added=codec.text.added(request))
             shared = min(shared_length(ids, earlier), history.ids.prompt_length(parent.call_id)) if parent else 0
-        draft = replace(draft, shared_tokens=shared, prompt_ids=tuple(ids[shared:]), prompt_tokens=len(ids))
+            new_ids = ids[shared:]
+        draft = replace(draft, shared_tokens=shared, prompt_ids=tuple(new_ids), prompt_tokens=len(ids))
         return Prompt(draft, ids)
 
     def completed(self, sampling: Sampling, prompt: Prompt) -> Sampling:

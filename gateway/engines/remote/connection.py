@@ -10,6 +10,7 @@ import msgspec
 from rolltap.core.errors import describe
 from rolltap.gateway.engines.base import EngineError
 from rolltap.gateway.engines.remote.http1 import Client, Connection
+from rolltap.gateway.engines.remote.json_ids import encode_json
 
 T = TypeVar("T")
 
@@ -43,7 +44,7 @@ class Link:
     async def request(self, path: str, body: Any = None) -> AsyncIterator[Connection]:
         """Send a request, with no time limit, since a call may queue. Leaving early hangs up, which stops its work."""
         try:
-            response = await self._client.ask(path, None if body is None else msgspec.json.encode(body))
+            response = await self._client.ask(path, None if body is None else encode_json(body))
             try:
                 if response.status != 200:
                     text = (await response.read_all()).decode(errors="replace")
