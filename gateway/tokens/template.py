@@ -38,6 +38,8 @@ def compile_template(source: str) -> Callable[..., str]:
     environment.filters["tojson"] = _to_json
     environment.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
     try:
-        return environment.from_string(source).render
+        template = environment.from_string(source)
     except jinja2.TemplateSyntaxError as error:
         raise RolltapError(f"the model's chat template does not parse, at line {error.lineno}: {error}") from error
+    template.globals = dict(template.globals)  # each rendering copies them, which is slow for Jinja's own ChainMap
+    return template.render

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import AddedToken, Regex, Tokenizer, normalizers, pre_tokenizers, processors
 
+from rolltap.gateway.tokens.decoder import decoder
 from rolltap.gateway.tokens.encoder import encoder
 from rolltap.gateway.tokens.repeats import encode_with_repeats
 from scripted import files_with_template
@@ -91,3 +92,16 @@ def test_of_a_megabyte_of_repeats_little_is_encoded(piece):
 
     encode_with_repeats("The output:\n" + piece * (1_000_000 // len(piece)) + "\nThe end.", counted)
     assert sum(lengths) < 40_000
+
+
+@given(st.lists(st.integers(0, 300) | st.integers(0, 49_170) | st.integers(49_150, 49_170), max_size=12))
+def test_any_ids_decode_as_the_tokenizer_decodes_them(ids):
+    """The low ids are special tokens and single bytes. The high ones are added tokens, and then no tokens."""
+    tokenizer, _ = built("smollm2")
+    assert table_decoder()(ids) == tokenizer.decode(ids, skip_special_tokens=False)
+
+
+@functools.cache
+def table_decoder():
+    tokenizer, _ = built("smollm2")
+    return decoder(tokenizer, tokenizer.to_str())
