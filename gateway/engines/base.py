@@ -26,6 +26,7 @@ class Generation(Struct, frozen=True):
     episode_id: str = ""  # an episode's calls share a prefix, so they do best on one server
     stream: bool = True  # False: nothing waits on single tokens, so the reply may come in one piece
     grammar: str | None = None  # llguidance's, in place of `schema`. Set only if the engine `follows_grammars`
+    coalesce: bool = False  # a stream's tokens may wait a moment for the next ones, to be handled together
     # Each of these is set only if it is among the engine's `adjustments`.
     top_k: int = 0  # 0 keeps every token
     min_p: float = 0.0

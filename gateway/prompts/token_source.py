@@ -110,6 +110,7 @@ class SampledSource:
             schema=schema,
             episode_id=draft.episode_id,
             stream=request.stream or bool(sampling.stop),  # stop strings are found here, not by the engine
+            coalesce=not sampling.stop,  # any token might end the reply
             grammar=draft.grammar,
             **sampling.adjustments,
         )

@@ -26,22 +26,24 @@ KINDS = ["vllm", "sglang", "sglang-incremental", "sglang-ahead"]
 
 
 class Canned:
-    """In place of both streams of a connection: it gives these reads, and then its end."""
+    """In place of a transport: once it is written to, it gives these reads, and then its end."""
 
-    def __init__(self, reads):
-        self.reads, self.transport = reads, self
-
-    async def read(self, _):
-        return self.reads.pop(0) if self.reads else b""
-
-    def at_eof(self):
-        return True
+    def __init__(self, protocol, reads):
+        self.protocol, self.reads = protocol, reads
+        protocol.connection_made(self)
 
     def is_closing(self):
         return False
 
     def write(self, _):
-        pass
+        asyncio.get_running_loop().call_soon(self.deliver)
+
+    def deliver(self):
+        if self.reads:
+            self.protocol.data_received(self.reads.pop(0))
+            asyncio.get_running_loop().call_soon(self.deliver)
+        else:
+            self.protocol.connection_lost(None)
 
     def abort(self):
         pass
@@ -61,8 +63,9 @@ def framed(body, framing, cuts=()):
 def parse(kind, answer, cuts=(), streamed=True, limit=100):
     """The reply that an engine makes of an HTTP answer, which arrives in reads cut at `cuts`."""
 
-    async def connect(*_, **__):
-        return [Canned(cut(answer, cuts))] * 2
+    async def connect(loop, make_protocol, *_, **__):
+        protocol = make_protocol()
+        return Canned(protocol, cut(answer, cuts)), protocol
 
     async def run():
         if kind == "llamacpp":
@@ -73,7 +76,7 @@ def parse(kind, answer, cuts=(), streamed=True, limit=100):
         return [tokens async for tokens in engine.generate(Generation(PROMPT, limit, frozenset(), stream=streamed))]
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(asyncio, "open_connection", connect)
+        patch.setattr(asyncio.BaseEventLoop, "create_connection", connect)
         pieces = asyncio.run(run())
     return [pair for piece in pieces for pair in zip(piece.ids, piece.logprobs, strict=True)], pieces[-1].finish
 

@@ -1,18 +1,22 @@
 """Connections to an engine server."""
 
 import asyncio
+import json
 import shutil
 import ssl
 import subprocess
-from contextlib import asynccontextmanager, closing
+from contextlib import aclosing, asynccontextmanager, closing
 
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
+from hypothesis import given
+from hypothesis import strategies as st
 
-from rolltap.gateway.engines.base import EngineError
-from rolltap.gateway.engines.remote import http1
+from rolltap.gateway.engines.base import EngineError, Generation
+from rolltap.gateway.engines.remote import http1, stream
 from rolltap.gateway.engines.remote.connection import Link
+from rolltap.gateway.engines.remote.json_ids import PromptCache
 
 
 @asynccontextmanager
@@ -83,3 +87,61 @@ async def test_https_needs_a_trusted_certificate(tmp_path, monkeypatch):
     monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "cert"))
     async with echoing(ssl=context) as (link, _):
         assert await link.fetch("/echo", str, "a") == "a"
+
+
+@asynccontextmanager
+async def streaming(monkeypatch, period_ms):
+    """Gives a queue of what the server is to send, where None ends the body, and a reply that is coalesced."""
+    monkeypatch.setattr(stream, "COALESCE_MS", period_ms)
+    queue = asyncio.Queue()
+
+    async def send(request):
+        response = web.StreamResponse()
+        await response.prepare(request)
+        while token := await queue.get():
+            await response.write(b'data: {"id": %d}\n\n' % token)
+            queue.task_done()
+        return response
+
+    class Reader:
+        def read(self, events):
+            return [json.loads(event)["id"] for event in events], [], None
+
+    app = web.Application()
+    app.router.add_post("/send", send)
+    async with TestServer(app) as server, asyncio.timeout(30):
+        with closing(Link("it", str(server.make_url("/")), None)) as link:
+            async with aclosing(stream.read_reply(link, "/send", {"stream": True}, Reader(), coalesce=True)) as reply:
+                yield queue, reply
+
+
+async def test_close_tokens_are_coalesced_but_neither_the_first_nor_the_end_waits(monkeypatch):
+    async with streaming(monkeypatch, period_ms=10**12) as (queue, reply):
+        queue.put_nowait(1)
+        assert (await anext(reply))[0] == [1]
+        rest = asyncio.ensure_future(anext(reply))
+        for token in (2, 3, 4):
+            queue.put_nowait(token)
+            await queue.join()
+            await asyncio.sleep(0.005)
+        queue.put_nowait(None)
+        assert (await rest)[0] == [2, 3, 4]
+
+
+async def test_a_held_token_goes_on_without_another_after_it(monkeypatch):
+    async with streaming(monkeypatch, period_ms=20) as (queue, reply):
+        for token in (1, 2, 3):
+            queue.put_nowait(token)
+            assert (await anext(reply))[0] == [token]
+        queue.put_nowait(None)
+
+
+@given(st.lists(st.tuples(st.sampled_from("abc"), st.integers(0, 9), st.lists(st.integers(0, 200_000), max_size=4))))
+def test_a_cached_prompt_is_written_as_any_other(calls):
+    cache = PromptCache(max_bytes=700)
+    prompts = dict.fromkeys("abc", ())
+    for episode, kept, new in calls:
+        prompts[episode] = [*prompts[episode][:kept], *new]
+        written = cache.json(Generation(prompts[episode], 1, frozenset(), episode_id=episode))
+        assert json.loads(bytes(written)) == prompts[episode]
+        assert cache.size <= 700

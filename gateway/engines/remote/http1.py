@@ -1,16 +1,8 @@
 """The little of an HTTP/1.1 client that engine servers need.
 
-A server sends each token as an HTTP chunk of its own. This client takes all the chunks of a network read at once,
-where aiohttp's does some Python work for each. The gateway's CPU per call on the workload of benchmarks/gateway, in
-ms, as medians of interleaved runs on a busy 2-core AMD EPYC:
-
-    reply                 this    aiohttp 3.14
-    whole                  3.9     4.7
-    streamed at once       5.5     6.5
-    paced, 10 ms a token  21.6    21.0
-
-So it gains nothing while each token is read by itself, and about 15% once tokens arrive faster than they are read.
-Also, aiohttp's client waits for ever after a damaged chunk size in mid-answer, where this one fails the call.
+A server sends each token as an HTTP chunk of its own. This client only buffers what arrives, and later takes all the
+chunks at once, where aiohttp's does some Python work for each. Also, aiohttp's client waits for ever after a damaged
+chunk size in mid-answer, where this one fails the call.
 """
 
 import asyncio
@@ -18,13 +10,15 @@ import re
 import ssl
 import time
 from collections import deque
+from typing import cast
 from urllib.parse import quote, urlsplit
 
 CONNECT_SECONDS = 10
 IDLE_SECONDS = 3  # the servers drop an idle connection at 5
 MAX_HEAD = 1 << 16
-READ_SIZE = 1 << 20
+MAX_UNREAD = 1 << 20  # bytes, beyond which the server has to wait
 
+_LAST_CHUNK = b"0\r\n\r\n"
 _STATUS_LINE = re.compile(r"http/1\.([01]) (\d{3})\b")
 _CHUNK_HEAD = re.compile(rb"\r\n([0-9a-fA-F]{1,15})(?:[; \t][^\r\n]*)?\r\n")
 
@@ -64,12 +58,70 @@ class Chunks:
         return b"".join(parts)
 
 
+class Wire(asyncio.Protocol):
+    """A socket, and the bytes that have arrived on it. While they are held, they do not wake the reader."""
+
+    transport: asyncio.Transport
+
+    def __init__(self) -> None:
+        self.closed = False
+        self._loop = asyncio.get_running_loop()
+        self._unread = bytearray()
+        self._error: Exception | None = None
+        self._waiter: asyncio.Future[None] | None = None
+        self._hold: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        self._unread += data
+        if len(self._unread) > MAX_UNREAD:
+            self.transport.pause_reading()
+        elif self._hold and not self._unread.endswith(_LAST_CHUNK):
+            return
+        self._wake()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self.closed = True
+        self._error = error
+        self._wake()
+
+    def hold(self, period_ms: int) -> None:
+        """Hold what arrives, but for the end of a chunked body, until the clock's next multiple of the period.
+
+        So all streams wake in the same pass of the event loop, which costs less than a pass for each.
+        """
+        if not (self._hold or self._unread or self.closed):
+            now_ms = round(self._loop.time() * 1000)
+            self._hold = self._loop.call_later((period_ms - now_ms % period_ms) / 1000, self._wake)
+
+    async def read(self) -> bytes:
+        """Return all that has arrived, or nothing once the connection has closed."""
+        while self._hold or not (self._unread or self.closed):
+            self._waiter = self._loop.create_future()
+            await self._waiter
+        if self._error and not self._unread:
+            raise self._error
+        data = bytes(self._unread)
+        self._unread.clear()
+        if len(data) > MAX_UNREAD and not self.closed:
+            self.transport.resume_reading()
+        return data
+
+    def _wake(self) -> None:
+        if self._hold:
+            self._hold.cancel()
+            self._hold = None
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+
 class Connection:
     """One request at a time: `ask`, then `read` until it gives nothing."""
 
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._reader = reader
-        self._writer = writer
+    def __init__(self, wire: Wire) -> None:
+        self._wire = wire
         self.status = 0
         self.ended = False
         self.idle_since = 0.0
@@ -80,15 +132,15 @@ class Connection:
 
     @property
     def reusable(self) -> bool:
-        return self.ended and self._keep and not self._reader.at_eof() and not self._writer.is_closing()
+        return self.ended and self._keep and not self._wire.transport.is_closing()
 
     async def ask(self, request: bytes) -> None:
-        if self._writer.is_closing():
+        if self._wire.transport.is_closing():
             raise ConnectionResetError("it closed the connection")
-        self._writer.write(request)
+        self._wire.transport.write(request)
         data = b""
         while b"\r\n\r\n" not in data:
-            more = await self._reader.read(READ_SIZE)
+            more = await self._wire.read()
             if not (more or data):
                 raise ConnectionResetError("it closed the connection")
             if not more or len(data) > MAX_HEAD:
@@ -110,7 +162,7 @@ class Connection:
     async def read(self) -> bytes:
         """Return all of the body that has arrived."""
         while not self.ended:
-            data = self._ahead or await self._reader.read(READ_SIZE)
+            data = self._ahead or await self._wire.read()
             self._ahead = b""
             if not data:
                 if self._chunks or self._left:
@@ -127,6 +179,11 @@ class Connection:
                 return data
         return b""
 
+    def hold(self, period_ms: int) -> None:
+        """Let the next `read` gather what arrives for up to this long. It still returns as soon as the body ends."""
+        if self._chunks and not self.ended:
+            self._wire.hold(period_ms)
+
     async def read_all(self) -> bytes:
         parts = []
         while data := await self.read():
@@ -134,14 +191,14 @@ class Connection:
         return b"".join(parts)
 
     def close(self) -> None:
-        self._writer.transport.abort()
+        self._wire.transport.abort()
 
 
 class Client:
     def __init__(self, url: str, key: str | None) -> None:
         parts = urlsplit(url)
         self._tls = ssl.create_default_context() if parts.scheme == "https" else None
-        self._address = parts.hostname, parts.port or (443 if self._tls else 80)
+        self._address = parts.hostname or "", parts.port or (443 if self._tls else 80)
         self._prefix = quote(parts.path, safe="/%:@")
         self._headers = f"Host: {parts.netloc}\r\nContent-Type: application/json\r\n"
         self._headers += f"Authorization: Bearer {key}\r\n" if key else ""
@@ -160,8 +217,8 @@ class Client:
             except (ConnectionResetError, BrokenPipeError):
                 pass  # the server closed it while it was idle
         async with asyncio.timeout(CONNECT_SECONDS):
-            streams = await asyncio.open_connection(*self._address, ssl=self._tls, limit=READ_SIZE)
-        return await _asked(Connection(*streams), request)
+            _, wire = await asyncio.get_running_loop().create_connection(Wire, *self._address, ssl=self._tls)
+        return await _asked(Connection(wire), request)
 
     def release(self, connection: Connection) -> None:
         if connection.reusable and not self._closed:

@@ -1,34 +1,61 @@
-"""Write a request's JSON, with no Python object for any id of a prompt that is an array.
-
-Every call sends its whole prompt. Looking each id's digits up in a table is five times as fast as encoding a list.
-"""
+"""Write a prompt's ids as JSON. Every call sends its whole prompt, and most of that was written for an earlier call."""
 
 from array import array
-from functools import cache
-from typing import Any
+from collections import OrderedDict
+from typing import Any, NamedTuple
 
 import msgspec
-import numpy as np
-from numpy.typing import NDArray
 
-_LARGEST_TABLE = 1 << 20  # ids
+from rolltap.gateway.engines.base import Generation
 
+MAX_BYTES = 32 << 20  # about 3 million ids
 
-@cache
-def _digits(size: int) -> NDArray[np.bytes_]:
-    """Spell each id below `size`, with a comma. Zero bytes pad them to one width."""
-    return np.array([b"%d," % token for token in range(size)])
+_ENTRY_BYTES = 300
 
 
-def _array_json(ids: Any) -> object:
+def _as_list(ids: Any) -> object:
     if not isinstance(ids, array):
         raise NotImplementedError(f"{type(ids).__name__} has no JSON form")
-    numbers = np.asarray(ids)
-    size = 1 << int(numbers.max(initial=0)).bit_length()
-    if size > _LARGEST_TABLE:
-        return ids.tolist()
-    padded = _digits(size).take(numbers).tobytes()
-    return msgspec.Raw(b"[%s]" % padded.translate(None, b"\0").removesuffix(b","))
+    return ids.tolist()
 
 
-encode_json = msgspec.json.Encoder(enc_hook=_array_json).encode
+encode_json = msgspec.json.Encoder(enc_hook=_as_list).encode
+
+
+class _Written(NamedTuple):
+    ids: bytes
+    json: bytes
+
+    @property
+    def size(self) -> int:
+        return _ENTRY_BYTES + len(self.ids) + len(self.json)
+
+
+class PromptCache:
+    """Each recent episode's latest prompt, with its JSON. Of a prompt that extends it, only the rest is encoded."""
+
+    def __init__(self, max_bytes: int = MAX_BYTES) -> None:
+        self.size = 0  # bytes
+        self._max_bytes = max_bytes
+        self._latest: OrderedDict[str, _Written] = OrderedDict()  # by episode, least recently used first
+
+    def json(self, generation: Generation) -> msgspec.Raw:
+        ids = array("I", generation.prompt_ids)
+        packed = ids.tobytes()
+        earlier = self._latest.pop(generation.episode_id, None)
+        if earlier:
+            self.size -= earlier.size
+        if earlier and 0 < len(earlier.ids) < len(packed) and packed.startswith(earlier.ids):
+            rest = encode_json(ids[len(earlier.ids) // ids.itemsize :])
+            json = b"%s,%s" % (earlier.json[:-1], rest[1:])
+        else:
+            json = encode_json(ids)
+        self._remember(generation.episode_id, _Written(packed, json))
+        return msgspec.Raw(json)
+
+    def _remember(self, episode_id: str, written: _Written) -> None:
+        self._latest[episode_id] = written
+        self.size += written.size
+        while self.size > self._max_bytes:
+            _, oldest = self._latest.popitem(last=False)
+            self.size -= oldest.size

@@ -11,6 +11,7 @@ from rolltap.gateway.engines.remote.base import Piece
 from rolltap.gateway.engines.remote.connection import Link
 from rolltap.gateway.engines.remote.http1 import Connection
 
+COALESCE_MS = 50  # so a fast stream moves on 20 times a second, which still looks continuous
 MAX_LINE = 1 << 26  # bytes. The longest real lines repeat a prompt's or a reply's ids
 
 
@@ -40,8 +41,13 @@ class EventSplitter:
         return [line[6:] for line in lines if line != b"\n" and line.startswith(b"data: {")]
 
 
-async def read_reply(link: Link, path: str, body: dict[str, Any], reader: Reader) -> AsyncGenerator[Piece, None]:
-    """Yield one piece for all that has arrived: the busier the gateway, the less a token costs it."""
+async def read_reply(
+    link: Link, path: str, body: dict[str, Any], reader: Reader, coalesce: bool = False
+) -> AsyncGenerator[Piece, None]:
+    """Yield one piece for all that has arrived: the busier the gateway, the less a token costs it.
+
+    With `coalesce`, tokens that follow a piece closely wait for one another. The first and the last never wait.
+    """
     async with link.request(path, body) as response:
         if not body["stream"]:
             yield reader.read([await response.read_all()])
@@ -54,6 +60,8 @@ async def read_reply(link: Link, path: str, body: dict[str, Any], reader: Reader
                     await _drain(response)
                 if ids or finish:
                     yield ids, logprobs, finish
+                    if coalesce:
+                        response.hold(COALESCE_MS)
 
 
 async def _drain(response: Connection) -> None:

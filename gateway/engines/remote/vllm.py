@@ -11,6 +11,7 @@ from msgspec import Struct
 from rolltap.gateway.engines.base import EngineError, Generation
 from rolltap.gateway.engines.remote.base import MIN_TOP_P, Adapter, OutsideEngine, Piece, Served, check_counts
 from rolltap.gateway.engines.remote.connection import Fault, Link, Rejected
+from rolltap.gateway.engines.remote.json_ids import PromptCache
 from rolltap.gateway.engines.remote.model_list import find_model
 from rolltap.gateway.engines.remote.stream import read_reply
 from rolltap.traces.types import ADJUSTMENTS
@@ -96,6 +97,7 @@ class VllmEngine(OutsideEngine):
 
     def __init__(self, url: str) -> None:
         super().__init__(Link("vLLM", url, os.environ.get("VLLM_API_KEY")))
+        self._prompts = PromptCache()
         self._served_name = ""
         self._has_processed_logprobs = False  # until a probe shows it
 
@@ -112,7 +114,8 @@ class VllmEngine(OutsideEngine):
                 yield piece
 
     def _complete(self, generation: Generation, adapter: Adapter | None) -> AsyncGenerator[Piece, None]:
-        return read_reply(self._link, "/v1/completions", self._body(generation, adapter), VllmReader(generation))
+        body = self._body(generation, adapter)
+        return read_reply(self._link, "/v1/completions", body, VllmReader(generation), generation.coalesce)
 
     async def _require_processed_logprobs(self, adapter: Adapter | None) -> None:
         """Sample with a `top_p` that leaves one token. Its log-probability is 0 only if it is taken after that."""
@@ -130,7 +133,7 @@ class VllmEngine(OutsideEngine):
     def _body(self, generation: Generation, adapter: Adapter | None) -> dict[str, Any]:
         return {
             "model": adapter.name if adapter else self._served_name,
-            "prompt": generation.prompt_ids,
+            "prompt": self._prompts.json(generation),
             "max_tokens": generation.max_tokens,
             "stop_token_ids": sorted(generation.stop_ids),
             "seed": generation.seed,
