@@ -107,7 +107,7 @@ class SglangEngine(OutsideEngine):
             "stream": generation.stream,
         }
         reader = SglangReader(generation, self._info.incremental_streaming_output)
-        return read_reply(self._link, "/generate", body, reader)
+        return read_reply(self._link, "/generate", body, reader, generation.coalesce)
 
     def _top_k(self, generation: Generation) -> int:
         if not generation.truncates:
