@@ -40,12 +40,14 @@ def make_writers_reload(journals: Path) -> None:
 
 
 class OtherWriters:
-    def __init__(self, journals: Path) -> None:
+    def __init__(self, journals: Path, group: str | None = None) -> None:
         self._journals = journals
         self._roster = open_locked(journals / "roster", os.O_RDWR | os.O_APPEND, shared=True)
         self._roster_read = os.fstat(self._roster).st_size
-        self._own = secrets.token_hex(6)
-        self._unopened = {name for name in names_in(journals) if name.endswith(".journal")}
+        own = secrets.token_hex(6)
+        self._group = group or own  # the journals that have this in their names are not followed
+        self._own = f"{group}{own}" if group else own
+        self._unopened = {name for name in names_in(journals) if name.endswith(".journal") and self._group not in name}
         self._followed: dict[str, tuple[BinaryIO, Scan]] = {}  # by path; held open, to be read to the end once rolled
         self._clock = 0  # counts what the others have done
         self._changed: OrderedDict[str, int] = OrderedDict()  # by episode, oldest first
@@ -61,7 +63,7 @@ class OtherWriters:
 
     def mark(self) -> int:
         """Catch up with the other writers, and return the clock."""
-        size = os.fstat(self._roster).st_size
+        size = os.lseek(self._roster, 0, os.SEEK_END)  # cheaper than fstat, and every call asks several times
         if size > self._roster_read:
             self._read_roster(size)
         for name in [*self._unopened]:
@@ -87,7 +89,7 @@ class OtherWriters:
         lines, newline, _ = unread.rpartition(b"\n")
         self._roster_read += len(lines + newline)
         names = lines.decode(errors="replace").split()
-        self._unopened.update(name for name in names if self._own not in name)
+        self._unopened.update(name for name in names if self._group not in name)
 
     def _open(self, name: str) -> None:
         path = str(self._journals / name)

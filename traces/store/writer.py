@@ -73,12 +73,15 @@ class _Journal:
 class TraceWriter:
     """Writes rows durably. Rows that arrive while the disk is busy share an fsync. Writers may share a folder."""
 
-    def __init__(self, folder: Path, roll_bytes: int = 16 << 20, roll_seconds: float = 30) -> None:
+    def __init__(
+        self, folder: Path, roll_bytes: int = 16 << 20, roll_seconds: float = 30, group: str | None = None
+    ) -> None:
+        """Writers of one `group` never write to the same episode, so they need not follow one another."""
         try:
             make_private_folders(folder, FOLDERS)
             sync(folder)
             roll_journals(folder)
-            self._other_writers = OtherWriters(folder / "journal")
+            self._other_writers = OtherWriters(folder / "journal", group)
         except OSError as error:
             raise RecordError(f"cannot write traces to {folder}: {error.strerror}") from error
         self._folder = folder
