@@ -4,7 +4,6 @@ import asyncio
 import hashlib
 import logging
 import math
-import secrets
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import AsyncGenerator
@@ -16,6 +15,7 @@ from msgspec import Struct
 
 from rolltap.gateway.engines.base import EngineError, Generation, Tokens
 from rolltap.gateway.engines.remote.connection import Link, Rejected
+from rolltap.gateway.engines.remote.sharing import Sharing
 from rolltap.gateway.types import RequestError
 
 HEALTH_SECONDS = 5
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 
 class Adapter(Struct, frozen=True):
-    name: str  # on the server. It is never used again, so no cache outlives the weights that filled it
+    name: str  # on the server. Other weights never get it, so no cache outlives the weights that filled it
     path: Path
     version: int
 
@@ -42,6 +42,7 @@ class OutsideEngine(ABC):
 
     def __init__(self, link: Link) -> None:
         self.context_window = 0
+        self.sharing = Sharing()
         self._link = link
         self._model = ""
         self._adapter: Adapter | None = None
@@ -100,16 +101,16 @@ class OutsideEngine(ABC):
             self._in_flight[adapter] -= 1
 
     async def load_adapter(self, path: Path, version: int) -> None:
-        adapter = Adapter(f"rolltap-{version}-{secrets.token_hex(4)}", path, version)
+        adapter = Adapter(f"rolltap-{version}-{self.sharing.tag(path)}", path, version)
         async with self._changing:
-            await self._load(adapter)
+            await self._acquire(adapter)
             self._adapter = adapter
             idle = [old for old in self._loaded if not self._in_flight[old]]
             self._loaded = [*(old for old in self._loaded if old not in idle), adapter]
             for old in idle:
                 del self._in_flight[old]
                 try:
-                    await self._unload(old)
+                    await self._release(old)
                 except EngineError as error:  # the new weights are in use, so the change has not failed
                     log.warning("an old adapter was not unloaded: %s", error)
 
@@ -128,11 +129,28 @@ class OutsideEngine(ABC):
         with suppress(EngineError, TimeoutError):
             async with asyncio.timeout(HEALTH_SECONDS):
                 while self._loaded:
-                    await self._unload(self._loaded.pop())
+                    await self._release(self._loaded.pop())
         self._link.close()
 
+    async def _acquire(self, adapter: Adapter) -> None:
+        """Load an adapter, unless another worker has, and the server still holds it."""
+        async with self.sharing.lock(self._link.name):
+            others = self.sharing.join(self._link.name, adapter.name)
+            try:
+                if not others or adapter.name not in (await self._inspect(self._model)).adapters:
+                    await self._load(adapter)
+            except BaseException:
+                self.sharing.leave(self._link.name, adapter.name)
+                raise
+
+    async def _release(self, adapter: Adapter) -> None:
+        """Unload an adapter, unless another worker still uses it."""
+        async with self.sharing.lock(self._link.name):
+            if not self.sharing.leave(self._link.name, adapter.name):
+                await self._unload(adapter)
+
     async def _recover(self) -> None:
-        async with self._changing:
+        async with self._changing, self.sharing.lock(self._link.name):
             if not self._doubted:
                 return
             served = await self._inspect(self._model)

@@ -66,6 +66,7 @@ class Pool:
         self.follows_schemas = all(engine.follows_schemas for engine in engines)
         self.follows_grammars = all(map(follows_grammars, engines))
         self.adjustments = frozenset.intersection(*map(adjustments_of, engines))
+        self.engines = tuple(engines)
         self._members = [_Member(engine) for engine in engines]
         self._homes: OrderedDict[str, _Member] = OrderedDict()  # where each episode's prefix is cached
         self._remembered = remembered
