@@ -6,7 +6,6 @@ import socket
 import sys
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
-from functools import partial
 
 from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
@@ -17,7 +16,11 @@ from rolltap.core.serving import stop_signal
 from rolltap.gateway.calls import Gateway
 from rolltap.gateway.confession.head import Head, read_card, reading_device
 from rolltap.gateway.confession.sample import Honesty
+from rolltap.gateway.engines.base import Engine
 from rolltap.gateway.engines.registry import engine_opener, is_hosted, open_hosted
+from rolltap.gateway.engines.remote.base import OutsideEngine
+from rolltap.gateway.engines.remote.pool import Pool
+from rolltap.gateway.engines.remote.sharing import SharingByFiles
 from rolltap.gateway.episodes.cache import Episodes
 from rolltap.gateway.http.app import build_app
 from rolltap.gateway.http.auth import is_episode_key, is_loopback
@@ -27,6 +30,8 @@ from rolltap.gateway.route_engines import open_routes
 from rolltap.gateway.settings import MAX_CALLS, GatewaySettings, UpstreamSettings
 from rolltap.gateway.tokens.codec import Codec
 from rolltap.gateway.tokens.model_files import read_model_files
+from rolltap.gateway.workers.group import BACKLOG, Group, started
+from rolltap.gateway.workers.worker import Worker
 from rolltap.memory.store.file import MemoryFile
 from rolltap.sandbox.open_files import raise_open_file_limit
 
@@ -46,8 +51,9 @@ async def listening(
     max_calls: int = MAX_CALLS,
     honesty: Honesty | None = None,
     upstream: UpstreamSettings | None = None,
+    private: socket.socket | None = None,
 ) -> AsyncIterator[str]:
-    """Serve on a bound socket. Yields the URL."""
+    """Serve on a bound socket, and for other workers on the `private` one. Yields the URL."""
     log = logging.getLogger(__name__)
     log.addFilter(_quotes_no_request)
     runner = web.AppRunner(
@@ -59,35 +65,44 @@ async def listening(
     )
     await runner.setup()
     try:
-        await web.SockSite(runner, listener, backlog=2048).start()
+        for own in filter(None, [private, listener]):
+            await web.SockSite(runner, own, backlog=BACKLOG).start()
         yield url_of(listener)
     finally:
         await runner.cleanup()
 
 
-async def serve(settings: GatewaySettings, ready: Callable[[str, Gateway], None]) -> None:
-    """Serve until SIGINT or SIGTERM. All that can be wrong in the settings is found before the model loads."""
+async def serve(settings: GatewaySettings, ready: Callable[[str, Gateway], None], group: Group | None = None) -> None:
+    """Serve until SIGINT or SIGTERM. All that can be wrong in the settings is found before the model loads.
+
+    Without a `group` to join, this is the first worker, and starts any others.
+    """
     if not settings.admin_key and not is_loopback(settings.host):
         raise RolltapError(f"{settings.host} is open to other machines, so set ROLLTAP_ADMIN_KEY first")
     _require_api_keys(settings)
     with suppress(ValueError, OSError):  # a call holds two sockets, and the usual soft limit is 1,024
         raise_open_file_limit(at_most=sys.maxsize)
     async with AsyncExitStack() as stack:
-        listener = stack.enter_context(bound(settings.host, settings.port))
+        if not group:
+            listener = stack.enter_context(bound(settings.host, settings.port))
+            group = await stack.enter_async_context(started(settings, listener, stop_seconds=2 * SHUTDOWN_SECONDS))
         honesty = load_plugin(settings.honesty, "honesty") if settings.honesty else None
         memory_file = stack.enter_context(closing(MemoryFile(settings.memory))) if settings.memory else None
-        gateway = await open_gateway(settings, stack)
+        gateway = await open_gateway(settings, stack, group.worker)
         if memory_file:
             _ = memory_file.models  # now, so that no call waits for them
             gateway.memory = MemoryHooks(memory_file, gateway.codec, gateway.source.context_window)
             stack.callback(gateway.memory.close)
         url = await stack.enter_async_context(
-            listening(gateway, listener, settings.admin_key, settings.max_calls, honesty, settings.upstream)
+            listening(
+                gateway, group.public, settings.admin_key, settings.max_calls, honesty, settings.upstream, group.private
+            )
         )
+        await group.wait_until_ready()
         gc.freeze()  # what start-up made stays, so the cycle collector need not look at it again
         stop = stop_signal()
         ready(url, gateway)
-        await stop.wait()
+        await group.wait_for(stop)
 
 
 def _require_api_keys(settings: GatewaySettings) -> None:
@@ -99,13 +114,13 @@ def _require_api_keys(settings: GatewaySettings) -> None:
             raise RolltapError(f"{setting}: {variable} holds a character that an HTTP header cannot carry")
 
 
-async def open_gateway(settings: GatewaySettings, stack: AsyncExitStack) -> Gateway:
+async def open_gateway(settings: GatewaySettings, stack: AsyncExitStack, worker: Worker | None = None) -> Gateway:
     """Open the engines and the trace folder. `stack` closes them."""
     model = settings.model
     mask = Mask.from_environment(settings.secrets, keys=settings.key_variables.values())
 
     def episodes() -> Episodes:
-        opened = Episodes(settings.traces, mask=mask)
+        opened = Episodes(settings.traces, mask=mask, worker=worker)
         stack.push_async_callback(opened.close)
         return opened
 
@@ -121,18 +136,30 @@ async def open_gateway(settings: GatewaySettings, stack: AsyncExitStack) -> Gate
     store = episodes()
     if model.head:
         read_card(model.head)  # to fail before the model loads
-    engine = await open_engine(settings.engine, model, files)
+
+    async def open_again() -> Engine:
+        engine = await open_engine(settings.engine, model, files)
+        if worker and worker.has_peers:
+            _share_adapters(engine, SharingByFiles(worker.folder))
+        return engine
+
+    engine = await open_again()
     stack.push_async_callback(engine.close)
     if model.adapter:
         await engine.load_adapter(model.adapter, 0)
     gateway = Gateway(model.name, codec, engine, store)
-    open_again = partial(open_engine, settings.engine, model, files)
     gateway.routes = await open_routes(settings, gateway, open_again, stack)
     gateway.head = Head(codec, open_again, reading_device(settings.engine.kind, model.device))
     stack.push_async_callback(gateway.head.close)
     if model.head:
         await gateway.head.load(model.head)
     return gateway
+
+
+def _share_adapters(engine: Engine, sharing: SharingByFiles) -> None:
+    for server in engine.engines if isinstance(engine, Pool) else [engine]:
+        assert isinstance(server, OutsideEngine)  # the settings admit no other
+        server.sharing = sharing
 
 
 def url_of(listener: socket.socket) -> str:

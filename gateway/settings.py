@@ -15,6 +15,7 @@ from rolltap.gateway.types import HEAD_MODEL
 from rolltap.memory.settings import MemorySettings
 
 MAX_CALLS = 4096
+SHARED_ENGINES = ("vllm", "sglang", "llamacpp", "litellm")  # servers, which several workers can call
 POLICY_MODEL = "policy"  # the model name that rolltap's own agents and the presets ask for
 
 
@@ -165,6 +166,7 @@ class GatewaySettings(Settings):
     host: str = "127.0.0.1"
     port: int = Field(default=8000, ge=0, le=65535)
     max_calls: int = Field(default=MAX_CALLS, ge=1)
+    workers: int = Field(default=1, ge=1, le=256)  # processes. Each has its own `max_calls`
     admin_key: str | None = Field(default=None, min_length=1)
     honesty: Reference | None = None  # grades confessions. The verifiers lie above the gateway, so they are named
 
@@ -179,4 +181,13 @@ class GatewaySettings(Settings):
     def _policy_keeps_its_name(self) -> Self:
         if self.model.name in self.routes:
             raise ValueError(f"routes.{self.model.name}: that is the served model's name. Give the route another.")
+        return self
+
+    @model_validator(mode="after")
+    def _workers_can_share_all(self) -> Self:
+        if self.workers > 1 and self.engine.kind not in SHARED_ENGINES:
+            kinds = ", ".join(SHARED_ENGINES)
+            raise ValueError(f"several gateway workers cannot share the {self.engine.kind} engine. Use one of {kinds}.")
+        if self.workers > 1 and self.memory:
+            raise ValueError("several gateway workers cannot share memory, which one process indexes. Use one worker.")
         return self

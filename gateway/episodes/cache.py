@@ -16,6 +16,7 @@ from rolltap.gateway.episodes.history import History, continues
 from rolltap.gateway.episodes.residents import MAX_BYTES, Residents
 from rolltap.gateway.masking import Mask
 from rolltap.gateway.types import RequestError
+from rolltap.gateway.workers.worker import Worker
 from rolltap.traces.store.reader import TraceReader
 from rolltap.traces.store.writer import RecordError, TraceWriter
 from rolltap.traces.types import OVERFLOWED, Assessment, Call, Episode, EpisodeStatus, MemoryGrant, Row, Trace, now
@@ -87,10 +88,13 @@ def _why_no_call(episode: LiveEpisode) -> str:
 
 
 class Episodes:
-    def __init__(self, folder: Path, max_bytes: int = MAX_BYTES, mask: Mask | None = None) -> None:
+    def __init__(
+        self, folder: Path, max_bytes: int = MAX_BYTES, mask: Mask | None = None, worker: Worker | None = None
+    ) -> None:
         self.folder = folder
         self.mask = mask or Mask()  # every row passes through it
-        self._writer = TraceWriter(folder)
+        self.worker = worker or Worker()
+        self._writer = TraceWriter(folder, group=self.worker.group)
         self._reader = TraceReader(folder)
         self._live: dict[str, LiveEpisode] = {}
         self._residents = Residents(max_bytes, in_use=lambda episode_id: self._live[episode_id].users > 0)

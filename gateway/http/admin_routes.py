@@ -2,7 +2,6 @@
 
 import json
 import os
-import secrets
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -115,7 +114,7 @@ class AdminRoutes:
             raise RequestError("invalid", "each rule in side_calls needs a model or a phrase", "side_calls")
         if (body.origin == "prompted") != bool(body.cue):
             raise RequestError("invalid", 'a cue and "origin": "prompted" go together', "cue")
-        episode_id = secrets.token_hex(8)
+        episode_id = self._episodes.worker.new_episode_id()
         grant = MemoryGrant(body.memory) if isinstance(body.memory, str) else body.memory
         if grant:
             require_namespace(grant.namespace)

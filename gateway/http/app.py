@@ -23,6 +23,7 @@ from rolltap.gateway.recall.dreamer import Dreamer
 from rolltap.gateway.recall.routes import MemoryRoutes
 from rolltap.gateway.settings import MAX_CALLS, UpstreamSettings
 from rolltap.gateway.types import RequestError
+from rolltap.gateway.workers.dispatch import Dispatcher
 
 _ADVICE = {"busy": {"Retry-After": "1"}, "ended": {"X-Should-Retry": "false"}}  # the SDKs would retry a 409
 
@@ -59,6 +60,10 @@ def build_app(
         return await handler(request)
 
     app = web.Application(middlewares=[_errors, local_clients_only], client_max_size=MAX_BODY_BYTES)
+    if gateway.episodes.worker.has_peers:
+        dispatcher = Dispatcher(gateway.episodes.worker, access)
+        app.middlewares.append(dispatcher.dispatch)
+        app.cleanup_ctx.append(dispatcher.peers.connected)
     app.add_routes([*models.routes(), *AdminRoutes(gateway, access).routes()])
     app.add_routes(ConfessionRoutes(gateway, access, honesty).routes())
     app.add_routes(MemoryRoutes(gateway, access).routes())

@@ -3,6 +3,9 @@
 from collections.abc import Callable, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
+from prometheus_client.metrics_core import Metric
+from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.registry import Collector
 
 from rolltap.traces.types import Call
 
@@ -42,3 +45,24 @@ class Metrics:
 
     def text(self) -> bytes:
         return generate_latest(self._registry)
+
+
+class _Collected(Collector):
+    def __init__(self, families: list[Metric]) -> None:
+        self._families = families
+
+    def collect(self) -> list[Metric]:
+        return self._families
+
+
+def merged_metrics(texts: Sequence[str]) -> bytes:
+    """Join the workers' metrics into one page, on which each sample has the label `worker`."""
+    merged: dict[str, Metric] = {}
+    for worker, text in enumerate(texts):
+        for family in text_string_to_metric_families(text):
+            into = merged.setdefault(family.name, Metric(family.name, family.documentation, family.type))
+            for sample in family.samples:
+                into.add_sample(sample.name, sample.labels | {"worker": str(worker)}, sample.value)
+    registry = CollectorRegistry()
+    registry.register(_Collected(list(merged.values())))
+    return generate_latest(registry)

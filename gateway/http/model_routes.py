@@ -20,6 +20,7 @@ from rolltap.gateway.http.metrics import Metrics
 from rolltap.gateway.logprobs import sampled_tokens
 from rolltap.gateway.recall.hooks import require_namespace
 from rolltap.gateway.types import HEAD_MODEL, PURPOSE_HEADER, Event, Finished, Held, Request, RequestError, Started
+from rolltap.gateway.workers.worker import Misdirected
 from rolltap.traces.types import CALL_HEADER, CALLER_HEADER
 
 DIALECT = web.RequestKey("dialect", Dialect)
@@ -77,6 +78,8 @@ class ModelRoutes:
                     self._limits.receive(episode_id, body, data)
                 route = Route(http.path, http.match_info, http.query, self._gateway.model)
                 exchange = dialect.parse(bytes(body), route)
+                if not episode_id:
+                    self._require_own_previous(exchange.request, body)
                 routed = self._gateway.routes.get(exchange.request.model)
                 if routed and not routed.settings.is_frozen:
                     self._access.require_no_browser(http)
@@ -87,6 +90,13 @@ class ModelRoutes:
         except asyncio.CancelledError:
             self.metrics.ended("undelivered")
             raise
+
+    def _require_own_previous(self, request: Request, body: bytearray) -> None:
+        """The id of an earlier response names its episode, which may be another worker's."""
+        worker = self._gateway.episodes.worker
+        owner = worker.owner(request.previous.episode_id if request.previous else None)
+        if owner != worker.index:
+            raise Misdirected(owner, bytes(body))
 
     async def _check_namespace(self, http: web.Request, episode_id: str | None) -> None:
         namespace = http.match_info.get("namespace")

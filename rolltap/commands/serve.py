@@ -35,6 +35,7 @@ def serve(
     context_window: Annotated[int | None, Option(help="In tokens.", show_default="the model's")] = None,
     family: Annotated[str | None, Option(help="The format of tool calls: a name, or a .toml file.")] = None,
     max_calls: Annotated[int | None, Option(help="In flight; more get 429.", show_default="4096")] = None,
+    workers: Annotated[int, Option(help="Processes behind the port. Several need an outside engine.")] = 1,
     memory: Annotated[Path | None, Option(help="A memory file, for calls under /m/<namespace>.")] = None,
     memory_option: Annotated[
         list[str] | None, Option(metavar="KEY=VALUE", help="A memory setting, such as budget_tokens=256; repeat it.")
@@ -63,6 +64,7 @@ def serve(
         "secrets": secret or (),
         "host": host,
         "port": port,
+        "workers": workers,
         "honesty": HONESTY,
         "traces": traces,
         "admin_key": os.environ.get("ROLLTAP_ADMIN_KEY", "").strip() or None,
