@@ -166,11 +166,6 @@ async def collector(run: Run, engine: EngineSettings) -> AsyncIterator[Collector
                 require_hidden(_private(run), run.agent)
             copy = await stack.enter_async_context(mirroring(traces, config.cluster.traces, run.folder.name))
             say(f"traces are copied to {copy}")
-        if engine.kind == "vllm" and not engine.url:
-            adapters = Adapters(config.train.lora_rank, config.head_rank, config.train.staleness)
-            server = vllm_server(config.vllm, config.model, adapters, run.folder / "vllm.log", say)
-            vllm_url = await stack.enter_async_context(server)
-            engine = EngineSettings(kind="vllm", url=(vllm_url,))
 
         key = secrets.token_urlsafe(24)
         served = {
@@ -179,6 +174,7 @@ async def collector(run: Run, engine: EngineSettings) -> AsyncIterator[Collector
             "traces": traces,
             "host": host,
             "port": 0,
+            "workers": config.cluster.gateway_workers,
             "admin_key": key,
             "routes": config.routes,
             "upstream": config.upstream,
@@ -186,11 +182,16 @@ async def collector(run: Run, engine: EngineSettings) -> AsyncIterator[Collector
             "honesty": HONESTY,
             "memory": config.memory.served(run.folder) if config.memory else None,
         }
-        settings = validated(GatewaySettings, served, "")
+        settings = validated(GatewaySettings, served, "")  # before vLLM starts, which takes minutes
+        if engine.kind == "vllm" and not engine.url:
+            adapters = Adapters(config.train.lora_rank, config.head_rank, config.train.staleness)
+            server = vllm_server(config.vllm, config.model, adapters, run.folder / "vllm.log", say)
+            vllm_url = await stack.enter_async_context(server)
+            engine = EngineSettings(kind="vllm", url=(vllm_url,))
         if settings.memory and not settings.memory.file.exists():
             say(f"memory: {settings.memory.file} is new, so it starts empty")
         with exported_secrets(config) as variables:
-            settings = settings.model_copy(update={"secrets": (*settings.secrets, *variables)})
+            settings = settings.model_copy(update={"engine": engine, "secrets": (*settings.secrets, *variables)})
             url = await stack.enter_async_context(gateway_process(settings, run.folder / "gateway.log"))
         session = await stack.enter_async_context(http_session())
         say(f"engine: {engine.kind}, with {config.model.name}")

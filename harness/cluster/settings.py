@@ -18,6 +18,7 @@ class ClusterSettings(Pools):
     retries: int = Field(default=2, ge=0)
     wait_seconds: float = Field(default=300, gt=0)
     gateway_host: str | None = Field(default=None, min_length=1)
+    gateway_workers: int = Field(default=1, ge=1)
     traces: str | None = Field(default=None, min_length=1)
 
     @field_validator("address")
