@@ -1,9 +1,12 @@
 """The gateway beside a bare relay, rllm-model-gateway and the LiteLLM proxy. `make bench` runs it, on loopback alone.
 
-python benchmarks/gateway/run.py MODEL_FOLDER [cost] [disk] [streams] [memory] [ready]
+python benchmarks/gateway/run.py MODEL_FOLDER [cost] [workers] [disk] [streams] [memory] [ready]
+
+RLLM_PYTHON names the Python of an environment with another build of rLLM's gateway. LiteLLM runs if it is installed.
 """
 
 import asyncio
+import os
 import resource
 import sqlite3
 import sys
@@ -13,18 +16,20 @@ from contextlib import closing
 from statistics import fmean, median, quantiles
 
 import aiohttp
+import psutil
 import uvloop
 
 from figures import record, row, table
 from load import Load
 from rolltap.traces.samples import chains
 from rolltap.traces.store.reader import TraceReader
-from servers import Server, started
+from servers import PEERS, Server, rllm_version, started
 from workload import SAMPLED, TURNS
 
 CLIENTS = 16
 SECONDS = 15  # at least, for each figure of cost
-PROGRAMS = ("relay", "rolltap", "rllm", "litellm", "litellm_ids")  # the last asks for ids and log-probabilities
+LITELLM = ("litellm", "litellm_ids")  # the second asks for ids and log-probabilities
+PROGRAMS = ("relay", "rolltap", "rllm", *(LITELLM if (PEERS / "litellm").exists() else ()))
 MODES = {"whole": (False, 0.0), "streamed": (True, 0.0), "paced": (True, 0.01)}  # streamed? seconds between tokens
 COMPARED = {"whole": PROGRAMS, "streamed": PROGRAMS[:4], "paced": PROGRAMS[:3]}  # LiteLLM takes minutes to stream
 
@@ -62,6 +67,9 @@ def recorded(name: str, server: Server, calls: int) -> float:
 
 def cost(engine: Server, model: str) -> Figures:
     """CPU counts from the end of a warm-up to the end of shutdown, less the CPU of an idle shutdown."""
+    print(rllm_version(), flush=True)
+    if "litellm" not in PROGRAMS:
+        print(f"LiteLLM is left out, since it is not in {PEERS}", flush=True)
     added = [f"added ms, {at}" for at in ("p50", "p99", f"p50 of {CLIENTS}", f"p99 of {CLIENTS}")]
     table("reply", "program", "calls", "kB", "prompt ids", "CPU ms", *added)
     idle_exit = {}
@@ -96,6 +104,35 @@ def cost(engine: Server, model: str) -> Figures:
         for peer in COMPARED[mode][2:]:
             yield f"{mode}_cpu_vs_{peer}", cpu[peer] / cpu["rolltap"]
     uvloop.run(pace(engine))
+
+
+def workers(engine: Server, model: str, seconds: float = 10) -> Figures:
+    """One worker against two, on whole replies. The clients' connections are shared among their episodes.
+
+    Calls a second can grow only while there are idle cores. With a core for each process, the busiest worker's CPU
+    time sets the limit, so the last column is how many calls a second that allows.
+    """
+    used = [f"cores: {name}" for name in ("workers", "clients", "engine", f"all, of {os.cpu_count()}")]
+    table("workers", "calls a second", *used, "CPU ms a call, by worker", "limit, with a core each")
+    rate, limit = {}, {}
+    for count in (1, 2):
+        with started("rolltap", model, engine.root, ["--workers", str(count)]) as server:
+            warm = uvloop.run(Load(server.url, False).run(CLIENTS, turns=2))
+            processes = [server.process, *server.process.children(), psutil.Process(), engine.process]
+            before, began = [sum(process.cpu_times()[:2]) for process in processes], time.monotonic()
+            load = uvloop.run(sustained(server.url, False, 4 * CLIENTS, seconds))
+            wall = time.monotonic() - began
+            cpu = [sum(process.cpu_times()[:2]) - start for process, start in zip(processes, before, strict=True)]
+            server.stop()
+            calls = len(load.seconds)
+            recorded("rolltap", server, len(warm.seconds) + calls)
+        *of_workers, of_clients, of_engine = cpu
+        rate[count], limit[count] = calls / wall, calls / max(of_workers)
+        cores = [spent / wall for spent in (sum(of_workers), of_clients, of_engine, sum(cpu))]
+        each = " + ".join(f"{1000 * spent / calls:.2f}" for spent in of_workers)
+        row(count, round(rate[count]), *cores, each, round(limit[count]))
+    yield "two_workers_over_one", rate[2] / rate[1]
+    yield "two_workers_over_one_with_a_core_each", limit[2] / limit[1]
 
 
 def disk(engine: Server, model: str) -> Figures:
@@ -155,7 +192,7 @@ def ready(engine: Server, model: str) -> Figures:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (cost, disk, streams, memory, ready)}
+    parts = {part.__name__: part for part in (cost, workers, disk, streams, memory, ready)}
     model, *asked = sys.argv[1:]
     if unknown := set(asked) - set(parts):
         raise SystemExit(f"{unknown.pop()} is not one of {', '.join(parts)}")

@@ -1,15 +1,18 @@
 """Start and stop each program under test, with an empty home folder and a throwaway key."""
 
+import hashlib
 import json
 import os
 import socket
+import subprocess
 import sys
 import tempfile
 import time
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from importlib.metadata import distributions
 from pathlib import Path
 
 import psutil
@@ -18,6 +21,7 @@ from workload import KEY
 
 HERE = Path(__file__).parent
 PEERS = Path("build/peers/bin").absolute()
+RLLM = Path(os.environ.get("RLLM_PYTHON") or PEERS / "python").absolute()  # of an environment that has rLLM's gateway
 
 
 @dataclass
@@ -44,6 +48,18 @@ class Server:
         os.waitid(os.P_PID, self.process.pid, os.WEXITED | os.WNOWAIT)
 
 
+def rllm_version() -> str:
+    """Its version number has stayed the same since its release, so say where it came from, and hash its source."""
+    ask = [RLLM, "-c", "import sysconfig; print(sysconfig.get_path('purelib'))"]
+    packages = subprocess.run(ask, capture_output=True, text=True, check=True).stdout.strip()
+    found = next(iter(distributions(name="rllm-model-gateway", path=[packages])), None)
+    if not found:
+        raise SystemExit(f"{RLLM} has no rllm-model-gateway")
+    source = b"".join(path.read_bytes() for path in sorted(Path(packages, "rllm_model_gateway").rglob("*.py")))
+    origin = found.read_text("direct_url.json") or "the package index"
+    return f"rllm-model-gateway {found.version} from {origin}, source SHA-256 {hashlib.sha256(source).hexdigest()[:12]}"
+
+
 def _command(name: str, port: int, engine: str, model: str, store: Path) -> tuple[list[object], str, str]:
     """The command, its health route and its base path."""
     local = ["--host", "127.0.0.1", "--port", port]
@@ -55,7 +71,7 @@ def _command(name: str, port: int, engine: str, model: str, store: Path) -> tupl
             return [sys.executable, "-m", "rolltap", *serve], "/health", "/e/{}/v1"
         case "rllm":
             options = ["--worker", f"{engine}/v1", "--store", "sqlite", "--db-path", store / "traces.db", *local]
-            command = [PEERS / "python", "-m", "rllm_model_gateway", *options, "--log-level", "warning"]
+            command = [RLLM, "-m", "rllm_model_gateway", *options, "--log-level", "warning"]
             return command, "/health", "/sessions/{}/v1"
     route = {"model": "openai/m", "api_base": f"{engine}/v1", "api_key": "none"}
     if name == "litellm_ids":
@@ -66,7 +82,7 @@ def _command(name: str, port: int, engine: str, model: str, store: Path) -> tupl
 
 
 @contextmanager
-def started(name: str, model: str, engine: str = "") -> Iterator[Server]:
+def started(name: str, model: str, engine: str = "", flags: Sequence[str] = ()) -> Iterator[Server]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     with tempfile.TemporaryDirectory(dir=Path("build").absolute()) as home, Path(home, "log").open("w+") as log:
@@ -77,7 +93,7 @@ def started(name: str, model: str, engine: str = "") -> Iterator[Server]:
         if name == "rolltap" and "PYTHONPATH" in os.environ:  # to measure another version
             env["PYTHONPATH"] = os.environ["PYTHONPATH"]
         root, began = f"http://127.0.0.1:{port}", time.monotonic()
-        with psutil.Popen([*map(str, command)], env=env, cwd=home, stdout=log, stderr=log) as process:
+        with psutil.Popen([*map(str, command), *flags], env=env, cwd=home, stdout=log, stderr=log) as process:
             try:
                 while not _answers(root + health):
                     if process.poll() is not None or time.monotonic() - began > 300:
