@@ -66,7 +66,7 @@ async def test_what_memory_holds_of_a_truncating_agent_is_what_the_engine_got(ri
         for call, (generation, given) in zip(trace.calls, rig.engine.seen, strict=True):
             assert token_ids(call, by_id(trace)) == [*generation.prompt_ids, *given]
             held = episode.history.calls[call.call_id]
-            assert episode.history.ids.of(held.call_id) == [*generation.prompt_ids, *given]
+            assert episode.history.ids.of(held.call_id).tolist() == [*generation.prompt_ids, *given]
             assert episode.history.ids.restored(held).prompt_ids == call.prompt_ids
 
 

@@ -10,6 +10,7 @@ import msgspec
 import pytest
 
 from rolltap.gateway.engines.remote.connection import Link
+from rolltap.gateway.engines.remote.json_ids import encode_json
 from rolltap.gateway.settings import ModelSettings
 from rolltap.orchestrator.config import load_config
 from rolltap.orchestrator.vllm_install import VERSION
@@ -50,7 +51,7 @@ async def request_bodies(codec_for, folder, monkeypatch):
 
     def recording(link, path, body=None):
         if body is not None:
-            sent.append((path, msgspec.to_builtins(body)))
+            sent.append((path, msgspec.json.decode(encode_json(body))))
         return request(link, path, body)
 
     monkeypatch.setattr(Link, "request", recording)
