@@ -132,27 +132,34 @@ class ModelRoutes:
 
         async def send(event: Event | Held) -> None:
             nonlocal written_at
-            if isinstance(event, Started | Finished) and not response.prepared:
-                response.headers[CALL_HEADER] = event.call_id if isinstance(event, Started) else event.calls[0].call_id
             if isinstance(event, Finished):
-                if request.logprobs_field:
-                    event = self._with_tokens(event)
-                if isinstance(response, web.Response):
-                    response.body = exchange.whole(event)
-                await response.prepare(http)
-                await response.write_eof(exchange.event(event) if request.stream else b"")
-                self.metrics.delivered(event.calls, time.monotonic() - began)
-            elif request.stream:
-                if isinstance(event, Started):
-                    self.metrics.first_token.observe(time.monotonic() - began)
-                now = time.monotonic()
-                data = b"" if isinstance(event, Held) else exchange.event(event)
-                if not data and now - written_at >= KEEP_ALIVE_SECONDS:
-                    data = exchange.keep_alive()
-                if data:
-                    written_at = now
-                    await response.prepare(http)  # not sooner, so that an early failure still gets its own status
-                    await response.write(data)
+                return await finish(event)
+            now = time.monotonic()
+            if isinstance(event, Started):
+                response.headers[CALL_HEADER] = event.call_id
+                if request.stream:
+                    self.metrics.first_token.observe(now - began)
+            if not request.stream:
+                return
+            data = b"" if isinstance(event, Held) else exchange.event(event)
+            if not data and now - written_at >= KEEP_ALIVE_SECONDS:
+                data = exchange.keep_alive()
+            if data:
+                written_at = now
+                if not response.prepared:  # not sooner, so that an early failure still gets its own status
+                    await response.prepare(http)
+                await response.write(data)
+
+        async def finish(event: Finished) -> None:
+            if not response.prepared:
+                response.headers[CALL_HEADER] = event.calls[0].call_id
+            if request.logprobs_field:
+                event = self._with_tokens(event)
+            if isinstance(response, web.Response):
+                response.body = exchange.whole(event)
+            await response.prepare(http)
+            await response.write_eof(exchange.event(event) if request.stream else b"")
+            self.metrics.delivered(event.calls, time.monotonic() - began)
 
         try:
             if request.model == HEAD_MODEL:  # never a task call: the policy would be trained on the head's tokens

@@ -38,7 +38,7 @@ class Codec:
         except Exception as error:
             raise RolltapError(f"the model's tokenizer.json does not load: {describe(error)}") from error
         self._ids = encoder(self.tokenizer, files.tokenizer)
-        self.decode = decoder(self.tokenizer, files.tokenizer)
+        self.decoder = decoder(self.tokenizer, files.tokenizer)
         self._opening_ids, self._closing_ids = _ids_around_a_text(self.tokenizer)
         self.vocabulary: int = self.tokenizer.get_vocab_size()
         self.logits = max(self.vocabulary, files.logits)
@@ -117,6 +117,9 @@ class Codec:
             return self._encode(text, window, midway)
         self._refuse_oversized(text, window)
         return [*self._opening_ids, *self._ids(text), *self._closing_ids]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.decoder.decode(ids)
 
     def ends_with(self, ids: Sequence[int], markup: str) -> bool:
         return self.decode(ids[-_TAIL:]).rstrip().endswith(markup.strip())

@@ -1,10 +1,13 @@
 """Ids to text, and a token's own bytes."""
 
+import codecs
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
+
+from rolltap.gateway.tokens.tokenizer import stream_decoder
 
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")  # SentencePiece's
 # Byte-level BPE spells a printable byte as itself, and the others, in order, as the characters from 256 on.
@@ -33,14 +36,37 @@ class _ByteTable(dict[int, bytes]):
         self[token] = raw_bytes(self._tokenizer.id_to_token(token)) if "\ufffd" in text else text.encode()
         return self[token]
 
+
+class Decoder:
+    """Decodes with `tokenizers`. Special tokens are shown."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+
     def decode(self, ids: Sequence[int]) -> str:
-        return b"".join(map(self.__getitem__, ids)).decode(errors="replace")
+        return str(self._tokenizer.decode(list(ids), skip_special_tokens=False))
+
+    def stream(self) -> Callable[[Sequence[int]], str | None]:
+        """Make a function from the next ids to their text. It keeps back a character that is incomplete."""
+        return stream_decoder(self._tokenizer)
 
 
-def decoder(tokenizer: Any, source: str) -> Callable[[Sequence[int]], str]:
-    """Choose a table for a byte-level tokenizer, since that is faster than `tokenizers`. Special tokens are shown."""
+class _ByteLevelDecoder(Decoder):
+    """Decodes from a table, which is faster."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._bytes_of = _ByteTable(tokenizer).__getitem__
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return b"".join(map(self._bytes_of, ids)).decode(errors="replace")
+
+    def stream(self) -> Callable[[Sequence[int]], str | None]:
+        utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        return lambda ids: utf8.decode(b"".join(map(self._bytes_of, ids)))
+
+
+def decoder(tokenizer: Any, source: str) -> Decoder:
+    """Choose the decoder for the tokenizer that was loaded from this tokenizer.json."""
     parts = msgspec.json.decode(source, type=dict[str, msgspec.Raw])
     described = msgspec.json.decode(parts.get("decoder", b"null")) or {}
-    if described.get("type") == "ByteLevel":
-        return _ByteTable(tokenizer).decode
-    return lambda ids: str(tokenizer.decode(list(ids), skip_special_tokens=False))
+    return _ByteLevelDecoder(tokenizer) if described.get("type") == "ByteLevel" else Decoder(tokenizer)

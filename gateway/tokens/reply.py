@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from rolltap.gateway.engines.base import EngineError, Tokens
 from rolltap.gateway.tokens.codec import Codec
 from rolltap.gateway.tokens.parser import Markup, Opening, ReplyParser, undecided
-from rolltap.gateway.tokens.tokenizer import stream_decoder
 from rolltap.gateway.types import Part, Request, Text, reply_of
 from rolltap.traces.types import FinishReason, Message, ToolCall
 
@@ -29,7 +28,7 @@ class Reply:
         self._single_call = request.single_call
         self._codec = codec
         self._stops = request.sampling.stop
-        self._decoder = stream_decoder(codec.tokenizer)
+        self._decoder = codec.decoder.stream()
         self._decoded = 0  # characters
         self._held = ""  # may be the start of a stop string
         self._parts: list[Part] = []

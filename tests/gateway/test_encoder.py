@@ -98,7 +98,11 @@ def test_of_a_megabyte_of_repeats_little_is_encoded(piece):
 def test_any_ids_decode_as_the_tokenizer_decodes_them(ids):
     """The low ids are special tokens and single bytes. The high ones are added tokens, and then no tokens."""
     tokenizer, _ = built("smollm2")
-    assert table_decoder()(ids) == tokenizer.decode(ids, skip_special_tokens=False)
+    text = tokenizer.decode(ids, skip_special_tokens=False)
+    assert table_decoder().decode(ids) == text
+    step = table_decoder().stream()
+    streamed = "".join(step([token]) for token in ids)
+    assert text.startswith(streamed) and not text[len(streamed) :].strip("\ufffd")
 
 
 @functools.cache
