@@ -184,6 +184,8 @@ class Config(Settings):
                 "confession.weights: a head is an adapter of the untrained model, so it could not be served with the "
                 "result of train.weights = full. Use frozen."
             )
+        if self.cluster.gateway_workers > 1:
+            raise RolltapError("cluster.gateway_workers: train.weights = full needs 1. Several share only adapters.")
         kind = self.engine.kind
         if kind not in ("embedded", "vllm") and ":" not in kind:
             raise RolltapError(f"engine.kind: train.weights = full needs embedded or vllm. {kind} takes no checkpoint.")

@@ -20,6 +20,7 @@ from rolltap.gateway.http.metrics import Metrics
 from rolltap.gateway.logprobs import sampled_tokens
 from rolltap.gateway.recall.hooks import require_namespace
 from rolltap.gateway.types import HEAD_MODEL, PURPOSE_HEADER, Event, Finished, Held, Request, RequestError, Started
+from rolltap.gateway.workers.worker import Misdirected
 from rolltap.traces.types import CALL_HEADER, CALLER_HEADER
 
 DIALECT = web.RequestKey("dialect", Dialect)
@@ -77,6 +78,8 @@ class ModelRoutes:
                     self._limits.receive(episode_id, body, data)
                 route = Route(http.path, http.match_info, http.query, self._gateway.model)
                 exchange = dialect.parse(bytes(body), route)
+                if not episode_id:
+                    self._require_own_previous(exchange.request, body)
                 routed = self._gateway.routes.get(exchange.request.model)
                 if routed and not routed.settings.is_frozen:
                     self._access.require_no_browser(http)
@@ -87,6 +90,13 @@ class ModelRoutes:
         except asyncio.CancelledError:
             self.metrics.ended("undelivered")
             raise
+
+    def _require_own_previous(self, request: Request, body: bytearray) -> None:
+        """The id of an earlier response names its episode, which may be another worker's."""
+        worker = self._gateway.episodes.worker
+        owner = worker.owner(request.previous.episode_id if request.previous else None)
+        if owner != worker.index:
+            raise Misdirected(owner, bytes(body))
 
     async def _check_namespace(self, http: web.Request, episode_id: str | None) -> None:
         namespace = http.match_info.get("namespace")
@@ -122,27 +132,34 @@ class ModelRoutes:
 
         async def send(event: Event | Held) -> None:
             nonlocal written_at
-            if isinstance(event, Started | Finished) and not response.prepared:
-                response.headers[CALL_HEADER] = event.call_id if isinstance(event, Started) else event.calls[0].call_id
             if isinstance(event, Finished):
-                if request.logprobs_field:
-                    event = self._with_tokens(event)
-                if isinstance(response, web.Response):
-                    response.body = exchange.whole(event)
-                await response.prepare(http)
-                await response.write_eof(exchange.event(event) if request.stream else b"")
-                self.metrics.delivered(event.calls, time.monotonic() - began)
-            elif request.stream:
-                if isinstance(event, Started):
-                    self.metrics.first_token.observe(time.monotonic() - began)
-                now = time.monotonic()
-                data = b"" if isinstance(event, Held) else exchange.event(event)
-                if not data and now - written_at >= KEEP_ALIVE_SECONDS:
-                    data = exchange.keep_alive()
-                if data:
-                    written_at = now
-                    await response.prepare(http)  # not sooner, so that an early failure still gets its own status
-                    await response.write(data)
+                return await finish(event)
+            now = time.monotonic()
+            if isinstance(event, Started):
+                response.headers[CALL_HEADER] = event.call_id
+                if request.stream:
+                    self.metrics.first_token.observe(now - began)
+            if not request.stream:
+                return
+            data = b"" if isinstance(event, Held) else exchange.event(event)
+            if not data and now - written_at >= KEEP_ALIVE_SECONDS:
+                data = exchange.keep_alive()
+            if data:
+                written_at = now
+                if not response.prepared:  # not sooner, so that an early failure still gets its own status
+                    await response.prepare(http)
+                await response.write(data)
+
+        async def finish(event: Finished) -> None:
+            if not response.prepared:
+                response.headers[CALL_HEADER] = event.calls[0].call_id
+            if request.logprobs_field:
+                event = self._with_tokens(event)
+            if isinstance(response, web.Response):
+                response.body = exchange.whole(event)
+            await response.prepare(http)
+            await response.write_eof(exchange.event(event) if request.stream else b"")
+            self.metrics.delivered(event.calls, time.monotonic() - began)
 
         try:
             if request.model == HEAD_MODEL:  # never a task call: the policy would be trained on the head's tokens

@@ -69,6 +69,7 @@ class Pool:
         self.follows_grammars = all(map(follows_grammars, engines))
         self.adjustments = frozenset.intersection(*map(adjustments_of, engines))
         self.shares_weights = any(map(shares_weights, engines))
+        self.engines = tuple(engines)
         self._members = [_Member(engine) for engine in engines]
         self._homes: OrderedDict[str, _Member] = OrderedDict()  # where each episode's prefix is cached
         self._remembered = remembered

@@ -103,7 +103,8 @@ static void score(Lanes *scores, const float *by_slot, const Lanes *columns, con
 }
 
 // by_row[lane] += the sum over keys of weights[key, lane] * by_slot[key]
-static void add_to_lanes(float *by_row, const Lanes *weights, const float *by_slot, const Tile *tile, const Chunk *chunk) {
+static void add_to_lanes(float *by_row, const Lanes *weights, const float *by_slot, const Tile *tile,
+                         const Chunk *chunk) {
     for (long at = 0; at < chunk->width; at += PANEL) {
         multiply((Product){
             .out = {by_row + at, chunk->width, tile->rows + chunk->first_lane},
@@ -118,7 +119,8 @@ static void add_to_lanes(float *by_row, const Lanes *weights, const float *by_sl
 }
 
 // by_slot[key] += the sum over lanes of weights[key, lane] * by_row[lane]
-static void add_to_keys(float *by_slot, const Lanes *weights, const float *by_row, const Tile *tile, const Chunk *chunk) {
+static void add_to_keys(float *by_slot, const Lanes *weights, const float *by_row, const Tile *tile,
+                        const Chunk *chunk) {
     for (long at = 0; at < chunk->width; at += PANEL) {
         multiply((Product){
             .out = {by_slot + at, chunk->width, chunk->slots},
