@@ -164,6 +164,9 @@ REFUSED: Kinds = {
     "a message is of a kind that we do not know": lambda case: case.has(
         r"to=(assistant|browser|developer)<|<\|content_(invoke_tool_text|tool_error)\|>|^[\w ]+<\|end_message\|>"
     ),
+    "DSML's outer tag is wrong, so the reasoning never ends": lambda case: re.search(
+        rf"<{DSML}invoke ", case.ours.reasoning
+    ),
     "there is a call's markup but no call": lambda case: not case.theirs.calls,
 }
 

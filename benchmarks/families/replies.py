@@ -24,7 +24,7 @@ import templates  # noqa: E402
 
 Arguments = dict[str, Any]
 
-ROUND_TRIP: list[str] = test_families.ROUND_TRIP
+ROUND_TRIP: list[str] = templates.ROUND_TRIP
 THOUGHT: str = test_families.THOUGHT
 QUESTION = {"role": "user", "content": "Go."}
 
@@ -74,7 +74,7 @@ class Model:
     def __init__(self, name: str, tokens: Iterable[str] = ()) -> None:
         path = templates.published().get(name, templates.LLAMA_CPP / f"{name}.jinja")
         self.template = templates.Template(name, path.read_text())
-        self.template.tools = test_families.TOOLS
+        self.template.tools = templates.FORECAST
         files = self.template.files()
         self.codec = Codec(files)
         self.prompt: str = self.template.render([QUESTION])
