@@ -113,6 +113,7 @@ def test_full_fine_tuning_in_bfloat16_keeps_updates_that_bfloat16_would_round_aw
         (1, ["train.weights=full", "engine.kind=sglang"], "sglang takes no checkpoint"),
         (1, ["train.weights=full", "engine.kind=vllm", "routes.user.temperature=1"], "routes.user: it needs the un"),
         (1, ["train.weights=full", "model.adapter={adapter}"], "rolltap merge"),
+        (1, ["train.weights=full", "engine.kind=vllm", "cluster.gateway_workers=2"], "cluster.gateway_workers: "),
     ],
 )
 def test_what_cannot_be_sharded_or_trained_whole_is_refused_by_name(tmp_path, ranks, overrides, message):
