@@ -95,7 +95,9 @@ bench: ## Measure the gateway and the trainer beside their peers, one after the 
 	$(MAKE) bench-gateway
 	$(MAKE) bench-training
 
-bench-training: setup-dev ## Measure updates and sampling beside stock TRL
+bench-training: setup-dev ## Measure sampling and updates beside the machine's limits and stock TRL. ARGS='--peer ...' adds a server
+	$(BIN)/python benchmarks/training/engines.py $(ARGS)
+	$(BIN)/python benchmarks/training/update_limit.py
 	$(BIN)/python benchmarks/training/update.py
 	$(BIN)/python benchmarks/training/sampling.py
 

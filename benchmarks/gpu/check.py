@@ -1,6 +1,9 @@
 """Check that training works on this machine's GPU, and measure it. No network and no weights are needed.
 
 Without a GPU, the same parts run on the CPU at toy size.
+
+Stock TRL gets the fastest of its settings that fit the card. By count, it does 1.2, 3.3 and 1.1 times rolltap's
+arithmetic on Qwen3-4B at the three lengths. rolltap saves only what a group shares, and the second has a long prompt.
 """
 
 import argparse

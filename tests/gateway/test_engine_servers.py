@@ -1,6 +1,7 @@
 """The clients against real servers, with transformers as the reference for log-probabilities.
 
-llama-server is started if it is on PATH. For the others, see docs/engines.md.
+llama-server is started if it is on PATH. For the others, serve SmolLM2-135M-Instruct in float32 with a window of 512
+tokens, and put the URL in ROLLTAP_TEST_VLLM or ROLLTAP_TEST_SGLANG.
 """
 
 import copy
