@@ -49,7 +49,7 @@ class Policy:
             return
         except (RolltapError, torch.OutOfMemoryError) as error:
             is_our_vllm = self.engine.kind == "vllm" and not self.engine.url
-            if not is_our_vllm:
+            if not is_our_vllm or run.config.cluster.gateway_workers > 1:  # they could not share the embedded engine
                 raise
             self.engine = EngineSettings(cache_gb=self.engine.cache_gb)
             self.fallback = describe(error)[:800]

@@ -16,7 +16,7 @@ class EngineError(RolltapError):
 
 
 class Generation(Struct, frozen=True):
-    prompt_ids: Sequence[int]  # a list or an array
+    prompt_ids: Sequence[int]  # a list, unless the engine `takes_arrays`
     max_tokens: int
     stop_ids: frozenset[int]
     temperature: float = 1.0
@@ -77,6 +77,11 @@ class Engine(Protocol):
 def follows_grammars(engine: Engine) -> bool:
     """Whether it masks its logits as llguidance does, which the trainer can repeat. It says so by an attribute."""
     return getattr(engine, "follows_grammars", False)
+
+
+def takes_arrays(engine: Engine) -> bool:
+    """Whether a prompt may reach it as an `array`, which is cheaper than a list. It says so by an attribute."""
+    return getattr(engine, "takes_arrays", False)
 
 
 def adjustments_of(engine: Engine) -> frozenset[str]:

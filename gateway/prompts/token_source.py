@@ -8,7 +8,15 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from rolltap.gateway.engines.base import Engine, EngineError, Generation, Tokens, follows_grammars, require_adjustments
+from rolltap.gateway.engines.base import (
+    Engine,
+    EngineError,
+    Generation,
+    Tokens,
+    follows_grammars,
+    require_adjustments,
+    takes_arrays,
+)
 from rolltap.gateway.episodes.history import History, continues, message_count
 from rolltap.gateway.prompts.base import Answer, Prompt
 from rolltap.gateway.prompts.completions import raw_prompt
@@ -101,7 +109,7 @@ class SampledSource:
         if request.prompt is None and self._codec.opens_reasoning(prompt.ids):
             opening = "json_or_reasoning" if schema else "reasoning"  # a server may apply it only after the reasoning
         generation = Generation(
-            prompt_ids=prompt.ids,
+            prompt_ids=prompt.ids if takes_arrays(self._engine) else list(prompt.ids),
             max_tokens=sampling.max_tokens,
             stop_ids=self._codec.stop_ids,
             temperature=sampling.temperature,

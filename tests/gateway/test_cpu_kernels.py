@@ -4,6 +4,7 @@ import copy
 import platform
 import random
 from itertools import product
+from unittest.mock import Mock
 
 import numpy as np
 import peft
@@ -12,7 +13,7 @@ import torch
 
 from rolltap.gateway.engines.base import EngineError, Generation
 from rolltap.gateway.engines.embedded import sampler
-from rolltap.gateway.engines.embedded.cpu import library
+from rolltap.gateway.engines.embedded.cpu import decoder, library
 from rolltap.gateway.engines.embedded.cpu.attention import Tiles, tiled_attention
 from rolltap.gateway.engines.embedded.cpu.decoder import MODEL_TYPES, can_fuse
 from rolltap.gateway.engines.embedded.cpu.sampler import can_draw
@@ -153,6 +154,28 @@ async def test_every_kind_of_adapter_applies_and_a_broken_one_changes_nothing(ti
     await assert_samples_from(engine, tuned)
 
 
+async def test_an_adapter_may_train_some_tokens_of_a_tied_embedding(tiny_model, tmp_path):
+    model = tiny_model(**SIZES, tie_word_embeddings=True)
+    engine = EmbeddedEngine(copy.deepcopy(model), 64)
+    tuned = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"], trainable_token_indices=[5, 6]))
+    for weight in tuned.parameters():
+        if weight.requires_grad:
+            weight.data += torch.randn_like(weight) / 10
+    tuned.save_pretrained(tmp_path, save_embedding_layers=False)
+    await engine.load_adapter(tmp_path, 1)
+    await assert_samples_from(engine, tuned)
+
+
+async def test_the_weights_survive_a_failure_to_pack_them(tiny_model, monkeypatch):
+    model = tiny_model(**SIZES)
+    engine = EmbeddedEngine(copy.deepcopy(model), 64)
+    with monkeypatch.context() as patch:
+        patch.setattr(decoder, "_Layer", Mock(side_effect=MemoryError))
+        with pytest.raises(EngineError, match="MemoryError"):
+            await assert_samples_from(engine, model)
+    await assert_samples_from(engine, model)
+
+
 async def test_a_whole_checkpoint_replaces_the_packed_weights(tiny_model, tmp_path):
     model = tiny_model(**SIZES)
     engine = EmbeddedEngine(copy.deepcopy(model), 64)
@@ -173,6 +196,7 @@ async def test_a_whole_checkpoint_replaces_the_packed_weights(tiny_model, tmp_pa
         ("mistral", {"sliding_window": 8}),
         ("qwen3", {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}),
         ("granite", {}),
+        ("llama", {"quantization_config": {"quant_method": "gptq"}}),
     ],
 )
 def test_other_models_keep_their_own_layers(tiny_model, model_type, options):

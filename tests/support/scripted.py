@@ -8,7 +8,6 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import aiohttp
-import msgspec
 import openai
 from tokenizers import AddedToken, Tokenizer
 
@@ -59,7 +58,7 @@ class ScriptedEngine:
         reply = self.script.pop(0) if self.script else self.default
         if isinstance(reply, str):
             reply = [*self.tokenizer.encode(reply, add_special_tokens=False).ids, min(generation.stop_ids)]
-        self.seen.append((msgspec.structs.replace(generation, prompt_ids=list(generation.prompt_ids)), given := []))
+        self.seen.append((generation, given := []))
         self.running += 1
         try:
             for item in reply:

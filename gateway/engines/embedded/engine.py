@@ -171,7 +171,7 @@ class EmbeddedEngine:
                 results = await asyncio.get_running_loop().run_in_executor(_WORKER, self._step, self._jobs[:MAX_BATCH])
             except Exception as error:
                 self._fail(EngineError(f"the embedded engine failed: {describe(error)}"))
-                self._runner.reset()
+                await asyncio.get_running_loop().run_in_executor(_WORKER, self._runner.reset)
                 continue
             for job, tokens in results:
                 job.output.put_nowait(tokens)

@@ -11,7 +11,15 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from rolltap.gateway.engines.base import Engine, EngineError, Generation, Tokens, adjustments_of, follows_grammars
+from rolltap.gateway.engines.base import (
+    Engine,
+    EngineError,
+    Generation,
+    Tokens,
+    adjustments_of,
+    follows_grammars,
+    takes_arrays,
+)
 from rolltap.gateway.engines.remote.base import later_seed
 from rolltap.gateway.engines.weights import WeightsKind, load_weights, shares_weights
 
@@ -69,6 +77,7 @@ class Pool:
         self.follows_grammars = all(map(follows_grammars, engines))
         self.adjustments = frozenset.intersection(*map(adjustments_of, engines))
         self.shares_weights = any(map(shares_weights, engines))
+        self.takes_arrays = all(map(takes_arrays, engines))
         self.engines = tuple(engines)
         self._members = [_Member(engine) for engine in engines]
         self._homes: OrderedDict[str, _Member] = OrderedDict()  # where each episode's prefix is cached

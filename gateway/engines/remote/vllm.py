@@ -107,6 +107,7 @@ class VllmEngine(OutsideEngine):
     follows_schemas = False
     follows_grammars = True  # its `guidance` backend is llguidance
     adjustments = ADJUSTMENTS
+    takes_arrays = True
 
     def __init__(self, url: str) -> None:
         super().__init__(Link("vLLM", url, os.environ.get("VLLM_API_KEY")))

@@ -104,7 +104,8 @@ class Tiles:
 def tiled_attention(
     query_QAD: torch.Tensor, keys_values_2HSD: torch.Tensor, tiles: Tiles, scale: float
 ) -> torch.Tensor:
-    output_QAD: torch.Tensor = _Attend.apply(query_QAD.contiguous(), keys_values_2HSD.contiguous(), tiles, scale)
+    inputs = (query_QAD.contiguous(), keys_values_2HSD.contiguous(), tiles, scale)
+    output_QAD: torch.Tensor = _Attend.apply(*inputs)  # type: ignore[no-untyped-call]
     return output_QAD
 
 

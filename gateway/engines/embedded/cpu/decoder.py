@@ -55,7 +55,9 @@ class _Pass(ctypes.Structure):
 
 def can_fuse(model: Any) -> bool:
     config = model.config
-    if config.model_type not in MODEL_TYPES or config.hidden_act != "silu" or getattr(config, "sliding_window", None):
+    if config.model_type not in MODEL_TYPES or config.hidden_act != "silu":
+        return False
+    if getattr(config, "sliding_window", None) or getattr(config, "quantization_config", None):
         return False
     if any(size % ALIGNMENT for size in (config.hidden_size, config.intermediate_size, config.vocab_size)):
         return False
@@ -77,14 +79,18 @@ class FusedDecoder:
         self._slots = caches[0].shape[1]
         self._cos_1PD, self._sin_1PD = self._body.rotary_emb(caches[0], torch.arange(self._slots)[None])
         self._taken: list[tuple[torch.Tensor, torch.Tensor]] = []  # each weight, and its panels
-        layers = [self._layer(layer, cache) for layer, cache in zip(self._body.layers, caches, strict=True)]
-        head = model.get_output_embeddings()
-        self._head_panels = _packed(head.weight, panel_columns(library))  # a copy, since the embedding may share it
+        head_VH = model.get_output_embeddings().weight
+        self._head_panels = _packed(head_VH, panel_columns(library))  # a copy, since the embedding may share it
+        try:
+            layers = [self._layer(layer, cache) for layer, cache in zip(self._body.layers, caches, strict=True)]
+        except BaseException:
+            self.give_back()
+            raise
         self._decoder = _Decoder(
             layers=(_Layer * len(layers))(*layers),
             layer_count=len(layers),
             final_norm=address(self._body.norm.weight),
-            head=_linear(self._head_panels, head.bias),
+            head=_linear(self._head_panels, bias=None),
             epsilon=self._config.rms_norm_eps,
         )
 
@@ -95,8 +101,9 @@ class FusedDecoder:
     def give_back(self) -> None:
         """Restore the model's weights. This decoder must not be used again."""
         while self._taken:
-            weight, panels = self._taken.pop()
+            weight, panels = self._taken[-1]
             weight.data = _unpacked(panels)
+            self._taken.pop()
 
     def logits(
         self, token_Q: torch.Tensor, position_Q: torch.Tensor, slot_Q: torch.Tensor, tiles: Tiles, kept_R: torch.Tensor
@@ -169,10 +176,12 @@ def _linear(panels: torch.Tensor, bias: torch.Tensor | None) -> _Linear:
 
 def _packed(weight_OI: torch.Tensor, columns: int) -> torch.Tensor:
     """Lay a weight out as [panel, input, column]. In bfloat16, each column is paired with one of the other half."""
-    narrow_OI = weight_OI.detach().bfloat16()
+    weight_OI = weight_OI.detach()
+    inputs = weight_OI.shape[1]
+    narrow_OI = weight_OI.bfloat16()
     if torch.equal(narrow_OI.float(), weight_OI):
-        return narrow_OI.unflatten(0, (-1, 2, columns // 2)).permute(0, 3, 2, 1).contiguous()
-    return weight_OI.detach().unflatten(0, (-1, columns)).transpose(1, 2).contiguous()
+        return narrow_OI.reshape(-1, 2, columns // 2, inputs).permute(0, 3, 2, 1).contiguous()
+    return weight_OI.reshape(-1, columns, inputs).transpose(1, 2).contiguous()
 
 
 def _unpacked(panels: torch.Tensor) -> torch.Tensor:
