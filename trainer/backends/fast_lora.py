@@ -36,12 +36,13 @@ class FastLora(lora.Linear):
 
 class CpuLora(FastLora):
     def _adapted(self, input_NI: torch.Tensor, names: list[str]) -> torch.Tensor:
-        base = self.get_base_layer()
-        if len(names) != 1 or base.weight.requires_grad or getattr(self.lora_dropout[names[0]], "p", 0):
+        base: Any = self.get_base_layer()
+        if len(names) != 1 or base.weight.requires_grad or isinstance(self.lora_dropout[names[0]], torch.nn.Dropout):
             return super()._adapted(input_NI, names)
         name = names[0]
+        down_RI = self.lora_A[name].get_parameter("weight")
         up_OR = self.lora_B[name].get_parameter("weight") * self.scaling[name]
-        output_NO: torch.Tensor = _Adapted.apply(input_NI, base.weight, self.lora_A[name].weight, up_OR)
+        output_NO: torch.Tensor = _Adapted.apply(input_NI, base.weight, down_RI, up_OR)  # type: ignore[no-untyped-call]
         return output_NO if base.bias is None else output_NO + base.bias
 
 

@@ -76,7 +76,7 @@ def _runner_for(model: Any, context_window: int, cache_gb: float | None) -> Runn
     if not supports_tree_mask(model.config):
         return PlainRunner()
     cache_bytes = int(cache_gb * 2**30) if cache_gb else default_cache_bytes(model)
-    runner = TreeRunner
+    runner: type[TreeRunner] = TreeRunner
     if delta_layers(model):
         runner = HybridRunner
     elif can_fuse(model):
