@@ -48,8 +48,9 @@ def test_other_kinds_of_lora_are_left_to_peft(options):
 
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize("head", [False, True])
-def test_on_a_cpu_in_float32_the_gradient_is_pefts(tiny_model, head, checkpointing):
+def test_on_a_cpu_in_float32_the_gradient_is_pefts(tiny_model, monkeypatch, head, checkpointing):
     """Its heads are wide enough for the attention kernels too."""
+    monkeypatch.setattr(fast_lora, "CPU_LORA_WIDTH", 0)
     model = tiny_model("qwen2", head_dim=32, initializer_range=0.1)
     replace_linears(model)
     policy = with_lora(model)

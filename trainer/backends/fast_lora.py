@@ -13,6 +13,7 @@ from peft.tuners import lora
 from rolltap.gateway.engines.embedded.linear import Float32Linear, float32_product
 
 FAST_LORA_DEVICES = ("cuda",)  # in bfloat16. Many CPUs have no instructions for it
+CPU_LORA_WIDTH = 256  # on narrower layers, oneDNN takes longer to compile for each new shape than it saves
 
 
 class FastLora(lora.Linear):
@@ -68,11 +69,15 @@ class _Adapted(torch.autograd.Function):
         return gradient_NI, None, gradient_RI, gradient_OR
 
 
+def _suits_onednn(layer: torch.nn.Module) -> bool:
+    return type(layer) is Float32Linear and layer.in_features >= CPU_LORA_WIDTH
+
+
 def use_fast_lora(policy: Any) -> None:
     for module in policy.modules():
         if type(module) is not lora.Linear:
             continue
         if policy.dtype == torch.bfloat16 and policy.device.type in FAST_LORA_DEVICES:
             module.__class__ = FastLora
-        elif policy.dtype == torch.float32 and type(module.get_base_layer()) is Float32Linear:
+        elif policy.dtype == torch.float32 and _suits_onednn(module.get_base_layer()):
             module.__class__ = CpuLora
