@@ -48,9 +48,8 @@ def _compiled() -> Path:
     # With its macros, the preprocessed source names the compiler and the processor too. Machines may share a home.
     source = subprocess.run([*command, "-E", "-P", "-dD"], check=True, capture_output=True, text=True).stdout
     digest = hashlib.sha256(repr((_FLAGS, source)).encode()).hexdigest()
-    path = (
-        Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rolltap" / "kernels" / f"{digest[:16]}.so"
-    )
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    path = caches / "rolltap" / "kernels" / f"{digest[:16]}.so"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
