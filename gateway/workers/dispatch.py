@@ -4,7 +4,6 @@ Any worker may have accepted its connection, and one connection may carry many e
 """
 
 import asyncio
-import os
 from itertools import cycle
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from aiohttp.typedefs import Handler
 from msgspec import Struct
 
 from rolltap.gateway.engines.remote.sharing import file_lock
+from rolltap.gateway.engines.weights import kind_of
 from rolltap.gateway.http.auth import Access
 from rolltap.gateway.http.metrics import merged_metrics
 from rolltap.gateway.types import RequestError
@@ -70,7 +70,7 @@ class Dispatcher:
     async def _publish_weights(self, request: web.Request) -> web.StreamResponse:
         folder = (await self._access.admin_body(request, _Weights)).adapter
         # A whole checkpoint would replace the server's weights under the other workers' calls.
-        if not os.path.isfile(Path(folder, "adapter_config.json")):
+        if kind_of(Path(folder)) != "adapter":
             reason = f"{folder} holds no adapter_config.json, and a gateway with several workers takes only adapters"
             raise RequestError("invalid", reason, "adapter")
         return await self._publish(request)

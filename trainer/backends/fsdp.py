@@ -18,7 +18,7 @@ from msgspec import Struct
 
 from rolltap.core.errors import RolltapError
 from rolltap.core.settings import validated
-from rolltap.gateway.engines.embedded.models import load_text_model
+from rolltap.gateway.engines.embedded.models import choose_dtype, load_text_model
 from rolltap.orchestrator.config import Config
 from rolltap.trainer.advantages import Batch
 from rolltap.trainer.algorithms import Loss
@@ -97,7 +97,7 @@ class FsdpBackend:
     def _open(self, config: Config, folder: Path, checkpoint: Path | None) -> None:
         """Load the model into the CPU's memory, from where only this rank's shards go to its device."""
         ranks = self._ranks
-        dtype = _compute_dtype(config.model.dtype, ranks.mesh.device_type)
+        dtype = choose_dtype(config.model.dtype, ranks.mesh.device_type)
         transformers.set_seed(config.seed)
         if self._is_full:  # in float32, since bfloat16 would round most of an update away
             self.model = load_text_model(str(checkpoint or config.model.name), torch.float32).requires_grad_(True)
@@ -163,9 +163,3 @@ def _trainer_settings(config: Config) -> dict[str, Any]:
     """Rank 0 sizes the batches, and gives each stage its own schedule, so the others cannot use their own config."""
     settings = config.model_dump(mode="json", include={"name", "seed", "model", "rollout", "train"})
     return settings | {"engine": {"kind": config.engine.kind}}
-
-
-def _compute_dtype(name: str, device_type: str) -> torch.dtype:
-    if name == "auto":
-        name = "bfloat16" if device_type == "cuda" and torch.cuda.is_bf16_supported() else "float32"
-    return torch.bfloat16 if name == "bfloat16" else torch.float32

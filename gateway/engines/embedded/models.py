@@ -37,13 +37,18 @@ def supports_tree_mask(config: Any) -> bool:
     return has_only_attention and not depends_on_longest_sequence and not is_bidirectional
 
 
+def choose_dtype(name: str, device: str) -> torch.dtype:
+    if name == "auto":
+        name = "bfloat16" if device != "cpu" and torch.cuda.is_bf16_supported() else "float32"
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype
+
+
 def load_model(name: str, device: str, dtype: str) -> Any:
     """`auto` is CUDA in bfloat16 where there is a GPU, and the CPU in float32 elsewhere."""
     if device == "auto":
         device = "cuda" if torch.cuda.is_available() else "cpu"
-    if dtype == "auto":
-        dtype = "bfloat16" if device != "cpu" and torch.cuda.is_bf16_supported() else "float32"
-    model = load_text_model(name, getattr(torch, dtype))
+    model = load_text_model(name, choose_dtype(dtype, device))
     replace_linears(model.to(device))
     return model.requires_grad_(False).eval()
 
