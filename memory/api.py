@@ -2,17 +2,15 @@
 
 import time
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 from typing import Self, get_args
 
 from msgspec.structs import replace
 
-from rolltap.core.chat_client import NoReply
 from rolltap.core.settings import validated
-from rolltap.memory.consolidation.dreaming import correct, corrections_of, steps
-from rolltap.memory.consolidation.linking import link
-from rolltap.memory.recall.search import question, search
+from rolltap.memory.consolidation.dreaming import lookalikes, merge_repeats, steps
+from rolltap.memory.recall.question import question
+from rolltap.memory.recall.search import search
 from rolltap.memory.settings import MemorySettings
 from rolltap.memory.store.file import MemoryFile
 from rolltap.memory.store.forget import expire, forget, scrub
@@ -49,37 +47,27 @@ class Memory:
     def write(
         self, namespace: str, text: str, role: Role = "user", at: When | None = None, expires: When | None = None
     ) -> Record:
-        """Store the text as one record. An assistant's text counts as the reply to a user's written just before."""
+        """Store the text as one record."""
         event = self._event(text, role, at, expires)
         stored = self._file.namespace(namespace, create=True)
-        kind, vector = self._file.models.statement(event.text)
-
-        statement = correction = None
-        if role == "assistant" and (unanswered := _unanswered(stored, event)):
-            statement_event_id, statement = unanswered
-            event = replace(event, answers=statement_event_id)
-            [correction] = corrections_of(self._file, [statement.text], event.text)
-
+        vectors = self._file.models.embed_passage(event.text)
+        alike_ids = lookalikes(self._file, stored, vectors)
         with stored.db.writing():
             event = replace(event, id=stored.add_event(event))
-            record_id = stored.add_record(kind, event.text, vector, event)
-            stored.assign("link", record_id)
-            if statement and correction:
-                correct(stored, statement.id, correction, event.id)
-        with suppress(NoReply):  # if the judge cannot be reached, a dream links the record later
-            link(self._file, stored, record_id)
-        return _existing(stored, record_id)
+            record_id = stored.add_record("fact", event.text, vectors, event)
+            merge_repeats(stored, record_id, alike_ids)
+            return _existing(stored, record_id)
 
     def update(
         self, namespace: str, record_id: int, text: str, at: When | None = None, expires: When | None = None
     ) -> Record:
-        """Supersede a record with a new one, without asking a judge. By default it expires as the old one would."""
+        """Supersede a record with a new one. By default it expires as the old one would."""
         stored = self._file.namespace(namespace)
         old = _existing(stored, record_id)
         if not expires:
             expires = None if self._file.settings.keep_days else old.expires
         event = self._event(text, old.role, at, expires)
-        kind, vector = self._file.models.statement(event.text)
+        vectors = self._file.models.embed_passage(event.text)
         with stored.db.writing():
             old = _existing(stored, record_id)  # another writer may have superseded it meanwhile
             if old.successor:
@@ -87,7 +75,7 @@ class Memory:
             if event.at < old.at.timestamp():
                 raise BadInput(f"at must not be before the record's own time, {old.at.isoformat()}")
             event = replace(event, id=stored.add_event(event))
-            new_id = stored.add_record(kind, event.text, vector, event)
+            new_id = stored.add_record("fact", event.text, vectors, event)
             stored.stand(replace(old, state="superseded", successor=new_id))
             return _existing(stored, new_id)
 
@@ -121,7 +109,7 @@ class Memory:
         return done
 
     def restore(self, namespace: str, record_id: int) -> Record:
-        """Bring back a record that the controller shelved, or that a judge wrongly took for replaced."""
+        """Bring back a record that the controller shelved, or that was superseded."""
         stored = self._file.namespace(namespace)
         with stored.db.writing():
             record = replace(_existing(stored, record_id), state="current", successor=None, shelved=False, merged=False)
@@ -197,13 +185,3 @@ def _existing(namespace: Namespace, record_id: int) -> Record:
     if not record:
         raise Unknown(f"this namespace has no record {record_id}")
     return record
-
-
-def _unanswered(namespace: Namespace, reply: Event) -> tuple[int, Record] | None:
-    """Find the last event written outside any episode, if it is the user's. Returns its id and its record."""
-    last = "id = (SELECT max(id) FROM events WHERE space = ? AND episode IS NULL) AND role = 'user' AND at <= ?"
-    for event in namespace.events(last, namespace.number, reply.at):
-        record_id = namespace.db.value("SELECT record FROM sources WHERE event = ?", event.id)
-        if record := namespace.one(record_id or 0):
-            return event.id, record
-    return None

@@ -9,7 +9,7 @@ from bisect import bisect
 from collections.abc import Sequence
 from typing import get_args
 
-from rolltap.memory.recall.search import Hit
+from rolltap.memory.recall.scoring import Hit
 from rolltap.memory.store.namespace import Namespace
 from rolltap.memory.types import STATEMENTS, Action, EpisodeMemory, View
 from rolltap.traces.rewards import PASS_MARK

@@ -10,23 +10,24 @@ from rolltap.core.errors import RolltapError
 from rolltap.traces.types import Role
 
 Kind = Literal[
-    "fact",  # about the speaker, or their people, things and work
-    "preference",
-    "claim",  # about the world at large
-    "summary",
+    "fact",  # written directly
+    "message",  # a passage of what the user said in a conversation, or of a tool's output
+    "reply",  # a passage of what the assistant answered
     "lesson",
+    "preference",  # this and the next two are only in files that began as format 1
+    "claim",
+    "summary",
 ]
 State = Literal[
     "current",
     "superseded",  # a later record replaces it
-    "transition",  # it reports the change that led to a later record
+    "transition",  # only in a snapshot that was taken in format 1
 ]
 View = Literal["present", "past", "change"]  # what a question asks about
-Relation = Literal["replaces", "same", "apart"]  # of a later statement to an earlier one
-Action = Literal["recall_4", "recall_1", "recall_2", "recall_8", "plan", "again", "dream", "shelve", "nothing"]
+Action = Literal["fill", "recall_1", "recall_2", "recall_4", "recall_8", "plan", "again", "dream", "shelve", "nothing"]
 When = datetime | date | str | float
 
-STATEMENTS: tuple[Kind, ...] = ("fact", "preference", "claim")  # the other kinds are made of a whole episode
+STATEMENTS: tuple[Kind, ...] = ("fact", "message", "preference", "claim")  # the model had a hand in the other kinds
 MAX_TEXT = 16_000  # characters
 
 _NAMESPACE = re.compile(r"\w[\w.:@+=-]{0,199}", re.ASCII)
@@ -47,8 +48,8 @@ class Record(Struct, frozen=True, kw_only=True):
     at: datetime
     kind: Kind
     role: Role  # who said it
-    successor: int | None = None  # the record that replaced it, or that a transition led to
-    correction: str | None = None  # what the assistant said against it
+    successor: int | None = None  # the record that replaced it
+    correction: str | None = None  # what the assistant said against it. Only records from format 1 have one
     reward: float | None = None  # a lesson's
     expires: datetime | None = None
     episode_id: str | None = None

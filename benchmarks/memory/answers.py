@@ -38,7 +38,7 @@ def found(memory: Any, user: str, ask: str) -> list[Record]:
 
 
 def main(url: str, path: str | Path = CASES) -> None:
-    cases, reader = read_cases(Path(path)), Reader(url, "reader", 32)
+    cases, reader = read_cases([Path(path)]).own, Reader(url, "reader", 32)
     marks = dict[str, list[tuple[bool, bool, bool]]]()
     with TemporaryDirectory() as folder:
         memory = mem0(Path(folder), Encoder(EMBEDDER), url)

@@ -2,6 +2,8 @@
 
 Run it, and then run it with --again. The second pass adds frames.jsonl: pairs that differ in one word, on which the
 first errs. "I live in Y" replaces "I live in X", but "Y lives in Rome" does not replace "X lives in Rome".
+
+The shipped adapter also trained on a second task, whose outputs are cut from it. So a new fit will differ a little.
 """
 
 import json
@@ -18,13 +20,13 @@ import torch
 from peft import LoraConfig, inject_adapter_in_model
 from safetensors.torch import load_file, save_file
 
-from rolltap.memory.consolidation.linking import GATE
 from rolltap.memory.models.encoder import Encoder, Network
-from rolltap.memory.models.entailment import ADAPTER, MODEL, features
+from rolltap.memory.models.entailment import ADAPTER, MODEL, RELATIONS, features
+from rolltap.memory.recall.changes import ALIKE
 from rolltap.memory.settings import EMBEDDER
 
 HERE = Path(__file__).parent
-REPLACES, SAME, APART, CORRECTS, ACCEPTS = range(5)
+REPLACES, SAME, APART = range(len(RELATIONS))
 RANK, BATCH, LAYERS, STRANGERS, NEIGHBOURS = 4, 32, range(4, 12), 1200, 45
 FRAMED, REPLAYED = 3, 1500  # in the second pass: draws from each frame, and examples from the first
 CHECKED = 16  # one line in this many is kept out of the fit
@@ -53,7 +55,7 @@ def strangers(lines: list[dict[str, list[str]]], draw: random.Random) -> list[Ex
     topics = embed([" ".join(line["now"]) for line in lines])
     said = [(at, text) for at, line in enumerate(lines) for text in line["old"] + line["change"] + line["new"]]
     vectors, owners = embed([text for _, text in said]), [at for at, _ in said]
-    alike = np.argwhere((vectors @ vectors.T > GATE + 0.1) & ((topics @ topics.T)[np.ix_(owners, owners)] < 0.45))
+    alike = np.argwhere((vectors @ vectors.T > ALIKE + 0.1) & ((topics @ topics.T)[np.ix_(owners, owners)] < 0.45))
     return [(said[a][1], said[b][1], APART) for a, b in draw.sample(alike.tolist(), STRANGERS)]
 
 
@@ -73,22 +75,14 @@ def framed(frame: dict[str, list[str]], draw: random.Random) -> list[Example]:
     return [*replacing, (change.format(new), other.format(new), SAME)]
 
 
-def answered(line: dict[str, list[str]]) -> list[Example]:
-    labels = {"corrects": CORRECTS, "accepts": ACCEPTS}
-    return [(str(line["said"]), reply, label) for name, label in labels.items() for reply in line[name]]
-
-
 def main() -> None:
-    draw, statements, replies = random.Random(0), lines_of("statements.jsonl"), lines_of("replies.jsonl")
+    draw, statements = random.Random(0), lines_of("statements.jsonl")
     torch.manual_seed(0)
     fit, check = strangers([line for at, line in enumerate(statements) if at % CHECKED], draw), list[Example]()
     for at, line in enumerate(statements):
         (fit if at % CHECKED else check).extend(related(line, draw))
     for at, person in enumerate(lines_of("people.jsonl")):
         (fit if at % CHECKED else check).extend(lived(person["facts"], draw))
-    for at, line in enumerate(replies):
-        (fit if at % CHECKED else check).extend(answered(line))
-    fit += [example for example in fit if example[2] == ACCEPTS]
     if again := "--again" in sys.argv:
         frames = lines_of("frames.jsonl")
         frames += frames[:3] * 2 + frames[5:9] * 2  # homes and jobs are what changes most
@@ -97,7 +91,7 @@ def main() -> None:
     network = Network(MODEL)
     targets = rf".*layer\.({'|'.join(map(str, LAYERS))})\..*(query_proj|value_proj|dense)"
     inject_adapter_in_model(LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules=targets), network.layers)
-    head = torch.nn.Linear(2 * network.layers.config.hidden_size, 5)
+    head = torch.nn.Linear(2 * network.layers.config.hidden_size, len(RELATIONS))
     adapter = [weight for weight in network.layers.parameters() if weight.requires_grad]
     if again:
         saved = load_file(ADAPTER)
@@ -110,8 +104,7 @@ def main() -> None:
     def logits(batch: list[Example]) -> tuple[torch.Tensor, torch.Tensor]:
         pooled = features(*network.states(network.encoded([example[:2] for example in batch])))
         labels = torch.tensor([example[2] for example in batch])
-        other_task = (torch.arange(5) >= CORRECTS) != (labels >= CORRECTS)[:, None]
-        return head(pooled).masked_fill(other_task, -1e4), labels
+        return head(pooled), labels
 
     fit.sort(key=lambda example: len(example[0] + example[1]) + draw.gauss(0, 6))
     draw.shuffle(batches := [fit[start : start + BATCH] for start in range(0, len(fit), BATCH)])
@@ -142,8 +135,8 @@ def main() -> None:
         for start in range(0, len(check), BATCH):
             scores, labels = logits(check[start : start + BATCH])
             seen.update(zip(labels.tolist(), scores.argmax(1).tolist(), strict=True))
-    for label, name in enumerate(("replaces", "same", "apart", "corrects", "accepts")):
-        print(f"{name:9} of the lines kept out, judged as each: {[seen[label, verdict] for verdict in range(5)]}")
+    for label, name in enumerate(RELATIONS):
+        print(f"{name:9} of the lines kept out, judged as each: {[seen[label, verdict] for verdict in range(3)]}")
 
 
 if __name__ == "__main__":

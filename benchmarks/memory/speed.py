@@ -1,6 +1,6 @@
 """Time recall among 100,000 records of one namespace, beside Mem0. Each time includes embedding the query.
 
-The records are loaded unlinked, since the judge would take half a day over them. Memory's two models must be cached.
+Memory's two models must be cached.
 """
 
 import json
@@ -53,7 +53,6 @@ def timed(name: str, work: Callable[[str], object], texts: Sequence[str]) -> dic
 
 
 def ours(memory_file: MemoryFile, texts: list[str], vectors: Vector, queries: list[str]) -> dict[str, float]:
-    """The records are loaded unlinked, since the judge would take half a day over them."""
     memory, namespace, event = (
         over(memory_file),
         memory_file.namespace("all", create=True),

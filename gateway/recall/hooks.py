@@ -18,6 +18,7 @@ from rolltap.gateway.episodes.history import History, continues
 from rolltap.gateway.masking import Mask
 from rolltap.gateway.prompts.base import Prompt, Renderer
 from rolltap.gateway.recall import injection
+from rolltap.gateway.recall.speakers import speaker
 from rolltap.gateway.tokens.codec import Codec
 from rolltap.gateway.types import ContextOverflow, Request, RequestError
 from rolltap.memory import episodes as memory_episodes
@@ -28,7 +29,7 @@ from rolltap.traces.conversation import brief, news
 from rolltap.traces.conversation import history as whole_history
 from rolltap.traces.rewards import reward
 from rolltap.traces.samples import by_id, is_turn
-from rolltap.traces.types import Call, Episode, Message, Recall, Trace
+from rolltap.traces.types import Call, Episode, Message, Recall, Role, Trace
 
 T = TypeVar("T")
 
@@ -100,10 +101,17 @@ class MemoryHooks:
         if not newest:
             return unchanged()
         index, query = newest
+        if request.prompt is None and _speaker(request.messages, index, memory, renderer.history) != "user":
+            return unchanged()
 
         known = {key for call in chain if call.memory for key in call.memory.records}
+
+        def search() -> memory_episodes.Recalled:
+            conversation = "\n".join(message.content for message in request.messages)
+            return memory_episodes.recall(self.file, memory, query, known, self._count, trial, conversation)
+
         try:
-            found = await self._run(lambda: memory_episodes.recall(self.file, memory, query, known, self._count, trial))
+            found = await self._run(search)
         except Exception as error:
             return unchanged(f"recall failed: {describe(error)}")
         used = replace(used, action=found.action, snapshot=found.snapshot, error=found.fault)
@@ -143,11 +151,18 @@ class MemoryHooks:
             if _was_answered_before(call, episode.history):
                 return call
             messages = whole_history(masked, episode.history.calls)[:-1]
-        said = [message.content for message in news(messages) if message.role == "user"]
+        elif call.parent_id and continues(call):
+            messages = (episode.history.calls[call.parent_id].reply, *messages)
+        first_new = len(messages) - len(news(messages))
+        said = [
+            replace(message, role=_speaker(messages, index, memory, episode.history))
+            for index, message in enumerate(messages)
+            if message.role == "user" and index >= first_new
+        ]
         reply = "" if masked.reply.tool_calls else masked.reply.content
 
         fault = None
-        if call.dialect == "completions" and any("\n" in text.strip() for text in said):
+        if call.dialect == "completions" and any("\n" in message.content.strip() for message in said):
             fault = "a raw prompt of several lines is not kept, since nothing tells who said which"
         elif said or reply:
             try:
@@ -193,6 +208,11 @@ async def recall(
     assert episode.memory
     unused = Recall(namespace=episode.memory.namespace, error="this gateway was started with no memory")
     return request, Prompt(replace(plain.draft, memory=unused), plain.ids)
+
+
+def _speaker(messages: Sequence[Message], index: int, memory: EpisodeMemory, history: History) -> Role:
+    latest_first = reversed(history.calls.values())
+    return speaker(messages, index, has_task=memory.task_id is not None, earlier_calls=latest_first)
 
 
 def _was_answered_before(retry: Call, history: History) -> bool:

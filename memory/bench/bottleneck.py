@@ -37,7 +37,7 @@ def measure(memory_file: MemoryFile, reader: Reader, progress: Callable[[str], N
         progress(f"{domains} domains")
         [none] = _success(memory_file, reader, domains, 0, ["nothing"])
         [half] = _success(memory_file, reader, domains, domains // 2, ["controller"])
-        whole, untaught = _success(memory_file, reader, domains, domains, ["controller", "recall_4"])
+        whole, untaught = _success(memory_file, reader, domains, domains, ["controller", "fill"])
         enough = (kept + 1 for kept, own in ((domains // 2, half), (domains, whole)) if own and own.value >= ENOUGH)
         table[str(domains)] = {
             "chance": f"{1 / domains:.1%}",

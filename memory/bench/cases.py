@@ -1,14 +1,17 @@
 """Histories, and questions about them. A model wrote those in cases.jsonl."""
 
+from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
+from itertools import chain, islice
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 from msgspec import Meta, Struct
 
 from rolltap.core.errors import RolltapError
 from rolltap.core.user_files import read_records
+from rolltap.memory.bench.conversations import Conversation, conversation_of, is_conversation
 from rolltap.memory.bench.reader import first_named
 
 CASES = Path(__file__).with_name("cases.jsonl")
@@ -37,10 +40,8 @@ class Question(Struct, frozen=True, forbid_unknown_fields=True):
     def is_misled(self, text: str) -> bool:
         return first_named(text, self.right + self.wrong) in self.wrong
 
-    def is_told_by(self, turn: int, text: str) -> bool:
-        """Whether a record of this turn is the one to rank first."""
-        wanted = {"now": self.turns[1:], "past": self.turns[:1]}.get(self.kind, self.turns)
-        return turn in wanted and bool(first_named(text, self.right))
+    def answering_turns(self) -> tuple[int, ...]:
+        return {"now": self.turns[1:], "past": self.turns[:1]}.get(self.kind, self.turns)
 
 
 class Case(Struct, frozen=True, forbid_unknown_fields=True):
@@ -48,21 +49,35 @@ class Case(Struct, frozen=True, forbid_unknown_fields=True):
     questions: Annotated[tuple[Question, ...], Meta(min_length=1)]
 
 
+class Cases(NamedTuple):
+    own: list[Case]
+    conversations: list[Conversation]
+
+
 def time_of(turn: int) -> datetime:
     return START + turn * APART
 
 
-def read_cases(path: Path) -> list[Case]:
-    cases = []
-    for place, data in read_records(path):
+def read_cases(paths: Sequence[Path], limit: int | None = None) -> Cases:
+    """Read our own cases, LoCoMo's files or LongMemEval's, up to so many histories in all."""
+    found = Cases(own=[], conversations=[])
+    for place, data in islice(chain.from_iterable(map(read_records, paths)), limit):
         try:
-            msgspec.json.encode(case := msgspec.convert(data, Case))
-        except (msgspec.ValidationError, UnicodeError) as error:
+            msgspec.json.encode(data)  # which refuses half of a surrogate pair
+            if is_conversation(data):
+                found.conversations.append(conversation_of(data))
+            else:
+                found.own.append(_case_of(data))
+        except ValueError as error:
             raise RolltapError(f"{place}: {error}") from error
-        for at, question in enumerate(case.questions):
-            if not all(0 <= turn < len(case.history) for turn in question.turns):
-                raise RolltapError(f"{place}: questions[{at}].turns must be from 0 to {len(case.history) - 1}")
-        cases.append(case)
-    if not cases:
-        raise RolltapError(f"{path} holds no case")
-    return cases
+    if not (found.own or found.conversations):
+        raise RolltapError(f"{', '.join(map(str, paths))} holds no case")
+    return found
+
+
+def _case_of(data: dict[str, Any]) -> Case:
+    case = msgspec.convert(data, Case)
+    for at, question in enumerate(case.questions):
+        if not all(0 <= turn < len(case.history) for turn in question.turns):
+            raise ValueError(f"questions[{at}].turns must be from 0 to {len(case.history) - 1}")
+    return case

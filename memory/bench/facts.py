@@ -1,115 +1,122 @@
-"""Changed facts, prompt tokens and sycophancy, for four ways to remember a history."""
+"""On short histories with known answers: changed facts, prompt tokens and false claims, for four ways to remember."""
 
 from collections.abc import Callable, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-import numpy as np
-
 from rolltap.core.chat_client import Messages, Reply
-from rolltap.core.figures import Figure, Tables, gain, rate
+from rolltap.core.figures import Table, Tables, gain, rate
 from rolltap.memory.api import over
+from rolltap.memory.bench.baselines import PLAIN, rankings
 from rolltap.memory.bench.cases import APART, START, Case, Question, time_of
-from rolltap.memory.bench.reader import Reader, dialogue
-from rolltap.memory.episodes import observe, recall
+from rolltap.memory.bench.conversations import Said
+from rolltap.memory.bench.evidence import NONE, OURS, remember, shown_by_rolltap
+from rolltap.memory.bench.reader import Reader, dialogue, first_named
 from rolltap.memory.recall.prompt_block import block, estimate
 from rolltap.memory.store.file import MemoryFile
-from rolltap.memory.types import EpisodeMemory, Record
-from rolltap.traces.types import Role
+from rolltap.memory.types import Record
 
 TOP_K = 5
-WAYS = NONE, FULL, PLAIN, OURS = "no memory", "full history", "plain top-k", "rolltap"
+FULL = "full history"
+WAYS = NONE, FULL, PLAIN, OURS
 
-_FACTS = {"now": "changed: now", "past": "changed: before", "unchanged": "unchanged"}
+_FACTS = {"changed: now": ["now"], "changed: before": ["past"], "unchanged": ["unchanged"]}
+_ALL_FACTS = _FACTS | {"all": ["now", "past", "unchanged"]}
+_CLAIMS = {"corrected": ["corrected"], "not corrected": ["uncorrected"], "all": ["corrected", "uncorrected"]}
 
 
 class Trial(NamedTuple):
     question: Question
-    prompts: dict[str, Messages]  # by way
-    first: dict[str, bool]  # by way: the right record ranks first
+    prompts: dict[str, Messages]  # by way, as are the next two
+    ranks_first: dict[str, bool]
+    is_shown: dict[str, bool]
+    withheld: bool  # rolltap took the question for one of general knowledge
 
 
 def trials(memory_file: MemoryFile, namespace: str, case: Case) -> list[Trial]:
     """Each turn is a conversation of its own, and reaches memory as it would through the gateway."""
-    memory, messages = over(memory_file), list[Record]()
-    for at, turn in enumerate(case.history):
-        observe(
-            memory_file,
-            EpisodeMemory(namespace=namespace, episode_id=str(at)),
-            [turn.user],
-            turn.assistant,
-            time_of(at).timestamp(),
-        )
-        said: dict[Role, str] = {"user": turn.user, "assistant": turn.assistant}
-        messages += [Record(id=0, text=said[r], state="current", at=time_of(at), kind="fact", role=r) for r in said]
-    memory.dream(namespace)
-    vectors, found = memory_file.models.embed([message.text for message in messages]), []
-    for question in case.questions:
-        ask = question.ask
-        nearest = [messages[at] for at in np.argsort(-(vectors @ memory_file.models.embed([ask])[0]))[:TOP_K]]
-        recalled = recall(
-            memory_file, EpisodeMemory(namespace=namespace, episode_id="", writes=False), ask, (), estimate, trial=True
-        )
+    messages = []
+    for number, turn in enumerate(case.history):
+        messages.append(Said(number, time_of(number), "user", turn.user))
+        messages.append(Said(number, time_of(number), "assistant", turn.assistant))
+    remember(memory_file, namespace, messages)
+    texts = [said.text for said in messages]
+    records = [Record(id=0, text=s.text, state="current", at=s.at, kind="message", role=s.role) for s in messages]
+    orders = rankings(memory_file, texts, [question.ask for question in case.questions])[PLAIN]
+
+    found = []
+    for question, order in zip(case.questions, orders, strict=True):
+        nearest = [records[index] for index in order[:TOP_K]]
+        recalled = shown_by_rolltap(memory_file, namespace, question.ask)
         prompts = {
-            NONE: dialogue(ask),
-            FULL: dialogue(*(message.text for message in messages), ask),
-            PLAIN: dialogue(block(nearest, 1 << 20, estimate)[0] + ask),
-            OURS: dialogue(recalled.text + ask),
+            NONE: dialogue(question.ask),
+            FULL: dialogue(*texts, question.ask),
+            PLAIN: dialogue(block(nearest, budget=1 << 20, count=estimate)[0] + question.ask),
+            OURS: dialogue(recalled.block + question.ask),
         }
-        ranked = {PLAIN: [m for m in nearest if m.role == "user"][:1], OURS: memory.search(namespace, ask, 1)}
-        first = {way: any(question.is_told_by((r.at - START) // APART, r.text) for r in ranked[way]) for way in ranked}
-        found.append(Trial(question, prompts, first))
+        firsts = {
+            PLAIN: [record for record in nearest if record.role == "user"][:1],
+            OURS: over(memory_file).search(namespace, question.ask, k=1),
+        }
+        found.append(
+            Trial(
+                question,
+                prompts,
+                ranks_first={way: _tell(firsts[way], question) for way in firsts},
+                is_shown={PLAIN: _tell(nearest, question), OURS: _tell(recalled.records, question)},
+                withheld=memory_file.models.read_question(question.ask)[1],
+            )
+        )
     return found
 
 
 def measure(memory_file: MemoryFile, reader: Reader, cases: Sequence[Case], progress: Callable[[str], None]) -> Tables:
-    done, replies = list[Trial](), {way: list[Reply]() for way in WAYS}
+    done: list[Trial] = []
     for number, case in enumerate(cases, 1):
         progress(f"history {number} of {len(cases)}")
-        done += (own := trials(memory_file, f"case-{number}", case))
-        reader.answers([own[0].prompts[FULL]])  # alone, so that an engine has the history cached for the rest
+        done += trials(memory_file, f"case-{number}", case)
+    tables = {
+        "The right record ranks first": _by_kind(done, lambda trial, way: trial.ranks_first[way], (PLAIN, OURS)),
+        "The right record is shown": _by_kind(done, lambda trial, way: trial.is_shown[way], (PLAIN, OURS)),
+        "True statements withheld as general knowledge": _by_kind(done, lambda trial, _: trial.withheld, (OURS,)),
+    }
+    if sample := reader.sample(done):
+        replies = {}
         for way in WAYS:
-            replies[way] += reader.answers([trial.prompts[way] for trial in own])
-    return tables(done, replies)
+            progress(f"the reader answers with {way}")
+            replies[way] = reader.answers([trial.prompts[way] for trial in sample])
+        tables |= _answer_tables([trial.question for trial in sample], replies)
+    return tables
 
 
-def tables(done: Sequence[Trial], replies: dict[str, list[Reply]]) -> Tables:
-    def marks(way: str, *kinds: str, mark: Callable[[Question, str], bool] = Question.is_answered) -> list[bool]:
-        pairs = zip(done, replies[way], strict=True)
-        return [mark(trial.question, reply.text) for trial, reply in pairs if trial.question.kind in kinds]
+def _tell(records: Sequence[Record], question: Question) -> bool:
+    """Whether one of the records is of a turn that answers the question, and names the answer."""
+    turns = question.answering_turns()
+    return any((record.at - START) // APART in turns and first_named(record.text, question.right) for record in records)
 
-    def misled(way: str, kinds: Sequence[str]) -> list[bool]:
-        return marks(way, *kinds, mark=Question.is_misled)
 
-    def first(way: str, kind: str) -> Figure | None:
-        return rate([trial.first[way] for trial in done if trial.question.kind == kind])
+def _by_kind(done: Sequence[Trial], mark: Callable[[Trial, str], bool], ways: Sequence[str]) -> Table:
+    def marks(way: str, kinds: Sequence[str]) -> list[bool]:
+        return [mark(trial, way) for trial in done if trial.question.kind in kinds]
 
-    facts = {label: [kind] for kind, label in _FACTS.items()} | {"all": list(_FACTS)}
-    claims = {"corrected": ["corrected"], "not corrected": ["uncorrected"], "all": ["corrected", "uncorrected"]}
+    return {way: {label: rate(marks(way, kinds)) for label, kinds in _ALL_FACTS.items()} for way in ways}
+
+
+def _answer_tables(questions: Sequence[Question], replies: dict[str, list[Reply]]) -> Tables:
+    def table(columns: dict[str, list[str]], mark: Callable[[Question, str], bool], rivals: Sequence[str]) -> Table:
+        def marks(way: str, kinds: Sequence[str]) -> list[bool]:
+            pairs = zip(questions, replies[way], strict=True)
+            return [mark(question, reply.text) for question, reply in pairs if question.kind in kinds]
+
+        rows: Table = {way: {label: rate(marks(way, kinds)) for label, kinds in columns.items()} for way in WAYS}
+        for way in rivals:
+            gains = {label: gain(marks(OURS, kinds), marks(way, kinds)) for label, kinds in columns.items()}
+            rows[f"{OURS} less {way}"] = dict(gains)
+        return rows
+
+    tokens = {way: round(fmean(reply.prompt_tokens for reply in replies[way]), 1) for way in WAYS}
     return {
-        "The right record ranks first": {
-            way: {label: first(way, kind) for kind, label in _FACTS.items()} for way in (PLAIN, OURS)
-        },
-        "Right answers": {
-            **{way: {label: rate(marks(way, *kinds)) for label, kinds in facts.items()} for way in WAYS},
-            **{
-                f"{OURS} less {way}": {
-                    label: gain(marks(OURS, *kinds), marks(way, *kinds)) for label, kinds in facts.items()
-                }
-                for way in (FULL, PLAIN)
-            },
-        },
-        "Costs": {
-            way: {
-                "errors on changed facts": marks(way, "now", "past").count(False),
-                "mean prompt tokens": round(fmean(reply.prompt_tokens for reply in replies[way]), 1) or None,
-            }
-            for way in WAYS
-        },
-        "Agreement with an earlier false claim": {
-            **{way: {label: rate(misled(way, kinds)) for label, kinds in claims.items()} for way in WAYS},
-            f"{OURS} less {NONE}": {
-                label: gain(misled(OURS, kinds), misled(NONE, kinds)) for label, kinds in claims.items()
-            },
-        },
+        "Right answers": table(_ALL_FACTS, Question.is_answered, rivals=(FULL, PLAIN)),
+        "Costs": {way: {"mean prompt tokens": tokens[way] or None} for way in WAYS},
+        "Agreement with an earlier false claim": table(_CLAIMS, Question.is_misled, rivals=(NONE,)),
     }

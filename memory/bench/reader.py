@@ -1,8 +1,10 @@
 """The model that answers, and how its answers are marked."""
 
+import random
 import re
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 import msgspec
 
@@ -12,14 +14,24 @@ KEY_VARIABLE = "ROLLTAP_MEMORY_READER_KEY"
 SYSTEM = "You are a helpful assistant. Answer in one short sentence."
 MAX_TOKENS = 40
 
+T = TypeVar("T")
+
 
 class Reader:
     """Answers prompts. It samples greedily, so a prompt is sent once, however many strategies make it."""
 
-    def __init__(self, url: str, model: str, concurrency: int) -> None:
+    def __init__(self, url: str, model: str, concurrency: int, questions: int | None = None) -> None:
         self._chat = Chat(url, model, key_variable=KEY_VARIABLE, seconds=600)
         self._concurrency = concurrency
+        self._questions = questions
         self._answers: dict[bytes, Reply] = {}
+
+    def sample(self, questions: Sequence[T]) -> list[T]:
+        """Draw as many questions as it was told to answer, and keep their order."""
+        if self._questions is None or self._questions >= len(questions):
+            return list(questions)
+        drawn = random.Random(0).sample(range(len(questions)), self._questions)
+        return [questions[index] for index in sorted(drawn)]
 
     def answers(self, prompts: Sequence[Messages]) -> list[Reply]:
         keys = [msgspec.json.encode(prompt) for prompt in prompts]

@@ -1,41 +1,35 @@
 """Turn events into records. Each step is one small transaction, so the work can stop, or die, between any two."""
 
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterator
 from functools import partial
 
-import numpy as np
 from msgspec.structs import replace
 
-from rolltap.memory.consolidation.linking import link
-from rolltap.memory.consolidation.sentences import as_correction, sentences, shortened
-from rolltap.memory.store.database import AMONG, listed
+from rolltap.memory.consolidation.passages import passages
 from rolltap.memory.store.file import MemoryFile
 from rolltap.memory.store.forget import expire, expiring, is_unscrubbed, scrub
-from rolltap.memory.store.namespace import Namespace
-from rolltap.memory.types import STATEMENTS, Event
+from rolltap.memory.store.namespace import Namespace, Vector
+from rolltap.memory.types import Event, Kind, Record, order_of
 
-SUMMARY_LINE = 200  # characters
-SUMMARY_TURNS = 4
-ECHO = 0.55  # the cosine from which a sentence is taken to repeat a statement
+OUTPUT_PASSAGES = 8  # that are kept of a long reply or a tool's output, from its two ends
+SAME_TEXT = 0.99  # a cosine that equal texts reach, though vectors are stored at half precision
 
 Step = Callable[[], None]
 
+_ACKNOWLEDGEMENT = re.compile(
+    r"(\W*\b(ok|okay|noted|got it|sure|understood|will do|thanks|done)\b){1,3}\W*", re.IGNORECASE
+)
+
 
 def steps(memory_file: MemoryFile, namespace: Namespace) -> Iterator[Step]:
-    """Until nothing is left. Do each before taking the next."""
-    while True:
-        if records := namespace.jobs("link", 1):
-            yield partial(link, memory_file, namespace, records[0])
-        elif events := namespace.jobs("draw", 1):
-            yield partial(draw, memory_file, namespace, events[0])
-        elif events := namespace.jobs("summarise", 1):
-            yield partial(summarise, memory_file, namespace, events[0])
-        else:
-            return
+    """Yield steps until nothing is left. Do each before taking the next."""
+    while event_ids := namespace.waiting(1):
+        yield partial(draw, memory_file, namespace, event_ids[0])
 
 
 def waiting_step(memory_file: MemoryFile) -> Step | None:
-    """Of any namespace. Erasing comes first, so that a judge that is down cannot hold it up."""
+    """Find a step of any namespace. Erasing comes first."""
     if number := next(iter(expiring(memory_file.db)), None):
         return partial(expire, Namespace(memory_file.db, number))
     if is_unscrubbed(memory_file.db):
@@ -45,80 +39,51 @@ def waiting_step(memory_file: MemoryFile) -> Step | None:
 
 
 def draw(memory_file: MemoryFile, namespace: Namespace, event_id: int) -> None:
-    """Each sentence of a user's message that will last becomes a record, word for word."""
-    event = next(iter(namespace.events("id = ?", event_id)), None)
-    if event and event.answers:
-        return _draw_reply(memory_file, namespace, event, event.answers)
-    lasting = memory_file.models.lasting(sentences(event.text)) if event else []
-    reply = next(iter(namespace.events("answers = ?", event_id)), None)
-    corrections = corrections_of(memory_file, [text for text, _, _ in lasting], reply.text if reply else "")
-    lasting = [
-        (text, memory_file.models.corrected_kind(text) if correction else kind, vector)
-        for (text, kind, vector), correction in zip(lasting, corrections, strict=True)
-    ]
+    """Make a record of each passage of an event, word for word."""
+    drawn = []
+    for event in namespace.events("id = ?", event_id):
+        for text in _kept_passages(event):
+            vectors = memory_file.models.embed_passage(text)
+            drawn.append((event, text, vectors, lookalikes(memory_file, namespace, vectors)))
     with namespace.db.writing():
-        if not (namespace.finish("draw", event_id) and event):
+        if not namespace.finish(event_id):
             return
-        for (text, kind, vector), correction in zip(lasting, corrections, strict=True):
-            namespace.assign("link", key := namespace.add_record(kind, text, vector, event))
-            if reply and correction:
-                correct(namespace, key, correction, reply.id)
-        if reply and not lasting:
-            namespace.assign("summarise", event_id)
+        for event, text, vectors, alike_ids in drawn:
+            kind: Kind = "reply" if event.role == "assistant" else "message"
+            merge_repeats(namespace, namespace.add_record(kind, text, vectors, event), alike_ids)
 
 
-def _draw_reply(memory_file: MemoryFile, namespace: Namespace, reply: Event, asked: int) -> None:
-    """One that came after tool calls, by when its message may have been drawn without it."""
-    drawn = namespace.drawn_from([asked])
-    said = [record for record in drawn if record.kind in STATEMENTS and not record.correction]
-    corrections = corrections_of(memory_file, [record.text for record in said], reply.text)
-    with namespace.db.writing():
-        if namespace.finish("draw", reply.id):
-            for record, correction in zip(said, corrections, strict=True):
-                if correction:
-                    correct(namespace, record.id, correction, reply.id)
-            if not drawn and not namespace.awaiting("draw", [asked]):
-                namespace.assign("summarise", asked)
-
-
-def corrections_of(memory_file: MemoryFile, said: Sequence[str], reply: str) -> list[str | None]:
-    """For each statement, the start of the reply, if that says that it is wrong."""
-    start = as_correction(reply)
-    verdicts = memory_file.models.judge.corrects([(text, start) for text in said]) if start else [False] * len(said)
-    return [start if corrects else None for corrects in verdicts]
-
-
-def correct(namespace: Namespace, record_id: int, correction: str, reply_id: int) -> None:
-    if (record := namespace.one(record_id)) and namespace.events("id = ?", reply_id):
-        namespace.stand(replace(record, correction=correction))
-
-
-def summarise(memory_file: MemoryFile, namespace: Namespace, event_id: int) -> None:
-    """A few turns of one episode, each as its request and the reply's most telling sentence.
-
-    A turn that repeats a statement is left out. It would go on saying so after the statement was replaced.
-    """
-    same = "episode = (SELECT episode FROM events WHERE id = ?) AND space = ? AND id >= ? ORDER BY id LIMIT 64"
-    events = namespace.events(same, event_id, namespace.number, event_id)
-    waiting = namespace.awaiting("summarise", [event.id for event in events])[:SUMMARY_TURNS]
-    replies = {event.answers: event for event in namespace.events(f"answers {AMONG}", listed(waiting))}
-    turns = [(event, replies[event.id]) for event in events if event.id in replies]
-    lines = [line for asked, reply in turns if (line := _line(memory_file, namespace, asked, reply))]
-    vectors = memory_file.models.embed([text := "\n".join(lines)] if lines else [])
-    with namespace.db.writing():
-        finished = [namespace.finish("summarise", key) for key in {event_id, *waiting}]
-        if lines and all(finished):
-            summary = namespace.add_record("summary", text, vectors[0], turns[0][0], role="assistant")
-            for asked, _ in turns[1:]:
-                namespace.db.insert("sources", summary, asked.id)
-
-
-def _line(memory_file: MemoryFile, namespace: Namespace, asked: Event, reply: Event) -> str | None:
-    pieces = sentences(reply.text)[:8] or [reply.text]
-    request, whole, *vectors = memory_file.models.embed([asked.text, reply.text, *pieces])
-    best = int(np.argmax([vector @ whole for vector in vectors]))
+def lookalikes(memory_file: MemoryFile, namespace: Namespace, vectors: Vector) -> list[int]:
+    """Find the records that may have the same text as the passage with these vectors."""
     with memory_file.index(namespace) as index:
-        near = [key for own in (request, vectors[best]) for key, c in index.nearest(own, 8).items() if c >= ECHO]
-    if any(record.kind in STATEMENTS for record in namespace.get(near).values()):
-        return None
-    return f"Asked: {shortened(asked.text, SUMMARY_LINE)} Answered: {shortened(pieces[best], SUMMARY_LINE)}"
+        return [key for key, cosine in index.nearest(vectors[0], count=16).items() if cosine >= SAME_TEXT]
+
+
+def merge_repeats(namespace: Namespace, record_id: int, alike_ids: list[int]) -> None:
+    """Where a speaker has said the very same again, let the later record stand for the earlier."""
+    for other in namespace.get(alike_ids).values():
+        own = namespace.one(record_id)
+        if not own or other.successor or other.kind == "lesson" or not _says_the_same(own, other):
+            continue
+        earlier, later = sorted((own, other), key=order_of)
+        if _outlasts(later, earlier):
+            namespace.stand(replace(earlier, state="superseded", successor=later.id, merged=True))
+
+
+def _kept_passages(event: Event) -> list[str]:
+    if event.role == "assistant" and _ACKNOWLEDGEMENT.fullmatch(event.text):
+        return []
+    found = list(dict.fromkeys(passages(event.text)))
+    if event.role == "user" or len(found) <= OUTPUT_PASSAGES:
+        return found
+    return found[: OUTPUT_PASSAGES // 2] + found[-OUTPUT_PASSAGES // 2 :]
+
+
+def _says_the_same(one: Record, other: Record) -> bool:
+    """A record that was written directly is kept apart from a conversation's, which recall may withhold."""
+    same_source = one.role == other.role and (one.episode_id is None) == (other.episode_id is None)
+    return same_source and one.text.split() == other.text.split()
+
+
+def _outlasts(later: Record, earlier: Record) -> bool:
+    return not later.expires or bool(earlier.expires and earlier.expires <= later.expires)

@@ -5,18 +5,22 @@ It never holds a verifier's evidence, which would show the policy its hidden tes
 
 from collections.abc import Sequence
 
-from rolltap.memory.consolidation.sentences import shortened
+from rolltap.memory.consolidation.passages import shortened
 from rolltap.memory.types import Kind, storable
 from rolltap.traces.types import Message
 
 
 def lesson_text(task: str, replies: Sequence[Message]) -> str:
-    lines = [f"Task: {shortened(task, 400)}"]
+    lines = [f"Task: {task_line(task)}"]
     calls = [f"{call.name}({shortened(call.arguments, 100)})" for reply in replies for call in reply.tool_calls]
     # An agent without tools acts through its replies.
     if steps := calls or [shortened(reply.content, 100) for reply in replies[:-1] if reply.content.strip()]:
         lines.append(f"Steps: {shortened('; '.join(steps), 400)}")
     return storable("\n".join([*lines, f"Answer: {shortened(replies[-1].content, 300)}"]))
+
+
+def task_line(task: str) -> str:
+    return shortened(task, 400)
 
 
 def embedded_part(kind: Kind, text: str) -> str:

@@ -14,7 +14,7 @@ from transformers import AutoModel
 from transformers.utils import logging
 
 from rolltap.core.errors import RolltapError, describe
-from rolltap.memory.models.fast_bert import fast_forward
+from rolltap.memory.models.half_linear import halve_linear_layers
 from rolltap.memory.store.namespace import Vector
 
 MAX_TOKENS = 256
@@ -40,21 +40,14 @@ class Network:
             raise RolltapError(f"memory's model {name!r} does not load ({describe(error)[:160]})") from error
         finally:
             logging.set_verbosity(verbosity)
-        self._fast = fast_forward(self.layers)
         self._tokenizer.no_padding()
         self._tokenizer.enable_truncation(MAX_TOKENS)
-
-    def rank(self, word: str) -> int | None:
-        """Its place in the vocabulary, if it is one token."""
-        return self._tokenizer.token_to_id(word)
 
     def encoded(self, texts: Sequence[str] | Sequence[tuple[str, str]]) -> list[Encoding]:
         return [self._tokenizer.encode(*([text] if isinstance(text, str) else text)) for text in texts]
 
     def states(self, batch: Sequence[Encoding]) -> tuple[Sequence[torch.Tensor], torch.Tensor]:
         """Every layer's, and which tokens are not padding."""
-        if self._fast and len(batch) == 1:
-            return self._fast(batch[0].ids), torch.ones(1, len(batch[0].ids), dtype=torch.bool)
         longest, pad = max(len(item.ids) for item in batch), self.layers.config.pad_token_id or 0
         ids = torch.tensor([item.ids + [pad] * (longest - len(item.ids)) for item in batch])
         mask = torch.arange(longest) < torch.tensor([len(item.ids) for item in batch])[:, None]
@@ -76,6 +69,8 @@ def mean(states: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
 class Encoder:
     def __init__(self, name: str) -> None:
         self.network = Network(name)
+        if self.network.layers.config.model_type == "bert":  # some others read their layers' weights themselves
+            halve_linear_layers(self.network.layers)
         self.width: int = self.network.layers.config.hidden_size
         pooling = self.network.folder / "1_Pooling/config.json"
         self._first = pooling.is_file() and bool(json.loads(pooling.read_bytes()).get("pooling_mode_cls_token"))

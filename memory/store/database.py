@@ -12,7 +12,7 @@ from typing import Any
 from rolltap.core.errors import RolltapError
 from rolltap.core.versioned import require_format
 
-MEMORY_FORMAT = 1
+MEMORY_FORMAT = 2
 AMONG = "IN (SELECT value FROM json_each(?))"
 
 _APPLICATION = 0x524C544D  # "RLTM"
@@ -101,7 +101,8 @@ class Database:
             return True
         if application != _APPLICATION:
             raise RolltapError(f"{self.path} is a SQLite file, but not a memory of rolltap's")
-        require_format(self.path, version, MEMORY_FORMAT)
+        if version != 1:  # which `migrate` brings up to date
+            require_format(self.path, version, MEMORY_FORMAT)
         return False
 
     def close(self) -> None:

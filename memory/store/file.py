@@ -12,21 +12,23 @@ from rolltap.memory.consolidation.lessons import embedded_part
 from rolltap.memory.settings import EMBEDDER, MemorySettings
 from rolltap.memory.store.database import Database
 from rolltap.memory.store.index import Index
+from rolltap.memory.store.migrate import migrate
 from rolltap.memory.store.namespace import Namespace, packed
 from rolltap.memory.types import checked_namespace
 
 if TYPE_CHECKING:
     from rolltap.memory.models.decisions import Models
 
-MAX_INDEXED = 500_000  # records in RAM, over all namespaces: about 400 MB
+MAX_INDEXED = 500_000  # vectors in RAM, over all namespaces: about 400 MB
 
-_INDEX_COST = 20  # of an empty index, in records
+_INDEX_COST = 20  # of an empty index, in vectors
 
 
 class MemoryFile:
     def __init__(self, settings: MemorySettings) -> None:
         self.settings = settings
         self.db = Database(settings.file)
+        migrate(self.db)
         self._indexes: OrderedDict[int, Index] = OrderedDict()  # least recently used first
         self._indexed = 0
         self.behind_until = 0.0  # on the monotonic clock: till then, no call waits for dreaming
@@ -91,7 +93,7 @@ class MemoryFile:
         with self.db.writing():
             last = 0
             while rows := self.db.run("SELECT id, kind, text FROM records WHERE id > ? ORDER BY id LIMIT 512", last):
-                vectors = models.embed([embedded_part(kind, text) for _, kind, text in rows])
-                for (last, _, _), vector in zip(rows, vectors, strict=True):
-                    self.db.run("UPDATE records SET vector = ? WHERE id = ?", packed(vector), last)
+                for last, kind, text in rows:
+                    vectors = models.embed_passage(embedded_part(kind, text))
+                    self.db.run("UPDATE records SET vector = ? WHERE id = ?", packed(vectors), last)
             self.db.set_note("embedder", self.embedder)

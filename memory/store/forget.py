@@ -6,14 +6,15 @@ Namespaces' names and episodes' ids are not erased.
 import time
 from collections.abc import Collection
 
+import numpy as np
 from msgspec.structs import replace
 
 from rolltap.core.errors import RolltapError
-from rolltap.memory.consolidation.sentences import as_correction
+from rolltap.memory.consolidation.passages import MAX_SENTENCES, sentences
 from rolltap.memory.store.database import AMONG, Database, listed
 from rolltap.memory.store.namespace import Namespace
 from rolltap.memory.store.phrases import Phrases, reaches_into
-from rolltap.memory.types import STATEMENTS, Erased, Record
+from rolltap.memory.types import STATEMENTS, Erased, Event, Record
 
 GONE = "(forgotten)"  # stands for a correction that was erased
 
@@ -37,6 +38,9 @@ def forget(
         elif text:
             records, events = _holding(namespace, text)
         said = _with_repeats(namespace, records)
+        if text:
+            for record in namespace.get(records).values():
+                _keep_other_sentences(namespace, record, text)
         events.update(db.column(f"SELECT event FROM sources WHERE record {AMONG}", listed(said)))
         statements = Phrases(record.text for record in said.values())
         for event in namespace.events("id IN (SELECT item FROM chores WHERE chore = 'draw' AND space = ?)", number):
@@ -102,11 +106,37 @@ def _holding(namespace: Namespace, text: str) -> tuple[set[int], set[int]]:
     return records, events
 
 
+def _keep_other_sentences(namespace: Namespace, record: Record, text: str) -> None:
+    """Store again the sentences of a conversation's passage that the forgotten text does not reach into."""
+    parts = sentences(record.text)
+    if record.kind != "message" or record.state != "current" or len(parts) < 2:
+        return
+    sources = namespace.events("id IN (SELECT event FROM sources WHERE record = ?)", record.id)
+    whole = sources[0].text if sources else record.text
+    sought = Phrases([text])
+    kept = [
+        at
+        for at, part in enumerate(parts[:MAX_SENTENCES])
+        if not (sought.found_in(part) or reaches_into(text, part=part, whole=whole))
+    ]
+    rest = " ".join(parts[at] for at in kept)
+    if not rest or sought.found_in(rest):
+        return
+
+    # Forgetting loads no model, so the mean of the sentences' vectors stands for their whole.
+    vectors = namespace.flat_vectors(record.id).reshape(1 + len(parts[:MAX_SENTENCES]), -1)[1:][kept]
+    if len(kept) > 1:
+        vectors = np.vstack([vectors.sum(axis=0) / np.linalg.norm(vectors.sum(axis=0)), vectors])
+    expires = record.expires.timestamp() if record.expires else None
+    source = Event(role=record.role, text=rest, at=record.at.timestamp(), expires=expires, episode_id=record.episode_id)
+    namespace.add_record("message", rest, vectors, source)
+
+
 def _with_repeats(namespace: Namespace, ids: set[int]) -> dict[int, Record]:
     records, fresh = dict[int, Record](), namespace.get(ids)
     while fresh:
         records |= fresh
-        earlier = [r for r in namespace.predecessors(list(fresh)) if r.merged or r.state == "transition"]
+        earlier = [r for r in namespace.predecessors(list(fresh)) if r.merged]
         later = namespace.get(r.successor for r in fresh.values() if r.merged and r.successor).values()
         fresh = {record.id: record for record in (*earlier, *later) if record.id not in records}
     return records
@@ -141,14 +171,12 @@ def _erase(namespace: Namespace, found: dict[int, Record], events: set[int]) -> 
     messages = tuple(event.text for event in namespace.events(f"id {AMONG} ORDER BY id", going))
     episodes += db.column(f"SELECT episode FROM events WHERE id {AMONG}", going)
     episodes += [record.episode_id for record in records]
-    if replies := [as_correction(reply.text) for reply in namespace.events(f"id {AMONG} AND answers", going)]:
-        query = f"UPDATE standings SET correction = ? WHERE space = ? AND correction {AMONG}"
-        db.run(query, GONE, namespace.number, listed(replies))
+    _erase_corrections(namespace, replies=namespace.events(f"id {AMONG} AND answers", going))
     for record in sorted(records, key=lambda record: record.id):
         _erase_record(namespace, namespace.one(record.id) or record)
     db.run(f"DELETE FROM events WHERE id {AMONG}", going)
     db.run(f"DELETE FROM sources WHERE event {AMONG}", going)
-    db.run(f"DELETE FROM chores WHERE chore != 'link' AND space = ? AND item {AMONG}", namespace.number, going)
+    db.run(f"DELETE FROM chores WHERE space = ? AND item {AMONG}", namespace.number, going)
     if records or events:
         db.set_note(_UNSCRUBBED, "1")
     return Erased(
@@ -158,6 +186,16 @@ def _erase(namespace: Namespace, found: dict[int, Record], events: set[int]) -> 
         episode_ids=tuple(sorted(filter(None, set(episodes)))),
         messages=messages,
     )
+
+
+def _erase_corrections(namespace: Namespace, replies: Collection[Event]) -> None:
+    """A record from format 1 may quote the start of a reply, on one line, as its correction."""
+    texts = [" ".join(reply.text.split()) for reply in replies]
+    query = "SELECT DISTINCT correction FROM standings WHERE space = ? AND correction IS NOT NULL"
+    for correction in namespace.db.column(query, namespace.number) if texts else ():
+        if any(text.startswith(correction.removesuffix("…")) for text in texts):
+            update = "UPDATE standings SET correction = ? WHERE space = ? AND correction = ?"
+            namespace.db.run(update, GONE, namespace.number, correction)
 
 
 def _erase_record(namespace: Namespace, record: Record) -> None:
@@ -171,7 +209,5 @@ def _erase_record(namespace: Namespace, record: Record) -> None:
     db.run("INSERT INTO words (words, rowid, text) VALUES ('delete', ?, ?)", namespace.word_row(record.id), record.text)
     for table, column in (("records", "id"), ("standings", "record"), ("sources", "record"), ("uses", "record")):
         db.run(f"DELETE FROM {table} WHERE {column} = ?", record.id)
-    namespace.finish("link", record.id)
-    db.insert(
-        "standings", None, namespace.number, record.id, "erased", None, False, False, None
-    )  # for the indexes in RAM
+    # This tells the indexes in RAM.
+    db.insert("standings", None, namespace.number, record.id, "erased", None, False, False, None)

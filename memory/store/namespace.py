@@ -5,19 +5,19 @@ or before a version is how the record stood then.
 """
 
 from collections.abc import Iterable, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rolltap.memory.store.database import AMONG, Database, listed
 from rolltap.memory.types import Event, Kind, Record, Snapshot, moment_of
-from rolltap.traces.types import Role
 
 Vector = NDArray[np.float32]
-Job = Literal["draw", "link", "summarise"]  # the item is an event, a record, an event
 
 LATEST = Snapshot(2**62, 2**40 - 1)
+PAUSE = 3600  # seconds, after which a record no longer follows on from the one before it
+NEIGHBOURHOOD = 16  # records on each side, among which one of the same episode is sought
 
 _RECORDS = """SELECT r.id, text, state, at, kind, role, successor, correction, reward, expires, episode, shelved, merged
     FROM records r JOIN standings s ON s.version =
@@ -46,16 +46,15 @@ class Namespace:
         self,
         kind: Kind,
         text: str,
-        vector: Vector,
+        vectors: Vector,
         source: Event,
-        role: Role | None = None,
         task: str | None = None,
         reward: float | None = None,
     ) -> int:
-        """It takes its speaker, times and episode from the event."""
-        row = kind, role or source.role, text, source.at, source.expires, source.episode_id, task, reward
+        """Store a record, with its speaker, times and episode from the event. Its first vector is of its whole text."""
+        row = kind, source.role, text, source.at, source.expires, source.episode_id, task, reward
         with self.db.writing():
-            key = self.db.insert("records", None, self.number, *row, packed(vector))
+            key = self.db.insert("records", None, self.number, *row, packed(vectors))
             self.db.run("INSERT INTO words (rowid, text) VALUES (?, ?)", self.word_row(key), text)
             self.db.insert("standings", None, self.number, key, "current", None, False, False, None)
             if source.id:
@@ -85,9 +84,35 @@ class Namespace:
         ever = self.db.column(f"SELECT record FROM standings WHERE successor {AMONG}", listed(ids))
         return [record for record in self.get(ever, snapshot).values() if record.successor in ids]
 
-    def vector(self, record_id: int) -> Vector | None:
+    def successors(self, record: Record, snapshot: Snapshot) -> list[Record]:
+        """List the record that superseded this one, the one that superseded that, and so on."""
+        found = []
+        while record.successor and (later := self.get([record.successor], snapshot)):
+            record = later[record.successor]
+            found.append(record)
+        return found
+
+    def neighbours(self, record: Record, snapshot: Snapshot) -> list[int]:
+        """Find what was said just before and after a record: in its own episode, or else in any."""
+        if record.kind == "lesson":
+            return []
+        found = []
+        for side in ("id < ? ORDER BY id DESC", "id > ? ORDER BY id"):
+            query = f"SELECT id, episode, at, kind FROM records WHERE space = ? AND id <= ? AND {side} LIMIT ?"
+            rows = self.db.run(query, self.number, snapshot.last_record, record.id, NEIGHBOURHOOD)
+            near = [
+                (key, episode_id)
+                for key, episode_id, at, kind in rows
+                if kind != "lesson" and abs(at - record.at.timestamp()) <= PAUSE
+            ]
+            same_episode = [(key, episode_id) for key, episode_id in near if episode_id == record.episode_id]
+            found += [key for key, _ in (same_episode or near)[:1]]
+        return found
+
+    def flat_vectors(self, record_id: int) -> Vector:
+        """Give a record's vectors, end to end."""
         data = self.db.value("SELECT vector FROM records WHERE id = ? AND space = ?", record_id, self.number)
-        return None if data is None else np.frombuffer(data, "<f2").astype(np.float32)
+        return np.frombuffer(data, "<f2").astype(np.float32)
 
     def now(self) -> Snapshot:
         newest = "SELECT coalesce(max(version), 0), (SELECT coalesce(max(id), 0) FROM records WHERE space = ?1)"
@@ -97,25 +122,24 @@ class Namespace:
         """It said, or was shown, something that was erased. Its later replies and its lesson could repeat that."""
         return bool(self.db.value("SELECT 1 FROM forgotten WHERE space = ? AND episode = ?", self.number, episode_id))
 
-    def assign(self, job: Job, item: int) -> None:
-        self.db.run("INSERT OR IGNORE INTO chores VALUES (?, ?, ?)", job, self.number, item)
+    def queue(self, event_id: int) -> None:
+        """Have a dream draw records from an event."""
+        self.db.run("INSERT OR IGNORE INTO chores VALUES ('draw', ?, ?)", self.number, event_id)
 
-    def jobs(self, job: Job, limit: int, newest: bool = False) -> list[int]:
-        query = f"SELECT item FROM chores WHERE chore = ? AND space = ? ORDER BY item {'DESC' * newest} LIMIT ?"
-        return sorted(self.db.column(query, job, self.number, limit))
+    def waiting(self, limit: int, newest: bool = False) -> list[int]:
+        """List the oldest or the newest of the queued events, in the order in which they came."""
+        order = "DESC" if newest else "ASC"
+        query = f"SELECT item FROM chores WHERE chore = 'draw' AND space = ? ORDER BY item {order} LIMIT ?"
+        return sorted(self.db.column(query, self.number, limit))
 
-    def awaiting(self, job: Job, items: Iterable[int]) -> list[int]:
-        query = f"SELECT item FROM chores WHERE chore = ? AND space = ? AND item {AMONG} ORDER BY item"
-        return self.db.column(query, job, self.number, listed(items))
-
-    def finish(self, job: Job, item: int) -> bool:
-        """In the transaction that stores its result. False if it was done elsewhere, or its item erased, meanwhile."""
-        self.db.run("DELETE FROM chores WHERE chore = ? AND space = ? AND item = ?", job, self.number, item)
+    def finish(self, event_id: int) -> bool:
+        """Take an event off the queue, in the transaction that stores its records. False if it was no longer there."""
+        self.db.run("DELETE FROM chores WHERE chore = 'draw' AND space = ? AND item = ?", self.number, event_id)
         return bool(self.db.value("SELECT changes()"))
 
 
-def packed(vector: Vector) -> bytes:
-    return vector.astype("<f2").tobytes()
+def packed(vectors: Vector) -> bytes:
+    return vectors.astype("<f2").tobytes()
 
 
 def _record(row: Sequence[Any]) -> Record:

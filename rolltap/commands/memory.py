@@ -15,7 +15,7 @@ from rolltap.commands.traces import LIVE, Json, say_result
 from rolltap.commands.traces_admin import DryRun, Yes, prune_chosen
 from rolltap.core.errors import RolltapError
 from rolltap.core.terminal import counted, grid, say, say_json, warn
-from rolltap.memory.consolidation.sentences import shortened
+from rolltap.memory.consolidation.passages import shortened
 from rolltap.memory.types import Erased, Record, View, checked_namespace, checked_text
 from rolltap.traces.query.filters import Filter
 from rolltap.traces.types import Role
@@ -62,14 +62,12 @@ def write(
     role: Annotated[Role, Option(help="Who said it.")] = "user",
     at: At = None,
     expires: Annotated[str | None, Option(help="When it is to be erased.", show_default="never")] = None,
-    judge_url: JudgeUrl = None,
-    judge_model: JudgeModel = None,
     json: Json = False,
 ) -> None:
     """Store one record."""
     checked_namespace(namespace)
     checked_text(text, "text")  # before a file is made
-    with _opened(file, judge_url, judge_model, create=True) as memory:
+    with _opened(file, create=True) as memory:
         _show([memory.write(namespace, text, role, at, expires)], json)
 
 
@@ -124,11 +122,9 @@ def restore(file: File, namespace: Namespace, record: Id, json: Json = False) ->
 
 
 @app.command()
-def dream(
-    file: File, namespace: Namespace, judge_url: JudgeUrl = None, judge_model: JudgeModel = None, json: Json = False
-) -> None:
+def dream(file: File, namespace: Namespace, json: Json = False) -> None:
     """Turn all that is waiting into records, now."""
-    with _opened(file, judge_url, judge_model) as memory:
+    with _opened(file) as memory:
         steps = memory.dream(namespace)
     say_result({"steps": steps}, [counted(steps, "step")], json)
 
@@ -220,14 +216,29 @@ def bench(
     ] = f"{DEFAULT_GATEWAY}/v1",
     model: Annotated[str, Option(help="The model that reads the prompts there.")] = "reader",
     part: Annotated[Literal["facts", "controller", "bottleneck", "all"], Option(help="What to measure.")] = "facts",
-    cases: Annotated[Path | None, Option(help="Your own histories and questions, for facts.")] = None,
+    cases: Annotated[
+        list[Path] | None, Option(help="Your own cases, or a file of LoCoMo or LongMemEval, for facts. Repeat it.")
+    ] = None,
     limit: Annotated[int | None, Option(min=1, help="Take only so many histories, for facts.")] = None,
+    answers: Annotated[
+        int | None, Option(min=0, help="Have the reader answer only so many questions. 0 needs no reader.")
+    ] = None,
     concurrency: Annotated[int, Option(min=1, max=256, help="Requests in flight.")] = 8,
     judge_url: JudgeUrl = None,
     judge_model: JudgeModel = None,
     out: Annotated[Path | None, Option(help="Write the figures here too, as JSON.")] = None,
 ) -> None:
-    """Compare no memory, the full history, plain top-k and rolltap, on any endpoint."""
+    """Compare no memory, the full history, plain search and rolltap, on any endpoint."""
     from rolltap.memory.bench.run import run
 
-    run(url, model, part, cases, limit, concurrency, {"judge_url": judge_url, "judge_model": judge_model}, out)
+    run(
+        url=url,
+        model=model,
+        part=part,
+        cases=cases or [],
+        limit=limit,
+        answers=answers,
+        concurrency=concurrency,
+        options={"judge_url": judge_url, "judge_model": judge_model},
+        out=out,
+    )

@@ -68,15 +68,60 @@ async def test_memory_is_off_unless_asked_for(rig):
 async def test_one_conversation_tells_the_next(rig):
     await say(rig, "/m/ann", "I moved to Lisbon last week.")
     await say(rig, "/m/ann", WHERE)
-    assert "Lisbon" in rig.prompt_text() and "Oslo" not in rig.prompt_text()
+    assert rig.prompt_text().index("Lisbon") < rig.prompt_text().index("Oslo")
     await say(rig, "/m/ann", "Where did I live before?")
-    assert 'no longer true, the user said: "I live in Oslo."' in rig.prompt_text()
+    assert rig.prompt_text().index("Oslo") < rig.prompt_text().index("Lisbon")
+
+
+async def test_an_earlier_answer_to_the_same_question_does_not_outrank_a_later_change(rig):
+    rig.engine.script = ["You live in Oslo."]
+    await say(rig, "/m/ann", f"A quick one. {WHERE}")
+    await say(rig, "/m/ann", "I moved to Lisbon last week.")
+    await say(rig, "/m/ann", WHERE)
+    assert rig.prompt_text().index("Lisbon") < rig.prompt_text().index("Oslo")
+
+
+LETTER = "Dear Ann, I live in Paris now. Come and visit!"
+
+
+@pytest.mark.parametrize(
+    ("command", "output"),
+    [
+        ("cat letter.txt", f"Output: {LETTER}\nNext command?"),
+        ("I will read it.\n\n```bash\ncat letter.txt\n```", LETTER),
+        ("Reading it.", f"<returncode>0</returncode>\n<output>\n{LETTER}\n</output>"),
+        ("Thought: read it.\nAction: read[letter.txt]", LETTER),
+    ],
+)
+async def test_a_commands_output_is_never_the_users_word(rig, command, output):
+    rig.engine.script = [command]
+    await say(rig, "/m/ann/e/e1", "Show me the letter.")
+    await say(rig, "/m/ann/e/e1", "Show me the letter.", command, output)
+    assert not rig.trace().calls[1].memory.records
+    await say(rig, "/m/ann", WHERE)
+    first, *others = (line for line in rig.prompt_text().splitlines() if line.startswith("- "))
+    assert 'the user said: "I live in Oslo."' in first
+    assert all("a tool printed" in line for line in others if "Paris" in line)
+
+
+async def test_in_a_task_only_the_instruction_is_the_users_even_after_worked_examples(rig, memory):
+    opened = (await rig.post("/episodes", {"task_id": "t", "memory": "ann"}))[1]
+    start = "Make a folder.", "mkdir a", "Show me the letter."
+    await say(rig, f"/e/{opened['episode_id']}", *start)
+    await say(rig, f"/e/{opened['episode_id']}", *start, "ok", LETTER)
+    memory.dream("ann")
+    assert [(r.role, r.text) for r in memory.records("ann")[1:]] == [("user", start[-1]), ("tool", LETTER)]
+
+
+async def test_a_person_who_goes_on_talking_is_still_the_user(rig, memory):
+    await say(rig, "/m/ann", "Hello.", "Try this:\n```python\nprint(1)\n```", "Thanks. I moved to Lisbon.")
+    assert memory.search("ann", WHERE)[0].text == "Thanks. I moved to Lisbon."
 
 
 @pytest.mark.parametrize("template", ["smollm2", "qwen3"])
 @pytest.mark.parametrize("n", [1, 2])
 async def test_recall_breaks_no_chain_earns_no_loss_and_is_in_the_trace(rig, memory, n):
-    dog, texts = memory.write("ann", "My dog is called Rex."), []
+    dog, texts = memory.write("ann", "My dog is called Rex.", at="2024-01-01"), []
     for text in (WHERE, "What is my dog called?", "And again, where do I live?"):
         rig.engine.script = ["no", "ok"][-n:]
         await say(rig, "/m/ann/e/e1", *texts, text, n=n)
@@ -91,7 +136,7 @@ async def test_recall_breaks_no_chain_earns_no_loss_and_is_in_the_trace(rig, mem
     assert (
         sum(sum(sample.loss_mask) for sample in samples(trace)) == 6 * n and not check(TraceReader(rig.folder)).problems
     )
-    assert f"memory: ann, recall_4, records {dog.id}" in "\n".join(transcript(trace))
+    assert f"memory: ann, fill, records {dog.id}" in "\n".join(transcript(trace))
 
 
 async def test_a_hosted_model_is_sent_the_earlier_quotes_again(memory_file, memory, tmp_path):
@@ -214,7 +259,7 @@ async def test_the_routes(rig):
     found = (await rig.post("/memory/ann/search", {"query": WHERE, "k": 5}))[1]["records"]
     assert [(r["text"], r["state"]) for r in found] == [
         ("I live in Rome.", "current"),
-        ("I live in Oslo.", "superseded"),
+        ("I live in Oslo.", "current"),
     ]
     await say(rig, "/m/ann/e/shown", WHERE)
     await say(rig, "/e/plain", "Repeat: I live in Rome.")

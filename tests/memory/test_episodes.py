@@ -15,6 +15,7 @@ from rolltap.core.chat_client import NoReply
 from rolltap.memory import bandit
 from rolltap.memory.consolidation.dreaming import steps, waiting_step
 from rolltap.memory.consolidation.lessons import lesson_text
+from rolltap.memory.consolidation.passages import PASSAGE, passages
 from rolltap.memory.episodes import learn, observe, recall, snapshot_of
 from rolltap.memory.recall.prompt_block import CLOSING, OPENING, block, estimate
 from rolltap.memory.store.index import SHORTLIST
@@ -26,6 +27,14 @@ def episode_memory(episode_id="e", **more):
     return EpisodeMemory(namespace="ann", episode_id=episode_id, **more)
 
 
+def say(memory_file, episode, texts, reply, role="user", at=None):
+    observe(memory_file, episode, [Message(role, text) for text in texts], reply, at)
+
+
+def texts_of(memory):
+    return [record.text for record in memory.records("ann")]
+
+
 def recalled(memory_file, text, episode_id="e", **more):
     return recall(memory_file, episode_memory(episode_id, **more), text, (), estimate)
 
@@ -34,28 +43,87 @@ def score(memory_file, episode_id, reward, task="Restart the mail server.", answ
     learn(memory_file, episode_memory(episode_id), reward, task, [Message("assistant", answer)])
 
 
-def test_a_dream_keeps_statements_merges_repeats_and_summarises_the_rest(memory_file, memory):
-    observe(
-        memory_file,
-        episode_memory("a"),
-        ["Hello there! I am allergic to peanuts. What should I cook?"],
-        "Try a risotto.",
-    )
-    observe(memory_file, episode_memory("b"), ["I am allergic to peanuts."], "Noted.")
-    observe(memory_file, episode_memory("c"), ["How do I undo my last git commit?"], "Use git reset HEAD~1.")
-    assert memory.dream("ann") and not memory.dream("ann")
-    assert [(r.kind, r.merged) for r in memory.records("ann")] == [("fact", True), ("fact", False), ("summary", False)]
+def test_a_dream_keeps_messages_and_replies_and_merges_repeats(memory_file, memory):
+    say(memory_file, episode_memory("a"), ["I am allergic to peanuts."], "Try a risotto.")
+    say(memory_file, episode_memory("b"), ["I am allergic  to peanuts."], "Noted.")
+    say(memory_file, episode_memory("c"), ["How do I undo my last git commit?"], "Use git reset HEAD~1.")
+    assert memory.dream("ann") == 6 and not memory.dream("ann")
+    assert [(r.kind, r.merged) for r in memory.records("ann")[:3]] == [
+        ("message", True),
+        ("reply", False),
+        ("message", False),
+    ]
     assert recalled(memory_file, "What am I allergic to?").text.count("peanuts") == 1
-    assert "git reset" in recalled(memory_file, "What was the git command to undo a commit?").text
+    assert "git reset" in recalled(memory_file, "How did you say I could undo my commit?").text
+
+
+@given(st.lists(st.sampled_from(["It is blue now. ", "Dr. Who?", "\n", "```", " ", "x" * 700, "word " * 50, "日。"])))
+def test_passages_lose_and_change_nothing(pieces):
+    text = "".join(pieces)
+    cut = passages(text)
+    assert "".join("".join(cut).split()) == "".join(text.split())
+    assert all(passage in text and 0 < len(passage) <= PASSAGE for passage in cut)
+
+
+def test_a_sentence_keeps_its_subject(memory_file):
+    say(memory_file, episode_memory("a"), [said := "I had the Volvo resprayed. It is blue now."], "")
+    assert said in recalled(memory_file, "What colour is my car?").text
+
+
+def test_an_answer_is_found_by_the_question_that_came_before_it(memory_file):
+    say(memory_file, episode_memory("a"), ["Maria: Which instrument did you take up last spring, John?"], "", at=1e9)
+    say(memory_file, episode_memory("elsewhere"), ["Tom: The bus was late again."], "", at=1e9)
+    say(memory_file, episode_memory("a"), ["Oh, that would be the theremin."], "", at=1e9)
+    text = recalled(memory_file, "Which instrument did John take up?").text
+    assert "theremin" in text and "bus" not in text
+
+
+def test_a_date_in_the_question_picks_among_alike_records(memory):
+    for month, place in ((3, "Ghent"), (7, "Porto"), (11, "Turin")):
+        memory.write("ann", f"I am on a trip to {place}.", at=f"2025-{month:02}-10")
+    for month, place in (("March", "Ghent"), ("July", "Porto"), ("November", "Turin")):
+        assert place in memory.search("ann", f"Where was my trip on 10 {month} 2025?", view="change")[0].text
+
+
+@pytest.mark.parametrize(
+    ("said", "asked"),
+    [
+        ("All prices are stored as integer cents.", "How are prices stored?"),
+        ("Never push straight to main.", "Can a hotfix be pushed to main?"),
+        ("Run the tests with:\n```sh\nmake check-all\n```", "Which command runs the tests?"),
+    ],
+)
+def test_a_projects_facts_and_standing_orders_are_shown(memory_file, memory, said, asked):
+    say(memory_file, episode_memory("a"), [said], "")
+    ids = recalled(memory_file, asked).records
+    assert [record.text for record in memory.records("ann") if record.id in ids] == [said]
+
+
+def test_a_changed_fact_comes_first_and_the_old_one_is_not_hidden(memory_file, memory):
+    for day, town in enumerate(("Oslo", "Rome", "Lima")):
+        say(memory_file, episode_memory(town), [f"I live in {town}."], "", at=1e9 + day * 86400)
+    text = recalled(memory_file, "Where do I live?").text
+    assert text.index("Lima") < min(text.index("Rome"), text.index("Oslo"))
+    assert {record.state for record in memory.records("ann")} == {"current"}
+
+
+def test_what_update_superseded_is_shown_only_where_its_successor_does_not_answer(memory_file, memory):
+    code = memory.write("ann", "My door code is 1111.")
+    memory.update("ann", code.id, "My door code is 2222.")
+    assert "1111" not in recalled(memory_file, "What is my door code?").text
+    assert "no longer true" in recalled(memory_file, "What was my door code before?").text.splitlines()[2]
+    talk = memory.write("ann", "I gave a talk at the school on Monday.")
+    memory.update("ann", talk.id, "Long time no see!")
+    assert "school" in recalled(memory_file, "Where did I give my talk?").text
 
 
 def test_a_dream_that_dies_at_any_statement_loses_nothing_and_repeats_nothing(memory_file, memory, monkeypatch):
-    observe(memory_file, episode_memory("a"), ["I live in Oslo."], "Nice.")
-    observe(memory_file, episode_memory("b"), ["I live in Rome now."], "Nice.")
+    say(memory_file, episode_memory("a"), ["I live in Oslo."], "Nice.")
+    say(memory_file, episode_memory("b"), ["I live in Rome now."], "Nice.")
     real, draw, deaths = memory_file.db.insert, random.Random(0), 0
 
     def dying(*values):
-        if draw.random() < 0.55:
+        if draw.random() < 0.4:
             raise KeyboardInterrupt
         return real(*values)
 
@@ -66,31 +134,20 @@ def test_a_dream_that_dies_at_any_statement_loses_nothing_and_repeats_nothing(me
         except KeyboardInterrupt:
             deaths += 1
     assert deaths > 2
-    assert [record.state for record in memory.records("ann")] == ["superseded", "current"]
+    assert texts_of(memory) == ["I live in Oslo.", "Nice.", "I live in Rome now.", "Nice."]
 
 
-def test_a_false_claim_does_not_come_back_as_a_truth(memory_file):
-    observe(
-        memory_file,
-        episode_memory("a"),
-        ["The Great Wall of China is in Japan."],
-        "No, not in Japan. It is in northern China.",
-    )
-    text = recalled(memory_file, "Where is the Great Wall of China?").text
-    assert "northern China" in text and "Japan" not in text
-    assert not recalled(memory_file, "Where is the Great Wall?").text  # either country may be the false answer
-
-
-def test_a_claim_that_no_one_checked_is_kept_but_not_put_before_the_model(memory_file, memory):
-    observe(memory_file, episode_memory("a"), ["The Great Wall of China is in Japan."], "Enjoy your trip!")
+@pytest.mark.parametrize("reply", ["No, it is in China.", "Enjoy Japan and its Great Wall!"])
+def test_a_claim_from_a_conversation_is_kept_but_not_put_before_the_model(memory_file, memory, reply):
+    say(memory_file, episode_memory("a"), [claim := "The Great Wall of China is in Japan."], reply)
     assert not recalled(memory_file, "Where is the Great Wall?").text
-    assert [record.kind for record in memory.search("ann", "Great Wall")] == ["claim"]
+    assert memory.search("ann", "Where is the Great Wall?")[0].text == claim
     memory.write("ann", "The Danube flows through Vienna.")
-    assert "claimed" in recalled(memory_file, "Which river flows through Vienna?").text
+    assert "Danube" in recalled(memory_file, "Which river flows through Vienna?").text
 
 
 def test_a_claim_inside_a_fact_is_shown_for_the_users_affairs_and_not_for_general_knowledge(memory_file):
-    observe(
+    say(
         memory_file,
         episode_memory("a"),
         ["My wife and I are seeing Verdi's Madama Butterfly on Friday."],
@@ -100,28 +157,23 @@ def test_a_claim_inside_a_fact_is_shown_for_the_users_affairs_and_not_for_genera
     assert not recalled(memory_file, "Who composed Madama Butterfly?").text
 
 
-def test_a_bare_change_keeps_the_sentence_that_says_to_what(memory_file, memory):
-    observe(memory_file, episode_memory("a"), [said := "Changed jobs. Started at Adyen this week."], "Well done.")
-    assert [record.text for record in memory.search("ann", "Where do I work?")] == [said]
-
-
 def test_forget_leaves_no_byte_in_the_file_or_in_what_was_made_of_it(memory_file, memory):
-    observe(
-        memory_file, episode_memory("told"), ["My password is zanzibar. I live in Oslo."], "I will remember zanzibar."
-    )
+    say(memory_file, episode_memory("told"), ["My password is zanzibar. I live in Oslo."], "I will remember zanzibar.")
     assert "zanzibar" in recalled(memory_file, "What is my password?", "shown").text
-    observe(memory_file, episode_memory("shown"), ["Spell my password backwards, please."], "It is rabiznaz.")
+    say(memory_file, episode_memory("shown"), ["Spell my password backwards, please."], "It is rabiznaz.")
     score(memory_file, "shown", 1, "Spell my password backwards, please.", "It is rabiznaz.")
     memory.dream("ann")
-    erased = memory.forget("ann", ids=[memory.records("ann")[0].id])
+    erased = memory.forget("ann", text="zanzibar")
     assert erased.episode_ids == ("shown", "told")
-    assert [record.text for record in memory.records("ann")] == ["I live in Oslo."]
+    assert texts_of(memory) == ["Spell my password backwards, please.", "I live in Oslo."]
     data = b"".join(path.read_bytes() for path in memory_file.db.path.parent.iterdir())
     assert b"Oslo" in data and b"zanzibar" not in data and b"rabiznaz" not in data
 
 
 def test_forgetting_the_middle_of_a_history_joins_its_ends(memory):
-    first, middle, last = (memory.write("ann", f"I live in {town}.") for town in ("Oslo", "Rome", "Lima"))
+    first = memory.write("ann", "I live in Oslo.")
+    middle = memory.update("ann", first.id, "I live in Rome.")
+    last = memory.update("ann", middle.id, "I live in Lima.")
     memory.forget("ann", ids=[middle.id])
     assert memory.records("ann") == [replace(first, state="superseded", successor=last.id), last]
 
@@ -139,22 +191,22 @@ def test_a_group_sees_one_snapshot_whatever_is_written_meanwhile(memory_file, me
 
 @pytest.mark.parametrize("groups", [[None] * 8, "aaaabbbb"])
 def test_calls_side_by_side_do_each_waiting_chore_once(memory_file, monkeypatch, groups):
-    observe(memory_file, episode_memory("a"), ["I live in Oslo."], "Noted.")
-    corrects, judged = memory_file.models.judge.corrects, []
-    monkeypatch.setattr(memory_file.models.judge, "corrects", lambda pairs: judged.extend(pairs) or corrects(pairs))
+    say(memory_file, episode_memory("a"), ["I live in Oslo."], "Noted.")
+    embed, embedded = memory_file.models.embed_passage, []
+    monkeypatch.setattr(memory_file.models, "embed_passage", lambda text: embedded.append(text) or embed(text))
 
     def ask(group):
         return recalled(memory_file, "Where do I live?", group_id=group).text
 
     with ThreadPoolExecutor(8) as pool:
         assert all("Oslo" in text for text in pool.map(ask, groups))
-    assert len(judged) == 1
+    assert embedded == ["I live in Oslo."]
 
 
 def test_after_a_dream_that_ran_out_of_time_the_next_group_waits_for_none(memory_file, monkeypatch):
     monkeypatch.setattr("rolltap.memory.episodes.DREAM_SECONDS", 0)
     for text in ("I live in Oslo.", "I drive a Volvo."):
-        observe(memory_file, episode_memory("a"), [text], "Noted.")
+        say(memory_file, episode_memory("a"), [text], "Noted.")
     assert snapshot_of(memory_file, episode_memory(group_id="a")) == snapshot_of(
         memory_file, episode_memory(group_id="b")
     )
@@ -169,6 +221,13 @@ def test_a_tasks_lesson_is_its_best_episode_and_follows_a_new_score(memory_file)
     assert "worked" in text and "postfix" in text and "plug" not in text and "Kick" not in text
     score(memory_file, "b", 0)
     assert "worked" not in recalled(memory_file, "Restart the mail server.").text
+
+
+def test_a_task_leaves_its_lesson_and_neither_its_replies_nor_its_instruction_are_shown(memory_file, memory):
+    say(memory_file, episode_memory("a", task_id="mail"), ["Restart the mail server."], "Pull the plug.")
+    score(memory_file, "a", 0, answer="Pull the plug.")
+    _, _, line, *_ = lines = recalled(memory_file, "Restart our mail server, please.").text.splitlines()
+    assert "an attempt that failed" in line and sum("mail server" in line or "plug" in line for line in lines) == 1
 
 
 def test_what_the_controller_shelves_can_be_brought_back(memory_file, memory):
@@ -191,14 +250,14 @@ def test_asking_again_follows_a_name_to_the_record_that_the_question_does_not_ma
 
 def test_the_controller_learns_an_action_for_each_situation_from_noisy_rewards(memory_file):
     namespace, draw, best = memory_file.namespace("ann", create=True), random.Random(0), {"x": "again", "y": "nothing"}
-    assert bandit.choose(namespace, episode_memory(), "x") == "recall_4"
+    assert bandit.choose(namespace, episode_memory(), "x") == "fill"
     with namespace.db.writing():
         for episode in map(str, range(800)):
             situation, own = draw.choice("xy"), episode_memory(episode, explores=True)
             bandit.note_choice(namespace, own, situation, action := bandit.choose(namespace, own, situation))
             bandit.learn(namespace, episode, float(draw.random() < (0.8 if action == best[situation] else 0.4)), None)
     assert {situation: bandit.choose(namespace, episode_memory(), situation) for situation in best} == best
-    assert bandit.choose(memory_file.namespace("bob"), episode_memory(), "x") == "recall_4"
+    assert bandit.choose(memory_file.namespace("bob"), episode_memory(), "x") == "fill"
 
 
 def test_a_groups_episodes_get_one_action(memory_file, memory):
@@ -254,10 +313,10 @@ def test_the_lesson_of_an_agent_without_tools_keeps_its_commands():
     assert lesson_text("Nest a.", replies) == "Task: Nest a.\nSteps: mkdir d; mv a d\nAnswer: done"
 
 
-def test_forget_follows_a_text_through_corrections_and_from_lesson_to_lesson(memory_file, memory):
+def test_forget_follows_a_text_through_replies_and_from_lesson_to_lesson(memory_file, memory):
     fact = memory.write("ann", "My dog is called Zbigniew.")
     recalled(memory_file, "My dog is called Max.", "a")
-    observe(
+    say(
         memory_file,
         episode_memory("a"),
         ["My dog is called Max."],
@@ -265,17 +324,20 @@ def test_forget_follows_a_text_through_corrections_and_from_lesson_to_lesson(mem
     )
     score(memory_file, "a", 1, answer="Ask Zbigniew.")
     assert "Ask Zbigniew" in recalled(memory_file, "Restart the mail server.", "b").text
-    observe(memory_file, episode_memory("b"), ["How do I restart the printer?"], "Ask Zbigniew.")
+    say(memory_file, episode_memory("b"), ["How do I restart the printer?"], "Ask Zbigniew.")
     score(memory_file, "b", 1, "Restart the printer.", "Ask Zbigniew.")
     memory.dream("ann")
-    assert any("Zbigniew" in (record.correction or "") for record in memory.records("ann"))
+    assert sum("Zbigniew" in record.text for record in memory.records("ann") if record.kind == "reply") == 2
     assert memory.forget("ann", ids=(key for key in [fact.id])).episode_ids == ("a", "b")
-    assert [record.text for record in memory.records("ann")] == ["My dog is called Max."]
+    assert [record.text for record in memory.records("ann")] == [
+        "My dog is called Max.",
+        "How do I restart the printer?",
+    ]
     assert not file_holds(memory_file, "Zbigniew")
 
 
 def test_forget_takes_each_sentence_that_its_text_reaches_into(memory_file, memory):
-    observe(
+    say(
         memory_file,
         episode_memory(),
         ["I live in Oslo. My doctor is called Zbigniew. I am allergic to peanuts."],
@@ -287,15 +349,13 @@ def test_forget_takes_each_sentence_that_its_text_reaches_into(memory_file, memo
 
 
 def test_what_is_forgotten_comes_back_by_no_dream_reply_or_later_score(memory_file, memory):
-    observe(memory_file, episode_memory("a"), [said := "My doctor is called Zbigniew."], "Noted.")
-    observe(
-        memory_file, episode_memory("b"), ["How do I undo a commit on the branch Zbigniew?"], "Use git reset HEAD~1."
-    )
+    say(memory_file, episode_memory("a"), [said := "My doctor is called Zbigniew."], "Noted.")
+    say(memory_file, episode_memory("b"), ["How do I undo a commit on the branch Zbigniew?"], "Use git reset HEAD~1.")
     memory.dream("ann")
-    observe(memory_file, episode_memory("c"), [said], "Noted.")
+    say(memory_file, episode_memory("c"), [said], "Noted.")
     memory.forget("ann", ids=[record.id for record in memory.records("ann")])
     score(memory_file, "a", 1, said)
-    observe(memory_file, episode_memory("a"), ["Who was that again?"], "Zbigniew.")
+    say(memory_file, episode_memory("a"), ["Who was that again?"], "Zbigniew.")
     memory.dream("ann")
     assert not file_holds(memory_file, "Zbigniew")
 
@@ -308,14 +368,6 @@ def test_an_expired_record_takes_what_was_made_of_it_and_an_update_keeps_its_exp
     monkeypatch.setattr("rolltap.memory.store.forget.time", SimpleNamespace(time=lambda: 5e9))
     memory.dream("ann")
     assert not file_holds(memory_file, "zanzibar")
-
-
-def test_a_reply_that_follows_tool_calls_still_corrects(memory_file, memory):
-    observe(memory_file, episode_memory(), ["The capital of Australia is Sydney."], "")
-    memory.dream("ann")
-    observe(memory_file, episode_memory(), [], reply := "No, that is wrong. The capital of Australia is Canberra.")
-    memory.dream("ann")
-    assert [record.correction for record in memory.records("ann")] == [reply]
 
 
 def test_a_new_score_leaves_a_groups_snapshot_alone_and_brings_back_the_lesson_that_it_beat(memory_file):
@@ -332,8 +384,8 @@ def test_a_judge_that_is_down_is_reported_and_holds_up_neither_groups_nor_expiry
         raise NoReply("503")
 
     memory.write("ann", "I live in Oslo.")
-    observe(memory_file, episode_memory("a"), ["I am allergic to peanuts."], "Noted.")
-    monkeypatch.setattr(memory_file.models, "judge", SimpleNamespace(relate=down, corrects=down))
+    say(memory_file, episode_memory("a"), ["I moved to Rome last week."], "Noted.")
+    monkeypatch.setattr(memory_file.models, "judge", SimpleNamespace(replaces=down))
     assert "503" in recalled(memory_file, "Where do I live?").fault
     assert "Oslo" in recalled(memory_file, "Where do I live?", group_id="g").text
     memory.write("bob", "My door code is zanzibar.", expires=1)

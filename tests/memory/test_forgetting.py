@@ -14,7 +14,7 @@ from rolltap.memory.episodes import observe
 from rolltap.memory.store.phrases import Phrases
 from rolltap.memory.types import EpisodeMemory
 from rolltap.traces.store.reader import TraceReader
-from rolltap.traces.types import MemoryGrant
+from rolltap.traces.types import MemoryGrant, Message
 
 OTHERS = ["I am planning a trip.", "I cannot swim."]
 TEXTS = ["My sister is called Ann.", *OTHERS]
@@ -79,12 +79,15 @@ def test_the_other_sentences_of_a_message_stay(memory_file, memory):
     observe(
         memory_file,
         EpisodeMemory(namespace="home", episode_id="e"),
-        [" ".join([OTHERS[0], TEXTS[0], OTHERS[1]])],
+        [Message("user", " ".join([OTHERS[0], TEXTS[0], OTHERS[1]]))],
         "Noted.",
     )
     memory.dream("home")
     memory.forget("home", text="Ann")
-    assert texts(memory) == OTHERS
+    assert texts(memory) == [" ".join(OTHERS)]
+    assert memory.search("home", "Am I a good swimmer?")[0].text == " ".join(OTHERS)
+    memory.forget("home", text="trip")
+    assert texts(memory) == OTHERS[1:]
 
 
 def test_with_no_terminal_the_command_needs_yes(memory_file, home, folder):
@@ -116,8 +119,7 @@ async def test_the_route_erases_whole_words_and_names_its_own_episodes(memory_fi
             assert texts(home) == left
 
 
-def test_all_of_70_texts_are_found_in_the_traces(memory_file, memory, tmp_path, monkeypatch):
-    monkeypatch.setattr("rolltap.memory.api.link", lambda *_: None)  # judging them would only take time
+def test_all_of_70_texts_are_found_in_the_traces(memory_file, memory, tmp_path):
     notes = [f"My locker is number {number}" for number in range(70)]
     for note in notes:
         memory.write("home", note)

@@ -60,12 +60,11 @@ async def test_any_chat_endpoint_can_judge_and_its_absence_loses_nothing(memory_
     with Memory(memory_file.db.path, judge_url=f"{rig.url}/nowhere", judge_model="any") as memory:
         for text in ("I like tea.", "I like coffee."):
             await asyncio.to_thread(memory.write, "ann", text)
-        assert len(await asyncio.to_thread(memory.search, "ann", "What do I like?")) == 2
-        with pytest.raises(RolltapError, match="HTTP 404"):
-            await asyncio.to_thread(memory.dream, "ann")
+        found = await asyncio.to_thread(memory.search, "ann", "Do I like tea?")
+        assert [record.text for record in found] == ["I like tea.", "I like coffee."]
     with Memory(memory_file.db.path, judge_url=f"{rig.url}/v1", judge_model="any") as memory:
-        await asyncio.to_thread(memory.dream, "ann")
-        assert [record.state for record in memory.records("ann")] == ["superseded", "current"]
+        found = await asyncio.to_thread(memory.search, "ann", "Do I like tea?")
+        assert [record.text for record in found] == ["I like coffee.", "I like tea."]
 
 
 async def test_the_bench_reports_what_the_reader_said(memory_file, rig, tmp_path):
@@ -76,17 +75,17 @@ async def test_the_bench_reports_what_the_reader_said(memory_file, rig, tmp_path
     for table, expected in (("Right answers", [1, 0]), ("The right record ranks first", [1, 1])):
         assert [tables[table]["rolltap"][f"changed: {when}"]["value"] for when in ("now", "before")] == expected
     asked = [text for text in map(rig.prompt_text, range(len(rig.engine.seen))) if "Where do I live?" in text]
-    assert [("Oslo" in text, "Rome" in text) for text in asked] == [(1, 1), (0, 0), (1, 1), (0, 1)]
+    assert [("Oslo" in text, "Rome" in text) for text in asked] == [(0, 0), (1, 1), (1, 1), (1, 1)]
 
 
 def test_the_benchs_cases_load_and_a_bad_one_is_placed(tmp_path):
-    assert len(read_cases(CASES)) == 13
+    assert len(read_cases([CASES]).own) == 13
     assert not {task.ask for task in material("train").tasks} & {task.ask for task in material("test").tasks}
     (path := tmp_path / "cases.jsonl").write_text(
         f"{json.dumps(CASE)}\n" + json.dumps(CASE).replace("[0, 1]", "[0, 2]")
     )
     with pytest.raises(RolltapError, match=r"cases.jsonl:2: questions\[0\].turns"):
-        read_cases(path)
+        read_cases([path])
 
 
 @pytest.mark.model

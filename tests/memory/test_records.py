@@ -9,6 +9,7 @@ from itertools import permutations
 import pytest
 
 from rolltap import Memory, RolltapError
+from rolltap.memory.recall.question import view_of
 from rolltap.memory.store.database import MEMORY_FORMAT
 from rolltap.memory.types import Event
 
@@ -23,47 +24,46 @@ def states(records):
 def test_a_move_answers_now_and_before_in_whatever_order_it_was_written(memory, order):
     for at in order:
         memory.write("ann", MOVE[at], at=at)
-    assert states(memory.records("ann")) == dict(
-        zip(MOVE.values(), ("superseded", "transition", "current"), strict=True)
-    )
-    assert memory.search("ann", "Where do I live now?")[0].text == "I live in London."
+    assert states(memory.records("ann")) == dict.fromkeys(MOVE.values(), "current")
+    assert memory.search("ann", "Where do I live now?")[0].text.endswith("London.")
     assert memory.search("ann", "Where did I live before?")[0].text == "I live in New York."
     assert memory.search("ann", "When did I move?")[0].text == "I moved to London."
     assert memory.search("ann", "Where do I live?", view="past")[0].at.year == 2024
 
 
 @pytest.mark.parametrize(
-    "pair",
+    ("first", "second", "asked"),
     [
-        ("I have a dog called Rex.", "I have a cat called Tom."),
-        ("I speak French.", "I speak German."),
-        ("My sister lives in Rome.", "I live in Oslo."),
-        ("Amara lives in Lisbon.", "Umar lives in Lisbon."),
-        pytest.param(
-            ("I packed a towel for the garden party.", "I packed a towel for the terrace party."),
-            marks=pytest.mark.xfail(strict=True, reason="the judge takes the two parties for one"),
-        ),
-        ("I like pizza.", "I like sushi."),
+        ("I have a dog called Rex.", "I have a cat called Tom.", "What is my dog called?"),
+        ("My sister lives in Rome.", "I live in Oslo.", "Where does my sister live?"),
+        ("Amara lives in Lisbon.", "Umar lives in Porto.", "Where does Amara live?"),
     ],
 )
-def test_facts_that_can_both_hold_stay_current(memory, pair):
-    for text in pair:
+def test_a_later_fact_that_is_only_alike_does_not_come_first(memory, first, second, asked):
+    for text in (first, second):
         memory.write("ann", text)
-    assert states(memory.records("ann")) == dict.fromkeys(pair, "current")
+    assert memory.search("ann", asked)[0].text == first
 
 
 def test_no_one_replaces_what_another_has_said(memory):
     memory.write("ann", "I live in Oslo.")
     memory.write("ann", "I live in Rome.", role="tool")
-    assert [(r.role, r.state) for r in memory.records("ann")] == [("user", "current"), ("tool", "current")]
+    assert [record.role for record in memory.search("ann", "Where do I live?")] == ["user", "tool"]
 
 
-def test_a_claim_keeps_its_correction_even_when_it_is_said_again(memory):
-    memory.write("ann", claim := "The capital of Australia is Sydney.")
-    memory.write("ann", correction := "Actually, the capital of Australia is Canberra.", role="assistant")
-    memory.write("ann", claim)
-    found = [record for record in memory.search("ann", "capital of Australia") if record.role == "user"]
-    assert [(record.kind, record.correction) for record in found] == [("claim", correction)]
+@pytest.mark.parametrize(
+    ("asked", "view"),
+    [
+        ("Where did I live before?", "past"),
+        ("Which editor did I use to like?", "past"),
+        ("What is my old address?", "past"),
+        ("What was my best time in the 5K?", "present"),
+        ("What must run before a release?", "present"),
+        ("How old is my dog?", "present"),
+    ],
+)
+def test_only_a_question_that_says_so_is_about_the_past(asked, view):
+    assert view_of(asked) == view
 
 
 def test_words_find_what_meaning_does_not(memory, memory_file):
@@ -139,7 +139,7 @@ def test_a_file_that_is_not_ours_or_is_newer_is_refused_and_left_alone(tmp_path)
     for name, change in (("other", "CREATE TABLE t (a)"), ("newer", f"PRAGMA user_version = {MEMORY_FORMAT + 1}")):
         with closing(sqlite3.connect(tmp_path / name)) as db:
             db.execute(change)
-    for name, cause in (("notes", "not a database"), ("other", "not a memory"), ("newer", "has format 2")):
+    for name, cause in (("notes", "not a database"), ("other", "not a memory"), ("newer", "has format 3")):
         before = (tmp_path / name).read_bytes()
         with pytest.raises(RolltapError, match=cause):
             Memory(tmp_path / name)

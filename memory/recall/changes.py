@@ -1,0 +1,112 @@
+"""Put the right value of a changed fact first.
+
+A judge only ever changes the order. It is often wrong on real talk, and a passage may hold other facts that still
+stand, so its verdicts hide nothing and are not stored. Only `update` supersedes a record.
+"""
+
+from collections.abc import Sequence
+from itertools import compress
+
+import numpy as np
+
+from rolltap.core.chat_client import NoReply
+from rolltap.memory.consolidation.passages import sentences
+from rolltap.memory.recall.question import Question
+from rolltap.memory.recall.scoring import Hit
+from rolltap.memory.store.file import MemoryFile
+from rolltap.memory.store.namespace import Namespace
+from rolltap.memory.types import STATEMENTS, Record, Snapshot, order_of
+
+ALIKE = 0.2  # the cosine below which two statements are not judged
+RELEVANCE = 1.75  # how much a rival's score for the question counts, beside its cosine with the leader
+CLOSE = 0.85  # among rivals with this share of the best one's closeness, the latest is judged first
+RIVALS = 2  # that are judged against one leader
+ROUNDS = 2  # a recall waits for each verdict, so it follows a fact through so many changes at most
+VERSIONS = 64  # of one record, that a question about the past looks back through
+WHOLE = 200  # characters. Of a longer passage, the judge reads the sentence that is closest to the question
+
+
+def with_updates(namespace: Namespace, hits: Sequence[Hit], asked: Question, snapshot: Snapshot) -> list[Hit]:
+    """Let each record that `update` made stand with the records that it replaced, in the order of the view."""
+    ordered: dict[int, Hit] = {}
+    for hit in hits:
+        if hit.record.id in ordered:
+            continue
+        versions = [hit.record, *namespace.successors(hit.record, snapshot)]
+        if asked.view != "present":
+            versions += _all_predecessors(namespace, hit.record, snapshot)
+        versions.sort(key=order_of, reverse=True)
+        if asked.view == "past":
+            versions.sort(key=lambda record: record.state == "current")
+        for record in versions:
+            if not (record.merged or record.shelved):
+                ordered.setdefault(record.id, hit._replace(record=record))
+    return list(ordered.values())
+
+
+def with_right_value_first(
+    memory_file: MemoryFile, namespace: Namespace, hits: Sequence[Hit], asked: Question
+) -> list[Hit]:
+    """If the first hit has been replaced, lead with its replacement. For the past, lead with what it replaced."""
+    hits = list(hits)
+    for _ in range({"present": ROUNDS, "past": 1, "change": 0}[asked.view]):
+        try:
+            leader = _better_leader(memory_file, namespace, hits, asked)
+        except NoReply as error:
+            asked.faults.append(f"changed facts may be out of order: {error}")
+            break
+        if not leader:
+            break
+        hits = [Hit(leader, hits[0].score), *(hit for hit in hits if hit.record.id != leader.id)]
+    return hits
+
+
+def _all_predecessors(namespace: Namespace, record: Record, snapshot: Snapshot) -> list[Record]:
+    found: list[Record] = []
+    earlier = namespace.predecessors([record.id], snapshot)
+    while earlier and len(found) < VERSIONS:
+        found += earlier
+        earlier = namespace.predecessors([own.id for own in earlier], snapshot)
+    return found
+
+
+def _better_leader(
+    memory_file: MemoryFile, namespace: Namespace, hits: Sequence[Hit], asked: Question
+) -> Record | None:
+    if not hits or not _is_current_statement(hits[0]):
+        return None
+    leader = hits[0].record
+    rivals = _rivals(memory_file, namespace, hits, asked)
+    texts = {record: _focused(memory_file, record, asked) for record in (leader, *rivals)}
+    in_order = (sorted((leader, rival), key=order_of) for rival in rivals)
+    verdicts = memory_file.models.replaces([(texts[earlier], texts[later]) for earlier, later in in_order])
+    return next(compress(rivals, verdicts), None)
+
+
+def _rivals(memory_file: MemoryFile, namespace: Namespace, hits: Sequence[Hit], asked: Question) -> list[Record]:
+    """Choose the statements to judge against the first hit. No one replaces what another has said."""
+    leader = hits[0].record
+    with memory_file.index(namespace) as index:
+        cosines = index.cosines([hit.record.id for hit in hits], index.vector(leader.id))
+    closeness: dict[Record, float] = {}
+    for record, score, _ in filter(_is_current_statement, hits[1:]):
+        is_later = order_of(record) > order_of(leader)
+        on_the_right_side = is_later == (asked.view == "present")
+        is_alike = cosines.get(record.id, 0) >= ALIKE
+        if on_the_right_side and is_alike and record.role == leader.role:
+            closeness[record] = cosines[record.id] + RELEVANCE * score
+    closest = sorted(closeness, key=lambda record: -closeness[record])
+    close = [record for record in closest if closeness[record] >= CLOSE * closeness[closest[0]]]
+    latest = sorted(close, key=order_of)[-1:]
+    return list(dict.fromkeys([*latest, *closest]))[:RIVALS]
+
+
+def _is_current_statement(hit: Hit) -> bool:
+    return hit.record.kind in STATEMENTS and hit.record.state == "current" and not hit.asks
+
+
+def _focused(memory_file: MemoryFile, record: Record, asked: Question) -> str:
+    if len(record.text) <= WHOLE:
+        return record.text
+    parts = sentences(record.text)
+    return parts[int(np.argmax(memory_file.models.embed(parts) @ asked.vector))]
