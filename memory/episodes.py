@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from rolltap.memory import bandit
 from rolltap.memory.consolidation.dreaming import steps
 from rolltap.memory.consolidation.lessons import embedded_part, lesson_text
+from rolltap.memory.recall.claim_filter import asks_general_knowledge
 from rolltap.memory.recall.prompt_block import Count, block
 from rolltap.memory.recall.question import question
 from rolltap.memory.recall.scoring import Hit
@@ -68,7 +69,14 @@ def recall(
     snapshot, namespace = snapshot_of(memory_file, episode), memory_file.namespace(episode.namespace)
     version = None if snapshot is LATEST else snapshot.version
     asked = question(memory_file, _bounded(text))
-    selector = Selector(memory_file, namespace, asked, snapshot, conversation=f"{conversation}\n{text}")
+    selector = Selector(
+        memory_file,
+        namespace,
+        asked,
+        snapshot,
+        conversation=f"{conversation}\n{text}",
+        general_knowledge=asks_general_knowledge(memory_file, namespace, asked, snapshot),
+    )
     hits = selector.relevant()
     if not hits:
         return Recalled(snapshot=version, fault=next(iter(asked.faults), None))

@@ -13,8 +13,11 @@ from rolltap.memory.bench.conversations import Conversation, OpenQuestion, Said
 from rolltap.memory.bench.reader import Reader, dialogue
 from rolltap.memory.consolidation.passages import passages
 from rolltap.memory.episodes import observe, recall
+from rolltap.memory.recall.claim_filter import asks_general_knowledge
 from rolltap.memory.recall.prompt_block import block, estimate
+from rolltap.memory.recall.question import question as read_question
 from rolltap.memory.store.file import MemoryFile
+from rolltap.memory.store.namespace import LATEST
 from rolltap.memory.types import EpisodeMemory, Record
 from rolltap.traces.types import Message
 
@@ -39,6 +42,7 @@ class Shown(NamedTuple):
 class Trial(NamedTuple):
     question: OpenQuestion
     shown: dict[str, Shown]  # by way
+    withheld: bool
 
 
 def remember(memory_file: MemoryFile, namespace: str, messages: Sequence[Said]) -> float:
@@ -62,6 +66,13 @@ def shown_by_rolltap(memory_file: MemoryFile, namespace: str, ask: str) -> Shown
     return Shown(recalled.text, [records[key] for key in recalled.records])
 
 
+def is_withheld(memory_file: MemoryFile, namespace: str, ask: str) -> bool:
+    """Whether rolltap takes the question for one of general knowledge, and so shows it no conversation."""
+    return asks_general_knowledge(
+        memory_file, memory_file.namespace(namespace), read_question(memory_file, ask), LATEST
+    )
+
+
 def trials(memory_file: MemoryFile, namespace: str, conversation: Conversation) -> list[Trial]:
     """Fill a block in each way. All get the same passages, the same form and the same budget."""
     records = [
@@ -78,7 +89,7 @@ def trials(memory_file: MemoryFile, namespace: str, conversation: Conversation) 
             best_first = (records[index] for index in orders[number])
             shown[way] = Shown(*block(best_first, memory_file.settings.budget_tokens, estimate))
         shown[OURS] = shown_by_rolltap(memory_file, namespace, question.ask)
-        found.append(Trial(question, shown))
+        found.append(Trial(question, shown, is_withheld(memory_file, namespace, question.ask)))
     return found
 
 
@@ -97,6 +108,7 @@ def measure(
         "turns": turns,
         "CPU seconds of dreaming a turn": round(seconds / turns, 3) if turns else None,
         "questions": len(done),
+        "taken for general knowledge": sum(trial.withheld for trial in done),
         "left out, with no answer or evidence": sum(conversation.left_out for conversation in conversations),
     }
     shares = {

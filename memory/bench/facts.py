@@ -10,7 +10,7 @@ from rolltap.memory.api import over
 from rolltap.memory.bench.baselines import PLAIN, rankings
 from rolltap.memory.bench.cases import APART, START, Case, Question, time_of
 from rolltap.memory.bench.conversations import Said
-from rolltap.memory.bench.evidence import NONE, OURS, remember, shown_by_rolltap
+from rolltap.memory.bench.evidence import NONE, OURS, is_withheld, remember, shown_by_rolltap
 from rolltap.memory.bench.reader import Reader, dialogue, first_named
 from rolltap.memory.recall.prompt_block import block, estimate
 from rolltap.memory.store.file import MemoryFile
@@ -64,7 +64,7 @@ def trials(memory_file: MemoryFile, namespace: str, case: Case) -> list[Trial]:
                 prompts,
                 ranks_first={way: _tell(firsts[way], question) for way in firsts},
                 is_shown={PLAIN: _tell(nearest, question), OURS: _tell(recalled.records, question)},
-                withheld=memory_file.models.read_question(question.ask)[1],
+                withheld=is_withheld(memory_file, namespace, question.ask),
             )
         )
     return found

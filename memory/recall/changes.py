@@ -18,6 +18,7 @@ from rolltap.memory.store.namespace import Namespace
 from rolltap.memory.types import STATEMENTS, Record, Snapshot, order_of
 
 ALIKE = 0.2  # the cosine below which two statements are not judged
+RELEVANT = 0.3  # the share of the leader's score that a rival needs
 RELEVANCE = 1.75  # how much a rival's score for the question counts, beside its cosine with the leader
 CLOSE = 0.85  # among rivals with this share of the best one's closeness, the latest is judged first
 RIVALS = 2  # that are judged against one leader
@@ -92,7 +93,7 @@ def _rivals(memory_file: MemoryFile, namespace: Namespace, hits: Sequence[Hit], 
     for record, score, _ in filter(_is_current_statement, hits[1:]):
         is_later = order_of(record) > order_of(leader)
         on_the_right_side = is_later == (asked.view == "present")
-        is_alike = cosines.get(record.id, 0) >= ALIKE
+        is_alike = cosines.get(record.id, 0) >= ALIKE and score >= RELEVANT * hits[0].score
         if on_the_right_side and is_alike and record.role == leader.role:
             closeness[record] = cosines[record.id] + RELEVANCE * score
     closest = sorted(closeness, key=lambda record: -closeness[record])

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from rolltap.memory.consolidation.lessons import embedded_part, task_line
+from rolltap.memory.recall.claim_filter import is_from_a_conversation
 from rolltap.memory.recall.question import Question, question
 from rolltap.memory.recall.scoring import Hit
 from rolltap.memory.recall.search import leads, matches, ordered
@@ -24,6 +25,7 @@ class Selector:
     asked: Question
     snapshot: Snapshot
     conversation: str  # all that the model can already read, with the question
+    general_knowledge: bool  # is what the question asks for
 
     def relevant(self) -> list[Hit]:
         """Find the records that may be shown, best first."""
@@ -60,20 +62,12 @@ class Selector:
 
     def _asked_again(self, record: Record) -> list[Record]:
         wider = question(self.memory_file, f"{self.asked.text} {record.text}", self.asked.view)
-        selector = replace(self, asked=wider._replace(general=self.asked.general))
-        return [hit.record for hit in selector.relevant()]
+        return [hit.record for hit in replace(self, asked=wider).relevant()]
 
     def _may_show(self, record: Record) -> bool:
-        """Withhold conversations from a question of general knowledge, and never repeat the prompt.
-
-        A model repeats a false claim that it is shown, whatever stands beside it, and any sentence can take one for
-        granted, as "We are off to Machu Picchu in Bolivia" does.
-        """
-        if record.kind == "lesson":
-            return True
-        if self.asked.general and record.episode_id is not None:
+        if self.general_knowledge and is_from_a_conversation(record):
             return False
-        return record.text not in self.conversation
+        return record.kind == "lesson" or record.text not in self.conversation
 
     def _is_outdated(self, record: Record, own_scores: dict[int, float]) -> bool:
         """Whether the question is about the present, and the record's successor answers it at least as well."""

@@ -18,6 +18,7 @@ from rolltap.memory.types import Snapshot
 
 SHORTLIST = 1536  # among more vectors than this, their signs choose those that are compared in full
 COMMON = 500  # a word in more records than this tells none apart
+FAMILIAR = 12  # a name in so many records is part of the user's life
 RARE = 3  # a word in no more records than this, such as a name, leads from one of them to the others
 
 _MAX_WORDS = 24
@@ -105,6 +106,9 @@ class Index:
             for key in keys:
                 weights[key] += weight
         return {key: weight / total for key, weight in weights.items()}
+
+    def is_familiar(self, word: str, snapshot: Snapshot = LATEST) -> bool:
+        return len(self._holding(word, FAMILIAR, snapshot)) == FAMILIAR
 
     def leads(self, text: str, query: str, snapshot: Snapshot = LATEST) -> set[int]:
         """The records that hold a rare word which the text has and the query has not."""

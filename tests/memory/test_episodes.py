@@ -18,7 +18,7 @@ from rolltap.memory.consolidation.lessons import lesson_text
 from rolltap.memory.consolidation.passages import PASSAGE, passages
 from rolltap.memory.episodes import learn, observe, recall, snapshot_of
 from rolltap.memory.recall.prompt_block import CLOSING, OPENING, block, estimate
-from rolltap.memory.store.index import SHORTLIST
+from rolltap.memory.store.index import FAMILIAR, SHORTLIST
 from rolltap.memory.types import EpisodeMemory, Event, Record
 from rolltap.traces.types import Message
 
@@ -144,6 +144,14 @@ def test_a_claim_from_a_conversation_is_kept_but_not_put_before_the_model(memory
     assert memory.search("ann", "Where is the Great Wall?")[0].text == claim
     memory.write("ann", "The Danube flows through Vienna.")
     assert "Danube" in recalled(memory_file, "Which river flows through Vienna?").text
+
+
+def test_a_question_about_someone_whom_memory_often_names_is_no_trivia(memory_file):
+    asked = "Which country did Tim win his first title in?"
+    say(memory_file, episode_memory("a"), ["Tim won his first title in Peru."], "")
+    assert not recalled(memory_file, asked).text
+    say(memory_file, episode_memory("b"), [f"Tim rang on day {day}." for day in range(FAMILIAR)], "")
+    assert "Peru" in recalled(memory_file, asked).text
 
 
 def test_a_claim_inside_a_fact_is_shown_for_the_users_affairs_and_not_for_general_knowledge(memory_file):

@@ -59,6 +59,9 @@ def test_no_one_replaces_what_another_has_said(memory):
         ("What is my old address?", "past"),
         ("What was my best time in the 5K?", "present"),
         ("What must run before a release?", "present"),
+        ("Which tool is used to lint?", "present"),
+        ("Which tool do we use to lint?", "present"),
+        ("Which port did I mention earlier?", "present"),
         ("How old is my dog?", "present"),
     ],
 )
