@@ -11,6 +11,7 @@ MAX_SENTENCES = 32  # of one record, that get a vector of their own
 _BREAK = re.compile(
     r"(?<=\n)|(?<=[.!?。])(?<!\b[A-Z]\.)(?<!\b[A-Z][a-z]\.)(?<!\bMrs\.)(?<!\b[ei]\.[ge]\.)(?<!\b[ap]\.m\.)(?= )"
 )
+_NAME = re.compile(r"(?<=[^.!?:\s] )[A-Z]\w+")
 _WRAPPER = textwrap.TextWrapper(PASSAGE, expand_tabs=False, replace_whitespace=False, drop_whitespace=False)
 
 
@@ -27,6 +28,11 @@ def passages(text: str) -> list[str]:
 
 def sentences(text: str) -> list[str]:
     return [sentence.strip() for sentence in _BREAK.split(text) if sentence.strip()]
+
+
+def names_in(text: str) -> list[str]:
+    """List the capitalised words that do not start a sentence."""
+    return list(dict.fromkeys(_NAME.findall(text)))
 
 
 def only_asks(text: str) -> bool:

@@ -10,7 +10,7 @@ from itertools import compress
 import numpy as np
 
 from rolltap.core.chat_client import NoReply
-from rolltap.memory.consolidation.passages import sentences
+from rolltap.memory.consolidation.passages import names_in, sentences
 from rolltap.memory.recall.question import Question
 from rolltap.memory.recall.scoring import Hit
 from rolltap.memory.store.file import MemoryFile
@@ -19,10 +19,10 @@ from rolltap.memory.types import STATEMENTS, Record, Snapshot, order_of
 
 ALIKE = 0.2  # the cosine below which two statements are not judged
 RELEVANT = 0.3  # the share of the leader's score that a rival needs
-RELEVANCE = 1.75  # how much a rival's score for the question counts, beside its cosine with the leader
+RELEVANCE = 1.5  # how much a rival's score for the question counts, beside its cosine with the leader
+SHARED_NAME = 0.2  # and how much a rare name that it shares with the leader
 CLOSE = 0.85  # among rivals with this share of the best one's closeness, the latest is judged first
-RIVALS = 2  # that are judged against one leader
-ROUNDS = 2  # a recall waits for each verdict, so it follows a fact through so many changes at most
+RIVALS = 2  # that are judged, since a recall waits for the verdicts
 VERSIONS = 64  # of one record, that a question about the past looks back through
 WHOLE = 200  # characters. Of a longer passage, the judge reads the sentence that is closest to the question
 
@@ -45,23 +45,6 @@ def with_updates(namespace: Namespace, hits: Sequence[Hit], asked: Question, sna
     return list(ordered.values())
 
 
-def with_right_value_first(
-    memory_file: MemoryFile, namespace: Namespace, hits: Sequence[Hit], asked: Question
-) -> list[Hit]:
-    """If the first hit has been replaced, lead with its replacement. For the past, lead with what it replaced."""
-    hits = list(hits)
-    for _ in range({"present": ROUNDS, "past": 1, "change": 0}[asked.view]):
-        try:
-            leader = _better_leader(memory_file, namespace, hits, asked)
-        except NoReply as error:
-            asked.faults.append(f"changed facts may be out of order: {error}")
-            break
-        if not leader:
-            break
-        hits = [Hit(leader, hits[0].score), *(hit for hit in hits if hit.record.id != leader.id)]
-    return hits
-
-
 def _all_predecessors(namespace: Namespace, record: Record, snapshot: Snapshot) -> list[Record]:
     found: list[Record] = []
     earlier = namespace.predecessors([record.id], snapshot)
@@ -71,39 +54,69 @@ def _all_predecessors(namespace: Namespace, record: Record, snapshot: Snapshot) 
     return found
 
 
-def _better_leader(
-    memory_file: MemoryFile, namespace: Namespace, hits: Sequence[Hit], asked: Question
-) -> Record | None:
-    if not hits or not _is_current_statement(hits[0]):
+def with_right_value_first(
+    memory_file: MemoryFile, namespace: Namespace, hits: Sequence[Hit], asked: Question, snapshot: Snapshot
+) -> list[Hit]:
+    """If the first hit has been replaced, lead with its replacement. For the past, lead with what it replaced."""
+    if not hits or asked.view == "change" or not _is_current_statement(hits[0]):
+        return list(hits)
+    rivals = _rivals(memory_file, namespace, hits, asked, snapshot)
+    try:
+        leader = _judged_better(memory_file, hits[0].record, rivals, asked)
+    except NoReply as error:
+        asked.faults.append(f"changed facts may be out of order: {error}")
+        return list(hits)
+    if not leader:
+        return list(hits)
+    return [Hit(leader, hits[0].score), *(hit for hit in hits if hit.record.id != leader.id)]
+
+
+def _judged_better(memory_file: MemoryFile, leader: Record, rivals: Sequence[Record], asked: Question) -> Record | None:
+    if not rivals:
         return None
-    leader = hits[0].record
-    rivals = _rivals(memory_file, namespace, hits, asked)
     texts = {record: _focused(memory_file, record, asked) for record in (leader, *rivals)}
     in_order = (sorted((leader, rival), key=order_of) for rival in rivals)
     verdicts = memory_file.models.replaces([(texts[earlier], texts[later]) for earlier, later in in_order])
     return next(compress(rivals, verdicts), None)
 
 
-def _rivals(memory_file: MemoryFile, namespace: Namespace, hits: Sequence[Hit], asked: Question) -> list[Record]:
-    """Choose the statements to judge against the first hit. No one replaces what another has said."""
-    leader = hits[0].record
+def _rivals(
+    memory_file: MemoryFile, namespace: Namespace, hits: Sequence[Hit], asked: Question, snapshot: Snapshot
+) -> list[Record]:
+    """Choose the statements to judge against the first hit, the likeliest first.
+
+    "I traded the Corsa in" may share nothing with the question, but it shares a rare name with "I drive a Corsa".
+    """
+    leader, leading_score, _ = hits[0]
+    candidates = {hit.record.id: hit for hit in hits[1:]}
     with memory_file.index(namespace) as index:
-        cosines = index.cosines([hit.record.id for hit in hits], index.vector(leader.id))
+        named = namespace.get(index.leads(" ".join(names_in(leader.text)), asked.text, snapshot), snapshot)
+        candidates = {key: Hit(record, 0) for key, record in named.items()} | candidates
+        cosines = index.cosines(list(candidates), index.vector(leader.id))
+
     closeness: dict[Record, float] = {}
-    for record, score, _ in filter(_is_current_statement, hits[1:]):
-        is_later = order_of(record) > order_of(leader)
-        on_the_right_side = is_later == (asked.view == "present")
-        is_alike = cosines.get(record.id, 0) >= ALIKE and score >= RELEVANT * hits[0].score
-        if on_the_right_side and is_alike and record.role == leader.role:
-            closeness[record] = cosines[record.id] + RELEVANCE * score
+    for key, hit in candidates.items():
+        is_relevant = key in named or hit.score >= RELEVANT * leading_score
+        if is_relevant and cosines.get(key, 0) >= ALIKE and _could_lead(hit, leader, asked):
+            closeness[hit.record] = cosines[key] + RELEVANCE * hit.score + SHARED_NAME * (key in named)
     closest = sorted(closeness, key=lambda record: -closeness[record])
     close = [record for record in closest if closeness[record] >= CLOSE * closeness[closest[0]]]
     latest = sorted(close, key=order_of)[-1:]
     return list(dict.fromkeys([*latest, *closest]))[:RIVALS]
 
 
+def _could_lead(hit: Hit, leader: Record, asked: Question) -> bool:
+    """No one replaces what another has said."""
+    if hit.record.role != leader.role or not _is_current_statement(hit):
+        return False
+    if asked.view == "past":
+        return order_of(hit.record) < order_of(leader)
+    return order_of(hit.record) > order_of(leader)
+
+
 def _is_current_statement(hit: Hit) -> bool:
-    return hit.record.kind in STATEMENTS and hit.record.state == "current" and not hit.asks
+    record = hit.record
+    return record.kind in STATEMENTS and record.state == "current" and not (hit.asks or record.shelved)
 
 
 def _focused(memory_file: MemoryFile, record: Record, asked: Question) -> str:

@@ -4,14 +4,11 @@ A model repeats a false claim that it is shown, whatever stands beside it, and a
 "We are off to Machu Picchu in Bolivia" does. Records that were written directly, and lessons, are always shown.
 """
 
-import re
-
+from rolltap.memory.consolidation.passages import names_in
 from rolltap.memory.recall.question import Question
 from rolltap.memory.store.file import MemoryFile
 from rolltap.memory.store.namespace import Namespace
 from rolltap.memory.types import Record, Snapshot
-
-_NAME = re.compile(r"(?<=[^.!?:\s] )[A-Z][a-z]+")  # not a sentence's first word
 
 
 def asks_general_knowledge(memory_file: MemoryFile, namespace: Namespace, asked: Question, snapshot: Snapshot) -> bool:
@@ -19,7 +16,7 @@ def asks_general_knowledge(memory_file: MemoryFile, namespace: Namespace, asked:
     if not asked.sounds_general:
         return False
     with memory_file.index(namespace) as index:
-        return not any(index.is_familiar(name, snapshot) for name in set(_NAME.findall(asked.text)))
+        return not any(index.is_familiar(name, snapshot) for name in names_in(asked.text))
 
 
 def is_from_a_conversation(record: Record) -> bool:

@@ -9,8 +9,8 @@ from rolltap.memory.types import View
 
 # The past tense is no sign of the past view: "What was my best time?" asks for the latest.
 _FORMERLY = re.compile(
-    r"\b((?<!\bis )(?<!\bare )used to|did \w+ use to|previous(ly)?|former(ly)?|original(ly)?|initial(ly)?|at first|back then|in the past"
-    r"|start(ed)? out|(my|our|the) (old|earlier))\b"
+    r"\b((?<!\bis )(?<!\bare )used to|did \w+ use to|start(ed)? out|(my|our|the) (old|earlier)"
+    r"|(previous|former|original|initial)(ly)?|at first|back then|in the past)\b"
 )
 _BEFORE = re.compile(r"\b(before|earlier|once|prior)\b")
 _STILL_HOLDS = re.compile(r"\b(is|are|do|does|must|should|can|will|say|said|tell|told|mention(ed)?)\b")

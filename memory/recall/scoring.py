@@ -10,11 +10,12 @@ from rolltap.memory.store.file import MemoryFile
 from rolltap.memory.store.namespace import Namespace
 from rolltap.memory.types import Record, Snapshot
 
-MEANING = 0.57  # what a cosine of 1 scores
-WORDS = 0.43  # what holding all of the question's words scores
-DATE = 0.06  # for each of a record's day, month and year that the question names
+MEANING = 0.7  # what a cosine of 1 scores
+WORDS = 0.3  # what holding all of the question's words scores
+DATE = 0.07  # for each of a record's day, month and year that the question names
 NEIGHBOUR = 0.6  # how far a record's score rises towards that of the record before or after it
 QUESTION = 0.6  # the share of its score that a record keeps if it only asks. Its answer is a neighbour
+REPLY = 0.8  # the share of its score that a reply of the assistant keeps
 ASKED_BEFORE = 0.8  # the cosine from which a record with a question in it counts as this question
 
 CANDIDATES = 48  # by meaning, and as many by words
@@ -38,7 +39,8 @@ def scored(memory_file: MemoryFile, namespace: Namespace, asked: Question, count
     def score(record: Record) -> float:
         meaning = MEANING * cosines.get(record.id, 0)
         words = WORDS * shares.get(record.id, 0)
-        return meaning + words + DATE * _date_matches(record, question_words)
+        total = meaning + words + DATE * _date_matches(record, question_words)
+        return total * REPLY if record.kind == "reply" else total
 
     records = _searchable(namespace.get(cosines, snapshot))
     own_scores = {key: score(record) for key, record in records.items()}
@@ -47,8 +49,10 @@ def scored(memory_file: MemoryFile, namespace: Namespace, asked: Question, count
         neighbours = _searchable(namespace.get(namespace.neighbours(records[key], snapshot), snapshot))
         with memory_file.index(namespace) as index:
             cosines |= index.cosines(list(neighbours), asked.vector)
-        records |= neighbours
         for neighbour in neighbours.values():
+            if neighbour.kind == "reply" and "?" not in records[key].text:  # it answers nothing
+                continue
+            records[neighbour.id] = neighbour
             own = score(neighbour)
             scores[neighbour.id] = max(scores.get(neighbour.id, own), own + NEIGHBOUR * (own_scores[key] - own))
 

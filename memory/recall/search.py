@@ -36,7 +36,7 @@ def ordered(
     memory_file: MemoryFile, namespace: Namespace, hits: list[Hit], asked: Question, snapshot: Snapshot
 ) -> list[Hit]:
     hits = with_updates(namespace, _with_user_first(hits), asked, snapshot)
-    return with_right_value_first(memory_file, namespace, hits, asked)
+    return with_right_value_first(memory_file, namespace, hits, asked, snapshot)
 
 
 def leads(

@@ -12,8 +12,8 @@ from rolltap.memory.store.namespace import Namespace
 from rolltap.memory.types import Action, Record, Snapshot
 from rolltap.traces.rewards import PASS_MARK
 
-FLOOR = 0.13  # the score below which a record is not recalled
-FILL = 0.55  # the share of the best score down to which `fill` shows records
+RELEVANT = 0.12  # the score that the best record needs for anything to be recalled
+FLOOR = 0.04  # and that each record needs
 MARGIN = {1: 0.0, 2: 0.1, 4: 0.15, 8: 1.0}  # by depth: how far behind the best a record may be
 SEARCHED = 12  # records, at least
 
@@ -36,10 +36,11 @@ class Selector:
             return record.kind == "message" and task_line(record.text) in quoted_tasks
 
         hits = [hit for hit in hits if self._may_show(hit.record) and not is_quoted_by_a_lesson(hit.record)]
-        if not hits or hits[0].score < FLOOR:
+        if not hits or hits[0].score < RELEVANT:
             return []
         own_scores = {hit.record.id: hit.score for hit in hits}
         hits = ordered(self.memory_file, self.namespace, hits, self.asked, self.snapshot)
+        hits = [hit for hit in hits if self._may_show(hit.record)]  # ordering can bring in more
         return [hit for hit in hits if hit.score >= FLOOR and not self._is_outdated(hit.record, own_scores)]
 
     def leads(self, record: Record) -> list[Record]:
@@ -51,7 +52,7 @@ class Selector:
             return []
         best = hits[0]
         if action == "fill":
-            return [hit.record for hit in hits if hit.score >= FILL * best.score]
+            return [hit.record for hit in hits]
         if action == "plan":
             return [hit.record for hit in hits if (hit.record.reward or 0) >= PASS_MARK][:1]
         if action == "again":

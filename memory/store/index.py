@@ -24,6 +24,12 @@ RARE = 3  # a word in no more records than this, such as a name, leads from one 
 _MAX_WORDS = 24
 _SHOWN = np.iinfo(np.int64).max
 _BATCH = 4096
+# Among few records these can look rare, above all the words that only questions have.
+_STOP_WORDS = frozenset(
+    """about am an and any are as at be been by can could did do does for from had has have he her his how if in is it
+    its me of on or she should so that the their them there they this to was were what when where which who whom
+    whose why will with would you your""".split()  # noqa: SIM905
+)
 
 
 class Index:
@@ -161,5 +167,6 @@ class Index:
 
 
 def _words(text: str) -> list[str]:
-    """Shortest first."""
-    return sorted(dict.fromkeys(re.findall(r"[^\W_]{2,64}", text.lower())), key=len)
+    """List the words that can tell records apart, shortest first."""
+    words = dict.fromkeys(re.findall(r"[^\W_]{2,64}", text.lower()))
+    return sorted((word for word in words if word not in _STOP_WORDS), key=len)
