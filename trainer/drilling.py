@@ -9,24 +9,19 @@ import math
 import random
 import tempfile
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from rolltap.core.errors import RolltapError
 from rolltap.core.progress import progress
 from rolltap.harness.agents.shell import ShellAgent
-from rolltap.harness.tasks.generated.rules import DECLINE, MIX, RULES
+from rolltap.harness.tasks.generated.rules import MIX, RULES
 from rolltap.orchestrator.background import Background
 from rolltap.orchestrator.run import Run
-from rolltap.traces.samples import task_calls
-from rolltap.traces.types import Trace
-from rolltap.trainer.advantages import Batch
 from rolltap.trainer.algorithms import Imitation
 from rolltap.trainer.data.drills import Successes
 from rolltap.trainer.policy import Policy
 
 UPDATES_PER_RL_STEP = 2
-DECLINE_WEIGHT = 1.6  # so that a model in doubt declines
 
 
 def has_drills(run: Run) -> bool:
@@ -54,15 +49,7 @@ def drill(run: Run, policy: Policy, episode_ids: Sequence[str], background: Back
         for number in range(1, updates + 1):
             replayed, contrasts = successes.draw(rng)
             scripted = background.wait(episodes.sample_once(contrasts, "drill"))
-            batch = _with_declines_weighted(algorithm.batch([*replayed, *scripted]), scripted)
+            batch = algorithm.batch([*replayed, *scripted])
             if not math.isfinite(policy.backend.step(batch, algorithm.loss).gradient_norm):
                 raise RolltapError(f"the gradient of drill {number} is not finite. Lower train.learning_rate.")
             tracker.advance()
-
-
-def _with_declines_weighted(batch: Batch, scripted: Sequence[Trace]) -> Batch:
-    declined = {trace.episode.episode_id for trace in scripted if task_calls(trace)[0].reply.content == DECLINE}
-    rows = [
-        replace(row, advantage=DECLINE_WEIGHT) if row.sample.episode_id in declined else row for row in batch.trained
-    ]
-    return replace(batch, trained=rows)
