@@ -12,7 +12,7 @@ from rolltap.memory.models.general_knowledge import GeneralKnowledge, features
 from rolltap.memory.settings import EMBEDDER, MemorySettings
 from rolltap.memory.store.namespace import Vector
 
-GENERAL = 0.7  # the probability from which a question counts as one of general knowledge
+GENERAL = 0.8  # the probability from which a question counts as one of general knowledge
 REPLACES = 0.5  # the probability above which a later statement replaces an earlier one
 REMEMBERED = 10_000  # verdicts
 

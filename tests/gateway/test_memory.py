@@ -123,7 +123,7 @@ async def test_a_person_who_goes_on_talking_is_still_the_user(rig, memory):
 async def test_recall_breaks_no_chain_earns_no_loss_and_is_in_the_trace(rig, memory, n):
     dog, texts = memory.write("ann", "My dog is called Rex.", at="2024-01-01"), []
     for text in (WHERE, "What is my dog called?", "And again, where do I live?"):
-        rig.engine.script = ["no", "ok"][-n:]
+        rig.engine.script = ["OK", "ok"][-n:]
         await say(rig, "/m/ann/e/e1", *texts, text, n=n)
         texts += [text, "ok"]
     trace = rig.trace()

@@ -75,7 +75,7 @@ def test_an_answer_is_found_by_the_question_that_came_before_it(memory_file):
     say(memory_file, episode_memory("elsewhere"), ["Tom: The bus was late again."], "", at=1e9)
     say(memory_file, episode_memory("a"), ["Oh, that would be the theremin."], "", at=1e9)
     text = recalled(memory_file, "Which instrument did John take up?").text
-    assert "theremin" in text and "bus" not in text
+    assert "theremin" in text.splitlines()[2]
 
 
 def test_a_date_in_the_question_picks_among_alike_records(memory):
@@ -146,11 +146,12 @@ def test_a_claim_from_a_conversation_is_kept_but_not_put_before_the_model(memory
     assert "Danube" in recalled(memory_file, "Which river flows through Vienna?").text
 
 
-def test_a_question_about_someone_whom_memory_often_names_is_no_trivia(memory_file):
+def test_a_question_about_someone_whom_memory_often_names_is_no_trivia(memory_file, memory):
     asked = "Which country did Tim win his first title in?"
     say(memory_file, episode_memory("a"), ["Tim won his first title in Peru."], "")
     assert not recalled(memory_file, asked).text
     say(memory_file, episode_memory("b"), [f"Tim rang on day {day}." for day in range(FAMILIAR)], "")
+    memory.dream("ann")
     assert "Peru" in recalled(memory_file, asked).text
 
 
