@@ -93,6 +93,7 @@ class Erased(Struct, frozen=True):
     texts: tuple[str, ...]  # of the records, so that traces can be searched for them
     episode_ids: tuple[str, ...]  # those that said it, or were shown it
     messages: tuple[str, ...] = ()  # the texts of the events
+    kept: tuple[str, ...] = ()  # their other sentences, which the next dream stores again
 
 
 def order_of(record: Record) -> tuple[datetime, int]:

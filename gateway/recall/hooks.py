@@ -18,7 +18,7 @@ from rolltap.gateway.episodes.history import History, continues
 from rolltap.gateway.masking import Mask
 from rolltap.gateway.prompts.base import Prompt, Renderer
 from rolltap.gateway.recall import injection
-from rolltap.gateway.recall.speakers import speaker
+from rolltap.gateway.recall.speakers import is_output, speaker
 from rolltap.gateway.tokens.codec import Codec
 from rolltap.gateway.types import ContextOverflow, Request, RequestError
 from rolltap.memory import episodes as memory_episodes
@@ -29,7 +29,7 @@ from rolltap.traces.conversation import brief, news
 from rolltap.traces.conversation import history as whole_history
 from rolltap.traces.rewards import reward
 from rolltap.traces.samples import by_id, is_turn
-from rolltap.traces.types import Call, Episode, Message, Recall, Role, Trace
+from rolltap.traces.types import Call, Episode, Message, Recall, Trace
 
 T = TypeVar("T")
 
@@ -101,7 +101,8 @@ class MemoryHooks:
         if not newest:
             return unchanged()
         index, query = newest
-        if request.prompt is None and _speaker(request.messages, index, memory, renderer.history) != "user":
+        earlier_calls = reversed(renderer.history.calls.values())
+        if request.prompt is None and is_output(request.messages, index, bool(memory.task_id), earlier_calls):
             return unchanged()
 
         known = {key for call in chain if call.memory for key in call.memory.records}
@@ -153,9 +154,10 @@ class MemoryHooks:
             messages = whole_history(masked, episode.history.calls)[:-1]
         elif call.parent_id and continues(call):
             messages = (episode.history.calls[call.parent_id].reply, *messages)
+        earlier_calls = episode.history.calls.values()
         first_new = len(messages) - len(news(messages))
         said = [
-            replace(message, role=_speaker(messages, index, memory, episode.history))
+            replace(message, role=speaker(messages, index, bool(memory.task_id), reversed(earlier_calls)))
             for index, message in enumerate(messages)
             if message.role == "user" and index >= first_new
         ]
@@ -208,11 +210,6 @@ async def recall(
     assert episode.memory
     unused = Recall(namespace=episode.memory.namespace, error="this gateway was started with no memory")
     return request, Prompt(replace(plain.draft, memory=unused), plain.ids)
-
-
-def _speaker(messages: Sequence[Message], index: int, memory: EpisodeMemory, history: History) -> Role:
-    latest_first = reversed(history.calls.values())
-    return speaker(messages, index, has_task=memory.task_id is not None, earlier_calls=latest_first)
 
 
 def _was_answered_before(retry: Call, history: History) -> bool:

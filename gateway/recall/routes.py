@@ -118,7 +118,7 @@ class MemoryRoutes:
                 "unsearched": len(traced.unreadable),
             }
             if body.dry_run:
-                return answer | {"texts": erased.texts, "messages": erased.messages}
+                return answer | {"texts": erased.texts, "messages": erased.messages, "kept": erased.kept}
             return answer
 
         return await self._admin(request, erase)

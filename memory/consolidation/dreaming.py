@@ -14,6 +14,7 @@ from rolltap.memory.types import Event, Kind, Record, order_of
 
 OUTPUT_PASSAGES = 8  # that are kept of a long reply or a tool's output, from its two ends
 SAME_TEXT = 0.99  # a cosine that equal texts reach, though vectors are stored at half precision
+REPEAT_SECONDS = 12 * 3600  # after which "I had a migraine today" says something new
 
 Step = Callable[[], None]
 
@@ -82,7 +83,8 @@ def _kept_passages(event: Event) -> list[str]:
 def _says_the_same(one: Record, other: Record) -> bool:
     """A record that was written directly is kept apart from a conversation's, which recall may withhold."""
     same_source = one.role == other.role and (one.episode_id is None) == (other.episode_id is None)
-    return same_source and one.text.split() == other.text.split()
+    same_day = abs((one.at - other.at).total_seconds()) < REPEAT_SECONDS
+    return same_source and same_day and one.text.split() == other.text.split()
 
 
 def _outlasts(later: Record, earlier: Record) -> bool:

@@ -6,7 +6,6 @@ import textwrap
 from rolltap.core.text import cut_middle
 
 PASSAGE = 600  # characters. Most messages fit whole, so that a sentence keeps its subject
-MAX_SENTENCES = 32  # of one record, that get a vector of their own
 
 _BREAK = re.compile(
     r"(?<=\n)|(?<=[.!?。])(?<!\b[A-Z]\.)(?<!\b[A-Z][a-z]\.)(?<!\bMrs\.)(?<!\b[ei]\.[ge]\.)(?<!\b[ap]\.m\.)(?= )"

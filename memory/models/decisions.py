@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Protocol
 
-from rolltap.memory.consolidation.passages import MAX_SENTENCES, sentences
+from rolltap.memory.consolidation.passages import sentences
 from rolltap.memory.models.chat_judge import ChatJudge
 from rolltap.memory.models.encoder import Encoder
 from rolltap.memory.models.entailment import EntailmentJudge
@@ -14,6 +14,7 @@ from rolltap.memory.store.namespace import Vector
 
 GENERAL = 0.8  # the probability from which a question counts as one of general knowledge
 REPLACES = 0.5  # the probability above which a later statement replaces an earlier one
+MAX_SENTENCES = 16  # of one record, that get a vector of their own
 REMEMBERED = 10_000  # verdicts
 
 _encoder = cache(Encoder)

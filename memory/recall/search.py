@@ -1,5 +1,7 @@
 """Rank records for a question."""
 
+import time
+
 from rolltap.memory.consolidation.dreaming import draw
 from rolltap.memory.recall.changes import with_right_value_first, with_updates
 from rolltap.memory.recall.question import Question
@@ -10,6 +12,7 @@ from rolltap.memory.store.namespace import LATEST, Namespace
 from rolltap.memory.types import Record, Snapshot
 
 FRESH_EVENTS = 16  # that a search draws records from, so that it does not wait for a dream
+FRESH_SECONDS = 5  # after which it draws no more
 USER_LEADS = 0.5  # the share of the best score with which a statement of the user's goes before all else
 
 
@@ -27,7 +30,10 @@ def matches(
     expire(namespace)
     if snapshot is LATEST and namespace.waiting(1):
         with memory_file.turn(namespace):
+            deadline = time.monotonic() + FRESH_SECONDS
             for event_id in namespace.waiting(FRESH_EVENTS, newest=True):
+                if time.monotonic() > deadline:
+                    break
                 draw(memory_file, namespace, event_id)
     return scored(memory_file, namespace, asked, count, snapshot)
 

@@ -6,11 +6,10 @@ Namespaces' names and episodes' ids are not erased.
 import time
 from collections.abc import Collection
 
-import numpy as np
 from msgspec.structs import replace
 
 from rolltap.core.errors import RolltapError
-from rolltap.memory.consolidation.passages import MAX_SENTENCES, sentences
+from rolltap.memory.consolidation.passages import sentences
 from rolltap.memory.store.database import AMONG, Database, listed
 from rolltap.memory.store.namespace import Namespace
 from rolltap.memory.store.phrases import Phrases, reaches_into
@@ -32,27 +31,28 @@ def forget(
     db, number = namespace.db, namespace.number
     with db.writing(dry_run=dry_run):
         records, events = set(ids), set[int]()
+        kept: list[Event] = []
         if everything:
             records = set(namespace.ids())
             events = set(db.column("SELECT id FROM events WHERE space = ?", number))
         elif text:
             records, events = _holding(namespace, text)
+            kept = _other_sentences(namespace, records, events, text)
         said = _with_repeats(namespace, records)
-        if text:
-            for record in namespace.get(records).values():
-                _keep_other_sentences(namespace, record, text)
         events.update(db.column(f"SELECT event FROM sources WHERE record {AMONG}", listed(said)))
         statements = Phrases(record.text for record in said.values())
         for event in namespace.events("id IN (SELECT item FROM chores WHERE chore = 'draw' AND space = ?)", number):
             if statements.found_in(event.text):  # a dream would restore it
                 events.add(event.id)
         erased = _erase(namespace, *_with_derived(namespace, said, events))
+        for event in kept:
+            namespace.queue(namespace.add_event(event))
         if everything:
             for table in ("snapshots", "uses", "choices", "outcomes", "arms"):
                 db.run(f"DELETE FROM {table} WHERE space = ?", number)
     if not dry_run:
         scrub(db)
-    return erased
+    return replace(erased, kept=tuple(event.text for event in kept))
 
 
 def expire(namespace: Namespace) -> None:
@@ -99,41 +99,47 @@ def _holding(namespace: Namespace, text: str) -> tuple[set[int], set[int]]:
     records = matching("SELECT id, text FROM records WHERE space = ?")
     records |= matching("SELECT record, correction FROM standings WHERE space = ?")
     events = matching("SELECT id, text FROM events WHERE space = ?")
-    for event in namespace.events(f"id {AMONG}", listed(events)):  # the text may span two sentences
+    for event in namespace.events(f"id {AMONG}", listed(events)):  # the text may span two records
         for record in namespace.drawn_from([event.id]):
-            if reaches_into(text, part=record.text, whole=event.text):
+            if record.kind in ("message", "reply") or reaches_into(text, part=record.text, whole=event.text):
                 records.add(record.id)
     return records, events
 
 
-def _keep_other_sentences(namespace: Namespace, record: Record, text: str) -> None:
-    """Store again the sentences of a conversation's passage that the forgotten text does not reach into."""
-    parts = sentences(record.text)
-    if record.kind != "message" or record.state != "current" or len(parts) < 2:
-        return
-    sources = namespace.events("id IN (SELECT event FROM sources WHERE record = ?)", record.id)
-    whole = sources[0].text if sources else record.text
-    sought = Phrases([text])
-    kept = [
-        at
-        for at, part in enumerate(parts[:MAX_SENTENCES])
-        if not (sought.found_in(part) or reaches_into(text, part=part, whole=whole))
-    ]
-    rest = " ".join(parts[at] for at in kept)
-    if not rest or sought.found_in(rest):
-        return
+def _other_sentences(namespace: Namespace, records: set[int], events: set[int], text: str) -> list[Event]:
+    """Make events of what else the conversations' messages said, so that a dream stores that again."""
+    passages = [record for record in namespace.get(records).values() if record.kind == "message"]
+    sources = dict(namespace.db.run(f"SELECT record, event FROM sources WHERE record {AMONG}", listed(records)))
+    waiting = namespace.db.column(f"SELECT item FROM chores WHERE item {AMONG}", listed(events))
+    drawn = [sources[record.id] for record in passages if record.id in sources]
+    messages = namespace.events(f"id {AMONG} AND role != 'assistant' ORDER BY id", listed({*waiting, *drawn} & events))
+    messages += [_as_event(record) for record in passages if record.id not in sources]
 
-    # Forgetting loads no model, so the mean of the sentences' vectors stands for their whole.
-    vectors = namespace.flat_vectors(record.id).reshape(1 + len(parts[:MAX_SENTENCES]), -1)[1:][kept]
-    if len(kept) > 1:
-        vectors = np.vstack([vectors.sum(axis=0) / np.linalg.norm(vectors.sum(axis=0)), vectors])
+    sought = Phrases([text])
+    found = []
+    for message in messages:
+        rest = " ".join(
+            part
+            for part in sentences(message.text)
+            if not (sought.found_in(part) or reaches_into(text, part=part, whole=message.text))
+        )
+        if rest and not sought.found_in(rest):
+            found.append(replace(message, id=0, text=rest))
+    return found
+
+
+def _as_event(record: Record) -> Event:
+    """Stand in for the message of a passage, which went when another of its passages was forgotten."""
     expires = record.expires.timestamp() if record.expires else None
-    source = Event(role=record.role, text=rest, at=record.at.timestamp(), expires=expires, episode_id=record.episode_id)
-    namespace.add_record("message", rest, vectors, source)
+    at = record.at.timestamp()
+    return Event(role=record.role, text=record.text, at=at, expires=expires, episode_id=record.episode_id)
 
 
 def _with_repeats(namespace: Namespace, ids: set[int]) -> dict[int, Record]:
-    records, fresh = dict[int, Record](), namespace.get(ids)
+    """Add the records that have the same text as one of these, or are merged with one."""
+    records: dict[int, Record] = {}
+    texts = listed(record.text for record in namespace.get(ids).values())
+    fresh = namespace.get(namespace.ids(f"text {AMONG}", texts))
     while fresh:
         records |= fresh
         earlier = [r for r in namespace.predecessors(list(fresh)) if r.merged]

@@ -18,7 +18,7 @@ from rolltap.memory.types import Snapshot
 
 SHORTLIST = 1536  # among more vectors than this, their signs choose those that are compared in full
 COMMON = 500  # a word in more records than this tells none apart
-FAMILIAR = 12  # a name in so many records is part of the user's life
+FAMILIAR = 6  # a name in so many records is part of the user's life
 RARE = 3  # a word in no more records than this, such as a name, leads from one of them to the others
 
 _MAX_WORDS = 24

@@ -18,11 +18,12 @@ WHERE standing.version = (SELECT max(version) FROM standings WHERE record = reco
 AND record.kind != 'lesson'
 AND NOT (standing.merged AND record.text = successor.text)
 AND NOT (
-    standing.state = 'superseded' AND NOT standing.merged AND successor.episode IS NULL
+    standing.state = 'superseded' AND NOT standing.merged
     AND EXISTS (
-        SELECT 1 FROM standings cause WHERE cause.record = record.id AND cause.successor = successor.id
+        SELECT 1 FROM standings cause LEFT JOIN records newer ON newer.id = cause.successor
+        WHERE cause.record = record.id AND cause.successor IS NOT NULL AND newer.episode IS NULL
         AND (
-            cause.version - 1 = (SELECT min(version) FROM standings WHERE record = successor.id)
+            cause.version - 1 = (SELECT min(version) FROM standings WHERE record = newer.id)
             -- Forgetting a record in the middle of several updates joined the two beside it.
             OR (SELECT state FROM standings WHERE version = cause.version + 1) = 'erased'
         )

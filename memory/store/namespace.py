@@ -109,11 +109,6 @@ class Namespace:
             found += [key for key, _ in (same_episode or near)[:1]]
         return found
 
-    def flat_vectors(self, record_id: int) -> Vector:
-        """Give a record's vectors, end to end."""
-        data = self.db.value("SELECT vector FROM records WHERE id = ? AND space = ?", record_id, self.number)
-        return np.frombuffer(data, "<f2").astype(np.float32)
-
     def now(self) -> Snapshot:
         newest = "SELECT coalesce(max(version), 0), (SELECT coalesce(max(id), 0) FROM records WHERE space = ?1)"
         return Snapshot(*self.db.run(f"{newest} FROM standings WHERE space = ?1", self.number)[0])

@@ -196,6 +196,8 @@ def _show_plan(planned: Erased, episode_ids: Sequence[str]) -> None:
         say(f"  record: {shortened(text, 200)}")
     for text in planned.messages:
         say(f"  event: {shortened(text, 200)}")
+    for text in planned.kept:
+        say(f"  but keeps: {shortened(text, 200)}")
     for episode_id in episode_ids:
         say(f"  traced episode: {episode_id}")
 

@@ -89,6 +89,8 @@ LETTER = "Dear Ann, I live in Paris now. Come and visit!"
     [
         ("cat letter.txt", f"Output: {LETTER}\nNext command?"),
         ("I will read it.\n\n```bash\ncat letter.txt\n```", LETTER),
+        ("```\ncat letter.txt\n```", LETTER),
+        ("```bash\ncat letter.txt\n```\nThat will show it.", LETTER),
         ("Reading it.", f"<returncode>0</returncode>\n<output>\n{LETTER}\n</output>"),
         ("Thought: read it.\nAction: read[letter.txt]", LETTER),
     ],
@@ -97,7 +99,6 @@ async def test_a_commands_output_is_never_the_users_word(rig, command, output):
     rig.engine.script = [command]
     await say(rig, "/m/ann/e/e1", "Show me the letter.")
     await say(rig, "/m/ann/e/e1", "Show me the letter.", command, output)
-    assert not rig.trace().calls[1].memory.records
     await say(rig, "/m/ann", WHERE)
     first, *others = (line for line in rig.prompt_text().splitlines() if line.startswith("- "))
     assert 'the user said: "I live in Oslo."' in first
@@ -109,13 +110,18 @@ async def test_in_a_task_only_the_instruction_is_the_users_even_after_worked_exa
     start = "Make a folder.", "mkdir a", "Show me the letter."
     await say(rig, f"/e/{opened['episode_id']}", *start)
     await say(rig, f"/e/{opened['episode_id']}", *start, "ok", LETTER)
+    assert rig.trace(opened["episode_id"]).calls[1].memory.action is None
     memory.dream("ann")
     assert [(r.role, r.text) for r in memory.records("ann")[1:]] == [("user", start[-1]), ("tool", LETTER)]
 
 
-async def test_a_person_who_goes_on_talking_is_still_the_user(rig, memory):
-    await say(rig, "/m/ann", "Hello.", "Try this:\n```python\nprint(1)\n```", "Thanks. I moved to Lisbon.")
-    assert memory.search("ann", WHERE)[0].text == "Thanks. I moved to Lisbon."
+@pytest.mark.parametrize(
+    ("reply", "said"),
+    [("Try:\n```python\nprint(1)\n```", "I moved to Lisbon."), ("```bash\nls\n```", "Thanks. I moved to Lisbon.")],
+)
+async def test_a_person_who_goes_on_talking_is_still_the_user(rig, memory, reply, said):
+    await say(rig, "/m/ann", "Hello.", reply, said)
+    assert memory.search("ann", WHERE)[0].text == said
 
 
 @pytest.mark.parametrize("template", ["smollm2", "qwen3"])

@@ -65,6 +65,12 @@ def test_passages_lose_and_change_nothing(pieces):
     assert all(passage in text and 0 < len(passage) <= PASSAGE for passage in cut)
 
 
+def test_the_same_words_on_another_day_are_another_record(memory_file):
+    for day in range(3):
+        say(memory_file, episode_memory(str(day)), ["I had a migraine today."], "", at=1e9 + day * 86400)
+    assert recalled(memory_file, "When did I have migraines?").text.count("migraine") == 3
+
+
 def test_a_sentence_keeps_its_subject(memory_file):
     say(memory_file, episode_memory("a"), [said := "I had the Volvo resprayed. It is blue now."], "")
     assert said in recalled(memory_file, "What colour is my car?").text
@@ -174,6 +180,7 @@ def test_forget_leaves_no_byte_in_the_file_or_in_what_was_made_of_it(memory_file
     memory.dream("ann")
     erased = memory.forget("ann", text="zanzibar")
     assert erased.episode_ids == ("shown", "told")
+    memory.dream("ann")
     assert texts_of(memory) == ["Spell my password backwards, please.", "I live in Oslo."]
     data = b"".join(path.read_bytes() for path in memory_file.db.path.parent.iterdir())
     assert b"Oslo" in data and b"zanzibar" not in data and b"rabiznaz" not in data
@@ -354,6 +361,7 @@ def test_forget_takes_each_sentence_that_its_text_reaches_into(memory_file, memo
     )
     memory.dream("ann")
     memory.forget("ann", text="in Oslo.  my doctor")
+    memory.dream("ann")
     assert [record.text for record in memory.records("ann")] == ["I am allergic to peanuts."]
 
 

@@ -10,6 +10,7 @@ import scripted
 from folders import played, write
 from rolltap import RolltapError
 from rolltap.cli import app
+from rolltap.memory.consolidation.passages import PASSAGE
 from rolltap.memory.episodes import observe
 from rolltap.memory.store.phrases import Phrases
 from rolltap.memory.types import EpisodeMemory
@@ -75,19 +76,35 @@ def test_the_method_erases_whole_words_and_a_dry_run_nothing(home):
     assert texts(home) == OTHERS
 
 
-def test_the_other_sentences_of_a_message_stay(memory_file, memory):
-    observe(
-        memory_file,
-        EpisodeMemory(namespace="home", episode_id="e"),
-        [Message("user", " ".join([OTHERS[0], TEXTS[0], OTHERS[1]]))],
-        "Noted.",
-    )
+def tell(memory_file, text):
+    observe(memory_file, EpisodeMemory(namespace="home", episode_id="e"), [Message("user", text)], "Noted.")
+
+
+@pytest.mark.parametrize("dreamt", [False, True])
+@pytest.mark.parametrize("gap", [" ", "\n"])
+def test_the_other_sentences_of_a_message_stay(memory_file, memory, dreamt, gap):
+    tell(memory_file, gap.join([OTHERS[0], TEXTS[0], OTHERS[1]]))
+    if dreamt:
+        memory.dream("home")
+    for text, rest in (("Ann", " ".join(OTHERS)), ("trip", OTHERS[1])):
+        assert memory.forget("home", text=text).kept == (rest,)
+        memory.dream("home")
+        assert texts(memory) == [rest]
+
+
+def test_a_word_that_two_passages_share_leaves_neither_half(memory_file, memory):
+    tell(memory_file, "x" * (PASSAGE - 10) + ":Zbigniewski:" + "y" * 50)
     memory.dream("home")
-    memory.forget("home", text="Ann")
-    assert texts(memory) == [" ".join(OTHERS)]
-    assert memory.search("home", "Am I a good swimmer?")[0].text == " ".join(OTHERS)
-    memory.forget("home", text="trip")
-    assert texts(memory) == OTHERS[1:]
+    assert len(memory.forget("home", text="Zbigniewski").records) == 2 and not memory.dream("home")
+
+
+def test_forgetting_a_record_takes_every_other_with_its_text(memory_file, memory):
+    written = memory.write("home", TEXTS[0], at="2020-01-01")
+    tell(memory_file, TEXTS[0])
+    memory.dream("home")
+    assert texts(memory) == [TEXTS[0]] * 2
+    memory.forget("home", ids=[written.id])
+    assert not texts(memory)
 
 
 def test_with_no_terminal_the_command_needs_yes(memory_file, home, folder):

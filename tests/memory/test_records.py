@@ -62,6 +62,8 @@ def test_no_one_replaces_what_another_has_said(memory):
         ("Which tool is used to lint?", "present"),
         ("Which tool do we use to lint?", "present"),
         ("Which port did I mention earlier?", "present"),
+        ("Deploy the initial release once the tests passed.", "present"),
+        ("What happens before a deploy?", "present"),
         ("How old is my dog?", "present"),
     ],
 )
