@@ -5,19 +5,21 @@ python benchmarks/training/sampling.py
 Both get the one-turn shell tasks in the same order, and the same prompt, batch, stop tokens, LoRA, optimiser,
 precision, threads and sandboxed check. Each is a process of its own, timed from start to exit. rolltap's sampling time
 includes running, scoring and recording the episodes, and TRL's is its generation alone. rolltap measures both adapters.
+TRL samples with transformers' continuous batching, which shares prefixes.
 """
 
 import asyncio
 import json
 import os
 import random
+import resource
 import shutil
 import subprocess
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -38,6 +40,26 @@ from rolltap.verifiers.base import Submission
 
 FOLDER = Path("build/sampling")
 STEPS, TASKS, ROWS_AT_ONCE = 10, 7, 4  # four rows are about rolltap's train.micro_batch_tokens
+CONTINUOUS_BATCHING = {
+    "page_size": 16,  # only whole pages are shared, and a prompt is shorter than the default page
+    "num_blocks": 1024,  # 0.7 GiB, which holds a whole step. The default is half of the machine's memory
+    # On a CPU, attention takes every query against every key in the batch, so small batches are faster.
+    "max_batch_tokens": 256,
+    "max_requests_per_batch": 8,
+}
+
+
+@dataclass(frozen=True)
+class Training:
+    side: str
+    steps: int
+    tokens: int
+    tokens_a_second: float
+    wall_seconds: float
+    cpu_seconds: float
+    load_average: float  # over the training's last minute
+    success: float
+    success_text: str
 
 
 @contextmanager
@@ -55,7 +77,6 @@ def opened(name: str, steps: int = STEPS, heldout: int | None = None) -> Iterato
 
 def by_rolltap(run: Run) -> tuple[int, float]:
     """Gives the tokens that it sampled, and the seconds that they took."""
-    os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # as the command line does
     from rolltap.trainer.loop import train
 
     train(run)
@@ -105,8 +126,18 @@ def by_trl(run: Run) -> tuple[int, float]:
         gradient_accumulation_steps=TASKS * config.rollout.group_size // ROWS_AT_ONCE,
         temperature=config.rollout.temperature,
         max_completion_length=config.rollout.max_tokens,
-        **{"loss_type": "dapo", "beta": 0, "bf16": False, "activation_checkpointing": False, "shuffle_dataset": False},
-        **{"use_cpu": True, "report_to": "none", "save_strategy": "no", "disable_tqdm": True, "logging_steps": 1},
+        use_transformers_continuous_batching=True,
+        transformers_continuous_batching_config=CONTINUOUS_BATCHING,
+        loss_type="dapo",
+        beta=0,
+        bf16=False,
+        activation_checkpointing=False,
+        shuffle_dataset=False,
+        use_cpu=True,
+        report_to="none",
+        save_strategy="no",
+        disable_tqdm=True,
+        logging_steps=1,
     )
     rank = config.train.lora_rank
     Timed(
@@ -135,28 +166,53 @@ def success(name: str | None) -> tuple[float, str]:
     return found.reward, f"{found.reward:.1%} of {found.n} ({low:.0%} to {high:.0%})"
 
 
-def trained(side: str, steps: int) -> dict[str, Any]:
-    started, name = time.monotonic(), f"{side}-{steps}"
-    subprocess.run([sys.executable, __file__, side, str(steps)], check=True)
-    wall = time.monotonic() - started
-    tokens, seconds = json.loads((FOLDER / name / "sampled.json").read_text())
-    return {"side": side, "steps": steps, "tokens": tokens, "rate": tokens / seconds, "wall": wall, "at": success(name)}
+def children_cpu_seconds() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
+def trained(side: str, steps: int) -> Training:
+    name = f"{side}-{steps}"
+    environment = {"GOMP_SPINCOUNT": "10000", **os.environ}  # as rolltap's command line sets it
+    started, cpu_before = time.monotonic(), children_cpu_seconds()
+    subprocess.run([sys.executable, __file__, side, str(steps)], check=True, env=environment)
+    wall_seconds = time.monotonic() - started
+    cpu_seconds = children_cpu_seconds() - cpu_before
+    load_average = os.getloadavg()[0]
+    tokens, sampling_seconds = json.loads((FOLDER / name / "sampled.json").read_text())
+    reached, text = success(name)
+    return Training(
+        side=side,
+        steps=steps,
+        tokens=tokens,
+        tokens_a_second=tokens / sampling_seconds,
+        wall_seconds=wall_seconds,
+        cpu_seconds=cpu_seconds,
+        load_average=load_average,
+        success=reached,
+        success_text=text,
+    )
 
 
 def main() -> None:
     shutil.rmtree(FOLDER, ignore_errors=True)
-    start, before = success(None)  # which also downloads the model
-    results = [ours := trained("rolltap", STEPS), stock := trained("trl", STEPS)]
-    if stock["at"][0] <= start:
+    start, start_text = success(None)  # which also downloads the model
+    ours = [trained("rolltap", STEPS)]
+    stock = trained("trl", STEPS)
+    if ours[0].success < stock.success:  # TRL's result is the target
+        ours.append(trained("rolltap", 2 * STEPS))
+    table("trainer", "steps", "sampled tokens", "a second", "wall seconds", "CPU seconds", "load", "held-out success")
+    row("none", 0, "", "", "", "", "", start_text)
+    for training in (stock, *ours):
+        sampling = training.tokens, training.tokens_a_second
+        cost = training.wall_seconds, training.cpu_seconds, training.load_average
+        row(training.side, training.steps, *sampling, *cost, training.success_text)
+    if stock.success <= start:
         raise SystemExit("stock TRL learnt nothing, so there is no success to reach")
-    if ours["at"][0] < stock["at"][0]:  # TRL's result is the target
-        results.append(trained("rolltap", 2 * STEPS))
-    table("trainer", "steps", "sampled tokens", "a second", "wall seconds", "held-out success")
-    row("none", 0, "", "", "", before)
-    for result in results:
-        row(*(result[key] for key in ("side", "steps", "tokens", "rate", "wall")), result["at"][1])
-    reached = next((r["wall"] for r in results if r is not stock and r["at"][0] >= stock["at"][0]), None)
-    record({"sampling_vs_trl": ours["rate"] / stock["rate"], "success_vs_trl": reached and stock["wall"] / reached})
+    speedup = None
+    if ours[-1].success >= stock.success:
+        speedup = stock.wall_seconds / ours[-1].wall_seconds
+    record({"sampling_vs_trl": ours[0].tokens_a_second / stock.tokens_a_second, "success_vs_trl": speedup})
 
 
 if __name__ == "__main__":
