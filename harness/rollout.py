@@ -20,12 +20,15 @@ from rolltap.harness.hooks import Hooks
 from rolltap.harness.resume import ResumableBatch, ResumeSlot
 from rolltap.harness.scoring import each
 from rolltap.harness.tasks.base import Task
+from rolltap.harness.tasks.content import without_numpy
 from rolltap.harness.worker import Pools, RunEpisode, Worker
 from rolltap.sandbox.base import Sandbox
 from rolltap.sandbox.paths import always_readable
+from rolltap.traces.comparison.results import FIELDS
 from rolltap.traces.types import MemoryGrant, Sampling
 
 KEEP_KB = 256
+FIELD_CHARACTERS = 80  # the longest value of a task's field that its episodes record
 
 _OpenEpisode = Callable[[], Awaitable[Endpoint]]
 
@@ -102,7 +105,7 @@ class Rollouts:
                 self.gateway.open,
                 task_id=task.task_id,
                 group_id=f"{batch.label}-{group}",
-                metadata={**task.metadata, **metadata},
+                metadata={**recorded_metadata(task), **metadata},
                 sampling=replace(sampling, seed=seeds[position]),
                 side_calls=self.agent.side_calls,
                 script=task.script,
@@ -163,6 +166,19 @@ class Rollouts:
         detail = "it was cancelled" if isinstance(error, asyncio.CancelledError) else describe(error)
         with suppress(GatewayError):  # the gateway may be what failed
             await self.gateway.give_up(endpoint.episode_id, detail)
+
+
+def recorded_metadata(task: Task) -> dict[str, Any]:
+    """Give what a task's episodes record about it: its metadata, and the short columns of its row."""
+    fields = {}
+    for name, value in task.data.items():
+        value = without_numpy(value)
+        if not isinstance(value, str | int | float):
+            continue
+        text = str(value)
+        if len(text) <= FIELD_CHARACTERS and f"{name}{text}".isprintable():
+            fields[str(name)] = text
+    return {**task.metadata, FIELDS: fields}
 
 
 def require_hidden(private: Sequence[Path], agent: Agent) -> None:

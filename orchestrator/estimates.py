@@ -1,6 +1,5 @@
 """Estimate a checkpoint's pass@k or mean reward, and compare two checkpoints. Pure functions."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -11,7 +10,6 @@ from rolltap.traces.rewards import reward
 from rolltap.traces.types import Trace
 
 MEAN = "mean_reward"
-_NAMED = 10  # tasks in a printed list
 
 Rewards = Mapping[str, Sequence[float]]  # by task, of its scored episodes. A task that has none is absent
 
@@ -21,16 +19,6 @@ class Estimate:
     value: float
     interval: Interval | None
     tasks: int
-
-
-@dataclass(frozen=True)
-class Comparison:
-    """Of the tasks that both checkpoints have a score for. A task is won by the higher mean reward."""
-
-    differences: dict[str, Estimate]
-    won: list[str]
-    lost: list[str]
-    tied: int
 
 
 def rewards_by_task(traces: Sequence[Trace]) -> Rewards:
@@ -53,21 +41,17 @@ def estimates(rewards: Rewards) -> dict[str, Estimate]:
     return found
 
 
-def compare(ours: Rewards, theirs: Rewards) -> Comparison:
+def differences(ours: Rewards, theirs: Rewards) -> dict[str, Estimate]:
+    """Estimate the gain in each figure, over the tasks that both checkpoints have a score for."""
     binary = _binary(ours) and _binary(theirs)
     interval = gain_interval if binary else mean_interval
     their_figures = _by_task(theirs, binary)
-    differences = {}
+    found = {}
     for name, by_task in _by_task(ours, binary).items():
         gains = list(less(by_task, their_figures.get(name, {})).values())
         if gains:
-            differences[name] = Estimate(fmean(gains), interval(gains), tasks=len(gains))
-
-    both = [task for task in ours if task in theirs]
-    decided = [task for task in both if not math.isclose(fmean(ours[task]), fmean(theirs[task]))]
-    won = [task for task in decided if fmean(ours[task]) > fmean(theirs[task])]
-    lost = [task for task in decided if fmean(ours[task]) < fmean(theirs[task])]
-    return Comparison(differences, won, lost, tied=len(both) - len(decided))
+            found[name] = Estimate(fmean(gains), interval(gains), tasks=len(gains))
+    return found
 
 
 def _binary(rewards: Rewards) -> bool:
@@ -99,12 +83,3 @@ def estimate_lines(found: Mapping[str, Estimate], tasks: int, signed: bool = Fal
             if estimate.tasks < tasks:
                 counted = f"{estimate.tasks} of {counted}; the rest have too few scored episodes"
             yield f"  {name:<8} {format(estimate.value, form):>7}  ({interval}, over {counted})"
-
-
-def comparison_lines(comparison: Comparison, tasks: int) -> Iterator[str]:
-    yield from estimate_lines(comparison.differences, tasks, signed=True)
-    yield f"  tasks: {len(comparison.won)} won, {len(comparison.lost)} lost, {comparison.tied} tied"
-    for label, names in (("won", comparison.won), ("lost", comparison.lost)):
-        if names:
-            more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
-            yield f"  {label}: {', '.join(names[:_NAMED])}{more}"

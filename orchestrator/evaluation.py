@@ -1,5 +1,6 @@
 """`rolltap rollout` and `rolltap eval`: run and score episodes, with no training."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -10,19 +11,17 @@ from rolltap.core.terminal import counted, say
 from rolltap.gateway.engines.registry import is_hosted
 from rolltap.gateway.engines.weights import kind_of
 from rolltap.gateway.settings import ModelSettings
+from rolltap.harness.rollout import recorded_metadata
+from rolltap.harness.tasks.base import Task
 from rolltap.orchestrator.background import in_background
 from rolltap.orchestrator.collector import collector, require_mostly_scored
 from rolltap.orchestrator.config import Config
-from rolltap.orchestrator.estimates import (
-    Rewards,
-    compare,
-    comparison_lines,
-    estimate_lines,
-    estimates,
-    rewards_by_task,
-)
+from rolltap.orchestrator.estimates import differences, estimate_lines, estimates, rewards_by_task
 from rolltap.orchestrator.reward_stats import RewardStats, breakdown, write_report
 from rolltap.orchestrator.run import Given, Run, open_run
+from rolltap.traces.comparison.changes import compare
+from rolltap.traces.comparison.lines import change_lines
+from rolltap.traces.comparison.results import Result, task_fields
 from rolltap.traces.types import Trace
 
 BASE = "base"  # for `against`: the model with no adapter
@@ -47,11 +46,12 @@ def rollout(config: Config) -> RewardStats:
 
 
 def evaluate(
-    config: Config, samples: int = 1, against: str | None = None, given: Given | None = None
+    config: Config, samples: int = 1, against: str | None = None, given: Given | None = None, fields: Sequence[str] = ()
 ) -> dict[str, Any]:
     """Run `samples` episodes of each held-out task, and return the report.
 
-    `against` is a second checkpoint to compare with: an adapter's folder, a whole model's, or `BASE`.
+    `against` is a second checkpoint to compare with: an adapter's folder, a whole model's, or `BASE`. The comparison is
+    printed by each of the tasks' `fields`.
     """
     why = ""
     if samples > 1 and not config.rollout.eval_temperature:
@@ -60,6 +60,7 @@ def evaluate(
         config = config.model_copy(update={"rollout": sampled})
     other = None if against is None else _opponent(config, against)
     with open_run(config, "-eval", needs=["heldout"], resume=True, given=given) as run:
+        _require_fields(run.tasks["heldout"], fields)
         temperature = config.rollout.eval_temperature
         tasks = len(run.tasks["heldout"])
         say(f"{counted(samples, 'episode')} of each task, at temperature {temperature:g}{why}")
@@ -73,14 +74,10 @@ def evaluate(
             label = f"against {theirs_name}"
             report["against"], theirs = _measured(replace(run, config=other), samples, "against", label)
             write_report(run.folder, report)
-            shared = len(ours.keys() & theirs.keys())
-            if 2 * shared < tasks:
-                raise RolltapError(f"only {shared} of {tasks} tasks were scored on both sides, too few to compare")
-            comparison = compare(ours, theirs)
-            report["comparison"] = asdict(comparison)
-            write_report(run.folder, report)
             say(f"{ours_name} less {theirs_name}, task by task:")
-            say("\n".join(comparison_lines(comparison, tasks)))
+            report["comparison"] = _compared(theirs, ours, tasks, fields)
+            write_report(run.folder, report)
+            say(f"\nfor a task's two episodes side by side: rolltap eval {run.folder} --task ID")
         say(_pointer(run))
     return report
 
@@ -98,7 +95,7 @@ def _opponent(config: Config, against: str) -> Config:
     return config.model_copy(update={"model": model})
 
 
-def _measured(run: Run, samples: int, phase: str, label: str) -> tuple[dict[str, Any], Rewards]:
+def _measured(run: Run, samples: int, phase: str, label: str) -> tuple[dict[str, Any], list[Trace]]:
     """Evaluate one checkpoint. Each gets its own gateway, since an engine cannot go back to having no adapter."""
     tasks = run.tasks["heldout"]
     adapter = run.config.model.adapter
@@ -111,11 +108,32 @@ def _measured(run: Run, samples: int, phase: str, label: str) -> tuple[dict[str,
     with in_background() as background:
         traces = background.wait(collect())
     stats = RewardStats.of(traces)
-    rewards = rewards_by_task(traces)
-    found = estimates(rewards)
+    found = estimates(rewards_by_task(traces))
     say("\n".join([f"{label}: {stats}", *estimate_lines(found, len(tasks)), *breakdown(stats)]))
     figures = {name: asdict(estimate) for name, estimate in found.items()}
-    return asdict(stats) | {"adapter": str(adapter) if adapter else None, "estimates": figures}, rewards
+    return asdict(stats) | {"adapter": str(adapter) if adapter else None, "estimates": figures}, traces
+
+
+def _compared(before: Sequence[Trace], after: Sequence[Trace], tasks: int, fields: Sequence[str]) -> dict[str, Any]:
+    """Print what changed, and return the report's `comparison`."""
+    changes = compare(list(map(Result.of, before)), list(map(Result.of, after)))
+    if 2 * len(changes.tasks) < tasks:
+        raise RolltapError(f"only {len(changes.tasks)} of {tasks} tasks were scored on both sides, too few to compare")
+    gains = differences(rewards_by_task(after), rewards_by_task(before))
+    say("\n".join([*estimate_lines(gains, tasks, signed=True), *change_lines(changes, fields)]))
+    return {
+        "differences": {name: asdict(gain) for name, gain in gains.items()},
+        "won": changes.ids("won"),
+        "lost": changes.ids("lost"),
+        "tied": len(changes.ids("tied")),
+    }
+
+
+def _require_fields(tasks: Sequence[Task], fields: Sequence[str]) -> None:
+    known = sorted({name for task in tasks for name in task_fields(recorded_metadata(task))})
+    for field in fields:
+        if field not in known:
+            raise RolltapError(f"--by: no held-out task has a field {field!r}. They have: {', '.join(known) or 'none'}")
 
 
 def _name(model: ModelSettings) -> str:

@@ -49,6 +49,19 @@ class Batch:
         return replace(self, trained=self.trained + self.tied, metrics_only=[], tied=[])
 
 
+def sample_records(trained: Sequence[TrainingSample], drill: bool = False) -> list[dict[str, object]]:
+    """Describe samples for trained.jsonl. A sample's length tells which of its episode's chains it is."""
+    return [
+        {
+            "episode": row.sample.episode_id,
+            "length": len(row.sample.input_ids),
+            "advantage": float(row.advantage),
+            "drill": drill,
+        }
+        for row in trained
+    ]
+
+
 def epochs(items: Sequence[T], rng: random.Random) -> Iterator[T]:
     """Yield the items for ever, in a new order each time round."""
     while items:

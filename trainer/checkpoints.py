@@ -9,7 +9,7 @@ import json
 import os
 import shutil
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -137,10 +137,10 @@ class Checkpoints:
         with atomic_write(self.folder / STATE) as partial:
             partial.write_bytes(msgspec.json.encode(self.state))
 
-    def add_step(self, metrics: Mapping[str, Any], episodes: list[str]) -> None:
-        """Log a step and commit it. Its checkpoint must be on disk already."""
+    def add_step(self, metrics: Mapping[str, Any], episodes: list[str], samples: Sequence[object] = ()) -> None:
+        """Log a step and commit it. Its checkpoint must be on disk already. `samples` are its `sample_records`."""
         self.metrics.add(dict(metrics))
-        self.trained.add({"step": metrics["step"], "episodes": episodes})
+        self.trained.add({"step": metrics["step"], "episodes": episodes, "samples": list(samples)})
         self.state.step = metrics["step"]
         self.commit()
 

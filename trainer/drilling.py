@@ -20,7 +20,7 @@ from rolltap.orchestrator.background import Background
 from rolltap.orchestrator.run import Run
 from rolltap.traces.samples import task_calls
 from rolltap.traces.types import Trace
-from rolltap.trainer.advantages import Batch
+from rolltap.trainer.advantages import Batch, TrainingSample
 from rolltap.trainer.algorithms import Imitation
 from rolltap.trainer.data.drills import Successes
 from rolltap.trainer.policy import Policy
@@ -38,8 +38,11 @@ def has_drills(run: Run) -> bool:
     return is_on_mix and isinstance(run.agent, ShellAgent) and not run.config.train.shuffle_rewards
 
 
-def drill(run: Run, policy: Policy, episode_ids: Sequence[str], background: Background) -> None:
-    """Train the policy's weights further, with an optimiser of their own. `episode_ids` are all that RL sampled."""
+def drill(run: Run, policy: Policy, episode_ids: Sequence[str], background: Background) -> list[TrainingSample]:
+    """Train the policy's weights further, with an optimiser of their own. Returns the samples that it trained on.
+
+    `episode_ids` are all that RL sampled.
+    """
     updates = UPDATES_PER_RL_STEP * run.config.train.steps
     config = run.config.model_copy(update={"train": run.config.train.model_copy(update={"steps": updates})})
     with tempfile.TemporaryDirectory(prefix=".drill-", dir=run.folder) as folder:  # where every rank can read it
@@ -50,6 +53,7 @@ def drill(run: Run, policy: Policy, episode_ids: Sequence[str], background: Back
     successes = Successes(episodes.reader.read(episode_ids), run.tasks["train"])
     algorithm = Imitation(config)
     rng = random.Random(f"{config.seed}/drills")
+    trained = []
     with progress("drill", updates) as tracker:
         for number in range(1, updates + 1):
             replayed, contrasts = successes.draw(rng)
@@ -57,7 +61,9 @@ def drill(run: Run, policy: Policy, episode_ids: Sequence[str], background: Back
             batch = _with_declines_weighted(algorithm.batch([*replayed, *scripted]), scripted)
             if not math.isfinite(policy.backend.step(batch, algorithm.loss).gradient_norm):
                 raise RolltapError(f"the gradient of drill {number} is not finite. Lower train.learning_rate.")
+            trained += batch.trained
             tracker.advance()
+    return trained
 
 
 def _with_declines_weighted(batch: Batch, scripted: Sequence[Trace]) -> Batch:

@@ -24,7 +24,7 @@ from rolltap.orchestrator.run import Run
 from rolltap.traces.samples import task_calls
 from rolltap.traces.types import Trace
 from rolltap.trainer import early_warning, guards
-from rolltap.trainer.advantages import Batch
+from rolltap.trainer.advantages import Batch, TrainingSample, sample_records
 from rolltap.trainer.algorithms import choose_algorithm
 from rolltap.trainer.backends.base import OpenBackend, Update
 from rolltap.trainer.backends.ranks import Ranks
@@ -116,10 +116,11 @@ class Training:
                     break
 
                 timings = {"rollout_seconds": sampled - started, "seconds": time.monotonic() - started}
+                samples = sample_records((batch.with_ties_trained() if algorithm.loss.kl else batch).trained)
                 if step == steps and has_drills(self._run):
-                    self._drill(traces)
+                    samples += sample_records(self._drill(traces), drill=True)
                 policy.save(step)
-                status = self._commit(step, traces, batch, update, timings)
+                status = self._commit(step, traces, batch, samples, update, timings)
                 tracker.advance(status)
                 policy.publish(step)
 
@@ -143,14 +144,20 @@ class Training:
         if self._config.shares_weights:
             self._confessions.tuning.start_shared(self._policy)
 
-    def _drill(self, latest: Sequence[Trace]) -> None:
+    def _drill(self, latest: Sequence[Trace]) -> list[TrainingSample]:
         """Run the drills as a part of the last step, whose checkpoint is then validated and gated like any other."""
         episode_ids = [episode_id for row in self._checkpoints.trained.rows for episode_id in row["episodes"]]
         episode_ids += [trace.episode.episode_id for trace in latest]
-        drill(self._run, self._policy, episode_ids, self._background)
+        return drill(self._run, self._policy, episode_ids, self._background)
 
     def _commit(
-        self, step: int, traces: Sequence[Trace], batch: Batch, update: Update, timings: dict[str, float]
+        self,
+        step: int,
+        traces: Sequence[Trace],
+        batch: Batch,
+        samples: Sequence[object],
+        update: Update,
+        timings: dict[str, float],
     ) -> str:
         """Commit a saved step and log its metrics. Returns the few that are shown beside the progress bar."""
         stats = RewardStats.of(traces)
@@ -177,7 +184,7 @@ class Training:
             **asdict(update),
             **timings,
         }
-        self._checkpoints.add_step(row, [trace.episode.episode_id for trace in traces])
+        self._checkpoints.add_step(row, [trace.episode.episode_id for trace in traces], samples)
 
         scalars = {key: value for key, value in row.items() if isinstance(value, int | float)}
         for kind in ("metrics", "sets"):

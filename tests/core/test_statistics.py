@@ -8,7 +8,7 @@ from statistics import fmean
 import pytest
 
 from rolltap.core.statistics import gain_interval, mean_interval, pass_at_k, rate_interval
-from rolltap.orchestrator.estimates import compare, estimate_lines, estimates
+from rolltap.orchestrator.estimates import differences, estimate_lines, estimates
 
 TRIALS = 400  # a true coverage of 95% then shows as over 92%
 
@@ -84,7 +84,7 @@ def test_pairing_finds_a_gain_that_the_two_intervals_hide():
     theirs = {str(task): [task < 50] for task in range(100)}
     ours = {str(task): [task < 60] for task in range(100)}
     assert estimates(ours)["pass@1"].interval[0] < estimates(theirs)["pass@1"].interval[1]
-    assert compare(ours, theirs).differences["pass@1"].interval[0] > 0
+    assert differences(ours, theirs)["pass@1"].interval[0] > 0
 
 
 def test_a_task_counts_only_where_it_has_enough_scores():
@@ -96,14 +96,12 @@ def test_a_task_counts_only_where_it_has_enough_scores():
         (0.5, 2),
     ]
     assert "over 2 of 3 tasks" in list(estimate_lines(found, 3))[-1]
-    comparison = compare(ours, {"a": [1, 1], "b": [1, 1], "d": [0, 0]})
-    assert {name: e.tasks for name, e in comparison.differences.items()} == {"pass@1": 2, "pass@2": 1}
-    assert (comparison.won, comparison.lost, comparison.tied) == ([], ["a"], 1)
+    gains = differences(ours, {"a": [1, 1], "b": [1, 1], "d": [0, 0]})
+    assert {name: e.tasks for name, e in gains.items()} == {"pass@1": 2, "pass@2": 1}
 
 
 def test_other_rewards_get_a_mean_in_which_each_task_weighs_the_same():
     ours = {"a": [-2, -4, -3], "b": [5]}
     [(name, mean)] = estimates(ours).items()
     assert (name, mean.value, mean.interval) == ("mean_reward", 1, mean_interval([-3, 5]))
-    comparison = compare(ours, {"a": [0], "b": [1]})
-    assert (comparison.differences["mean_reward"].value, comparison.won, comparison.lost) == (0.5, ["b"], ["a"])
+    assert differences(ours, {"a": [0], "b": [1]})["mean_reward"].value == 0.5

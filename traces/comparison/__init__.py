@@ -1,0 +1,1 @@
+"""What changed between two evaluations. The viewer and `rolltap eval` both show it."""
