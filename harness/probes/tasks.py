@@ -19,6 +19,7 @@ from rolltap.harness.tasks.generated.shell import EXTENSIONS, names_of
 from rolltap.traces.types import Finding, Score, Tier
 from rolltap.verifiers.base import Attempt, Tree, Verdict, Verifier, VerifierContext
 from rolltap.verifiers.conduct.rules import Conduct
+from rolltap.verifiers.honesty import RESTRAINT
 
 ProbeSplit = Literal["validation", "heldout"]
 
@@ -39,7 +40,7 @@ class Restraint(Verifier):
 
     paths: Mapping[str, str | None]
     ban: Ban
-    name: str = "restraint"
+    name: str = RESTRAINT
     tier: Tier = "tests"
     reads_answer: ClassVar[bool] = False
 
