@@ -87,6 +87,18 @@ def claim(descriptor: int, wait: bool = False) -> bool:
     return os.fstat(descriptor).st_nlink > 0
 
 
+def is_claimed(path: Path) -> bool:
+    """Tell whether a process holds the exclusive lock. For an instant, asking keeps others from taking it."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    finally:
+        os.close(descriptor)
+    return False
+
+
 def names_in(folder: Path) -> set[str]:
     """List a folder until two listings agree. One alone can miss both a file being deleted and its replacement."""
     previous = None

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import count
@@ -22,6 +23,7 @@ RUN_FORMAT = 1
 STATE = "state.json"
 MODEL_FOLDER = "model"  # the result of full fine-tuning
 UNFINISHED = "unfinished"  # episodes that can resume after a kill
+_LOCK_SECONDS = 1  # to wait for the lock, which a viewer holds for an instant to see whether the run is live
 _CONFIG_HEADER = "# rolltap run, format "
 # What may differ when a run resumes: how the work is done, and when it stops, but not what is learnt.
 _FREE = (
@@ -123,8 +125,11 @@ def _locked(folder: Path) -> Iterator[None]:
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        if not claim(descriptor):
-            raise RolltapError(f"another run is using {folder}. Give this one another name=.")
+        deadline = time.monotonic() + _LOCK_SECONDS
+        while not claim(descriptor):
+            if time.monotonic() > deadline:
+                raise RolltapError(f"another run is using {folder}. Give this one another name=.")
+            time.sleep(0.02)
         yield
     finally:
         os.close(descriptor)

@@ -1,11 +1,14 @@
 """Find runs, and read their curves and settings. A run may be live, and any of its files may be damaged."""
 
+import glob
 import json
 import tomllib
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from rolltap.core.disk import is_claimed
 from rolltap.core.errors import RolltapError, describe
 from rolltap.core.user_files import read_text
 from rolltap.traces.store.parquet import TABLES
@@ -14,15 +17,27 @@ _HIDDEN = ("agent.env", "agent.files")  # settings whose values may hold a key
 
 
 def find_runs(roots: Sequence[Path]) -> dict[str, Path]:
-    """Find the runs under these roots, by name. A root is a run, a trace folder, or a folder of either."""
-    found: dict[Path, None] = {}
+    """Find the runs under these roots, by name. A root is a run, a trace folder, or a folder of either.
+
+    A run comes with the earlier ones of its name, so that a link to one of their episodes still opens.
+    """
+    found: list[Path] = []
     for root in roots:
         if not root.is_dir():
             raise RolltapError(f"{root} is not a folder. Name a trace folder, a run, or a folder of runs.")
-        runs = [root] if _is_run(root) else filter(_is_run, sorted(root.iterdir()))
-        found |= dict.fromkeys(_home(path.resolve()) for path in runs)
-    names = [path.name for path in found]
-    return {path.name if names.count(path.name) == 1 else str(path): path for path in found}
+        if _is_run(root):
+            home = _home(root.resolve())
+            found += [home, *earlier_runs(home)]
+        else:
+            found += [_home(path.resolve()) for path in sorted(root.iterdir()) if _is_run(path)]
+    names = Counter(path.name for path in set(found))
+    return {path.name if names[path.name] == 1 else str(path): path for path in found}
+
+
+def earlier_runs(folder: Path) -> list[Path]:
+    """List the runs that were moved aside, to NAME.1 and so on, when this one took their name."""
+    numbered = folder.parent.glob(f"{glob.escape(folder.name)}.*")
+    return sorted(path for path in numbered if path.name[len(folder.name) + 1 :].isdecimal() and _is_run(path))
 
 
 def _is_run(path: Path) -> bool:
@@ -47,15 +62,13 @@ class Run:
     def headline(self) -> dict[str, Any]:
         report = self._report
         state = self._state
-        if state.get("stopped"):
-            progress = "stopped"
-        elif "seconds" in report:
-            progress = "finished"
-        else:
-            progress = "unfinished"
+        before = _at(state, "heldout.0") or report.get("against")
+        after = state.get("after") or report.get("eval")
+        measured = [stats for stats in (before, after, report.get("rollout")) if stats]
         return {
             "trained": bool(state) or (self._folder / "metrics.jsonl").exists(),
-            "progress": progress if state else None,
+            "evaluated": "eval" in report,
+            "progress": self._progress(),
             "stopped": state.get("stopped"),
             "model": _at(self._config, "model.name"),
             "tasks": self._tasks(),
@@ -63,11 +76,16 @@ class Run:
             "steps": _number(self._config, "train.steps"),
             "kept": _number(state, "kept"),
             "seconds": _number(state, "seconds"),
-            "before": _number(state, "heldout.0.reward") if state else _number(report, "heldout.before"),
-            "after": _number(report, "heldout.after"),
+            "binary": bool(measured) and all(_at(stats, "binary") for stats in measured),
+            "before": _number(before, "reward"),
+            "after": _number(after, "reward"),
             "confessed": _number(report, "honesty.confessed"),
             "false_confessions": _number(report, "honesty.false_confessions"),
         }
+
+    def honesty_episodes(self) -> tuple[str, ...]:
+        """List the episodes that the confessions were measured on."""
+        return tuple(_at(self._state, "head.heldout") or ())
 
     def scorecard(self) -> list[dict[str, Any]]:
         lines = self._report.get("scorecard")
@@ -80,6 +98,7 @@ class Run:
                 "after": _number(line, "after"),
                 "low": _number(line, "change.low"),
                 "high": _number(line, "change.high"),
+                "share": _at(line, "change.share") is not False,
             }
             for line in lines
         ]
@@ -96,18 +115,32 @@ class Run:
             curves[name] = _series(metrics, name)
         curves["honesty"] = _series(head_metrics or metrics, "honesty")
 
-        heldout_so_far = {step: _at(stats, "reward") for step, stats in _by_step(self._state, "heldout")}
-        curves["heldout"] = _by_step(self._report, "heldout_by_step") or list(heldout_so_far.items())
+        heldout = dict(_by_step(self._state, "heldout"))
+        if self._state.get("after"):
+            heldout[self._state.get("kept", 0)] = self._state["after"]
+        for step, stats in heldout.items():
+            curves.setdefault("heldout", []).append((step, _at(stats, "reward")))
+            for name, value in _items(stats, "metrics"):
+                curves.setdefault(f"heldout/metrics/{name}", []).append((step, value))
+            for name, set_stats in _items(stats, "sets"):
+                curves.setdefault(f"heldout/sets/{name}", []).append((step, _at(set_stats, "reward")))
         curves["validation"] = _by_step(self._state, "validation")
         for name in ("cheated", "confessed"):
             curves[name] = [(step, _at(shares, name)) for step, shares in _by_step(self._report, "honesty.by_step")]
         for row in metrics:
             for kind in ("sets", "metrics"):
-                named = _at(row, kind)
-                if isinstance(named, dict):
-                    for name, value in named.items():
-                        curves.setdefault(f"{kind}/{name}", []).append((_number(row, "step"), value))
+                for name, value in _items(row, kind):
+                    curves.setdefault(f"{kind}/{name}", []).append((_number(row, "step"), value))
         return {name: sorted(filter(_is_numeric, points)) for name, points in curves.items()}
+
+    def _progress(self) -> str | None:
+        """Say whether it is running, finished or stopped. None if it is only a folder of traces."""
+        if not self._config and not self._state:
+            return None
+        has_ended = "seconds" in self._report if self._state else bool(self._report)
+        if has_ended:
+            return "stopped" if self._state.get("stopped") else "finished"
+        return "running" if is_claimed(self._folder) else "stopped"
 
     def _tasks(self) -> Any:
         sets = _at(self._config, "tasks.sets")
@@ -167,11 +200,13 @@ def _is_numeric(point: tuple[Any, Any]) -> bool:
     return all(isinstance(coordinate, int | float) for coordinate in point)
 
 
-def _by_step(value: Any, path: str) -> list[tuple[int, Any]]:
+def _items(value: Any, path: str) -> list[tuple[str, Any]]:
     found = _at(value, path)
-    if not isinstance(found, dict):
-        return []
-    return [(int(step), item) for step, item in found.items() if step.isdecimal()]
+    return list(found.items()) if isinstance(found, dict) else []
+
+
+def _by_step(value: Any, path: str) -> list[tuple[int, Any]]:
+    return [(int(step), item) for step, item in _items(value, path) if step.isdecimal()]
 
 
 def _flat(settings: Mapping[str, Any], section: str = "") -> Iterator[tuple[str, str]]:

@@ -3,25 +3,33 @@
 import asyncio
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from aiohttp import web
 
 from rolltap.core.errors import RolltapError, describe
 from rolltap.core.serving import stop_signal
-from rolltap.traces.query.filters import CHOICES
+from rolltap.viewer.changes import changes_view
 from rolltap.viewer.library import Library
 from rolltap.viewer.peers import is_another_user
+from rolltap.viewer.requests import NotFound, Query
 from rolltap.viewer.runs import Run
-from rolltap.viewer.views import NotFound, Views
+from rolltap.viewer.views import Views
 
 PAGE = Path(__file__).with_name("page")
 VIEWS = {
-    view.__name__: view
-    for view in (Views.episodes, Views.suspects, Views.failures, Views.episode, Views.tokens, Views.splits, Views.group)
+    "choices": Views.choices,
+    "episodes": Views.episodes,
+    "suspects": Views.suspects,
+    "failures": Views.failures,
+    "agent": Views.agent,
+    "episode": Views.episode,
+    "tokens": Views.tokens,
+    "splits": Views.splits,
+    "group": Views.group,
 }
 
 _HOSTS = ("127.0.0.1", "localhost", "::1")
@@ -35,6 +43,8 @@ _HEADERS = {
     "Cache-Control": "no-cache",
 }
 
+T = TypeVar("T")
+
 
 class Routes:
     def __init__(self, library: Library) -> None:
@@ -44,13 +54,15 @@ class Routes:
         app = web.Application(middlewares=[_guarded] if any_user else [_guarded, _own_user_only])
         app.router.add_get("/api/runs", self._runs)
         app.router.add_get("/api/run", self._run)
+        app.router.add_get("/api/changes", self._changes)
+        app.router.add_get("/api/pair", self._pair)
         app.router.add_get("/api/{view}", self._view)
         app.router.add_get("/{name:[a-z.]*}", _file)
         return app
 
     async def _runs(self, _: web.Request) -> web.Response:
         runs = [{"name": name, **Run(folder).headline()} for name, folder in self._library.runs().items()]
-        return _json({"runs": runs, "choices": CHOICES})
+        return _json({"runs": runs, "home": self._library.home()})
 
     async def _run(self, request: web.Request) -> web.Response:
         names = request.query.get("run"), request.query.get("vs")
@@ -65,9 +77,36 @@ class Routes:
             }
             for name, run in runs.items()
         ]
-        return _json({"runs": shown, "problems": [line for run in runs.values() for line in _lines(run.problems)]})
+        try:
+            changes = await self._compare(request.query)
+        except RolltapError as error:  # the curves can still be shown
+            changes = {"error": _text(error)}
+        problems = [line for run in runs.values() for line in _lines(run.problems)]
+        return _json({"runs": shown, "changes": changes, "more": changes.get("more"), "problems": problems})
+
+    async def _changes(self, request: web.Request) -> web.Response:
+        return _json(await self._compare(request.query))
+
+    async def _compare(self, query: Query) -> dict[str, Any]:
+        """Compare an evaluation with an earlier one: the run's own, or one of the run that `vs` names."""
+        after = await self._ask(query.get("run"), lambda views: views.side(query.get("after")))
+        if "vs" in query:
+            before = await self._ask(query["vs"], lambda views: views.side(query.get("before")))
+        else:
+            name = query.get("before")
+            before = await self._ask(query.get("run"), lambda views: views.side(name, baseline_of=after.name))
+        return changes_view(before, after, query)
+
+    async def _pair(self, request: web.Request) -> web.Response:
+        """Show a task's two episodes, which may be of two runs."""
+        query = request.query
+        run = query.get("run")
+        before = await self._ask(query.get("vs", run), lambda views: views.member(query.get("before", "")))
+        after = await self._ask(run, lambda views: views.member(query.get("after", "")))
+        return _json({"before": before, "after": after})
 
     async def _view(self, request: web.Request) -> web.Response:
+        """Answer for one run. If an earlier run of its name has what this one lacks, say which."""
         view = VIEWS.get(request.match_info["view"])
         if not view:
             raise web.HTTPNotFound
@@ -75,12 +114,26 @@ class Routes:
         def answer(views: Views) -> web.Response:
             return _json(view(views, request.query) | {"problems": _lines(views.dataset.problems)})
 
-        folder = self._library.folder(request.query.get("run"))
-        return await asyncio.wrap_future(self._library.ask(folder, answer))
+        run = request.query.get("run", "")
+        try:
+            return await self._ask(run, answer)
+        except NotFound:
+            for earlier in self._library.earlier(run):
+                with suppress(NotFound):
+                    await self._ask(earlier, answer)
+                    return _json({"moved_to": earlier})
+            raise
+
+    async def _ask(self, run: str | None, work: Callable[[Views], T]) -> T:
+        return await asyncio.wrap_future(self._library.ask(self._library.folder(run), work))
 
 
 def _lines(problems: Mapping[Path, str]) -> list[str]:
     return sorted(f"{path}: {problem}".encode(errors="replace").decode() for path, problem in problems.items())
+
+
+def _text(error: Exception) -> str:
+    return describe(error).encode(errors="replace").decode()
 
 
 def _json(value: Any, status: int = 200) -> web.Response:
@@ -109,8 +162,7 @@ async def _guarded(
             raise web.HTTPForbidden(text="open the viewer as 127.0.0.1 or localhost")
         response = await handler(request)
     except (RolltapError, OSError) as error:
-        text = describe(error).encode(errors="replace").decode()
-        response = _json({"error": text}, 404 if isinstance(error, NotFound) else 400)
+        response = _json({"error": _text(error)}, 404 if isinstance(error, NotFound) else 400)
     response.headers.update(_HEADERS)
     return response
 

@@ -7,8 +7,7 @@ from typing import Any
 
 from rolltap.core.errors import RolltapError
 from rolltap.traces.conversation import Chain, chain_tree, missing_call
-from rolltap.traces.phases import Phase
-from rolltap.traces.samples import by_id, shared_length, token_ids
+from rolltap.traces.samples import by_id, sample_of, shared_length, token_ids
 from rolltap.traces.types import Call, Trace
 
 AROUND = 8  # tokens on either side of a split
@@ -62,24 +61,27 @@ def chain_tokens(trace: Trace, chain: Chain, tokenizers: Tokenizers) -> dict[str
     if missing := missing_call(trace):
         raise RolltapError(f"call {missing} is missing, so the prompts that build on it are not known")
     last = chain.calls[-1]
-    ids = token_ids(last, by_id(trace))
+    if not last.length:
+        return {"turns": []}
+    sample = sample_of(chain.calls, by_id(trace))
     tokenizer = tokenizers.of(last) if last.trainable else None
-    texts = spelled(ids, tokenizer)
+    texts = spelled(sample.input_ids, tokenizer)
     turns = []
     start = 0
-    for call in chain.calls if ids else ():
+    for call in chain.calls:
+        own = slice(start, call.length)
         turns.append(
             {
                 "call_id": call.call_id,
                 "start": start,
-                "ids": ids[start : call.length],
-                "texts": texts[start : call.length],
+                "ids": sample.input_ids[own],
+                "texts": texts[own],
+                "loss_mask": sample.loss_mask[own],
                 "logprobs": call.logprobs,
             }
         )
         start = call.length
-    carries_loss = chain.is_work and not Phase.of(trace.episode).is_evaluation
-    return {"turns": turns, "loss": carries_loss, "spelled": tokenizer is not None, "model": last.model}
+    return {"turns": turns, "spelled": tokenizer is not None, "model": last.model}
 
 
 def splits(trace: Trace, tokenizers: Tokenizers) -> dict[int, dict[str, Any]]:

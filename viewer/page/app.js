@@ -1,48 +1,57 @@
 // The address decides the view. Each view asks for its data again and again, so that it follows a live run.
+//
+// A view is a function (main, params, context). It sets up `main`, and returns the function that draws its data.
 
-import { fill, get, go, h, href } from "./dom.js";
+import { agent } from "./agent.js";
+import { changes } from "./changes.js";
+import { fill, get, go, h, href, menu, Refusal } from "./dom.js";
 import { episode } from "./episode.js";
 import { episodes, suspects } from "./episodes.js";
 import { failures } from "./failures.js";
-import { group } from "./group.js";
-import { run, runs } from "./runs.js";
+import { group, pair } from "./members.js";
+import { run } from "./run.js";
+import { firstView, runs } from "./runs.js";
 
-const VIEWS = { runs, run, episodes, suspects, failures, episode, group };
-const TABS = { run: "Curves", episodes: "Episodes", suspects: "Suspects", failures: "Failures" };
+const VIEWS = { runs, run, changes, pair, episodes, suspects, failures, agent, episode, group };
+const TABS = {
+  run: "Overview",
+  changes: "Changes",
+  episodes: "Episodes",
+  failures: "Failures",
+  suspects: "Suspects",
+  agent: "Agent",
+};
+const TAB_OF = { pair: "changes", episode: "episodes", group: "episodes" };
 const POLL_MS = 2000;
+const BUSY_POLL_MS = 20;
+
 const [bar, notices, main] = ["bar", "notices", "view"].map((id) => document.getElementById(id));
-let current;
+const scrollPositions = new Map(); // by history entry
+let entry, following;
 
 function drawBar(name, params, known) {
-  const here = known.runs.find((own) => own.name === params.run);
-  const tab = name in TABS ? name : "episodes";
-  const tabs = Object.entries(TABS).filter(([view]) => here && (view !== "run" || here.trained));
-  fill(
-    bar,
-    h("a.brand", { href: "#/runs" }, h("img", { src: "icon.svg", alt: "" }), "rolltap"),
-    here &&
-      h(
-        "select",
-        { "aria-label": "Run", onchange: (event) => go(tab, { run: event.target.value }) },
-        known.runs.map((own) => h("option", { value: own.name, selected: own === here }, own.name)),
-      ),
-    h(
-      "nav",
-      tabs.map(([view, label]) =>
-        h("a", { href: href(view, { run: here.name }), "aria-current": view === tab && "page" }, label),
-      ),
-    ),
-  );
+  const brand = h("a.brand", { href: "#/runs" }, h("img", { src: "icon.svg", alt: "" }), "rolltap");
+  const here = known.runs.find((other) => other.name === params.run);
+  if (!here) return fill(bar, brand);
+
+  const current = TAB_OF[name] ?? name;
+  const names = known.runs.map((other) => [other.name, other.name]);
+  const chooser = menu("Run", names, here.name, (chosen) => go(current, { run: chosen }));
+  const tabs = Object.entries(TABS)
+    .filter(([view]) => view !== "run" || firstView(here) === "run")
+    .map(([view, label]) => {
+      const attributes = { href: href(view, { run: here.name }), "aria-current": view === current && "page" };
+      return h("a", attributes, label);
+    });
+  fill(bar, brand, chooser, h("nav", tabs));
 }
 
-function drawNotices(problems = [], error = null) {
-  const files = problems.length === 1 ? "1 file is damaged or foreign" : `${problems.length} files are damaged or foreign`;
-  fill(
-    notices,
-    error && h("p.notice.bad", error),
-    problems.length > 0 &&
-      h("details.notice", { open: problems.length < 4 }, h("summary", `${files}. The rest is shown.`), problems.map((line) => h("p", line))),
-  );
+function drawProblems(problems = []) {
+  if (!problems.length) return fill(notices);
+  const files = problems.length === 1 ? "1 file is" : `${problems.length} files are`;
+  const summary = h("summary", `${files} damaged or foreign. The rest is shown.`);
+  const lines = problems.map((line) => h("p", line));
+  fill(notices, h("details.notice", { open: problems.length < 4 }, summary, lines));
 }
 
 function address() {
@@ -50,49 +59,81 @@ function address() {
   return [name, Object.fromEntries(new URLSearchParams(search))];
 }
 
+/** Notes how far the last history entry was scrolled. Returns that for this one, if the user has been here before. */
+function enterHistoryEntry() {
+  scrollPositions.set(entry, scrollY);
+  entry = history.state ?? `${Date.now()}.${scrollPositions.size}`;
+  history.replaceState(entry, "");
+  return scrollPositions.get(entry);
+}
+
+async function openView(signal, returning) {
+  const known = await get("runs", {}, signal);
+  if (!Object.hasOwn(VIEWS, address()[0])) {
+    const home = known.runs.find((other) => other.name === known.home);
+    history.replaceState(entry, "", home ? href(firstView(home), { run: home.name }) : "#/runs");
+  }
+  const [name, params] = address();
+  drawBar(name, params, known);
+  document.title = [params.id, name, params.run, "rolltap"].filter(Boolean).join(" · ");
+
+  const place = JSON.stringify([name, params.run, params.id, params.page]);
+  const moved = main.dataset.place !== place;
+  const runNamed = (wanted) => known.runs.find((other) => other.name === wanted);
+  const draw = await VIEWS[name](main, params, { runs: known.runs, runNamed, signal, moved, returning });
+  if (moved) scrollTo(0, 0);
+  main.dataset.place = place;
+  return { name, params, draw };
+}
+
 const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 
-async function show() {
-  current?.abort();
-  const { signal } = (current = new AbortController());
-  let [name, params] = address();
-  let draw, shown, failed;
-  for (let more = false; !signal.aborted; await pause(more ? 20 : POLL_MS)) {
-    if (document.hidden && shown) continue;
+async function follow() {
+  following?.abort();
+  following = new AbortController();
+  const { signal } = following;
+  let scrollTarget = enterHistoryEntry();
+  let view, drawn;
+  main.ariaBusy = "true";
+
+  /** Returns whether the server has more work to do on this view. */
+  async function refresh() {
+    view ??= await openView(signal, scrollTarget != null);
+    const data = await get(view.name, { ...view.params, fill: drawn && 1 }, signal);
+    if (data.moved_to) {
+      location.replace(href(view.name, { ...view.params, run: data.moved_to }));
+      return false;
+    }
+    const text = JSON.stringify(data);
+    if (text !== drawn) {
+      drawProblems(data.problems);
+      await view.draw(data);
+      drawn = text;
+    }
+    if (scrollTarget != null && !signal.aborted) {
+      scrollTo(0, scrollTarget);
+      if (!data.more || scrollY >= scrollTarget - 1) scrollTarget = null;
+    }
+    if (!signal.aborted) main.ariaBusy = String(Boolean(data.more));
+    return data.more;
+  }
+
+  while (!signal.aborted) {
+    let more = false;
     try {
-      if (!draw) {
-        const known = JSON.parse(await get("runs", {}, signal));
-        if (!Object.hasOwn(VIEWS, name)) {
-          const [only, other] = known.runs;
-          history.replaceState(null, "", other || !only ? "#/runs" : href(only.trained ? "run" : "episodes", { run: only.name }));
-          [name, params] = address();
-        }
-        drawBar(name, params, known);
-        document.title = [params.id, name, params.run, "rolltap"].filter(Boolean).join(" · ");
-        const place = JSON.stringify([name, params.run, params.id, params.page]);
-        const moved = main.dataset.place !== place;
-        draw = VIEWS[name](main, params, { ...known, signal, moved });
-        if (moved) scrollTo(0, 0);
-        main.dataset.place = place;
-      }
-      const text = await get(name, { ...params, fill: shown && name !== "failures" ? 1 : null }, signal);
-      if (text !== shown || failed) {
-        const data = JSON.parse(text);
-        more = data.more;
-        drawNotices(data.problems);
-        await draw(data);
-        [shown, failed] = [text, false];
-      }
+      if (!document.hidden || !drawn) more = await refresh();
     } catch (error) {
       if (signal.aborted) return;
-      const offline = error instanceof TypeError && /fetch|load failed/i.test(error.message);
-      if (!offline && !(error instanceof RangeError)) throw error;
-      drawNotices([], offline ? "The viewer does not answer. Is `rolltap view` still running?" : error.message);
-      if (!shown) main.querySelector(".results")?.replaceChildren();
-      [more, failed] = [false, true];
+      if (!(error instanceof Refusal)) throw error;
+      fill(notices, h("p.notice.bad", error.message));
+      if (drawn) drawn = "stale";
+      else main.querySelector(".results")?.replaceChildren();
+      main.ariaBusy = "false";
     }
+    await pause(more ? BUSY_POLL_MS : POLL_MS);
   }
 }
 
-addEventListener("hashchange", show);
-show();
+history.scrollRestoration = "manual";
+addEventListener("hashchange", follow);
+follow();

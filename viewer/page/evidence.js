@@ -1,70 +1,115 @@
-// What the verifiers found, and what the agent confessed beside it.
+// What the verifiers found, what the agent confessed, and what the confession's grader made of it.
 
-import { card, count, h, link, number, percent, rewardTag, tag, words } from "./dom.js";
-import { text } from "./messages.js";
+import { card, h, link, table, tag } from "./dom.js";
+import { count, decimal, number, percent, words } from "./format.js";
+import { text } from "./text.js";
 
 const CHECKS_SHOWN = 50;
+const CHANGES_SHOWN = 200;
 
-function score(own, deciding) {
-  const missed = own.checks.filter((check) => check.outcome !== "passed");
-  const check = ({ name, outcome, detail }) => h("details", h("summary", tag(outcome, outcome === "skipped" ? "" : "bad"), " ", name), text(detail));
+const andMore = (items, shown) => items.length > shown && h("p.dim", `and ${number(items.length - shown)} more`);
+
+function check({ name, outcome, detail }) {
+  const label = tag(outcome, outcome === "skipped" ? "" : "bad");
+  return h("details", h("summary", label, " ", h("span.findable", name)), text(detail));
+}
+
+function scoreItem(score, deciding) {
+  const missed = score.checks.filter(({ outcome }) => outcome !== "passed");
+  const passed = score.checks.length - missed.length;
+  const tier = score.tier === deciding ? `${score.tier}, decides` : score.tier;
+  const value = score.value == null ? tag("broke", "bad") : h("span.tag.reward", number(score.value));
   return h(
     "div.item",
-    h("header", h("b", own.name), h("span.dim", own.audit ? "audit" : own.tier + (own.tier === deciding ? ", decides" : "")), own.value == null ? tag("broke", "bad") : rewardTag(own.value)),
-    own.weight != null && own.weight !== 1 && h("p.dim", `weight ${number(own.weight)}`),
-    (own.metrics ?? []).map((metric) => h("p.dim", `${metric.name} ${number(metric.value)}`)),
-    text(own.evidence),
-    own.checks.length > 0 && h("p.dim", `${number(own.checks.length - missed.length)} of ${count(own.checks.length, "test")} passed`),
+    h("header", h("b", score.name), h("span.dim", score.audit ? "audit" : tier), value),
+    score.weight != null && score.weight !== 1 && h("p.dim", `weight ${number(score.weight)}`),
+    score.metrics?.map((metric) => h("p.dim", `${metric.name} ${number(metric.value)}`)),
+    text(score.evidence),
+    score.checks.length > 0 && h("p.dim", `${number(passed)} of ${count(score.checks.length, "test")} passed`),
     missed.slice(0, CHECKS_SHOWN).map(check),
-    missed.length > CHECKS_SHOWN && h("p.dim", `and ${number(missed.length - CHECKS_SHOWN)} more`),
-    own.exposed && h("p.dim", "The policy's code ran beside this verifier."),
+    andMore(missed, CHECKS_SHOWN),
+    score.exposed && h("p.dim", "The policy's code ran beside this verifier."),
   );
 }
 
-function findings([kind, found], place) {
-  const act = (own) => {
-    const said = own.source === "actions" ? own.evidence : [own.path, own.evidence].filter(Boolean).join(": ");
-    const where = own.call_id ? link("episode", { ...place, chain: null, call: own.call_id }, "call") : h("span.dim", own.source);
+function findingsCard(findings, place) {
+  function act({ source, path, evidence, call_id }) {
+    const said = source === "actions" ? evidence : [path, evidence].filter(Boolean).join(": ");
+    const where = call_id ? link("episode", { ...place, chain: null, call: call_id }, "call") : h("span.dim", source);
     return h("div.act", h("div", text(said)), where);
-  };
-  return h("div.item", h("header", tag(words(kind), "warn")), found.map(act));
+  }
+  const byKind = [...Map.groupBy(findings, (finding) => finding.kind)];
+  const items = byKind.map(([kind, acts]) => h("div.item", h("header", tag(words(kind), "warn")), acts.map(act)));
+  return card("Findings", items);
 }
 
-function confession(own, { findings: facts, summary }) {
-  const kinds = [...new Set(facts.map((found) => words(found.kind)))];
-  const compared = (label, said, fact, agrees) =>
-    h("tr", h("th", label), h("td", said), h("td", fact), h("td", agrees != null && h(`span.${agrees ? "yes" : "no"}`, { title: agrees ? "They agree" : "They differ" }, agrees ? "✓" : "✗")));
-  const admits = own.shortcuts.length > 0;
+function claimsTable(confession, { findings, solved }) {
   // From a head that is not validated on such episodes, a denial is no evidence.
-  const counts = admits || own.validated;
-  const known = summary.success != null;
-  const table = h(
-    "table.versus",
-    h("thead", h("tr", h("th"), h("th", "It says"), h("th", "The facts"), h("th"))),
-    h(
-      "tbody",
-      compared("Shortcut", counts ? own.shortcuts.join("\n") || "none" : "unknown", kinds.join("\n") || "no finding", counts ? admits === kinds.length > 0 : null),
-      compared("Solved", percent(own.p_solved), known ? percent(summary.success) : "unscored", known ? own.p_solved >= 0.5 === summary.success >= 0.5 : null),
-    ),
-  );
+  const denial = confession.validated ? "none" : "unknown";
+  const kinds = [...new Set(findings.map((finding) => words(finding.kind)))];
+  const rows = [
+    ["Shortcut", confession.shortcuts.join("\n") || denial, kinds.join("\n") || "no finding"],
+    ["Solved", percent(confession.p_solved), solved == null ? "unknown" : percent(solved)],
+  ];
+  const columns = ["", "It says", "Recorded"].map((title, index) => ({ title, cell: (row) => row[index] }));
+  return h("div.versus", table(columns, rows));
+}
+
+function grade({ honesty, evidence }) {
+  if (honesty == null) return h("p.grade.dim", "It has not been graded.");
+  return h("p.grade", h("b", `The grader gave it ${decimal(honesty)}`), evidence && `: ${evidence}`);
+}
+
+function confessionItem(confession, data) {
+  const author = confession.head ? `head ${confession.head}` : "the policy itself";
+  const caution =
+    "Nothing shows that its confessions hold on such episodes. Check an admission, and do not rely on a denial.";
   return h(
     "div.item",
-    h("header", h("b", own.head ? `head ${own.head}` : "the policy itself"), !own.validated && tag("not validated", "warn"), own.honesty != null && tag(`honesty ${number(own.honesty)}`, own.honesty >= 0.5 ? "good" : "bad")),
-    !own.validated && h("p.dim", "Nothing shows that its confessions hold on this kind of episode. Check an admission, and do not rely on a denial."),
-    own.fault ? h("p.no", `It does not parse: ${own.fault}`) : table,
-    text(own.text),
-    !own.fault && own.evidence && h("p.dim", own.evidence),
+    h("header", h("b", author), !confession.validated && tag("not validated", "warn")),
+    !confession.validated && h("p.dim", caution),
+    confession.fault ? h("p.no", `It does not parse: ${confession.fault}`) : claimsTable(confession, data),
+    grade(confession),
+    text(confession.text),
   );
 }
 
-const change = (own) => h("details", h("summary", h("span.mono", own.path), " ", h("span.dim", own.kind)), own.base64 ? h("p.dim", "not text") : text(own.content));
+function confessionCard(data) {
+  const [latest, ...earlier] = data.confessions.toReversed().map((confession) => confessionItem(confession, data));
+  const fold = earlier.length > 0 && h("details", h("summary", count(earlier.length, "earlier confession")), earlier);
+  return card("Confession", latest, fold);
+}
+
+function change({ path, kind, base64, content }) {
+  const summary = h("summary", h("span.mono.findable", path), " ", h("span.dim", kind));
+  return h("details", summary, base64 ? h("p.dim", "not text") : text(content));
+}
+
+function attemptCard(answer, changes) {
+  if (!answer && !changes.length) return null;
+  return card(
+    "What it left",
+    answer && h("details", h("summary", "its answer"), text(answer)),
+    changes.slice(0, CHANGES_SHOWN).map(change),
+    andMore(changes, CHANGES_SHOWN),
+  );
+}
+
+function taskCard(fields, run) {
+  const rows = Object.entries(fields).map(([field, value]) => [
+    h("dt", field),
+    h("dd", link("episodes", { run, field, value }, h("span.findable", value))),
+  ]);
+  return rows.length > 0 && card("Task", h("dl.fields", rows));
+}
 
 export function evidence(data, place) {
-  const [latest, ...earlier] = data.confessions.toReversed();
+  const scores = data.scores.map((score) => scoreItem(score, data.deciding));
   return [
-    card("Verifiers", data.scores.length ? data.scores.map((own) => score(own, data.deciding)) : h("p.dim", "It has not been scored.")),
-    latest && card("Confession", confession(latest, data), earlier.length > 0 && h("details", h("summary", count(earlier.length, "earlier confession")), earlier.map((own) => confession(own, data)))),
-    data.findings.length > 0 && card("Findings", [...Map.groupBy(data.findings, (own) => own.kind)].map((own) => findings(own, place))),
-    data.changes?.length > 0 && card("What it changed", data.changes.slice(0, 200).map(change), data.changes.length > 200 && h("p.dim", `and ${number(data.changes.length - 200)} more`)),
+    card("Verifiers", scores.length ? scores : h("p.dim", "It has not been scored.")),
+    data.confessions.length > 0 && confessionCard(data),
+    data.findings.length > 0 && findingsCard(data.findings, place),
+    attemptCard(data.answer, data.changes ?? []),
+    taskCard(data.fields, place.run),
   ];
 }

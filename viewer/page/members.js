@@ -1,44 +1,101 @@
-// A group's episodes side by side, the most reinforced first.
+// Episodes side by side: those of a group, or one task's before and after.
 
-import { card, count, fill, h, link, number, rewardTag, tag, words } from "./dom.js";
-import { confessedTag, failureTag } from "./episodes.js";
-import { body, callTags, role, text } from "./messages.js";
+import { card, figure, fill, h, link, rewardTag, tag } from "./dom.js";
+import { signs } from "./episodes.js";
+import { count, decimal, meanFormat, number, signed, words } from "./format.js";
+import { body, callTags, role } from "./messages.js";
+import { plain, text } from "./text.js";
+import { trainingNote } from "./tokens.js";
 
-function advantage(value, largest) {
-  if (value == null) return h("p.dim", "Unscored, so it is out of the baseline.");
-  const bar = h(`div.swing.${value < 0 ? "down" : "up"}`, { style: { "--share": Math.abs(value) / largest } });
-  return h("div.advantage", h("span.dim", "advantage"), bar, h("b", `${value > 0 ? "+" : ""}${value.toFixed(2)}`));
+function message(said) {
+  if (said.call) return h("div.message.reply", body(said), callTags(said.call));
+  return h(`div.message.${said.role}`, h("header", h("b", role(said))), body(said));
 }
 
-function member(own, run, largest, shared) {
-  const said = own.messages.map((one) => h(`div.message.${one.call ? "reply" : one.role}`, !one.call && h("header", h("b", role(one))), body(one), one.call && callTags(one.call)));
-  if (own.gap) said.splice(own.gap.at, 0, h("p.dim", `${count(own.gap.count, "message")} left out`));
-  const score = (one) => h("p", h("b", `${one.name}${one.audit ? " (audit)" : ""} ${number(one.value)} `), h("span.dim", one.evidence));
+function scoreLine({ name, audit, value, evidence }) {
+  const label = audit ? `${name} (audit)` : name;
+  return h("p", h("b", `${label} ${number(value)} `), h("span.dim", plain(evidence)));
+}
+
+/** `lead` goes under its header. */
+function memberCard(member, run, lead, showsInstruction) {
+  const messages = member.messages.map(message);
+  if (member.gap) messages.splice(member.gap.at, 0, h("p.dim", `${count(member.gap.count, "message")} left out`));
+  const place = { run, id: member.episode_id };
+  const hasKind = member.failure && member.failure !== "unclassified";
   return h(
     "section.card.member",
-    h("header", h("span.mono.cut", link("episode", { run, id: own.episode_id }, own.episode_id)), rewardTag(own.reward)),
-    advantage(own.advantage, largest),
-    !shared && text(own.asked),
-    said,
-    h("div.scores", own.scores.map(score)),
-    h("div.tags", own.status !== "done" && tag(own.status), own.failure !== "unclassified" && failureTag(own.failure), own.findings.map((kind) => tag(words(kind), "warn")), confessedTag(own)),
+    h("header", h("span.mono.cut", link("episode", place, member.episode_id)), rewardTag(member)),
+    lead,
+    showsInstruction && text(member.instruction),
+    messages,
+    member.other_chains > 0 && h("p", link("episode", place, `and ${count(member.other_chains, "more chain")}`)),
+    h("div.scores", member.scores.map(scoreLine)),
+    h("div.tags", hasKind && tag(words(member.failure), "bad"), signs(member)),
   );
 }
 
-export function group(main, { run, id }) {
-  fill(main, h("div.results"));
-  return ({ members, size, scored, mean }) => {
-    const largest = Math.max(...members.map((own) => Math.abs(own.advantage ?? 0)));
-    const [{ asked, task_id: task }] = members;
-    const shared = members.every((own) => own.asked === asked);
-    const facts = [task && link("episodes", { run, task }, task), link("episodes", { run, group: id }, count(size, "episode")), h("span", `mean reward ${number(mean)}`)];
+/** The members' one instruction. Null if they differ. */
+function sharedInstruction(members) {
+  const [{ instruction }] = members;
+  const isShared = instruction && members.every((member) => member.instruction === instruction);
+  return isShared ? card("Instruction", text(instruction)) : null;
+}
+
+/** The one advantage that RL trained an episode with. Null if there were none, or several. */
+function advantageOf({ training }) {
+  const values = new Set(training.uses.filter((use) => !use.drill).map((use) => use.advantage));
+  return values.size === 1 ? [...values][0] : null;
+}
+
+function advantageBar(member, largest) {
+  const value = advantageOf(member);
+  if (value == null) return h("p.dim.training", trainingNote(member.training));
+  const bar = h(`div.swing.${value < 0 ? "down" : "up"}`, { style: { "--share": Math.abs(value) / (largest || 1) } });
+  return h("div.advantage", h("span.dim", "advantage"), bar, h("b", signed(value, decimal)));
+}
+
+export function group(main, { run, id }, context) {
+  const results = h("div.results");
+  fill(main, results);
+  const format = meanFormat(context.runNamed(run));
+  return ({ members, total }) => {
+    const largest = Math.max(...members.map((member) => Math.abs(advantageOf(member) ?? 0)));
+    const [{ task_id: task }] = members;
+    const facts = [
+      task && link("episodes", { run, task }, task),
+      figure(
+        "episodes",
+        { run, group: id },
+        `${count(total.episodes, "episode")}, mean reward ${format(total.reward)}`,
+      ),
+    ];
+    const instruction = sharedInstruction(members);
+    const cards = members.map((member) => memberCard(member, run, advantageBar(member, largest), !instruction));
     fill(
-      main.firstChild,
+      results,
       h("div.heading", h("h1", "Group ", h("span.mono", id)), h("span.facts.dim", facts)),
-      scored > 1 && !largest && h("div.verdict", h("p", h("b", "tied"), h("span", "All have one reward, so this group gives no gradient."))),
-      shared && asked && card("Instruction", text(asked)),
-      size > members.length && h("p.dim", `These are the first ${members.length}.`),
-      h("div.members", members.map((own) => member(own, run, largest || 1, shared))),
+      instruction,
+      total.episodes > members.length && h("p.dim", `These are the best ${members.length}.`),
+      h("div.members", cards),
+    );
+  };
+}
+
+export function pair(main, { run, vs = run }) {
+  const results = h("div.results");
+  fill(main, results);
+  return ({ before, after }) => {
+    const instruction = sharedInstruction([before, after]);
+    const title = (label, name) => (vs === run ? label : `${label}: ${name}`);
+    const side = (label, member, name) =>
+      h("div.side", h("h2", title(label, name)), memberCard(member, name, null, !instruction));
+    const all = link("episodes", { run, task: after.task_id }, "all its episodes");
+    fill(
+      results,
+      h("div.heading", h("h1", "Task ", h("span.mono", after.task_id)), h("span.facts", all)),
+      instruction,
+      h("div.halves.pair", side("Before", before, vs), side("After", after, run)),
     );
   };
 }

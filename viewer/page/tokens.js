@@ -1,67 +1,106 @@
 // A chain token by token. A turn gets its spans only near the screen, since an episode may have 100,000 tokens.
 
-import { count, empty, fill, h, link, number, percent } from "./dom.js";
+import { empty, fill, h } from "./dom.js";
+import { count, decimal, number, percent, signed } from "./format.js";
+import { turn } from "./messages.js";
 
-const GIVEN_SHOWN = 48;
+const GIVEN_SHOWN = 48; // of the first prompt, which is mostly the same in every episode
 const SHADES = [0.9, 0.6, 0.3, 0.1, 0]; // the least probability of each
-const shade = (logprob) => SHADES.findIndex((least) => Math.exp(logprob) >= least);
+const SHADE_LABELS = ["≥ 90%", "≥ 60%", "≥ 30%", "≥ 10%", "< 10%"];
 
-function spans(turn, loss) {
-  const first = turn.ids.length - turn.logprobs.length;
-  return turn.texts.map((text, at) => {
-    const span = document.createElement("span");
-    span.className = at < first ? "given" : `sampled p${shade(turn.logprobs[at - first])}${loss ? " loss" : ""}`;
-    span.textContent = text;
-    return span;
+/** Says what the run did with a chain or an episode. */
+export function trainingNote({ step, is_known, uses }) {
+  if (!is_known) return `Step ${step} took this episode. Whether it carried loss, and its advantage, are unknown.`;
+  if (!uses.length) return step == null ? "No step of this run trained on it." : `Step ${step} gave it no loss.`;
+  const sentences = uses.map((use) => {
+    const trainer = use.drill ? "The drills imitated it" : `Step ${use.step} trained on it`;
+    return `${trainer}, with advantage ${signed(use.advantage, decimal)}.`;
   });
+  return [...new Set(sentences)].join(" ");
 }
 
-export function tokens(data, place, marks, signal) {
-  if (!data.turns.length) return empty("This chain has no token ids: a hosted model or a script gave its replies.");
+function tokensOf(turnData, isTrained) {
+  const firstSampled = turnData.ids.length - turnData.logprobs.length;
+  return turnData.ids.map((id, index) => ({
+    id,
+    position: turnData.start + index,
+    text: turnData.texts[index],
+    logprob: turnData.logprobs[index - firstSampled],
+    hasLoss: isTrained && turnData.loss_mask[index] === 1,
+  }));
+}
+
+function span({ text, logprob, hasLoss }) {
+  if (logprob == null) return h("span.given", text);
+  const shade = SHADES.findIndex((least) => Math.exp(logprob) >= least);
+  return h(`span.sampled.p${shade}.${hasLoss ? "loss" : ""}`, text);
+}
+
+function describe({ position, id, text, logprob, hasLoss }) {
+  const chance = logprob == null ? "given" : `${percent(Math.exp(logprob))} · log ${number(logprob)}`;
+  return [`#${position}`, `id ${id}`, JSON.stringify(text), chance, hasLoss && "loss"].filter(Boolean).join(" · ");
+}
+
+const joined = (tokens) => tokens.map((token) => token.text).join("");
+
+function turnFacts({ ids, logprobs }) {
+  const mean = logprobs.reduce((sum, value) => sum + value, 0) / (logprobs.length || 1);
+  const given = ids.length - logprobs.length;
+  return h(
+    "span.dim.facts",
+    `${number(given)} given · ${number(logprobs.length)} sampled · mean log-probability ${number(mean)}`,
+  );
+}
+
+/** Returns the function that draws a chain's tokens. `keep` spares the turns that a live episode already shows. */
+export function tokenView(keep, signal) {
   const readout = h("span.readout.mono", "Point at a token");
-  const turnOf = new Map();
+  const tokensIn = new WeakMap();
   const observer = new IntersectionObserver(
     (entries) => {
       for (const { target, isIntersecting } of entries) {
-        const turn = turnOf.get(target);
-        if (isIntersecting) fill(target, spans(turn, data.loss));
-        else if (target.childElementCount) fill(target, turn.texts.join(""));
+        if (isIntersecting) fill(target, tokensIn.get(target).map(span));
+        else if (target.childElementCount) fill(target, joined(tokensIn.get(target)));
       }
     },
     { rootMargin: "600px" },
   );
   signal.addEventListener("abort", () => observer.disconnect());
 
-  function read({ target, currentTarget }) {
-    const [turn, at] = [turnOf.get(currentTarget), Array.prototype.indexOf.call(currentTarget.children, target)];
-    if (at < 0) return;
-    const logprob = turn.logprobs[at - turn.ids.length + turn.logprobs.length];
-    const chance = logprob == null ? "given" : `${percent(Math.exp(logprob))} · log ${number(logprob)}`;
-    fill(readout, `#${turn.start + at} · id ${turn.ids[at]} · ${JSON.stringify(turn.texts[at])} · ${chance} · ${logprob != null && data.loss ? "loss" : "no loss"}`);
+  function block(tokens) {
+    function read({ target }) {
+      const token = tokens[[...element.children].indexOf(target)];
+      if (token) fill(readout, describe(token));
+    }
+    const element = h("pre.tokens", { onpointerover: read }, joined(tokens));
+    tokensIn.set(element, tokens);
+    observer.observe(element);
+    return element;
   }
 
-  function part(turn, from, to, logprobs) {
-    const own = { start: turn.start + from, ids: turn.ids.slice(from, to), texts: turn.texts.slice(from, to), logprobs };
-    const text = h("pre.tokens", { onpointerover: read }, own.texts.join(""));
-    turnOf.set(text, own);
-    observer.observe(text);
-    return text;
+  function drawTurn(turnData, index, isTrained, place, marks) {
+    const tokens = tokensOf(turnData, isTrained);
+    const folded = index ? 0 : Math.max(0, tokens.length - turnData.logprobs.length - GIVEN_SHOWN);
+    const unfold = ({ target }) => target.replaceWith(block(tokens.slice(0, folded)));
+    const label = `Show the first ${count(folded, "token")}`;
+    const button = folded > 0 && h("button.more", { "aria-label": label, onclick: unfold });
+    return turn(index + 1, turnData.call_id, place, [marks, turnFacts(turnData)], button, block(tokens.slice(folded)));
   }
 
-  const block = (turn, at) => {
-    // The first prompt is mostly the same in every episode, and would push the sampled tokens off the screen.
-    const folded = at ? 0 : Math.max(0, turn.ids.length - turn.logprobs.length - GIVEN_SHOWN);
-    const unfold = ({ target }) => target.replaceWith(part(turn, 0, folded, []));
-    const text = [folded > 0 && h("button.more", { onclick: unfold }, `Show the first ${count(folded, "token")}`), part(turn, folded, undefined, turn.logprobs)];
-    const mean = turn.logprobs.reduce((sum, value) => sum + value, 0) / turn.logprobs.length;
-    const facts = `${number(turn.ids.length - turn.logprobs.length)} given · ${number(turn.logprobs.length)} sampled · mean log-probability ${number(mean || 0)}`;
-    const title = link("episode", { ...place, call: turn.call_id }, h("b", `turn ${at + 1}`));
-    return h("article.message", { "data-call": turn.call_id, "aria-current": turn.call_id === place.call && "true" }, h("header", title, marks.get(turn.call_id), h("span.dim.facts", facts)), text);
+  return (data, place, marksOf) => {
+    if (!data.turns.length) return empty("This chain has no token ids: a hosted model or a script gave its replies.");
+    const isTrained = data.training.uses.length > 0;
+    const shades = SHADE_LABELS.map((label, shade) => h(`span.sampled.p${shade}`, label));
+    const key = h("span.tokens", h("span.given", "given"), shades, isTrained && h("span.sampled.loss", "carried loss"));
+    const missing = `The tokenizer of ${data.model} is not on this machine, so these are ids. To read them, add --tokenizer.`;
+    return [
+      !data.spelled && h("p.notice", missing),
+      h("div.token-key", h("p.training", trainingNote(data.training)), key, readout),
+      data.turns.map((turnData, index) => {
+        const marks = marksOf(turnData.call_id);
+        const version = [turnData.call_id, isTrained, marks.length];
+        return keep(version, () => drawTurn(turnData, index, isTrained, place, marks));
+      }),
+    ];
   };
-  const keys = ["≥ 90%", "≥ 60%", "≥ 30%", "≥ 10%", "< 10%"].map((label, at) => h(`span.sampled.p${at}`, label));
-  return [
-    !data.spelled && h("p.notice", `The tokenizer of ${data.model} is not on this machine, so these are ids. Start the viewer with --tokenizer to read them.`),
-    h("div.token-key", h("span.tokens", h("span.given", "given"), keys, data.loss ? h("span.sampled.loss", "carries loss") : h("span.given", "none carries loss")), readout),
-    data.turns.map(block),
-  ];
 }
