@@ -20,6 +20,7 @@ EVERY = Filter()
 SUMMARY_COLUMNS = "* EXCLUDE (failure, failure_call, failure_evidence, stored_bytes)"
 OLDEST_FIRST = "ORDER BY started_at, episode_id"
 PHASE_IS_KNOWN = "episode_id IN (SELECT episode_id FROM episodes)"
+SEARCHES = 32  # whose progress is kept
 
 
 class Dataset:
@@ -31,9 +32,8 @@ class Dataset:
         self.reader = TraceReader(self.folder, self.catalog)
         self.problems = self.catalog.problems
         self._database = self.catalog.database
-        self._search: Search | None = None
-        self._sought: str | None = None
-        self._database.run("CREATE TABLE found (episode_id VARCHAR)")
+        self._searches: dict[str, Search] = {}  # by text, least recently used first
+        self._database.run("CREATE TABLE found (text VARCHAR, episode_id VARCHAR)")
 
     def __enter__(self) -> Self:
         return self
@@ -52,14 +52,9 @@ class Dataset:
         deadline = None if seconds is None else time.monotonic() + seconds
         left = self.catalog.refresh(seconds)
         if left and (chosen.search or chosen.failure or classify):
-            self._database.run("TRUNCATE found")
             return 1
         if chosen.search:
-            if not self._search or self._sought != chosen.search:
-                self._search = Search(self.catalog, containing(chosen.search))
-                self._sought = chosen.search
-            found, left = self._search.advance(deadline)
-            self._database.run("CREATE OR REPLACE TABLE found AS SELECT unnest(?::VARCHAR[]) AS episode_id", [*found])
+            left = self._search(chosen.search, deadline)
         if not left and (chosen.failure or classify):
             left = self.classify(replace(chosen, failure=None), deadline)
         return left
@@ -84,7 +79,7 @@ class Dataset:
         """Run SQL that sees the filter's episodes as `chosen`. It may start with a comma and further common tables."""
         tests = conditions(chosen)
         if chosen.search:
-            tests.append(("episode_id IN (SELECT episode_id FROM found)", []))
+            tests.append(("episode_id IN (SELECT episode_id FROM found WHERE text = ?)", [chosen.search]))
         if chosen.failure:
             tests.append(("failure = ?", [chosen.failure]))
         if chosen.evaluation == "exclude" and hiding_rows(self.problems):
@@ -110,6 +105,19 @@ class Dataset:
         """Find an episode as `TraceReader.find` does, but without reading every file."""
         select = "SELECT episode_id FROM chosen WHERE starts_with(episode_id, ?) ORDER BY started_at"
         return self.reader.find(start, self.table(select, EVERY, start or "")["episode_id"].to_pylist())
+
+    def _search(self, text: str, deadline: float | None) -> float:
+        """Advance the search for a text. Each keeps its own progress, so that several can take turns."""
+        search = self._searches.pop(text, None) or Search(self.catalog, containing(text))
+        self._searches[text] = search
+        if len(self._searches) > SEARCHES:
+            oldest = next(iter(self._searches))
+            del self._searches[oldest]
+            self._database.run("DELETE FROM found WHERE text = ?", oldest)
+        found, left = search.advance(deadline)
+        self._database.run("DELETE FROM found WHERE text = ?", text)
+        self._database.run("INSERT INTO found SELECT ?, unnest(?::VARCHAR[])", text, [*found])
+        return left
 
     def _classify(self, keys: list[str]) -> None:
         """Store each episode's first failure. It lasts until the catalog sums the episode up again."""

@@ -1,6 +1,7 @@
 """Which episodes to take. The command line's flags, the viewer's links and the Python reader all use these names."""
 
 import re
+from contextlib import suppress
 from datetime import timedelta
 from difflib import get_close_matches
 from typing import Annotated, Any, get_args
@@ -18,6 +19,9 @@ from rolltap.traces.types import EpisodeStatus, FindingKind, Origin, Tier, now
 ANY = "any"
 _Count = Annotated[int, Meta(ge=0, lt=1 << 62)]
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+_NUMBERS = {"min_reward": float, "max_reward": float, "step": int, "weight_version": int}
+# A phase's name without its case, and without the marks between its words: "Held-out" is "heldout".
+_BARE_PHASE = r"regexp_replace(lower({}), '[-_ ]+(\D)', '\1', 'g')"
 CHOICES: dict[str, tuple[str, ...]] = {
     "evaluation": ("include", "exclude", "only"),
     "status": get_args(EpisodeStatus),
@@ -38,7 +42,7 @@ class Filter(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """Conditions on episodes. An episode must meet all that are given."""
 
     episode: Annotated[tuple[str, ...] | None, _help("A whole id. It may be repeated.")] = None
-    task: Annotated[str | None, _help("A task's id, in which * stands for any text.")] = None
+    task: Annotated[str | None, _help("A task's id, or its start up to a /. * stands for any text.")] = None
     group: Annotated[str | None, _help("A group's id.")] = None
     phase: Annotated[str | None, _help("A run's phase, such as train, validation or heldout.")] = None
     evaluation: Annotated[str | None, _help("Evaluation episodes, which training exports exclude by default")] = None
@@ -65,10 +69,12 @@ def read_filter(given: dict[str, Any]) -> Filter:
             near = get_close_matches(name, Filter.__struct_fields__, 1)
             hint = f" Did you mean {near[0]}?" if near else ""
             raise RolltapError(f"{name}: no such filter.{hint}")
-        is_nan = name.endswith("_reward") and str(value).lower().lstrip("+-") == "nan"
+        is_nan = name.endswith("_reward") and str(value).strip().lower().lstrip("+-") == "nan"
         if value == "" or is_nan:  # an unset shell variable must not choose everything
             raise RolltapError(f"{name}: {value!r} is no value")
-        if name in CHOICES and value not in CHOICES[name]:
+        if isinstance(value, str):
+            given[name] = _respelt(name, value)
+        if name in CHOICES and given[name] not in CHOICES[name]:
             raise RolltapError(f"{name}: {value!r} is not one of {', '.join(CHOICES[name])}")
     if isinstance(given.get("episode"), str):
         given["episode"] = [given["episode"]]
@@ -82,9 +88,21 @@ def read_filter(given: dict[str, Any]) -> Filter:
     return chosen
 
 
+def _respelt(name: str, text: str) -> object:
+    """Read a choice or a number as people write it, such as "Cut off" or ".5". Any other text stays as it is."""
+    if name in CHOICES:
+        return re.sub(r"[- ]", "_", text.strip().lower())
+    if name in _NUMBERS:
+        with suppress(ValueError):
+            return _NUMBERS[name](text)
+    return text
+
+
 def for_training(chosen: Filter) -> Filter:
     """Exclude evaluation episodes, unless the filter asks for them or names one of their phases."""
-    if chosen.evaluation or Phase(chosen.phase or "").is_evaluation:
+    phase = chosen.phase or ""
+    as_stored = re.sub(r"[-_ ]+", "-", phase.lower()).replace("held-out", "heldout")
+    if chosen.evaluation or Phase(phase).is_evaluation or Phase(as_stored).is_evaluation:
         return chosen
     return replace(chosen, evaluation="exclude")
 
@@ -101,9 +119,11 @@ def conditions(chosen: Filter) -> list[tuple[str, list[object]]]:
         add("episode_id IN (SELECT unnest(?::VARCHAR[]))", list(chosen.episode))
     if chosen.task is not None:
         escaped = re.sub(r"[\\%_]", r"\\\g<0>", chosen.task)
-        add(r"task_id LIKE ? ESCAPE '\'", escaped.replace("*", "%"))
+        like = escaped.replace("*", "%").removesuffix("/")
+        add(r"task_id || '/' LIKE ? ESCAPE '\'", f"{like}/%")
     add("group_id = ?", chosen.group)
-    for name in ("phase", "step", "status", "origin", "tier"):
+    add(f"{_BARE_PHASE.format('phase')} = {_BARE_PHASE.format('?')}", chosen.phase)
+    for name in ("step", "status", "origin", "tier"):
         add(f"{name} = ?", getattr(chosen, name))
     if chosen.evaluation == "only":
         add("regexp_full_match(phase, ?)", EVALUATION_PATTERN)

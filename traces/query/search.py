@@ -12,16 +12,8 @@ import pyarrow.compute as pc
 
 from rolltap.traces.query.catalog import THREADS, Catalog, readers
 from rolltap.traces.query.columns import JournalTail, group_columns
+from rolltap.traces.query.matches import LABELS, SEARCHED, search_pattern
 
-TEXT = {
-    "calls": ("call_id", "messages", "added", "reply", "error"),
-    "episodes": ("task_id", "group_id", "detail", "cue", "metadata"),
-    "scores": ("evidence", "checks"),
-    "findings": ("path", "evidence"),
-    "attempts": ("answer", "changes"),
-    "confessions": ("text",),
-}
-_LABELS = ("role", "kind", "outcome", "id", "tool_call_id", "url")  # fields that are no one's text
 _IDS = ("episode_id", "call_id", "task_id", "group_id")
 
 Matcher = Callable[[Any], Any]
@@ -29,8 +21,13 @@ Matcher = Callable[[Any], Any]
 
 
 def containing(text: str) -> Matcher:
-    """Match the strings that contain the text, in either case."""
-    return lambda strings: np.from_dlpack(pc.indices_nonzero(pc.match_substring(strings, text, ignore_case=True)))
+    """Match the strings that contain the text, in either case, also where JSON has escaped it."""
+    pattern = search_pattern(text)
+
+    def matching(strings: Any) -> Any:
+        return np.from_dlpack(pc.indices_nonzero(pc.match_substring_regex(strings, pattern, ignore_case=True)))
+
+    return matching
 
 
 class Search:
@@ -44,7 +41,7 @@ class Search:
     def advance(self, deadline: float | None) -> tuple[set[str], float]:
         """Search until the deadline, newest files first. Returns all episodes found, and the share of files left."""
         self._catalog.refresh()
-        holders = {number: holder for table in TEXT for number, holder in self._catalog.holders(table).items()}
+        holders = {number: holder for table in SEARCHED for number, holder in self._catalog.holders(table).items()}
         files: list[tuple[int, Path]] = []
         moved = False  # a file has vanished, so its rows are in one that the catalog has not listed yet
         for number, holder in holders.items():
@@ -69,17 +66,19 @@ class Search:
                         self._in_files[number] = hits
         if moved and not files:
             return self.advance(deadline)
+        self._in_files = {number: hits for number, hits in self._in_files.items() if number in holders}
+        self._in_journals = {number: read for number, read in self._in_journals.items() if number in holders}
         in_journals = (found for _, found in self._in_journals.values())
         return set().union(*self._in_files.values(), *in_journals), len(files) / max(1, len(holders))
 
     def _search_journal(self, number: int, path: Path) -> None:
         tail, found = self._in_journals.setdefault(number, (JournalTail(path), set()))
         for table, data in tail.new_rows(self._catalog.problems).items():
-            found |= self._in(data.select(["episode_id", *TEXT[table]]))
+            found |= self._in(data.select(["episode_id", *SEARCHED[table]]))
 
     def _in_file(self, path: Path) -> set[str] | None:
         with suppress(FileNotFoundError):
-            pieces = group_columns(path, ["episode_id", *TEXT[path.parent.name]], self._catalog.problems)
+            pieces = group_columns(path, ["episode_id", *SEARCHED[path.parent.name]], self._catalog.problems)
             return set().union(*map(self._in, pieces))
         return None
 
@@ -103,5 +102,5 @@ class Search:
                 yield from self._rows(items, rows[parents])
         elif pa.types.is_struct(array.type):
             for field, values in zip(array.type, array.flatten(), strict=True):
-                if field.name not in _LABELS:
+                if field.name not in LABELS:
                     yield from self._rows(values, rows)
