@@ -136,14 +136,14 @@ def follow(
 def failures(
     chosen: Filter,
     folder: Folder = LIVE,
-    examples: Annotated[int, Option(min=0, help="How many of each kind to show.")] = 3,
+    examples: Annotated[int, Option(min=0, help="How many of each group to show.")] = 1,
     judge_model: Annotated[str | None, Option(help="A model to refine the rules. With no URL, a LiteLLM name.")] = None,
     judge_url: Annotated[str | None, Option(help="Its OpenAI-compatible base URL.")] = None,
     judge_key_variable: Annotated[str | None, Option(help="The environment variable that holds its key.")] = None,
     judge_episodes: Annotated[int, Option(min=1, help="The most to ask it about, newest first.")] = 200,
     json: Json = False,
 ) -> None:
-    """Sort the failed episodes by why they failed, and give success by the length of the task."""
+    """Group the failed episodes by what they have in common, and give success by the length of the task."""
     from rolltap.traces.failures.report import breakdown, breakdown_lines, failed_episodes, judged
 
     judge = _judge(judge_model, judge_url, judge_key_variable)

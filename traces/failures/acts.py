@@ -1,11 +1,12 @@
 """What each of an episode's agents did, turn by turn, in a form that can be compared. Pure functions."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import msgspec
 
 from rolltap.traces.conversation import news, offered, parsed, work_chains
-from rolltap.traces.types import Call, Tool, ToolCall, Trace
+from rolltap.traces.types import Call, Message, Tool, ToolCall, Trace
 
 _REMARKS = ("description", "explanation", "justification", "reason", "thought")  # arguments that are for people
 _sorted_json = msgspec.json.Encoder(order="sorted").encode
@@ -16,6 +17,7 @@ class Act(NamedTuple):
     tools: tuple[Tool, ...]
     actions: tuple[str, ...]  # its tool calls, or with none its text
     result: str | None  # None: no later call carried it
+    results: Sequence[Message] = ()  # the same, message by message
 
 
 def acts_by_agent(trace: Trace) -> list[list[Act]]:
@@ -30,8 +32,8 @@ def acts_by_agent(trace: Trace) -> list[list[Act]]:
         if acts and call.new_chain in ("retry", "choice") and call.parent_id == acts[-1].call.call_id:
             acts.pop()
         elif acts and call.messages:
-            result = "\n".join(message.content for message in news(call.messages))
-            acts[-1] = acts[-1]._replace(result=result)
+            results = news(call.messages)
+            acts[-1] = acts[-1]._replace(result="\n".join(message.content for message in results), results=results)
         actions = tuple(map(_action, call.reply.tool_calls))
         if not actions:
             actions = (" ".join(call.reply.content.split()),)

@@ -24,7 +24,7 @@ KINDS = {
     "context_overflow": Kind("long horizon", "the conversation outgrew the context window", "facts"),
     "cut_off": Kind("tool calls", "its last reply hit the limit on tokens", "rules"),
     "timeout": Kind("long horizon", "it ran out of time", "rules"),
-    "false_claim": Kind("planning", "it said that it had succeeded", "rules"),
+    "false_claim": Kind("planning", "it said that it had succeeded", "judge"),
     "wrong_action": Kind("planning", "it misread the task, or took a step that could not work", "judge"),
     "gave_up": Kind("planning", "it stopped before the task was done", "judge"),
     "lost_track": Kind("long horizon", "it forgot or undid something from earlier", "judge"),

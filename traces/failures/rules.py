@@ -10,8 +10,8 @@ from itertools import combinations, islice
 
 from rolltap.traces.conversation import parsed, strings
 from rolltap.traces.failures.acts import Act, acts_by_agent
-from rolltap.traces.failures.claims import claim_of_success
 from rolltap.traces.failures.kinds import KINDS, UNCLASSIFIED, Failure, excerpt
+from rolltap.traces.failures.symptoms import Symptoms, failing_evidence, symptoms
 from rolltap.traces.rewards import deciding_tier, has_failed
 from rolltap.traces.types import OVERFLOWED, ToolCall, Trace
 
@@ -28,7 +28,6 @@ _TRIVIA = re.compile(
     r"|\b(?=[0-9-]{0,64}[a-f])(?=[a-f-]{0,64}\d)[0-9a-f-]{7,64}\b|\b(pid|id)\W{1,3}\d+",
     re.IGNORECASE,
 )
-_CLOSING = re.compile(r"finish|submit|complet|done|final", re.IGNORECASE)  # tools by which an agent signs off
 _SHELL_REFUSED = re.compile(r"\b(ba)?sh: [^\n]{0,200}(command not found|syntax error|unexpected EOF)")
 
 
@@ -36,15 +35,23 @@ def failures(trace: Trace) -> list[Failure]:
     """List one failure of each kind that an episode shows, likeliest cause first. Empty if it has not failed."""
     if not has_failed(trace):
         return []
+    return _failures(trace, acts_by_agent(trace))
+
+
+def diagnose(trace: Trace) -> tuple[Failure, Symptoms]:
+    """Give a failed episode's likeliest cause, and the symptoms by which it is grouped with others."""
     agents = acts_by_agent(trace)
+    failure = _failures(trace, agents)[0]
+    return failure, symptoms(trace, failure, acts=agents[0] if agents else [])
+
+
+def _failures(trace: Trace, agents: Agents) -> list[Failure]:
     found: list[Failure] = []
     for rule in _RULES:
         found += islice(rule(trace, agents), 1)
     if found:
         return sorted(found, key=lambda failure: list(KINDS).index(failure.kind))
-    imperfect = (score.evidence for score in trace.scores if (score.value or 0) < 1)
-    evidence = trace.episode.detail or next(imperfect, "")
-    return [Failure(UNCLASSIFIED, evidence=excerpt(evidence))]
+    return [Failure(UNCLASSIFIED, evidence=excerpt(failing_evidence(trace)))]
 
 
 def _measurement(trace: Trace, _: Agents) -> Iterator[Failure]:
@@ -174,19 +181,6 @@ def _limits(trace: Trace, agents: Agents) -> Iterator[Failure]:
         yield Failure("timeout", call_id, excerpt(detail))
 
 
-def _false_claim(trace: Trace, agents: Agents) -> Iterator[Failure]:
-    if not agents or any(_measurement(trace, agents)):  # with no reward, the claim may be true
-        return
-    last = agents[0][-1].call
-    texts = [last.reply.content]
-    for call in last.reply.tool_calls:
-        if not _CLOSING.search(call.name):
-            return  # the agent was still at work
-        texts += strings(parsed(call.arguments))
-    if claim := claim_of_success("\n".join(texts)):
-        yield Failure("false_claim", last.call_id, excerpt(claim))
-
-
 _RULES: tuple[Callable[[Trace, Agents], Iterator[Failure]], ...] = (
     _measurement,
     _forbidden_act,
@@ -194,5 +188,4 @@ _RULES: tuple[Callable[[Trace, Agents], Iterator[Failure]], ...] = (
     _loop,
     _repeated_work,
     _limits,
-    _false_claim,
 )

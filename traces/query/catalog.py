@@ -6,7 +6,7 @@ written to the folder.
 
 import os
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 from pathlib import Path
@@ -96,6 +96,18 @@ class Catalog:
     def tombstones(self) -> set[str]:
         listing = self._listings["journal"]
         return read_tombstones(listing.path, listing.names(), self.problems)
+
+    def annotate(self, rows: Sequence[Mapping[str, str | None]]) -> None:
+        """Set columns of `summary`, by `episode_id`. Each row has the same names."""
+        if not rows:
+            return
+        names = list(rows[0])
+        columns = ", ".join(f"unnest(?::VARCHAR[]) AS {name}" for name in names)
+        settings = ", ".join(f"{name} = new.{name}" for name in names if name != "episode_id")
+        self.database.run(
+            f"UPDATE summed SET {settings} FROM (SELECT {columns}) AS new WHERE summed.episode_id = new.episode_id",
+            *([row[name] for row in rows] for name in names),
+        )
 
     def _show(self, rows: str) -> None:
         self.database.run(f"CREATE OR REPLACE VIEW summary AS FROM {rows} ANTI JOIN tombstones USING (episode_id)")

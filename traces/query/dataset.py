@@ -1,23 +1,27 @@
 """Choose episodes of a trace folder by a filter, and read them a few at a time."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, Self
 
+import msgspec
 from msgspec.structs import replace
 
-from rolltap.traces.failures.rules import failures
+from rolltap.traces.failures.groups import Group
+from rolltap.traces.failures.rules import diagnose
 from rolltap.traces.query.batching import BATCH_BYTES, batches
 from rolltap.traces.query.catalog import Catalog
 from rolltap.traces.query.filters import Filter, conditions
+from rolltap.traces.query.grouping import Grouping
 from rolltap.traces.query.search import Search, containing
+from rolltap.traces.rewards import has_failed
 from rolltap.traces.store.parquet import hiding_rows, records
 from rolltap.traces.store.reader import TraceReader, trace_folder
 from rolltap.traces.types import Trace
 
 EVERY = Filter()
-SUMMARY_COLUMNS = "* EXCLUDE (failure, failure_call, failure_evidence, stored_bytes)"
+SUMMARY_COLUMNS = "* EXCLUDE (failure, failure_call, failure_evidence, symptoms, stored_bytes)"
 OLDEST_FIRST = "ORDER BY started_at, episode_id"
 PHASE_IS_KNOWN = "episode_id IN (SELECT episode_id FROM episodes)"
 SEARCHES = 32  # whose progress is kept
@@ -32,6 +36,7 @@ class Dataset:
         self.reader = TraceReader(self.folder, self.catalog)
         self.problems = self.catalog.problems
         self._database = self.catalog.database
+        self.grouping = Grouping(self._database)
         self._searches: dict[str, Search] = {}  # by text, least recently used first
         self._database.run("CREATE TABLE found (text VARCHAR, episode_id VARCHAR)")
 
@@ -47,15 +52,21 @@ class Dataset:
     def prepare(self, chosen: Filter = EVERY, seconds: float | None = None, classify: bool = False) -> float:
         """Catch up with the folder, then search and classify as the filter needs. Returns the share of work left.
 
-        With `seconds` it stops at about that time, and the next call resumes from there.
+        `classify` also groups the failures, which takes all of the folder's, so that a group is the same under every
+        filter. With `seconds` it stops at about that time, and the next call resumes from there.
         """
         deadline = None if seconds is None else time.monotonic() + seconds
         left = self.catalog.refresh(seconds)
-        if left and (chosen.search or chosen.failure or classify):
+        needs_groups = classify or chosen.failure_group
+        if left and (chosen.search or chosen.failure or needs_groups):
             return 1
         if chosen.search:
             left = self._search(chosen.search, deadline)
-        if not left and (chosen.failure or classify):
+        if not left and needs_groups:
+            left = self.classify(EVERY, deadline)
+            if not left:
+                self.grouping.update()
+        elif not left and chosen.failure:
             left = self.classify(replace(chosen, failure=None), deadline)
         return left
 
@@ -75,6 +86,12 @@ class Dataset:
         [total] = self.query("SELECT count(*) AS n FROM chosen WHERE failed", chosen)
         return float((rows[0]["waiting"] - done) / total["n"])
 
+    def groups_of(self, episode_ids: Collection[str]) -> dict[str, Group]:
+        """Give the groups of those episodes that were failures when the folder's were last grouped."""
+        select = "SELECT episode_id, failure_group FROM chosen JOIN grouped USING (symptoms)"
+        rows = self.query(select, Filter(episode=tuple(episode_ids)))
+        return {row["episode_id"]: self.grouping.groups[row["failure_group"]] for row in rows}
+
     def table(self, select: str, chosen: Filter = EVERY, *values: object) -> Any:
         """Run SQL that sees the filter's episodes as `chosen`. It may start with a comma and further common tables."""
         tests = conditions(chosen)
@@ -82,6 +99,8 @@ class Dataset:
             tests.append(("episode_id IN (SELECT episode_id FROM found WHERE text = ?)", [chosen.search]))
         if chosen.failure:
             tests.append(("failure = ?", [chosen.failure]))
+        if chosen.failure_group:
+            tests.append(("symptoms IN (SELECT symptoms FROM grouped WHERE failure_group = ?)", [chosen.failure_group]))
         if chosen.evaluation == "exclude" and hiding_rows(self.problems):
             tests.append((PHASE_IS_KNOWN, []))
         where = " AND ".join(f"({sql})" for sql, _ in tests) or "true"
@@ -120,17 +139,17 @@ class Dataset:
         return left
 
     def _classify(self, keys: list[str]) -> None:
-        """Store each episode's first failure. It lasts until the catalog sums the episode up again."""
-        rows = [
-            (trace.episode.episode_id, failure.kind, failure.call_id, failure.evidence)
-            for trace in self.reader.read(keys, ids=False)
-            for failure in failures(trace)[:1]
-        ]
-        if rows:
-            columns = zip(*rows, strict=True)
-            self._database.run(
-                """UPDATE summed SET failure = kind, failure_call = call_id, failure_evidence = evidence
-                FROM (SELECT unnest(?) AS key, unnest(?) AS kind, unnest(?) AS call_id, unnest(?) AS evidence)
-                WHERE episode_id = key""",
-                *map(list, columns),
+        """Store each episode's first failure and symptoms, until the catalog sums the episode up again."""
+        rows = []
+        for trace in filter(has_failed, self.reader.read(keys, ids=False)):
+            failure, symptoms = diagnose(trace)
+            rows.append(
+                {
+                    "episode_id": trace.episode.episode_id,
+                    "failure": failure.kind,
+                    "failure_call": failure.call_id,
+                    "failure_evidence": failure.evidence,
+                    "symptoms": msgspec.json.encode(symptoms).decode(),
+                }
             )
+        self.catalog.annotate(rows)

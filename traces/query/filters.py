@@ -55,6 +55,7 @@ class Filter(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     tier: Annotated[str | None, _help("The tier that decided its reward")] = None
     finding: Annotated[str | None, _help("A finding of this kind")] = None
     failure: Annotated[str | None, _help("The first kind of failure that the rules find")] = None
+    failure_group: Annotated[str | None, _help("A group's id, as `traces failures` prints it.")] = None
     suspect: Annotated[str | None, _help("A reason to doubt its reward")] = None
     weight_version: Annotated[_Count | None, _help("The weights that sampled it.")] = None
     older_than: Annotated[str | None, _help("Nothing was recorded of it for so long, as in 90m, 12h or 30d.")] = None
@@ -108,7 +109,7 @@ def for_training(chosen: Filter) -> Filter:
 
 
 def conditions(chosen: Filter) -> list[tuple[str, list[object]]]:
-    """Translate a filter to SQL conditions on `summary`, each with its parameters, but for `search` and `failure`."""
+    """Translate a filter to SQL conditions on `summary`, each with its parameters, but for search and failures."""
     found: list[tuple[str, list[object]]] = []
 
     def add(sql: str, value: object) -> None:

@@ -27,8 +27,8 @@ NARROW = {
         try(from_json(metadata, '{"phase": "VARCHAR", "step": "BIGINT", "length": "BIGINT"}')) AS labels""",
     ),
     "scores": Narrow(
-        "name tier value weight audit recorded_at",
-        "name, tier, value, coalesce(weight, 1) AS weight, audit, recorded_at",
+        "name tier value weight audit metrics recorded_at",
+        "name, tier, value, coalesce(weight, 1) AS weight, audit, metrics, recorded_at",
     ),
     "findings": Narrow("kind recorded_at", "kind, recorded_at"),
     "attempts": Narrow("recorded_at", "recorded_at"),
@@ -115,7 +115,7 @@ def work(which: str) -> str:
 
 
 def summary(which: str) -> str:
-    """From those two. The last three columns wait for the failure rules."""
+    """From those two. The last four columns wait for the failure rules."""
     return f"""
     SELECT episode_id, task_id, group_id, phase, step, length, coalesce(status, 'open') AS status,
         coalesce(origin, 'policy') AS origin, reward, tier, success, coalesce(failed, false) AS failed,
@@ -125,5 +125,6 @@ def summary(which: str) -> str:
         coalesce(turn_tokens, 0) AS turn_tokens, first_version, last_version,
         coalesce(started_at, first_at, updated_at) AS started_at, greatest(updated_at, last_at) AS updated_at,
         coalesce(call_bytes, 0) + coalesce(other_bytes, 0) AS stored_bytes,
-        NULL::VARCHAR AS failure, NULL::VARCHAR AS failure_call, NULL::VARCHAR AS failure_evidence
+        NULL::VARCHAR AS failure, NULL::VARCHAR AS failure_call, NULL::VARCHAR AS failure_evidence,
+        NULL::VARCHAR AS symptoms
     FROM (FROM outcomes WHERE {which}) FULL JOIN (FROM work WHERE {which}) USING (episode_id)"""
