@@ -1,17 +1,21 @@
 """A few columns of every row of a trace folder, in memory, and from them `summary`: one row for each episode.
 
-A file never changes, so it is read once, and only the episodes in new or vanished files are summed up again. Nothing is
-written to the folder.
+A file never changes, so it is read once, and only the episodes in new or vanished files are summed up again. A large
+catalog is saved in the folder. The next one starts from that, and forgets each file that is not as it was.
 """
 
+import logging
 import os
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
 
+import duckdb
 import numpy as np
 import pyarrow as pa
 
@@ -22,12 +26,18 @@ from rolltap.traces.query.summary import NARROW, outcomes, summary, work
 from rolltap.traces.store.index import Place
 from rolltap.traces.store.journal import journals_among
 from rolltap.traces.store.parquet import TABLES, schema, table_files
+from rolltap.traces.store.saved_index import index_path, save_index
 from rolltap.traces.store.tombstones import read_tombstones
 
 FILES_AT_ONCE = 32
 THREADS = min(8, os.cpu_count() or 1)
+WORTH_SAVING = 10_000  # rows of files that the saved index lacks
+ANNOTATION_ROWS = 10  # what one annotation counts for
 
 _SUMS = {"outcomes": outcomes, "work": work, "summed": summary}
+_SAVED = ("holders", *TABLES, *_SUMS)
+
+log = logging.getLogger(__name__)
 
 
 def readers() -> ThreadPoolExecutor:
@@ -38,10 +48,10 @@ def readers() -> ThreadPoolExecutor:
 class Catalog:
     """For one thread at a time. It is a `Locator` by episode id."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, use_index: bool = True) -> None:
         self.folder = folder
         self.problems: dict[Path, str] = {}
-        self.database = database = Database()
+        self.database = _empty_database()
         self.has_calls = False  # until then, `summary` counts none
         self._listings = {name: Listing(folder / name) for name in ("journal", *TABLES)}
         self._listed: dict[str, set[str]] = {}
@@ -50,33 +60,56 @@ class Catalog:
         self._journals: dict[str, tuple[int, JournalTail]] = {}
         self._holders: dict[int, Path | JournalTail] = {}
         self._tombstones: set[str] = set()
-        self._damaged: dict[Path, object] = {}  # as each was when it was read
+        self._states: dict[int, str | None] = {}  # of each file, when it was read
+        self._damaged: dict[Path, str | None] = {}  # likewise
         self._stale = dict.fromkeys(_SUMS, False)
         self._summed: set[str] = set()
-        for table in TABLES:
-            empty = pa.Table.from_batches([], schema(table))
-            with database.holding("arriving", with_numbers(with_places(empty, [], []), "holder", [])):
-                database.run(f"CREATE TABLE {table} AS {_narrowed(table)}")
-        for name, query in _SUMS.items():
-            database.run(f"CREATE TABLE {name} AS {query('false')}; CREATE TABLE stale_{name} (episode_id VARCHAR)")
-        database.run("CREATE TABLE tombstones (episode_id VARCHAR)")
+        self._unsaved = 0
+        self._index = index_path(folder, engine=duckdb.__version__) if use_index else None
+        if self._index and os.path.isfile(self._index):
+            self._restore(self._index)
         self._show(f"({summary('true')})")  # a first look need not wait for the table
 
     def refresh(self, seconds: float | None = None) -> float:
         """Update `summary`, spending about `seconds` on the files of `calls`. Returns the share of them left."""
-        left = self._read(None if seconds is None else time.monotonic() + seconds)
-        self._sum_up("outcomes")
-        if not left:
-            self._sum_up("work")
-            self._sum_up("summed")
-            if not self.has_calls:
-                self._show("summed")
-                self.has_calls = True
+        with self._changing():
+            left = self._read(None if seconds is None else time.monotonic() + seconds)
+            self._sum_up("outcomes")
+            if not left:
+                self._sum_up("work")
+                self._sum_up("summed")
+                if not self.has_calls:
+                    self._show("summed")
+                    self.has_calls = True
         return left
+
+    def save(self) -> None:
+        """Save the index, if enough is new. It only saves time, so a folder that cannot take it is no error."""
+        if not self._index or not self.has_calls or self._unsaved < WORTH_SAVING:
+            return
+        self._unsaved = 0
+        try:
+            self.refresh()
+            paths = {
+                number: holder if isinstance(holder, Path) else holder.path for number, holder in self._holders.items()
+            }
+            # A journal or a damaged file gets no state, so that the next catalog reads it again.
+            states = [None if path in self.problems else self._states.get(number) for number, path in paths.items()]
+            self.database.run("TRUNCATE holders")
+            self.database.run(
+                "INSERT INTO holders SELECT unnest(?::INTEGER[]), unnest(?::BLOB[]), unnest(?::VARCHAR[])",
+                list(paths),
+                [os.fsencode(path.relative_to(self.folder)) for path in paths.values()],
+                states,
+            )
+            save_index(self._index, sources=paths.values(), write=partial(self.database.save, tables=_SAVED))
+        except (OSError, UnicodeError, duckdb.Error) as error:
+            log.debug("cannot save the index of %s: %s", self.folder, error)
 
     def find(self, column: str, values: Collection[str] | None) -> list[Place]:
         assert column == "episode_id" and values is not None
-        self._read(None)
+        with self._changing():
+            self._read(None)
         parts = " UNION ALL ".join(f"SELECT holder, part, episode_id FROM {table}" for table in TABLES)
         query = f"SELECT DISTINCT holder, part FROM ({parts}) WHERE episode_id IN (SELECT unnest(?::VARCHAR[]))"
         places: list[Place] = []
@@ -108,6 +141,37 @@ class Catalog:
             f"UPDATE summed SET {settings} FROM (SELECT {columns}) AS new WHERE summed.episode_id = new.episode_id",
             *([row[name] for row in rows] for name in names),
         )
+        self._unsaved += ANNOTATION_ROWS * len(rows)
+
+    def _restore(self, index: Path) -> None:
+        try:
+            self.database.load(index, _SAVED)
+        except (UnicodeError, duckdb.Error) as error:
+            log.debug("cannot read %s: %s", index, error)
+            self.database.close()
+            self.database = _empty_database()
+            return
+        self._summed = set(_SUMS)
+        changed = []
+        for number, name, state in self.database.rows("FROM holders"):
+            path = self.folder / os.fsdecode(name)
+            self._holders[number] = path
+            if state and state == _state(path):
+                self._files[path.parent.name][path.name] = number
+                self._states[number] = state
+            else:
+                changed.append(number)
+        self._numbers = count(max(self._holders, default=0) + 1)
+        self._forget(TABLES, changed)
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        """Never save a catalog that an error or Ctrl-C may have left half changed."""
+        try:
+            yield
+        except BaseException:
+            self._index = None
+            raise
 
     def _show(self, rows: str) -> None:
         self.database.run(f"CREATE OR REPLACE VIEW summary AS FROM {rows} ANTI JOIN tombstones USING (episode_id)")
@@ -192,6 +256,8 @@ class Catalog:
                 number = next(self._numbers)
                 self._files[table][path.name] = number
                 self._holders[number] = path
+                self._states[number] = state
+                self._unsaved += sum(map(len, pieces))
                 yield from ((number, piece) for piece in pieces)
 
     def _add(self, table: str, pieces: list[tuple[int, Any]]) -> None:
@@ -210,6 +276,7 @@ class Catalog:
             self.database.run(f"DELETE FROM {rows}")
         for number in numbers:
             del self._holders[number]
+            self._states.pop(number, None)
 
     def _note(self, table: str, rows: str) -> None:
         """Mark the sums of these rows' episodes as stale."""
@@ -227,12 +294,26 @@ class Catalog:
             self._summed.add(name)
 
 
-def _state(path: Path) -> object:
+def _empty_database() -> Database:
+    database = Database()
+    for table in TABLES:
+        empty = pa.Table.from_batches([], schema(table))
+        with database.holding("arriving", with_numbers(with_places(empty, [], []), "holder", [])):
+            database.run(f"CREATE TABLE {table} AS {_narrowed(table)}")
+    for name, query in _SUMS.items():
+        database.run(f"CREATE TABLE {name} AS {query('false')}; CREATE TABLE stale_{name} (episode_id VARCHAR)")
+    database.run("CREATE TABLE tombstones (episode_id VARCHAR)")
+    database.run("CREATE TABLE holders (number INTEGER, path BLOB, state VARCHAR)")
+    return database
+
+
+def _state(path: Path) -> str | None:
+    """Describe a file so that any change to it, or its replacement, changes the description."""
     try:
         status = path.stat()
     except OSError:
         return None
-    return status.st_size, status.st_ctime_ns
+    return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
 def _narrowed(table: str) -> str:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Collection, Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import Any, Self
 
@@ -30,9 +31,9 @@ SEARCHES = 32  # whose progress is kept
 class Dataset:
     """For one thread at a time. Queries see the folder as of the last `prepare`."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, use_index: bool = True) -> None:
         self.folder = trace_folder(folder)
-        self.catalog = Catalog(self.folder)
+        self.catalog = Catalog(self.folder, use_index)
         self.reader = TraceReader(self.folder, self.catalog)
         self.problems = self.catalog.problems
         self._database = self.catalog.database
@@ -47,7 +48,12 @@ class Dataset:
         self.close()
 
     def close(self) -> None:
-        self._database.close()
+        with closing(self._database):
+            self.save_index()
+
+    def save_index(self) -> None:
+        """Save what has been read and classified, if it is enough to shorten the next opening of the folder."""
+        self.catalog.save()
 
     def prepare(self, chosen: Filter = EVERY, seconds: float | None = None, classify: bool = False) -> float:
         """Catch up with the folder, then search and classify as the filter needs. Returns the share of work left.

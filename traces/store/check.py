@@ -26,7 +26,7 @@ def check(reader: TraceReader) -> Checked:
         result.episodes += 1
         result.calls += len(trace.calls)
         result.problems += _faults(trace)
-    with Dataset(reader.folder) as dataset:
+    with Dataset(reader.folder, use_index=False) as dataset:
         dataset.prepare()
         damaged = dataset.problems | reader.problems
     result.problems += [f"{path}: {problem}" for path, problem in damaged.items()]

@@ -1,7 +1,8 @@
 """Take whole episodes out of a trace folder, beside live gateways.
 
 1. Their ids are listed in journal/. From then on no reader gives them, and no gateway adds to them.
-2. Each file that holds a row of theirs is written again without, as a merge of that one file.
+2. The readers' saved index goes. Each file that holds a row of theirs is written again without, as a merge of
+   that one file.
 3. Rows in a live journal wait until its gateway has rolled it.
 4. The list goes. Until then, whoever next deletes or compacts, or the next gateway to start, finishes the work.
 
@@ -14,11 +15,13 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 
 from rolltap.core.disk import names_in, sync
+from rolltap.core.errors import describe
 from rolltap.traces.store.compact import Compactor
 from rolltap.traces.store.index import Index
 from rolltap.traces.store.journal_to_parquet import roll_journals
 from rolltap.traces.store.other_writers import has_writers, make_writers_reload
 from rolltap.traces.store.parquet import hiding_rows
+from rolltap.traces.store.saved_index import FOLDER, drop_index
 from rolltap.traces.store.tombstones import SUFFIX, read_tombstones, write_tombstones
 
 GRACE_SECONDS = 1.0  # for a row that a gateway had queued just before the list appeared
@@ -49,6 +52,10 @@ def finish_deleting(folder: Path, seconds: float = 0, waiting: Callable[[], None
     episode_ids = read_tombstones(journals, lists, index.problems)
     if not episode_ids:
         return index.problems
+    try:
+        drop_index(folder)
+    except OSError as error:
+        return {folder / FOLDER: f"cannot be removed ({describe(error)}). Delete it, and run `rolltap traces compact`"}
     if has_writers(journals):
         make_writers_reload(journals)
         time.sleep(GRACE_SECONDS)
