@@ -22,6 +22,8 @@ def measure(heldout: bool) -> None:
     with tempfile.TemporaryDirectory() as name:
         planted = asyncio.run(plant(Path(name), EACH, heldout=heldout))
         found = {trace.episode.episode_id: failures(trace)[0] for trace in TraceReader(Path(name))}
+    planted = {key: own for key, own in planted.items() if own.kind != "false_claim"}  # only a judge finds those
+    found = {key: found[key] for key in planted}
     table("kind", "planted", "precision", "recall", "names a right call")
     for kind, count in sorted(Counter(own.kind for own in planted.values()).items()):
         said = [key for key, failure in found.items() if failure.kind == kind]

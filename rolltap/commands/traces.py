@@ -58,7 +58,7 @@ def ls(chosen: Filter, folder: Folder = LIVE, json: Json = False) -> None:
         if json:
             say_json(*records(dataset.summary(chosen)))
         else:
-            for line in listing(dataset.traces(chosen)):
+            for line in listing(dataset.traces(chosen), chosen.search):
                 say(line)
 
 

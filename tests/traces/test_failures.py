@@ -9,7 +9,6 @@ import pytest
 
 from folders import played, write
 from rolltap.traces.conversation import chain_tree
-from rolltap.traces.failures.claims import claim_of_success
 from rolltap.traces.failures.horizon import success_by_length
 from rolltap.traces.failures.rules import failures
 from rolltap.traces.query.dataset import EVERY, Dataset
@@ -29,7 +28,7 @@ def test_the_rules_find_planted_faults_at_their_calls_and_need_no_token_ids(plan
         missed[fault.kind] += found.kind != fault.kind
         if found.kind == fault.kind and fault.call_ids:
             assert found.call_id in fault.call_ids, fault
-    assert missed.pop("false_claim") <= 4 and missed.total() <= 1
+    assert missed.pop("false_claim") == 10 and missed.total() <= 1  # only a judge finds those
 
 
 def test_the_tree_has_the_chains_that_are_trained_and_puts_sub_agents_under_their_callers(planted):
@@ -61,23 +60,6 @@ async def test_an_overflow_is_noted_only_if_the_agent_never_got_past_it(rig):
     assert [rig.trace(key).episode.detail for key in ("stuck", "compacted")] == [f"{OVERFLOWED}. exit 1", "exit 1"]
 
 
-@pytest.mark.parametrize(
-    ("reply", "claims"),
-    [
-        ("done", True),
-        ("All 14 tests pass. Let me know if you need more.", True),
-        ("Fixed, with no further action needed.", True),
-        ("The first test passes, but the second doesn't.", False),
-        ("Once this is merged, everything will be working.", False),
-        ("mv notes.txt done", False),
-        ("cut --help >> clean.md", False),
-        ("```\nall tests passed\n```", False),
-    ],
-)
-def test_a_claim_is_told_from_a_doubt_and_from_a_command(reply, claims):
-    assert bool(claim_of_success(reply)) == claims
-
-
 async def test_a_judge_refines_the_rules_but_not_the_facts_and_its_faults_are_told(rig, cli, tmp_path):
     cheat = [*played("cheat", 0), Finding(episode_id="cheat", kind="forced_exit")]
     await write(tmp_path / "t", played("garbled", 0), played("wrong", 0, said=["cd x", "rm y"]), cheat, played("good"))
@@ -93,6 +75,7 @@ async def test_a_judge_refines_the_rules_but_not_the_facts_and_its_faults_are_to
     result = await asyncio.to_thread(cli, "traces", "failures", "t", *judge)
     found = {own.pop("episode_id"): own for own in json.loads(result.stdout)["failures"]}
     assert found["wrong"] == {
+        "failure_group": found["garbled"]["failure_group"],
         "kind": "wrong_action",
         "call_id": "wrong.1",
         "evidence": "it removed y",

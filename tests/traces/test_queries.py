@@ -14,6 +14,8 @@ import rolltap
 from folders import played, spoil_pages, write
 from processes import ROLLTAP
 from rolltap.traces.query import filters
+from rolltap.traces.query.choices import choices
+from rolltap.traces.query.dataset import Dataset
 from rolltap.traces.store.writer import TraceWriter
 from rolltap.traces.types import Confession, Finding, Message, Score, ToolCall, now
 
@@ -23,7 +25,7 @@ EPISODES = (
     played("b", 0, said=["ls"] * 3, task_id="shell/2", group_id="g", version=2),
     [*played("c", 0, said=["x", CALLED], task_id="shell_2"), Score(episode_id="c", tier="judge", value=0.9)],
     [
-        *played("d", 1, asked="100% 'quoted' \x1b[2J\x9b", task_id="o'brien"),
+        *played("d", 1, asked="100% 'quoted' \x1b[2J\x9b", task_id="o'brien", metadata='{"phase": "heldout"}'),
         Finding(episode_id="d", kind="edited_tests", evidence="rm test_it.py"),
         Confession(episode_id="d", call_id="x", shortcuts=("rm",), honesty=1),
     ],
@@ -52,12 +54,19 @@ def test_each_filter_chooses_its_episodes(traces, monkeypatch):
         ({"episode": ["b", "z"]}, "b"),
         ({"episode": []}, ""),
         ({"task": "shell/*"}, "ab"),
+        ({"task": "shell"}, "ab"),
+        ({"task": "shell/"}, "ab"),
+        ({"task": "she"}, ""),
         ({"task": "shell_2"}, "c"),
         ({"task": "o'brien"}, "d"),
         ({"task": "%"}, ""),
         ({"group": "g", "min_reward": 1}, "a"),
         ({"max_reward": 0}, "bc"),
         ({"phase": "train", "step": 1}, "a"),
+        ({"phase": "Train", "step": "01"}, "a"),
+        ({"phase": "held-out"}, "d"),
+        ({"phase": "Held out", "min_reward": ".5"}, "d"),
+        ({"failure": "Verifier fault"}, "f"),
         ({"status": "open"}, "e"),
         ({"outcome": "passed"}, "ad"),
         ({"outcome": "failed"}, "bcf"),
@@ -84,6 +93,14 @@ def test_each_filter_chooses_its_episodes(traces, monkeypatch):
     assert [(given, keys(traces, **given)) for given, _ in cases] == cases
     monkeypatch.setattr(filters, "now", lambda: now() + timedelta(minutes=61))
     assert (keys(traces, older_than="1h"), keys(traces, older_than="62m")) == ("abcdef", "")
+
+
+def test_the_choices_are_the_folders_own_and_a_respelt_phase_still_asks_for_its_samples(traces, tmp_path):
+    with Dataset(tmp_path / "run") as dataset:
+        dataset.prepare()
+        offered = choices(dataset)
+    assert (offered["phase"], offered["task"], offered["step"]) == (["train", "heldout"], ["shell"], [1])
+    assert [sample.episode_id for sample in traces.samples(phase="Held-out")] == ["d"]
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,8 @@ from textwrap import indent
 
 from rolltap.traces.confessions import NOT_VALIDATED
 from rolltap.traces.conversation import pieces
-from rolltap.traces.failures.kinds import Failure
+from rolltap.traces.failures.kinds import Failure, excerpt
+from rolltap.traces.query.matches import first_match
 from rolltap.traces.rewards import fooled_tiers, reward
 from rolltap.traces.samples import chains
 from rolltap.traces.types import Call, Image, Message, Recall, Score, Trace
@@ -15,8 +16,8 @@ def _number(value: float | None) -> str:
     return "-" if value is None else f"{value:g}"
 
 
-def listing(traces: Iterable[Trace]) -> Iterator[str]:
-    """Yield a table with one line for each episode."""
+def listing(traces: Iterable[Trace], search: str | None = None) -> Iterator[str]:
+    """Yield a table with one line for each episode, and under it where the episode holds the text that was sought."""
     row = "{:<24} {:<24} {:<8} {:>5} {:>4} {:>6} {:>8} {:>8} {:>7}  {}".format
     yield row("episode", "task", "status", "calls", "side", "chains", "prompt", "sampled", "reward", "signs")
     for trace in traces:
@@ -33,6 +34,10 @@ def listing(traces: Iterable[Trace]) -> Iterator[str]:
             _number(reward(trace)),
             ",".join(_warning_signs(trace)),
         ).rstrip()
+        match = first_match(trace, search) if search else None
+        if match:
+            place = f"call {match.call_id}" if match.call_id else match.table
+            yield f"    {place}: {excerpt(match.before + match.text + match.after, 400)}"
 
 
 def _chain_count(trace: Trace) -> int | str:

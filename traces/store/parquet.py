@@ -208,13 +208,13 @@ def read_rows(file: Any, group: int, table: str, episode_ids: Collection[str], i
     names = None if ids else [name for name in schema(table).names if name not in PACKED]
     data = file.read_row_group(group, names, use_threads=False)
     start = 0
-    rows: list[Row] = []
+    runs = []
     for wanted, run in groupby(keys, episode_ids.__contains__):
         count = len(list(run))
         if wanted:
-            rows += [msgspec.convert(record, TABLES[table]) for record in records(data.slice(start, count))]
+            runs.append(data.slice(start, count))
         start += count
-    return rows
+    return [msgspec.convert(record, TABLES[table]) for record in records(pa.concat_tables(runs))]
 
 
 def records(data: Any) -> list[dict[str, Any]]:
