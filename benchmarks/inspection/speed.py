@@ -1,6 +1,6 @@
 """The viewer, `stats` and the exports on a large folder, beside plain DuckDB. Files are in the page cache.
 
-python benchmarks/inspection/speed.py DIR [first] [views] [slow] [scrolling] [commands] [exports]
+python benchmarks/inspection/speed.py DIR [first] [second] [searches] [views] [slow] [scrolling] [commands] [exports]
 """
 
 import os
@@ -17,13 +17,18 @@ from contextlib import contextmanager
 from pathlib import Path
 from statistics import median, quantiles
 from typing import Any
+from urllib.parse import quote
 
 from playwright.sync_api import sync_playwright
 
 from figures import row, table
+from rolltap import Traces
+from rolltap.traces.store.saved_index import drop_index
 
 ROLLTAP = sys.executable, "-m", "rolltap"
 FILLED = "td[title] > .dim"  # a failure kind in the table
+ENDED = ".totals:not(:has(progress)) + .table"  # a search, or the grouping of failures
+SEARCHES = "deprecated", '"utf-8"'
 STARTS, EPISODES = 5, 20
 EXPORTS = "samples.parquet", "sft.jsonl", "dpo.jsonl", "atif.jsonl", "otel.jsonl", "csv.csv", "sft.jsonl --mask"
 
@@ -59,7 +64,9 @@ calls.aggregate("count(*), sum(prompt_tokens), count(DISTINCT episode_id)").fetc
 
 
 @contextmanager
-def started(folder: Path) -> Iterator[tuple[str, float]]:
+def started(folder: Path, keep_index: bool = False) -> Iterator[tuple[str, float]]:
+    if not keep_index:
+        drop_index(folder)
     began = time.perf_counter()
     with subprocess.Popen([*ROLLTAP, "view", folder, "--port", "0"], stdout=subprocess.PIPE, text=True) as process:
         try:
@@ -96,7 +103,7 @@ def warm(folder: Path) -> Iterator[tuple[Any, Callable[[str, str], float]]]:
 
 
 def first(folder: Path) -> None:
-    """Each time with a new viewer, opened the moment that it prints its address."""
+    """Each time with a new viewer and no index, opened the moment that it prints its address."""
     table("a new viewer", "median", "slowest")
     listed, linked = [], []
     with browser_page() as page:
@@ -113,6 +120,47 @@ def first(folder: Path) -> None:
     for label, values in zip(labels, zip(*listed, strict=True), strict=True):
         spread(label, list(values))
     spread("or a link to an episode", linked)
+
+
+def second(folder: Path) -> None:
+    """Each time with a new viewer, which finds the index that an earlier one saved.
+
+    A link is followed the moment that the address is printed. Its time runs until the episode is painted, and so
+    includes the page's files, whatever is left of loading the index, and reading the episode.
+    """
+    with warm(folder) as (page, _):
+        episode_id = page.locator("tr.opens a").first.get_attribute("href").rpartition("id=")[2].partition("&")[0]
+    table("a second viewer", "median", "slowest")
+    addresses = []
+    with browser_page() as page:
+        for label, linked in (("an episode", episode_id), ("the 200-turn episode", "long")):
+            times = []
+            for _ in range(STARTS):
+                with started(folder, keep_index=True) as (url, ready):
+                    page.goto(f"{url}/#/episode?run={folder.name}&id={linked}", wait_until="commit")
+                    times.append(page.evaluate(SHOWN, [".reply", None]))
+                    addresses.append(ready)
+                    page.goto("about:blank")
+            spread(f"a link to {label}", times)
+    spread("before that: the command prints its address", addresses)
+
+
+def searches(folder: Path) -> None:
+    """Two pages search at once. Each must end with the count that its search has alone."""
+    with Traces(folder) as traces:
+        alone = [len(traces.summary(search=text)) for text in SEARCHES]
+    table("two searches at once", "ended within", "the page says", "episodes, alone")
+    with browser_page() as page, started(folder, keep_index=True) as (url, _):
+        pages = [page, page.context.browser.new_page()]
+        began = time.perf_counter()
+        for own, text in zip(pages, SEARCHES, strict=True):
+            own.goto(f"{url}/#/episodes?run={folder.name}&search={quote(text)}", wait_until="commit")
+        for own, text, count in zip(pages, SEARCHES, alone, strict=True):
+            own.wait_for_selector(ENDED, timeout=120_000)
+            totals = " ".join(own.locator(".totals").inner_text().split())
+            row(f"`{text}`", f"{time.perf_counter() - began:.0f} s", totals, f"{count:,}")
+            if f"{count:,} " not in totals:
+                raise SystemExit("the counts differ")
 
 
 def views(folder: Path) -> None:
@@ -132,8 +180,8 @@ def views(folder: Path) -> None:
 def slow(folder: Path) -> None:
     table("to the end, with results shown meanwhile", "time")
     with warm(folder) as (_, shown):
-        for label, view in (("a search of all text", "episodes?search=deprecated"), ("sorting failures", "failures?")):
-            row(label, f"{shown('.totals:not(:has(progress)) + .table', view) / 1000:.0f} s")
+        for label, view in (("a search of all text", "episodes?search=deprecated"), ("grouping failures", "failures?")):
+            row(label, f"{shown(ENDED, view) / 1000:.0f} s")
 
 
 def scrolling(folder: Path) -> None:
@@ -161,7 +209,10 @@ def measured(*command: object) -> tuple[str, str]:
 
 def commands(folder: Path) -> None:
     table("command", "time", "peak memory")
-    row("`traces stats`", *measured(*ROLLTAP, "traces", "stats", folder))
+    for command in ("stats", "failures"):
+        drop_index(folder)
+        row(f"`traces {command}`", *measured(*ROLLTAP, "traces", command, folder))
+        row("again, with its index", *measured(*ROLLTAP, "traces", command, folder))
     row("plain DuckDB, three figures of `calls`", *measured(sys.executable, "-c", PLAIN_STATS, folder))
     query = "SELECT weight_version, sum(completion_tokens) FROM calls GROUP BY ALL"
     row("`traces sql`, a sum over `calls`", *measured(*ROLLTAP, "traces", "sql", folder, query))
@@ -192,7 +243,7 @@ def drain(pipe: Path, sizes: list[int]) -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (first, views, slow, scrolling, commands, exports)}
+    parts = {part.__name__: part for part in (first, second, searches, views, slow, scrolling, commands, exports)}
     for name in sys.argv[2:] or parts:
         for path in Path(sys.argv[1]).glob("*/*.parquet"):
             path.read_bytes()

@@ -19,9 +19,12 @@ from rolltap.traces.failures.symptoms import Symptoms
 from rolltap.traces.failures.wording import Cluster, by_value, clusters
 
 LEAST_SHARE = 0.005  # of all failures, in a group. It has at least two
-LARGE_SHARE = 0.25  # of all failures. A larger group is split,
-LARGE_EPISODES = 16  # if it has this many,
-PART_SHARE = 0.05  # into parts of at least this share of it
+# A group is split if it has over this share of all failures, and at least this many.
+LARGE_SHARE = 0.25
+LARGE_EPISODES = 16
+# A part that only tells a large group's episodes apart has at least this share of them, and this many.
+PART_SHARE = 0.05
+PART_EPISODES = 4
 NAME_CHARACTERS = 120  # of one trait
 
 Failures = Mapping[Symptoms, int]
@@ -68,7 +71,7 @@ _SPLITS = (
     _Split("error", _ERROR, lambda own: own.error, by_value, only_to_tell_apart=True),
     _Split("evidence", _EVIDENCE, lambda own: own.evidence, clusters),
     _Split("flags", "Its metrics differ from those of a pass in just this: {}.", _written_flags, _equal),
-    _Split("omission", "Also, {}.", lambda own: own.omission, _equal),
+    _Split("omission", "{}.", lambda own: own.omission, _equal),
     _Split("evidence", _EVIDENCE, lambda own: own.evidence, by_value, only_to_tell_apart=True),
     _Split("action", "Its {}.", lambda own: own.action, partial(_equal, is_vague=True), only_to_tell_apart=True),
 )
@@ -82,10 +85,9 @@ def grouped(failures: Failures, usual_flags: Set[Flag]) -> dict[Symptoms, Group]
         by_kind[own.kind][telling[own]] += count
 
     total = sum(failures.values())
-    groups = {}
+    groups: dict[Symptoms, Group] = {}
     for kind, of_kind in by_kind.items():
-        least = max(2, round(LEAST_SHARE * total))
-        for traits, members in _divided(of_kind, {}, _SPLITS, least=least, total=total):
+        for traits, members in _divided(of_kind, {}, _SPLITS, total):
             groups |= dict.fromkeys(members, _group(kind, traits))
     return {own: groups[telling[own]] for own in failures}
 
@@ -97,25 +99,26 @@ def _telling(flags: Sequence[Flag], usual: Set[Flag]) -> tuple[Flag, ...]:
 
 
 def _divided(
-    failures: Failures, traits: dict[str, _Trait], splits: Sequence[_Split], least: int, total: int
+    failures: Failures, traits: dict[str, _Trait], splits: Sequence[_Split], total: int
 ) -> Iterator[tuple[dict[str, _Trait], Failures]]:
     """Divide failures that share `traits`. Yields each part, with its traits by symptom."""
     size = sum(failures.values())
     rest = dict(failures)
     for index, split in enumerate(splits):
-        if split.only_to_tell_apart and not _is_large(rest, total):
-            continue
+        least = max(2, round(LEAST_SHARE * total))
+        if split.only_to_tell_apart:
+            if not _is_large(rest, total):
+                continue
+            least = max(least, PART_EPISODES, round(PART_SHARE * size))
         for cluster, members in _parts(rest, split, least):
-            part_size = sum(members.values())
-            if split.only_to_tell_apart and part_size == size:
+            if split.only_to_tell_apart and len(members) == len(failures):
                 continue
             for own in members:
                 del rest[own]
             name = excerpt(cluster.wording, NAME_CHARACTERS)
             shared = traits | {split.symptom: _Trait(name, split.sentence.format(cluster.wording), cluster.is_vague)}
             if _is_large(members, total):
-                least_part = max(least, round(PART_SHARE * part_size), LARGE_EPISODES // 4)
-                yield from _divided(members, shared, splits[index + 1 :], least=least_part, total=total)
+                yield from _divided(members, shared, splits[index + 1 :], total)
             else:
                 yield shared, members
     if len(rest) == len(failures):
@@ -143,13 +146,12 @@ def _group(kind: str, traits: Mapping[str, _Trait]) -> Group:
     names = [trait.name for trait in traits.values()]
     sentences = [trait.sentence for trait in traits.values()]
     if kind != UNCLASSIFIED:
-        meaning = KINDS[kind].meaning
         names.insert(0, kind.replace("_", " "))
-        sentences.insert(0, f"{meaning[0].upper()}{meaning[1:]}.")
+        sentences.insert(0, f"{KINDS[kind].meaning}.")
     elif traits.keys() <= {"rest"}:
         names = [UNCLASSIFIED]
         sentences = ["No rule fits, and too few failures share their tool errors, evidence or metrics."]
-    description = " ".join(sentences)
+    description = " ".join(sentence[0].upper() + sentence[1:] for sentence in sentences)
     return Group(
         id=hashlib.blake2b(description.encode(), digest_size=4).hexdigest(),
         name="; ".join(names),
