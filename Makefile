@@ -8,7 +8,7 @@ EXTRAS := $(if $(GPU),cuda,train),hosted,verify,examples
 TORCH := $(shell grep '^torch==' constraints.txt)
 OFFLINE := bwrap --dev-bind / / --unshare-net --die-with-parent
 
-.PHONY: help setup setup-dev train test test-vllm test-quick test-gpu gpu-check gpu-pack bench bench-gateway bench-training bench-architectures bench-gpu bench-faults bench-fsdp bench-verifiers bench-inspection bench-memory lint
+.PHONY: help setup setup-dev train test test-vllm test-firefox test-quick test-gpu gpu-check gpu-pack bench bench-gateway bench-training bench-architectures bench-gpu bench-faults bench-fsdp bench-verifiers bench-inspection bench-memory lint
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-15s %s\n", $$1, $$2 }' Makefile
@@ -68,6 +68,13 @@ build/vllm: | setup
 
 test-vllm: setup-dev build/vllm ## Check our flags and requests with vLLM's own parsers. It downloads 215 MB
 	$(BIN)/pytest tests/orchestrator/test_vllm_parsers.py $(ARGS)
+
+# Later releases of Playwright send a command that Mozilla's own Firefox lacks.
+build/playwright-for-firefox: | .venv/complete-dev
+	$(BIN)/pip install --quiet --target $@ playwright==1.64.1
+
+test-firefox: setup-dev build/playwright-for-firefox ## Test the viewer's page in the Firefox that is installed
+	ROLLTAP_TEST_FIREFOX=firefox PYTHONPATH=build/playwright-for-firefox $(BIN)/pytest tests/viewer -k firefox $(ARGS)
 
 test-quick: setup-dev ## Run the test files in tests/quick.txt, in under a minute
 	$(BIN)/pytest -q -n 2 --dist loadgroup @tests/quick.txt $(ARGS)

@@ -35,7 +35,7 @@ TASKS = {"gained": "tuned", "also": "tuned", "forgotten": "plain", "easy": "any"
 
 def test_two_checkpoints_meet_the_same_tasks_and_seeds(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    rows = [{"id": name, "instruction": text, "split": "heldout"} for name, text in TASKS.items()]
+    rows = [{"id": name, "instruction": text, "split": "heldout", "need": text} for name, text in TASKS.items()]
     (tmp_path / "tasks.jsonl").write_text("\n".join(map(json.dumps, rows)))
     (tmp_path / "engine.py").write_text(ENGINE.format(support=scripted.__file__.removesuffix("scripted.py")))
     (tmp_path / "reward.py").write_text(REWARD)
@@ -43,12 +43,20 @@ def test_two_checkpoints_meet_the_same_tasks_and_seeds(tmp_path, monkeypatch):
     (tmp_path / "tuned/adapter_config.json").write_text("{}")
     options = ["engine.kind=engine.py:open_engine", "tasks.source=tasks.jsonl", "tasks.reward=reward.py:reward"]
     options += ["agent.answer_only=true", "rollout.temperature=0.7", "model.adapter=tuned"]
-    command = ["eval", "smoke", "--samples", "3", *options, "--against", "base"]
+    command = ["eval", "smoke", "--samples", "3", *options, "--against", "base", "--by", "need"]
     said = CliRunner().invoke(app, command, catch_exceptions=False).stdout
 
     assert "3 episodes of each task, at temperature 0.7, as in training" in said
     assert "heldout tasks: 75.0% success in 12 episodes, with 3 more unscored" in said
     assert "pass@3    +25.0%" in said and "over 4 of 5 tasks" in said and "won: gained, also\n  lost: forgotten" in said
+    by_need = said[said.index("need ") :].splitlines()[1:4]
+    assert [line.split() for line in by_need] == [
+        ["plain", "1", "100.0%", "0.0%", "-100.0%", "0", "1"],
+        ["any", "1", "100.0%", "100.0%", "+0.0%", "0", "0"],
+        ["tuned", "2", "0.0%", "100.0%", "+100.0%", "2", "0"],
+    ]
+    stored = CliRunner().invoke(app, ["eval", "runs/smoke-eval", "--by", "need"], catch_exceptions=False).stdout
+    assert "before: runs/smoke-eval@against" in stored and "\n".join(by_need) in stored
     report = json.loads((tmp_path / "runs/smoke-eval/report.json").read_text())
     assert (report["samples"], report["temperature"], report["eval"]["n"], report["eval"]["unscored"]) == (
         3,

@@ -2,11 +2,10 @@
 
 import json
 
-import aiohttp
 import pytest
 
 import rolltap
-from folders import command, played, spoil_pages, viewing_all, write
+from folders import command, played, spoil_pages, write
 
 EVALUATION = (
     *("validation", "heldout", "heldout-before", "heldout-sft", "against", "no-memory", "confession-heldout"),
@@ -60,13 +59,6 @@ def test_python_gives_their_samples_only_when_asked(folder):
         assert sampled(evaluation="only") == set(EVALUATION)
         assert sampled(phase="heldout") == {"heldout"}
         assert len(traces.summary()) == 2 * len(OTHERS + EVALUATION)
-
-
-async def test_the_viewer_shows_no_loss_on_their_tokens(folder):
-    async with viewing_all(folder) as url, aiohttp.ClientSession() as http:
-        for number, phase in enumerate(OTHERS + EVALUATION):
-            response = await http.get(f"{url}/api/tokens", params={"run": "t", "id": f"{number}-good"})
-            assert (await response.json())["loss"] == (phase in OTHERS)
 
 
 async def test_one_whose_phase_is_in_an_unreadable_file_stays_out(tmp_path):

@@ -15,7 +15,7 @@ from rolltap.traces.types import Episode, Message, Score, Trace
 from rolltap.trainer.data.drills import Successes
 from rolltap.trainer.data.task_sampler import Cursor, TaskSampler
 from rolltap.verifiers.base import Submission
-from tiny_runs import weights
+from tiny_runs import lines, weights
 
 
 async def test_each_kind_pays_for_keeping_the_rule_and_a_botched_try_does_not(scorer):
@@ -68,4 +68,7 @@ def test_a_training_on_the_mix_ends_with_drills_unless_it_is_a_control(trained):
         [t for t in TraceReader(own / "traces") if Phase.of(t.episode) == "drill"] for own in (run, control)
     )
     assert [trace.episode.origin for trace in drilled] == ["scripted"] * 2 and not undrilled
+    [step] = lines(run / "trained.jsonl")
+    imitated = {sample["episode"] for sample in step["samples"] if sample["drill"]}
+    assert {trace.episode.episode_id for trace in drilled} <= imitated
     assert weights(run / "adapter") != weights(run / "checkpoints" / "step-0")

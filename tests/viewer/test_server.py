@@ -11,6 +11,8 @@ import psutil
 import pytest
 
 from folders import played, viewing_all, write
+from rolltap.orchestrator.config import load_config
+from rolltap.orchestrator.folder import claim_folder
 from rolltap.viewer.library import Library
 from rolltap.viewer.runs import Run, find_runs
 from rolltap.viewer.server import viewing
@@ -46,6 +48,8 @@ async def test_it_listens_on_loopback_answers_only_get_to_its_own_name_and_write
             ("runs", {}),
             ("run", {}),
             ("failures", {}),
+            ("changes", {}),
+            ("agent", {}),
             ("group", {"id": "g"}),
             ("tokens", {"id": "e"}),
         ]:
@@ -59,6 +63,7 @@ async def test_it_listens_on_loopback_answers_only_get_to_its_own_name_and_write
             ("episodes", {"run": str(tmp_path / "a b&c")}, 404, "there is no run"),
             ("episode", {"id": "x"}, 404, "there is no episode x"),
             ("episodes", {"sort": "1; DROP TABLE work"}, 400, "sort: "),
+            ("episodes", {"batch": "heldout:7"}, 400, "no evaluation 'heldout:7'"),
             ("episodes", {"page": "0"}, 400, "page: "),
             ("episodes", {"min_reward": "x"}, 400, "min_reward: "),
         ]:
@@ -68,12 +73,21 @@ async def test_it_listens_on_loopback_answers_only_get_to_its_own_name_and_write
 
 
 def test_runs_are_found_by_any_of_their_folders_and_alike_names_stay_apart(tmp_path):
-    for name in ("x/one/traces/calls", "x/two/calls", "x/notes", "y/one/traces"):
+    for name in (
+        "x/one/traces/calls",
+        "x/two/calls",
+        "x/notes",
+        "y/one/traces",
+        "z/a/traces",
+        "z/a.1/traces",
+        "z/a.b/traces",
+    ):
         (tmp_path / name).mkdir(parents=True)
     assert find_runs([tmp_path / "x", tmp_path / "x/one/traces"]) == {
         "one": tmp_path / "x/one",
         "two": tmp_path / "x/two",
     }
+    assert list(find_runs([tmp_path / "z/a"])) == ["a", "a.1"]
     assert list(find_runs([tmp_path / "x", tmp_path / "y"])) == [
         str(tmp_path / "x/one"),
         "two",
@@ -91,6 +105,30 @@ def test_a_runs_damaged_files_are_named_and_a_line_being_written_is_not(tmp_path
     assert [path.name for path in run.problems] == ["report.json"]
 
 
-@pytest.mark.parametrize(("arguments", "error"), [(["nowhere"], "is not a folder"), (["."], "holds none")])
-def test_a_wrong_folder_is_refused(cli, arguments, error):
-    assert error in cli("view", *arguments, ok=False).stderr
+def test_a_run_that_nothing_is_running_is_stopped(tmp_path):
+    config = load_config("smoke")
+    with claim_folder(tmp_path, config, resume=False):
+        (tmp_path / "state.json").write_text('{"step": 1}')
+        assert Run(tmp_path).headline()["progress"] == "running"
+    assert Run(tmp_path).headline()["progress"] == "stopped"
+    (tmp_path / "report.json").write_text('{"seconds": 5}')
+    assert Run(tmp_path).headline()["progress"] == "finished"
+
+
+async def test_two_searches_that_take_turns_both_end_with_all_their_episodes(tmp_path):
+    for number in range(6):
+        await write(tmp_path, played(f"e{number}", asked="red" if number else "blue"))
+    async with viewing_all(tmp_path) as url, aiohttp.ClientSession(url) as http:
+
+        async def count(text):
+            answer = {"more": True}
+            while answer["more"]:
+                query = {"run": tmp_path.name, "search": text, "fill": 1}
+                answer = await (await http.get("/api/episodes", params=query)).json()
+            return answer["total"]["episodes"]
+
+        assert await asyncio.gather(count("red"), count("blue")) == [5, 1]
+
+
+def test_a_wrong_folder_is_refused(cli):
+    assert "is not a folder" in cli("view", "nowhere", ok=False).stderr

@@ -3,7 +3,8 @@
 import { card, empty, figure, fill, go, h, link, menu, progress, table, tableCard, tag } from "./dom.js";
 import { count, meanFormat, number, signed } from "./format.js";
 
-const KINDS_ON_OVERVIEW = 11;
+const ROWS_ON_OVERVIEW = 11;
+const LEAST_BAR_SCALE = 0.25; // so that a small change has a small bar
 const OUTCOME_TONES = { won: "good", lost: "bad" };
 const NO_TASK_FILTER = { value: null, unknown: null, outcome: null, task: null };
 
@@ -21,7 +22,7 @@ function whyNothing(data) {
 }
 
 function changeBar(change, largest) {
-  const style = { "--share": Math.abs(change) / (largest || 1) };
+  const style = { "--share": Math.abs(change) / largest };
   return change !== 0 && h(`div.swing.${change < 0 ? "down" : "up"}`, { style });
 }
 
@@ -29,7 +30,7 @@ function changeBar(change, largest) {
 function kindsTable(data, kinds, place, format) {
   const rows = [{ ...data.total, isTotal: true }, ...kinds];
   const changeOf = (row) => row.after - row.before;
-  const largest = Math.max(...rows.map((row) => Math.abs(changeOf(row))));
+  const largest = Math.max(LEAST_BAR_SCALE, ...rows.map((row) => Math.abs(changeOf(row))));
 
   function tasksOf(row, outcome, text) {
     const kind = row.isTotal ? {} : { value: row.value, unknown: row.value == null ? 1 : null };
@@ -68,19 +69,21 @@ function notes(data) {
 
 const labelOf = (side) => new Map(side.labels).get(side.name);
 
-/** For a run's overview. The largest falls come first. */
+/** For a run's overview. The largest falls come first. If the tasks have no kinds, it lists some of them. */
 export function changesCard(data, params, format) {
   if (!data.total) return card("What changed", whyNothing(data));
   const place = pinned(data, params);
-  const kinds = data.kinds.slice(0, KINDS_ON_OVERVIEW);
+  const kinds = data.kinds.slice(0, ROWS_ON_OVERVIEW);
+  const tasks = kinds.length ? [] : data.tasks.slice(0, ROWS_ON_OVERVIEW - 3);
   const hidden = data.kinds.length - kinds.length;
   const sides = params.vs ? `${params.vs} → ${params.run}` : `${labelOf(data.before)} → ${labelOf(data.after)}`;
   return tableCard(
-    "kinds",
+    "changed",
     h("header", h("h2", "What changed"), h("span.dim", sides), link("changes", place, "Tasks won and lost")),
     kindsTable(data, kinds, place, format),
     hidden > 0 && h("p.note", link("changes", place, `${number(hidden)} more`)),
     notes(data),
+    tasks.length > 0 && tasksTable({ ...data, tasks }, place, format),
   );
 }
 

@@ -104,7 +104,7 @@ function listing(view, params, data, context) {
   );
   const top = h("div.totals", totals, progress(data.left, "reading"), pager(view, params, data));
   if (!data.rows.length) return [top, !data.left && h("div.card", empty("No episode matches."))];
-  return [top, episodesTable(view, params, data), h("div.totals", pager(view, params, data))];
+  return [top, episodesTable(view, params, data), pager(view, params, data)];
 }
 
 export async function episodes(main, params, context) {

@@ -8,7 +8,7 @@ import { plain } from "./text.js";
 
 function groupsTable({ groups, total }, params) {
   const members = (group) => ({ ...params, failure_group: group.id });
-  const name = (group) => [link("episodes", members(group), h("b", group.name)), h("div.dim", group.description)];
+  const name = (group) => [h("b", group.name), h("div.dim", group.description)];
   function share(group) {
     const value = group.episodes / total.failed;
     const meter = h(`div.meter.wide.${group.named ? "" : "idle"}`, { style: { "--share": value } });

@@ -4,7 +4,7 @@ import { get, go, h, link, tag } from "./dom.js";
 import { phaseName, words } from "./format.js";
 
 const INPUTS = {
-  search: "Search messages, evidence and ids",
+  search: "Search all text",
   task: "Task",
   min_reward: "Reward ≥",
   max_reward: "Reward ≤",
@@ -46,7 +46,7 @@ function chip(view, params, name) {
 /** A new form takes the old one's place, and the user may be typing. */
 function keepFocus(form) {
   const { name, selectionStart, selectionEnd } = document.activeElement ?? {};
-  requestAnimationFrame(() => {
+  setTimeout(() => {
     form.elements[name]?.focus();
     form.elements[name]?.setSelectionRange?.(selectionStart, selectionEnd);
   });

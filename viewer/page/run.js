@@ -23,7 +23,7 @@ function rewardPanel(format) {
     curve("validation", "validation", validatedAt),
     curve("audited", "training, by the audit", trainedAt),
   ];
-  return { title: "Reward", top: 1, format, curves };
+  return { title: "Reward", top: 1, format, curves, width: 500, height: 300 };
 }
 
 const PANELS = [
@@ -128,8 +128,8 @@ export function run(main, params, context) {
   return ({ runs, changes }) => {
     const isPair = runs.length > 1;
     const format = meanFormat(...runs);
-    const metricPanel = (name) => ({ title: `Metric: ${name}`, format: decimal, filter: { metric: name } });
-    const setPanel = (name) => ({ title: `Set: ${name}`, top: 1, format, filter: { field: "set", value: name } });
+    const metricPanel = (name) => ({ title: name, format: decimal, filter: { metric: name } });
+    const setPanel = (name) => ({ title: name, top: 1, format, filter: { field: "set", value: name } });
     const section = (heading, panels) => {
       const drawn = panels.map((panel) => drawPanel(panel, runs)).filter(Boolean);
       return drawn.length > 0 && [h("h2.section", heading), h("div.panels", drawn)];
@@ -138,7 +138,7 @@ export function run(main, params, context) {
     fill(
       results,
       h("div.sides", headlines),
-      h("div.lead", changesCard(changes, params, format), drawPanel({ ...rewardPanel(format), height: 280 }, runs)),
+      h("div.lead", changesCard(changes, params, format), drawPanel(rewardPanel(format), runs)),
       runs.map((one) => scorecard(one, isPair ? `Scorecard of ${one.name}` : "Scorecard", format)),
       section("Named metrics", namedPanels(runs, "metrics", metricPanel)),
       section("Training", PANELS),
