@@ -157,7 +157,7 @@ def searches(folder: Path) -> None:
             own.goto(f"{url}/#/episodes?run={folder.name}&search={quote(text)}", wait_until="commit")
         for own, text, count in zip(pages, SEARCHES, alone, strict=True):
             own.wait_for_selector(ENDED, timeout=120_000)
-            totals = " ".join(own.locator(".totals").inner_text().split())
+            totals = " ".join(own.locator(".totals").first.inner_text().split())
             row(f"`{text}`", f"{time.perf_counter() - began:.0f} s", totals, f"{count:,}")
             if f"{count:,} " not in totals:
                 raise SystemExit("the counts differ")

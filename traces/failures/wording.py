@@ -39,7 +39,7 @@ _SAYS_NOTHING = """
     a about after all also although an and any are as at be because been before but by can could did do does for from
     had has have he however if in instead into is it its no not of on one only or out overall rather s she should so
     some t than that the their then there they this to up very was were what when which while will with would
-    actual agent answer answered answers assistant bad correct equal error expected fail failed fails failure false
+    actual agent answer answered answers assistant bad check checks correct equal error expected fail failed fails failure false
     final given got grade incorrect match matches mismatch model ok output pass passed reply response result reward
     right said score task test tests true user wanted wrong"""
 _EMPTY_WORDS = frozenset([_SLOT, *_SAYS_NOTHING.split()])
@@ -53,7 +53,7 @@ class Template(NamedTuple):
 class Cluster(NamedTuple):
     wording: str
     messages: list[str]
-    is_vague: bool  # it says no more than "wrong answer"
+    is_vague: bool  # it says no more than "wrong answer", or is one word that prose may share by chance
 
 
 def template(message: str) -> Template:
@@ -98,7 +98,8 @@ def clusters(counts: Mapping[str, int], least: int) -> Iterator[Cluster]:
     for phrase, texts in _by_phrase(dict(rare), max(least, PHRASE_MESSAGES)):
         if len(texts) > 1:
             messages = [message for text in texts for message in messages_of[text]]
-            yield Cluster(f"{GAP} {phrase.replace(_SLOT, GAP)} {GAP}", messages, is_vague=False)
+            wording = f"{GAP} {phrase.replace(_SLOT, GAP)} {GAP}"
+            yield Cluster(wording, messages, is_vague=_content(phrase.split(" ")) < 2)
             for text in texts:
                 del rare[text]
     yield from (of_template(text) for text, size in rare.items() if size >= least)
@@ -168,7 +169,9 @@ def _by_phrase(sizes: dict[str, int], least: int) -> Iterator[tuple[str, list[st
 
 
 def _words(text: str) -> list[str]:
-    return re.findall(rf"\w+(?:'\w+)?|{_SLOT}", text.lower())
+    """Split a template into words. Values that follow each other count as one."""
+    joined = re.sub(rf"{_SLOT}\W*{_SLOT}", _SLOT, text.lower())
+    return re.findall(rf"\w+(?:'\w+)?|{_SLOT}", joined)
 
 
 def _content(words: list[str]) -> int:
