@@ -53,7 +53,7 @@ class Template(NamedTuple):
 class Cluster(NamedTuple):
     wording: str
     messages: list[str]
-    is_vague: bool  # it says no more than "wrong answer", or is one word that prose may share by chance
+    is_vague: bool  # it says no more than "wrong answer", or is a single word
 
 
 def template(message: str) -> Template:

@@ -64,6 +64,7 @@ class Catalog:
         self._damaged: dict[Path, str | None] = {}  # likewise
         self._stale = dict.fromkeys(_SUMS, False)
         self._summed: set[str] = set()
+        self._last_found: tuple[set[str], list[Place]] | None = None
         self._unsaved = 0
         self._index = index_path(folder, engine=duckdb.__version__) if use_index else None
         if self._index and os.path.isfile(self._index):
@@ -110,16 +111,10 @@ class Catalog:
         assert column == "episode_id" and values is not None
         with self._changing():
             self._read(None)
-        parts = " UNION ALL ".join(f"SELECT holder, part, episode_id FROM {table}" for table in TABLES)
-        query = f"SELECT DISTINCT holder, part FROM ({parts}) WHERE episode_id IN (SELECT unnest(?::VARCHAR[]))"
-        places: list[Place] = []
-        for number, part in sorted(self.database.rows(query, list(values))):
-            holder = self._holders[number]
-            if isinstance(holder, Path):
-                places.append((holder, part))
-            else:
-                places.append((holder.path, holder.entries[part]))
-        return places
+        # A reader asks twice, to see whether the rows moved while it read them.
+        if not self._last_found or self._last_found[0] != set(values):
+            self._last_found = set(values), self._places(values)
+        return self._last_found[1]
 
     def holders(self, table: str) -> dict[int, Path | JournalTail]:
         """Give the files and journals that may hold a table's rows, by numbers that are never used again."""
@@ -142,6 +137,18 @@ class Catalog:
             *([row[name] for row in rows] for name in names),
         )
         self._unsaved += ANNOTATION_ROWS * len(rows)
+
+    def _places(self, episode_ids: Collection[str]) -> list[Place]:
+        parts = " UNION ALL ".join(f"SELECT holder, part, episode_id FROM {table}" for table in TABLES)
+        query = f"SELECT DISTINCT holder, part FROM ({parts}) WHERE episode_id IN (SELECT unnest(?::VARCHAR[]))"
+        places: list[Place] = []
+        for number, part in sorted(self.database.rows(query, list(episode_ids))):
+            holder = self._holders[number]
+            if isinstance(holder, Path):
+                places.append((holder, part))
+            else:
+                places.append((holder.path, holder.entries[part]))
+        return places
 
     def _restore(self, index: Path) -> None:
         try:
@@ -280,6 +287,7 @@ class Catalog:
 
     def _note(self, table: str, rows: str) -> None:
         """Mark the sums of these rows' episodes as stale."""
+        self._last_found = None
         for name in ("work" if table == "calls" else "outcomes", "summed"):
             self._stale[name] = True
             if name in self._summed:
