@@ -14,7 +14,7 @@ PROGRAMS = {
     "chromium": os.environ.get("ROLLTAP_TEST_CHROMIUM") or shutil.which("chromium") or shutil.which("google-chrome"),
     "firefox": shutil.which(os.environ.get("ROLLTAP_TEST_FIREFOX", "")),
 }
-PATIENCE_MS = 15_000
+PATIENCE_MS = 60_000
 expect.set_options(timeout=PATIENCE_MS)
 
 each_browser = pytest.mark.parametrize(

@@ -35,7 +35,7 @@ def episode(key, kind, number, solved, phase, step, **labels):
         **labels,
     )
     result = Message("tool", "42" if solved or number % 2 else "Error: no such record", tool_call_id="c1")
-    second = replace(second, messages=(result,), recorded_at=second.started_at + timedelta(seconds=number))
+    second = replace(second, messages=(result,), started_at=second.started_at - timedelta(seconds=number))
     summary = Call(
         call_id=f"{key}.summary",
         episode_id=key,

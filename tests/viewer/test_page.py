@@ -63,7 +63,7 @@ async def test_loss_and_advantages_are_those_that_were_recorded(browser, tmp_pat
         await visit(page, "group", run="planted", id="g1")
         await expect(page.locator(".advantage b")).to_have_text(["+7.000", "\u22123.000"])
         await visit(page, "group", run="earlier", id="g1")
-        await expect(page.locator(".member .training")).to_contain_text(["unknown", "unknown"])
+        await expect(page.locator(".training")).to_contain_text(["unknown"])
 
 
 @pytest.mark.model

@@ -70,7 +70,7 @@ function otherCalls(rows, params) {
   if (!rows.length) return null;
   const name = (row) => (row.kind === "route" ? tag(`route ${row.name}`, "accent") : row.name);
   const columns = [{ title: "Kind", cell: name }, ...costColumns(params, (row) => ({ [row.kind]: row.name }))];
-  return tableCard("other", h("h2", "Calls that are no work on the task, with their means"), table(columns, rows));
+  return tableCard("other", h("h2", "Mean tokens and time of other calls"), table(columns, rows));
 }
 
 export async function agent(main, params, context) {

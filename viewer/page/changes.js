@@ -93,9 +93,9 @@ function tasksTable(data, place, format) {
     { title: "Task", kind: "cut", cell: (task) => link("pair", pair(task), task.task_id) },
     { title: "Outcome", cell: (task) => tag(task.outcome, OUTCOME_TONES[task.outcome]) },
     data.field && { title: data.field, kind: "cut.wide", cell: (task) => task.fields[data.field] ?? "unknown" },
-    { title: "First message", kind: "rest.wide", cell: (task) => task.first_message },
-    { title: "Before", kind: "number", cell: (task) => figure("pair", pair(task), format(task.before)) },
-    { title: "After", kind: "number", cell: (task) => figure("pair", pair(task), format(task.after)) },
+    { title: "First message", kind: "rest", cell: (task) => task.first_message },
+    { title: "Before", kind: "number.wide", cell: (task) => figure("pair", pair(task), format(task.before)) },
+    { title: "After", kind: "number.wide", cell: (task) => figure("pair", pair(task), format(task.after)) },
   ];
   return table(columns, data.tasks);
 }

@@ -15,7 +15,7 @@ function heading({ episode, summary }, run) {
   const phase = summary.phase && phaseName(summary.phase) + (summary.step == null ? "" : `, step ${summary.step}`);
   const isCompared = task && summary.phase === "heldout";
   const facts = [
-    task && link("episodes", { run, task }, task),
+    task && link("episodes", { run, task }, `task ${task}`),
     isCompared
       ? link("changes", { run, task }, "before and after")
       : group && link("group", { run, id: group }, "its group"),

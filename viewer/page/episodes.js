@@ -6,7 +6,7 @@ import { count, meanFormat, number, phaseName, time, words } from "./format.js";
 import { plain } from "./text.js";
 
 const MENUS = ["phase", "outcome", "tier", "finding", "failure"];
-const SNIPPET_LEAD = 24; // characters before a match
+const SNIPPET_LEAD = 12; // characters before a match
 
 export const REASONS = {
   tiers_disagree: "One tier rates it far above another.",

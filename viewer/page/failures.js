@@ -8,20 +8,20 @@ import { plain } from "./text.js";
 
 function groupsTable({ groups, total }, params) {
   const members = (group) => ({ ...params, failure_group: group.id });
-  const name = (group) => [h("b", group.name), h("div.dim", group.description)];
   function share(group) {
     const value = group.episodes / total.failed;
     const meter = h(`div.meter.wide.${group.named ? "" : "idle"}`, { style: { "--share": value } });
     return [meter, figure("episodes", members(group), percent(value))];
   }
-  function example({ example: { episode_id, call_id, evidence } }) {
-    return link("episode", { run: params.run, id: episode_id, call: call_id }, plain(evidence || episode_id));
+  function summary({ name, description, example }) {
+    const place = { run: params.run, id: example.episode_id, call: example.call_id };
+    const shown = link("episode", place, h("span.mono", plain(example.evidence || example.episode_id)));
+    return [h("b", name), h("div.dim.wide", description), h("div", h("span.dim", "Example: "), shown)];
   }
   const columns = [
-    { title: "What they have in common", kind: "group", cell: name },
+    { title: "What they have in common", kind: "group", cell: summary },
     { title: "Episodes", kind: "number", cell: (group) => figure("episodes", members(group), number(group.episodes)) },
     { title: "Share", kind: "number", cell: share },
-    { title: "Example", kind: "mono.example.wide", cell: example },
   ];
   return tableCard("groups", table(columns, groups));
 }

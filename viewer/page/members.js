@@ -63,7 +63,7 @@ export function group(main, { run, id }, context) {
     const largest = Math.max(...members.map((member) => Math.abs(advantageOf(member) ?? 0)));
     const [{ task_id: task }] = members;
     const facts = [
-      task && link("episodes", { run, task }, task),
+      task && link("episodes", { run, task }, `task ${task}`),
       figure(
         "episodes",
         { run, group: id },
@@ -71,11 +71,15 @@ export function group(main, { run, id }, context) {
       ),
     ];
     const instruction = sharedInstruction(members);
-    const cards = members.map((member) => memberCard(member, run, advantageBar(member, largest), !instruction));
+    const notes = new Set(members.map((member) => trainingNote(member.training)));
+    const isAlike = notes.size === 1 && advantageOf(members[0]) == null;
+    const lead = (member) => !isAlike && advantageBar(member, largest);
+    const cards = members.map((member) => memberCard(member, run, lead(member), !instruction));
     fill(
       results,
       h("div.heading", h("h1", "Group ", h("span.mono", id)), h("span.facts.dim", facts)),
       instruction,
+      isAlike && h("p.dim.training", "The same holds for each episode. ", [...notes]),
       total.episodes > members.length && h("p.dim", `These are the best ${members.length}.`),
       h("div.members", cards),
     );

@@ -10,7 +10,7 @@ const SHADE_LABELS = ["≥ 90%", "≥ 60%", "≥ 30%", "≥ 10%", "< 10%"];
 
 /** Says what the run did with a chain or an episode. */
 export function trainingNote({ step, is_known, uses }) {
-  if (!is_known) return `Step ${step} took this episode. Whether it carried loss, and its advantage, are unknown.`;
+  if (!is_known) return `Step ${step} took it. Whether it carried loss, and its advantage, are unknown.`;
   if (!uses.length) return step == null ? "No step of this run trained on it." : `Step ${step} gave it no loss.`;
   const sentences = uses.map((use) => {
     const trainer = use.drill ? "The drills imitated it" : `Step ${use.step} trained on it`;
