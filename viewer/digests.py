@@ -77,18 +77,18 @@ class Digests:
 
     def read(self, chosen: Filter, seconds: float) -> tuple[list[Digest], float]:
         """Read for about so long. Returns the chosen episodes' digests so far, and the share that is left."""
-        deadline = time.monotonic() + seconds
         select = "SELECT episode_id, stored_bytes, hash(updated_at, calls) AS version FROM chosen"
         rows = self._dataset.query(f"{select} {OLDEST_FIRST}", chosen)
         stale = [row for row in rows if self._versions.get(row["episode_id"]) != row["version"]]
         waiting = len(stale)
-        for batch in batches(stale, BATCH_BYTES // 4):
-            if time.monotonic() >= deadline:
-                break
+        deadline = time.monotonic() + seconds
+        for batch in batches(stale if seconds else [], BATCH_BYTES // 4):
             versions = {row["episode_id"]: row["version"] for row in batch}
             for trace in self._dataset.reader.read(list(versions), ids=False):
                 self._digests[trace.episode.episode_id] = Digest.of(trace)
             self._versions |= versions
             waiting -= len(batch)
+            if time.monotonic() > deadline:
+                break
         digests = [self._digests[row["episode_id"]] for row in rows if row["episode_id"] in self._digests]
         return digests, waiting / max(1, len(rows))

@@ -9,7 +9,7 @@ from playwright.async_api import expect
 
 from browsers import browsing, each_browser, rows_of, visit
 from folders import played, write
-from planted_run import planted_run
+from planted_run import episode, planted_run
 from rolltap.traces.rewards import reward
 from rolltap.traces.samples import samples
 from rolltap.traces.store.reader import TraceReader
@@ -25,8 +25,14 @@ MARKUP = """</pre></td>"'><img src=x onerror=alert(1)><script>alert(2)</script><
 
 
 async def test_a_regression_in_one_kind_is_on_the_first_screen_and_leads_to_its_episodes(browser, tmp_path):
-    async with browsing(browser, await planted_run(tmp_path / "planted")) as page:
+    evaluation = tmp_path / "eval"
+    sides = [episode(phase, "sort", 0, phase == "heldout", phase, 0) for phase in ("heldout", "against")]
+    await write(evaluation / "traces", *sides)
+    report = {"eval": {"reward": 1, "binary": True}, "against": {"reward": 0, "binary": True}}
+    (evaluation / "report.json").write_text(json.dumps(report))
+    async with browsing(browser, await planted_run(tmp_path / "planted"), evaluation) as page:
         await page.goto("/")
+        await page.get_by_role("link", name="planted").click()
         await expect(page.locator(".figures dd").first).to_have_text("37.5% → 62.5%")
         worst = page.locator(".changed tbody tr").nth(1)
         await expect(worst.locator("td")).to_have_text(["lookup", "4", "75.0%", "0.0%", "\u221275.0%", "", "0", "3"])
@@ -43,6 +49,11 @@ async def test_a_regression_in_one_kind_is_on_the_first_screen_and_leads_to_its_
 
         await visit(page, "episode", run="planted", id="after-sort-0", chain=2)
         await expect(page.locator(".reply .tag")).to_have_text("route summariser")
+
+        await visit(page, "run", run="eval")
+        await expect(page.locator(".figures dd")).to_have_text(["0.0% → 100.0%"])
+        await page.get_by_role("link", name="sort/0").click()
+        await expect(page.locator(".side .member > header")).to_have_text(["against0", "heldout1"])
 
 
 async def test_loss_and_advantages_are_those_that_were_recorded(browser, tmp_path):
@@ -82,6 +93,7 @@ async def test_a_real_run_from_its_curves_to_the_tokens_of_a_failure(browser, sm
         await page.get_by_role("link", name="Episodes").click()
         await expect(page.locator("tr.opens")).to_have_count(50)
         await page.get_by_role("link", name="Next").first.click()
+        await expect(page.locator(".totals .pager")).to_contain_text("2 of ")
         await expect(page.locator("tr.opens")).to_have_count(min(50, len(traces) - 50))
 
         batch = build_batch([trace for trace in traces if '"train", "step": 1' in trace.episode.metadata])
@@ -247,6 +259,8 @@ async def test_the_reader_keeps_their_place_in_a_live_episode_and_on_going_back(
         await visit(page, "episode", run="t", id="live")
         read = await page.locator(".reply").first.element_handle()
         await page.evaluate("scrollTo(0, 100)")
+        for _ in range(3):  # a message has a guessed height until it has been painted
+            await page.evaluate("new Promise(requestAnimationFrame)")
         place = await read.evaluate(top)
         await write(folder, rows[-1:])
         await expect(page.locator(".reply")).to_have_count(40)

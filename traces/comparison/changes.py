@@ -76,7 +76,8 @@ class Changes(Struct, frozen=True):
         ranks = {}
         for field in self.fields():
             tallies = self.by(field).values()
-            if 1 < len(tallies) <= len(self.tasks) / 2:
+            has_kinds = field == "set" or len(tallies) <= len(self.tasks) / 2
+            if has_kinds and len(tallies) > 1:
                 net_loss = max(tally.lost - tally.won for tally in tallies)
                 ranks[field] = (-max(net_loss, 1), field != "set", len(tallies))
         return sorted(ranks, key=ranks.__getitem__)

@@ -8,6 +8,8 @@ const LEAST_BAR_SCALE = 0.25; // so that a small change has a small bar
 const OUTCOME_TONES = { won: "good", lost: "bad" };
 const NO_TASK_FILTER = { value: null, unknown: null, outcome: null, task: null };
 
+const choosesTasks = (params) => Object.keys(NO_TASK_FILTER).some((name) => name in params);
+
 /** The address of this very comparison, whatever the run's latest evaluation becomes. */
 function pinned(data, { run, vs }) {
   return { run, vs, before: data.before.name, after: data.after.name, field: data.field };
@@ -42,8 +44,9 @@ function kindsTable(data, kinds, place, format) {
     return figure("episodes", { run, batch: place[side], ...kind }, format(row[side]));
   }
   function change(row) {
-    const tone = ["no", "", "yes"][Math.sign(changeOf(row)) + 1];
-    return h(`span.${tone}`, tasksOf(row, null, signed(changeOf(row), format)));
+    const shown = tasksOf(row, null, signed(changeOf(row), format));
+    if (!changeOf(row)) return shown;
+    return h(changeOf(row) > 0 ? "span.yes" : "span.no", shown);
   }
   const name = (row) => (row.isTotal ? "All tasks" : (row.value ?? h("span.dim", "unknown")));
   const tally = (row, outcome) => (row[outcome] ? tasksOf(row, outcome, number(row[outcome])) : h("span.dim", "0"));
@@ -103,7 +106,6 @@ function tasksTable(data, place, format) {
 function tasksCard(data, params, place, format) {
   const title = { won: "Tasks won", lost: "Tasks lost", any: "Tasks" }[params.task ? "any" : params.outcome];
   const kind = params.unknown ? "unknown" : params.value;
-  const isNarrowed = Object.keys(NO_TASK_FILTER).some((name) => name in params);
   const hidden = data.matching - data.tasks.length;
   return tableCard(
     "tasks",
@@ -111,7 +113,7 @@ function tasksCard(data, params, place, format) {
       "header",
       h("h2", title ?? "Tasks won and lost"),
       h("span.dim", count(data.matching, "task"), kind && ` whose ${data.field} is ${kind}`),
-      isNarrowed && link("changes", place, "Clear"),
+      choosesTasks(params) && link("changes", place, "Clear"),
     ),
     data.tasks.length ? tasksTable(data, place, format) : empty("None."),
     hidden > 0 && h("p.note", `And ${number(hidden)} more. Choose a number above to narrow the list.`),
@@ -122,10 +124,10 @@ function sideMenus(data, params, context) {
   const change = (changed) => go("changes", { ...params, ...NO_TASK_FILTER, ...changed });
   const runs = context.runs.map(({ name }) => [name, name]);
   const chooseRun = (name) => change({ vs: name === params.run ? null : name, before: null, field: null });
+  const orNone = (options, chosen) => (chosen ? options : [["", "Choose…"], ...options]);
   function evaluationMenu(side) {
     const { name, labels } = data[side];
-    const options = name ? labels : [["", "Choose…"], ...labels];
-    return menu(`Evaluation ${side}`, options, name, (chosen) => change({ [side]: chosen, field: null }));
+    return menu(`Evaluation ${side}`, orNone(labels, name), name, (chosen) => change({ [side]: chosen, field: null }));
   }
   const fields = data.fields?.map((name) => [name, name]) ?? [];
   const chooseField = (field) => change({ field });
@@ -134,8 +136,7 @@ function sideMenus(data, params, context) {
     h("label", "Before", runs.length > 1 && menu("Run before", runs, params.vs ?? params.run, chooseRun)),
     evaluationMenu("before"),
     h("label", "After", evaluationMenu("after")),
-    fields.length > 0 &&
-      h("label", "By", menu("Field", data.field ? fields : [["", "Choose…"], ...fields], data.field, chooseField)),
+    fields.length > 0 && h("label", "By", menu("Field", orNone(fields, data.field), data.field, chooseField)),
   );
 }
 
@@ -151,8 +152,7 @@ export function changes(main, params, context) {
     const place = pinned(data, params);
     const tasks = tasksCard(data, params, place, format);
     fill(results, menus, tableCard("kinds", kindsTable(data, data.kinds, place, format), notes(data)), tasks);
-    const asksForTasks = Object.keys(NO_TASK_FILTER).some((name) => name in params);
-    if (isFirst && asksForTasks) tasks.scrollIntoView({ block: "nearest" });
+    if (isFirst && choosesTasks(params)) tasks.scrollIntoView({ block: "nearest" });
     isFirst = false;
   };
 }

@@ -1,5 +1,5 @@
-// A line chart. A series has a `label`, `points` [x, y] and a `colour` from 1. It may be `dashed`, have a `band`
-// [x, low, high], and have `target(x)`: the address of the episodes behind a point.
+// A line chart. A series has a `label`, `points` [x, y] and a `colour` from 1. It may have a `dash` from 1,
+// a `band` [x, low, high], and `target(x)`: the address of the episodes behind a point.
 
 import { fill, h, svg } from "./dom.js";
 import { number, percent } from "./format.js";
@@ -29,7 +29,7 @@ function scale([low, high], from, to) {
   return (value) => from + (to - from) * (high > low ? (value - low) / (high - low) : 0.5);
 }
 
-const classesOf = (line) => `c${line.colour}.${line.dashed ? "dashed" : ""}`;
+const classesOf = (line) => `c${line.colour}.dash${line.dash ?? 0}`;
 
 function drawSeries(line, xOf, yOf) {
   const path = (points) => points.map(([x, y]) => `${xOf(x).toFixed(1)},${yOf(y).toFixed(1)}`).join(" ");

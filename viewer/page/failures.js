@@ -38,7 +38,7 @@ function byLength(points) {
       label: "if steps failed independently",
       points: points.map((point) => [point.length, point.independent]),
       colour: 2,
-      dashed: true,
+      dash: 1,
     },
   ];
   const width = Math.max(440, innerWidth - 90);

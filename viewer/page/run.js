@@ -60,7 +60,7 @@ function drawPanel({ title, curves, xLabel = "step", ...options }, runs) {
       label: isPair ? `${run.name}: ${label}` : label,
       points: run.curves[key] ?? [],
       colour: 1 + (isPair ? side : index),
-      dashed: isPair && index > 0,
+      dash: isPair ? index : 0,
       target: episodes && ((step) => href("episodes", { run: run.name, ...episodes(step, run) })),
     }));
   const series = runs.flatMap(seriesOf).filter((line) => line.points.length);
