@@ -176,7 +176,7 @@ def recorded_metadata(task: Task) -> dict[str, Any]:
         if not isinstance(value, str | int | float):
             continue
         text = str(value)
-        if text != task.instruction and len(text) <= FIELD_CHARACTERS and f"{name}{text}".isprintable():
+        if name != "instruction" and len(text) <= FIELD_CHARACTERS and f"{name}{text}".isprintable():
             fields[str(name)] = text
     return {**task.metadata, FIELDS: fields}
 

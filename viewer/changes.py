@@ -1,5 +1,6 @@
 """The page's view of what changed between two evaluations. Pure functions."""
 
+from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
 from msgspec.structs import asdict
@@ -16,6 +17,7 @@ class Side(NamedTuple):
     labels: dict[str, str]  # of all the run's evaluations, by name
     results: list[Result]
     left: float  # the share of its episodes that are still to be read
+    problems: dict[Path, str]  # its run's damaged files
 
 
 def changes_view(before: Side, after: Side, query: Query) -> dict[str, Any]:

@@ -82,6 +82,7 @@ class Routes:
         except RolltapError as error:  # the curves can still be shown
             changes = {"error": _text(error)}
         problems = [line for run in runs.values() for line in _lines(run.problems)]
+        problems += changes.get("problems", [])
         return _json({"runs": shown, "changes": changes, "more": changes.get("more"), "problems": problems})
 
     async def _changes(self, request: web.Request) -> web.Response:
@@ -95,7 +96,7 @@ class Routes:
         else:
             name = query.get("before")
             before = await self._ask(query.get("run"), lambda views: views.side(name, baseline_of=after.name))
-        return changes_view(before, after, query)
+        return changes_view(before, after, query) | {"problems": _lines(before.problems | after.problems)}
 
     async def _pair(self, request: web.Request) -> web.Response:
         """Show a task's two episodes, which may be of two runs."""

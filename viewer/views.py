@@ -117,10 +117,11 @@ class Views:
         labels = {evaluation.name: evaluation.label for evaluation in found.values()}
         if name is None:
             name = baseline(found, baseline_of) if baseline_of else latest(found)
-        if name is None or left:
-            return Side(name, labels, [], left)
-        digests, left = self._digests.read(Filter(episode=named(found, name).episodes), WORK_SECONDS)
-        return Side(name, labels, [digest.result for digest in digests], left)
+        results = []
+        if name and not left:
+            digests, left = self._digests.read(Filter(episode=named(found, name).episodes), WORK_SECONDS)
+            results = [digest.result for digest in digests]
+        return Side(name, labels, results, left, dict(self.dataset.problems))
 
     def episode(self, query: Query) -> dict[str, Any]:
         self.dataset.prepare()

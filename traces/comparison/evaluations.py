@@ -45,7 +45,7 @@ def evaluations(dataset: Dataset) -> dict[str, Evaluation]:
             continue
         name = phase
         label = phase.replace("heldout", "held-out")
-        if step or phase == "validation":
+        if step or (phase, step) == ("validation", 0):
             name += f":{step}"
             label += f", step {step}"
         found.append(Evaluation(name, label, tuple(row["episodes"])))
