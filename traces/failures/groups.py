@@ -70,7 +70,7 @@ _SPLITS = (
     _Split("error", _ERROR, lambda own: own.error, clusters),
     _Split("error", _ERROR, lambda own: own.error, by_value, only_to_tell_apart=True),
     _Split("evidence", _EVIDENCE, lambda own: own.evidence, clusters),
-    _Split("flags", "Its metrics differ from those of a pass in just this: {}.", _written_flags, _equal),
+    _Split("flags", "Unlike a pass, it has {}, and no other such metric or score.", _written_flags, _equal),
     _Split("omission", "{}.", lambda own: own.omission, _equal),
     _Split("evidence", _EVIDENCE, lambda own: own.evidence, by_value, only_to_tell_apart=True),
     _Split("action", "Its {}.", lambda own: own.action, partial(_equal, is_vague=True), only_to_tell_apart=True),

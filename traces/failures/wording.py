@@ -39,9 +39,9 @@ _SAYS_NOTHING = """
     a about after all also although an and any are as at be because been before but by can could did do does for from
     had has have he however if in instead into is it its no not of on one only or out overall rather s she should so
     some t than that the their then there they this to up very was were what when which while will with would
-    actual agent answer answered answers assistant bad check checks correct equal error expected fail failed fails failure false
-    final given got grade incorrect match matches mismatch model ok output pass passed reply response result reward
-    right said score task test tests true user wanted wrong"""
+    actual agent answer answered answers assistant bad check checks correct equal error expected fail failed fails
+    failure false final given got grade incorrect match matches mismatch model ok output pass passed reply response
+    result reward right said score task test tests true user wanted wrong"""
 _EMPTY_WORDS = frozenset([_SLOT, *_SAYS_NOTHING.split()])
 
 
