@@ -105,7 +105,8 @@ class Views:
         }
 
     def agent(self, query: Query) -> dict[str, Any]:
-        chosen, left = self._choose(query, WORK_SECONDS)
+        """Sum up what the agent did. Scripted and prompted episodes are left out, unless they are asked for."""
+        chosen, left = self._choose({"origin": "policy", **query}, WORK_SECONDS)
         digests, unread = self._digests.read(chosen, 0 if left else WORK_SECONDS)
         left = left or unread
         return usage([] if left else digests) | {"left": left, "more": bool(left)}

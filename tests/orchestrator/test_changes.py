@@ -48,6 +48,16 @@ def test_a_field_that_only_one_side_recorded_still_sorts_the_tasks():
     assert list(compare(results("old", {"a": [0], "b": [1]}), after).by("kind")) == [None, "sum"]
 
 
+@pytest.mark.parametrize(("lost", "first"), [(3, "half"), (5, "topic")])
+def test_a_field_of_many_kinds_comes_first_only_for_a_clear_regression(lost, first):
+    before, after = [], []
+    for task in range(150):
+        fields = {"topic": str(task // 5), "half": str(task % 2), "id": str(task)}
+        before += results("old", {str(task): [task < lost]}, **fields)
+        after += results("new", {str(task): [task >= 100]}, **fields)
+    assert compare(before, after).grouping_fields()[0] == first
+
+
 def test_episodes_record_the_short_columns_of_their_task():
     row = {"level": np.int64(3), "step": "first", "long": "x" * 81, "tests": ["a"], "half": "\ud800", "none": None}
     metadata = recorded_metadata(Task("t", "Do it.", data=row, metadata={"set": "sums", "task_digest": "d"}))

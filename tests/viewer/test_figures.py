@@ -1,7 +1,8 @@
 """Every figure on the page equals plain DuckDB over the run's files, which shares no code with the viewer.
 
 ROLLTAP_TEST_RUNS may name more folders of finished trainings, separated as in PATH. What the traces cannot tell, such
-as entropy or an interval, is compared with metrics.jsonl, trained.jsonl and report.json.
+as entropy or an interval, is compared with metrics.jsonl, trained.jsonl and report.json. A tool's result is taken
+for an error if it begins with that word.
 """
 
 import json
@@ -305,6 +306,9 @@ async def check_failures(page, files, run):
 
 
 async def check_agent(page, files, run):
+    """It comes last, since it drops the episodes that are not the policy's own."""
+    for table in ("calls", "turn", "metric", "episode"):
+        files.rows(f"DELETE FROM {table} WHERE episode_id IN (SELECT episode_id FROM episode WHERE origin <> 'policy')")
     await visit(page, "agent", run=run)
     assert await page.locator(".totals").text_content() == Shown(*files.row("SELECT count(*) FROM episode"))
     tools = files.rows(
@@ -367,7 +371,7 @@ async def test_every_figure_equals_sql_over_the_traces(browser, source, request,
         for check in (check_headline, check_scorecard, check_curves):
             await check(page, files)
         await check_links(page)
-        for check in (check_changes, check_episodes, check_failures, check_agent, check_a_group):
+        for check in (check_changes, check_episodes, check_failures, check_a_group, check_agent):
             await check(page, files, folder.name)
 
 

@@ -13,6 +13,10 @@ from rolltap.traces.comparison.results import Result
 
 Outcome = Literal["lost", "won", "tied"]
 
+FEW_KINDS = 20
+CHANCE_LOSS = 1  # in tasks, net of those won
+CHANCE_LOSS_AMONG_MANY = 4
+
 
 class TaskChange(Struct, frozen=True):
     task_id: str
@@ -71,15 +75,19 @@ class Changes(Struct, frozen=True):
     def grouping_fields(self) -> list[str]:
         """List the fields that sort the tasks into kinds, unlike an id or a constant.
 
-        The one whose worst kind lost the most tasks comes first, so that a regression is seen. One task may be chance.
+        The one whose worst kind lost the most tasks comes first, so that a regression is seen. A small loss may be
+        chance, above all among many kinds, and then the sets or the fewest kinds come first.
         """
         ranks = {}
         for field in self.fields():
             tallies = self.by(field).values()
             has_kinds = field == "set" or len(tallies) <= len(self.tasks) / 2
-            if has_kinds and len(tallies) > 1:
-                net_loss = max(tally.lost - tally.won for tally in tallies)
-                ranks[field] = (-max(net_loss, 1), field != "set", len(tallies))
+            if not has_kinds or len(tallies) < 2:
+                continue
+            net_loss = max(tally.lost - tally.won for tally in tallies)
+            chance = CHANCE_LOSS if len(tallies) <= FEW_KINDS else CHANCE_LOSS_AMONG_MANY
+            regression = net_loss if net_loss > chance else 0
+            ranks[field] = (-regression, field != "set", len(tallies))
         return sorted(ranks, key=ranks.__getitem__)
 
 

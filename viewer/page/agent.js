@@ -73,9 +73,10 @@ function otherCalls(rows, params) {
   return tableCard("other", h("h2", "Mean tokens and time of other calls"), table(columns, rows));
 }
 
-export async function agent(main, params, context) {
+export async function agent(main, given, context) {
+  const params = { origin: "policy", ...given };
   const results = h("div.results");
-  fill(main, await filters("agent", params, context, ["phase", "outcome"]), results);
+  fill(main, await filters("agent", params, context, ["phase", "outcome", "origin"]), results);
   return (data) => {
     if (data.left) return fill(results, h("div.totals", progress(data.left, "reading")));
     if (!data.episodes) return fill(results, h("div.card", empty("No episode matches.")));

@@ -5,14 +5,14 @@ import { chainTree } from "./chains.js";
 import { empty, fill, get, h, href, keeper, link, Refusal, rewardTag, tag } from "./dom.js";
 import { REASONS } from "./episodes.js";
 import { evidence } from "./evidence.js";
-import { count, phaseName, time, words } from "./format.js";
+import { count, phaseAndStep, time, words } from "./format.js";
 import { given, reply } from "./messages.js";
 import { markMatches, plain, text, unfold } from "./text.js";
 import { tokenView } from "./tokens.js";
 
 function heading({ episode, summary }, run) {
   const { task_id: task, group_id: group } = episode;
-  const phase = summary.phase && phaseName(summary.phase) + (summary.step == null ? "" : `, step ${summary.step}`);
+  const phase = phaseAndStep(summary.phase, summary.step);
   const isCompared = task && summary.phase === "heldout";
   const facts = [
     task && link("episodes", { run, task }, `task ${task}`),

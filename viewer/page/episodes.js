@@ -2,7 +2,7 @@
 
 import { empty, figure, fill, go, h, href, link, progress, rewardTag, table, tableCard, tag } from "./dom.js";
 import { filters } from "./filters.js";
-import { count, meanFormat, number, phaseName, time, words } from "./format.js";
+import { count, meanFormat, number, phaseAndStep, time, words } from "./format.js";
 import { plain } from "./text.js";
 
 const MENUS = ["phase", "outcome", "tier", "finding", "failure"];
@@ -40,7 +40,7 @@ function snippet({ before, text, after }) {
 }
 
 function phaseCell({ phase, step, group_id }, run) {
-  const label = [phase && phaseName(phase), step].filter((part) => part != null).join(" ");
+  const label = phaseAndStep(phase, step);
   if (!group_id) return label || "–";
   return h("a.plain", { href: href("group", { run, id: group_id }), title: "Open its group" }, label || "group");
 }

@@ -51,7 +51,7 @@ function byLength(points) {
 
 export async function failures(main, params, context) {
   const results = h("div.results");
-  fill(main, await filters("failures", params, context, ["phase", "tier", "finding"]), results);
+  fill(main, await filters("failures", params, context, ["phase", "origin", "tier", "finding"]), results);
   return (data) => {
     const failed = figure("episodes", { ...params, outcome: "failed" }, h("b", number(data.total.failed)));
     const all = figure("episodes", params, count(data.total.episodes, "episode"));

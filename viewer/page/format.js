@@ -35,4 +35,12 @@ export function signed(value, format) {
 export const count = (n, noun) => `${number(n)} ${noun}${n === 1 ? "" : "s"}`;
 export const words = (name) => name.replaceAll("_", " ");
 export const phaseName = (phase) => phase.replace("heldout", "held-out");
+
+/** A phase such as probes-28 has its step in its name. */
+export function phaseAndStep(phase, step) {
+  const hasOwnStep = /-[0-9]+$/.test(phase ?? "");
+  const parts = [phase && phaseName(phase), step != null && !hasOwnStep && `step ${step}`];
+  return parts.filter(Boolean).join(", ");
+}
+
 export const time = (iso) => (iso ? TIME.format(new Date(iso)) : MISSING);

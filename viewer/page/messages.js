@@ -57,6 +57,8 @@ function recall({ namespace, action, records, error }) {
 }
 
 function callFacts(call) {
+  const isScripted = !call.trainable && !call.sampled_tokens && call.status === "delivered";
+  if (isScripted) return null;
   const isPolicy = call.trainable && !call.route;
   const source = isPolicy ? `weights ${call.weight_version}` : call.model;
   const facts = [count(call.sampled_tokens, "token"), source, seconds(call.seconds)];
