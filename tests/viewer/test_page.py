@@ -1,6 +1,7 @@
 """The page in a browser: over a real training run, a planted one, and a live gateway."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -339,6 +340,10 @@ async def test_menus_suspects_errors_and_a_missing_tokenizer(browser, tmp_path):
         await page.get_by_role("link", name="Suspects").click()
         await expect(page.locator(".reasons p")).to_have_text(["1 and 1 scripted or prompted", "0", "0", "0"])
         await expect(page.locator("td.tags")).to_have_text(["tiers disagree", "scriptedtiers disagree"])
+        await visit(page, "agent", run="t")
+        await expect(page.locator(".legend b")).to_have_text(["599.0", "1.0", re.compile(" s$")])
+        await page.locator(".legend a").first.click()
+        await expect(page.locator("td.id")).to_have_text(["long"])
         await visit(page, "episodes", run="t", min_reward="high")
         await expect(page.locator("#notices")).to_contain_text("min_reward: ")
         await visit(page, "episode", run="t", id="long", call="long.180")
