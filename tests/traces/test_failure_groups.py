@@ -86,6 +86,8 @@ def test_a_bare_verdict_names_no_group():
     verdicts = [f"it answers '{number}', which is wrong" for number in range(30)] + ["Wrong answer."] * 30 + [""] * 30
     groups = grouped(Counter(Symptoms("unclassified", evidence=text) for text in verdicts), set())
     assert not any(group.named for group in groups.values())
+    counted = Counter(Symptoms("unclassified", evidence=f"{number % 2} rows are duplicated") for number in range(30))
+    assert [group.named for group in grouped(counted, set()).values()] == [True, True]
 
 
 def test_a_large_group_is_split_by_the_metrics_that_a_pass_lacks_and_by_its_values():

@@ -7,7 +7,7 @@ ones.
 
 import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from functools import partial
 from typing import NamedTuple
 
@@ -52,7 +52,7 @@ class _Split(NamedTuple):
     symptom: str
     sentence: str  # with a place for the wording
     text: Callable[[Symptoms], str]
-    cluster: Callable[[Mapping[str, int], int], Iterator[Cluster] | list[Cluster]]
+    cluster: Callable[[Mapping[str, int], int], Iterable[Cluster]]
     only_to_tell_apart: bool = False  # it is not worth saying of a whole group
 
 

@@ -110,6 +110,6 @@ def _last_action(acts: Sequence[Act]) -> str:
         arguments = parsed(tool_calls[-1].arguments) or {}
         program = _FIRST_WORD.match(str(arguments.get("command") or arguments.get("cmd") or ""))
         name = excerpt(tool_calls[-1].name, 60)
-        return f"last tool call: {name} {program[1]}" if program else f"last tool call: {name}"
+        return f"last tool call is {name} {program[1]}" if program else f"last tool call is {name}"
     program = _FIRST_WORD.match(acts[-1].call.reply.content) if acts else None
     return f"last reply starts with {program[1]}" if program else ""

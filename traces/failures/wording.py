@@ -108,7 +108,8 @@ def clusters(counts: Mapping[str, int], least: int) -> Iterator[Cluster]:
 def by_value(counts: Mapping[str, int], least: int) -> list[Cluster]:
     """Split messages of one template by the value that recurs most. Words are preferred to numbers."""
     templates = {message: template(message) for message in sorted(counts)}
-    if len({own.text for own in templates.values()}) != 1:
+    texts = {own.text for own in templates.values()}
+    if len(texts) != 1:
         return []
     splits = []
     for slot, values in enumerate(zip(*(own.values for own in templates.values()), strict=True)):
@@ -123,11 +124,12 @@ def by_value(counts: Mapping[str, int], least: int) -> list[Cluster]:
     if not splits:
         return []
     is_word, _, minus_slot, recurring = max(splits)
+    is_vague = not is_word and not _content(_words(texts.pop()))
     found = []
     for value in recurring:
         messages = [message for message, own in templates.items() if own.values[-minus_slot] == value]
         wording = _filled([templates[message] for message in messages])
-        found.append(Cluster(wording, messages, is_vague=not is_word))
+        found.append(Cluster(wording, messages, is_vague))
     return found
 
 
