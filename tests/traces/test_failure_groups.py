@@ -90,6 +90,13 @@ def test_a_bare_verdict_names_no_group():
     assert [group.named for group in grouped(counted, set()).values()] == [True, True]
 
 
+def test_a_template_and_a_phrase_that_read_alike_are_one_named_group():
+    evidence = [f"'{number}.txt' does not hold '{number}'" for number in range(100)]
+    evidence += [f"{word} does not hold {word}s" for word in WORDS[:3]]
+    [group] = set(grouped(Counter(Symptoms("unclassified", evidence=text) for text in evidence), set()).values())
+    assert (group.name, group.named) == ("… does not hold …", True)
+
+
 def test_a_large_group_is_split_by_the_metrics_that_a_pass_lacks_and_by_its_values():
     def failure(number, label, **metrics):
         evidence = f"it chose the label '{label}' for ticket {number}"

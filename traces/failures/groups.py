@@ -89,7 +89,9 @@ def grouped(failures: Failures, usual_flags: Set[Flag]) -> dict[Symptoms, Group]
     for kind, of_kind in by_kind.items():
         for traits, members in _divided(of_kind, {}, _SPLITS, total):
             groups |= dict.fromkeys(members, _group(kind, traits))
-    return {own: groups[telling[own]] for own in failures}
+    # A template and a phrase can read alike. They are then one group, which is named if either is.
+    by_id = {group.id: group for group in sorted(set(groups.values()), key=lambda group: group.named)}
+    return {own: by_id[groups[telling[own]].id] for own in failures}
 
 
 def _telling(flags: Sequence[Flag], usual: Set[Flag]) -> tuple[Flag, ...]:
