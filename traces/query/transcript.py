@@ -17,7 +17,7 @@ def _number(value: float | None) -> str:
 
 
 def listing(traces: Iterable[Trace], search: str | None = None) -> Iterator[str]:
-    """Yield a table with one line for each episode, and under it where the episode holds the text that was sought."""
+    """Yield a table with one line for each episode. It ends with the first match of a text that was sought."""
     row = "{:<24} {:<24} {:<8} {:>5} {:>4} {:>6} {:>8} {:>8} {:>7}  {}".format
     yield row("episode", "task", "status", "calls", "side", "chains", "prompt", "sampled", "reward", "signs")
     for trace in traces:
@@ -32,12 +32,16 @@ def listing(traces: Iterable[Trace], search: str | None = None) -> Iterator[str]
             sum(call.prompt_length or call.prompt_tokens for call in calls),
             sum(len(call.sampled_ids) or call.completion_tokens for call in calls),
             _number(reward(trace)),
-            ",".join(_warning_signs(trace)),
+            _joined("  ", ",".join(_warning_signs(trace)), _snippet(trace, search)),
         ).rstrip()
-        match = first_match(trace, search) if search else None
-        if match:
-            place = f"call {match.call_id}" if match.call_id else match.table
-            yield f"    {place}: {excerpt(match.before + match.text + match.after, 400)}"
+
+
+def _snippet(trace: Trace, search: str | None) -> str | None:
+    match = first_match(trace, search) if search else None
+    if not match:
+        return None
+    place = f"call {match.call_id}" if match.call_id else match.table
+    return f"{place}: {excerpt(match.before + match.text + match.after, 400)}"
 
 
 def _chain_count(trace: Trace) -> int | str:
