@@ -26,7 +26,7 @@ from rolltap.traces.query.summary import NARROW, outcomes, summary, work
 from rolltap.traces.store.index import Place
 from rolltap.traces.store.journal import journals_among
 from rolltap.traces.store.parquet import TABLES, schema, table_files
-from rolltap.traces.store.saved_index import index_path, save_index
+from rolltap.traces.store.saved_index import index_path, is_intact, save_index
 from rolltap.traces.store.tombstones import read_tombstones
 
 FILES_AT_ONCE = 32
@@ -67,7 +67,7 @@ class Catalog:
         self._last_found: tuple[set[str], list[Place]] | None = None
         self._unsaved = 0
         self._index = index_path(folder, engine=duckdb.__version__) if use_index else None
-        if self._index and os.path.isfile(self._index):
+        if self._index and is_intact(self._index):
             self._restore(self._index)
         self._show(f"({summary('true')})")  # a first look need not wait for the table
 
@@ -91,6 +91,7 @@ class Catalog:
         self._unsaved = 0
         try:
             self.refresh()
+            self.database.own()
             paths = {
                 number: holder if isinstance(holder, Path) else holder.path for number, holder in self._holders.items()
             }
@@ -129,6 +130,8 @@ class Catalog:
         """Set columns of `summary`, by `episode_id`. Each row has the same names."""
         if not rows:
             return
+        with self._changing():
+            self.database.own()
         names = list(rows[0])
         columns = ", ".join(f"unnest(?::VARCHAR[]) AS {name}" for name in names)
         settings = ", ".join(f"{name} = new.{name}" for name in names if name != "episode_id")
@@ -152,7 +155,7 @@ class Catalog:
 
     def _restore(self, index: Path) -> None:
         try:
-            self.database.load(index, _SAVED)
+            self.database.borrow(index, _SAVED)
         except (UnicodeError, duckdb.Error) as error:
             log.debug("cannot read %s: %s", index, error)
             self.database.close()
@@ -269,6 +272,7 @@ class Catalog:
 
     def _add(self, table: str, pieces: list[tuple[int, Any]]) -> None:
         if pieces:
+            self.database.own()
             data = pa.concat_tables(with_numbers(rows, "holder", np.full(len(rows), at)) for at, rows in pieces)
             with self.database.holding("arriving", data):
                 self.database.run(f"INSERT INTO {table} {_narrowed(table)}")
@@ -277,6 +281,7 @@ class Catalog:
     def _forget(self, tables: Collection[str], numbers: list[int]) -> None:
         if not numbers:
             return
+        self.database.own()
         for table in tables:
             rows = f"{table} WHERE holder IN ({', '.join(map(str, numbers))})"
             self._note(table, rows)

@@ -14,6 +14,7 @@ class Database:
         self._spill = tempfile.TemporaryDirectory(prefix="rolltap-")  # by default it would spill into the user's folder
         options = {"autoinstall_known_extensions": False, "python_enable_replacements": False}
         self.connection = duckdb.connect(path or ":memory:", config={**options, "temp_directory": self._spill.name})
+        self._borrowed: list[str] = []
         self.run("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
 
     def close(self) -> None:
@@ -37,13 +38,23 @@ class Database:
                     saved.run(f"CREATE TABLE {table} AS FROM arriving")
             saved.run("CHECKPOINT")
 
-    def load(self, path: Path, tables: Iterable[str]) -> None:
-        """Add the rows of a file's tables to those of the same names. Checksums are verified on the way."""
+    def borrow(self, path: Path, tables: Iterable[str]) -> None:
+        """Let a file's tables stand in for the empty ones of the same names. They are read-only until `own`."""
         quoted = str(path.absolute()).replace("'", "''")
         self.run(f"ATTACH '{quoted}' AS saved (TYPE duckdb, READ_ONLY)")
-        for table in tables:
-            self.run(f"INSERT INTO {table} FROM saved.{table}")
+        self._borrowed = list(tables)
+        for table in self._borrowed:
+            self.run(f"ALTER TABLE {table} RENAME TO empty_{table}; CREATE VIEW {table} AS FROM saved.{table}")
+
+    def own(self) -> None:
+        """Copy any borrowed tables into memory, so that they can change."""
+        if not self._borrowed:
+            return
+        for table in self._borrowed:
+            self.run(f"INSERT INTO empty_{table} FROM saved.{table}")
+            self.run(f"DROP VIEW {table}; ALTER TABLE empty_{table} RENAME TO {table}")
         self.run("DETACH saved")
+        self._borrowed = []
 
     @contextmanager
     def holding(self, name: str, data: Any) -> Iterator[None]:

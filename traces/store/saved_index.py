@@ -8,6 +8,7 @@ So a reader that still remembers a deleted episode cannot write it back.
 import functools
 import hashlib
 import os
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -17,6 +18,7 @@ from rolltap.traces.store import tombstones
 
 FOLDER = ".index"
 SUFFIX = ".duckdb"
+CHECKSUM_BYTES = 4
 
 
 def index_path(folder: Path, engine: str) -> Path:
@@ -40,10 +42,22 @@ def save_index(path: Path, sources: Iterable[Path], write: Callable[[Path], None
         try:
             with atomic_write(path) as partial:
                 write(partial)
+                checksum = _checksum(partial.read_bytes())
+                with partial.open("ab") as file:
+                    file.write(checksum)
                 partial.chmod(PRIVATE_FILE)
         except BaseException:
             _remove_files(path.parent)
             raise
+
+
+def is_intact(path: Path) -> bool:
+    """Tell whether an index is there, and ends in its checksum. Its tables are read only as queries need them."""
+    try:
+        data = memoryview(path.read_bytes())
+    except OSError:
+        return False
+    return data[-CHECKSUM_BYTES:] == _checksum(data[:-CHECKSUM_BYTES])
 
 
 def drop_index(folder: Path) -> None:
@@ -67,6 +81,10 @@ def _remove_files(directory: Path) -> None:
     """Remove every index, and whatever a crash left of one."""
     for path in directory.glob(f"*{SUFFIX}*"):
         path.unlink(missing_ok=True)
+
+
+def _checksum(data: bytes | memoryview) -> bytes:
+    return zlib.crc32(data).to_bytes(CHECKSUM_BYTES)
 
 
 @functools.cache
