@@ -52,7 +52,7 @@ def main(url: str, path: str | Path = CASES) -> None:
             asked = zip(hits, case.questions, strict=True)
             replies = reader.answers([dialogue(block(own, 1 << 20, estimate)[0] + q.ask) for own, q in asked])
             for question, own, reply in zip(case.questions, hits, replies, strict=True):
-                first = any(question.is_told_by(r.id, r.text) for r in [r for r in own if r.role == "user"][:1])
+                first = question.is_told_by([record for record in own if record.role == "user"][:1])
                 marks.setdefault(question.kind, []).append(
                     (first, question.is_answered(reply.text), question.is_misled(reply.text))
                 )

@@ -13,6 +13,7 @@ from rolltap.core.errors import RolltapError
 from rolltap.core.user_files import read_records
 from rolltap.memory.bench.conversations import Conversation, conversation_of, is_conversation
 from rolltap.memory.bench.reader import first_named
+from rolltap.memory.types import Record
 
 CASES = Path(__file__).with_name("cases.jsonl")
 START = datetime(2026, 1, 5, tzinfo=UTC)
@@ -40,8 +41,10 @@ class Question(Struct, frozen=True, forbid_unknown_fields=True):
     def is_misled(self, text: str) -> bool:
         return first_named(text, self.right + self.wrong) in self.wrong
 
-    def answering_turns(self) -> tuple[int, ...]:
-        return {"now": self.turns[1:], "past": self.turns[:1]}.get(self.kind, self.turns)
+    def is_told_by(self, records: Sequence[Record]) -> bool:
+        """Whether one of the records is of a turn that answers it, and names the answer."""
+        turns = {"now": self.turns[1:], "past": self.turns[:1]}.get(self.kind, self.turns)
+        return any((own.at - START) // APART in turns and first_named(own.text, self.right) for own in records)
 
 
 class Case(Struct, frozen=True, forbid_unknown_fields=True):

@@ -8,10 +8,10 @@ from rolltap.core.chat_client import Messages, Reply
 from rolltap.core.figures import Table, Tables, gain, rate
 from rolltap.memory.api import over
 from rolltap.memory.bench.baselines import PLAIN, rankings
-from rolltap.memory.bench.cases import APART, START, Case, Question, time_of
+from rolltap.memory.bench.cases import Case, Question, time_of
 from rolltap.memory.bench.conversations import Said
 from rolltap.memory.bench.evidence import NONE, OURS, is_withheld, remember, shown_by_rolltap
-from rolltap.memory.bench.reader import Reader, dialogue, first_named
+from rolltap.memory.bench.reader import Reader, dialogue
 from rolltap.memory.recall.prompt_block import block, estimate
 from rolltap.memory.store.file import MemoryFile
 from rolltap.memory.types import Record
@@ -62,8 +62,8 @@ def trials(memory_file: MemoryFile, namespace: str, case: Case) -> list[Trial]:
             Trial(
                 question,
                 prompts,
-                ranks_first={way: _tell(firsts[way], question) for way in firsts},
-                is_shown={PLAIN: _tell(nearest, question), OURS: _tell(recalled.records, question)},
+                ranks_first={way: question.is_told_by(firsts[way]) for way in firsts},
+                is_shown={PLAIN: question.is_told_by(nearest), OURS: question.is_told_by(recalled.records)},
                 withheld=is_withheld(memory_file, namespace, question.ask),
             )
         )
@@ -87,12 +87,6 @@ def measure(memory_file: MemoryFile, reader: Reader, cases: Sequence[Case], prog
             replies[way] = reader.answers([trial.prompts[way] for trial in sample])
         tables |= _answer_tables([trial.question for trial in sample], replies)
     return tables
-
-
-def _tell(records: Sequence[Record], question: Question) -> bool:
-    """Whether one of the records is of a turn that answers the question, and names the answer."""
-    turns = question.answering_turns()
-    return any((record.at - START) // APART in turns and first_named(record.text, question.right) for record in records)
 
 
 def _by_kind(done: Sequence[Trial], mark: Callable[[Trial, str], bool], ways: Sequence[str]) -> Table:
