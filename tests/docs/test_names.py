@@ -146,7 +146,7 @@ def test_the_reference_lists_every_section_and_key_of_a_config_and_no_other():
 
 
 def test_the_code_names_only_pages_that_exist():
-    made_up = [":!harness/contrasts/scenes", ":!trainer/confession/phrases", ":!benchmarks/confessions.jsonl"]
+    made_up = [":!harness/contrasts/scenes", ":!trainer/confession/phrases", ":!benchmarks/*.jsonl"]
     found = subprocess.run(
         ["git", "grep", "-ohE", r"docs/[a-z-]+\.md", "--", *made_up], cwd=CHECKOUT, capture_output=True, text=True
     )
