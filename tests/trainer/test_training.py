@@ -35,7 +35,8 @@ def test_a_training_moves_the_weights_publishes_them_and_reports(smoke_run, cli,
         assert step["tied_groups"] <= step["groups"] == 6
 
     traces = list(TraceReader(folder / "traces"))
-    versions = {(*json.loads(t.episode.metadata).values(), call.weight_version) for t in traces for call in t.calls}
+    places = [(json.loads(trace.episode.metadata), call) for trace in traces for call in trace.calls]
+    versions = {(place["phase"], place["step"], call.weight_version) for place, call in places}
     assert {v[1:] for v in versions if v[0] == "train"} == {(1, 0), (2, 1)}
     assert {v[2] for v in versions if v[0] == "heldout"} == {0, report["kept_step"]}
     assert "0 problems" in cli("traces", "check", folder / "traces").stdout
