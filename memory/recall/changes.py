@@ -18,8 +18,8 @@ from rolltap.memory.store.namespace import Namespace
 from rolltap.memory.types import STATEMENTS, Record, Snapshot, order_of
 
 ALIKE = 0.2  # the cosine below which two statements are not judged
-RELEVANT = 0.3  # the share of the leader's score that a rival needs
-RELEVANCE = 1.5  # how much a rival's score for the question counts, beside its cosine with the leader
+MIN_RIVAL_SCORE = 0.3  # the share of the leader's score that a rival needs
+SCORE_WEIGHT = 1.5  # how much a rival's score for the question counts, beside its cosine with the leader
 SHARED_NAME = 0.2  # and how much a rare name that it shares with the leader
 CLOSE = 0.85  # among rivals with this share of the best one's closeness, the latest is judged first
 RIVALS = 2  # that are judged, since a recall waits for the verdicts
@@ -96,9 +96,9 @@ def _rivals(
 
     closeness: dict[Record, float] = {}
     for key, hit in candidates.items():
-        is_relevant = key in named or hit.score >= RELEVANT * leading_score
+        is_relevant = key in named or hit.score >= MIN_RIVAL_SCORE * leading_score
         if is_relevant and cosines.get(key, 0) >= ALIKE and _could_lead(hit, leader, asked):
-            closeness[hit.record] = cosines[key] + RELEVANCE * hit.score + SHARED_NAME * (key in named)
+            closeness[hit.record] = cosines[key] + SCORE_WEIGHT * hit.score + SHARED_NAME * (key in named)
     closest = sorted(closeness, key=lambda record: -closeness[record])
     close = [record for record in closest if closeness[record] >= CLOSE * closeness[closest[0]]]
     latest = sorted(close, key=order_of)[-1:]
