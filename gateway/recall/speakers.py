@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from rolltap.traces.types import Call, Message, Role
 
 _OUTPUT_MARK = re.compile(
-    r"\W{0,9}(returncode|tool_response|tool_result|function_results?|[\w-]{0,20}std(out|err))\b"
+    r"\W{0,9}(returncode|tool_response|tool_result|function_results?|[\w-]{0,20}std(out|err))\W?[:>]"
     r"|\W{0,9}((new|current) )?((command|terminal|tool|shell) )?(output|observation|exit code)\W?[:>]"
     r"|\W{0,9}execution (result|logs)\b"
     r"|\[\w[^\n]{0,400}\] Result:",

@@ -105,6 +105,11 @@ async def test_a_commands_output_is_never_the_users_word(rig, command, output):
     assert all("a tool printed" in line for line in others if "Paris" in line)
 
 
+async def test_a_convention_that_starts_with_a_streams_name_is_the_users(rig, memory):
+    await say(rig, "/m/ann", said := "stdout is reserved for JSON.")
+    assert [record.role for record in memory.search("ann", said) if record.text == said] == ["user"]
+
+
 async def test_in_a_task_only_the_instruction_is_the_users_even_after_worked_examples(rig, memory):
     opened = (await rig.post("/episodes", {"task_id": "t", "memory": "ann"}))[1]
     start = "Make a folder.", "mkdir a", "Show me the letter."
