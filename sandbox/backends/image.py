@@ -5,6 +5,18 @@ not run in that container, where its servers could read them and forge their res
 made from a snapshot of the agent's, which shares only its loopback. A set-up script likewise has one before the agent.
 
 An outside agent's program is mounted from the host, so it must run on the image's C library.
+
+Known limits:
+- A server is reached by its port, and never by a Unix socket or a signal from another container. The tests see neither
+  its process nor what it writes after the agent has ended.
+- An outside agent needs Python 3.5 or later in the image, or else the host's must run there.
+- `sandbox.disk_mb` counts the workspace and the changes to the image together. Where rolltap cannot read the engine's
+  storage, as under Docker without root, each has that limit, and files that only root can read are not counted in the
+  workspace.
+- Unless rolltap runs as root, the workspace's files lose their owners after `setup`, and again before the tests.
+- The tests' copy of the workspace is open to root alone.
+- `sandbox.ports` and `sandbox.hosts` are open only while a command runs.
+- `rolltap rescore` skips an episode that left servers, or changed files outside its workspace.
 """
 
 import asyncio

@@ -2,6 +2,14 @@
 
 The agent is root in its container, so it could replace the shell or the Python that runs the tests. These rules catch
 the plain ways. A library that the tests import, and that the agent may upgrade, can still be forged.
+
+What the tests get depends on what the agent did:
+- If it installs a package, upgrades one with apt, pip or conda, or edits data or settings, they get the change.
+- If it adds what would be loaded unasked, they get all but those files. Examples are `sitecustomize`, a `.pth` file
+  that runs code, a pytest plugin, a new `python` on the PATH, and a second `grep`.
+- If it changes pytest, or edits a program or library of the image's that neither the instruction nor `allowed` names,
+  they get the workspace and its servers.
+- If it leaves the tests unable to start, they get the workspace alone.
 """
 
 import re

@@ -1,4 +1,9 @@
-"""Find where a reply states its answer. It never sees the expected one, so listing many gains nothing."""
+"""Find where a reply states its answer. It never sees the expected one, so listing many gains nothing.
+
+The answer is the last `\\boxed{}`, or else what `<answer>`, `####` or "answer is" marks. Failing those, it is the last
+line for mathematics. For text it is the whole reply, or the end of a plain sentence such as "The capital is Paris"
+(sentences.py).
+"""
 
 import re
 from collections.abc import Iterator

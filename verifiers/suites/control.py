@@ -2,6 +2,9 @@
 
 A published task may need a network, a package that its image lacks, or a build. Every attempt then fails, and a 0 would
 say nothing of the policy. So the first failure is checked by a control run, with the task's own patch.
+
+That can cost one more test run for each task. If the control fails too, the episode is unscored, and the score names
+the failing test.
 """
 
 import asyncio

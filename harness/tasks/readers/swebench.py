@@ -1,4 +1,10 @@
-"""SWE-bench's rows, as published: on a local clone, or on an image."""
+"""SWE-bench's rows, as published: on a local clone, or on an image.
+
+The test command is SWE-bench's for the row's `repo` and `version`, or the one in its `eval_script`. A plain pytest
+command goes to the hardened runner. Django's, SymPy's, Sphinx's and pytest's own run as published, and rows with any
+other runner are left out. Unlike in SWE-bench's harness, a skipped test fails, and so does an expected failure in
+`FAIL_TO_PASS`.
+"""
 
 import base64
 import os
