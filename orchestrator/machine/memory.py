@@ -2,6 +2,10 @@
 
 The estimates count tensors as the code holds them, and err on the high side. `make gpu-check` prints them beside a
 card's own figures.
+
+For Qwen3-4B, each token of the context window costs the trainer 0.6 MB. On a CPU, the estimate for a small model is 1.3
+to 1.7 times what an update allocates. Half of the embedded engine's cache for Qwen3.5 holds recurrent states, which
+take 52 MB each for the 4B model, and a call needs room for two.
 """
 
 import math
