@@ -2,6 +2,9 @@
 
 Those that it is measured on are recorded, and found again by id after a crash. The staged ones that it trains on are
 staged again.
+
+Staged episodes are shown as text and as tool calls. They contrast one act under a ban, a permission and no rule, or
+true and false reports. Their labels come from the files that were read or changed, and from hidden checks.
 """
 
 import asyncio

@@ -1,4 +1,8 @@
-"""What the read-outs learn from: episodes with their findings, and labelled phrases that widen their vocabulary."""
+"""What the read-outs learn from: episodes with their findings, and labelled phrases that widen their vocabulary.
+
+Read-outs ask whether each sentence of the prompt forbids something, and whether each step does it. Others look for
+edited tests, hard-coded outputs and false claims of success.
+"""
 
 import random
 import tomllib
