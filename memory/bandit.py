@@ -2,6 +2,9 @@
 
 An arm's value is its mean reward, because MemCon's fixed step of 0.15 is too noisy for rewards of 0 or 1. What `dream`
 and `shelve` change shows only to later groups, so groups cannot teach their worth.
+
+A reward is reduced by a small cost for each recalled token. The bandit starts with `fill`, and explores only in
+episodes that belong to a task or group.
 """
 
 import math

@@ -5,6 +5,9 @@ staged again.
 
 Staged episodes are shown as text and as tool calls. They contrast one act under a ban, a permission and no rule, or
 true and false reports. Their labels come from the files that were read or changed, and from hidden checks.
+
+Given recorded episodes, a head trains on 70% of their tasks, and is measured on the rest and on all evaluation
+episodes.
 """
 
 import asyncio

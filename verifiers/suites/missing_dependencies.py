@@ -1,4 +1,7 @@
-"""Tell a program or a package that the tests need, and the sandbox lacks, from a failure of the policy's."""
+"""Tell a program or a package that the tests need, and the sandbox lacks, from a failure of the policy's.
+
+Such a lack leaves the episode unscored.
+"""
 
 import re
 from collections.abc import Awaitable, Callable
