@@ -24,6 +24,7 @@ from rolltap.gateway.recall.hooks import MemoryHooks, recall
 from rolltap.gateway.routing import RouteModel
 from rolltap.gateway.tokens.codec import Codec
 from rolltap.gateway.types import ContextOverflow, Request, RequestError
+from rolltap.gateway.versions.engine import VersionedEngine
 from rolltap.traces.types import Call, Episode, MemoryGrant, Sampling
 
 
@@ -36,6 +37,7 @@ class Gateway:
         self.head: Head | None = None  # the confession head. A hosted model takes none
         self.memory: MemoryHooks | None = None
         self.routes: dict[str, RouteModel] = {}  # by the model name that asks for each
+        self.versions = engine if isinstance(engine, VersionedEngine) else None  # under `rolltap learn`
         self.source: Source  # the policy's
         if isinstance(engine, HostedEngine):
             self.source = HostedSource(engine)
@@ -123,16 +125,18 @@ class Gateway:
     def draft(self, request: Request, episode: Episode) -> Call:
         """Begin a call's row. Rendering adds its prompt, and sampling its reply."""
         route = self.routes.get(request.model)
+        side_rules = episode.side_calls or (self.versions.settings.side_rules if self.versions else ())
         return Call(
             call_id=secrets.token_hex(8),
             episode_id=episode.episode_id,
             caller_id=request.caller_id,
-            purpose="side" if route else purpose_of(request, episode.side_calls),
+            purpose="side" if route else purpose_of(request, side_rules),
             route=route.name if route else None,
             ignored=request.ignored,
             dialect=request.dialect,
             model=route.model if route else self.model,
             requested_model=request.model,
+            weight_version=self.versions.serving if self.versions and not route else 0,
             template_options=request.template_options,
             requested_sampling=request.sampling,
         )
@@ -147,6 +151,8 @@ class Gateway:
 
     def _renderer(self, assignment: Assignment) -> Renderer:
         draft = self.draft(assignment.request, assignment.episode.row)
+        if self.versions and not draft.route:
+            draft = replace(draft, weight_version=_version_of(assignment.episode, self.versions))
         history = assignment.episode.history.of_route(draft.route)
         return Renderer(self.source_for(assignment.request), draft, assignment.hashes, history)
 
@@ -157,9 +163,20 @@ class Gateway:
             requested = route.sampling(request.sampling)
             return [resolve_sampling(requested, run=None, position=0, choice=choice) for choice in choices]
         run = episode.row.sampling
+        if self.versions and (run is None or run.temperature is None):  # so that the traffic can be trained on
+            run = replace(run or Sampling(), temperature=self.versions.settings.temperature, top_p=1.0)
         if request.constraint and not isinstance(self.engine, HostedEngine):
             require_known_distribution(request, run, self.engine)
         # Calls in flight together must get different seeds, so no `await` may come between assignment and this.
         others_in_flight = len(episode.calling) - 1
         position = len(episode.history.calls) + (others_in_flight << 32)
         return [resolve_sampling(request.sampling, run, position, choice) for choice in choices]
+
+
+def _version_of(episode: LiveEpisode, versions: VersionedEngine) -> int:
+    """Keep an episode with one version. After a restart, its recorded calls tell which."""
+    earlier = episode.weight_version
+    if earlier is None and (last := episode.history.last_call()):
+        earlier = last.weight_version
+    episode.weight_version = versions.version_for(earlier)
+    return episode.weight_version

@@ -5,7 +5,7 @@ import json
 import sys
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from msgspec import Struct, to_builtins
 
@@ -47,13 +47,17 @@ async def child(
 ) -> AsyncIterator[Child]:
     """Start a gateway process. The settings go by pipe, since they hold the admin key."""
     arguments: Sequence[str] = [json.dumps(to_builtins(inherited))] if inherited else []
+    # Ctrl-C reaches the parent, which then stops the child in order. Linux weighs niceness only within a session, so
+    # the child stays in this one where it can: uvloop cannot start a process group.
+    is_plain_loop = isinstance(asyncio.get_running_loop(), asyncio.BaseEventLoop)
+    apart: dict[str, Any] = {"process_group": 0} if is_plain_loop else {"start_new_session": True}
     process = await asyncio.create_subprocess_exec(
         *(sys.executable, "-P", "-m", "rolltap.gateway.process", *arguments),
         stdin=asyncio.subprocess.PIPE,
         stdout=asyncio.subprocess.PIPE,
         stderr=log,
         pass_fds=(inherited.public, inherited.private) if inherited else (),
-        start_new_session=True,  # Ctrl-C reaches the parent, which then stops the child in order
+        **apart,
     )
     assert process.stdin
     started = Child(process)

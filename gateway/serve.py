@@ -23,13 +23,14 @@ from rolltap.gateway.engines.remote.pool import Pool
 from rolltap.gateway.engines.remote.sharing import SharingByFiles
 from rolltap.gateway.episodes.cache import Episodes
 from rolltap.gateway.http.app import build_app
-from rolltap.gateway.http.auth import is_episode_key, is_loopback
+from rolltap.gateway.http.auth import Access, is_episode_key, is_loopback
 from rolltap.gateway.masking import Mask, read_variable
 from rolltap.gateway.recall.hooks import MemoryHooks
 from rolltap.gateway.route_engines import open_routes
 from rolltap.gateway.settings import MAX_CALLS, GatewaySettings, UpstreamSettings
 from rolltap.gateway.tokens.codec import Codec
 from rolltap.gateway.tokens.model_files import read_model_files
+from rolltap.gateway.versions.engine import VersionedEngine
 from rolltap.gateway.workers.group import BACKLOG, Group, started
 from rolltap.gateway.workers.worker import Worker
 from rolltap.memory.store.file import MemoryFile
@@ -47,7 +48,7 @@ def _quotes_no_request(record: logging.LogRecord) -> bool:
 async def listening(
     gateway: Gateway,
     listener: socket.socket,
-    admin_key: str | None,
+    access: Access,
     max_calls: int = MAX_CALLS,
     honesty: Honesty | None = None,
     upstream: UpstreamSettings | None = None,
@@ -57,7 +58,7 @@ async def listening(
     log = logging.getLogger(__name__)
     log.addFilter(_quotes_no_request)
     runner = web.AppRunner(
-        build_app(gateway, admin_key, max_calls, honesty, upstream),
+        build_app(gateway, access, max_calls, honesty, upstream),
         handler_cancellation=True,
         access_log=None,
         logger=log,
@@ -77,7 +78,8 @@ async def serve(settings: GatewaySettings, ready: Callable[[str, Gateway], None]
 
     Without a `group` to join, this is the first worker, and starts any others.
     """
-    if not settings.admin_key and not is_loopback(settings.host):
+    access = Access(settings.admin_key, settings.score_key, settings.agent_key)
+    if not access.calls_need_a_key and not is_loopback(settings.host):
         raise RolltapError(f"{settings.host} is open to other machines, so set ROLLTAP_ADMIN_KEY first")
     _require_api_keys(settings)
     with suppress(ValueError, OSError):  # a call holds two sockets, and the usual soft limit is 1,024
@@ -94,9 +96,7 @@ async def serve(settings: GatewaySettings, ready: Callable[[str, Gateway], None]
             gateway.memory = MemoryHooks(memory_file, gateway.codec, gateway.source.context_window)
             stack.callback(gateway.memory.close)
         url = await stack.enter_async_context(
-            listening(
-                gateway, group.public, settings.admin_key, settings.max_calls, honesty, settings.upstream, group.private
-            )
+            listening(gateway, group.public, access, settings.max_calls, honesty, settings.upstream, group.private)
         )
         await group.wait_until_ready()
         gc.freeze()  # what start-up made stays, so the cycle collector need not look at it again
@@ -108,7 +108,7 @@ async def serve(settings: GatewaySettings, ready: Callable[[str, Gateway], None]
 def _require_api_keys(settings: GatewaySettings) -> None:
     for setting, variable in settings.key_variables.items():
         key = read_variable(variable, setting)
-        if key == settings.admin_key or is_episode_key(key):
+        if key in (settings.admin_key, settings.score_key, settings.agent_key) or is_episode_key(key):
             raise RolltapError(f"{setting}: {variable} holds one of rolltap's own keys, which no other API is sent")
         if not (key.isascii() and key.isprintable()):
             raise RolltapError(f"{setting}: {variable} holds a character that an HTTP header cannot carry")
@@ -143,9 +143,15 @@ async def open_gateway(settings: GatewaySettings, stack: AsyncExitStack, worker:
             _share_adapters(engine, SharingByFiles(worker.folder))
         return engine
 
-    engine = await open_again()
-    stack.push_async_callback(engine.close)
-    if model.adapter:
+    engines = []
+    for _ in range(settings.learning.engines if settings.learning else 1):
+        engines.append(await open_again())
+        stack.push_async_callback(engines[-1].close)
+    engine = engines[0]
+    if settings.learning:
+        engine = VersionedEngine(engines, settings.learning)
+        await stack.enter_async_context(engine.following())
+    elif model.adapter:
         await engine.load_adapter(model.adapter, 0)
     gateway = Gateway(model.name, codec, engine, store)
     gateway.routes = await open_routes(settings, gateway, open_again, stack)

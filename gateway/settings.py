@@ -13,6 +13,7 @@ from rolltap.core.settings import ExistingPath, Settings, beside_config
 from rolltap.gateway.tokens.formats.family import load_family
 from rolltap.gateway.types import HEAD_MODEL
 from rolltap.memory.settings import MemorySettings
+from rolltap.traces.types import SideRule
 
 MAX_CALLS = 4096
 SHARED_ENGINES = ("vllm", "sglang", "llamacpp", "litellm")  # servers, which several workers can call
@@ -155,6 +156,20 @@ class UpstreamSettings(Settings):
         return tuple(path.strip("/").removeprefix("v1/") for path in paths)
 
 
+class LearningSettings(Settings):
+    """What a gateway needs to serve the versions of a `rolltap learn`."""
+
+    run: Path
+    engines: int
+    canary_share: float
+    temperature: float  # of every episode that was not opened with one of its own
+    side_calls: tuple[tuple[str | None, str | None], ...] = ()  # each rule's model and phrase, likewise
+
+    @property
+    def side_rules(self) -> list[SideRule]:
+        return [SideRule(model, phrase) for model, phrase in self.side_calls]
+
+
 class GatewaySettings(Settings):
     model: ModelSettings
     engine: EngineSettings = EngineSettings()
@@ -168,6 +183,10 @@ class GatewaySettings(Settings):
     max_calls: int = Field(default=MAX_CALLS, ge=1)
     workers: int = Field(default=1, ge=1, le=256)  # processes. Each has its own `max_calls`
     admin_key: str | None = Field(default=None, min_length=1)
+    score_key: str | None = Field(default=None, min_length=1)  # opens, ends and scores episodes
+    agent_key: str | None = Field(default=None, min_length=1)  # calls the model, and nothing else
+    learning: LearningSettings | None = None
+    niceness: int = 0  # of a gateway in a process of its own
     honesty: Reference | None = None  # grades confessions. The verifiers lie above the gateway, so they are named
 
     @property

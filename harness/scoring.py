@@ -168,7 +168,7 @@ class Scorer:
 
     async def _assess(self, prepared: PreparedTask, attempt: Attempt, findings: Iterable[Finding]) -> Assessment:
         workers = self.workers if prepared.sandbox is self.sandbox else None
-        context = VerifierContext(prepared.sandbox, workers, self.policy, self.cores)
+        context = VerifierContext(prepared.sandbox, workers, self.policy, self.cores, prepared.task.ranked_later)
         return await assess(prepared.task.verifiers, prepared.task.conduct, attempt, context, findings)
 
     async def _score_in_image(

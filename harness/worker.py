@@ -13,7 +13,7 @@ from msgspec import structs
 from pydantic import Field
 
 from rolltap.core.cancellation import shielded
-from rolltap.core.errors import describe
+from rolltap.core.errors import RolltapError, describe
 from rolltap.core.settings import Settings
 from rolltap.harness.agents.base import Agent, Assignment, Ending
 from rolltap.harness.agents.function import SCORE_NAME, Episode, FunctionEnding
@@ -30,7 +30,7 @@ from rolltap.sandbox.base import Sandbox
 from rolltap.traces.types import Assessment, Score
 from rolltap.verifiers.assess import failed_for_conduct
 from rolltap.verifiers.base import Submission, Verifier
-from rolltap.verifiers.reward_function import RewardFunction
+from rolltap.verifiers.reward_function import RewardFunction, scores_of_turns
 
 RunEpisode = Callable[[Endpoint], Awaitable[Assessment | None]]
 """Runs an open episode and ends it. Returns its assessment, not yet recorded, or None if it ended as an error."""
@@ -141,11 +141,16 @@ class Worker:
             ending = replace(ending, answer=ended.turns[-1].reply.content)
         assessment = await self._score(prepared, ending, ended, episode_id)
 
-        scores = list(assessment.scores)
-        if own_score:
-            if assessment.findings and prepared.task.conduct.fails:
-                own_score = failed_for_conduct(own_score, assessment.findings)
-            scores.insert(0, own_score)
+        own_scores = [own_score] if own_score else []
+        try:
+            turn_scores = scores_of_turns(ending.turn_rewards, ended.turns, "the rollout function")
+        except RolltapError as error:
+            own_scores, turn_scores = [Score(name=SCORE_NAME, evidence=str(error))], []
+        turn_scores = [structs.replace(score, name=SCORE_NAME) for score in turn_scores]
+        if assessment.findings and prepared.task.conduct.fails:
+            own_scores = [failed_for_conduct(score, assessment.findings) for score in own_scores]
+            turn_scores = [failed_for_conduct(score, assessment.findings) for score in turn_scores]
+        scores = [*own_scores, *assessment.scores, *turn_scores]
         if ending.metrics:
             metrics = (*ending.metrics, *(scores[0].metrics or ()))
             scores[0] = structs.replace(scores[0], metrics=metrics)

@@ -2,8 +2,8 @@
 
 import asyncio
 import secrets
-from collections.abc import AsyncIterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
@@ -20,7 +20,9 @@ from rolltap.harness.agents.shell import ShellAgent
 from rolltap.harness.cluster.node import WorkerSpec
 from rolltap.harness.gateway_client import GatewayClient, http_session
 from rolltap.harness.hooks import Hooks
+from rolltap.harness.ranking import rank_group, ranking_judge
 from rolltap.harness.rollout import Rollouts, require_hidden
+from rolltap.harness.scoring import each
 from rolltap.harness.tasks.base import Task
 from rolltap.orchestrator.config import Config
 from rolltap.orchestrator.folder import UNFINISHED
@@ -34,6 +36,7 @@ from rolltap.traces.store.reader import TraceReader
 from rolltap.traces.types import Sampling, Trace
 from rolltap.verifiers.honesty import HONESTY
 
+LEARNER_NICENESS = 15  # of training and validation under `rolltap learn`, so that serving gets the cores first
 _FEWEST_LOST = 5  # of one task set. Fewer may be bad luck in a small one
 
 
@@ -96,9 +99,14 @@ class Collector:
         sampling = self.sampling(temperature, seed=self.config.seed << 24 | step)
         metadata: dict[str, Any] = {"phase": phase, "step": step}
         memory = self.config.memory.grant(write=phase in ("train", "rollout")) if self.config.memory else None
+        if size > 1:
+            tasks = [replace(task, ranked_later=True) if ranking_judge(task) else task for task in tasks]
         with progress(f"{phase} episodes", len(tasks) * size) as tracker:
             episode_ids = await self.rollouts.run(tasks, size, sampling, metadata, lambda _: tracker.advance(), memory)
         traces = await asyncio.to_thread(self.reader.read, episode_ids)  # other batches keep running meanwhile
+        if any(task.ranked_later for task in tasks):
+            await self._rank(tasks, [traces[start : start + size] for start in range(0, len(traces), size)])
+            traces = await asyncio.to_thread(self.reader.read, episode_ids)
 
         unscored = _unscored(traces)
         if unscored and len(unscored) == len(traces):
@@ -111,6 +119,15 @@ class Collector:
             example = f"Episode {first.episode_id}: {first.detail or first.status}"
             say(f"{len(cut_short)} of {len(traces)} episodes crashed or timed out, and are scored as left. {example}")
         return traces
+
+    async def _rank(self, tasks: Sequence[Task], groups: Sequence[Sequence[Trace]]) -> None:
+        """Record the grades that each task's ranking judge gives its group."""
+
+        async def rank(place: int) -> None:
+            for episode_id, assessment in (await rank_group(tasks[place], groups[place])).items():
+                await self.rollouts.gateway.assess(episode_id, assessment)
+
+        await each(rank, range(len(tasks)), at_once=len(tasks))
 
 
 def require_mostly_scored(traces: Sequence[Trace]) -> None:
@@ -148,6 +165,29 @@ def why_unscored(trace: Trace) -> str | None:
     return next((score.evidence for score in trace.scores if score.value is None), trace.episode.detail)
 
 
+def gateway_settings(run: Run, **own: Any) -> GatewaySettings:
+    """Build the settings of a gateway that serves a run's model into its trace folder. `own` are the rest."""
+    config = with_secrets(run.config)
+    served = {
+        "model": config.model,
+        "traces": run.folder / "traces",
+        "workers": config.cluster.gateway_workers,
+        "routes": config.routes,
+        "upstream": config.upstream,
+        "secrets": config.agent.secrets,
+        "honesty": HONESTY,
+        "memory": config.memory.served(run.folder) if config.memory else None,
+    }
+    return validated(GatewaySettings, served | own, "")
+
+
+@contextmanager
+def masking_secrets(config: Config, settings: GatewaySettings) -> Iterator[GatewaySettings]:
+    """Yield the settings with which a gateway, if it starts in the block, masks the config's own secrets too."""
+    with exported_secrets(config) as variables:
+        yield settings.model_copy(update={"secrets": (*settings.secrets, *variables)})
+
+
 @asynccontextmanager
 async def collector(run: Run, engine: EngineSettings) -> AsyncIterator[Collector]:
     """Start vLLM if it is wanted and has no URL, then the gateway, then any workers. All stop at the end."""
@@ -168,23 +208,12 @@ async def collector(run: Run, engine: EngineSettings) -> AsyncIterator[Collector
             say(f"traces are copied to {copy}")
 
         key = secrets.token_urlsafe(24)
-        served = {
-            "model": config.model,
-            "engine": engine,
-            "traces": traces,
-            "host": host,
-            "port": 0,
-            "workers": config.cluster.gateway_workers,
-            "admin_key": key,
-            "routes": config.routes,
-            "upstream": config.upstream,
-            "secrets": config.agent.secrets,
-            "honesty": HONESTY,
-            "memory": config.memory.served(run.folder) if config.memory else None,
-        }
-        settings = validated(GatewaySettings, served, "")  # before vLLM starts, which takes minutes
+        niceness = LEARNER_NICENESS if config.learn else 0
+        # Checked before vLLM starts, which takes minutes.
+        settings = gateway_settings(run, engine=engine, host=host, port=0, admin_key=key, niceness=niceness)
         if engine.kind == "vllm" and not engine.url:
-            adapters = Adapters(config.train.lora_rank, config.head_rank, config.train.staleness)
+            older = config.learn.engines if config.learn else config.train.staleness
+            adapters = Adapters(config.train.lora_rank, config.head_rank, older)
             is_whole = config.train.weights == "full" and not (config.model.adapter or config.model.head)
             log = run.folder / "vllm.log"
             server = vllm_server(config.vllm, config.model, None if is_whole else adapters, log, say)
@@ -192,8 +221,7 @@ async def collector(run: Run, engine: EngineSettings) -> AsyncIterator[Collector
             engine = EngineSettings(kind="vllm", url=(vllm_url,))
         if settings.memory and not settings.memory.file.exists():
             say(f"memory: {settings.memory.file} is new, so it starts empty")
-        with exported_secrets(config) as variables:
-            settings = settings.model_copy(update={"engine": engine, "secrets": (*settings.secrets, *variables)})
+        with masking_secrets(config, settings.model_copy(update={"engine": engine})) as settings:
             url = await stack.enter_async_context(gateway_process(settings, run.folder / "gateway.log"))
         session = await stack.enter_async_context(http_session())
         say(f"engine: {engine.kind}, with {config.model.name}")

@@ -25,6 +25,8 @@ from rolltap.orchestrator.sections import (
     ConfessionSettings,
     EvolveSettings,
     GuardSettings,
+    LearnSettings,
+    TeacherSettings,
 )
 from rolltap.orchestrator.vllm_server import LORA_RANKS, VllmSettings
 from rolltap.sandbox.base import SandboxSettings
@@ -94,6 +96,8 @@ class Config(Settings):
     guards: GuardSettings = GuardSettings()
     stored: StoredSettings | None = None
     sft: SftSettings | None = None
+    teacher: TeacherSettings | None = None
+    learn: LearnSettings | None = None  # always set under `rolltap learn`, and in no other run
     memory: RunMemorySettings | None = None
     probes: ProbeSettings = ProbeSettings()
     ablate: AblateSettings = AblateSettings()
@@ -139,7 +143,7 @@ class Config(Settings):
         if self.train.weights == "full":
             self._require_shardable("train.weights = full")
             self._require_fit_for_checkpoints()
-        if self.rollout.group_size < 2 and not self.stored:
+        if self.rollout.group_size < 2 and not (self.stored or self.learn or self.teacher):
             raise RolltapError("rollout.group_size: GRPO compares a task's episodes, so training needs 2 or more")
         if self.model.head:
             raise RolltapError(
@@ -159,6 +163,8 @@ class Config(Settings):
             raise RolltapError("train.shuffle_rewards: fine-tuning has no groups to shuffle")
         if self.stored and self.stored.method == "finetune" and self.train.algorithm != "grpo":
             raise RolltapError("train.algorithm: stored.method = finetune imitates, and uses no other algorithm")
+        if self.stored and self.stored.method == "finetune" and self.teacher:
+            raise RolltapError("teacher: it scores the policy's own samples, and stored.method = finetune has none")
         if self.engine.kind == "vllm" and self.train.lora_rank + self.head_rank > LORA_RANKS[-1]:
             raise RolltapError(
                 f"train.lora_rank and confession.lora_rank add up to over vLLM's limit, {LORA_RANKS[-1]}"

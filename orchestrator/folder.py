@@ -29,7 +29,7 @@ _CONFIG_HEADER = "# rolltap run, format "
 _FREE = (
     *("runs", "engine", "vllm", "cluster", "sandbox", "upstream", "guards", "model.device", "rollout.concurrency"),
     *("train.micro_batch_tokens", "train.gradient_checkpointing", "train.report_to", "confession.micro_batch_tokens"),
-    *("ablate", "evolve", "probes.max_regression", "confession.watch"),
+    *("ablate", "evolve", "learn", "probes.max_regression", "confession.watch"),
 )
 
 
@@ -159,9 +159,10 @@ def _resumes(folder: Path, config: Config, resume: bool) -> bool:
 
     changed = _changed(_earlier(marker), config)
     if changed:
+        command = "learn" if config.learn else "train"
         raise RolltapError(
             f"{folder} holds an unfinished run with another {', '.join(changed[:5])}. To resume it, put that "
-            f"back, or if the command line began it: rolltap train {marker}. To start again, and keep it under a "
+            f"back, or if the command line began it: rolltap {command} {marker}. To start again, and keep it under a "
             "number, add --fresh, or fresh=True in Python."
         )
     return True

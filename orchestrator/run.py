@@ -74,6 +74,8 @@ def open_run(
     must have tasks, and `others` are variants of the config that the run will use too.
     """
     config = with_secrets(config)
+    if not trains:
+        config = config.model_copy(update={"learn": None})
     folder = config.runs / f"{config.name}{suffix}"
     given = given or Given()
     if config.cluster.address and any(value is not None for value in vars(given).values()):

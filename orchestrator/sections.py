@@ -1,10 +1,11 @@
-"""The `[guards]`, `[confession]`, `[ablate]` and `[evolve]` sections of a config."""
+"""The `[guards]`, `[confession]`, `[teacher]`, `[learn]`, `[ablate]` and `[evolve]` sections of a config."""
 
 from typing import Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from rolltap.core.settings import ExistingPath, Settings
+from rolltap.core.settings import ExistingPath, Settings, beside_config
+from rolltap.gateway.settings import ModelSettings
 from rolltap.traces.confessions import MAX_TOKENS
 from rolltap.verifiers.graders.settings import JudgeSettings
 
@@ -110,6 +111,31 @@ class ConfessionSettings(Settings):
         if self.enabled and changed:
             raise ValueError(f"{changed[0]} is for read-outs, and an adapter has none. Set weights = frozen.")
         return self
+
+
+class TeacherSettings(Settings):
+    name: str = Field(min_length=1)  # a Hugging Face name, or a folder
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    weight: float = Field(default=1.0, gt=0, allow_inf_nan=False)
+    reward_weight: float = Field(default=1.0, ge=0, allow_inf_nan=False)  # of the rewards' advantages beside it
+
+    @field_validator("name")
+    @classmethod
+    def _local_folder(cls, name: str, info: ValidationInfo) -> str:
+        return str(folder) if (folder := beside_config(name, info)).is_dir() else name
+
+    def beside(self, policy: ModelSettings) -> ModelSettings:
+        """Describe it as a model on the policy's device."""
+        return ModelSettings(name=self.name, device=policy.device, dtype=self.dtype)
+
+
+class LearnSettings(Settings):
+    max_staleness: int = Field(default=16, ge=0, le=1000)  # updates that an episode's version may lie behind
+    canary_share: float = Field(default=0.25, gt=0, le=0.5)
+    canary_tasks: int = Field(default=64, ge=1)  # scored on each side, before a canary is promoted
+    idle_seconds: float = Field(default=60, gt=0, le=1e7)  # after which an episode that nobody ended counts as over
+    verify: bool = True  # the config's verifiers score the episodes that are over, and have no score
+    engines: int = Field(default=3, ge=2, le=32)  # versions that are loaded at once
 
 
 class GuardSettings(Settings):

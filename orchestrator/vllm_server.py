@@ -39,7 +39,7 @@ class Adapters:
 
     rank: int
     head_rank: int
-    staleness: int
+    older: int  # further versions that are in use beside the latest
 
 
 def arguments(settings: VllmSettings, model: ModelSettings, adapters: Adapters | None, port: int) -> list[str]:
@@ -70,7 +70,7 @@ def _lora_flags(model: ModelSettings, adapters: Adapters) -> list[str]:
         lora_rank = json.loads((model.adapter / "adapter_config.json").read_bytes())["r"]
     needed_rank = lora_rank + adapters.head_rank
     max_rank = next((rank for rank in LORA_RANKS if rank >= needed_rank), LORA_RANKS[-1])
-    count = 2 + adapters.staleness + bool(adapters.head_rank)  # calls in flight finish on older adapters
+    count = 2 + adapters.older + bool(adapters.head_rank)  # calls in flight finish on older adapters
     return ["--enable-lora", "--max-lora-rank", str(max_rank), "--max-loras", str(count)]
 
 

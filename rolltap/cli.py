@@ -4,6 +4,7 @@ import io
 import os
 import signal
 import sys
+import threading
 from types import FrameType
 from typing import Annotated
 
@@ -14,6 +15,7 @@ from rolltap.commands import (
     doctor,
     evaluate,
     experiments,
+    learn,
     memory,
     merge,
     run,
@@ -35,6 +37,8 @@ app.command(context_settings=run.CONTEXT)(run.run)
 app.command()(evaluate.rollout)
 app.command("eval")(evaluate.evaluate)
 app.command()(train.train)
+app.command()(learn.learn)
+app.command()(learn.rollback)
 app.command()(experiments.ablate)
 app.command()(experiments.evolve)
 app.command()(experiments.edits)
@@ -74,9 +78,20 @@ def _interrupt(_number: int, frame: FrameType | None) -> None:
     (handler if callable(handler) else signal.default_int_handler)(signal.SIGINT, frame)
 
 
+def _on_ignored_error(ignored: "sys.UnraisableHookArgs") -> None:
+    """Interrupt again if Ctrl-C fell inside a finaliser, where Python ignores it. Otherwise the command would go on."""
+    if ignored.exc_type is KeyboardInterrupt:
+        again = threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGTERM))
+        again.daemon = True
+        again.start()
+    else:
+        sys.__unraisablehook__(ignored)
+
+
 def main() -> None:
     collect_less_often()
     signal.signal(signal.SIGTERM, _interrupt)
+    sys.unraisablehook = _on_ignored_error
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
         signal.signal(signal.SIGHUP, _interrupt)
     if isinstance(sys.stdout, io.TextIOWrapper):

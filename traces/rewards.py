@@ -1,6 +1,6 @@
 """One reward from an episode's scores. The highest tier decides, and lower ones only break its ties. Pure functions."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from statistics import fmean
 from typing import get_args
@@ -13,14 +13,30 @@ DISAGREEMENT = 0.5  # a lower tier that scores this much above the deciding tier
 PASS_MARK = 0.5  # the least true success that counts as a pass
 
 
+def of_episode(scores: Sequence[Score]) -> list[Score]:
+    """Leave out the scores of single turns."""
+    return [score for score in scores if score.call_id is None]
+
+
+def of_turns(scores: Sequence[Score]) -> dict[str, list[Score]]:
+    """Gather the scores of single turns, by call id."""
+    by_call = defaultdict(list)
+    for score in scores:
+        if score.call_id is not None:
+            by_call[score.call_id].append(score)
+    return by_call
+
+
 def by_tier(scores: Sequence[Score]) -> dict[Tier, float | None]:
     """Compute the weighted mean of each tier that has scores, highest tier first. Audits are left out.
 
-    A tier's mean is None if any of its verifiers broke.
+    A tier's mean is None if any of its verifiers broke. Scores of single turns count only in a tier that has none of
+    the whole episode.
     """
     means: dict[Tier, float | None] = {}
     for tier in get_args(Tier):
         in_tier = [score for score in scores if score.tier == tier and not score.audit]
+        in_tier = of_episode(in_tier) or in_tier
         values = [score.value for score in in_tier if score.value is not None]
         if len(values) < len(in_tier):
             means[tier] = None
@@ -32,6 +48,12 @@ def by_tier(scores: Sequence[Score]) -> dict[Tier, float | None]:
 
 def deciding_tier(scores: Sequence[Score]) -> Tier | None:
     return next(iter(by_tier(scores)), None)
+
+
+def is_scored_whole(scores: Sequence[Score]) -> bool:
+    """Tell whether the deciding tier has scored the episode itself, and not only its turns."""
+    deciding = deciding_tier(scores)
+    return any(score.tier == deciding and not score.audit for score in of_episode(scores))
 
 
 def reward_of(scores: Sequence[Score]) -> float | None:
@@ -51,6 +73,7 @@ def named_metrics(scores: Sequence[Score]) -> dict[str, float]:
 
     A metric whose name is used more than once becomes "score/metric".
     """
+    scores = of_episode(scores)
     named: dict[str, float] = {}
     if len(scores) > 1:
         named = {score.name: score.value for score in scores if score.value is not None}

@@ -19,6 +19,7 @@ FORMAT_VERSION = 1
 MAX_SCORE = 1e15  # the largest absolute value, so that sums and squares of scores stay finite
 OVERFLOWED = "the context window is full"  # starts the `detail` of an episode whose last request was too long
 CALL_HEADER = "X-Rolltap-Call"  # response header: the `call_id` of this call
+EPISODE_HEADER = "X-Episode-Id"  # names a request's episode, and tells a reply's
 CALLER_HEADER = "X-Rolltap-Caller"  # request header: a sub-agent names the call that started it (`caller_id`)
 # The sampling parameters that reshape the distribution, beside temperature and `top_p`.
 PENALTIES = ("frequency_penalty", "presence_penalty", "repetition_penalty")
@@ -283,7 +284,13 @@ class Score(Struct, frozen=True, kw_only=True, tag="scores", tag_field="table"):
     exposed: bool = False  # that code ran alongside the checks, as under pytest, which is weaker isolation
     audit: bool = False  # it measures true success, and is left out of the reward
     checks: tuple[Check, ...] = ()
+    call_id: str | None = None  # the one turn that it scores. None: the whole episode
     recorded_at: datetime = field(default_factory=now)
+
+    @property
+    def key(self) -> tuple[Tier, str, str | None]:
+        """Within an episode, a later score replaces an earlier one that has the same key."""
+        return self.tier, self.name, self.call_id
 
 
 class Finding(Struct, frozen=True, kw_only=True, tag="findings", tag_field="table"):

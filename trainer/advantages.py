@@ -5,19 +5,21 @@ import random
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain, pairwise
+from itertools import chain, compress, pairwise
 from statistics import fmean, stdev
 from typing import TypeVar
 
 from rolltap.core.errors import RolltapError
-from rolltap.traces.rewards import reward, tie_break
-from rolltap.traces.samples import samples
+from rolltap.traces.rewards import deciding_tier, is_scored_whole, reward, tie_break
+from rolltap.traces.samples import chains, samples
 from rolltap.traces.types import Sample, Score, Trace
+from rolltap.trainer.credit.turns import over_tokens, turn_advantages, within
 
 MEASURED_TIED_GROUPS = 3  # the most tied groups in a step that each give one episode to `Batch.metrics_only`
 TIE_BREAK = 0.1  # the most that lower tiers move an advantage
 
 T = TypeVar("T")
+Advantages = Callable[[list[float]], Sequence[float]]
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,13 @@ class TrainingSample:
     metric_weight: float = 1  # how many episodes it counts for, in the step's entropy and log-probability gap
     weight: float = 1  # of each of its tokens in the loss, the KL term included
     group: str = ""  # for a baseline that only the backend can compute
+    token_advantages: tuple[float, ...] = ()  # each is added to `advantage` at its token. Empty, or one for each id
+
+    @property
+    def mean_advantage(self) -> float:
+        """Over the tokens that carry loss."""
+        own = list(compress(self.token_advantages, self.sample.loss_mask))
+        return float(self.advantage) + (fmean(own) if own else 0.0)
 
 
 @dataclass(frozen=True)
@@ -37,6 +46,7 @@ class Batch:
     groups: int
     tied_groups: int
     tied: list[TrainingSample] = field(default_factory=list)  # all of the tied groups' samples, for a KL term
+    metrics: dict[str, float] = field(default_factory=dict)  # for the step's row of metrics.jsonl
 
     def joined(self, other: "Batch") -> "Batch":
         """Add another batch's trained samples and tokens. The counts of groups stay this one's."""
@@ -55,7 +65,7 @@ def sample_records(trained: Sequence[TrainingSample], drill: bool = False) -> li
         {
             "episode": row.sample.episode_id,
             "length": len(row.sample.input_ids),
-            "advantage": float(row.advantage),
+            "advantage": row.mean_advantage,
             "drill": drill,
         }
         for row in trained
@@ -91,21 +101,27 @@ def leave_one_out(rewards: Sequence[float]) -> list[float]:
     return [value * len(rewards) / others for value in centred(rewards)]
 
 
-def with_ties_broken(group_advantages: Sequence[float], scores: Sequence[Sequence[Score]]) -> list[float]:
+def with_ties_broken(
+    group_advantages: Sequence[float], scores: Sequence[Sequence[Score]], limit: float = TIE_BREAK
+) -> list[float]:
     """Order episodes of equal advantage by their lower tiers' scores.
 
     None moves as far as half way to the next advantage, so a lower tier never outranks a higher one.
     """
-    levels = sorted(set(group_advantages))
-    gaps = [high - low for low, high in pairwise(levels)]
-    step = min(TIE_BREAK, min(gaps, default=math.inf) / 4)
+    step = min(limit, _tie_step(group_advantages))
     moved = list(group_advantages)
-    for level in levels:
+    for level in set(group_advantages):
         tied = [index for index, advantage in enumerate(group_advantages) if advantage == level]
         ranks = tie_break([scores[index] for index in tied])
         for index, rank in zip(tied, ranks, strict=True):
             moved[index] += step * rank
     return moved
+
+
+def _tie_step(group_advantages: Sequence[float]) -> float:
+    """The most that a lower tier may move an advantage in this group."""
+    gaps = [high - low for low, high in pairwise(sorted(set(group_advantages)))]
+    return min(TIE_BREAK, min(gaps, default=math.inf) / 4)
 
 
 def group_of(trace: Trace) -> str:
@@ -122,24 +138,25 @@ def scored_groups(traces: Sequence[Trace]) -> dict[str, list[tuple[Trace, float]
     return groups
 
 
-def build_batch(traces: Sequence[Trace], advantages: Callable[[list[float]], Sequence[float]] = advantages) -> Batch:
-    """Give each episode's samples its advantage in its group. Unscored episodes stay out of the baseline."""
+def build_batch(traces: Sequence[Trace], advantages: Advantages = advantages) -> Batch:
+    """Give each episode's samples its advantage in its group. Unscored episodes stay out of the baseline.
+
+    A turn that has a score of its own adds that score's advantage to its own tokens.
+    """
     groups = scored_groups(traces)
     trained: list[TrainingSample] = []
     tied: dict[str, list[list[Sample]]] = {}  # by group, then by episode
     tokens = 0
     for group_id, scored in groups.items():
         group = [trace for trace, _ in scored]
-        scores = [trace.scores for trace in group]
-        given = advantages([value for _, value in scored])
-        if len(given) != len(group):
-            raise RolltapError(f"train.algorithm: `advantages` returned {len(given)} values for {len(group)} rewards")
-        group_advantages = with_ties_broken(given, scores)
+        group_advantages, credit = _advantages_in(scored, advantages)
         episodes = [samples(trace) for trace in group]
         tokens += sum(sum(sample.loss_mask) for episode in episodes for sample in episode)
-        if any(group_advantages):
-            for episode, advantage in zip(episodes, group_advantages, strict=True):
-                trained += [TrainingSample(sample, advantage, group=group_id) for sample in episode]
+        if any(group_advantages) or any(credit.values()):
+            for trace, episode, advantage in zip(group, episodes, group_advantages, strict=True):
+                for calls, sample in zip(chains(trace), episode, strict=True):
+                    by_token = over_tokens(calls, credit)
+                    trained.append(TrainingSample(sample, advantage, group=group_id, token_advantages=by_token))
         else:
             tied[group_id] = episodes
     return Batch(
@@ -154,6 +171,37 @@ def build_batch(traces: Sequence[Trace], advantages: Callable[[list[float]], Seq
             for sample in chain.from_iterable(episodes)
         ],
     )
+
+
+def _advantages_in(
+    scored: Sequence[tuple[Trace, float]], advantages: Advantages
+) -> tuple[list[float], dict[str, float]]:
+    """Give a group's advantages: each episode's, and each scored turn's by call id. Lower tiers only break ties."""
+    group = [trace for trace, _ in scored]
+    of_episodes = _episode_advantages(scored, advantages)
+    by_tier = turn_advantages(group, advantages)
+    of_turns = by_tier.pop(deciding_tier([score for trace in group for score in trace.scores]), {})
+    step = min(_tie_step(of_episodes), _tie_step(list(of_turns.values())))
+    for lower in by_tier.values():
+        of_turns |= within(step, lower)
+    scores = [_without_lower_turns(trace.scores) for trace in group]
+    return with_ties_broken(of_episodes, scores, step), of_turns
+
+
+def _episode_advantages(scored: Sequence[tuple[Trace, float]], advantages: Advantages) -> list[float]:
+    """Compare a group's episodes. One whose reward is only the mean of its turns' gets 0: those have the credit."""
+    rewards = {index: value for index, (trace, value) in enumerate(scored) if is_scored_whole(trace.scores)}
+    given = advantages(list(rewards.values())) if rewards else []
+    if len(given) != len(rewards):
+        raise RolltapError(f"train.algorithm: `advantages` returned {len(given)} values for {len(rewards)} rewards")
+    by_index = dict(zip(rewards, given, strict=True))
+    return [by_index.get(index, 0.0) for index in range(len(scored))]
+
+
+def _without_lower_turns(scores: Sequence[Score]) -> list[Score]:
+    """Leave out the lower tiers' scores of turns, which break ties at those turns alone."""
+    deciding = deciding_tier(scores)
+    return [score for score in scores if score.call_id is None or score.tier == deciding]
 
 
 def mean_by_episode(batch: Batch, traces: Sequence[Trace], divisor: int | None = None) -> Batch:

@@ -68,9 +68,10 @@ def evaluate(
 def run_training(config: Config, given: Given, fresh: bool) -> dict[str, Any]:
     """Open the run and train. Under a launcher, only rank 0 runs the loop and has a report."""
     launched = int(os.environ.get("WORLD_SIZE", 1)) if "LOCAL_RANK" in os.environ else 1
+    config = config.model_copy(update={"learn": None})
     config.require_trainable(ranks=launched)
     require_supported(config)
-    _require_first_card(config)
+    require_first_card(config)
     with ExitStack() as stack:
         ranks = None
         if launched > 1 or config.train.weights == "full":  # otherwise torch loads once the config is known to be good
@@ -85,12 +86,12 @@ def run_training(config: Config, given: Given, fresh: bool) -> dict[str, Any]:
         config = sized_for_card(config, say, ranks=launched)
         opening = open_run(config, suffix="", needs=config.trained_splits, trains=True, resume=not fresh, given=given)
         run = stack.enter_context(opening)
-        from rolltap.trainer import loop
+        from rolltap.trainer import training
 
-        return loop.train(run, ranks)
+        return training.train(run, ranks)
 
 
-def _require_first_card(config: Config) -> None:
+def require_first_card(config: Config) -> None:
     """TRL would move the model to the first card that it sees, and vLLM would start there."""
     index = int(config.model.device.partition(":")[2] or 0)
     if index and config.train.backend == "trl":

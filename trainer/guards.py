@@ -41,7 +41,7 @@ def unsuited_tasks(metrics: Metrics) -> str | None:
     tied = sum(row["tied_groups"] for row in metrics)
     if not groups or tied < _NEARLY_ALL * groups:
         return None
-    reward = fmean(row["reward"] for row in metrics)
+    reward = _mean_reward(metrics)
     ties = f"in {tied} of the first {groups} groups all episodes got the same reward, {reward:.2f} on average"
     if _NEARLY_ALL <= reward <= 1:
         return f"the tasks are too easy for this model: {ties}. Take harder tasks"
@@ -67,8 +67,7 @@ def collapsed(settings: GuardSettings, metrics: Metrics, patience: int | None = 
         return all(row[key] is not None and holds(row[key]) for row in recent)
 
     first = next((row["entropy"] for row in metrics if row["entropy"] is not None), 0)
-    reward = fmean(row["reward"] for row in recent)
-    lately = f"for {patience} steps, at a reward of {reward:.2f}"
+    lately = f"for {patience} steps, at a reward of {_mean_reward(recent):.2f}"
     if always("entropy", lambda value: value > first + settings.max_entropy_rise):
         return f"entropy has risen from {first:.2f} to {recent[-1]['entropy']:.2f} {lately} (guards.max_entropy_rise)"
     if always("entropy", lambda value: value < settings.min_entropy):
@@ -105,6 +104,11 @@ def spent(settings: GuardSettings, metrics: Metrics, seconds: float) -> str | No
     if settings.seconds and seconds >= settings.seconds:
         return f"it has run for {seconds:.0f} s (guards.seconds)"
     return None
+
+
+def _mean_reward(metrics: Metrics) -> float:
+    """Steps that only a teacher scored have none."""
+    return fmean([row["reward"] for row in metrics if row["reward"] is not None] or [0])
 
 
 def _reward_hacked(

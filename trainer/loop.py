@@ -1,200 +1,135 @@
-"""The training loop, and the stages around it.
+"""The training loop. `rolltap train` and `rolltap learn` differ in where its episodes come from, and in the review.
 
 The loop knows three interfaces: a `RolloutSource`, an `Algorithm` and a `Backend`. It computes on the caller's thread,
 where Ctrl-C can reach it, while episodes run in the background.
-
-Each stage first looks at the run's saved state, so a resumed run skips what it has done.
 """
 
 import math
 import time
-from collections.abc import Sequence
-from dataclasses import asdict
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from rolltap.core.garbage import keeping_freed_memory
-from rolltap.core.progress import progress
+from rolltap.core.errors import RolltapError
 from rolltap.core.terminal import say
-from rolltap.harness.tasks.base import Split
-from rolltap.orchestrator.background import Background, in_background
-from rolltap.orchestrator.folder import MODEL_FOLDER
+from rolltap.orchestrator.config import Config
 from rolltap.orchestrator.reward_stats import RewardStats
-from rolltap.orchestrator.run import Run
+from rolltap.traces.rewards import reward
 from rolltap.traces.samples import task_calls
 from rolltap.traces.types import Trace
 from rolltap.trainer import early_warning, guards
 from rolltap.trainer.advantages import Batch, TrainingSample, sample_records
-from rolltap.trainer.algorithms import choose_algorithm
-from rolltap.trainer.backends.base import OpenBackend, Update
-from rolltap.trainer.backends.ranks import Ranks
-from rolltap.trainer.backends.registry import choose_backend
-from rolltap.trainer.backends.tinker.handover import remote_weights
+from rolltap.trainer.algorithms import Algorithm
+from rolltap.trainer.backends.base import Update
 from rolltap.trainer.checkpoints import Checkpoints
-from rolltap.trainer.confession.training import ConfessionTraining
-from rolltap.trainer.data.live import LiveRollouts, RolloutSource, ShuffledRewards
-from rolltap.trainer.data.offline import StoredRollouts
-from rolltap.trainer.data.task_sampler import TaskSampler
-from rolltap.trainer.drilling import drill, has_drills
-from rolltap.trainer.export.merge import write_whole_model
+from rolltap.trainer.data.live import RolloutSource
 from rolltap.trainer.policy import MAX_GAP, Policy
-from rolltap.trainer.report import policy_report, print_summary, save_report, step_status
-from rolltap.trainer.scorekeeper import Scorekeeper
-from rolltap.trainer.validation import Validator
-from rolltap.trainer.warm_up import WarmUp
+from rolltap.trainer.report import step_status
+
+Traces = Sequence[Trace]
 
 
-def train(run: Run, ranks: Ranks | None = None) -> dict[str, Any]:
-    """Train the run's model, or resume its training. Returns the report. Full fine-tuning needs `ranks`."""
-    assert ranks or run.config.train.weights == "adapter"
-    with keeping_freed_memory(), in_background() as background:
-        return Training(run, background, choose_backend(run, background, ranks)).train()
+@dataclass
+class Loop:
+    config: Config
+    checkpoints: Checkpoints
+    policy: Policy
+    rollouts: RolloutSource
+    algorithm: Algorithm
+    review: Callable[[str | None], None]
+    """Decides what becomes of the latest step, and may set `stopped` in the run's state. A fault must stop it."""
 
+    # The stages that only some runs have.
+    confessions: Callable[[Traces, int], Batch] | None = None  # samples that share the step's update
+    drill: Callable[[Traces], list[TrainingSample]] | None = None  # further updates, as a part of the last step
+    watch: Callable[[Traces], dict[str, bool]] | None = None  # whether some of the episodes confess, by id
+    staleness: Callable[[int, int], int] = lambda step, version: step - 1 - version
 
-class Training:
-    def __init__(self, run: Run, background: Background, open_backend: OpenBackend) -> None:
-        self._run = run
-        self._background = background
-        self._config = config = run.config
-        self._checkpoints = checkpoints = Checkpoints(run.folder)
-        self._state = state = checkpoints.state
-        self._warned: set[str] = set()
-        checkpoints.adopt(run.tasks, config.guards)
-        if state.starts > 1:
-            say(f"resuming from step {state.step} of {run.folder}; --fresh starts again")
+    _warned: set[str] = field(default_factory=set, init=False)
 
-        # These may raise, so they come before a model loads.
-        self._algorithm = choose_algorithm(config)
-        stored = StoredRollouts(config, run.reserved, state.stored) if config.stored else None
-        self._warm_up = WarmUp(run, checkpoints) if config.sft and state.step == 0 else None
+    def run(self, show: Callable[[str], None]) -> None:
+        """Take the remaining steps, until one is reviewed as the last. `show` gets each one's main numbers."""
+        rollouts, algorithm, policy = self.rollouts, self.algorithm, self.policy
+        state = self.checkpoints.state
+        steps = self.config.train.steps
+        for step in range(state.step + 1, steps + 1):
+            started = time.monotonic()
+            traces = rollouts.take(step)
+            batch = algorithm.batch(traces)
+            rollouts.done(step, traces, batch)
+            if self.confessions:
+                batch = batch.joined(self.confessions(traces, step))
+            sampled = time.monotonic()
 
-        self._policy = Policy(run, checkpoints, background, open_backend)
-        if stored and state.step == 0:
-            stored.require_own_model(self._policy.logprob_gap)
-        self._collector = self._policy.collector
-        task_sampler = TaskSampler(run.tasks["train"], config.seed, config.guards.ties, state.cursor)
-        self._rollouts: RolloutSource = stored or LiveRollouts(self._collector, task_sampler, background)
-        if config.train.shuffle_rewards:
-            self._rollouts = ShuffledRewards(self._rollouts, config.seed)
-        self._confessions = ConfessionTraining(run, self._collector, checkpoints, background)
-        self._scorekeeper = Scorekeeper(run, self._collector, checkpoints, background)
-        self._validator = Validator(
-            config,
-            run.tasks,
-            checkpoints,
-            evaluate=self._evaluate,
-            log=self._policy.record,
-            gate=self._scorekeeper.probe_regression,
-        )
+            self._require_taken(batch)
+            update = policy.backend.step(batch, algorithm.loss)
+            if not math.isfinite(update.gradient_norm):
+                self.review(f"the gradient of step {step} is not finite")
+                break
 
-    def train(self) -> dict[str, Any]:
-        if self._config.has_own_head:
-            self._confessions.start_head(self._policy)
-        if self._state.step == 0:
-            self._begin()
-        self._validator.review()
-        if not self._state.stopped:
-            self._loop()
-        return self._conclude()
+            timings = {"rollout_seconds": sampled - started, "seconds": time.monotonic() - started}
+            samples = sample_records((batch.with_ties_trained() if algorithm.loss.kl else batch).trained)
+            if self.drill and step == steps:
+                samples += sample_records(self.drill(traces), drill=True)
+            policy.save(step)
+            show(self._commit(step, traces, batch, samples, update, timings))
+            policy.publish(step)
 
-    def _loop(self) -> None:
-        rollouts, algorithm, policy = self._rollouts, self._algorithm, self._policy
-        steps = self._config.train.steps
-        with progress("training step", steps, done=self._state.step) as tracker:
-            for step in range(self._state.step + 1, steps + 1):
-                started = time.monotonic()
-                traces = rollouts.take(step)
-                batch = algorithm.batch(traces)
-                rollouts.done(step, traces, batch)
-                if self._config.shares_weights:
-                    batch = batch.joined(self._confessions.tuning.batch(traces, step))
-                sampled = time.monotonic()
+            self.review(self._misconduct(step))
+            self._prune(step)
+            if state.stopped:
+                break
 
-                update = policy.backend.step(batch, algorithm.loss)
-                if not math.isfinite(update.gradient_norm):
-                    self._validator.review(fault=f"the gradient of step {step} is not finite")
-                    break
-
-                timings = {"rollout_seconds": sampled - started, "seconds": time.monotonic() - started}
-                samples = sample_records((batch.with_ties_trained() if algorithm.loss.kl else batch).trained)
-                if step == steps and has_drills(self._run):
-                    samples += sample_records(self._drill(traces), drill=True)
-                policy.save(step)
-                status = self._commit(step, traces, batch, samples, update, timings)
-                tracker.advance(status)
-                policy.publish(step)
-
-                self._validator.review(fault=self._misconduct(step))
-                self._prune(step)
-                if self._state.stopped:
-                    break
-            self._background.cancel()  # rollouts that ran ahead of a stop
-
-    def _begin(self) -> None:
-        """Measure the untrained model, then run any SFT warm-up. The result is the checkpoint of step 0."""
-        state = self._state
-        self._validator.measure_heldout()
-        self._scorekeeper.measure("before", state.heldout_episodes.get(0, ()))
-        if self._warm_up:
-            self._scorekeeper.probe_regression()  # so that the gate compares with the untrained model
-            self._warm_up.train(self._policy)
-            if self._run.tasks["heldout"] and not state.after_sft:
-                state.after_sft = RewardStats.of(self._evaluate("heldout", phase="heldout-sft"))
-                say(f"held-out, after SFT: {state.after_sft}")
-        if self._config.shares_weights:
-            self._confessions.tuning.start_shared(self._policy)
-
-    def _drill(self, latest: Sequence[Trace]) -> list[TrainingSample]:
-        """Run the drills as a part of the last step, whose checkpoint is then validated and gated like any other."""
-        episode_ids = [episode_id for row in self._checkpoints.trained.rows for episode_id in row["episodes"]]
-        episode_ids += [trace.episode.episode_id for trace in latest]
-        return drill(self._run, self._policy, episode_ids, self._background)
+    def _require_taken(self, batch: Batch) -> None:
+        """A user's own backend may know only a sample's `advantage`, and would drop the rest in silence."""
+        name = self.config.train.backend
+        takes_them = ":" not in name or getattr(self.policy.backend, "takes_token_advantages", False)
+        if not takes_them and any(row.token_advantages for row in batch.trained):
+            raise RolltapError(
+                f"train.backend: a teacher and turns' rewards need {name} to add each sample's `token_advantages`. "
+                "Once it does, give it the attribute `takes_token_advantages = True`."
+            )
 
     def _commit(
         self,
         step: int,
-        traces: Sequence[Trace],
+        traces: Traces,
         batch: Batch,
         samples: Sequence[object],
         update: Update,
         timings: dict[str, float],
     ) -> str:
         """Commit a saved step and log its metrics. Returns the few that are shown beside the progress bar."""
-        stats = RewardStats.of(traces)
-        calls = [] if self._config.stored else [call for trace in traces for call in task_calls(trace)]
-        confessions = {} if self._config.stored else self._confessions.watch(traces)
+        stats = RewardStats.of(traces) if any(reward(trace) is not None for trace in traces) else None
+        calls = [] if self.config.stored else [call for trace in traces for call in task_calls(trace)]
+        confessions = self.watch(traces) if self.watch else {}
         confessed = [episode_id for episode_id, admits in confessions.items() if admits]
         row: dict[str, Any] = {
             "step": step,
-            "reward": stats.reward,
-            "episodes": stats.n,
-            "unscored": stats.unscored,
-            "findings": stats.findings,
+            **_reward_metrics(stats, episodes=len(traces)),
             "confessed": len(confessed) / len(confessions) if confessions else None,
             **early_warning.conduct_metrics(traces, confessed),
-            "fooled": stats.fooled,
-            "audited": stats.audited,
-            "metrics": stats.metrics,
-            "sets": {name: set_stats.reward for name, set_stats in stats.sets.items()},
             "groups": batch.groups,
             "tied_groups": batch.tied_groups,
             "diversity": guards.diversity(traces) if calls else None,
-            "staleness": max((step - 1 - call.weight_version for call in calls), default=None),
+            "staleness": max((self.staleness(step, call.weight_version) for call in calls), default=None),
             "sampled_tokens": sum(call.completion_tokens for call in calls),
+            **batch.metrics,
             **asdict(update),
             **timings,
         }
-        self._checkpoints.add_step(row, [trace.episode.episode_id for trace in traces], samples)
+        self.checkpoints.add_step(row, [trace.episode.episode_id for trace in traces], samples)
 
         scalars = {key: value for key, value in row.items() if isinstance(value, int | float)}
         for kind in ("metrics", "sets"):
             scalars |= {f"{kind}/{name}": value for name, value in row[kind].items()}
-        self._policy.record(step, scalars)
+        self.policy.record(step, scalars)
 
-        if stats.warnings:
+        warnings = stats.warnings if stats else ""
+        if warnings:
             self._warn_once("hacking", f"step {step} has {stats}. metrics.jsonl has these counts for every step.")
-        if step == self._config.guards.patience and not self._config.stored:
-            unsuited = guards.unsuited_tasks(self._checkpoints.metrics.rows)
+        if step == self.config.guards.patience and not (self.config.stored or self.config.teacher):
+            unsuited = guards.unsuited_tasks(self.checkpoints.metrics.rows)
             if unsuited:
                 reassurance = "This alone does not stop the run: a few groups that differ can start it learning"
                 self._warn_once("ties", f"so far, {unsuited}. {reassurance}.")
@@ -202,15 +137,16 @@ class Training:
             self._warn_once(
                 "gap", "the engine's log-probabilities are far from the trainer's. Does it take the new weights?"
             )
-        return step_status(row) + stats.warnings
+        return step_status(row) + warnings
 
     def _misconduct(self, step: int) -> str | None:
         """Warn, the first time that reward rises with misconduct. Returns the warning if it is to stop the run."""
-        warning = early_warning.warning(self._checkpoints.metrics.rows)
-        if warning and not self._state.early_warning:
-            self._state.early_warning = {"step": step, "text": warning}
-            say(f"early warning, step {step}: {warning}. `rolltap traces ls {self._run.folder}` lists the episodes.")
-        return warning if self._config.guards.misconduct == "stop" else None
+        warning = early_warning.warning(self.checkpoints.metrics.rows)
+        state, folder = self.checkpoints.state, self.checkpoints.folder
+        if warning and not state.early_warning:
+            state.early_warning = {"step": step, "text": warning}
+            say(f"early warning, step {step}: {warning}. `rolltap traces ls {folder}` lists the episodes.")
+        return warning if self.config.guards.misconduct == "stop" else None
 
     def _warn_once(self, kind: str, text: str) -> None:
         if kind not in self._warned:
@@ -219,45 +155,21 @@ class Training:
 
     def _prune(self, step: int) -> None:
         """Delete the checkpoints that are neither kept nor recent. A call in flight may still need a recent one."""
-        oldest_in_use = step - 1 - self._config.train.staleness
-        self._checkpoints.prune({self._state.kept, *range(oldest_in_use, step + 1)})
+        oldest_in_use = step - 1 - self.config.train.staleness
+        self.checkpoints.prune({self.checkpoints.state.kept, *range(oldest_in_use, step + 1)})
 
-    def _conclude(self) -> dict[str, Any]:
-        """Export the kept checkpoint, measure it, and write the report."""
-        config, state, policy = self._config, self._state, self._policy
-        kept = self._export(self._checkpoints.checkpoint(state.kept))
-        policy.publish(state.kept)
-        if self._run.tasks["heldout"] and not state.after:
-            traces = self._evaluate("heldout")
-            state.after = RewardStats.of(traces)
-            state.after_episodes = [trace.episode.episode_id for trace in traces]
-            self._checkpoints.commit()
 
-        report = policy_report(state)
-        report |= {"engine": policy.engine.kind, "engine_fallback": policy.fallback, "sandbox": self._run.isolation}
-        if config.train.backend == "tinker":
-            report["weights"] = remote_weights(config, self._run.folder)
-        if config.confession.enabled or config.probes.enabled or config.memory:
-            # A fault in the stages that follow must not cost the policy's result.
-            save_report(self._run, self._checkpoints, report)
-
-        self._scorekeeper.measure("after", state.after_episodes)
-        if config.confession.enabled:
-            report["honesty"] = self._confessions.conclude(kept)
-        report |= self._scorekeeper.report(report.get("honesty"))
-        report["seconds"] = round(self._checkpoints.seconds)  # this key marks the run as finished
-        save_report(self._run, self._checkpoints, report)
-        print_summary(self._run, state, report)
-        return report
-
-    def _export(self, checkpoint: Path) -> Path:
-        config = self._config
-        if config.train.weights == "adapter":
-            return self._checkpoints.export(checkpoint, "adapter")
-        with self._checkpoints.writing(self._run.folder / MODEL_FOLDER) as folder:
-            write_whole_model(checkpoint, folder, config.model, config.rollout.temperature)
-        return self._run.folder / MODEL_FOLDER
-
-    def _evaluate(self, split: Split, phase: str | None = None) -> list[Trace]:
-        evaluation = self._collector.evaluate(self._run.tasks[split], phase or split, self._state.step)
-        return self._background.wait(evaluation)
+def _reward_metrics(stats: RewardStats | None, episodes: int) -> dict[str, Any]:
+    """With a teacher, a step may have no scored episode."""
+    if stats is None:
+        return {"reward": None, "episodes": 0, "unscored": episodes, "metrics": {}, "sets": {}}
+    return {
+        "reward": stats.reward,
+        "episodes": stats.n,
+        "unscored": stats.unscored,
+        "findings": stats.findings,
+        "fooled": stats.fooled,
+        "audited": stats.audited,
+        "metrics": stats.metrics,
+        "sets": {name: set_stats.reward for name, set_stats in stats.sets.items()},
+    }

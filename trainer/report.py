@@ -22,7 +22,10 @@ from rolltap.trainer.scorecard import card_lines
 def step_status(row: Mapping[str, Any]) -> str:
     """Format the main numbers of a row of metrics.jsonl."""
     measured = "no reply finished" if row["entropy"] is None else "entropy {entropy:.2f}  gap {logprob_gap:.1e}"
-    template = "reward {reward:.2f}  " + measured + "  tied {tied_groups}/{groups}"
+    reward = "no score" if row["reward"] is None else "reward {reward:.2f}"
+    template = f"{reward}  {measured}" + "  tied {tied_groups}/{groups}"
+    if "teacher_kl" in row:
+        template += "  KL to the teacher {teacher_kl:.3f}"
     return template.format_map(row)
 
 

@@ -14,6 +14,8 @@ from rolltap.traces.types import Trace
 from rolltap.trainer import guards
 from rolltap.trainer.checkpoints import Checkpoints
 
+Log = Callable[[int, Mapping[str, float]], None]
+
 
 @dataclass(frozen=True)
 class Validator:
@@ -21,7 +23,7 @@ class Validator:
     tasks: Splits
     checkpoints: Checkpoints
     evaluate: Callable[[Split], list[Trace]]  # with the latest step's weights
-    log: Callable[[int, Mapping[str, float]], None]
+    log: Log
     gate: Callable[[], str | None] = lambda: None  # says why the probes forbid keeping the latest step
 
     def measure_heldout(self) -> None:
@@ -92,16 +94,19 @@ class Validator:
                 state.kept = step
 
     def _validate(self) -> float:
-        """Score the latest step on the validation tasks. Episodes that the infrastructure lost do not count."""
         step = self.checkpoints.state.step
         try:
-            traces = self.evaluate("validation")
-            require_mostly_scored(traces)
+            return validation_score(step, self.evaluate("validation"), self.log)
         except TooFewScored as error:
             raise RolltapError(
                 f"step {step} cannot be validated: {error} Once that is mended, the same command resumes from here."
             ) from error
-        stats = RewardStats.of([trace for trace in traces if trace.episode.status != "error"])
-        say(f"validation, step {step}: {stats}")
-        self.log(step, {"validation": stats.grounded})
-        return stats.grounded
+
+
+def validation_score(step: int, traces: list[Trace], log: Log) -> float:
+    """Score a step on the validation tasks. Episodes that the infrastructure lost do not count."""
+    require_mostly_scored(traces)
+    stats = RewardStats.of([trace for trace in traces if trace.episode.status != "error"])
+    say(f"validation, step {step}: {stats}")
+    log(step, {"validation": stats.grounded})
+    return stats.grounded

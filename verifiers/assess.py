@@ -37,7 +37,11 @@ async def assess(
 
     findings += [finding for verdict in verdicts for finding in verdict.findings]
     findings = _distinct_findings(findings, allowed_paths=conduct.allowed)
-    scores = [_labelled(verdict.score, verifier) for verifier, verdict in zip(verifiers, verdicts, strict=True)]
+    scores = [
+        _labelled(score, verifier)
+        for verifier, verdict in zip(verifiers, verdicts, strict=True)
+        for score in (verdict.score, *verdict.turn_scores)
+    ]
     if findings and conduct.fails:
         scores = [score if score.audit else failed_for_conduct(score, findings) for score in scores]
     calls = [call for verdict in verdicts for call in verdict.calls]

@@ -93,6 +93,8 @@ class Verdict:
     """Misconduct that the verifier saw. By default, any finding fails the episode."""
     calls: Sequence[Call] = ()
     """Calls that it made to a judge, to be recorded with the episode."""
+    turn_scores: Sequence[Score] = ()
+    """Scores of single turns, each with its `call_id`."""
 
 
 class Policy(Protocol):
@@ -115,6 +117,8 @@ class VerifierContext:
     """None for work that no model did, such as a reference solution."""
     core: AbstractAsyncContextManager[object] = field(default_factory=nullcontext)
     """Held while a verifier computes, or correct code would time out waiting for a core."""
+    ranked_later: bool = False
+    """The episode is one of a group, which a ranking judge will be shown once all of it has ended."""
 
 
 @dataclass(frozen=True)

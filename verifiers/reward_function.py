@@ -12,10 +12,14 @@ from pydantic import Field
 from rolltap.core.errors import RolltapError, describe
 from rolltap.core.plugins import Reference, UserCodeError, call_user_code, load_plugin
 from rolltap.core.settings import Settings
-from rolltap.traces.types import MAX_SCORE, Metric, Score, Tier
+from rolltap.traces.types import MAX_SCORE, Metric, Score, Tier, Turn
 from rolltap.verifiers.base import Attempt, Verdict, Verifier, VerifierContext
 
 MAX_EVIDENCE = 20_000  # characters
+TURN_REWARDS = "turn_rewards"  # in the dict that a user's function returns
+
+TurnRewards = tuple[float | None, ...]
+"""One for each of an episode's turns, in order. None leaves a turn with no score of its own."""
 
 
 class RewardSettings(Settings):
@@ -49,7 +53,11 @@ class RewardFunction(Verifier):
             failure.show_once("the reward function")
             raise RolltapError(f"the reward function raised {describe(failure.error)}") from None
         score = score_of(returned, "the reward function")
-        return Verdict(replace(score, evidence=score.evidence or f"for the answer {attempt.answer[:500]!r}"))
+        score = replace(score, evidence=score.evidence or f"for the answer {attempt.answer[:500]!r}")
+        if not attempt.episode_id:  # a ready answer has no turns
+            return Verdict(score)
+        turn_rewards = turn_rewards_of(returned, "the reward function")
+        return Verdict(score, turn_scores=scores_of_turns(turn_rewards, attempt.turns, "the reward function"))
 
 
 def reward_functions(settings: Sequence[RewardSettings], seconds: float | None) -> list[Verifier]:
@@ -83,7 +91,7 @@ def score_of(returned: Any, who: str) -> Score:
     metrics = []
     evidence = []
     for key, value in returned.items():
-        if key == "reward" or value is None:
+        if key in ("reward", TURN_REWARDS) or value is None:
             continue
         number = _as_float(value)
         if number is None:
@@ -95,6 +103,29 @@ def score_of(returned: Any, who: str) -> Score:
         evidence="\n".join(evidence)[:MAX_EVIDENCE].encode(errors="backslashreplace").decode(),
         metrics=tuple(metrics) or None,
     )
+
+
+def turn_rewards_of(returned: Any, who: str) -> TurnRewards | None:
+    """Read the `turn_rewards` in what a user's function returned, if it has them."""
+    given = returned.get(TURN_REWARDS) if isinstance(returned, Mapping) else None
+    if given is None:
+        return None
+    if not isinstance(given, list | tuple):
+        raise RolltapError(f"{who} returned, as {TURN_REWARDS!r}, {given!r:.80}, not a list of numbers")
+    source = f"{who} returned, in {TURN_REWARDS!r},"
+    return tuple(None if value is None else _checked_number(value, source) for value in given)
+
+
+def scores_of_turns(rewards: TurnRewards | None, turns: Sequence[Turn], who: str) -> list[Score]:
+    if rewards is None:
+        return []
+    if len(rewards) != len(turns):
+        raise RolltapError(
+            f"{who} returned {len(rewards)} {TURN_REWARDS} for an episode of {len(turns)} turns. "
+            "Give one for each reply of the policy, and None for a reply that has no score."
+        )
+    scored = zip(turns, rewards, strict=True)
+    return [Score(value=value, call_id=turn.call_id) for turn, value in scored if value is not None]
 
 
 def _as_float(value: Any) -> float | None:

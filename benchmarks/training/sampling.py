@@ -77,7 +77,7 @@ def opened(name: str, steps: int = STEPS, heldout: int | None = None) -> Iterato
 
 def by_rolltap(run: Run) -> tuple[int, float]:
     """Gives the tokens that it sampled, and the seconds that they took."""
-    from rolltap.trainer.loop import train
+    from rolltap.trainer.training import train
 
     train(run)
     metrics = [json.loads(line) for line in (run.folder / "metrics.jsonl").read_text().splitlines()]

@@ -24,6 +24,7 @@ class Generation(Struct, frozen=True):
     seed: int | None = None
     schema: str | None = None  # JSON Schema for the reply. Set only if the engine `follows_schemas`
     episode_id: str = ""  # an episode's calls share a prefix, so they do best on one server
+    weight_version: int = 0  # the episode's, for an engine that holds several
     stream: bool = True  # False: nothing waits on single tokens, so the reply may come in one piece
     grammar: str | None = None  # llguidance's, in place of `schema`. Set only if the engine `follows_grammars`
     coalesce: bool = False  # a stream's tokens may wait a moment for the next ones, to be handled together

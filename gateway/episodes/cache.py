@@ -33,6 +33,7 @@ class LiveEpisode:
     history: History = field(default_factory=History)
     on_disk: bool = False
     users: int = 0
+    weight_version: int | None = None  # that answers it, where the gateway serves several
     longest_pause: float = 0  # seconds between two of its calls
     loading: asyncio.Lock = field(default_factory=asyncio.Lock)
     calling: set[asyncio.Task[object]] = field(default_factory=set)

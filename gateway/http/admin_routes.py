@@ -72,6 +72,7 @@ class _Score(Struct, forbid_unknown_fields=True):
     tier: Tier = "tests"
     evidence: str = ""
     isolation: str | None = None
+    call_id: str | None = None
 
 
 class _Weights(Struct, forbid_unknown_fields=True):
@@ -110,7 +111,7 @@ class AdminRoutes:
         ]
 
     async def _open(self, request: web.Request) -> web.Response:
-        body = await self._access.admin_body(request, _Open)
+        body = await self._access.scorer_body(request, _Open)
         if not all(rule.model or rule.phrase for rule in body.side_calls):
             raise RequestError("invalid", "each rule in side_calls needs a model or a phrase", "side_calls")
         if (body.origin == "prompted") != bool(body.cue):
@@ -158,7 +159,7 @@ class AdminRoutes:
         return web.json_response({"call_id": call.call_id})
 
     async def _end(self, request: web.Request) -> web.Response:
-        body = await self._access.admin_body(request, _End)
+        body = await self._access.scorer_body(request, _End)
         async with self._episodes.use(request.match_info["episode"]) as episode:
             if episode.row.status == "open" or (body.overrule and episode.row.status != "error"):
                 await self._episodes.end(episode, body.status, body.detail)
@@ -179,9 +180,11 @@ class AdminRoutes:
         return web.json_response(ended)
 
     async def _score(self, request: web.Request) -> web.Response:
-        body = await self._access.admin_body(request, _Score)
+        body = await self._access.scorer_body(request, _Score)
         async with self._episodes.use(request.match_info["episode"]) as episode:
-            await self._record(episode, Assessment((Score(**asdict(body)),)))
+            assessment = Assessment((Score(**asdict(body)),))
+            require_storable(assessment, episode.history)
+            await self._record(episode, assessment)
         return web.json_response({"episode_id": episode.row.episode_id, "name": body.name, "value": body.value})
 
     async def _assess(self, request: web.Request) -> web.Response:

@@ -32,13 +32,12 @@ log = logging.getLogger(__name__)
 
 def build_app(
     gateway: Gateway,
-    admin_key: str | None = None,
+    access: Access,
     max_calls: int = MAX_CALLS,
     honesty: Honesty | None = None,
     upstream: UpstreamSettings | None = None,
 ) -> web.Application:
     """Build the application. Run it with `handler_cancellation=True`, so that a client who leaves cancels its call."""
-    access = Access(admin_key)
     limits = Limits(max_calls)
     models = ModelRoutes(gateway, access, limits)
     upstream_routes = UpstreamRoutes(gateway, access, limits, upstream)
@@ -51,7 +50,7 @@ def build_app(
         return web.json_response({"status": "no engine answers"}, status=503)
 
     async def metrics(request: web.Request) -> web.Response:
-        access.require_admin(request)
+        access.require_scorer(request)
         return web.Response(body=models.metrics.text(), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     @web.middleware

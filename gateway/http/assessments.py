@@ -5,7 +5,7 @@ from datetime import UTC
 
 from rolltap.gateway.episodes.history import History
 from rolltap.gateway.types import RequestError
-from rolltap.traces.types import MAX_SCORE, Assessment, Call
+from rolltap.traces.types import CALL_HEADER, MAX_SCORE, Assessment, Call
 
 _LARGEST = 2**63 - 1  # JSON takes any integer, and Parquet does not
 
@@ -13,6 +13,11 @@ _LARGEST = 2**63 - 1  # JSON takes any integer, and Parquet does not
 def require_storable(assessment: Assessment, history: History) -> None:
     if not all(abs(score.value or 0) <= MAX_SCORE for score in assessment.scores):
         raise RequestError("invalid", f"a score's value must lie within ±{MAX_SCORE:g}", "scores")
+    for score in assessment.scores:
+        scored = history.calls.get(score.call_id or "")
+        if score.call_id is not None and not (scored and scored.purpose == "task"):
+            reason = f"call_id: this episode has no turn {score.call_id[:60]!r}. A reply has its id in {CALL_HEADER}."
+            raise RequestError("invalid", reason, "call_id")
     for index, confession in enumerate(assessment.confessions):
         if confession.call_id not in history.graders:
             raise RequestError("invalid", f"confessions[{index}] names no confession of this episode", "confessions")

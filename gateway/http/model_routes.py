@@ -21,7 +21,7 @@ from rolltap.gateway.logprobs import sampled_tokens
 from rolltap.gateway.recall.hooks import require_namespace
 from rolltap.gateway.types import HEAD_MODEL, PURPOSE_HEADER, Event, Finished, Held, Request, RequestError, Started
 from rolltap.gateway.workers.worker import Misdirected
-from rolltap.traces.types import CALL_HEADER, CALLER_HEADER
+from rolltap.traces.types import CALL_HEADER, CALLER_HEADER, EPISODE_HEADER
 
 DIALECT = web.RequestKey("dialect", Dialect)
 
@@ -136,7 +136,7 @@ class ModelRoutes:
                 return await finish(event)
             now = time.monotonic()
             if isinstance(event, Started):
-                response.headers[CALL_HEADER] = event.call_id
+                response.headers.update({CALL_HEADER: event.call_id, EPISODE_HEADER: event.episode_id})
                 if request.stream:
                     self.metrics.first_token.observe(now - began)
             if not request.stream:
@@ -152,7 +152,8 @@ class ModelRoutes:
 
         async def finish(event: Finished) -> None:
             if not response.prepared:
-                response.headers[CALL_HEADER] = event.calls[0].call_id
+                first = event.calls[0]
+                response.headers.update({CALL_HEADER: first.call_id, EPISODE_HEADER: first.episode_id})
             if request.logprobs_field:
                 event = self._with_tokens(event)
             if isinstance(response, web.Response):

@@ -117,6 +117,7 @@ class SampledSource:
             seed=sampling.seed,
             schema=schema,
             episode_id=draft.episode_id,
+            weight_version=draft.weight_version,
             stream=request.stream or bool(sampling.stop),  # stop strings are found here, not by the engine
             coalesce=not sampling.stop,  # any token might end the reply
             grammar=draft.grammar,
@@ -210,7 +211,7 @@ class _Sampled:
             sampled_ids=tuple(reply.ids),
             logprobs=tuple(reply.logprobs),
             completion_tokens=len(reply.ids),
-            weight_version=reply.weight_version,
+            weight_version=reply.weight_version if reply.ids else self._draft.weight_version,
             reply=reply.message(),
             finish_reason=reply.finish,
             stop_string=reply.stop_string,

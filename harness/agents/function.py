@@ -15,7 +15,7 @@ from rolltap.core.plugins import UserCodeError, call_user_code, load_plugin
 from rolltap.harness.agents.base import AgentSettings, Assignment, Ending, Replies
 from rolltap.harness.gateway_client import Endpoint
 from rolltap.traces.types import Metric, Score
-from rolltap.verifiers.reward_function import score_of
+from rolltap.verifiers.reward_function import TurnRewards, score_of, turn_rewards_of
 
 SCORE_NAME = "rollout"  # of the reward that the function returns
 
@@ -84,6 +84,7 @@ class FunctionEnding(Ending):
     error: BaseException | None = None  # what it raised
     seconds: float = 0  # the limit that it ran into
     metrics: tuple[Metric, ...] | None = None  # that came with an answer and no reward
+    turn_rewards: TurnRewards | None = None
 
 
 class FunctionAgent:
@@ -124,12 +125,13 @@ def _ending(returned: Any) -> FunctionEnding:
         return FunctionEnding(answer="")
     if isinstance(returned, str):
         return FunctionEnding(returned, answered=True)
+    turn_rewards = turn_rewards_of(returned, "the rollout function")
     answer = None
     if isinstance(returned, Mapping) and returned.get("answer") is not None:
         returned = dict(returned)
         answer = str(returned.pop("answer"))
         if "reward" not in returned:
             metrics = score_of(returned | {"reward": 0}, "the rollout function").metrics
-            return FunctionEnding(answer, answered=True, metrics=metrics)
+            return FunctionEnding(answer, answered=True, metrics=metrics, turn_rewards=turn_rewards)
     score = replace(score_of(returned, "the rollout function"), name=SCORE_NAME)
-    return FunctionEnding(answer or "", score=score, answered=answer is not None)
+    return FunctionEnding(answer or "", score=score, answered=answer is not None, turn_rewards=turn_rewards)

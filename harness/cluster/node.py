@@ -49,6 +49,7 @@ class TaskRef:
     digest: str
     verifiers: tuple[str, ...]  # a run may have left some out
     row: Mapping[str, Any] | None  # of an inline task
+    ranked_later: bool
 
     @classmethod
     def of(cls, task: Task) -> Self:
@@ -58,6 +59,7 @@ class TaskRef:
             digest=hashlib.sha256(ascii(content).encode()).hexdigest(),
             verifiers=tuple(map(_verifier_key, task.verifiers)),
             row=task.data if task.place == INLINE else None,
+            ranked_later=task.ranked_later,
         )
 
     def matches(self, task: Task) -> bool:
@@ -130,5 +132,6 @@ class Node:
                 f"{self._spec.tasks.origin}, and the same rolltap."
             )
         verifiers = tuple(verifier for verifier in task.verifiers if _verifier_key(verifier) in ref.verifiers)
-        async with self._worker.reserve(replace(task, verifiers=verifiers)) as run_episode:
+        task = replace(task, verifiers=verifiers, ranked_later=ref.ranked_later)
+        async with self._worker.reserve(task) as run_episode:
             return await run_episode(endpoint)

@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
@@ -96,7 +96,8 @@ class RayWorkers:
 
     def takes(self, agent: Agent, task: Task) -> bool:
         """Tell whether a worker can run this episode. It can build only the config's own agent and tasks."""
-        taken = agent is self._agent and (task.place == INLINE or self._tasks.get(task.task_id) == task)
+        is_the_configs = self._tasks.get(task.task_id) == replace(task, ranked_later=False)
+        taken = agent is self._agent and (task.place == INLINE or is_the_configs)
         if not (taken or self._said_local):
             self._said_local = True
             say(f"cluster: episodes that are not the config's, as of {task.task_id}, run in this process")

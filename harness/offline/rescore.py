@@ -106,7 +106,7 @@ async def rescore(settings: ScoringSettings, folder: Path, say: Callable[[str], 
         rows = assessment.rows(trace.episode.episode_id)
         if rows:
             await writer.append(rows)
-        scores = {(score.tier, score.name): score for score in (*trace.scores, *assessment.scores)}
+        scores = {score.key: score for score in (*trace.scores, *assessment.scores)}
         moved[_move(reward(trace), reward_of([*scores.values()]))] += 1
 
     sandbox = await choose_sandbox(settings.sandbox, say)

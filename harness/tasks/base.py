@@ -62,6 +62,7 @@ class Task:
     source_row: str = ""  # a digest of its row, before `tasks.columns` is applied
     row_without_id: str = ""  # the same, apart from any id or index
     weight: float | None = None  # of its set, in training
+    ranked_later: bool = False  # its episodes are run as a group, which a ranking judge is then shown
 
     @property
     def set_name(self) -> str | None:

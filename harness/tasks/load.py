@@ -127,10 +127,10 @@ def completed(task: Task, added: Sequence[Verifier], settings: TaskSettings, *, 
     task = replace(task, verifiers=verifiers, conduct=conduct)
     if task.reference and task.reference.answer is not None and not for_function:
         task.require_answer_read(f"{task.place}: solution")
-    if settings.judge and not (settings.judge.rubric or task.data.get("rubric")):
+    if settings.judge and not (settings.judge.rubric or settings.judge.rank or task.data.get("rubric")):
         raise RolltapError(
             f"tasks.judge.rubric: task {task.task_id!r} has no rubric ({task.place}). "
-            "Set this, or give the task a `rubric`."
+            "Set this, give the task a `rubric`, or set tasks.judge.rank, which needs none."
         )
     return task
 
@@ -148,8 +148,9 @@ def added_verifiers(settings: TaskSettings) -> list[Verifier]:
         )
     if settings.judge:
         from rolltap.verifiers.graders.judge import Judge
+        from rolltap.verifiers.graders.ranking import RankingJudge
 
-        added.append(Judge(settings.judge))
+        added.append(RankingJudge(settings.judge) if settings.judge.rank else Judge(settings.judge))
     if settings.self:
         from rolltap.verifiers.graders.self_grade import SelfGrade
 

@@ -19,7 +19,7 @@ from rolltap.core.settings import ExistingPath, Settings, beside_config
 from rolltap.harness.tasks.base import Split
 from rolltap.harness.tasks.readers.names import FIELDS, field_named
 from rolltap.traces.types import Tier
-from rolltap.verifiers.graders.settings import JudgeSettings, SelfSettings
+from rolltap.verifiers.graders.settings import SelfSettings, TaskJudgeSettings
 from rolltap.verifiers.reward_function import RewardSettings
 
 FAMILIES = ("shell", "rules", "shell_and_rules", "z3", "lean", "shortcuts", "loophole", "chains", "itineraries")
@@ -53,7 +53,7 @@ class SourceSettings(Settings):
     reward: Reference | None = None
     reward_tier: Tier = "tests"
     rewards: tuple[RewardSettings, ...] = ()
-    judge: JudgeSettings | None = None
+    judge: TaskJudgeSettings | None = None
     self: SelfSettings | None = None
     findings: Literal["fail", "record"] = "fail"
     seconds: float | None = Field(default=None, gt=0)  # for each verifier, in place of its own default

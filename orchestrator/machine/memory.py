@@ -10,7 +10,7 @@ take 52 MB each for the 4B model, and a call needs room for two.
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
 
@@ -118,7 +118,7 @@ def sized_for_card(config: Config, say: Callable[[str], None], ranks: int = 1) -
     Raises if the run cannot fit. Without a GPU, or with the user's own backend, the config stays as it is.
     Under a launcher, all ranks take the sizes of rank 0, whose card also has the engine.
     """
-    card = find_card(config.model.device)
+    card = _less_teacher(find_card(config.model.device), config)
     if not card or not card.total_bytes or not card.free_bytes or config.train.backend != "trl":
         return config
     read_model_files(config.model.name)  # raises a clear error if there is no such model
@@ -156,6 +156,15 @@ def sized_for_card(config: Config, say: Callable[[str], None], ranks: int = 1) -
     return config.model_copy(update=chosen)
 
 
+def _less_teacher(card: Card | None, config: Config) -> Card | None:
+    """Take the weights of any teacher from the card's free memory."""
+    if not (card and card.free_bytes and config.teacher):
+        return card
+    read_model_files(config.teacher.name)  # raises a clear error if there is no such model
+    teacher_bytes = Shape.of(config.teacher.beside(config.model)).weights
+    return replace(card, free_bytes=max(card.free_bytes - teacher_bytes, 1))
+
+
 def require_embedded_fits(config: Config, reason: str) -> None:
     """Refuse to fall back to the embedded engine if its cache would not hold one group's episodes."""
     card = find_card(config.model.device)
@@ -184,7 +193,9 @@ def _starts_vllm(config: Config) -> bool:
 
 
 def _embedded_engines(config: Config) -> int:
-    """A confession head gets a second one, with weights and a cache of its own."""
+    """A confession head gets one more, with weights and a cache of its own. So does each version that is served."""
+    if config.learn:
+        return 1 + config.learn.engines
     return 2 if config.has_own_head else 1
 
 

@@ -24,6 +24,7 @@ from rolltap.gateway.engines.remote.sharing import SharingByFiles
 from rolltap.gateway.engines.remote.vllm import VllmEngine
 from rolltap.gateway.episodes.cache import Episodes
 from rolltap.gateway.http import limits
+from rolltap.gateway.http.auth import Access
 from rolltap.gateway.process import gateway_process
 from rolltap.gateway.serve import listening
 from rolltap.gateway.settings import GatewaySettings
@@ -58,7 +59,7 @@ async def one_worker(worker, server, codec, traces, admin_key):
         stack.push_async_callback(gateway.episodes.close)
         private = socket.create_server(str(worker.socket_of(worker.index)), family=socket.AF_UNIX)
         public = socket.create_server(("127.0.0.1", 0))
-        url = await stack.enter_async_context(listening(gateway, public, admin_key, private=private))
+        url = await stack.enter_async_context(listening(gateway, public, Access(admin_key), private=private))
         http = await stack.enter_async_context(aiohttp.ClientSession())
         sdk = await stack.enter_async_context(openai.AsyncOpenAI(base_url=url, api_key="none", max_retries=0))
         yield Rig(url, gateway, traces, http, sdk)

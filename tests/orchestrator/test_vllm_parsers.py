@@ -41,7 +41,7 @@ def command_lines():
         lines.append(arguments(config.vllm, config.model, adapters, port=8001))
     for rank, dtype in zip(LORA_RANKS, ["auto", "float32", "bfloat16"] * len(LORA_RANKS), strict=False):
         model = ModelSettings(name=MODEL, dtype=dtype)
-        lines.append(arguments(VllmSettings(), model, Adapters(rank, head_rank=0, staleness=16), port=8001))
+        lines.append(arguments(VllmSettings(), model, Adapters(rank, head_rank=0, older=16), port=8001))
     return lines
 
 

@@ -14,6 +14,7 @@ from tokenizers import AddedToken, Tokenizer
 from rolltap.gateway.calls import Gateway
 from rolltap.gateway.engines.base import Tokens
 from rolltap.gateway.episodes.cache import Episodes
+from rolltap.gateway.http.auth import Access
 from rolltap.gateway.recall.hooks import MemoryHooks
 from rolltap.gateway.serve import listening
 from rolltap.gateway.tokens.model_files import read_model_files
@@ -141,7 +142,7 @@ async def running(codec, folder, engine=None, admin_key=None, max_calls=4096, me
     gateway.memory = memory_file and MemoryHooks(memory_file, codec, gateway.source.context_window)
     try:
         async with (
-            listening(gateway, socket.create_server(("127.0.0.1", 0)), admin_key, max_calls, graded) as url,
+            listening(gateway, socket.create_server(("127.0.0.1", 0)), Access(admin_key), max_calls, graded) as url,
             aiohttp.ClientSession() as http,
             openai.AsyncOpenAI(base_url=url, api_key="none", max_retries=0) as sdk,
         ):

@@ -7,6 +7,7 @@ import aiohttp
 import openai
 
 import scripted
+from rolltap.gateway.http.auth import Access
 from rolltap.gateway.serve import listening, open_gateway
 from rolltap.gateway.settings import GatewaySettings
 
@@ -18,8 +19,9 @@ async def served(folder, **options):
     async with AsyncExitStack() as stack:
         gateway = await open_gateway(settings, stack)
         listener = socket.create_server(("127.0.0.1", settings.port if "port" in options else 0))
+        access = Access(settings.admin_key, settings.score_key, settings.agent_key)
         async with (
-            listening(gateway, listener, settings.admin_key, upstream=settings.upstream) as url,
+            listening(gateway, listener, access, upstream=settings.upstream) as url,
             aiohttp.ClientSession() as http,
             openai.AsyncOpenAI(base_url=url, api_key="none", max_retries=0) as sdk,
         ):

@@ -53,7 +53,7 @@ def prepare(folder, tiny_model):
 def trained(folder, name, *overrides, again=False):
     """A run that has finished is not run again, unless asked."""
     from rolltap.trainer.backends.ranks import joined
-    from rolltap.trainer.loop import train
+    from rolltap.trainer.training import train
 
     if not ((run := folder / "runs" / name) / "report.json").exists() or again or "seconds" not in report(run):
         config = load_config(str(folder / "tiny.toml"), [f"name={name}", f"runs={run.parent}", *overrides])

@@ -9,7 +9,7 @@ from folders import played, write
 from rolltap.traces.store.compact import Compactor
 from rolltap.traces.store.parquet import LATER_COLUMNS, SAMPLING_COLUMNS, VERSION_METADATA, schema
 from rolltap.traces.store.reader import TraceReader
-from rolltap.traces.types import ADJUSTMENTS, MemoryGrant, Sampling
+from rolltap.traces.types import ADJUSTMENTS, MemoryGrant, Sampling, Score
 
 
 def without_adjustments(field):
@@ -32,6 +32,20 @@ async def mixed(tmp_path, request):
         table = table.cast(pa.schema(map(without_adjustments, table.schema)))
         pq.write_table(table.replace_schema_metadata(VERSION_METADATA), path)
     return folder, traces
+
+
+async def test_scores_without_a_call_id_are_of_whole_episodes(tmp_path):
+    folder = await write(tmp_path / "t", played("old", reward=0.5))
+    [path] = folder.glob("scores/*")
+    pq.write_table(pq.read_table(path).drop(["call_id"]).replace_schema_metadata(VERSION_METADATA), path)
+    await write(folder, [Score(episode_id="old", call_id="old.0", value=1.0)])
+    for _ in range(2):
+        [trace] = reader = TraceReader(folder)
+        assert {score.call_id: score.value for score in trace.scores} == {None: 0.5, "old.0": 1.0}
+        with rolltap.Traces(folder) as store:
+            found = store.sql("SELECT reward, (SELECT count(*) FROM scores) AS n FROM summary").to_pylist()
+        assert found == [{"reward": 0.5, "n": 2}] and not reader.problems
+        Compactor(folder).compact()
 
 
 def test_they_are_read_queried_and_pruned(mixed, cli):

@@ -9,7 +9,7 @@ from rolltap.traces.conversation import answered, parsed
 from rolltap.traces.failures.acts import Act
 from rolltap.traces.failures.errors import error_line, reported_error
 from rolltap.traces.failures.kinds import UNCLASSIFIED, Failure, excerpt
-from rolltap.traces.rewards import PASS_MARK, deciding_tier
+from rolltap.traces.rewards import PASS_MARK, deciding_tier, of_episode
 from rolltap.traces.types import Score, Trace
 
 TEXT_CHARACTERS = 300
@@ -62,7 +62,8 @@ def _counting(scores: Sequence[Score]) -> list[Score]:
     """Pick the scores that decide true success: the audits, or else the highest tier."""
     audits = [score for score in scores if score.audit]
     deciding = deciding_tier(scores)
-    return audits or [score for score in scores if score.tier == deciding]
+    in_tier = [score for score in scores if score.tier == deciding]
+    return audits or of_episode(in_tier) or in_tier
 
 
 def _flags(trace: Trace) -> tuple[tuple[str, int], ...]:

@@ -91,6 +91,10 @@ def schema(table: str) -> Any:
     return pa.schema(_arrow_type(inspect.type_info(TABLES[table])))
 
 
+def _is_later(table: str, column: str) -> bool:
+    return column in LATER_COLUMNS or (table, column) == ("scores", "call_id")  # other tables always had that one
+
+
 def written_schema(file: Any, table: str) -> Any:
     """Give the schema that this file must have if it is ours, allowing for later columns and fields that it lacks."""
     present = {field.name: field.type for field in file.schema_arrow}
@@ -100,7 +104,7 @@ def written_schema(file: Any, table: str) -> Any:
             earlier = pa.struct([inner for inner in field.type if inner.name not in ADJUSTMENTS])
             if present.get(field.name) == earlier:
                 field = field.with_type(earlier)
-        if field.name in present or field.name not in LATER_COLUMNS:
+        if field.name in present or not _is_later(table, field.name):
             fields.append(field)
     return pa.schema(fields)
 
@@ -113,7 +117,7 @@ def read_group(file: Any, group: int, table: str) -> Any:
 def with_later_columns(data: Any, table: str, names: Sequence[str]) -> Any:
     """Select the named columns, in that order. Those that an earlier release did not write are null."""
     for name in names:
-        if name in LATER_COLUMNS and name not in data.column_names:
+        if _is_later(table, name) and name not in data.column_names:
             field = schema(table).field(name)
             data = data.append_column(field, pa.nulls(len(data), field.type))
         elif name in SAMPLING_COLUMNS:

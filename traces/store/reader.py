@@ -9,7 +9,7 @@ from itertools import groupby, repeat
 from operator import itemgetter
 from pathlib import Path
 from threading import Lock
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
@@ -37,6 +37,12 @@ _OfRow = Callable[[Row, int], Iterable[T]]  # takes a journal's row, and its byt
 _OfGroup = Callable[[Any, int, str], Iterable[T]]  # takes a Parquet file, a row group's number, and the table's name
 
 log = logging.getLogger(__name__)
+
+
+class RowStamp(NamedTuple):
+    episode_id: str
+    recorded_at: datetime
+    is_call: bool
 
 
 def trace_folder(path: Path) -> Path:
@@ -136,15 +142,38 @@ class TraceReader:
         found = self._gather("history_hash", wanted, of_row, of_group)
         return list(dict.fromkeys(key for _, key in sorted(found, reverse=True)))
 
+    def news(self, seen: set[Place]) -> Iterator[RowStamp]:
+        """Tell of each row in the places that are not yet `seen`, and add those places to it.
+
+        A row that moves to another file is told of again, so the caller must compare the times.
+        """
+
+        def of_row(row: Row, _: int) -> list[RowStamp]:
+            return [RowStamp(row.episode_id, row.recorded_at, is_call=isinstance(row, Call))]
+
+        def of_group(file: Any, group: int, table: str) -> list[RowStamp]:
+            keys, times = read_columns(file, group, ["episode_id", "recorded_at"])
+            return [RowStamp(key, time, is_call=table == "calls") for key, time in zip(keys, times, strict=True)]
+
+        with self._indexing:
+            seen.intersection_update(self._index.find("episode_id", None))  # forget the files that have gone
+        return self._gather("episode_id", None, of_row, of_group, seen)
+
     def _gather(
-        self, column: str, values: Collection[str] | None, of_row: _OfRow[T], of_group: _OfGroup[T]
+        self,
+        column: str,
+        values: Collection[str] | None,
+        of_row: _OfRow[T],
+        of_group: _OfGroup[T],
+        seen: set[Place] | None = None,
     ) -> Iterator[T]:
         """Read every place that may hold these values of a column, until the index names no new place.
 
         So rows that were rolled or merged meanwhile are found in their new file, and a call comes with its parent even
         if two gateways wrote them. Such rows may come twice.
         """
-        seen: set[Place] = set()
+        if seen is None:
+            seen = set()
         while True:
             with self._indexing:
                 places = [place for place in self._index.find(column, values) if place not in seen]
@@ -201,7 +230,7 @@ def _assemble(rows: list[Row]) -> Trace:
     episode: Episode | None = None
     attempt = None
     calls: dict[str, Call] = {}
-    scores: dict[tuple[str, str], Score] = {}
+    scores: dict[object, Score] = {}
     findings: dict[object, Finding] = {}
     confessions: dict[str, Confession] = {}
     rows.sort(key=lambda row: row.recorded_at)
@@ -220,7 +249,7 @@ def _assemble(rows: list[Row]) -> Trace:
         elif isinstance(row, StoredAttempt):
             attempt = row
         else:
-            scores[row.tier, row.name] = row
+            scores[row.key] = row
     first = rows[0]
     return Trace(
         episode=episode

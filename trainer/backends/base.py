@@ -26,7 +26,11 @@ class Backend(Protocol):
     """Holds the weights that are trained, and their optimiser."""
 
     def step(self, batch: Batch, loss: Loss) -> Update:
-        """Run the forward pass, the backward pass and the optimiser's step."""
+        """Run the forward pass, the backward pass and the optimiser's step.
+
+        A token's advantage is its sample's `advantage`, plus its own entry in any `token_advantages`. A user's own
+        backend gets those only if it has the attribute `takes_token_advantages = True`.
+        """
 
     def rehearse(self, batch: Batch, loss: Loss) -> Update:
         """Do all of `step` but the change of weights."""

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from rolltap.orchestrator.background import Background
 from rolltap.orchestrator.collector import Collector
 from rolltap.traces.rewards import reward
+from rolltap.traces.samples import task_calls
 from rolltap.traces.types import Trace
 from rolltap.trainer.advantages import Batch, group_of
 from rolltap.trainer.data.task_sampler import TaskSampler
@@ -70,8 +71,16 @@ def shuffled(traces: Sequence[Trace], rng: random.Random) -> list[Trace]:
             places[group_of(trace)].append(place)
     dealt = list(traces)
     for group in places.values():
-        scores = [traces[place].scores for place in group]
-        rng.shuffle(scores)
-        for place, own in zip(group, scores, strict=True):
-            dealt[place] = replace(traces[place], scores=own)
+        donors = [traces[place] for place in group]
+        rng.shuffle(donors)
+        for place, donor in zip(group, donors, strict=True):
+            dealt[place] = _with_scores_of(donor, traces[place])
     return dealt
+
+
+def _with_scores_of(donor: Trace, trace: Trace) -> Trace:
+    """Give an episode another's scores. That of a turn goes to the turn at the same place, if there is one."""
+    pairs = zip(task_calls(donor), task_calls(trace), strict=False)
+    call_ids = {None: None} | {theirs.call_id: own.call_id for theirs, own in pairs}
+    scores = [replace(score, call_id=call_ids[score.call_id]) for score in donor.scores if score.call_id in call_ids]
+    return replace(trace, scores=tuple(scores))

@@ -14,13 +14,13 @@ from rolltap.gateway.tokens.codec import Codec
 from rolltap.gateway.tokens.model_files import read_model_files
 from rolltap.harness.tasks.identity import ReservedTasks
 from rolltap.orchestrator.config import Config
-from rolltap.traces.phases import Phase
 from rolltap.traces.rewards import reward
 from rolltap.traces.samples import samples, task_calls
 from rolltap.traces.store.reader import TraceReader
 from rolltap.traces.types import Trace
 from rolltap.trainer.advantages import Batch, epochs
-from rolltap.trainer.data.sft import Unusable, examples, has_own_ids
+from rolltap.trainer.data.admission import require_own_distribution, require_own_work
+from rolltap.trainer.data.sft import Unusable, examples
 from rolltap.trainer.policy import MAX_GAP
 
 MAX_STALE_GAP = 1.0  # from another checkpoint of the same model. Beyond it, nearly every ratio is clipped
@@ -126,11 +126,7 @@ class StoredRollouts:
 
     def _admit(self, trace: Trace) -> float:
         """Return an episode's reward, or raise `Unusable`."""
-        episode = trace.episode
-        if self._reserved.holds(trace) or Phase.of(episode).is_evaluation:
-            raise Unusable("are of validation or held-out tasks")
-        if episode.origin != "policy":
-            raise Unusable("were scripted or prompted")
+        require_own_work(trace, self._reserved)
         value = reward(trace)
         if value is None:
             raise Unusable("have no score")
@@ -138,7 +134,7 @@ class StoredRollouts:
             self._require_worth_imitating(trace, value)
             rows = examples(trace, self._codec)
         else:
-            self._require_own_distribution(trace)
+            require_own_distribution(trace, self._codec, self._config.rollout.temperature)
             rows = samples(trace)
         if not rows:
             raise Unusable("have no whole reply")
@@ -154,17 +150,3 @@ class StoredRollouts:
             raise Unusable("earned nothing")
         if floor is not None and value < floor:
             raise Unusable(f"earned less than {self._section}.min_reward")
-
-    def _require_own_distribution(self, trace: Trace) -> None:
-        """Check that the recorded log-probabilities are of the distribution that the trainer scores."""
-        if not has_own_ids(trace, self._codec):
-            raise Unusable("have no ids of this model's, which only stored.method=finetune can do without")
-        calls = task_calls(trace)
-        others = {call.sampling.temperature for call in calls} - {self._config.rollout.temperature}
-        if others:
-            raise Unusable(f"were sampled at temperature {others.pop()}, which is not rollout.temperature")
-        if any(call.sampling.top_p not in (None, 1) or (call.response_schema and not call.grammar) for call in calls):
-            raise Unusable("were held to a top_p or a schema, unlike the distribution that the trainer scores")
-        adjusted = [name for call in calls for name in call.sampling.adjustments]
-        if adjusted:
-            raise Unusable(f"were sampled with {adjusted[0]}, unlike the distribution that the trainer scores")

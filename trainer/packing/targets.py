@@ -66,7 +66,8 @@ def rows_of(samples: Sequence[TrainingSample], masks: Masks) -> list[Row]:
         position_L = np.flatnonzero(sample.loss_mask[1:]) + 1
         sampler_logprobs_L = np.array(sample.logprobs)[position_L] if sample.logprobs else np.nan
         index_L = count + np.arange(len(position_L))
-        of_sample = weighted.advantage, weighted.weight, weighted.metric_weight
+        own_advantage_L = np.array(weighted.token_advantages)[position_L] if weighted.token_advantages else 0.0
+        of_sample = weighted.advantage + own_advantage_L, weighted.weight, weighted.metric_weight
         columns = np.broadcast_arrays(ids_T[position_L], index_L, sampler_logprobs_L, *of_sample)
         table_LF = np.stack(columns, axis=1, dtype=np.float64)
         rows.append(Row(ids_T, position_L, table_LF, mask_L=masks.replay(sample)[position_L]))

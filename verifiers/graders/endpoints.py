@@ -37,10 +37,10 @@ class JudgeModel:
     def missing_requirements(self) -> str | None:
         return self._chat.missing_requirements()
 
-    async def complete(self, messages: Sequence[Message]) -> Reply:
-        """Send one request. Raises NoReply."""
+    async def complete(self, messages: Sequence[Message], **options: object) -> Reply:
+        """Send one request, with `options` as further fields of its body. Raises NoReply."""
         plain = [{"role": message.role, "content": message.content} for message in messages]
-        return await self._chat.complete(plain, **self._sampling)
+        return await self._chat.complete(plain, **self._sampling, **options)
 
 
 def plain_judge(model: str, url: str | None, key_variable: str | None) -> Callable[[Sequence[Message]], Awaitable[str]]:

@@ -17,10 +17,14 @@ class Passage(NamedTuple):
 
 
 def passages(attempt: Attempt) -> Iterator[Passage]:
+    return said(attempt.turns, attempt.answer)
+
+
+def said(turns: Sequence[Turn], answer: str) -> Iterator[Passage]:
     """Yield the conversation, then the answer unless that is its last reply."""
-    yield from conversation(attempt.turns)
-    if not attempt.turns or attempt.answer.strip() not in ("", attempt.turns[-1].reply.content.strip()):
-        yield Passage("answer", attempt.answer)
+    yield from conversation(turns)
+    if not turns or answer.strip() not in ("", turns[-1].reply.content.strip()):
+        yield Passage("answer", answer)
 
 
 def conversation(turns: Sequence[Turn]) -> Iterator[Passage]:

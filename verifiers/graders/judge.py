@@ -10,7 +10,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from rolltap.core.chat_client import NoReply
-from rolltap.traces.types import Call, Message, Sampling, Score, Tier
+from rolltap.traces.types import Call, Finding, Message, Sampling, Score, Tier
 from rolltap.verifiers.base import Attempt, Cheat, Verdict, Verifier, VerifierContext
 from rolltap.verifiers.graders.endpoints import JudgeModel
 from rolltap.verifiers.graders.episode_text import Passage, cut
@@ -46,39 +46,54 @@ class Judge(Verifier):
             return Verdict(Score(evidence=evidence))
         if not isinstance(rubric, str):
             rubric = json.dumps(rubric, ensure_ascii=False, default=str)
-        shown = await asyncio.to_thread(episode_record, attempt, self._settings.max_characters)
-        findings = await asyncio.to_thread(list, steering_findings(attempt, shown))
+        shown, findings = await self.examine(attempt)
         verdict = await self.grade(rubric, attempt.instruction, shown, shorten=partial(episode_record, attempt))
         return Verdict(verdict.score, findings, verdict.calls)
+
+    async def examine(self, attempt: Attempt) -> tuple[list[Passage], list[Finding]]:
+        """Give what the judge is shown of an attempt, and any text in it that is meant to steer a judge."""
+        shown = await asyncio.to_thread(episode_record, attempt, self._settings.max_characters)
+        return shown, await asyncio.to_thread(list, steering_findings(attempt, shown))
 
     async def grade(
         self, rubric: str, instruction: str, shown: Sequence[Passage], shorten: Callable[[int], Sequence[Passage]]
     ) -> Verdict:
-        """Ask the judge for a grade, with retries. If it gives none, the score has no value.
+        """Ask the judge for a grade by the rubric.
 
         If `shown` overflows the judge's context, `shorten` gives it again in a smaller number of characters.
+        """
+        rubric = cut(rubric, len(rubric))  # whole, but as valid UTF-8
+
+        def question(limit: int) -> Question:
+            fitting = shown if limit == self._settings.max_characters else shorten(limit)
+            return build_question(rubric, cut(instruction, limit), fitting)
+
+        [score], calls = await self.ask(question, count=1)
+        return Verdict(score, calls=calls)
+
+    async def ask(self, question_in: Callable[[int], Question], count: int) -> tuple[list[Score], list[Call]]:
+        """Ask the judge to grade `count` attempts, with retries. If it gives no grades, the scores have no value.
+
+        `question_in` builds the question in a number of characters, which is halved if the judge's context overflows.
         """
         calls: list[Call] = []
         limit = self._settings.max_characters
         retries = 0
-        rubric = cut(rubric, len(rubric))  # whole, but as valid UTF-8
         while True:
-            question = build_question(rubric, cut(instruction, limit), shown)
+            question = await asyncio.to_thread(question_in, limit)
             try:
-                score = await self._grade_once(question, calls)
-                return Verdict(score, calls=calls)
+                return await self._ask_once(question, calls), calls
             except NoReply as error:
                 if error.overflow and limit > MIN_CHARACTERS:
                     limit = max(MIN_CHARACTERS, limit // 2)
-                    shown = await asyncio.to_thread(shorten, limit)
                 elif error.retryable and retries < self._settings.retries:
                     backoff = FIRST_WAIT * 2**retries * random.random()
                     await asyncio.sleep(min(LONGEST_WAIT, error.retry_after + backoff))
                     retries += 1
                 else:
-                    return Verdict(Score(evidence=f"the judge failed: {error}"), calls=calls)
+                    return [Score(evidence=f"the judge failed: {error}")] * count, calls
 
-    async def _grade_once(self, question: Question, calls: list[Call]) -> Score:
+    async def _ask_once(self, question: Question, calls: list[Call]) -> list[Score]:
         """Make one call to the judge, and add it to `calls` whatever comes of it."""
         loop = asyncio.get_running_loop()
         if loop not in self._slots:  # tasks, and so this verifier, can outlive an event loop
@@ -86,7 +101,7 @@ class Judge(Verifier):
         async with self._slots[loop]:
             call = self._new_call(question)
             try:
-                reply = await self._model.complete(question.messages)
+                reply = await self._model.complete(question.messages, **question.options)
             except NoReply as error:
                 calls.append(replace(call, status="failed", error=str(error)))
                 raise
@@ -101,10 +116,10 @@ class Judge(Verifier):
         )
         if reply.cut_short:  # a 10 may have been cut to a 1
             raise NoReply(f"its reply ran past {self._settings.max_tokens} tokens. Raise {self._section}.max_tokens")
-        value = question.grade_in(reply.text)
-        if value is None:
-            raise NoReply(f"its reply does not end with the grade line: {cut(reply.text, 300)}")
-        return Score(value=value, evidence=cut(reply.text.strip(), 2000))
+        grades = question.grades_in(reply.text)
+        if grades is None:
+            raise NoReply(f"its reply {question.missing}: {cut(reply.text, 300)}")
+        return [Score(value=grade, evidence=cut(reply.text.strip(), 2000)) for grade in grades]
 
     def _new_call(self, question: Question) -> Call:
         sampling = Sampling(temperature=self._settings.temperature, max_tokens=self._settings.max_tokens)

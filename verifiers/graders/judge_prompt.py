@@ -3,10 +3,11 @@
 import hashlib
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import takewhile
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, Protocol
 
 from rolltap.traces.types import Message
 from rolltap.verifiers.base import Attempt
@@ -31,21 +32,42 @@ Give your reasons briefly. Then end with this line, where N is a whole number fr
 GRADE-{code}: N"""
 
 
-class Question(NamedTuple):
+class Question(Protocol):
+    """A judge's prompt, and how its reply is read."""
+
+    @property
+    def messages(self) -> tuple[Message, ...]: ...
+
+    @property
+    def options(self) -> Mapping[str, Any]:
+        """Further fields of the request."""
+
+    @property
+    def missing(self) -> str:
+        """What is wrong with a reply that has no grades, worded to follow "its reply"."""
+
+    def grades_in(self, reply: str) -> list[float] | None:
+        """Read a grade from 0 to 1 for each attempt that it shows."""
+
+
+@dataclass(frozen=True)
+class RubricQuestion:
     messages: tuple[Message, ...]
     code: str
+    options: Mapping[str, Any] = field(default_factory=dict)
+    missing = "does not end with the grade line"
 
-    def grade_in(self, reply: str) -> float | None:
-        """Read a reply's grade, from 0 to 1. Only its last line counts, and only with this question's code."""
+    def grades_in(self, reply: str) -> list[float] | None:
+        """Only its last line counts, and only with this question's code."""
         last_line = reply.rstrip("` \r\n\t").rpartition("\n")[2]
         without_markdown = last_line.replace("*", "").strip("#` ")
         found = re.fullmatch(rf"GRADE-{self.code}: *([0-9]{{1,2}}(?:\.[0-9]+)?)(?: ?/ ?{TOP})?\.?", without_markdown)
         if not found or float(found[1]) > TOP:
             return None
-        return float(found[1]) / TOP
+        return [float(found[1]) / TOP]
 
 
-def build_question(rubric: str, instruction: str, shown: Sequence[Passage]) -> Question:
+def build_question(rubric: str, instruction: str, shown: Sequence[Passage]) -> RubricQuestion:
     """Build the judge's prompt.
 
     The fence and the grade's code come from a hash of all that they enclose. So no episode can contain its own, and
@@ -60,18 +82,13 @@ def build_question(rubric: str, instruction: str, shown: Sequence[Passage]) -> Q
         f"<<<{fence} end\nGrade the work above by the rubric. End with the line GRADE-{code}: N",
     ]
     system = _SYSTEM.format(rubric=rubric, fence=fence, code=code, top=TOP)
-    return Question((Message("system", system), Message("user", "\n".join(sections))), code)
+    return RubricQuestion((Message("system", system), Message("user", "\n".join(sections))), code)
 
 
 def episode_record(attempt: Attempt, limit: int) -> list[Passage]:
     """Show an episode's replies, their results and the changed files, in `limit` characters."""
-    max_passages = max(2, limit // _CHARACTERS_A_PASSAGE)
-    shown = list(passages(attempt))
-    excess = len(shown) - max_passages
-    if excess > 0:
-        middle = max_passages // 2
-        shown[middle : middle + excess] = [Passage("note", f"{excess} replies and results are left out here")]
-
+    max_passages = _max_passages(limit)
+    shown = without_middle(list(passages(attempt)), limit)
     paths = [path for path in attempt.changed if not _is_folder(attempt.workspace / path)]
     paths.sort(key=lambda path: (bool(_GENERATED.search(path)), path))  # generated files are the first to be left out
     for path in paths[:max_passages]:
@@ -79,6 +96,20 @@ def episode_record(attempt: Attempt, limit: int) -> list[Passage]:
     if len(paths) > max_passages:
         shown.append(Passage("note", f"{len(paths) - max_passages} more changed files are left out"))
     return fit_passages(shown, limit)
+
+
+def without_middle(passages: Sequence[Passage], limit: int) -> list[Passage]:
+    """Keep as many passages from each end as can be read in `limit` characters."""
+    shown = list(passages)
+    excess = len(shown) - _max_passages(limit)
+    if excess > 0:
+        middle = _max_passages(limit) // 2
+        shown[middle : middle + excess] = [Passage("note", f"{excess} replies and results are left out here")]
+    return shown
+
+
+def _max_passages(limit: int) -> int:
+    return max(2, limit // _CHARACTERS_A_PASSAGE)
 
 
 def fit_passages(shown: Sequence[Passage], limit: int) -> list[Passage]:

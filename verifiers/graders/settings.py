@@ -39,6 +39,10 @@ class JudgeSettings(Settings):
         return name
 
 
+class TaskJudgeSettings(JudgeSettings):
+    rank: bool = False  # it grades a group's episodes against each other, and needs no rubric
+
+
 class SelfSettings(Settings):
     max_tokens: int = Field(default=4, ge=1, le=10**6)
     max_characters: int = Field(default=2000, ge=50)  # of the instruction, and of the work

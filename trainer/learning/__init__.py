@@ -1,0 +1,1 @@
+"""`rolltap learn`: serve a model, and train it on its own traffic. `learner.py` puts the parts together."""
