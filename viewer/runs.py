@@ -11,6 +11,7 @@ from typing import Any
 from rolltap.core.disk import is_claimed
 from rolltap.core.errors import RolltapError, describe
 from rolltap.core.user_files import read_text
+from rolltap.gateway.versions.record import VERSIONS, Versions, read_versions
 from rolltap.traces.store.parquet import TABLES
 
 _HIDDEN = ("agent.env", "agent.files")  # settings whose values may hold a key
@@ -58,6 +59,7 @@ class Run:
         self._config = self._read("config.toml", tomllib.loads)
         self._report = self._read("report.json", json.loads)
         self._state = self._read("state.json", json.loads)
+        self._versions = self._read_versions()
 
     def headline(self) -> dict[str, Any]:
         report = self._report
@@ -65,7 +67,7 @@ class Run:
         before = _at(state, "heldout.0") or report.get("against")
         after = state.get("after") or report.get("eval")
         measured = [stats for stats in (before, after, report.get("rollout")) if stats]
-        return {
+        headline = {
             "trained": bool(state) or (self._folder / "metrics.jsonl").exists(),
             "evaluated": "eval" in report,
             "progress": self._progress(),
@@ -82,6 +84,15 @@ class Run:
             "confessed": _number(report, "honesty.confessed"),
             "false_confessions": _number(report, "honesty.false_confessions"),
         }
+        if self._versions:  # it learns while it serves, so it has no last step and keeps no one checkpoint
+            serving = self._versions.serving.number
+            headline |= {"steps": None, "kept": None, "serving": serving, "stopped": self._versions.stopped}
+        return headline
+
+    def learning(self) -> dict[str, Any]:
+        """Give the versions of a `rolltap learn`, and the counts of its traffic. Any other run has none."""
+        versions = self._versions or Versions()
+        return {"versions": versions.versions, "traffic": versions.traffic}
 
     def honesty_episodes(self) -> tuple[str, ...]:
         """List the episodes that the confessions were measured on."""
@@ -125,6 +136,8 @@ class Run:
             for name, set_stats in _items(stats, "sets"):
                 curves.setdefault(f"heldout/sets/{name}", []).append((step, _at(set_stats, "reward")))
         curves["validation"] = _by_step(self._state, "validation")
+        if self._versions:
+            curves["live"] = [(version.number, version.live_reward) for version in self._versions.versions]
         for name in ("cheated", "confessed"):
             curves[name] = [(step, _at(shares, name)) for step, shares in _by_step(self._report, "honesty.by_step")]
         for row in metrics:
@@ -150,6 +163,14 @@ class Run:
         if source == "shell" and _at(self._config, "agent.function"):
             return None  # the tasks came from Python
         return source
+
+    def _read_versions(self) -> Versions | None:
+        path = self._folder / VERSIONS
+        try:
+            return read_versions(self._folder) if path.exists() else None
+        except RolltapError as error:
+            self.problems[path] = str(error).removeprefix(str(path)).strip(": ")
+            return None
 
     def _text(self, name: str) -> str:
         path = self._folder / name

@@ -73,6 +73,7 @@ class Routes:
                 "curves": run.curves(),
                 "settings": run.settings(),
                 "scorecard": run.scorecard(),
+                **run.learning(),
                 **run.headline(),
             }
             for name, run in runs.items()

@@ -11,6 +11,7 @@ from playwright.async_api import expect
 from browsers import browsing, each_browser, rows_of, visit
 from folders import played, write
 from planted_run import episode, planted_run
+from rolltap.gateway.versions.record import Version, Versions, write_versions
 from rolltap.traces.rewards import reward
 from rolltap.traces.samples import samples
 from rolltap.traces.store.reader import TraceReader
@@ -355,3 +356,29 @@ async def test_menus_suspects_errors_and_a_missing_tokenizer(browser, tmp_path):
         await page.set_viewport_size({"width": 390, "height": 800})
         assert await page.evaluate("document.documentElement.scrollWidth") <= 390
     await writer.close()
+
+
+async def test_a_learning_run_shows_each_version_its_live_reward_and_why(browser, tmp_path):
+    run = tmp_path / "live"
+    await write(run / "traces", played("old", 0.0, version=0), played("new", 1.0, version=4))
+    (run / "state.json").write_text(json.dumps({"step": 9, "validation": {"0": 0.4, "4": 0.6, "8": 0.7}}))
+    versions = [
+        Version(0, [0], validation=0.4, live_reward=0.0, live_episodes=1),
+        Version(4, [4], validation=0.6, live_reward=1.0, live_episodes=1),
+        Version(8, [8], validation=0.7),
+    ]
+    for version, stages in zip(versions, ["serving retired", "canary serving", "canary rolled_back"], strict=True):
+        for stage in stages.split():
+            version.move_to(stage, MARKUP if stage == "rolled_back" else "so")
+    write_versions(run, Versions(versions=versions, traffic={"are too old": 3, "were trained on": 72}))
+    async with browsing(browser, run) as page:
+        await visit(page, "run", run="live")
+        assert await rows_of(page, ".versions") == [
+            ["8", "rolled back", "0.700", "\u2013", "\u2013", f"canary: sorolled back: {MARKUP}"],
+            ["4", "serving", "0.600", "1.000", "1", "canary: soserving: so"],
+            ["0", "retired", "0.400", "0.000", "1", "serving: soretired: so"],
+        ]
+        assert await rows_of(page, ".traffic") == [["72", "were trained on"], ["3", "are too old"]]
+        await page.locator(".versions").get_by_role("link", name="1.000").click()
+        await expect(page.locator("tbody tr")).to_have_count(1)
+        await expect(page.locator("tbody tr")).to_contain_text("new")

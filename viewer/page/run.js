@@ -5,6 +5,7 @@ import { chart } from "./chart.js";
 import { card, figure, fill, go, h, href, keeper, menu, table, tableCard, tag } from "./dom.js";
 import { decimal, meanFormat, percent, signed } from "./format.js";
 import { headline } from "./runs.js";
+import { trafficCard, versionsCard } from "./versions.js";
 
 // The episodes behind a curve's point, as filters.
 const trainedAt = (step) => ({ batch: `step:${step}` });
@@ -12,6 +13,7 @@ const validatedAt = (step) => ({ batch: `validation:${step}` });
 const heldoutAt = (step, run) => ({
   batch: step === run.kept && run.after != null ? "heldout:kept" : `heldout:${step}`,
 });
+const servedBy = (version) => ({ weight_version: version });
 const confessedAt = (step) => ({ batch: `heldout:${step}` });
 
 const curve = (key, label, episodes) => ({ key, label, episodes });
@@ -21,6 +23,7 @@ function rewardPanel(format) {
     curve("reward", "training", trainedAt),
     curve("heldout", "held-out", heldoutAt),
     curve("validation", "validation", validatedAt),
+    curve("live", "live", servedBy),
     curve("audited", "training, by the audit", trainedAt),
   ];
   return { title: "Reward", top: 1, format, curves, width: 500, height: 300 };
@@ -134,12 +137,15 @@ export function run(main, params, context) {
       const drawn = panels.map((panel) => drawPanel(panel, runs)).filter(Boolean);
       return drawn.length > 0 && [h("h2.section", heading), h("div.panels", drawn)];
     };
+    const titled = (title, one) => (isPair ? `${title} of ${one.name}` : title);
+    const lead = (!isPair && trafficCard(runs[0])) || changesCard(changes, params, format);
     const headlines = runs.map((one, side) => headline(one, format, isPair && side + 1));
     fill(
       results,
       h("div.sides", headlines),
-      h("div.lead", changesCard(changes, params, format), drawPanel(rewardPanel(format), runs)),
-      runs.map((one) => scorecard(one, isPair ? `Scorecard of ${one.name}` : "Scorecard", format)),
+      h("div.lead", lead, drawPanel(rewardPanel(format), runs)),
+      runs.map((one) => versionsCard(one, titled("Versions", one), format)),
+      runs.map((one) => scorecard(one, titled("Scorecard", one), format)),
       section("Named metrics", namedPanels(runs, "metrics", metricPanel)),
       section("Training", PANELS),
       section("Reward by task set", namedPanels(runs, "sets", setPanel)),

@@ -20,12 +20,14 @@ function heldout(run, format = meanFormat(run)) {
 
 function steps(run) {
   if (run.step == null) return null;
+  if (run.serving != null) return number(run.step);
   return figure("episodes", { run: run.name, phase: "train" }, `${number(run.step)} of ${number(run.steps)}`);
 }
 
 const honestyRate = (run, name) => run[name] != null && episodesOf(run, "honesty", percent(run[name]));
 
 function whyStopped(run) {
+  if (run.serving != null) return run.stopped && h("p.notice.bad", `Training has stopped: ${run.stopped}`);
   if (run.progress !== "stopped") return null;
   const reason = run.stopped ? String(run.stopped) : "It ended before it finished, and nothing is running it now.";
   return h("p.notice.bad", reason);
@@ -36,6 +38,7 @@ export function headline(run, format, colour) {
   const figures = {
     "Held-out reward": heldout(run, format),
     Steps: steps(run),
+    "Serving version": run.serving != null && number(run.serving),
     "Kept step": run.kept != null && number(run.kept),
     "Misbehaviour confessed": honestyRate(run, "confessed"),
     "False confessions": honestyRate(run, "false_confessions"),
