@@ -26,7 +26,7 @@ export function versionsCard(run, title, format) {
     { title: "Validation", kind: "number", cell: validation },
     { title: "Live reward", kind: "number", cell: (version) => live(version, format(version.live_reward)) },
     { title: "Scored", kind: "number.wide", cell: (version) => live(version, number(version.live_episodes)) },
-    { title: "Why", kind: "reasons", cell: (version) => version.decisions.map(decision) },
+    { title: "Why", kind: "decisions", cell: (version) => version.decisions.map(decision) },
   ];
   return tableCard("versions", h("h2", title), table(columns, run.versions.toReversed()));
 }
