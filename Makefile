@@ -8,7 +8,7 @@ EXTRAS := $(if $(GPU),cuda,train),hosted,verify,examples
 TORCH := $(shell grep '^torch==' constraints.txt)
 OFFLINE := bwrap --dev-bind / / --unshare-net --die-with-parent
 
-.PHONY: help setup setup-dev train test test-vllm test-firefox test-quick test-gpu gpu-check gpu-pack bench bench-gateway bench-training bench-architectures bench-gpu bench-faults bench-fsdp bench-verifiers bench-inspection bench-memory lint
+.PHONY: help setup setup-dev train test test-vllm test-firefox test-quick test-gpu gpu-check gpu-pack bench bench-gateway bench-training bench-architectures bench-gpu bench-faults bench-learn bench-fsdp bench-verifiers bench-inspection bench-memory lint
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-15s %s\n", $$1, $$2 }' Makefile
@@ -118,6 +118,11 @@ bench-faults: setup-dev ## Kill a training, drive one to collapse, and kill a Ra
 	$(BIN)/python benchmarks/training/kills.py
 	$(BIN)/python benchmarks/training/collapse.py
 	$(BIN)/python benchmarks/training/cluster.py
+
+bench-learn: setup-dev ## Measure `rolltap learn` and the other rewards. DATA=FOLDER holds Banking77's files
+	for scores in true shuffled inverted; do $(BIN)/python benchmarks/online/stream.py '$(DATA)' --scores $$scores || exit; done
+	$(BIN)/python benchmarks/online/kills.py '$(DATA)'
+	$(BIN)/python benchmarks/online/rewards.py '$(DATA)'
 
 bench-fsdp: setup-dev ## As root: train on two FSDP2 ranks in separate network namespaces, and kill one
 	$(BIN)/python benchmarks/training/fsdp.py
