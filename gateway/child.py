@@ -47,7 +47,7 @@ async def child(
 ) -> AsyncIterator[Child]:
     """Start a gateway process. The settings go by pipe, since they hold the admin key."""
     arguments: Sequence[str] = [json.dumps(to_builtins(inherited))] if inherited else []
-    # Ctrl-C reaches the parent, which then stops the child in order. Linux weighs niceness only within a session, so
+    # Ctrl-C reaches the parent, which then stops the child in order. Linux weighs priorities only within a session, so
     # the child stays in this one where it can: uvloop cannot start a process group.
     is_plain_loop = isinstance(asyncio.get_running_loop(), asyncio.BaseEventLoop)
     apart: dict[str, Any] = {"process_group": 0} if is_plain_loop else {"start_new_session": True}

@@ -40,7 +40,6 @@ def _stop_with_parent() -> None:
 def _main() -> None:
     collect_less_often()
     settings = GatewaySettings.model_validate_json(sys.stdin.buffer.readline())
-    os.nice(settings.niceness)
     group = joined(settings, msgspec.json.decode(sys.argv[1], type=Inherited)) if sys.argv[1:] else None
     threading.Thread(target=_stop_with_parent, daemon=True).start()
     with os.fdopen(os.dup(1), "w") as parent:

@@ -12,7 +12,7 @@ from aiohttp.http_exceptions import HttpProcessingError
 
 from rolltap.core.errors import RolltapError
 from rolltap.core.plugins import load_plugin
-from rolltap.core.serving import stop_signal
+from rolltap.core.serving import stop_signal, yield_the_cores
 from rolltap.gateway.calls import Gateway
 from rolltap.gateway.confession.head import Head, read_card, reading_device
 from rolltap.gateway.confession.sample import Honesty
@@ -100,6 +100,8 @@ async def serve(settings: GatewaySettings, ready: Callable[[str, Gateway], None]
         )
         await group.wait_until_ready()
         gc.freeze()  # what start-up made stays, so the cycle collector need not look at it again
+        if settings.yields_cores:
+            yield_the_cores()
         stop = stop_signal()
         ready(url, gateway)
         await group.wait_for(stop)

@@ -186,7 +186,7 @@ class GatewaySettings(Settings):
     score_key: str | None = Field(default=None, min_length=1)  # opens, ends and scores episodes
     agent_key: str | None = Field(default=None, min_length=1)  # calls the model, and nothing else
     learning: LearningSettings | None = None
-    niceness: int = 0  # of a gateway in a process of its own
+    yields_cores: bool = False  # once it is ready, to the gateway that serves beside it
     honesty: Reference | None = None  # grades confessions. The verifiers lie above the gateway, so they are named
 
     @property

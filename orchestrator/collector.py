@@ -36,7 +36,6 @@ from rolltap.traces.store.reader import TraceReader
 from rolltap.traces.types import Sampling, Trace
 from rolltap.verifiers.honesty import HONESTY
 
-LEARNER_NICENESS = 15  # of training and validation under `rolltap learn`, so that serving gets the cores first
 _FEWEST_LOST = 5  # of one task set. Fewer may be bad luck in a small one
 
 
@@ -208,9 +207,10 @@ async def collector(run: Run, engine: EngineSettings) -> AsyncIterator[Collector
             say(f"traces are copied to {copy}")
 
         key = secrets.token_urlsafe(24)
-        niceness = LEARNER_NICENESS if config.learn else 0
         # Checked before vLLM starts, which takes minutes.
-        settings = gateway_settings(run, engine=engine, host=host, port=0, admin_key=key, niceness=niceness)
+        settings = gateway_settings(
+            run, engine=engine, host=host, port=0, admin_key=key, yields_cores=bool(config.learn)
+        )
         if engine.kind == "vllm" and not engine.url:
             older = config.learn.engines if config.learn else config.train.staleness
             adapters = Adapters(config.train.lora_rank, config.head_rank, older)

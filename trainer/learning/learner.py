@@ -14,6 +14,7 @@ from functools import partial
 from typing import NoReturn
 
 from rolltap.core.errors import RolltapError
+from rolltap.core.serving import yield_the_cores
 from rolltap.core.terminal import say
 from rolltap.gateway.tokens.codec import Codec
 from rolltap.gateway.tokens.model_files import read_model_files
@@ -32,7 +33,7 @@ from rolltap.trainer.data.live import RolloutSource, ShuffledRewards
 from rolltap.trainer.data.sft import Unusable
 from rolltap.trainer.learning.promotion import Promoter
 from rolltap.trainer.learning.rollouts import TrafficRollouts
-from rolltap.trainer.learning.serving import Serving, reason_of, yield_the_cores
+from rolltap.trainer.learning.serving import Serving, reason_of
 from rolltap.trainer.learning.traffic import Arrival, Traffic
 from rolltap.trainer.learning.verifying import Verifying
 from rolltap.trainer.loop import Loop

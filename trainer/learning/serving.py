@@ -24,7 +24,7 @@ from rolltap.gateway.http.auth import is_loopback
 from rolltap.gateway.serve import SHUTDOWN_SECONDS, bound
 from rolltap.gateway.settings import EngineSettings, LearningSettings
 from rolltap.gateway.versions.record import changing_versions, read_versions
-from rolltap.orchestrator.collector import LEARNER_NICENESS, gateway_settings, masking_secrets
+from rolltap.orchestrator.collector import gateway_settings, masking_secrets
 from rolltap.orchestrator.run import Run
 from rolltap.orchestrator.secrets import with_secrets
 
@@ -123,14 +123,6 @@ def reason_of(error: Exception) -> str:
     if not isinstance(error, RolltapError):
         traceback.print_exception(error)
     return describe(error)
-
-
-def yield_the_cores() -> None:
-    """Lower the priority of this process, and so of all that it starts later. On Linux each thread has its own."""
-    niceness = os.getpriority(os.PRIO_PROCESS, 0) + LEARNER_NICENESS
-    for thread_id in (os.getpid(), *(thread.id for thread in psutil.Process().threads())):
-        with suppress(ProcessLookupError, PermissionError):  # it has ended, or is lower still
-            os.setpriority(os.PRIO_PROCESS, thread_id, niceness)
 
 
 def _stored_score_key(folder: Path) -> str:

@@ -5,12 +5,14 @@ import random
 from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 import peft
 import torch
 
+from rolltap.core.cancellation import shielded
 from rolltap.core.errors import RolltapError, describe
 from rolltap.gateway.engines.base import EngineError, Generation, Tokens
 from rolltap.gateway.engines.embedded.attention import avoid_cudnn_attention
@@ -138,16 +140,21 @@ class EmbeddedEngine:
             self._remove(job)
 
     async def load_adapter(self, path: Path, version: int) -> None:
-        await self._change_weights(self._load, path, version)
+        """Other engines in this process keep sampling meanwhile: it loads on a thread of its own, which then ends."""
+        loader = ThreadPoolExecutor(1, "adapter")
+        try:
+            await self._change_weights(loader, partial(self._load, path, version))
+        finally:
+            loader.shutdown(wait=False)
 
     async def load_checkpoint(self, path: Path, version: int) -> None:
-        await self._change_weights(self._load_checkpoint, path, version)
+        await self._change_weights(_WORKER, partial(self._load_checkpoint, path, version))
 
-    async def _change_weights(self, load: Callable[[Path, int], None], path: Path, version: int) -> None:
+    async def _change_weights(self, thread: ThreadPoolExecutor, load: Callable[[], None]) -> None:
         async with self._gate:
             if self._driver:
                 await asyncio.shield(self._driver)  # calls in flight finish on the old weights
-            await asyncio.get_running_loop().run_in_executor(_WORKER, load, path, version)
+            await shielded(asyncio.get_running_loop().run_in_executor(thread, load))  # no call may meet it half done
 
     async def healthy(self) -> bool:
         return True
@@ -246,3 +253,5 @@ class EmbeddedEngine:
                 self._model.merge_adapter()
         self._model.eval()
         self._version = version
+        if isinstance(self._runner, FusedRunner):
+            self._runner.take_weights(self._model)  # now, or the first call would hold up every engine

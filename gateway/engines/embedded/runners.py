@@ -195,7 +195,7 @@ class TreeRunner:
 
 
 class FusedRunner(TreeRunner):
-    """Runs each pass in one call of the CPU kernels. It holds the weights from its first step until `reset`."""
+    """Runs each pass in one call of the CPU kernels. It holds the weights from `take_weights` until `reset`."""
 
     _decoder: FusedDecoder | None = None
 
@@ -205,15 +205,19 @@ class FusedRunner(TreeRunner):
             self._decoder.give_back()
             self._decoder = None
 
-    def _forward(
-        self, model: Any, queries: Queries, paths: list[Path], kept_R: torch.Tensor, sequences: list[Decoding]
-    ) -> torch.Tensor:
+    def take_weights(self, model: Any) -> FusedDecoder:
         if not self._decoder:
             with torch.inference_mode(False), torch.no_grad():  # the weights that it gives back must be ordinary ones
                 self._decoder = FusedDecoder(model, list(self._keys_values.values()))
+        return self._decoder
+
+    def _forward(
+        self, model: Any, queries: Queries, paths: list[Path], kept_R: torch.Tensor, sequences: list[Decoding]
+    ) -> torch.Tensor:
+        decoder = self.take_weights(model)
         token_Q, position_Q = torch.tensor(list(zip(*queries.values(), strict=True)))
-        tiles = Tiles(shared_masks(paths, window=None), self._decoder.group)
-        return self._decoder.logits(token_Q, position_Q, torch.tensor(list(queries)), tiles, kept_R)
+        tiles = Tiles(shared_masks(paths, window=None), decoder.group)
+        return decoder.logits(token_Q, position_Q, torch.tensor(list(queries)), tiles, kept_R)
 
 
 class PlainRunner:
