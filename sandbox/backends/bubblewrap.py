@@ -1,5 +1,6 @@
 """The default sandbox: its own files, processes and network, through bubblewrap."""
 
+import ctypes
 import os
 import shutil
 import subprocess
@@ -20,6 +21,7 @@ from rolltap.sandbox.users import leased_user
 
 WORKSPACE = "/workspace"
 _TEMPORARY = ("/tmp", "/dev/shm")
+_MFD_CLOEXEC = 1
 
 
 class Bubblewrap:
@@ -142,7 +144,10 @@ def _etc(uid: int | None) -> Iterator[dict[int, str]]:
 @contextmanager
 def _holding(data: bytes) -> Iterator[int]:
     """Yield the descriptor of an in-memory file that holds `data`."""
-    descriptor = os.memfd_create("rolltap")
+    libc = ctypes.CDLL(None, use_errno=True)
+    descriptor = libc.memfd_create(b"rolltap", _MFD_CLOEXEC)  # conda's Python has no os.memfd_create
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), f"memfd_create: {os.strerror(ctypes.get_errno())}")
     try:
         os.pwrite(descriptor, data, 0)
         yield descriptor

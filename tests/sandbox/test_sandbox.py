@@ -225,7 +225,7 @@ async def test_a_fitted_sandbox_adds_to_each_command(sandbox, workspace):
     assert outcome.stdout == "fitted own /app\n"
 
 
-HOLD = "import os, tempfile, time\nheld = [{} for _ in range({})]\n"
+HOLD = "import ctypes, os, tempfile, time\nheld = [{} for _ in range({})]\n"
 HOLD += "for file in held: os.write(file, bytes(3 << 20))\ntime.sleep(60)"
 
 
@@ -235,7 +235,7 @@ HOLD += "for file in held: os.write(file, bytes(3 << 20))\ntime.sleep(60)"
         ("for i in 1 2 3 4; do head -c 3M /dev/zero > $i; done; sleep 60", "disk"),
         ("mkdir d; cd d; touch $(seq 400); chmod 0 .; sleep 60", "disk"),
         (f"python -c '{HOLD.format('os.open(os.curdir, os.O_TMPFILE | os.O_RDWR)', 4)}'", "disk"),
-        (f"python -c '{HOLD.format('os.memfd_create(str())', 70)}'", "memory"),
+        (f"python -c '{HOLD.format('ctypes.CDLL(None).memfd_create(bytes(), 0)', 70)}'", "memory"),
         ("head -c 3M /dev/zero > a; for i in 1 2 3 4; do ln a $i; done; ln -s /usr u", None),
     ],
     ids=["bytes", "paths", "unlinked", "memfd", "links"],

@@ -217,7 +217,7 @@ def fork_for_each_job(role: str, control: socket.socket, seccomp: str, output_by
         child = os.fork()
         if child == 0:
             control.close()
-            os.dup2(os.memfd_create("stderr"), 2)
+            os.dup2(libc.memfd_create(b"stderr", 1), 2)  # MFD_CLOEXEC. conda's Python has no os.memfd_create
             prctl(22, 2, ctypes.addressof(program))  # PR_SET_SECCOMP
             _run_role(role, descriptors)
         for descriptor in descriptors:
