@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 from rolltap.core.errors import RolltapError, describe
@@ -11,6 +12,7 @@ from rolltap.gateway.tokens.formats.family import FALLBACK, any_of
 from rolltap.gateway.tokens.model_files import ModelFiles
 from rolltap.gateway.tokens.parser import Markup
 from rolltap.gateway.tokens.prompt_text import PromptText
+from rolltap.gateway.tokens.repeats import Encode
 from rolltap.gateway.tokens.tokenizer import added_tokens, load_tokenizer
 from rolltap.gateway.types import ContextOverflow, Request
 
@@ -29,15 +31,21 @@ def _ids_around_a_text(tokenizer: Any) -> tuple[list[int], list[int]]:
     return whole[:start], whole[start + len(own) :]
 
 
+@lru_cache(maxsize=2)
+def _tokenizer_and_encoder(source: str) -> tuple[Any, Encode]:
+    """Load the text of a tokenizer.json. That takes half a second or more, so a process's codecs share the result."""
+    try:
+        tokenizer = load_tokenizer(source)
+    except Exception as error:
+        raise RolltapError(f"the model's tokenizer.json does not load: {describe(error)}") from error
+    return tokenizer, encoder(tokenizer, source)
+
+
 class Codec:
     """`family` is a shipped one's name or a file, in place of the one that the chat template shows."""
 
     def __init__(self, files: ModelFiles, family: str | None = None) -> None:
-        try:
-            self.tokenizer = load_tokenizer(files.tokenizer)
-        except Exception as error:
-            raise RolltapError(f"the model's tokenizer.json does not load: {describe(error)}") from error
-        self._ids = encoder(self.tokenizer, files.tokenizer)
+        self.tokenizer, self._ids = _tokenizer_and_encoder(files.tokenizer)
         self.decoder = decoder(self.tokenizer, files.tokenizer)
         self._opening_ids, self._closing_ids = _ids_around_a_text(self.tokenizer)
         self.vocabulary: int = self.tokenizer.get_vocab_size()
