@@ -8,9 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
-from huggingface_hub.utils.tqdm import disable_progress_bars
-
 from rolltap.core.errors import RolltapError, describe
 from rolltap.gateway.tokens.exported_template import without_prelude
 from rolltap.gateway.tokens.formats.family import FALLBACK
@@ -41,17 +38,21 @@ class ModelFiles:
     logits: int = 0  # many models have more outputs than their tokenizer has tokens
 
 
+def _download(name: str) -> Path:
+    # The hub's client takes 0.2 s to import, which is a third of what a gateway's imports take.
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    try:
+        with disable_progress_bars():
+            return Path(snapshot_download(name, allow_patterns=_FILES))
+    except Exception as error:
+        cause = describe(error)[:160]
+        raise RolltapError(f"model {name!r} is not a folder, and the model hub did not give it ({cause})") from error
+
+
 def read_model_files(name: str) -> ModelFiles:
-    folder = Path(name)
-    if not folder.is_dir():
-        try:
-            with disable_progress_bars():
-                folder = Path(snapshot_download(name, allow_patterns=_FILES))
-        except Exception as error:
-            cause = describe(error)[:160]
-            raise RolltapError(
-                f"model {name!r} is not a folder, and the model hub did not give it ({cause})"
-            ) from error
+    folder = Path(name) if Path(name).is_dir() else _download(name)
 
     def text(file: str) -> str:
         return (folder / file).read_text(encoding="utf-8-sig") if (folder / file).is_file() else ""
