@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from ctypes import c_bool, c_float, c_long, c_void_p
 from typing import Any
 
+import numpy as np
 import torch
 
 from rolltap.gateway.engines.embedded.cpu.attention import AttentionArguments, Tiles, can_attend
@@ -178,10 +179,16 @@ def _packed(weight_OI: torch.Tensor, columns: int) -> torch.Tensor:
     """Lay a weight out as [panel, input, column]. In bfloat16, each column is paired with one of the other half."""
     weight_OI = weight_OI.detach()
     inputs = weight_OI.shape[1]
-    narrow_OI = weight_OI.bfloat16()
-    if torch.equal(narrow_OI.float(), weight_OI):
-        return narrow_OI.reshape(-1, 2, columns // 2, inputs).permute(0, 3, 2, 1).contiguous()
-    return weight_OI.reshape(-1, columns, inputs).transpose(1, 2).contiguous()
+    bits_OI = weight_OI.numpy().view(np.uint32)
+    fits_bfloat16 = not np.bitwise_or.reduce(bits_OI, axis=None) & 0xFFFF  # which is a float32's upper half
+    if not fits_bfloat16:
+        return weight_OI.reshape(-1, columns, inputs).transpose(1, 2).contiguous()
+    # Each pair is joined in one word first, since words transpose several times faster than their halves.
+    halves_P2CI = bits_OI.reshape(-1, 2, columns // 2, inputs)
+    pairs_PCI = halves_P2CI[:, 0] >> 16
+    pairs_PCI |= halves_P2CI[:, 1]
+    pairs_PIC = torch.from_numpy(pairs_PCI.view(np.int32)).transpose(1, 2).contiguous()
+    return pairs_PIC[..., None].view(torch.bfloat16)
 
 
 def _unpacked(panels: torch.Tensor) -> torch.Tensor:
