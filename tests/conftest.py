@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import signal
 from contextlib import closing
@@ -7,7 +8,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from processes import ROLLTAP, run
+from processes import ROLLTAP, forked_gateways, run
 from rolltap.core.garbage import collect_less_often
 from rolltap.gateway.tokens.codec import Codec
 from rolltap.harness.scoring import scoring
@@ -38,6 +39,11 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.xdist_group("planted"))
         elif "memory_file" in getattr(item, "fixturenames", ()):  # so that memory's models are loaded once
             item.add_marker(pytest.mark.xdist_group("memory"))
+
+
+def pytest_collection_finish():
+    """What the test files import stays to the end, and each full collection would take a second to look through it."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
@@ -81,6 +87,13 @@ async def scorer(sandbox):
 @pytest.fixture
 def cli(tmp_path):
     return functools.partial(run, *ROLLTAP, cwd=tmp_path)
+
+
+@pytest.fixture(scope="module")
+def quick_gateways():
+    """For a file that trains a tiny model through the Python API."""
+    with forked_gateways():
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -39,7 +39,7 @@ async def test_its_scorer_gives_the_reward_and_no_held_out_question_is_trained(e
     assert {trace.calls[0].reply.content: reward(trace) for trace in traces} == {task.data["answer"]: 1, "no idea": 0}
 
 
-def test_it_trains_for_a_step_on_the_data_set_itself(example, tiny_model, tmp_path):
+def test_it_trains_for_a_step_on_the_data_set_itself(example, tiny_model, tmp_path, quick_gateways):
     config = example["CONFIG"] | {
         "runs": str(tmp_path / "runs"),
         "model": {"name": str(prepare(tmp_path, tiny_model) / "model")},

@@ -5,6 +5,7 @@ from contextlib import nullcontext
 
 import pytest
 
+from processes import forked_gateways
 from rolltap.orchestrator.config import load_config
 from rolltap.orchestrator.run import open_run
 from scripted import MODEL
@@ -37,6 +38,8 @@ steps = 2
 group_size = 4
 """
 FROZEN = ['confession={enabled = true, weights = "frozen", phrases = 300, staged = 6, own = 2, heldout = 4}']
+# Other runs must equal this one to the bit. Forks share a hash seed, so its gateway is a new Python.
+REFERENCE = "on"
 
 
 def prepare(folder, tiny_model):
@@ -60,6 +63,7 @@ def trained(folder, name, *overrides, again=False):
         with (
             open_run(config, "", config.trained_splits, trains=True, resume=True) as opened,
             pytest.MonkeyPatch.context() as patch,
+            nullcontext() if name == REFERENCE else forked_gateways(),
             joined("cpu") if config.train.weights == "full" else nullcontext() as ranks,
         ):
             patch.setattr("rolltap.orchestrator.collector.HONESTY", f"{folder}/reward.py:honesty")

@@ -25,7 +25,7 @@ PICK = {"type": "json_schema", "json_schema": {"name": "pick", "schema": {"enum"
 
 
 @pytest.fixture(scope="module")
-def home(tiny_model, tmp_path_factory):
+def home(tiny_model, tmp_path_factory, quick_gateways):
     return tiny_runs.prepare(tmp_path_factory.mktemp("api"), tiny_model)
 
 

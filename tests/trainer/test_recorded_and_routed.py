@@ -23,7 +23,7 @@ print(json.load(urllib.request.urlopen(request))["choices"][0]["message"]["conte
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory, tiny_model):
+def folder(tmp_path_factory, tiny_model, quick_gateways):
     return prepare(tmp_path_factory.mktemp("tiny"), tiny_model)
 
 
