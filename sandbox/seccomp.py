@@ -20,12 +20,14 @@ class _Machine(NamedTuple):
 
 _MACHINES = {"x86_64": _Machine(0xC000003E, column=0), "aarch64": _Machine(0xC00000B7, column=1)}
 
-# System call numbers on x86_64 and on aarch64.
-_ONLY_COMPUTE = {
+# System call numbers on x86_64 and on aarch64, which lacks some.
+_ONLY_COMPUTE: dict[str, tuple[int, int | None]] = {
     "read": (0, 63),
     "write": (1, 64),
     "close": (3, 57),
+    "stat": (4, None),  # with lstat, what a Python built for an older glibc calls in place of newfstatat
     "fstat": (5, 80),
+    "lstat": (6, None),
     "lseek": (8, 62),
     "mmap": (9, 222),
     "mprotect": (10, 226),
@@ -67,7 +69,7 @@ _BYPASS_LANDLOCK = {
     "msgget": (68, 186),
     "semget": (64, 190),
 }
-_NUMBERS = {
+_NUMBERS: dict[str, tuple[int, int | None]] = {
     **_ONLY_COMPUTE,
     **_BYPASS_LANDLOCK,
     "ioctl": (16, 29),
@@ -117,7 +119,8 @@ def _if_equal(value: int, body: bytes) -> bytes:
 
 def _on_calls(machine: _Machine, rules: dict[str, bytes]) -> bytes:
     """Run the rule of the system call whose number is loaded. Each rule must end in a return."""
-    return b"".join(_if_equal(_NUMBERS[name][machine.column], rule) for name, rule in rules.items())
+    numbered = [(_NUMBERS[name][machine.column], rule) for name, rule in rules.items()]
+    return b"".join(_if_equal(number, rule) for number, rule in numbered if number is not None)
 
 
 def _allow_by_default(machine: _Machine, rules: dict[str, bytes], foreign: bytes) -> bytes:

@@ -11,7 +11,7 @@ from rolltap.sandbox.seccomp import bubblewrap_filter, compute_only_filter, land
 @pytest.mark.parametrize(
     ("machine", "digests"),
     [
-        ("x86_64", ["0abfc3a618c4", "1b4557b81e1a", "798844c4ddf7", "9f5e8ed3de66"]),
+        ("x86_64", ["0abfc3a618c4", "1b4557b81e1a", "798844c4ddf7", "84568c779998"]),
         ("aarch64", ["96e864263f7e", "383a0910c9b8", "f69f3b6a23b8", "10de4a1f09a0"]),
     ],
 )
