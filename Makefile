@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL ?= $(BIN)/pip install -q --disable-pip-version-check
 GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 '^GPU')
 MACHINE := $(PYTHON) -m rolltap.orchestrator.machine.preflight
 PREFLIGHT ?= $(MACHINE) check
@@ -8,7 +9,7 @@ EXTRAS := $(if $(GPU),cuda,train),hosted,verify,examples
 TORCH := $(shell grep '^torch==' constraints.txt)
 OFFLINE := bwrap --dev-bind / / --unshare-net --die-with-parent
 
-.PHONY: help setup setup-dev train test test-vllm test-firefox test-quick test-gpu gpu-check gpu-pack bench bench-gateway bench-training bench-architectures bench-gpu bench-faults bench-learn bench-fsdp bench-verifiers bench-inspection bench-memory lint
+.PHONY: help setup setup-dev setup-test train test test-vllm test-firefox test-quick test-gpu gpu-check gpu-pack bench bench-gateway bench-training bench-architectures bench-gpu bench-faults bench-learn bench-fsdp bench-verifiers bench-inspection bench-memory lint
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-15s %s\n", $$1, $$2 }' Makefile
@@ -22,18 +23,18 @@ setup: .venv/complete ## Build .venv, with the versions in constraints.txt
 	$(if $(GPU),$(PREFLIGHT))
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 ifeq ($(GPU),)
-	$(BIN)/pip install -q --no-deps '$(TORCH)+cpu' 2>/dev/null \
-		|| $(BIN)/pip install -q --no-deps '$(TORCH)+cpu' --index-url https://download.pytorch.org/whl/cpu
+	$(INSTALL) --no-deps '$(TORCH)+cpu' 2>/dev/null \
+		|| $(INSTALL) --no-deps '$(TORCH)+cpu' --index-url https://download.pytorch.org/whl/cpu
 else
 	index=$$($(MACHINE) torch-index) && $(BIN)/pip install --disable-pip-version-check '$(TORCH)' $${index:+--index-url "$$index"}
 endif
-	$(BIN)/pip install -q --disable-pip-version-check -c constraints.txt -e '.[$(EXTRAS)]'
+	$(INSTALL) -c constraints.txt -e '.[$(EXTRAS)]'
 	@touch $@
 
 setup-dev: .venv/complete-dev ## Add what only the tests, the linters and the benchmarks need
 
 .venv/complete-dev: .venv/complete
-	$(BIN)/pip install -q --disable-pip-version-check -c constraints.txt -e '.[dev]'
+	$(INSTALL) -c constraints.txt -e '.[dev]'
 	@touch $@
 
 train: setup ## Train, and report held-out success. CONFIG=FILE takes your own; ARGS='key.path=value ...' overrides
@@ -57,7 +58,9 @@ build/templates: | setup
 build/langgraph: | setup
 	$(BIN)/pip install -q --disable-pip-version-check --no-compile --target $@ langchain==1.7.1 langchain-openai==1.8.11 langgraph==1.3.6
 
-test: setup-dev build/harbor build/templates build/swebench-4.1.0 build/swebench-5.0.2 ## Run the tests. ARGS goes to pytest, as in ARGS='-m "not model"'
+setup-test: setup-dev build/harbor build/templates build/swebench-4.1.0 build/swebench-5.0.2
+
+test: setup-test ## Run the tests. ARGS goes to pytest, as in ARGS='-m "not model"'
 	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
 
 # vLLM wants CUDA and much else, but its parsers need only these, beside our torch. Its llguidance is older than ours.
