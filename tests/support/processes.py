@@ -67,7 +67,7 @@ async def _forked_child(settings, stop_seconds, log):
 def _run_gateway(parent, log, environment):
     from rolltap.gateway.process import _main
 
-    os.setsid()
+    os.setpgid(0, 0)  # Ctrl-C is for the parent
     os.environ.clear()
     os.environ.update(environment)
     with parent, open(log, "ab") as errors:
