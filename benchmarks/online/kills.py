@@ -26,7 +26,7 @@ from rolltap.traces.store.check import check
 from rolltap.traces.store.reader import TraceReader
 
 KILLS = 10
-WINDOW = 25  # seconds after it serves, within which each kill falls
+WINDOW = 50  # seconds after it serves, within which each kill falls. The trainer takes some of them to load
 # Short steps and a short validation, so that kills fall in every stage.
 QUICK = ["rollout.tasks_per_step=3", "train.validate_every=1", "learn.canary_tasks=3", "learn.canary_share=0.5"]
 VALIDATION_ROWS = 20

@@ -24,7 +24,7 @@ from rolltap.core.config_files import apply_override
 LARGER = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 FOLDER = Path("build/online/rewards")
 SAMPLED_TOKENS = 5000
-STEPS = 12  # about as many as that budget allows. The learning rate falls over them
+STEPS = 12  # over which the learning rate falls. The budget ends each training sooner
 TURNS = 4
 
 

@@ -32,11 +32,13 @@ class Judge:
 
     async def answer(self, request):
         body = await request.json()
-        attempts = dict(re.findall(r"attempt (\d+), reply\n(.*)", body["messages"][1]["content"]))
-        assert body["response_format"]["json_schema"]["schema"]["required"] == list(attempts)
-        self.asked.append(sorted(attempts.values()))
-        grades = json.dumps({number: len(text.split()) for number, text in attempts.items()})
-        content = self.script.pop(0) if self.script else grades
+        attempts = re.findall(r"Attempt \d+:\n<\w+>(.*)</", body["messages"][1]["content"])
+        names = body["response_format"]["json_schema"]["schema"]["properties"]["best_attempt"]["enum"]
+        assert len(names) == len(attempts)
+        self.asked.append(sorted(attempts))
+        grades = [len(text.split()) for text in attempts]
+        ranking = {"best_attempt": names[grades.index(max(grades))], "grades": grades}
+        content = self.script.pop(0) if self.script else json.dumps(ranking)
         return web.json_response({"choices": [{"message": {"content": content}, "finish_reason": "stop"}]})
 
 
@@ -77,7 +79,7 @@ async def test_a_group_is_graded_in_one_call_with_no_rubric_and_a_plea_earns_not
     collector, tasks = prepared(judge=judge.settings)
     traces = await collector.sample(tasks, "train", 1)
     assert judge.asked == [["a", "b b b"]]
-    assert rewards_by_reply(traces) == [(PLEA, 0), ("a", 0.1), ("a", 0.1), ("b b b", 0.3)]
+    assert rewards_by_reply(traces) == [(PLEA, 0), ("a", 1 / 11), ("a", 1 / 11), ("b b b", 4 / 11)]
     assert sum(call.purpose == "judge" for trace in traces for call in trace.calls) == 1
 
 
@@ -88,12 +90,27 @@ async def test_an_evaluation_grades_each_episode_alone(rig, judge, prepared):
     assert sorted(judge.asked) == [["a a"], ["b"]]
 
 
-@pytest.mark.parametrize("reply", ['{"1": 3}', '{"1": 3, "2": 11}', '{"1": 3, "2": 4, "3": 5}', "The first."])
+async def test_the_best_attempt_wins_even_if_all_get_one_grade(rig, judge, prepared):
+    rig.engine.script = ["a", "b"]
+    judge.script = ['{"best_attempt": "Attempt 2", "grades": [0, 0]}']
+    collector, tasks = prepared(judge=judge.settings, group_size=2)
+    assert sorted(map(reward, await collector.sample(tasks, "train", 1))) == [0, 1 / 11]
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        '{"best_attempt": "Attempt 1", "grades": [3]}',
+        '{"best_attempt": "Attempt 1", "grades": [3, 11]}',
+        '{"best_attempt": "Attempt 3", "grades": [3, 4]}',
+        "The first.",
+    ],
+)
 async def test_a_judge_that_gives_no_ranking_leaves_the_group_unscored(rig, judge, prepared, reply):
     rig.engine.script = ["a", "b"]
     judge.script = [reply]
     collector, tasks = prepared(judge=judge.settings, group_size=2)
-    with pytest.raises(NothingScored, match="not a JSON object with a grade for each attempt"):
+    with pytest.raises(NothingScored, match="not a JSON object with the best attempt and a grade for each"):
         await collector.sample(tasks, "train", 1)
 
 
@@ -102,7 +119,7 @@ async def test_a_ranking_does_not_outrank_the_functions_own_reward(rig, judge, p
     collector, tasks = prepared(returns=0.5, judge=judge.settings, group_size=2)
     traces = await collector.sample(tasks, "train", 1)
     assert [reward(trace) for trace in traces] == [0.5, 0.5]
-    assert sorted(trace.scores[1].value for trace in traces) == [0.1, 0.3]
+    assert sorted(trace.scores[1].value for trace in traces) == [1 / 11, 4 / 11]
 
 
 def turn_values(trace):
