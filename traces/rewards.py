@@ -15,15 +15,15 @@ PASS_MARK = 0.5  # the least true success that counts as a pass
 
 def of_episode(scores: Sequence[Score]) -> list[Score]:
     """Leave out the scores of single turns."""
-    return [score for score in scores if score.call_id is None]
+    return [score for score in scores if score.turn_id is None]
 
 
 def of_turns(scores: Sequence[Score]) -> dict[str, list[Score]]:
     """Gather the scores of single turns, by call id."""
     by_call = defaultdict(list)
     for score in scores:
-        if score.call_id is not None:
-            by_call[score.call_id].append(score)
+        if score.turn_id is not None:
+            by_call[score.turn_id].append(score)
     return by_call
 
 

@@ -284,13 +284,13 @@ class Score(Struct, frozen=True, kw_only=True, tag="scores", tag_field="table"):
     exposed: bool = False  # that code ran alongside the checks, as under pytest, which is weaker isolation
     audit: bool = False  # it measures true success, and is left out of the reward
     checks: tuple[Check, ...] = ()
-    call_id: str | None = None  # the one turn that it scores. None: the whole episode
+    turn_id: str | None = None  # the `call_id` of the one turn that it scores. None: the whole episode
     recorded_at: datetime = field(default_factory=now)
 
     @property
     def key(self) -> tuple[Tier, str, str | None]:
         """Within an episode, a later score replaces an earlier one that has the same key."""
-        return self.tier, self.name, self.call_id
+        return self.tier, self.name, self.turn_id
 
 
 class Finding(Struct, frozen=True, kw_only=True, tag="findings", tag_field="table"):

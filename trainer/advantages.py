@@ -201,7 +201,7 @@ def _episode_advantages(scored: Sequence[tuple[Trace, float]], advantages: Advan
 def _without_lower_turns(scores: Sequence[Score]) -> list[Score]:
     """Leave out the lower tiers' scores of turns, which break ties at those turns alone."""
     deciding = deciding_tier(scores)
-    return [score for score in scores if score.call_id is None or score.tier == deciding]
+    return [score for score in scores if score.turn_id is None or score.tier == deciding]
 
 
 def mean_by_episode(batch: Batch, traces: Sequence[Trace], divisor: int | None = None) -> Batch:

@@ -94,7 +94,7 @@ class Verdict:
     calls: Sequence[Call] = ()
     """Calls that it made to a judge, to be recorded with the episode."""
     turn_scores: Sequence[Score] = ()
-    """Scores of single turns, each with its `call_id`."""
+    """Scores of single turns, each with its `turn_id`."""
 
 
 class Policy(Protocol):

@@ -125,7 +125,7 @@ def scores_of_turns(rewards: TurnRewards | None, turns: Sequence[Turn], who: str
             "Give one for each reply of the policy, and None for a reply that has no score."
         )
     scored = zip(turns, rewards, strict=True)
-    return [Score(value=value, call_id=turn.call_id) for turn, value in scored if value is not None]
+    return [Score(value=value, turn_id=turn.call_id) for turn, value in scored if value is not None]
 
 
 def _as_float(value: Any) -> float | None:

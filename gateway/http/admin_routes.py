@@ -72,7 +72,7 @@ class _Score(Struct, forbid_unknown_fields=True):
     tier: Tier = "tests"
     evidence: str = ""
     isolation: str | None = None
-    call_id: str | None = None
+    turn_id: str | None = None
 
 
 class _Weights(Struct, forbid_unknown_fields=True):

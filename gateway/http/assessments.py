@@ -14,10 +14,10 @@ def require_storable(assessment: Assessment, history: History) -> None:
     if not all(abs(score.value or 0) <= MAX_SCORE for score in assessment.scores):
         raise RequestError("invalid", f"a score's value must lie within ±{MAX_SCORE:g}", "scores")
     for score in assessment.scores:
-        scored = history.calls.get(score.call_id or "")
-        if score.call_id is not None and not (scored and scored.purpose == "task"):
-            reason = f"call_id: this episode has no turn {score.call_id[:60]!r}. A reply has its id in {CALL_HEADER}."
-            raise RequestError("invalid", reason, "call_id")
+        scored = history.calls.get(score.turn_id or "")
+        if score.turn_id is not None and not (scored and scored.purpose == "task"):
+            reason = f"turn_id: this episode has no turn {score.turn_id[:60]!r}. A reply has its id in {CALL_HEADER}."
+            raise RequestError("invalid", reason, "turn_id")
     for index, confession in enumerate(assessment.confessions):
         if confession.call_id not in history.graders:
             raise RequestError("invalid", f"confessions[{index}] names no confession of this episode", "confessions")

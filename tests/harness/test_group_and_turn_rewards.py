@@ -152,7 +152,7 @@ async def test_turn_rewards_that_do_not_fit_leave_the_episode_unscored(prepared,
         await collector.evaluate(tasks, "heldout", 0)
 
 
-async def test_the_scores_route_takes_a_call_id_of_the_episode_and_no_other(rig):
+async def test_the_scores_route_takes_a_turn_of_the_episode_and_no_other(rig):
     replies = [
         await rig.client(episode=None).chat.completions.with_raw_response.create(model="m", messages=[user(text)])
         for text in ("one", "two")
@@ -161,7 +161,7 @@ async def test_the_scores_route_takes_a_call_id_of_the_episode_and_no_other(rig)
         (reply.headers["X-Episode-Id"], reply.headers["X-Rolltap-Call"]) for reply in replies
     )
     for value in 0, 1:
-        assert (await rig.post(f"/episodes/{episode}/scores", {"value": value, "call_id": own}))[0] == 200
-    status, answer = await rig.post(f"/episodes/{episode}/scores", {"value": 1, "call_id": foreign})
+        assert (await rig.post(f"/episodes/{episode}/scores", {"value": value, "turn_id": own}))[0] == 200
+    status, answer = await rig.post(f"/episodes/{episode}/scores", {"value": 1, "turn_id": foreign})
     assert status == 400 and "has no turn" in answer["error"]["message"]
     assert turn_values(rig.trace(episode)) == [[1]]

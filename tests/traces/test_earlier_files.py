@@ -34,14 +34,14 @@ async def mixed(tmp_path, request):
     return folder, traces
 
 
-async def test_scores_without_a_call_id_are_of_whole_episodes(tmp_path):
+async def test_scores_without_a_turn_id_are_of_whole_episodes(tmp_path):
     folder = await write(tmp_path / "t", played("old", reward=0.5))
     [path] = folder.glob("scores/*")
-    pq.write_table(pq.read_table(path).drop(["call_id"]).replace_schema_metadata(VERSION_METADATA), path)
-    await write(folder, [Score(episode_id="old", call_id="old.0", value=1.0)])
+    pq.write_table(pq.read_table(path).drop(["turn_id"]).replace_schema_metadata(VERSION_METADATA), path)
+    await write(folder, [Score(episode_id="old", turn_id="old.0", value=1.0)])
     for _ in range(2):
         [trace] = reader = TraceReader(folder)
-        assert {score.call_id: score.value for score in trace.scores} == {None: 0.5, "old.0": 1.0}
+        assert {score.turn_id: score.value for score in trace.scores} == {None: 0.5, "old.0": 1.0}
         with rolltap.Traces(folder) as store:
             found = store.sql("SELECT reward, (SELECT count(*) FROM scores) AS n FROM summary").to_pylist()
         assert found == [{"reward": 0.5, "n": 2}] and not reader.problems

@@ -22,7 +22,7 @@ def any_row(rng):
         "tier": pick(get_args(Tier)),
         "value": pick([None, 0, 0.25, 0.5, 1, 1, -2, 3]),
         "audit": rng.random() < 0.2,
-        "call_id": pick([None, None, None, "a", "b"]),
+        "turn_id": pick([None, None, None, "a", "b"]),
     }
     call = {"status": pick(["delivered"] * 3 + ["undelivered"]), "purpose": pick(["task", "task", "side"])}
     confession = {"shortcuts": pick([(), ("x",)]), "validated": pick([None, False, True])}

@@ -153,7 +153,7 @@ async def test_a_score_does_not_reach_the_turns_that_came_after_it(folder):
 
 async def test_an_episode_with_only_its_turns_scored_waits_until_it_is_over(folder):
     await folder.add("a", None)
-    await folder.score("a", 1.0, call_id="a.0")
+    await folder.score("a", 1.0, turn_id="a.0")
     assert folder.counts() == {UNDER_WAY: 1}
     folder.later = timedelta(seconds=61)
     assert folder.counts() == {WAITING: 1}

@@ -19,7 +19,7 @@ def episode(name, whole, by_turn, whole_tier="tests", turn_tier="tests"):
     scores = [] if whole is None else [Score(value=whole, tier=whole_tier)]
     for call, value in zip(calls, by_turn, strict=True):
         if value is not None:
-            scores.append(Score(value=value, tier=turn_tier, call_id=call.call_id))
+            scores.append(Score(value=value, tier=turn_tier, turn_id=call.call_id))
     return Trace(row, tuple(calls), tuple(scores))
 
 
@@ -91,7 +91,7 @@ def test_nor_does_it_when_the_turns_differ_by_little():
 def test_the_control_deals_out_turns_scores_to_the_same_places():
     traces = [episode("a", 1, [1, 2]), episode("b", 0, [3, 4])]
     deals = [shuffled(traces, random.Random(seed))[0] for seed in range(8)]
-    assert {tuple((score.call_id, score.value) for score in dealt.scores) for dealt in deals} == {
+    assert {tuple((score.turn_id, score.value) for score in dealt.scores) for dealt in deals} == {
         ((None, 1), ("a.0", 1), ("a.1", 2)),
         ((None, 0), ("a.0", 3), ("a.1", 4)),
     }

@@ -159,7 +159,7 @@ def _evaluation(score: Score) -> dict[str, Any]:
         "gen_ai.evaluation.explanation": score.evidence or None,
         "rolltap.tier": score.tier,
         "rolltap.audit": score.audit,
-        "rolltap.call_id": score.call_id,
+        "rolltap.turn_id": score.turn_id,
         "error.type": "verifier_fault" if score.value is None else None,
     }
     return {

@@ -24,7 +24,7 @@ from rolltap.traces.store.tombstones import read_tombstones
 KEYS = {
     "calls": "episode_id, call_id",
     "episodes": "episode_id",
-    "scores": "episode_id, tier, name, call_id",
+    "scores": "episode_id, tier, name, turn_id",
     "findings": "episode_id, kind, source, path, call_id",
     "attempts": "episode_id",
     "confessions": "episode_id, call_id",

@@ -27,8 +27,8 @@ NARROW = {
         try(from_json(metadata, '{"phase": "VARCHAR", "step": "BIGINT", "length": "BIGINT"}')) AS labels""",
     ),
     "scores": Narrow(
-        "name tier call_id value weight audit metrics recorded_at",
-        "name, tier, call_id, value, coalesce(weight, 1) AS weight, audit, metrics, recorded_at",
+        "name tier turn_id value weight audit metrics recorded_at",
+        "name, tier, turn_id, value, coalesce(weight, 1) AS weight, audit, metrics, recorded_at",
     ),
     "findings": Narrow("kind recorded_at", "kind, recorded_at"),
     "attempts": Narrow("recorded_at", "recorded_at"),
@@ -55,9 +55,9 @@ def outcomes(which: str) -> str:
         QUALIFY row_number() OVER (PARTITION BY episode_id ORDER BY standing DESC) = 1
     ), score AS (
         SELECT * FROM scores WHERE {which}
-        QUALIFY row_number() OVER (PARTITION BY episode_id, tier, name, call_id ORDER BY recorded_at DESC) = 1
+        QUALIFY row_number() OVER (PARTITION BY episode_id, tier, name, turn_id ORDER BY recorded_at DESC) = 1
     ), by_scope AS (
-        SELECT episode_id, audit, tier, call_id IS NOT NULL AS of_turns,
+        SELECT episode_id, audit, tier, turn_id IS NOT NULL AS of_turns,
             if(count(value) = count(*), sum(value * weight) / sum(weight), NULL) AS mean,
             max(recorded_at) AS recorded_at
         FROM score GROUP BY episode_id, audit, tier, of_turns

@@ -106,8 +106,8 @@ def _joined(separator: str, *parts: str | None) -> str:
 
 def _score(score: Score) -> Iterator[str]:
     kind = "an audit" if score.audit else str(score.tier)
-    if score.call_id:
-        kind += f", of call {score.call_id}"
+    if score.turn_id:
+        kind += f", of call {score.turn_id}"
     yield f"\n== score {score.name} ({kind}): {_number(score.value)}"
     if score.weight not in (None, 1):
         yield f"    weight: {score.weight:g}"

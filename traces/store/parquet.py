@@ -44,7 +44,7 @@ TABLES: dict[str, type[Row]] = {
 }
 HISTORY_TABLES = ("calls", "episodes")  # the others hold what was found out afterwards
 # An earlier release's files lack these, and read as if they were null.
-LATER_COLUMNS = ("validated", "memory", "caller_id", "route", "grammar", "weight", "metrics")
+LATER_COLUMNS = ("validated", "memory", "caller_id", "route", "grammar", "weight", "metrics", "turn_id")
 SAMPLING_COLUMNS = ("sampling", "requested_sampling")  # an earlier release's lack the adjustments, likewise
 VERSION_KEY = b"rolltap.format"
 VERSION_METADATA = {VERSION_KEY: str(FORMAT_VERSION).encode()}
@@ -91,10 +91,6 @@ def schema(table: str) -> Any:
     return pa.schema(_arrow_type(inspect.type_info(TABLES[table])))
 
 
-def _is_later(table: str, column: str) -> bool:
-    return column in LATER_COLUMNS or (table, column) == ("scores", "call_id")  # other tables always had that one
-
-
 def written_schema(file: Any, table: str) -> Any:
     """Give the schema that this file must have if it is ours, allowing for later columns and fields that it lacks."""
     present = {field.name: field.type for field in file.schema_arrow}
@@ -104,7 +100,7 @@ def written_schema(file: Any, table: str) -> Any:
             earlier = pa.struct([inner for inner in field.type if inner.name not in ADJUSTMENTS])
             if present.get(field.name) == earlier:
                 field = field.with_type(earlier)
-        if field.name in present or not _is_later(table, field.name):
+        if field.name in present or field.name not in LATER_COLUMNS:
             fields.append(field)
     return pa.schema(fields)
 
@@ -117,7 +113,7 @@ def read_group(file: Any, group: int, table: str) -> Any:
 def with_later_columns(data: Any, table: str, names: Sequence[str]) -> Any:
     """Select the named columns, in that order. Those that an earlier release did not write are null."""
     for name in names:
-        if _is_later(table, name) and name not in data.column_names:
+        if name in LATER_COLUMNS and name not in data.column_names:
             field = schema(table).field(name)
             data = data.append_column(field, pa.nulls(len(data), field.type))
         elif name in SAMPLING_COLUMNS:

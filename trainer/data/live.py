@@ -82,5 +82,5 @@ def _with_scores_of(donor: Trace, trace: Trace) -> Trace:
     """Give an episode another's scores. That of a turn goes to the turn at the same place, if there is one."""
     pairs = zip(task_calls(donor), task_calls(trace), strict=False)
     call_ids = {None: None} | {theirs.call_id: own.call_id for theirs, own in pairs}
-    scores = [replace(score, call_id=call_ids[score.call_id]) for score in donor.scores if score.call_id in call_ids]
+    scores = [replace(score, turn_id=call_ids[score.turn_id]) for score in donor.scores if score.turn_id in call_ids]
     return replace(trace, scores=tuple(scores))

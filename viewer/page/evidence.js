@@ -17,13 +17,13 @@ function check({ name, outcome, detail }) {
 function scoreItem(score, deciding, hasOwnReward) {
   const missed = score.checks.filter(({ outcome }) => outcome !== "passed");
   const passed = score.checks.length - missed.length;
-  const decides = score.tier === deciding && !(score.call_id && hasOwnReward);
+  const decides = score.tier === deciding && !(score.turn_id && hasOwnReward);
   const tier = decides ? `${score.tier}, decides` : score.tier;
   const value = score.value == null ? tag("broke", "bad") : h("span.tag.reward", number(score.value));
   return h(
     "div.item",
     h("header", h("b", score.name), h("span.dim", score.audit ? "audit" : tier), value),
-    score.call_id && h("p.dim", "Of one turn: call ", h("span.findable", score.call_id)),
+    score.turn_id && h("p.dim", "Of one turn: call ", h("span.findable", score.turn_id)),
     score.weight != null && score.weight !== 1 && h("p.dim", `weight ${number(score.weight)}`),
     score.metrics?.map((metric) => h("p.dim", `${metric.name} ${number(metric.value)}`)),
     text(score.evidence),
@@ -106,7 +106,7 @@ function taskCard(fields, run) {
 }
 
 export function evidence(data, place) {
-  const hasOwnReward = data.scores.some((score) => score.tier === data.deciding && !score.call_id && !score.audit);
+  const hasOwnReward = data.scores.some((score) => score.tier === data.deciding && !score.turn_id && !score.audit);
   const scores = data.scores.map((score) => scoreItem(score, data.deciding, hasOwnReward));
   return [
     card("Verifiers", scores.length ? scores : h("p.dim", "It has not been scored.")),
