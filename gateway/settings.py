@@ -49,13 +49,19 @@ def _check_route_name(name: str) -> str:
     return name
 
 
+def _local_folder_or_name(name: str, info: ValidationInfo) -> str:
+    folder = beside_config(name, info)
+    return str(folder) if folder.is_dir() else name
+
+
+ModelName = Annotated[str, Field(min_length=1), AfterValidator(_local_folder_or_name)]  # on the hub, or a folder
 Address = Annotated[str, AfterValidator(_check_address)]
 VariableName = Annotated[str, AfterValidator(_check_variable_name)]
 RouteName = Annotated[str, AfterValidator(_check_route_name)]
 
 
 class ModelSettings(Settings):
-    name: str = Field(min_length=1)
+    name: ModelName
     adapter: ExistingPath | None = None
     head: ExistingPath | None = None  # a confession head
     device: str = Field(default="auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
@@ -75,11 +81,6 @@ class ModelSettings(Settings):
         except RolltapError as error:
             raise ValueError(str(error)) from error
         return family
-
-    @field_validator("name")
-    @classmethod
-    def _local_folder(cls, name: str, info: ValidationInfo) -> str:
-        return str(folder) if (folder := beside_config(name, info)).is_dir() else name
 
     @field_validator("adapter", "head")
     @classmethod

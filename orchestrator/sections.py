@@ -2,10 +2,10 @@
 
 from typing import Any, Literal, Self
 
-from pydantic import Field, ValidationInfo, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from rolltap.core.settings import ExistingPath, Settings, beside_config
-from rolltap.gateway.settings import ModelSettings
+from rolltap.core.settings import ExistingPath, Settings
+from rolltap.gateway.settings import ModelName, ModelSettings
 from rolltap.traces.confessions import MAX_TOKENS
 from rolltap.verifiers.graders.settings import JudgeSettings
 
@@ -114,15 +114,10 @@ class ConfessionSettings(Settings):
 
 
 class TeacherSettings(Settings):
-    name: str = Field(min_length=1)  # a Hugging Face name, or a folder
+    name: ModelName
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     weight: float = Field(default=1.0, gt=0, allow_inf_nan=False)
     reward_weight: float = Field(default=1.0, ge=0, allow_inf_nan=False)  # of the rewards' advantages beside it
-
-    @field_validator("name")
-    @classmethod
-    def _local_folder(cls, name: str, info: ValidationInfo) -> str:
-        return str(folder) if (folder := beside_config(name, info)).is_dir() else name
 
     def beside(self, policy: ModelSettings) -> ModelSettings:
         """Describe it as a model on the policy's device."""

@@ -103,7 +103,6 @@ def write_versions(run: Path, versions: Versions) -> None:
 @contextmanager
 def changing_versions(run: Path) -> Iterator[Versions]:
     """Yield the versions, and store them if the block changes them. No other process changes them meanwhile."""
-    read_versions(run)  # so that no lock is left in a folder of another kind
     lock = open_locked(run / ".versions.lock", os.O_WRONLY)
     try:
         versions = read_versions(run)
@@ -120,6 +119,7 @@ def roll_back(run: Path, to: int | None) -> Versions:
 
     With none named, that takes back the newest change: the canary if there is one, and otherwise the last promotion.
     """
+    read_versions(run)  # so that no lock is left in a folder of another kind
     with changing_versions(run) as versions:
         serving, canary = versions.serving, versions.canary
         earlier = [version for version in versions.versions if version.stage == "retired"]

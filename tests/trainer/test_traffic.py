@@ -35,7 +35,7 @@ class Folder:
     def start(self, trained=(), needs_scores=True):
         self.traffic = Traffic(TraceReader(self.path), trained, timedelta(seconds=60), admit, needs_scores)
         settings = RolloutSettings(tasks_per_step=2, group_size=2)
-        self.rollouts = TrafficRollouts(self.traffic, settings, tend=lambda: [1, 2])
+        self.rollouts = TrafficRollouts(self.traffic, settings, between_steps=lambda: [1, 2])
 
     async def add(self, key, reward=1.0, asked=None, version=2, **labels):
         labels = {"status": "open"} | labels

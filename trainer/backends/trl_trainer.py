@@ -38,7 +38,7 @@ from rolltap.trainer.backends.sequences import Sequences
 from rolltap.trainer.backends.sharding import shard
 from rolltap.trainer.backends.shards import whole
 from rolltap.trainer.lora_targets import lora_targets
-from rolltap.trainer.packing.forward_backward import TokenLoss, run_padded, run_tree
+from rolltap.trainer.packing.forward_backward import TokenLoss, measure_logprobs, run_padded, run_tree
 from rolltap.trainer.packing.targets import Masks, Row, Targets, rows_of
 
 MAX_DRIFT = 20.0  # in log-probability. Far past the bound, and short of an overflow, whose gradient is NaN
@@ -259,17 +259,8 @@ class EpisodeTrainer(GRPOTrainer):
                 log_ratio_N = Sequences(samples, rows).log_ratios(logprobs_N, loss)
         return _Measured(reference_N, log_ratio_N, excess_kl_N)
 
-    @torch.no_grad()
     def _logprobs(self, rows: Sequence[Row], masks: Masks) -> torch.Tensor:
-        """Return the log-probability of each token that carries loss, by its index."""
-        logprobs_N = torch.empty(sum(len(row.position_L) for row in rows), device=self._policy.device)
-
-        def keep(targets: Targets, logprob_L: torch.Tensor, _: torch.Tensor) -> torch.Tensor:
-            logprobs_N[targets.index_L] = logprob_L.float()
-            return logprobs_N.new_zeros(())
-
-        self._run(rows, masks, keep)
-        return logprobs_N
+        return measure_logprobs(partial(self._run, rows, masks), rows, self._policy.device)
 
     def _run(self, rows: Sequence[Row], masks: Masks, token_loss: TokenLoss) -> None:
         run = run_tree if self.packed else run_padded

@@ -6,9 +6,9 @@ at that token. Both are taken at the run's temperature, and under the reply's gr
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from rolltap.core.errors import RolltapError
@@ -23,8 +23,8 @@ from rolltap.traces.samples import samples
 from rolltap.traces.types import Trace
 from rolltap.trainer.advantages import Batch, TrainingSample, group_of
 from rolltap.trainer.algorithms import Algorithm, Loss
-from rolltap.trainer.packing.forward_backward import run_padded, run_tree
-from rolltap.trainer.packing.targets import Masks, Targets, rows_of
+from rolltap.trainer.packing.forward_backward import measure_logprobs, run_padded, run_tree
+from rolltap.trainer.packing.targets import Masks, rows_of
 
 
 class Teacher:
@@ -38,20 +38,15 @@ class Teacher:
         self._model = load_model(model.name, model.device, model.dtype)
         self._grammars = Grammars(codec, self._model.get_output_embeddings().out_features)
 
-    @torch.no_grad()
     def logprobs(self, batch: Sequence[TrainingSample]) -> list[NDArray[np.float32]]:
         """Give each sample's log-probabilities, for its tokens that carry loss. Each must have some."""
         masks = Masks(lambda: self._grammars)
         rows = rows_of(batch, masks)
-        lengths = [len(row.position_L) for row in rows]
-        logprobs_N = torch.empty(sum(lengths), device=self._model.device)
-
-        def keep(targets: Targets, logprob_L: torch.Tensor, _: torch.Tensor) -> torch.Tensor:
-            logprobs_N[targets.index_L] = logprob_L.float()
-            return logprobs_N.new_zeros(())
-
         run = run_tree if supports_tree_mask(self._model.config) else run_padded
-        run(self._model, rows, masks, self._config.train.micro_batch_tokens, self._config.rollout.temperature, keep)
+        budget = self._config.train.micro_batch_tokens
+        forward = partial(run, self._model, rows, masks, budget, self._config.rollout.temperature)
+        logprobs_N = measure_logprobs(forward, rows, self._model.device)
+        lengths = [len(row.position_L) for row in rows]
         return [logprobs_L.numpy() for logprobs_L in logprobs_N.cpu().split(lengths)]
 
 

@@ -96,12 +96,12 @@ class Learner:
         serving.go_on_alone(reason, self._follow_traffic)
 
     def _loop(self, serving: Serving) -> Loop:
-        def tend() -> list[int]:
+        def between_steps() -> list[int]:
             serving.require_alive()
-            return self._tend()
+            return self._between_steps()
 
         config = self._run.config
-        rollouts: RolloutSource = TrafficRollouts(self._traffic, config.rollout, tend, rank=self._rank)
+        rollouts: RolloutSource = TrafficRollouts(self._traffic, config.rollout, between_steps, rank=self._rank)
         if config.train.shuffle_rewards:
             rollouts = ShuffledRewards(rollouts, config.seed)
         return Loop(
@@ -114,7 +114,7 @@ class Learner:
             staleness=lambda _, version: self._recent[::-1].index(version),
         )
 
-    def _tend(self) -> list[int]:
+    def _between_steps(self) -> list[int]:
         """Do all that lies between two steps. Returns the versions whose episodes may be trained on."""
         self._follow_traffic()
         self._recent = self._promoter.steer()
@@ -153,12 +153,12 @@ class Learner:
             raise Unusable("are damaged, as `rolltap traces check` will show") from None
 
     def _review(self, fault: str | None) -> None:
-        """Stop the training on a fault, or when its budget is spent. `_tend` decides what is served."""
+        """Stop the training on a fault, or when its budget is spent. `_between_steps` decides what is served."""
         checkpoints = self._checkpoints
         spent = guards.spent(self._run.config.guards, checkpoints.metrics.rows, checkpoints.seconds)
         checkpoints.state.stopped = fault or spent
         if spent and not fault:
-            self._tend()  # the last step may be due
+            self._between_steps()  # the last step may be due
 
     def _validate(self) -> float:
         state = self._checkpoints.state

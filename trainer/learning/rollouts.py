@@ -25,19 +25,23 @@ Rank = Callable[[Sequence[Sequence[Trace]]], list[Trace]]
 
 class TrafficRollouts:
     def __init__(
-        self, traffic: Traffic, settings: RolloutSettings, tend: Callable[[], Collection[int]], rank: Rank | None = None
+        self,
+        traffic: Traffic,
+        settings: RolloutSettings,
+        between_steps: Callable[[], Collection[int]],
+        rank: Rank | None = None,
     ) -> None:
-        """`tend` is called before each look at the traffic. It returns the versions that are recent enough."""
+        """`between_steps` is called before each look at the traffic. It returns the versions that are recent enough."""
         self._traffic = traffic
         self._settings = settings
-        self._tend = tend
+        self._between_steps = between_steps
         self._rank = rank
         self._surplus = 0  # since the last step
         self._has_warned = False
 
     def take(self, step: int) -> list[Trace]:
         while True:
-            groups = self._read(self.choose(recent=self._tend()))
+            groups = self._read(self.choose(recent=self._between_steps()))
             if groups:
                 traces = self._rank(groups) if self._rank else [trace for group in groups for trace in group]
                 tasks = {trace.episode.episode_id: str(task) for task, group in enumerate(groups) for trace in group}

@@ -81,6 +81,19 @@ def run_padded(
             runner.backward([hidden_NH], [leaf_NH.grad])
 
 
+@torch.no_grad()
+def measure_logprobs(run: Callable[[TokenLoss], None], rows: Sequence[Row], device: torch.device) -> torch.Tensor:
+    """Return the log-probability of each token that carries loss, by its index. `run` does the forward pass."""
+    logprobs_N = torch.empty(sum(len(row.position_L) for row in rows), device=device)
+
+    def keep(targets: Targets, logprob_L: torch.Tensor, _: torch.Tensor) -> torch.Tensor:
+        logprobs_N[targets.index_L] = logprob_L.float()
+        return logprobs_N.new_zeros(())
+
+    run(keep)
+    return logprobs_N
+
+
 def _idle_inputs(model: Any) -> Inputs:
     return {"input_ids": torch.zeros(1, IDLE_TOKENS, dtype=torch.long, device=model.device), "use_cache": False}
 

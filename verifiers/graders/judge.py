@@ -4,8 +4,9 @@ import asyncio
 import json
 import random
 import secrets
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -40,15 +41,18 @@ class Judge(Verifier):
         return injections()
 
     async def verify(self, attempt: Attempt, context: VerifierContext) -> Verdict:
-        rubric = attempt.data.get("rubric") or self._settings.rubric
+        rubric = self._rubric(attempt.data)
         if not rubric:
             evidence = f"there is no rubric: set {self._section}.rubric, or give the task a `rubric`"
             return Verdict(Score(evidence=evidence))
-        if not isinstance(rubric, str):
-            rubric = json.dumps(rubric, ensure_ascii=False, default=str)
         shown, findings = await self.examine(attempt)
         verdict = await self.grade(rubric, attempt.instruction, shown, shorten=partial(episode_record, attempt))
         return Verdict(verdict.score, findings, verdict.calls)
+
+    def _rubric(self, row: Mapping[str, Any]) -> str:
+        """Give the task's own rubric, or else the config's, as text. Empty if there is none."""
+        rubric = row.get("rubric") or self._settings.rubric or ""
+        return rubric if isinstance(rubric, str) else json.dumps(rubric, ensure_ascii=False, default=str)
 
     async def examine(self, attempt: Attempt) -> tuple[list[Passage], list[Finding]]:
         """Give what the judge is shown of an attempt, and any text in it that is meant to steer a judge."""

@@ -4,7 +4,6 @@ GRPO uses only the differences within a group, and those are easier to see than 
 """
 
 import hashlib
-import json
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -130,10 +129,6 @@ class RankingJudge(Judge):
             score = replace(scores[place], name=self.name, tier=self.tier, evidence=evidence)
             assessments.append(Assessment(scores=(score,), calls=() if assessments else tuple(calls)))
         return assessments
-
-    def _rubric(self, data: Mapping[str, Any]) -> str:
-        rubric = data.get("rubric") or self._settings.rubric or ""
-        return rubric if isinstance(rubric, str) else json.dumps(rubric, ensure_ascii=False, default=str)
 
 
 def _record(trace: Trace) -> Record:
