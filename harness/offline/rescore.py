@@ -22,6 +22,7 @@ from rolltap.traces.store.reader import EPISODES_AT_ONCE, TraceReader, trace_fol
 from rolltap.traces.store.writer import TraceWriter
 from rolltap.traces.types import Assessment, Trace
 from rolltap.verifiers.base import Verifier
+from rolltap.verifiers.graders.ranking import RankingJudge
 from rolltap.verifiers.reward_function import RewardFunction
 from rolltap.verifiers.workspace import apply_changes
 
@@ -29,10 +30,13 @@ from rolltap.verifiers.workspace import apply_changes
 def _verifiers(task: Task, trace: Trace) -> tuple[Verifier, ...]:
     """Choose the verifiers to run again. The self tier needs the weights that ran the episode, so its score stays.
 
+    So does a ranking judge's: a grade given alone cannot stand among those of a group that was ranked together.
     Where the user's function returned a reward in place of the row's own checks, it still stands for them.
     """
-    verifiers = [verifier for verifier in task.verifiers if verifier.tier != "self"]
     scored_by = {score.name for score in trace.scores}
+    verifiers = [verifier for verifier in task.verifiers if verifier.tier != "self"]
+    if any(score.name == RankingJudge.name and score.value is not None for score in trace.scores):
+        verifiers = [verifier for verifier in verifiers if not isinstance(verifier, RankingJudge)]
     if SCORE_NAME not in scored_by:
         return tuple(verifiers)
     if trace.episode.status != "done":
@@ -59,7 +63,7 @@ async def _assessed(scorer: Scorer, tasks: TaskIndex, trace: Trace, by_id: bool)
         raise RolltapError(missing)
     verifiers = _verifiers(task, trace)
     if not verifiers:
-        raise RolltapError("only the agent's function or its model can score it")
+        raise RolltapError("only the agent's function or its model can score it, or a judge with its whole group")
     if kept.changes is None and any(verifier.reads_workspace for verifier in verifiers):
         raise RolltapError("its workspace was not kept: see rollout.keep_kb. Nor is work elsewhere in an image")
     async with prepare_task(replace(task, verifiers=verifiers), scorer.sandbox) as prepared:

@@ -10,6 +10,8 @@ from aiohttp.test_utils import TestServer
 from rolltap.harness.agents.base import AgentSettings
 from rolltap.harness.agents.function import FunctionAgent
 from rolltap.harness.gateway_client import GatewayClient
+from rolltap.harness.offline.rescore import rescore
+from rolltap.harness.offline.settings import ScoringSettings
 from rolltap.harness.rollout import Rollouts
 from rolltap.harness.tasks.load import load_tasks
 from rolltap.harness.tasks.settings import TaskSettings
@@ -81,6 +83,17 @@ async def test_a_group_is_graded_in_one_call_with_no_rubric_and_a_plea_earns_not
     assert judge.asked == [["a", "b b b"]]
     assert rewards_by_reply(traces) == [(PLEA, 0), ("a", 1 / 11), ("a", 1 / 11), ("b b b", 4 / 11)]
     assert sum(call.purpose == "judge" for trace in traces for call in trace.calls) == 1
+
+
+async def test_scoring_again_leaves_a_groups_grades_as_they_are(rig, judge, prepared, tmp_path):
+    rig.engine.script = ["a", "b b b"]
+    collector, tasks = prepared(judge=judge.settings, group_size=2)
+    ranked = rewards_by_reply(await collector.sample(tasks, "train", 1))
+    (tmp_path / "tasks.jsonl").write_text(json.dumps({"instruction": "Say something.", "id": tasks[0].task_id}))
+    settings = ScoringSettings(tasks={"source": str(tmp_path / "tasks.jsonl"), "judge": judge.settings})
+    said = []
+    await rescore(settings, rig.folder, said.append, by_id=True)
+    assert rewards_by_reply(TraceReader(rig.folder)) == ranked and "a judge with its whole group" in "".join(said)
 
 
 async def test_an_evaluation_grades_each_episode_alone(rig, judge, prepared):

@@ -16,7 +16,16 @@ from rolltap.trainer.advantages import build_batch
 from rolltap.trainer.data.sft import Unusable
 from rolltap.trainer.learning import traffic as traffic_module
 from rolltap.trainer.learning.rollouts import TrafficRollouts
-from rolltap.trainer.learning.traffic import SURPLUS, TOO_OLD, TRAINED, UNDER_WAY, UNSCORED, WAITING, Traffic
+from rolltap.trainer.learning.traffic import (
+    SURPLUS,
+    TOO_OLD,
+    TRAINED,
+    TRAINED_IN_PART,
+    UNDER_WAY,
+    UNSCORED,
+    WAITING,
+    Traffic,
+)
 
 
 def admit(trace):
@@ -149,6 +158,11 @@ async def test_a_score_does_not_reach_the_turns_that_came_after_it(folder):
     for key in "abc":
         await folder.add(key)
     assert [call.call_id for call in folder.take()["long"].calls] == ["long.0"]
+    assert folder.counts() == {TRAINED: 3, TRAINED_IN_PART: 1}
+
+    _, _, later = played("a", None, said=["one", "two"], version=2)
+    await folder.writer.append([later, Score(episode_id="a", value=0.0)])
+    assert folder.counts() == {TRAINED: 2, TRAINED_IN_PART: 2}
 
 
 async def test_an_episode_with_only_its_turns_scored_waits_until_it_is_over(folder):

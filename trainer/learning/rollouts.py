@@ -13,10 +13,11 @@ from msgspec.structs import replace
 
 from rolltap.core.terminal import counted, say
 from rolltap.orchestrator.config import RolloutSettings
-from rolltap.traces.rewards import deciding_tier, is_scored_whole, of_episode
+from rolltap.traces.rewards import deciding_tier
+from rolltap.traces.samples import task_calls
 from rolltap.traces.types import Trace
 from rolltap.trainer.advantages import Batch
-from rolltap.trainer.learning.traffic import SURPLUS, TOO_OLD, TRAINED, WAITING, Arrival, Traffic
+from rolltap.trainer.learning.traffic import SURPLUS, TOO_OLD, WAITING, Arrival, Traffic, as_scored, trained_fate
 
 POLL_SECONDS = 0.5
 
@@ -82,12 +83,14 @@ class TrafficRollouts:
 
     def _read(self, chosen: Sequence[Sequence[Arrival]]) -> list[list[Trace]]:
         by_task = defaultdict(list)
-        for arrival, trace in self._traffic.traces([arrival for group in chosen for arrival in group]):
-            trace = _as_scored(trace)
+        for arrival, whole in self._traffic.traces([arrival for group in chosen for arrival in group]):
+            trace = as_scored(whole)
             fate = self._traffic.fate_of(trace)  # it may have gone on since it was admitted
-            self._traffic.settle(arrival, TRAINED if fate == WAITING else fate)
             if fate == WAITING:
                 by_task[arrival.task].append(trace)
+                arrival.trained_turns = len(task_calls(trace))
+                fate = trained_fate(arrival, whole)
+            self._traffic.settle(arrival, fate)
         return list(by_task.values())
 
     def _warn_of_few_tasks(self, tasks: int) -> None:
@@ -97,15 +100,6 @@ class TrafficRollouts:
                 f"warning: the traffic repeats {counted(tasks, 'task')}, too few to fill a step. Lower "
                 "rollout.tasks_per_step, or if they only open alike, open each episode with its own task_id."
             )
-
-
-def _as_scored(trace: Trace) -> Trace:
-    """Leave out the calls that began after the episode got its reward, which they cannot have earned."""
-    if not is_scored_whole(trace.scores):
-        return trace
-    tier = deciding_tier(trace.scores)
-    scored_at = max(score.recorded_at for score in of_episode(trace.scores) if score.tier == tier)
-    return replace(trace, calls=tuple(call for call in trace.calls if call.started_at <= scored_at))
 
 
 def _grouped(traces: Sequence[Trace], tasks: dict[str, str]) -> list[Trace]:

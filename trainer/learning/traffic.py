@@ -11,10 +11,11 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
 import msgspec
+from msgspec.structs import replace
 
 from rolltap.gateway.episodes.history import message_count
 from rolltap.traces.phases import Phase
-from rolltap.traces.rewards import of_episode, reward
+from rolltap.traces.rewards import deciding_tier, is_scored_whole, of_episode, reward
 from rolltap.traces.samples import task_calls
 from rolltap.traces.store.index import Place
 from rolltap.traces.store.reader import TraceReader
@@ -29,6 +30,7 @@ UNDER_WAY = "are under way"
 UNSCORED = "have no score"
 WAITING = "wait for a step"
 TRAINED = "were trained on"
+TRAINED_IN_PART = "were trained on, but not their later turns"
 TOO_OLD = "are too old"
 SURPLUS = "exceed their task's share of a step"
 _UNDECIDED = (UNDER_WAY, UNSCORED, WAITING)
@@ -50,6 +52,7 @@ class Arrival:
     version: int = 0
     started_at: datetime = _NEVER
     reward: float | None = None
+    trained_turns: int | None = None  # if a step has taken it since this start
 
 
 class Traffic:
@@ -148,6 +151,8 @@ class Traffic:
             self.changed_versions.add(arrival.version)
         if arrival.fate in _UNDECIDED:
             self.settle(arrival, self.fate_of(trace))
+        elif arrival.fate == TRAINED:
+            self.settle(arrival, trained_fate(arrival, trace))
         return True
 
     def fate_of(self, trace: Trace) -> str:
@@ -161,6 +166,21 @@ class Traffic:
         except Unusable as cause:
             return str(cause)
         return UNSCORED if self._needs_scores and reward(trace) is None else WAITING
+
+
+def as_scored(trace: Trace) -> Trace:
+    """Leave out the calls that began after the episode got its reward, which they cannot have earned."""
+    if not is_scored_whole(trace.scores):
+        return trace
+    tier = deciding_tier(trace.scores)
+    scored_at = max(score.recorded_at for score in of_episode(trace.scores) if score.tier == tier)
+    return replace(trace, calls=tuple(call for call in trace.calls if call.started_at <= scored_at))
+
+
+def trained_fate(arrival: Arrival, trace: Trace) -> str:
+    """Say whether a step took all of an episode's turns. After a restart, only the time of its score can tell."""
+    trained_turns = arrival.trained_turns or len(task_calls(as_scored(trace)))
+    return TRAINED if trained_turns == len(task_calls(trace)) else TRAINED_IN_PART
 
 
 def _is_lost(trace: Trace) -> bool:
